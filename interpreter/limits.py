@@ -1,0 +1,36 @@
+"""The fixed limits. Those that an operator may change are in `settings`; docs/limits.md lists both."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+MAX_JSON_BYTES = 8 * MIB
+MAX_CODE_CHARS = 1_000_000
+MAX_INPUT_CHARS = 1_000_000
+MAX_STDIN_BYTES = 4 * MIB
+MAX_ARGUMENTS = 1024
+MAX_ARGUMENT_CHARS = 120_000
+MAX_PATH_CHARS = 4096
+MAX_ENV_ENTRIES = 128
+MAX_ENV_VALUE_CHARS = 8192
+MAX_METADATA_ENTRIES = 64
+MAX_METADATA_CHARS = 1024
+MAX_IDEMPOTENCY_KEY_CHARS = 255
+
+MAX_KERNELS = 8
+MAX_QUEUED_EXECUTIONS = 100
+MAX_RUNNING_COMMANDS = 32
+MAX_SANDBOX_REQUESTS = 64
+"""File transfers, listings and the like that one session may have under way."""
+MAX_SUBSCRIBERS = 64
+MAX_WAITING_FOR_ADMISSION = 1024
+
+MAX_PAGE_ITEMS = 1000
+PAGE_BYTES = 1 * MIB
+"""A page of events or executions ends with the item that takes it past this size."""
+
+RESULT_STREAM_CHARS = 1 * MIB
+RESULT_RICH_BYTES = 16 * MIB
+RESULT_OUTPUTS = 2000
+
+MIN_MEMORY_MB = 128
+MIN_PIDS = 32

@@ -1,0 +1,304 @@
+"""The native API's requests and results. The core, the OpenAPI document and the client all use these."""
+
+import re
+from datetime import datetime
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from interpreter import limits
+
+_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
+
+
+def _check_name(name: str) -> str:
+    if _UUID.fullmatch(name):
+        raise ValueError("a name cannot look like a UUID; add a prefix such as 'chat-'")
+    if not name.isprintable() or "/" in name or name in (".", ".."):
+        raise ValueError("a name cannot be '.' or '..', or hold '/' or control characters")
+    return name
+
+
+def _check_no_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("cannot hold a NUL character")
+    return text
+
+
+_NO_NUL = AfterValidator(_check_no_nul)
+SessionName = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_check_name)]
+Identifier = Annotated[str, Field(min_length=1, max_length=128)]
+SandboxPath = Annotated[str, Field(max_length=limits.MAX_PATH_CHARS), _NO_NUL]
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
+Environment = Annotated[
+    dict[
+        Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=256)],
+        Annotated[str, Field(max_length=limits.MAX_ENV_VALUE_CHARS), _NO_NUL],
+    ],
+    Field(max_length=limits.MAX_ENV_ENTRIES),
+]
+Metadata = Annotated[
+    dict[Identifier, Annotated[str, Field(max_length=limits.MAX_METADATA_CHARS)] | int | float | bool | None],
+    Field(max_length=limits.MAX_METADATA_ENTRIES),
+]
+
+Status = Literal[
+    "queued",
+    "awaiting_approval",
+    "running",
+    "waiting_for_input",
+    "ok",
+    "error",
+    "timeout",
+    "interrupted",
+    "killed",
+    "cancelled",
+    "rejected",
+]
+UNFINISHED: frozenset[Status] = frozenset({"queued", "awaiting_approval", "running", "waiting_for_input"})
+Cause = Literal["timeout", "out_of_memory", "kernel_exited", "sandbox_lost", "output_limit", "policy"]
+SessionState = Literal["starting", "running", "hibernated", "closed"]
+CloseReason = Literal["deleted", "idle_timeout", "ttl", "finished", "shutdown", "start_failed"]
+
+
+class Request(BaseModel):
+    """A body. An unknown or mistyped field is an error, never a guess."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True, json_schema_serialization_defaults_required=True)
+
+
+class Limits(Result):
+    memory_mb: int = 2048
+    """For processes. Files in the workspace, /tmp and /dev/shm do not count."""
+    cpus: float = 1
+    pids: int = 256
+    """Processes and threads."""
+    disk_mb: int = 512
+    """The size of each of the workspace, /tmp and /dev/shm."""
+    execution_timeout_s: float = 300
+    ttl_s: float | None = None
+    """The session's lifetime from its creation."""
+
+
+class LimitsRequest(Request):
+    """A limit that is left out takes the operator's default."""
+
+    memory_mb: int | None = Field(None, ge=limits.MIN_MEMORY_MB)
+    cpus: float | None = Field(None, ge=0.1)
+    pids: int | None = Field(None, ge=limits.MIN_PIDS)
+    disk_mb: int | None = Field(None, ge=1)
+    execution_timeout_s: Seconds | None = None
+    ttl_s: Seconds | None = None
+
+
+class SandboxRequest(Request):
+    image: Identifier | None = None
+    limits: LimitsRequest = LimitsRequest()
+    env: Environment = {}
+    metadata: Metadata = {}
+
+
+class SessionRequest(SandboxRequest):
+    name: SessionName | None = None
+    """If a session has this name already, that session is returned."""
+    snapshot_id: Identifier | None = None
+    """Reserved. Anything but null is refused."""
+    ephemeral: bool = False
+    """Reserved. True is refused."""
+
+
+class CodeRequest(Request):
+    code: str = Field(max_length=limits.MAX_CODE_CHARS)
+    language: Identifier | None = None
+    """A language or the name of a kernelspec. The default is `python`."""
+    timeout_s: Seconds | None = None
+    """Counted from when the code starts. The default is the session's `execution_timeout_s`."""
+
+
+class ExecutionRequest(CodeRequest):
+    kernel_id: Identifier | None = None
+    wait: bool = True
+    allow_input: bool = False
+    dry_run: bool = False
+    """Reserved. True is refused."""
+    rollback_on_error: bool = False
+    """Reserved. True is refused."""
+
+
+class RunRequest(CodeRequest, SandboxRequest):
+    pass
+
+
+class InputRequest(Request):
+    value: str = Field(max_length=limits.MAX_INPUT_CHARS)
+    wait: bool = True
+    """Wait until the execution ends or asks again."""
+
+
+class KernelRequest(Request):
+    language: Identifier = "python"
+    """A language or the name of a kernelspec."""
+
+
+class KernelChoice(Request):
+    kernel_id: Identifier | None = None
+
+
+class CommandRequest(Request):
+    argv: list[Annotated[str, Field(max_length=limits.MAX_ARGUMENT_CHARS), _NO_NUL]] = Field(
+        min_length=1, max_length=limits.MAX_ARGUMENTS
+    )
+    stdin: str | None = Field(None, max_length=limits.MAX_STDIN_BYTES)
+    keep_stdin_open: bool = False
+    """Let more bytes be fed later. Otherwise the process sees the end of its input after `stdin`."""
+    cwd: SandboxPath | None = None
+    env: Environment = {}
+    timeout_s: Seconds | None = None
+    wait: bool = True
+
+
+class SignalRequest(Request):
+    signal: Literal[
+        "SIGHUP", "SIGINT", "SIGQUIT", "SIGKILL", "SIGUSR1", "SIGUSR2", "SIGTERM", "SIGCONT", "SIGSTOP"
+    ] = "SIGTERM"
+
+
+class Session(Result):
+    id: str
+    name: str | None
+    state: SessionState
+    close_reason: CloseReason | None
+    busy: bool
+    image: str
+    limits: Limits
+    metadata: dict[str, Any]
+    created_at: datetime
+    last_activity: datetime
+
+
+class Kernel(Result):
+    id: str
+    name: str
+    """The kernelspec's name."""
+    language: str
+    busy: bool
+
+
+class ExecutionError(Result):
+    ename: str
+    evalue: str
+    traceback: list[str]
+
+
+class FileChange(Result):
+    path: str
+    size: int
+    change: Literal["created", "modified", "deleted"]
+
+
+class Usage(Result):
+    wall_ms: int = 0
+    cpu_ms: int = 0
+    peak_memory_mb: int = 0
+    """Of all the session's processes together, by sampling."""
+
+
+class Prompt(Result):
+    prompt: str
+    password: bool
+
+
+class Job(Result):
+    """What executions and commands have in common."""
+
+    id: str
+    session_id: str
+    status: Status = "queued"
+    cause: Cause | None = None
+    state_lost: bool = False
+    """Whether variables were lost: by this run, or since the last result."""
+    truncated: bool = False
+    """Whether output is missing from this result. The event log has the rest, up to its quota."""
+    notes: list[str] = []
+    """Every stop and loss, in words."""
+    files: list[FileChange] = []
+    usage: Usage = Usage()
+    timeout_s: float
+    created_at: datetime
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+
+class Execution(Job):
+    kernel_id: str
+    language: str
+    code: str
+    allow_input: bool = False
+    execution_count: int | None = None
+    outputs: list[dict[str, Any]] = []
+    """nbformat v4 outputs, with `clear_output` and display updates applied."""
+    text: str = ""
+    """What to show a model."""
+    error: ExecutionError | None = None
+    input_request: Prompt | None = None
+    """What the code is asking, while the status is `waiting_for_input`."""
+
+
+class Command(Job):
+    argv: list[str]
+    exit_code: int | None = None
+    """Negative if a signal ended the process."""
+    stdout: str = ""
+    stderr: str = ""
+
+
+class Event(Result):
+    """An entry of a session's log. docs/api.md gives each type's own fields."""
+
+    model_config = ConfigDict(extra="allow")
+
+    seq: int
+    type: str
+    kernel_id: str | None
+    execution_id: str | None
+    time: datetime
+
+
+class FileEntry(Result):
+    name: str
+    path: str
+    type: Literal["file", "directory", "symlink", "other"]
+    size: int
+    modified_at: datetime
+
+
+class Variable(Result):
+    name: str
+    type: str
+    preview: str
+
+
+class Health(Result):
+    status: Literal["ok"] = "ok"
+
+
+class ErrorDetail(Result):
+    code: str
+    message: str
+
+
+class ErrorBody(Result):
+    error: ErrorDetail
+
+
+Item = TypeVar("Item")
+
+
+class Page(Result, Generic[Item]):
+    items: list[Item]
+    next: str | None = None
+    """Pass it as `after` for the next page."""

@@ -1,0 +1,115 @@
+"""Runs the host's own tools during set-up."""
+
+import fcntl
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from interpreter.errors import SetupError
+
+Progress = Callable[[str], None]
+
+_STAGING_PREFIX = ".staging-"
+_DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+DEBIAN_SUITE = "trixie"
+
+
+def run(
+    doing: str, argv: Sequence[str | Path], *, env: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> str:
+    """Run a tool to its end and return its output. An interrupt ends the tool and all that it started."""
+    # The tool stops when this process dies, however it dies.
+    supervised = ["setpriv", "--pdeathsig", "TERM", *map(str, argv)]
+    with subprocess.Popen(
+        supervised,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=env,
+        cwd=cwd,
+        umask=0o022,
+        process_group=0,
+        text=True,
+        errors="replace",
+    ) as process:
+        try:
+            output, _ = process.communicate()
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+            process.communicate()
+            raise
+    if process.returncode:
+        tail = "\n".join(output.splitlines()[-25:])
+        raise SetupError(f"Could not {doing}. {Path(argv[0]).name} said:\n{tail}")
+    return output
+
+
+@contextmanager
+def staging(parent: Path, progress: Progress) -> Iterator[Path]:
+    """A scratch folder under `parent`, held by one process at a time. Callers rename what is complete."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with (parent / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            progress(f"Waiting for another process that is building in {parent}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        for abandoned in parent.glob(f"{_STAGING_PREFIX}*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        folder = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=parent))
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def bootstrap_debian(
+    doing: str, variant: str, packages: Sequence[str], target: Path, progress: Progress
+) -> None:
+    """Unpack a Debian system with these packages into `target`, with signatures checked."""
+    _install_missing_tools(progress)
+    archive = target.with_suffix(".tar")
+    options = [
+        f"--variant={variant}",
+        f"--include={','.join(packages)}",
+        f"--keyring={_DEBIAN_KEYRING}",
+        *(f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")),
+        "--dpkgopt=path-include=/usr/share/doc/*/copyright",
+        "--dpkgopt=force-unsafe-io",
+    ]
+    # As root, the unshare mode keeps the build's mounts out of the host's namespace, even if it is killed.
+    run(doing, ["mmdebstrap", "--mode=unshare", *options, DEBIAN_SUITE, archive])
+    target.mkdir()
+    # Every file becomes the server's own, which a sandbox sees as root's; set-uid bits are dropped.
+    unpack = ["tar", "--extract", "--no-same-owner", "--no-same-permissions", "--exclude=./dev/*"]
+    run(doing, [*unpack, "--file", archive, "--directory", target])
+    archive.unlink()
+
+
+def _install_missing_tools(progress: Progress) -> None:
+    is_root = os.geteuid() == 0
+    present = {
+        "mmdebstrap": shutil.which("mmdebstrap"),
+        "debian-archive-keyring": _DEBIAN_KEYRING.exists(),
+        "uidmap": is_root or shutil.which("newuidmap"),
+    }
+    missing = [package for package, found in present.items() if not found]
+    if not missing:
+        return
+    names = " ".join(missing)
+    remedy = f"Building images needs {names}. On Debian or Ubuntu, run: sudo apt-get install {names}"
+    if not shutil.which("apt-get") or not (is_root or shutil.which("sudo")):
+        raise SetupError(remedy)
+    progress(f"Installing {names} with apt-get")
+    apt = [*([] if is_root else ["sudo"]), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+    # sudo may ask for a password, so these keep the terminal. One dead source does not stop the install.
+    subprocess.run([*apt, "update"], check=False, stdout=subprocess.DEVNULL)
+    install = [*apt, "install", "--yes", "--no-install-recommends", *missing]
+    if subprocess.run(install, check=False, stdout=subprocess.DEVNULL).returncode:
+        raise SetupError(remedy)

@@ -1,0 +1,1 @@
+"""Images: immutable root filesystems, named by digest, and the recipes that they are built from."""

@@ -1,0 +1,88 @@
+"""Turns a recipe into a root filesystem, with no container registry and no daemon."""
+
+import hashlib
+import os
+import re
+import shutil
+from pathlib import Path
+
+from interpreter.sandbox import host
+from interpreter.sandbox.images import pins
+from interpreter.sandbox.images.recipe import Recipe
+
+SITE_PACKAGES = f"usr/local/lib/python{pins.PYTHON_VERSION}/dist-packages"
+
+# What uv puts before a script: a line naming the host's Python or, for a long path, a shell trampoline.
+_HOST_SHEBANG = re.compile(rb"\A#!(/bin/sh\n'''exec'.*\n' '''|.*python[\d.]*)\n")
+
+_PREPARE = """
+echo 'user:x:1000:1000::/home/user:/bin/bash' >> /etc/passwd
+echo 'user:x:1000:' >> /etc/group
+mkdir -p /workspace /opt/cellblock /dev/shm
+ln -s /workspace /home/user
+ln -s /workspace /mnt/data
+# mmdebstrap copies these from the host.
+rm -rf /etc/resolv.conf /etc/hostname /etc/apt/sources.list /var/log/*
+echo sandbox > /etc/hostname
+printf '127.0.0.1 localhost sandbox\\n::1 localhost\\n' > /etc/hosts
+rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
+"""
+
+# Some packages ship files that are not meant to compile. Test suites are left as source, to save time.
+_BYTE_COMPILE = f"""
+find /{SITE_PACKAGES} -name tests -prune -o -name '*.py' -print0 |
+    xargs -0 -n 300 -P {os.cpu_count()} python3 -m compileall -qq --invalidation-mode unchecked-hash || true
+"""
+
+_CHECK = """
+python3 -c 'import ipykernel, zmq'
+rm -rf /tmp/* /tmp/.[!.]*
+chmod -R a+rX /usr/local /usr/share/cellblock
+"""
+
+
+def build_root(recipe: Recipe, root: Path, progress: host.Progress) -> None:
+    packages = root.with_name("packages")
+    progress(f"Image {recipe.name}, step 1 of 4: installing Python packages")
+    pins.install(recipe, packages)
+    progress(f"Image {recipe.name}, step 2 of 4: installing Debian packages")
+    host.bootstrap_debian("install the Debian packages", "essential", recipe.apt, root, progress)
+    _move_in(packages, root)
+    for name, content in recipe.site_files.items():
+        (root / SITE_PACKAGES / name).write_bytes(content)
+    progress(f"Image {recipe.name}, step 3 of 4: byte-compiling and filling caches")
+    script = "\n".join([_PREPARE, _BYTE_COMPILE, "mkdir /usr/share/cellblock", *recipe.finish, _CHECK])
+    host.run(
+        "finish the image",
+        ["unshare", "--user", "--map-root-user", "--net", f"--root={root}", "/bin/sh", "-ec", script],
+        env={"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"},
+    )
+
+
+def _move_in(packages: Path, root: Path) -> None:
+    for script in packages.glob("bin/*"):
+        script.write_bytes(_HOST_SHEBANG.sub(b"#!/usr/bin/python3\n", script.read_bytes()))
+    for folder in ("bin", "etc", "share"):
+        if (packages / folder).is_dir():
+            shutil.rmtree(packages / folder / "man", ignore_errors=True)
+            shutil.copytree(packages / folder, root / "usr/local" / folder, dirs_exist_ok=True)
+            shutil.rmtree(packages / folder)
+    (root / SITE_PACKAGES).parent.mkdir(parents=True, exist_ok=True)
+    packages.replace(root / SITE_PACKAGES)
+
+
+def tree_digest(root: Path) -> tuple[str, int]:
+    """The SHA-256 of a tree's names, modes, links and contents, and its size in bytes."""
+    digest, size = hashlib.sha256(), 0
+    for folder, folders, files in os.walk(root):
+        folders.sort()
+        for path in (Path(folder, name) for name in sorted(folders + files)):
+            status = path.lstat()
+            digest.update(b"%b\0%o\0" % (bytes(path.relative_to(root)), status.st_mode))
+            if path.is_symlink():
+                digest.update(bytes(path.readlink()) + b"\0")
+            elif path.is_file():
+                size += status.st_size
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest(), size

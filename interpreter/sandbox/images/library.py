@@ -1,0 +1,107 @@
+"""The images of one installation: `<digest>/` holds an image, and `names/<name>` links to one."""
+
+import json
+import re
+from datetime import UTC, datetime
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from interpreter.errors import SetupError
+from interpreter.sandbox import guest_code, host
+from interpreter.sandbox.contract import Image, KernelSpec
+from interpreter.sandbox.images import build
+from interpreter.sandbox.images.recipe import Recipe, builtin, builtin_names
+
+_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
+
+
+class Manifest(BaseModel):
+    format: Literal[1] = 1
+    description: str
+    recipe_fingerprint: str
+    created_at: datetime
+    size_bytes: int
+    packages: dict[str, str]
+    kernelspecs: dict[str, KernelSpec]
+
+
+class ImageLibrary:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._names = folder / "names"
+
+    def names(self) -> list[str]:
+        return sorted(link.name for link in self._names.glob("*") if link.exists())
+
+    def find(self, name: str) -> Image | None:
+        link = self._names / name
+        if not _NAME.fullmatch(name) or not link.exists():
+            return None
+        digest = link.readlink().name
+        kernelspecs = self.manifest(digest).kernelspecs | guest_code.kernelspecs()
+        return Image(name=name, digest=digest, kernelspecs=kernelspecs)
+
+    def root(self, digest: str) -> Path:
+        return self._folder / digest / "root"
+
+    def manifest(self, digest: str) -> Manifest:
+        path = self._folder / digest / "manifest.json"
+        try:
+            return Manifest.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            raise SetupError(f"{path} is damaged or from a newer release. Rebuild the image.") from error
+
+    def ensure(self, name: str, progress: host.Progress) -> None:
+        """Build a built-in image that is missing or older than its recipe. Others must exist."""
+        if name not in builtin_names():
+            if self.find(name) is None:
+                raise SetupError(f"There is no image {name!r}. Build it with `cellblock image build`.")
+        elif not self._is_current(recipe := builtin(name)):
+            with host.staging(self._folder, progress) as scratch:
+                if not self._is_current(recipe):
+                    self._build(recipe, scratch, progress)
+
+    def build(self, recipe: Recipe, progress: host.Progress) -> str:
+        if not _NAME.fullmatch(recipe.name):
+            raise SetupError(
+                f"{recipe.name!r} cannot name an image: use up to 63 lower-case letters, digits, '.', '_' or '-'."
+            )
+        with host.staging(self._folder, progress) as scratch:
+            return self._build(recipe, scratch, progress)
+
+    def _is_current(self, recipe: Recipe) -> bool:
+        image = self.find(recipe.name)
+        return image is not None and self.manifest(image.digest).recipe_fingerprint == recipe.fingerprint
+
+    def _build(self, recipe: Recipe, scratch: Path, progress: host.Progress) -> str:
+        root = scratch / "image/root"
+        root.parent.mkdir()
+        build.build_root(recipe, scratch / "root", progress)
+        (scratch / "root").rename(root)
+        progress(f"Image {recipe.name}, step 4 of 4: computing the digest")
+        digest, size = build.tree_digest(root)
+        installed = distributions(path=[str(root / build.SITE_PACKAGES)])
+        manifest = Manifest(
+            description=recipe.description,
+            recipe_fingerprint=recipe.fingerprint,
+            created_at=datetime.now(UTC),
+            size_bytes=size,
+            packages=dict(sorted((package.name, package.version) for package in installed)),
+            kernelspecs={
+                path.parent.name: json.loads(path.read_bytes())
+                for prefix in ("usr", "usr/local")
+                for path in sorted(root.glob(f"{prefix}/share/jupyter/kernels/*/kernel.json"))
+            },
+        )
+        (root.parent / "manifest.json").write_text(manifest.model_dump_json(indent=2))
+        # The name must never reach the disk before the files that it stands for.
+        host.run("write the image to disk", ["sync", "--file-system", root])
+        if not (self._folder / digest).exists():
+            root.parent.rename(self._folder / digest)
+        self._names.mkdir(exist_ok=True)
+        (scratch / "name").symlink_to(f"../{digest}")
+        (scratch / "name").replace(self._names / recipe.name)
+        return digest

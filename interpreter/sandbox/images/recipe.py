@@ -1,0 +1,89 @@
+"""What goes into an image."""
+
+import hashlib
+import re
+import tomllib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import interpreter
+from interpreter.errors import SetupError
+
+RECIPES = Path(interpreter.__file__).parent / "images"
+_APT_PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+(=[A-Za-z0-9.+:~-]+)?")
+_MAX_LIST_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    description: str = ""
+    apt: tuple[str, ...] = ()
+    pip: tuple[str, ...] = ()
+    pins: str = ""
+    """Exact versions for `pip` and all that it needs."""
+    user_pip: Path | None = None
+    """A user's requirements file. It is resolved together with `pip`, preferring `pins`."""
+    site_files: dict[str, bytes] = field(default_factory=dict)
+    finish: tuple[str, ...] = ()
+    """Shell commands that run in the image after everything is installed."""
+
+    @property
+    def fingerprint(self) -> str:
+        inputs = (self.apt, self.pins, sorted(self.site_files.items()), self.finish)
+        return hashlib.sha256(repr(inputs).encode()).hexdigest()
+
+
+def builtin_names() -> list[str]:
+    return sorted(path.parent.name for path in RECIPES.glob("*/recipe.toml"))
+
+
+def builtin(name: str) -> Recipe:
+    if name not in builtin_names():
+        raise SetupError(f"There is no recipe {name!r}. The recipes are: {', '.join(builtin_names())}.")
+    folder = RECIPES / name
+    fields = tomllib.loads((folder / "recipe.toml").read_text())
+    base = builtin(fields["base"]) if "base" in fields else Recipe(name)
+    site_files = {path.name: path.read_bytes() for path in folder.glob("site-packages/*") if path.is_file()}
+    return Recipe(
+        name=name,
+        description=fields["description"],
+        apt=(*base.apt, *fields.get("apt", ())),
+        pip=(*base.pip, *fields.get("pip", ())),
+        pins=(folder / "requirements.txt").read_text(),
+        site_files=base.site_files | site_files,
+        finish=(*base.finish, *fields.get("finish", ())),
+    )
+
+
+def from_lists(name: str, base: str, pip_list: Path | None, apt_list: Path | None) -> Recipe:
+    if name in builtin_names():
+        raise SetupError(f"{name!r} is a built-in image. Give yours another name, with --base {name}.")
+    recipe = builtin(base)
+    extra_apt = read_apt_list(apt_list) if apt_list else ()
+    return replace(
+        recipe,
+        name=name,
+        description=f"{base} with more packages",
+        apt=(*recipe.apt, *extra_apt),
+        user_pip=pip_list.resolve() if pip_list else None,
+    )
+
+
+def read_apt_list(path: Path) -> tuple[str, ...]:
+    """Package names, apart by white space, commas or semicolons, with `#` comments."""
+    try:
+        if path.stat().st_size > _MAX_LIST_BYTES:
+            raise SetupError(f"{path} is over {_MAX_LIST_BYTES} bytes, too large for a list of packages.")
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeDecodeError) as error:
+        raise SetupError(f"Cannot read {path} as UTF-8 text: {error}") from error
+    packages = []
+    for number, line in enumerate(lines, 1):
+        for word in re.findall(r"[^\s,;]+", line.partition("#")[0]):
+            name, equals, version = word.partition("=")
+            package = name.lower() + equals + version
+            if not _APT_PACKAGE.fullmatch(package):
+                raise SetupError(f"{path}, line {number}: {word!r} is not the name of a Debian package.")
+            packages.append(package)
+    return tuple(packages)
