@@ -1,0 +1,148 @@
+"""The two ends of a link: a byte pipe, a handshake, and channels on top."""
+
+import asyncio
+import os
+from collections.abc import Callable
+
+from . import handshake
+from .channels import Channel, ChannelClosed, Channels
+from .frames import Decoder, Frame, Kind, ProtocolError
+from .multiplexer import Multiplexer
+from .pipe import BytePipe
+
+
+class _End:
+    def __init__(self, pipe: BytePipe) -> None:
+        self._pipe = pipe
+        self._decoder = Decoder()
+        self._channels: Channels | None = None
+        self._greeting = b""
+        self._has_output = asyncio.Event()
+        self.closed = asyncio.Event()
+        self.failure: ProtocolError | None = None
+        self._writer = asyncio.create_task(self._write_forever())
+        pipe.listen(self._on_data)
+
+    def _on_data(self, data: bytes) -> None:
+        if not data:
+            self.close()
+        elif not self.closed.is_set():
+            self._receive(data)
+
+    def _receive(self, data: bytes) -> None:
+        raise NotImplementedError
+
+    async def _write_forever(self) -> None:
+        try:
+            while await self._has_output.wait():
+                self._has_output.clear()
+                while data := self._greeting or (self._channels and self._channels.output()):
+                    self._greeting = b""
+                    await self._pipe.write(data)
+        except OSError:
+            self.close()
+
+    def _greet(self, greeting: bytes) -> None:
+        self._greeting = greeting
+        self._has_output.set()
+
+    def close(self, failure: ProtocolError | None = None) -> None:
+        if not self.closed.is_set():
+            self.failure = failure
+            self.closed.set()
+            self._writer.cancel()
+            if self._channels:
+                self._channels.close_all()
+
+    async def aclose(self) -> None:
+        """Close, and wait until the pipe is no longer in use."""
+        self.close()
+        await asyncio.wait([self._writer])
+
+
+class HostEnd(_End):
+    """One epoch, seen from the host. It is strict: the first fault closes it for good."""
+
+    def __init__(self, pipe: BytePipe, *, resuming: bool) -> None:
+        super().__init__(pipe)
+        self._epoch = int.from_bytes(os.urandom(8))
+        self._stale = handshake.StaleBytes(self._epoch)
+        self._welcomed = asyncio.Event()
+        self._greet(handshake.hello(self._epoch, resuming=resuming))
+
+    async def connect(self) -> None:
+        await self._welcomed.wait()
+        if self.closed.is_set():
+            raise self.failure or ChannelClosed()
+
+    def open(self, purpose: bytes) -> Channel:
+        if self._channels is None:
+            raise ChannelClosed
+        return self._channels.open(purpose)
+
+    async def quiesce(self) -> None:
+        """End the epoch with both pipes empty, as saving a sandbox needs. A new `HostEnd` resumes."""
+        if self._channels:
+            self._channels.multiplexer.quiesce()
+            self._has_output.set()
+        await self.closed.wait()
+        if not (self._channels and self._channels.multiplexer.peer_is_silent):
+            raise self.failure or ChannelClosed()
+
+    def close(self, failure: ProtocolError | None = None) -> None:
+        super().close(failure)
+        self._welcomed.set()
+
+    def _receive(self, data: bytes) -> None:
+        try:
+            self._decoder.feed(self._stale.skip(data))
+            while frame := self._decoder.next_frame():
+                self._handle(frame)
+        except ProtocolError as error:
+            self.close(error)
+
+    def _handle(self, frame: Frame) -> None:
+        if self._channels is None:
+            handshake.check_version(frame)
+            self._channels = Channels(Multiplexer(self._epoch, is_host=True), self._has_output.set, _refuse)
+            self._welcomed.set()
+            return
+        self._channels.receive(frame)
+        if frame.kind is Kind.QUIESCE:
+            self.close()
+
+
+def _refuse(_channel: Channel, _purpose: bytes) -> None:
+    raise ProtocolError("the sandbox opened a channel")
+
+
+class SandboxEnd(_End):
+    """All epochs, seen from inside. A broken frame means that the host died, and another will call."""
+
+    def __init__(self, pipe: BytePipe, on_open: Callable[[Channel, bytes], None]) -> None:
+        super().__init__(pipe)
+        self._on_open = on_open
+
+    def _receive(self, data: bytes) -> None:
+        self._decoder.feed(data)
+        while True:
+            try:
+                if (frame := self._decoder.next_frame()) is None:
+                    return
+                self._handle(frame)
+            except ProtocolError:
+                self._end_epoch()
+
+    def _handle(self, frame: Frame) -> None:
+        if frame.kind is Kind.HELLO:
+            self._end_epoch()
+            multiplexer = Multiplexer(frame.epoch, is_host=False)
+            self._channels = Channels(multiplexer, self._has_output.set, self._on_open)
+            self._greet(handshake.welcome(frame).encode())
+        elif self._channels:
+            self._channels.receive(frame)
+
+    def _end_epoch(self) -> None:
+        if self._channels:
+            self._channels.close_all()
+        self._channels = None

@@ -1,0 +1,71 @@
+"""The byte pipe under a link, and one made of two descriptors."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from typing import Protocol
+
+_READ_SIZE = 256 * 1024
+
+
+class BytePipe(Protocol):
+    def listen(self, on_data: Callable[[bytes], None]) -> None:
+        """Deliver bytes as they come, then `b""` once at the end. A later call replaces the listener."""
+
+    async def write(self, data: bytes) -> None:
+        """Return once all is written. Raises `OSError` if the other end is gone."""
+
+    def close(self) -> None:
+        """Let go of this end, leaving the other alive. No write may be under way."""
+
+
+async def ready(descriptor: int, *, writing: bool = False) -> None:
+    loop = asyncio.get_running_loop()
+    watch, unwatch = (loop.add_writer, loop.remove_writer) if writing else (loop.add_reader, loop.remove_reader)
+    is_ready = asyncio.Event()
+    watch(descriptor, is_ready.set)
+    try:
+        await is_ready.wait()
+    finally:
+        unwatch(descriptor)
+
+
+async def write_all(descriptor: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(descriptor, view) :]
+        except BlockingIOError:
+            await ready(descriptor, writing=True)
+
+
+class DescriptorPipe:
+    def __init__(self, reading: int, writing: int) -> None:
+        self._reading, self._writing = reading, writing
+        self._closed = False
+        os.set_blocking(reading, False)
+        os.set_blocking(writing, False)
+
+    def listen(self, on_data: Callable[[bytes], None]) -> None:
+        asyncio.get_running_loop().add_reader(self._reading, self._read, on_data)
+
+    def _read(self, on_data: Callable[[bytes], None]) -> None:
+        try:
+            data = os.read(self._reading, _READ_SIZE)
+        except BlockingIOError:
+            return
+        if not data:
+            asyncio.get_running_loop().remove_reader(self._reading)
+        on_data(data)
+
+    async def write(self, data: bytes) -> None:
+        if self._closed:
+            raise BrokenPipeError
+        await write_all(self._writing, data)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            asyncio.get_running_loop().remove_reader(self._reading)
+            os.close(self._reading)
+            os.close(self._writing)
