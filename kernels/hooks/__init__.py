@@ -1,0 +1,1 @@
+"""The built-in kernels: ipykernel, with the faults cured that would lose output or hang a cell."""

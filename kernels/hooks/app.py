@@ -1,0 +1,83 @@
+"""What the Python and Bash kernels share."""
+
+import signal
+import sys
+from typing import Any
+
+import zmq
+
+# ipykernel imports its debugger if it can, which slows every start for a feature that is not offered.
+sys.modules["debugpy"] = None  # type: ignore[assignment]
+import ipykernel.debugger  # noqa: E402, F401
+
+del sys.modules["debugpy"]
+
+from ipykernel.kernelapp import IPKernelApp  # noqa: E402
+from ipykernel.kernelbase import Kernel  # noqa: E402
+from traitlets.config import Config  # noqa: E402
+
+from .. import inband  # noqa: E402
+from .streams import Stream, Wire  # noqa: E402
+
+MAX_VARIABLES = 1000
+MAX_PREVIEW_CHARS = 200
+
+
+class SandboxKernel(Kernel):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # The pause lets iopub get ahead of the reply, and in-band output is never behind.
+        self._execute_sleep = 0.0
+        self.control_handlers["variables_request"] = self._reply_with_variables
+
+    def set_parent(self, ident: Any, parent: Any, channel: str = "shell") -> None:
+        super().set_parent(ident, parent, channel)
+        # Not through sys.stdout, which user code may have replaced.
+        if channel == "shell":
+            self.iopub_socket.own(parent, everywhere=True)
+
+    def variables(self) -> list[dict[str, str]] | None:
+        """Names, types and previews, or None if they cannot be read now. It must not run user code."""
+        raise NotImplementedError
+
+    async def _reply_with_variables(self, stream: Any, identity: Any, request: Any) -> None:
+        assert self.session is not None
+        self.session.send(stream, "variables_reply", {"items": self.variables()}, request, identity)
+
+
+class _App(IPKernelApp):
+    def init_iopub(self, context: zmq.Context[Any]) -> None:
+        super().init_iopub(context)
+        self.iopub_socket = Wire()
+        self.session.check_pid = False
+
+    def init_io(self) -> None:
+        self.outstream_class = None
+        sys.stdout = self._stdout = Stream(self.iopub_socket, inband.Kind.STDOUT, 1, "<stdout>")
+        sys.stderr = self._stderr = Stream(self.iopub_socket, inband.Kind.STDERR, 2, "<stderr>")
+        super().init_io()
+
+    def init_signal(self) -> None:
+        # Not SIG_IGN, which child processes would inherit.
+        signal.signal(signal.SIGINT, lambda *_: None)
+
+    def init_heartbeat(self) -> None:
+        """The supervisor watches the process itself."""
+
+    def write_connection_file(self, **_: Any) -> None:
+        """The supervisor has written it."""
+
+    def log_connection_info(self) -> None:
+        """No one else connects."""
+
+
+def launch(kernel_class: type[SandboxKernel]) -> None:
+    config = Config()
+    config.HistoryManager.hist_file = ":memory:"
+    # `name?` gives an output, not a payload for a pager that most clients lack.
+    config.InteractiveShell.display_page = True
+    app = _App.instance(config=config, kernel_class=kernel_class)
+    app.initialize(sys.argv[1:])
+    # Scripts that parse their arguments should find none.
+    del sys.argv[1:]
+    app.start()

@@ -1,0 +1,118 @@
+"""The Bash kernel: one long-lived shell, whose output goes straight to the supervisor's pipes."""
+
+import os
+import subprocess
+import threading
+from typing import Any
+
+from . import app
+
+# Each variable's name, attributes and value, apart by NULs.
+_LIST_VARIABLES = (
+    "for __name in $(compgen -v); do declare -n __value=$__name; "
+    """printf '%s\\0%s\\0%.200s\\0' "$__name" "${__value@a}" "${__value[*]-}"; unset -n __value; done"""
+)
+_SHELL_OWN = ("_", "BASH", "PIPESTATUS", "OLDPWD", "FUNCNAME")
+
+
+class Bash:
+    """An interactive shell, since only that kind abandons a command on an interrupt and lives on.
+
+    Its own stdin carries our commands and its own stderr, where prompts go, is discarded.
+    """
+
+    def __init__(self) -> None:
+        reading, writing = os.pipe()
+        self._statuses = os.fdopen(reading)
+        self._code = os.memfd_create("cell")
+        self._serial = 0
+        stderr = os.dup(2)
+        self._redirections = f"</dev/null 2>&{stderr} {stderr}>&- {writing}>&-"
+        self._process = subprocess.Popen(
+            ["/bin/bash", "--norc", "--noprofile", "--noediting", "+H", "+o", "history", "-i"],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            pass_fds=(writing, stderr),
+            bufsize=0,
+        )
+        os.close(writing)
+        os.close(stderr)
+        threading.Thread(target=self._follow_shell_out, daemon=True).start()
+        # `set -e` ends with its cell, or any later failure would cost the shell and its variables.
+        report = f"""builtin echo "$__serial $?" >&{writing}; builtin set +e"""
+        self._type(f"unset HISTFILE; readonly PROMPT_COMMAND='{report}'")
+
+    def _follow_shell_out(self) -> None:
+        """The shell is the kernel's state: when it exits, so does the kernel, with the same code."""
+        exit_code = self._process.wait()
+        os._exit(exit_code if exit_code >= 0 else 128 - exit_code)
+
+    def _type(self, line: str) -> int:
+        assert self._process.stdin is not None
+        self._serial += 1
+        self._process.stdin.write(f"__serial={self._serial}; {line}\n".encode())
+        # An interrupt at the prompt repeats the last report.
+        for report in self._statuses:
+            serial, _, status = report.partition(" ")
+            if serial == str(self._serial):
+                return int(status)
+        threading.Event().wait()
+        raise AssertionError("the kernel exits with its shell")
+
+    def run(self, code: str) -> int:
+        os.ftruncate(self._code, 0)
+        os.pwrite(self._code, code.encode(), 0)
+        return self._type(f"""builtin eval "$(</proc/{os.getpid()}/fd/{self._code})" {self._redirections}""")
+
+    def variables(self) -> dict[str, tuple[str, str]]:
+        with os.fdopen(os.memfd_create("variables"), "rb") as listing:
+            self.run(f"(set +ux; {_LIST_VARIABLES}) 2>/dev/null >/proc/{os.getpid()}/fd/{listing.fileno()}")
+            fields = listing.read().decode(errors="replace").split("\0")
+        return {name: (flags, value) for name, flags, value in zip(*[iter(fields)] * 3, strict=False)}
+
+
+class BashKernel(app.SandboxKernel):
+    implementation = "cellblock-bash"
+    implementation_version = "1"
+    banner = "Bash"
+    language_info = {"name": "bash", "mimetype": "text/x-sh", "file_extension": ".sh"}  # noqa: RUF012
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._bash = Bash()
+        self._in_use = threading.Lock()
+        self._initial_names = set(self._bash.variables())
+
+    def pre_handler_hook(self) -> None:
+        """An interrupt is for the shell, which gets it too. This process only waits for the outcome."""
+
+    def post_handler_hook(self) -> None:
+        """See `pre_handler_hook`."""
+
+    async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
+        with self._in_use:
+            status = self._bash.run(code.replace("\r\n", "\n").removeprefix("\ufeff"))
+        reply = {"execution_count": self.execution_count, "payload": [], "user_expressions": {}}
+        if status == 0:
+            return {**reply, "status": "ok"}
+        error = {"ename": "ExitStatus", "evalue": str(status), "traceback": [f"Exit status {status}"]}
+        if not silent:
+            self.send_response(self.iopub_socket, "error", error)
+        return {**reply, **error, "status": "error"}
+
+    def variables(self) -> list[dict[str, str]] | None:
+        if not self._in_use.acquire(blocking=False):
+            return None
+        try:
+            found = self._bash.variables()
+        finally:
+            self._in_use.release()
+        return [
+            {"name": name, "type": "array" if "a" in flags.lower() else "string", "preview": value}
+            for name, (flags, value) in found.items()
+            if name not in self._initial_names and not name.startswith(_SHELL_OWN)
+        ][: app.MAX_VARIABLES]
+
+
+def main() -> None:
+    app.launch(BashKernel)

@@ -1,0 +1,105 @@
+"""The Python kernel."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from . import app  # isort: skip
+from ipykernel.ipkernel import IPythonKernel
+from ipykernel.zmqshell import ZMQInteractiveShell
+from traitlets import Type
+
+from . import previews, threads
+
+
+class Shell(ZMQInteractiveShell):
+    def system_piped(self, cmd: str) -> None:
+        """`!command`, with no terminal: it starts at once, and one that reads stdin sees its end."""
+        command = self.var_expand(cmd, depth=1)
+        exit_code = subprocess.call(command, shell=True, executable="/bin/bash", stdin=subprocess.DEVNULL)
+        self.user_ns["_exit_code"] = exit_code
+        if exit_code and getattr(self, "system_raise_on_error", False):
+            raise subprocess.CalledProcessError(exit_code, command)
+
+    system = system_piped
+
+    def ask_exit(self) -> None:
+        """`exit()` ends the cell, as it would end a script, and not the kernel under the next cell."""
+        raise SystemExit
+
+    @contextmanager
+    def _tee(self, channel: str) -> Iterator[None]:
+        """IPython would keep a copy of all output for ever, in the session's memory."""
+        yield
+
+
+class PythonKernel(app.SandboxKernel, IPythonKernel):
+    shell_class = Type(Shell)
+
+    def start(self) -> None:
+        super().start()
+        # With any such handler set, every signal wakes the loop, whichever thread receives it.
+        asyncio.get_event_loop().add_signal_handler(signal.SIGRTMAX, lambda: None)
+        assert self.shell is not None
+        threads.attribute_to_cells(self.shell)
+
+    @contextmanager
+    def _cancel_on_sigint(self, future: asyncio.Future[Any]) -> Iterator[None]:
+        """Stops a cell that uses `await`, whether it is waiting or running, and so never yielding."""
+        loop = future.get_loop()
+
+        def on_interrupt(*_: object) -> None:
+            running = asyncio.current_task(loop)
+            if running is future:
+                raise KeyboardInterrupt
+            loop.call_soon_threadsafe(future.cancel)
+            if running is not None:
+                # In another task, KeyboardInterrupt would end the kernel's own loop.
+                raise asyncio.CancelledError
+
+        previous = signal.signal(signal.SIGINT, on_interrupt)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+    def variables(self) -> list[dict[str, str]]:
+        assert self.shell is not None
+        hidden = self.shell.user_ns_hidden
+        named = {
+            name: value
+            for name, value in self.shell.user_ns.copy().items()
+            if type(name) is str and not name.startswith("_") and hidden.get(name, hidden) is not value
+        }
+        return [
+            {
+                "name": name[: app.MAX_PREVIEW_CHARS],
+                "type": previews.type_name(type(named[name]))[: app.MAX_PREVIEW_CHARS],
+                "preview": previews.preview(named[name])[: app.MAX_PREVIEW_CHARS],
+            }
+            for name in sorted(named)[: app.MAX_VARIABLES]
+        ]
+
+
+def _make_system_interruptible() -> None:
+    """`os.system` ignores an interrupt while it waits, so a loop around it could never be stopped."""
+    system = os.system
+
+    def interruptible_system(command: str) -> int:
+        status = system(command)
+        was_interrupted = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGINT
+        if was_interrupted and threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+        return status
+
+    os.system = interruptible_system  # type: ignore[assignment]
+
+
+def main() -> None:
+    _make_system_interruptible()
+    app.launch(PythonKernel)

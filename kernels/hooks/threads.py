@@ -1,0 +1,52 @@
+"""Makes a thread's output belong to the cell that gave it its work, not to the cell that runs later."""
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from ipykernel.zmqshell import ZMQInteractiveShell
+
+
+def attribute_to_cells(shell: ZMQInteractiveShell) -> None:
+    def for_this_cell(work: Callable[..., Any]) -> Callable[..., Any]:
+        request = shell.get_parent()
+
+        def work_for_cell(*args: Any, **kwargs: Any) -> Any:
+            shell.set_thread_parent(request)
+            return work(*args, **kwargs)
+
+        return work_for_cell
+
+    start_thread = threading.Thread.start
+
+    @functools.wraps(start_thread)
+    def start(thread: threading.Thread) -> None:
+        run = for_this_cell(thread.run)
+
+        def run_once() -> None:
+            # The wrapper refers to its thread, and would keep it and its arguments alive.
+            vars(thread).pop("run", None)
+            run()
+
+        vars(thread)["run"] = run_once
+        start_thread(thread)
+
+    threading.Thread.start = start  # type: ignore[method-assign, assignment]
+
+    def wrap_submission(pool_class: type, name: str) -> None:
+        submit = getattr(pool_class, name)
+
+        @functools.wraps(submit)
+        def submit_for_cell(pool: object, /, *args: Any, **kwargs: Any) -> Any:
+            if args:
+                args = (for_this_cell(args[0]), *args[1:])
+            return submit(pool, *args, **kwargs)
+
+        setattr(pool_class, name, submit_for_cell)
+
+    wrap_submission(ThreadPoolExecutor, "submit")
+    for method in ("apply_async", "_map_async", "imap", "imap_unordered"):
+        wrap_submission(ThreadPool, method)

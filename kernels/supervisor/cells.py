@@ -1,0 +1,120 @@
+"""A cell: one execute request to a kernel, and the ladder that stops it."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from . import messages
+from .base import Refusal, happens, spawn
+from .jobs import Job, Services
+from .kernel import Kernel
+from .kernel_process import KernelProcess
+from .messages import Message
+from .processes import family, kill_family
+
+# An interrupt that lands in the kernel's own code makes it go idle without a reply.
+_REPLY_WAIT_S = 1.0
+
+
+class Cell(Job):
+    def __init__(self, services: Services, kernel: Kernel, call: dict[str, Any], request: Sequence[bytes]) -> None:
+        super().__init__(services, call["job"], call["timeout_s"])
+        self.kernel = kernel
+        self._request = request
+        self._request_id = messages.request_id(request[0])
+        self._process: KernelProcess | None = None
+        self._starting: asyncio.Task[None] | None = None
+        self._start_error: str | None = None
+        self._elders: set[int] = set()
+        self._open_prompt: Message | None = None
+        self._began = asyncio.Event()
+        self._settled = asyncio.Event()
+        self._idle = self._replied = self._kernel_died = self._was_forced = False
+
+    async def prepare(self) -> None:
+        if self.stop_reason is None:
+            self._starting = spawn(self._start_kernel())
+            await asyncio.wait([self._starting])
+
+    async def _start_kernel(self) -> None:
+        try:
+            await self.kernel.ready()
+        except Refusal as refusal:
+            self._start_error = str(refusal)
+
+    async def perform(self) -> dict[str, Any]:
+        kernel = self.kernel
+        if self._start_error is None and not (kernel.process and kernel.process.is_ready):
+            # It died while the workspace was scanned.
+            await self.prepare()
+        if (process := kernel.process) is None or self._start_error is not None or self.stop_reason:
+            return {"start_error": self._start_error}
+        before = family(process.child.pid)
+        self._elders = {member.pid for member in before} | {process.child.pid}
+        kernel.memory_baseline = sum(member.resident for member in before if member.pid == process.child.pid)
+        process.drain()
+        self._process, self.leader, process.running_cell = process, process.child, self._request_id
+        kernel.on_message, kernel.on_exit, kernel.has_state = self._observe, self._on_kernel_exit, True
+        process.send("shell", self._request)
+        await self._settled.wait()
+        kernel.on_message = kernel.on_exit = None
+        process.is_stopping = False
+        if self._kernel_died:
+            return {"exit_code": process.child.exit_code, "was_forced": self._was_forced}
+        after = family(process.child.pid)
+        kernel.memory_baseline = sum(member.resident for member in after if member.pid == process.child.pid)
+        if self.stop_reason:
+            kill_family(process.child.pid, spare=self._elders)
+        return {"cpu_ms": sum(member.cpu_ms for member in after) - sum(member.cpu_ms for member in before)}
+
+    def _observe(self, channel: str, message: Message) -> None:
+        if message.parent_id != self._request_id or self._process is None:
+            return
+        self._began.set()
+        if message.type == "input_request":
+            self._open_prompt = message
+        elif channel == "shell":
+            self._replied = True
+        elif message.type == "status" and message.content.get("execution_state") == "idle" and not self._idle:
+            self._idle = True
+            self._process.end_cell_output()
+            if not self._replied:
+                asyncio.get_running_loop().call_later(_REPLY_WAIT_S, self._settle)
+        if self._idle and self._replied and not self._was_forced:
+            self._settled.set()
+
+    def _settle(self) -> None:
+        if not self._was_forced:
+            self._settled.set()
+
+    def _on_kernel_exit(self) -> None:
+        self._kernel_died = True
+        self._settled.set()
+
+    def answer(self, value: str) -> None:
+        if self._open_prompt is None or self._process is None or self._settled.is_set():
+            raise Refusal("not_waiting_for_input", "it is not waiting for input")
+        prompt, self._open_prompt = self._open_prompt, None
+        shown = None if prompt.content.get("password") else value
+        self.services.journal.append({"type": "input_answered", "job": self.id, "value": shown})
+        self._process.send("stdin", messages.compose("input_reply", {"value": value}, prompt.parts[0]))
+
+    async def escalate(self) -> None:
+        if self._starting:
+            self._starting.cancel()
+        if (process := self._process) is None or self._settled.is_set():
+            return
+        process.is_stopping = True
+        half = self.services.grace_s / 2
+        # An idle kernel ignores interrupts.
+        await happens(self._began, half)
+        if self._settled.is_set():
+            return
+        process.interrupt()
+        if await happens(self._settled, half):
+            return
+        kill_family(process.child.pid, spare=self._elders)
+        process.interrupt()
+        if not await happens(self._settled, half):
+            self._was_forced = True
+            process.kill()

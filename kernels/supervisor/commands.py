@@ -1,0 +1,113 @@
+"""A command: a plain process beside the kernels."""
+
+import asyncio
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from typing import Any
+
+from ..link.pipe import ready
+from .base import WORKSPACE, Refusal, happens, spawn
+from .jobs import Job, Services
+from .output import OutputPipe, TextMerger, user_pipe
+from .processes import kill_family
+
+_NOT_FOUND, _NOT_RUNNABLE = 127, 126  # as a shell reports them
+_FEED_POLL_S = 0.25
+
+
+class Command(Job):
+    def __init__(self, services: Services, call: dict[str, Any], stdin: bytes) -> None:
+        super().__init__(services, call["job"], call["timeout_s"])
+        self._call = call
+        self._first_input = stdin
+        self._text = TextMerger(self._emit)
+        self._stdin: int | None = None
+        self._feeding = asyncio.Lock()
+        self._attempted = asyncio.Event()
+
+    def _emit(self, stream: str, _owner: str, text: str) -> None:
+        self.services.journal.append({"type": "command_output", "job": self.id, "stream": stream, "text": text})
+
+    def _pipe(self, stream: str) -> OutputPipe:
+        def on_data(data: bytes) -> None:
+            # What it left in the background is still drained, so as not to die of a broken pipe.
+            if not self.code_ended.is_set():
+                self._text.add(stream, "", data)
+
+        return OutputPipe(on_data, lambda: self.services.journal.room(lambda: self.stop_reason is not None))
+
+    async def perform(self) -> dict[str, Any]:
+        argv, cwd = self._call["argv"], os.path.join(WORKSPACE, self._call["cwd"] or "")
+        stdout, stderr = self._pipe("stdout"), self._pipe("stderr")
+        reading, self._stdin = user_pipe()
+        os.set_blocking(self._stdin, False)
+        spawn(self._feed_first_input())
+        try:
+            stdio = (reading, stdout.writing, stderr.writing)
+            self.leader = self.services.launcher.start(argv, self._call["env"], cwd, stdio)
+        except subprocess.SubprocessError:
+            return self._failed(_NOT_RUNNABLE, f"{cwd}: not a folder that can be entered")
+        except OSError as error:
+            exit_code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
+            return self._failed(exit_code, f"{argv[0]}: {error.strerror}")
+        finally:
+            self._attempted.set()
+            spawn(self._close_stdin_at_end())
+        await self.leader.exited.wait()
+        if self.stop_reason:
+            kill_family(self.leader.pid)
+        stdout.drain()
+        stderr.drain()
+        self._text.finish("")
+        return {"exit_code": self.leader.exit_code, "cpu_ms": self.leader.cpu_ms}
+
+    def _failed(self, exit_code: int, message: str) -> dict[str, Any]:
+        self._emit("stderr", "", f"{message}\n")
+        return {"exit_code": exit_code}
+
+    async def escalate(self) -> None:
+        if self.leader:
+            self.leader.signal_group(signal.SIGTERM)
+            if not await happens(self.leader.exited, self.services.grace_s):
+                kill_family(self.leader.pid)
+
+    async def signal(self, name: str) -> None:
+        await self._attempted.wait()
+        if self.leader and not self.leader.exited.is_set():
+            self.leader.signal_group(signal.Signals[name])
+
+    async def feed(self, data: bytes, *, close: bool) -> None:
+        await self._attempted.wait()
+        await self._write(data, close=close)
+
+    async def _feed_first_input(self) -> None:
+        with suppress(Refusal):
+            await self._write(self._first_input, close=not self._call["keep_stdin_open"])
+
+    async def _write(self, data: bytes, *, close: bool) -> None:
+        async with self._feeding:
+            view = memoryview(data)
+            while view:
+                if self._stdin is None or self.code_ended.is_set():
+                    raise Refusal("stdin_closed", "its input is closed")
+                try:
+                    view = view[os.write(self._stdin, view) :]
+                except BrokenPipeError:
+                    self._close_stdin()
+                except BlockingIOError:
+                    # A child may hold the pipe unread after the command has ended.
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(ready(self._stdin, writing=True), _FEED_POLL_S)
+            if close:
+                self._close_stdin()
+
+    async def _close_stdin_at_end(self) -> None:
+        await self.code_ended.wait()
+        await self._write(b"", close=True)
+
+    def _close_stdin(self) -> None:
+        if self._stdin is not None:
+            os.close(self._stdin)
+            self._stdin = None

@@ -1,0 +1,144 @@
+"""The files API. Every path is resolved and opened with the user's rights."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ..link.channels import Channel
+from .base import WORKSPACE, Refusal
+from .changes import UPLOAD_PREFIX
+from .user import as_user
+
+_CHUNK = 256 * 1024
+_MAX_LISTED_FOLDER = 100_000
+_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+
+
+@contextmanager
+def user_access() -> Iterator[None]:
+    try:
+        with as_user():
+            yield
+    except OSError as error:
+        raise Refusal(errno.errorcode.get(error.errno or 0, "EIO"), error.strerror or str(error)) from None
+
+
+def _fail(number: int, message: str | None = None) -> OSError:
+    return OSError(number, message or os.strerror(number))
+
+
+def _open(path: str, flags: int) -> int:
+    # Non-blocking, or a FIFO in the workspace would hang PID 1.
+    descriptor = os.open(os.path.join(WORKSPACE, path), flags | os.O_NONBLOCK | os.O_NOCTTY)
+    # To us /proc/self is the supervisor, which no check of the user's rights would protect.
+    if os.fstat(descriptor).st_dev == os.stat("/proc").st_dev:
+        os.close(descriptor)
+        raise _fail(errno.EACCES, "Files under /proc are not served")
+    return descriptor
+
+
+def _entry(path: str, status: os.stat_result) -> dict[str, Any]:
+    return {
+        "name": os.path.basename(path),
+        "path": path.removeprefix(f"{WORKSPACE}/"),
+        "type": _TYPES.get(stat.S_IFMT(status.st_mode), "other"),
+        "size": status.st_size,
+        # User code can set any time, and the host must be able to represent it.
+        "modified_at": min(max(status.st_mtime, 0), 10**10),
+    }
+
+
+def _require_regular(status: os.stat_result) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise _fail(errno.EISDIR)
+    if not stat.S_ISREG(status.st_mode):
+        raise _fail(errno.EINVAL, "Not a regular file")
+
+
+async def send_file(channel: Channel, path: str) -> None:
+    """Replies with the file's entry, then exactly that many bytes, unless the file shrinks meanwhile."""
+    with user_access():
+        descriptor = _open(path, os.O_RDONLY)
+    try:
+        with user_access():
+            status = os.fstat(descriptor)
+            _require_regular(status)
+        channel.send_record({"result": _entry(path, status)})
+        left = status.st_size
+        while left and (data := os.read(descriptor, min(left, _CHUNK))):
+            left -= len(data)
+            await channel.write(data)
+    finally:
+        os.close(descriptor)
+
+
+async def receive_file(channel: Channel, path: str, size: int | None) -> dict[str, Any]:
+    """Replies once it is ready for the bytes. The old file is replaced only when all have come."""
+    with user_access():
+        target = os.path.realpath(os.path.join(WORKSPACE, path))
+        if path.endswith("/"):
+            raise _fail(errno.EISDIR)
+        mode = 0o644
+        with suppress(FileNotFoundError):
+            _require_regular(existing := os.stat(target))
+            mode = stat.S_IMODE(existing.st_mode)
+            os.close(_open(target, os.O_WRONLY))
+        folder = os.path.dirname(target)
+        os.makedirs(folder, exist_ok=True)
+        scratch = os.path.join(folder, UPLOAD_PREFIX + os.urandom(8).hex())
+        descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        with user_access():
+            space = os.fstatvfs(descriptor)
+            if size and size > (free := space.f_bavail * space.f_frsize):
+                raise _fail(errno.ENOSPC, f"No space left: the file has {size} bytes and {free} are free")
+        channel.send_record({"result": {}})
+        while data := await channel.read():
+            with user_access():
+                while data:
+                    data = data[os.write(descriptor, data) :]
+        with user_access():
+            os.rename(scratch, target)
+            return _entry(target, os.fstat(descriptor))
+    finally:
+        os.close(descriptor)
+        with suppress(OSError), as_user():
+            os.unlink(scratch)
+
+
+def delete(path: str) -> None:
+    """A file, a link or an empty folder."""
+    path = os.path.join(WORKSPACE, path)
+    with user_access():
+        (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
+
+
+def list_folder(path: str, after: str, limit: int) -> dict[str, Any]:
+    with user_access():
+        descriptor = _open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            names = _names_after(descriptor, after)
+            folder = os.path.normpath(os.path.join(WORKSPACE, path))
+            items = []
+            for _, name in names[:limit]:
+                with suppress(FileNotFoundError):
+                    items.append(_entry(os.path.join(folder, name), os.lstat(name, dir_fd=descriptor)))
+        finally:
+            os.close(descriptor)
+    return {"items": items, "next": names[limit - 1][0] if len(names) > limit else None}
+
+
+def _names_after(descriptor: int, after: str) -> list[tuple[str, str]]:
+    """Cursors and names. A cursor is a name's bytes in hex, since a name need not be text."""
+    names = []
+    with os.scandir(descriptor) as entries:
+        for count, entry in enumerate(entries):
+            if count >= _MAX_LISTED_FOLDER:
+                raise _fail(errno.EINVAL, f"The folder has more than {_MAX_LISTED_FOLDER} entries")
+            cursor = os.fsencode(entry.name).hex()
+            if cursor > after and not entry.name.startswith(UPLOAD_PREFIX):
+                names.append((cursor, entry.name))
+    return sorted(names)

@@ -1,0 +1,81 @@
+"""What cells and commands share: a deadline, a way to be stopped, and one closing record."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from .base import spawn
+from .changes import ChangeTracker, compare
+from .journal import Journal
+from .memory import MemoryGuard, Overrun
+from .processes import Child, Launcher
+
+
+@dataclass(frozen=True)
+class Services:
+    journal: Journal
+    launcher: Launcher
+    changes: ChangeTracker
+    memory: MemoryGuard
+    grace_s: float
+    start_timeout_s: float
+
+
+class Job:
+    def __init__(self, services: Services, job_id: str, timeout_s: float) -> None:
+        self.id = job_id
+        self.services = services
+        self._timeout_s = timeout_s
+        self.stop_reason: str | None = None
+        self.overrun: Overrun | None = None
+        self.leader: Child | None = None
+        """The process whose family does the job's work, once it has begun."""
+        self.code_ended = asyncio.Event()
+        self.reported = asyncio.Event()
+
+    async def prepare(self) -> None:
+        """Whatever must come first, and is not charged to the job's time."""
+
+    async def perform(self) -> dict[str, Any]:
+        """Run to the end, and return this kind's own fields of the closing record."""
+        raise NotImplementedError
+
+    async def escalate(self) -> None:
+        """Make `perform` return within the grace period, by force if need be."""
+        raise NotImplementedError
+
+    async def run(self) -> None:
+        services = self.services
+        await self.prepare()
+        before = await services.changes.snapshot()
+        peak, started = services.memory.begin_peak(), time.monotonic()
+        deadline = asyncio.get_running_loop().call_later(self._timeout_s, self.stop, "timeout")
+        outcome = await self.perform() if self.stop_reason is None else {}
+        self.code_ended.set()
+        deadline.cancel()
+        usage = {
+            "wall_ms": round((time.monotonic() - started) * 1000),
+            "cpu_ms": max(0, outcome.pop("cpu_ms", 0)),
+            "peak_memory_mb": services.memory.end_peak(peak),
+        }
+        files, files_complete = compare(before, await services.changes.snapshot())
+        services.journal.append(
+            {
+                "type": "job_ended",
+                "job": self.id,
+                "stopped": self.stop_reason,
+                "overrun": self.overrun and self.overrun._asdict(),
+                "usage": usage,
+                "files": files,
+                "files_complete": files_complete,
+                **outcome,
+            }
+        )
+        self.reported.set()
+
+    def stop(self, reason: str) -> None:
+        if self.stop_reason is None and not self.code_ended.is_set():
+            self.stop_reason = reason
+            self.services.journal.wake_producers()
+            spawn(self.escalate())

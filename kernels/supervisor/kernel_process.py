@@ -1,0 +1,188 @@
+"""One run of a kernel: its process, its sockets and its output."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from .. import inband
+from . import messages
+from .base import WORKSPACE, happens, spawn
+from .jobs import Services
+from .messages import Message
+from .output import OutputPipe, TextMerger
+from .processes import kill_family
+from .user import as_user
+from .zmtp import Socket
+
+_PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
+_REMEMBERED_REQUESTS = 256
+_START_UP_OUTPUT = 4000
+_IOPUB_RETRY_S = 0.2
+_TEXT_KINDS: dict[int, str] = {
+    inband.Kind.RAW: "stdout",
+    inband.Kind.STDOUT: "stdout",
+    inband.Kind.STDERR: "stderr",
+}
+
+
+class KernelProcess:
+    def __init__(
+        self,
+        services: Services,
+        kernel_id: str,
+        spec: Mapping[str, Any],
+        on_message: Callable[[str, Message], None],
+    ) -> None:
+        """Starts the process, or raises `OSError`."""
+        self._services, self._kernel_id, self._spec = services, kernel_id, spec
+        self._on_message = on_message
+        self._key = os.urandom(16).hex()
+        self._folder = f"/run/kernel-{os.urandom(6).hex()}"
+        self._sockets: dict[str, Socket] = {}
+        self._requests: OrderedDict[str, bytes] = OrderedDict()
+        self._questions: dict[str, asyncio.Future[Message]] = {}
+        self._iopub_is_live = asyncio.Event()
+        self._text = TextMerger(self._emit_text)
+        self._assembler = messages.Assembler()
+        self.is_ready = False
+        self.is_stopping = False
+        self.running_cell = ""
+        """The request that output with no owner of its own belongs to."""
+        self.start_up_output = ""
+
+        connection_file = self._write_connection_file()
+        # 0xFF occurs in no UTF-8 text, so ordinary output is never held back as a possible marker.
+        marker = b"\xff" + os.urandom(7)
+        self._splitter = inband.Splitter(marker)
+        self._stdout = OutputPipe(self._on_stdout, self._room)
+        self._stderr = OutputPipe(lambda data: self._text.add("stderr", self.running_cell, data), self._room)
+        self.child = services.launcher.start(
+            [argument.replace("{connection_file}", connection_file) for argument in spec["argv"]],
+            {**spec["env"], inband.MARKER_VARIABLE: marker.hex()},
+            WORKSPACE,
+            (os.open(os.devnull, os.O_RDONLY), self._stdout.writing, self._stderr.writing),
+        )
+
+    def _write_connection_file(self) -> str:
+        path = f"{self._folder}/connection.json"
+        address = {"transport": "ipc", "ip": f"{self._folder}/socket"}
+        ports = {f"{name}_port": port for name, port in _PORTS.items()}
+        with as_user():
+            os.mkdir(self._folder, 0o700)
+            with open(path, "x") as file:
+                json.dump({**address, **ports, "key": self._key, "signature_scheme": "hmac-sha256"}, file)
+        return path
+
+    async def _room(self) -> None:
+        await self._services.journal.room(lambda: self.is_stopping or not self.is_ready)
+
+    async def connect(self) -> None:
+        """Return once the kernel answers and its output is known to arrive."""
+        for name in ("shell", "control", "stdin", "iopub"):
+            socket = await Socket.connect(f"{self._folder}/socket-{_PORTS[name]}", subscriber=name == "iopub")
+            self._sockets[name] = socket
+            spawn(self._follow(name, socket))
+        await self.ask("shell", "kernel_info_request", {})
+        while not await happens(self._iopub_is_live, _IOPUB_RETRY_S):
+            await self.ask("shell", "kernel_info_request", {})
+        self.drain()
+        self.is_ready = True
+
+    def send(self, channel: str, parts: Sequence[bytes]) -> None:
+        self._requests[messages.request_id(parts[0])] = parts[0]
+        if len(self._requests) > _REMEMBERED_REQUESTS:
+            self._requests.popitem(last=False)
+        self._sockets[channel].send(messages.to_wire(parts, self._key.encode()))
+
+    async def ask(self, channel: str, message_type: str, content: Mapping[str, object]) -> Message:
+        """A request of the supervisor's own, whose reply stays out of the journal."""
+        parts = messages.compose(message_type, content)
+        question = messages.request_id(parts[0])
+        self._questions[question] = asyncio.get_running_loop().create_future()
+        try:
+            self.send(channel, parts)
+            return await self._questions[question]
+        finally:
+            del self._questions[question]
+
+    def interrupt(self) -> None:
+        if self._spec["interrupt_mode"] == "message":
+            self.send("control", messages.compose("interrupt_request", {}))
+        else:
+            self.child.signal_group(signal.SIGINT)
+
+    def kill(self) -> None:
+        kill_family(self.child.pid)
+
+    def drain(self) -> None:
+        self._stdout.drain()
+        self._stderr.drain()
+        self._text.flush()
+
+    def end_cell_output(self) -> None:
+        """Call when all that the cell wrote to stdout has been read."""
+        self._stderr.drain()
+        self._text.finish(self.running_cell)
+        self.running_cell = ""
+
+    def clean_up(self) -> None:
+        self.kill()
+        self.drain()
+        self._text.add("stdout", self.running_cell, self._splitter.rest())
+        self.end_cell_output()
+        for socket in self._sockets.values():
+            socket.close()
+        with as_user():
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def _follow(self, channel: str, socket: Socket) -> None:
+        with suppress(asyncio.IncompleteReadError, OSError):
+            while True:
+                frames, size = await socket.receive()
+                await (self._room() if channel == "iopub" else self._services.journal.room(lambda: True))
+                # What the code printed before it asked for input, or replied, comes first.
+                self._stdout.drain()
+                self._receive(channel, messages.from_wire(frames, size))
+
+    def _on_stdout(self, data: bytes) -> None:
+        for kind, tag, payload in self._splitter.split(data):
+            if stream := _TEXT_KINDS.get(kind):
+                self._text.add(stream, tag.decode(errors="replace") or self.running_cell, payload)
+            elif kind == inband.Kind.MESSAGE_END:
+                self._receive("iopub", self._assembler.finish(tag, payload))
+            else:
+                self._assembler.add(tag, payload)
+
+    def _receive(self, channel: str, message: Message | None) -> None:
+        if message is None:
+            return
+        if channel == "iopub" and message.parent_id in self._requests:
+            self._iopub_is_live.set()
+        if channel != "iopub" and (question := self._questions.get(message.parent_id)):
+            if not question.done():
+                question.set_result(message)
+        elif message.type == "stream" and not message.dropped_bytes:
+            content = message.content
+            stream = "stderr" if content.get("name") == "stderr" else "stdout"
+            self._text.add(stream, message.parent_id, str(content.get("text", "")).encode(errors="replace"))
+        elif self.is_ready:
+            self._text.flush()
+            self._on_message(channel, message)
+            self._publish(channel, message.parts, message.dropped_bytes)
+
+    def _emit_text(self, stream: str, owner: str, text: str) -> None:
+        if self.is_ready:
+            parent = self._requests.get(owner, b"{}")
+            self._publish("iopub", messages.compose("stream", {"name": stream, "text": text}, parent))
+        else:
+            self.start_up_output = (self.start_up_output + text)[-_START_UP_OUTPUT:]
+
+    def _publish(self, channel: str, parts: Sequence[bytes], dropped_bytes: int = 0) -> None:
+        fields = {"type": "message", "kernel": self._kernel_id, "channel": channel}
+        self._services.journal.append({**fields, "dropped_bytes": dropped_bytes}, parts)

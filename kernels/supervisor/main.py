@@ -1,0 +1,41 @@
+"""The supervisor's entry point."""
+
+import asyncio
+import os
+import sys
+import traceback
+from typing import Any
+
+from ..link.ends import SandboxEnd
+from ..link.pipe import DescriptorPipe
+from . import user
+from .base import Refusal, libc
+from .service import Service
+
+_PR_SET_DUMPABLE = 4
+
+
+def _die_of_bug(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A supervisor in an unknown state might leave a job without an end. The host replaces a dead one."""
+    error = context.get("exception")
+    if isinstance(error, Refusal):
+        # The reply to a call whose host has gone.
+        return
+    print(context["message"], *traceback.format_exception(error) if error else (), file=sys.stderr, flush=True)
+    os._exit(70)
+
+
+async def _supervise() -> None:
+    asyncio.get_running_loop().set_exception_handler(_die_of_bug)
+    pipe = DescriptorPipe(os.dup(0), os.dup(1))
+    # Nothing that is printed by mistake may reach the link.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    await SandboxEnd(pipe, Service().on_open).closed.wait()
+
+
+def main() -> None:
+    libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+    os.umask(0o022)
+    user.seed_cache()
+    asyncio.run(_supervise())

@@ -1,0 +1,100 @@
+"""Kills the process that overruns the memory budget, before the host's cap would kill the sandbox."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from .base import WORKSPACE
+from .processes import Process, all_processes, read_process, send_signal
+
+_MOUNTS = (WORKSPACE, "/tmp", "/dev/shm", "/run")
+_FASTEST_GROWTH_PER_CPU = 4 << 30  # bytes a second
+_SHORTEST_INTERVAL_S = 0.01
+_BUSY_INTERVAL_S = 0.04
+_LONGEST_INTERVAL_S = 1.0
+_DEATH_WAIT_S = 2.0
+
+
+class Overrun(NamedTuple):
+    process: str
+    used_mb: int
+    limit_mb: int
+
+
+class Peak:
+    """The most memory in use while one job ran."""
+
+    def __init__(self, used: int) -> None:
+        self.used = used
+
+
+class MemoryGuard:
+    def __init__(
+        self,
+        limit_mb: int,
+        cpus: float,
+        baselines: Callable[[], Mapping[int, int]],
+        on_kill: Callable[[Process, list[Process], Overrun], None],
+    ) -> None:
+        self._limit = limit_mb << 20
+        self._fastest_growth = _FASTEST_GROWTH_PER_CPU * max(cpus, 1)
+        self._baselines = baselines
+        self._on_kill = on_kill
+        self._meminfo = os.open("/proc/meminfo", os.O_RDONLY)
+        self._peaks: set[Peak] = set()
+        self._dying = (0, 0.0)
+        self._used = 0
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(0, self._check)
+
+    def begin_peak(self) -> Peak:
+        peak = Peak(self._used)
+        self._peaks.add(peak)
+        if self._timer.when() > self._loop.time() + _BUSY_INTERVAL_S:
+            self._timer.cancel()
+            self._timer = self._loop.call_later(_BUSY_INTERVAL_S, self._check)
+        return peak
+
+    def end_peak(self, peak: Peak) -> int:
+        self._peaks.discard(peak)
+        return peak.used >> 20
+
+    def _measure(self) -> int:
+        lines = (line.split() for line in os.pread(self._meminfo, 4096, 0).splitlines())
+        sizes = {line[0]: int(line[1]) * 1024 for line in lines}
+        # gVisor counts tmpfs as anonymous memory. Files in the mounts have limits of their own; the rest
+        # of tmpfs (memfd, shared mappings, System V segments) is charged to the processes.
+        in_files = sum((mount.f_blocks - mount.f_bfree) * mount.f_frsize for mount in map(os.statvfs, _MOUNTS))
+        return sizes[b"AnonPages:"] - min(sizes[b"Shmem:"], in_files)
+
+    def _check(self) -> None:
+        self._used = self._measure()
+        for peak in self._peaks:
+            peak.used = max(peak.used, self._used)
+        # Look again before the budget could have run out, and no sooner: an idle sandbox should be cheap.
+        soonest_overrun = (self._limit - self._used) / self._fastest_growth
+        longest = _BUSY_INTERVAL_S if self._peaks else _LONGEST_INTERVAL_S
+        self._timer = self._loop.call_later(max(_SHORTEST_INTERVAL_S, min(soonest_overrun, longest)), self._check)
+        if self._used > self._limit and not self._last_victim_is_dying():
+            self._kill_offender()
+
+    def _last_victim_is_dying(self) -> bool:
+        pid, deadline = self._dying
+        if time.monotonic() > deadline:
+            return False
+        if read_process(pid) is None:
+            # Its memory may have been freed since the last reading, so that one must not condemn another.
+            self._dying = (0, 0.0)
+        return True
+
+    def _kill_offender(self) -> None:
+        """A kernel is judged by its growth in the present cell, so that a child's greed costs no variables."""
+        baselines = self._baselines()
+        if everyone := all_processes():
+            victim = max(everyone, key=lambda process: process.resident - baselines.get(process.pid, 0))
+            self._on_kill(victim, everyone, Overrun(victim.name, self._used >> 20, self._limit >> 20))
+            send_signal(victim.pid, signal.SIGKILL)
+            self._dying = (victim.pid, time.monotonic() + _DEATH_WAIT_S)

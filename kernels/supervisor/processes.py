@@ -1,0 +1,141 @@
+"""Starts, finds, signals and reaps the user's processes."""
+
+import asyncio
+import os
+import resource
+import signal
+import subprocess
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from .user import GID, UID
+
+_TICK_MS = 1000 // os.sysconf("SC_CLK_TCK")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_KILL_ROUNDS = 20
+
+
+class Process(NamedTuple):
+    pid: int
+    name: str
+    parent: int
+    session: int
+    cpu_ms: int
+    resident: int
+
+
+def read_process(pid: int) -> Process | None:
+    """None if it is gone, or has ended and only waits to be reaped."""
+    try:
+        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            head, _, rest = os.read(descriptor, 1024).rpartition(b") ")
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+    fields = rest.split()
+    if len(fields) < 22 or fields[0] in b"ZX":
+        return None
+    name = head.partition(b"(")[2].decode(errors="replace")
+    cpu_ms = sum(map(int, fields[11:15])) * _TICK_MS
+    return Process(pid, name, int(fields[1]), int(fields[3]), cpu_ms, int(fields[21]) * _PAGE)
+
+
+def all_processes() -> list[Process]:
+    pids = (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1")
+    return [process for pid in pids if (process := read_process(pid))]
+
+
+def family(leader: int, everyone: Iterable[Process] | None = None) -> list[Process]:
+    """A session's leader, the session's members, and all their descendants."""
+    others = list(all_processes() if everyone is None else everyone)
+    members: dict[int, Process] = {}
+    while found := [p for p in others if p.session == leader or p.parent in members]:
+        members.update((process.pid, process) for process in found)
+        others = [process for process in others if process.pid not in members]
+    return list(members.values())
+
+
+def send_signal(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def kill_family(leader: int, *, spare: Collection[int] = ()) -> None:
+    """Freeze first, so that none of them can start another in the place of one that died."""
+    frozen: set[int] = set()
+    for _ in range(_KILL_ROUNDS):
+        found = {process.pid for process in family(leader) if process.pid not in spare} - frozen
+        if not found:
+            break
+        for pid in found:
+            send_signal(pid, signal.SIGSTOP)
+        frozen |= found
+    for pid in frozen:
+        send_signal(pid, signal.SIGKILL)
+
+
+class Child:
+    """A process that leads a session of its own, so that its family can be found."""
+
+    def __init__(self, popen: subprocess.Popen[bytes]) -> None:
+        self._popen = popen
+        self.pid = popen.pid
+        self.exited = asyncio.Event()
+        self.exit_code: int | None = None
+        self.cpu_ms = 0
+
+    def signal_group(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+    def reaped(self, status: int, usage: resource.struct_rusage) -> None:
+        self.exit_code = self._popen.returncode = os.waitstatus_to_exitcode(status)
+        self.cpu_ms = round((usage.ru_utime + usage.ru_stime) * 1000)
+        self.exited.set()
+
+
+class Launcher:
+    def __init__(self, environment: Mapping[str, str], max_processes: int) -> None:
+        self._environment = environment
+        self._max_processes = max_processes
+        self._children: dict[int, Child] = {}
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def start(
+        self, argv: Sequence[str], env: Mapping[str, str], cwd: str, stdio: tuple[int, int, int]
+    ) -> Child:
+        """Start a process as the user. The descriptors in `stdio` are closed here, come what may."""
+
+        def confine() -> None:
+            resource.setrlimit(resource.RLIMIT_NPROC, (self._max_processes, self._max_processes))
+            # Not Popen's `cwd`, which is entered before the ids change.
+            os.chdir(cwd)
+
+        try:
+            popen = subprocess.Popen(
+                argv,
+                stdin=stdio[0],
+                stdout=stdio[1],
+                stderr=stdio[2],
+                env={**self._environment, **env},
+                user=UID,
+                group=GID,
+                extra_groups=[],
+                start_new_session=True,
+                preexec_fn=confine,
+            )
+        finally:
+            for descriptor in stdio:
+                os.close(descriptor)
+        child = self._children[popen.pid] = Child(popen)
+        return child
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (result := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, usage = result
+                if child := self._children.pop(pid, None):
+                    child.reaped(status, usage)

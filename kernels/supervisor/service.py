@@ -1,0 +1,178 @@
+"""The calls that the host can make. Each has a channel of its own, and starts with one record."""
+
+import asyncio
+import json
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ..link.channels import Channel, ChannelClosed
+from . import files, user
+from .base import Refusal, spawn
+from .cells import Cell
+from .changes import ChangeTracker
+from .commands import Command
+from .jobs import Job, Services
+from .journal import Journal
+from .kernel import Kernel
+from .memory import MemoryGuard, Overrun
+from .processes import Launcher, Process, family
+
+Arguments = dict[str, Any]
+Handler = Callable[[Channel, Arguments, list[bytes]], Awaitable[Arguments | None]]
+SomeJob = TypeVar("SomeJob", bound=Job)
+
+_REMEMBERED_JOBS = 1024
+_QUESTION_TIMEOUT_S = 5
+
+
+class Service:
+    """`call_<name>` answers the call `<name>`. What it returns is the reply; None means that it has replied."""
+
+    _services: Services
+
+    def __init__(self) -> None:
+        self._session_id: str | None = None
+        self._journal = Journal()
+        self._kernels: dict[str, Kernel] = {}
+        self._jobs: dict[str, Job] = {}
+        self._ended_jobs: deque[str] = deque(maxlen=_REMEMBERED_JOBS)
+
+    def on_open(self, channel: Channel, purpose: bytes) -> None:
+        channel.on_close = spawn(self._serve(channel, purpose.decode())).cancel
+
+    async def _serve(self, channel: Channel, name: str) -> None:
+        with channel, suppress(ChannelClosed):
+            head, parts = await channel.read_record()
+            handler: Handler | None = getattr(self, f"call_{name}", None)
+            try:
+                if handler is None or (self._session_id is None and name != "bind"):
+                    raise Refusal("unknown_call", f"no call {name!r} in this state")
+                if (result := await handler(channel, json.loads(head), parts)) is not None:
+                    channel.send_record({"result": result})
+            except Refusal as refusal:
+                channel.send_record({"error": {"code": refusal.code, "message": str(refusal)}})
+            channel.end()
+
+    async def call_bind(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        """Gives the sandbox its identity, environment and budget. A new server repeats it."""
+        if self._session_id is None:
+            self._session_id = call["session"]
+            self._services = Services(
+                journal=self._journal,
+                launcher=Launcher(user.environment(call["cpus"], call["env"]), call["pids"]),
+                changes=ChangeTracker(),
+                memory=MemoryGuard(call["memory_mb"], call["cpus"], self._memory_baselines, self._on_overrun),
+                grace_s=call["grace_s"],
+                start_timeout_s=call["start_timeout_s"],
+            )
+        if call["session"] != self._session_id or not self._journal.holds(call["position"]):
+            raise Refusal("not_resumable", "it belongs to another session, or its journal has moved on")
+        return {"journal_end": self._journal.end}
+
+    async def call_journal(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
+        """Streams the journal from a position. The host sends back each position that it has stored."""
+        streaming = spawn(self._journal.stream(channel, call["position"]))
+        try:
+            while True:
+                self._journal.acknowledge(call["position"])
+                call = json.loads((await channel.read_record())[0])
+        finally:
+            streaming.cancel()
+
+    def _kernel(self, call: Arguments) -> Kernel:
+        if call["kernel"] not in self._kernels:
+            self._kernels[call["kernel"]] = Kernel(self._services, call["kernel"], call["spec"])
+        return self._kernels[call["kernel"]]
+
+    async def call_start_kernel(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        await self._kernel(call).ready()
+        return {}
+
+    async def call_restart_kernel(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        await asyncio.shield(spawn(self._kernel(call).restart()))
+        return {}
+
+    async def call_remove_kernel(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        if kernel := self._kernels.pop(call["kernel"], None):
+            await asyncio.shield(spawn(kernel.retire()))
+        return {}
+
+    async def call_variables(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        process = await self._kernel(call).ready()
+        try:
+            async with asyncio.timeout(_QUESTION_TIMEOUT_S):
+                return (await process.ask("control", "variables_request", {})).content
+        except TimeoutError:
+            raise Refusal("kernel_busy", f"it did not answer in {_QUESTION_TIMEOUT_S} s") from None
+
+    async def call_execute(self, _: Channel, call: Arguments, request: list[bytes]) -> Arguments:
+        return self._begin(Cell(self._services, self._kernel(call), call, request))
+
+    async def call_run_command(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:
+        return self._begin(Command(self._services, call, parts[0]))
+
+    def _begin(self, job: Job) -> Arguments:
+        """A server that died cannot know whether its call arrived, so the next one repeats it."""
+        if job.id not in self._jobs and job.id not in self._ended_jobs:
+            self._jobs[job.id] = job
+            spawn(self._run(job))
+        return {}
+
+    async def _run(self, job: Job) -> None:
+        await job.run()
+        del self._jobs[job.id]
+        self._ended_jobs.append(job.id)
+
+    def _running(self, call: Arguments, kind: type[SomeJob]) -> SomeJob:
+        if not isinstance(job := self._jobs.get(call["job"]), kind):
+            raise Refusal("already_finished", "it has finished")
+        return job
+
+    async def call_stop(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        """Replies when the job's closing record is in the journal."""
+        if job := self._jobs.get(call["job"]):
+            job.stop(call["reason"])
+            await job.reported.wait()
+        return {}
+
+    async def call_answer(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        self._running(call, Cell).answer(call["value"])
+        return {}
+
+    async def call_feed(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:
+        await self._running(call, Command).feed(parts[0], close=call["close"])
+        return {}
+
+    async def call_signal(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        await self._running(call, Command).signal(call["signal"])
+        return {}
+
+    async def call_read_file(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
+        await files.send_file(channel, call["path"])
+
+    async def call_write_file(self, channel: Channel, call: Arguments, _: list[bytes]) -> Arguments:
+        return await files.receive_file(channel, call["path"], call["size"])
+
+    async def call_delete_file(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        files.delete(call["path"])
+        return {}
+
+    async def call_list_files(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        return files.list_folder(call["path"], call["after"], call["limit"])
+
+    def _memory_baselines(self) -> dict[int, int]:
+        return {k.process.child.pid: k.memory_baseline for k in self._kernels.values() if k.process}
+
+    def _on_overrun(self, victim: Process, everyone: list[Process], overrun: Overrun) -> None:
+        """Tell whoever will report it: the victim's job, or the victim itself if it is a kernel, or the host."""
+        is_claimed = False
+        for kernel in self._kernels.values():
+            if kernel.process and kernel.process.child.pid == victim.pid:
+                kernel.overrun, is_claimed = overrun, True
+        for job in self._jobs.values():
+            if job.leader and victim in family(job.leader.pid, everyone):
+                job.overrun, is_claimed = overrun, True
+        if not is_claimed:
+            self._journal.append({"type": "process_killed", "overrun": overrun._asdict()})
