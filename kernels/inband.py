@@ -36,7 +36,12 @@ def encode(marker: bytes, kind: Kind, tag: bytes, data: bytes) -> Iterator[bytes
     for start in range(0, len(data), room):
         piece = data[start : start + room]
         more_follows = kind is Kind.MESSAGE_END and start + room < len(data)
-        yield marker + _HEADER.pack(Kind.MESSAGE_PIECE if more_follows else kind, len(tag), len(piece)) + tag + piece
+        yield (
+            marker
+            + _HEADER.pack(Kind.MESSAGE_PIECE if more_follows else kind, len(tag), len(piece))
+            + tag
+            + piece
+        )
 
 
 class Splitter:

@@ -45,16 +45,16 @@ class SandboxKernel(Kernel):
         self.session.send(stream, "variables_reply", {"items": self.variables()}, request, identity)
 
 
-class _App(IPKernelApp):
+class SandboxApp(IPKernelApp):
     def init_iopub(self, context: zmq.Context[Any]) -> None:
         super().init_iopub(context)
         self.iopub_socket = Wire()
         self.session.check_pid = False
 
     def init_io(self) -> None:
-        self.outstream_class = None
-        sys.stdout = self._stdout = Stream(self.iopub_socket, inband.Kind.STDOUT, 1, "<stdout>")
-        sys.stderr = self._stderr = Stream(self.iopub_socket, inband.Kind.STDERR, 2, "<stderr>")
+        self.outstream_class = None  # type: ignore[assignment]
+        sys.stdout = Stream(self.iopub_socket, inband.Kind.STDOUT, 1, "<stdout>")
+        sys.stderr = Stream(self.iopub_socket, inband.Kind.STDERR, 2, "<stderr>")
         super().init_io()
 
     def init_signal(self) -> None:
@@ -76,7 +76,7 @@ def launch(kernel_class: type[SandboxKernel]) -> None:
     config.HistoryManager.hist_file = ":memory:"
     # `name?` gives an output, not a payload for a pager that most clients lack.
     config.InteractiveShell.display_page = True
-    app = _App.instance(config=config, kernel_class=kernel_class)
+    app = SandboxApp.instance(config=config, kernel_class=kernel_class)
     app.initialize(sys.argv[1:])
     # Scripts that parse their arguments should find none.
     del sys.argv[1:]

@@ -7,7 +7,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 _SCALARS = (type(None), bool, float, complex, range)
-_BRACKETS = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
 _PLAIN_CLASSES = {"datetime": ("date", "datetime", "time", "timedelta"), "decimal": ("Decimal",)}
 _SHAPED_CLASSES = {"numpy": ("ndarray",), "pandas": ("DataFrame", "Series")}
 _SHOWN_ITEMS = 6
@@ -21,7 +21,9 @@ def type_name(kind: type) -> str:
 
 def _is_one_of(kind: type, classes: dict[str, tuple[str, ...]]) -> bool:
     return any(
-        kind is getattr(sys.modules.get(module), name, None) for module, names in classes.items() for name in names
+        kind is getattr(sys.modules.get(module), name, None)
+        for module, names in classes.items()
+        for name in names
     )
 
 

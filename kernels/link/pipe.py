@@ -21,7 +21,9 @@ class BytePipe(Protocol):
 
 async def ready(descriptor: int, *, writing: bool = False) -> None:
     loop = asyncio.get_running_loop()
-    watch, unwatch = (loop.add_writer, loop.remove_writer) if writing else (loop.add_reader, loop.remove_reader)
+    watch, unwatch = (
+        (loop.add_writer, loop.remove_writer) if writing else (loop.add_reader, loop.remove_reader)
+    )
     is_ready = asyncio.Event()
     watch(descriptor, is_ready.set)
     try:

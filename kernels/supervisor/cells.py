@@ -17,7 +17,9 @@ _REPLY_WAIT_S = 1.0
 
 
 class Cell(Job):
-    def __init__(self, services: Services, kernel: Kernel, call: dict[str, Any], request: Sequence[bytes]) -> None:
+    def __init__(
+        self, services: Services, kernel: Kernel, call: dict[str, Any], request: Sequence[bytes]
+    ) -> None:
         super().__init__(services, call["job"], call["timeout_s"])
         self.kernel = kernel
         self._request = request
@@ -65,7 +67,8 @@ class Cell(Job):
         kernel.memory_baseline = sum(member.resident for member in after if member.pid == process.child.pid)
         if self.stop_reason:
             kill_family(process.child.pid, spare=self._elders)
-        return {"cpu_ms": sum(member.cpu_ms for member in after) - sum(member.cpu_ms for member in before)}
+        cpu_ms = sum(member.cpu_ms for member in after) - sum(member.cpu_ms for member in before)
+        return {"cpu_ms": cpu_ms, "was_answered": self._replied}
 
     def _observe(self, channel: str, message: Message) -> None:
         if message.parent_id != self._request_id or self._process is None:

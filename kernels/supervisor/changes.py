@@ -100,6 +100,7 @@ def compare(before: Snapshot, after: Snapshot) -> tuple[list[dict[str, object]],
     if after.is_complete:
         changes += [(path, 0, "deleted") for path in before.files.keys() - after.files.keys()]
     reported: list[dict[str, object]] = [
-        {"path": path, "size": size, "change": change} for path, size, change in sorted(changes)[:MAX_REPORTED]
+        {"path": path, "size": size, "change": change}
+        for path, size, change in sorted(changes)[:MAX_REPORTED]
     ]
     return reported, before.is_complete and after.is_complete and len(changes) <= MAX_REPORTED

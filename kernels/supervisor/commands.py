@@ -28,7 +28,9 @@ class Command(Job):
         self._attempted = asyncio.Event()
 
     def _emit(self, stream: str, _owner: str, text: str) -> None:
-        self.services.journal.append({"type": "command_output", "job": self.id, "stream": stream, "text": text})
+        self.services.journal.append(
+            {"type": "command_output", "job": self.id, "stream": stream, "text": text}
+        )
 
     def _pipe(self, stream: str) -> OutputPipe:
         def on_data(data: bytes) -> None:

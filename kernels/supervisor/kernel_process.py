@@ -172,6 +172,8 @@ class KernelProcess:
             stream = "stderr" if content.get("name") == "stderr" else "stdout"
             self._text.add(stream, message.parent_id, str(content.get("text", "")).encode(errors="replace"))
         elif self.is_ready:
+            if message.type == "error":
+                self._stderr.drain()
             self._text.flush()
             self._on_message(channel, message)
             self._publish(channel, message.parts, message.dropped_bytes)

@@ -21,7 +21,9 @@ def _die_of_bug(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     if isinstance(error, Refusal):
         # The reply to a call whose host has gone.
         return
-    print(context["message"], *traceback.format_exception(error) if error else (), file=sys.stderr, flush=True)
+    print(
+        context["message"], *traceback.format_exception(error) if error else (), file=sys.stderr, flush=True
+    )
     os._exit(70)
 
 

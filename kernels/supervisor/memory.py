@@ -67,7 +67,9 @@ class MemoryGuard:
         sizes = {line[0]: int(line[1]) * 1024 for line in lines}
         # gVisor counts tmpfs as anonymous memory. Files in the mounts have limits of their own; the rest
         # of tmpfs (memfd, shared mappings, System V segments) is charged to the processes.
-        in_files = sum((mount.f_blocks - mount.f_bfree) * mount.f_frsize for mount in map(os.statvfs, _MOUNTS))
+        in_files = sum(
+            (mount.f_blocks - mount.f_bfree) * mount.f_frsize for mount in map(os.statvfs, _MOUNTS)
+        )
         return sizes[b"AnonPages:"] - min(sizes[b"Shmem:"], in_files)
 
     def _check(self) -> None:
@@ -77,7 +79,9 @@ class MemoryGuard:
         # Look again before the budget could have run out, and no sooner: an idle sandbox should be cheap.
         soonest_overrun = (self._limit - self._used) / self._fastest_growth
         longest = _BUSY_INTERVAL_S if self._peaks else _LONGEST_INTERVAL_S
-        self._timer = self._loop.call_later(max(_SHORTEST_INTERVAL_S, min(soonest_overrun, longest)), self._check)
+        self._timer = self._loop.call_later(
+            max(_SHORTEST_INTERVAL_S, min(soonest_overrun, longest)), self._check
+        )
         if self._used > self._limit and not self._last_victim_is_dying():
             self._kill_offender()
 
@@ -91,7 +95,7 @@ class MemoryGuard:
         return True
 
     def _kill_offender(self) -> None:
-        """A kernel is judged by its growth in the present cell, so that a child's greed costs no variables."""
+        """A kernel is judged by its growth in the present cell, so a child's greed costs no variables."""
         baselines = self._baselines()
         if everyone := all_processes():
             victim = max(everyone, key=lambda process: process.resident - baselines.get(process.pid, 0))

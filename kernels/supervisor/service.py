@@ -28,7 +28,7 @@ _QUESTION_TIMEOUT_S = 5
 
 
 class Service:
-    """`call_<name>` answers the call `<name>`. What it returns is the reply; None means that it has replied."""
+    """`call_<name>` answers the call `<name>`. It returns the reply, or None if it has sent its own."""
 
     _services: Services
 
@@ -166,7 +166,7 @@ class Service:
         return {k.process.child.pid: k.memory_baseline for k in self._kernels.values() if k.process}
 
     def _on_overrun(self, victim: Process, everyone: list[Process], overrun: Overrun) -> None:
-        """Tell whoever will report it: the victim's job, or the victim itself if it is a kernel, or the host."""
+        """Tell whoever will report it: the victim's job, the victim if it is a kernel, or else the host."""
         is_claimed = False
         for kernel in self._kernels.values():
             if kernel.process and kernel.process.child.pid == victim.pid:

@@ -24,7 +24,9 @@ def _frame(flags: int, body: bytes) -> bytes:
 
 
 def _ready_command(properties: dict[bytes, bytes]) -> bytes:
-    fields = (bytes([len(name)]) + name + len(value).to_bytes(4) + value for name, value in properties.items())
+    fields = (
+        bytes([len(name)]) + name + len(value).to_bytes(4) + value for name, value in properties.items()
+    )
     return _frame(_COMMAND, b"\x05READY" + b"".join(fields))
 
 
@@ -46,7 +48,9 @@ class Socket:
         try:
             self._writer.write(_GREETING)
             await self._reader.readexactly(len(_GREETING))
-            role = {b"Socket-Type": b"SUB"} if subscriber else {b"Socket-Type": b"DEALER", b"Identity": b"host"}
+            role = (
+                {b"Socket-Type": b"SUB"} if subscriber else {b"Socket-Type": b"DEALER", b"Identity": b"host"}
+            )
             self._writer.write(_ready_command(role))
             await self._read_frame(MAX_MESSAGE)
         except BaseException:
@@ -58,7 +62,9 @@ class Socket:
 
     def send(self, parts: Sequence[bytes]) -> None:
         if not self._writer.is_closing():
-            self._writer.write(b"".join([*(_frame(_MORE, part) for part in parts[:-1]), _frame(0, parts[-1])]))
+            self._writer.write(
+                b"".join([*(_frame(_MORE, part) for part in parts[:-1]), _frame(0, parts[-1])])
+            )
 
     async def receive(self) -> tuple[list[bytes], int]:
         """A message's leading parts that fit the limit, and its full size."""

@@ -19,6 +19,7 @@ _PREPARE = """
 echo 'user:x:1000:1000::/home/user:/bin/bash' >> /etc/passwd
 echo 'user:x:1000:' >> /etc/group
 mkdir -p /workspace /opt/cellblock /dev/shm
+chmod 1777 /tmp /var/tmp
 ln -s /workspace /home/user
 ln -s /workspace /mnt/data
 # mmdebstrap copies these from the host.

@@ -54,20 +54,20 @@ class ImageLibrary:
         except ValidationError as error:
             raise SetupError(f"{path} is damaged or from a newer release. Rebuild the image.") from error
 
-    def ensure(self, name: str, progress: host.Progress) -> None:
+    def ensure(self, name: str, progress: host.Progress) -> Image:
         """Build a built-in image that is missing or older than its recipe. Others must exist."""
-        if name not in builtin_names():
-            if self.find(name) is None:
-                raise SetupError(f"There is no image {name!r}. Build it with `cellblock image build`.")
-        elif not self._is_current(recipe := builtin(name)):
+        if name in builtin_names() and not self._is_current(recipe := builtin(name)):
             with host.staging(self._folder, progress) as scratch:
                 if not self._is_current(recipe):
                     self._build(recipe, scratch, progress)
+        if (image := self.find(name)) is None:
+            raise SetupError(f"There is no image {name!r}. Build it with `cellblock image build`.")
+        return image
 
     def build(self, recipe: Recipe, progress: host.Progress) -> str:
         if not _NAME.fullmatch(recipe.name):
             raise SetupError(
-                f"{recipe.name!r} cannot name an image: use up to 63 lower-case letters, digits, '.', '_' or '-'."
+                f"{recipe.name!r} cannot name an image: use up to 63 of a-z, 0-9, '.', '_' and '-'."
             )
         with host.staging(self._folder, progress) as scratch:
             return self._build(recipe, scratch, progress)

@@ -1,0 +1,116 @@
+"""The entries of a sandbox's journal, as the host accepts them. Anything else breaks the protocol."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from interpreter.kernels.link.channels import Channel
+from interpreter.kernels.link.frames import ProtocolError
+from interpreter.limits import KIB
+from interpreter.models import FileChange, Usage
+
+_ACKNOWLEDGE_EVERY = 256 * KIB
+
+Id = Annotated[str, Field(max_length=64)]
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+ExitCode = Annotated[int, Field(ge=-255, le=255)]
+StopReason = Literal["timeout", "interrupt", "cancel", "restart", "output_limit"]
+
+
+class Overrun(BaseModel):
+    process: str = Field(max_length=256)
+    used_mb: Count
+    limit_mb: Count
+
+
+class KernelMessage(BaseModel):
+    type: Literal["message"]
+    kernel: Id
+    channel: Literal["shell", "iopub", "stdin", "control"]
+    dropped_bytes: Count
+    parts: list[bytes] = []
+    """Header, parent header, metadata, content and buffers. User code can forge them all."""
+
+
+class CommandOutput(BaseModel):
+    type: Literal["command_output"]
+    job: Id
+    stream: Literal["stdout", "stderr"]
+    text: str = Field(max_length=64 * KIB)
+
+
+class InputAnswered(BaseModel):
+    type: Literal["input_answered"]
+    job: Id
+    value: str | None
+    """None for a password."""
+
+
+class JobEnded(BaseModel):
+    type: Literal["job_ended"]
+    job: Id
+    stopped: StopReason | None
+    overrun: Overrun | None
+    usage: Usage
+    files: list[FileChange] = Field(max_length=1000)
+    files_complete: bool
+    exit_code: ExitCode | None = None
+    """A command's; or the kernel's, if it died during the cell."""
+    was_forced: bool = False
+    was_answered: bool = False
+    start_error: str | None = Field(None, max_length=8 * KIB)
+
+
+class KernelExited(BaseModel):
+    type: Literal["kernel_exited"]
+    kernel: Id
+    exit_code: ExitCode
+    overrun: Overrun | None
+    is_unreported_loss: bool
+    """It had variables, and no cell was running whose result could tell of their loss."""
+
+
+class ProcessKilled(BaseModel):
+    type: Literal["process_killed"]
+    overrun: Overrun
+
+
+Entry = KernelMessage | CommandOutput | InputAnswered | JobEnded | KernelExited | ProcessKilled
+_ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="type")])
+
+
+def _parse(head: bytes, parts: list[bytes]) -> Entry:
+    try:
+        entry = _ENTRY.validate_json(head)
+    except ValidationError as error:
+        raise ProtocolError(f"a malformed journal entry: {error.errors()[0]['type']}") from None
+    if isinstance(entry, KernelMessage):
+        if len(parts) < 4:
+            raise ProtocolError("a kernel message with parts missing")
+        entry.parts = parts
+    return entry
+
+
+class JournalReader:
+    def __init__(self, channel: Channel, position: int) -> None:
+        self._channel = channel
+        self._start = self._acknowledged = position
+        channel.send_record({"position": position})
+
+    @property
+    def position(self) -> int:
+        """Just past the last entry that was read."""
+        return self._start + self._channel.records.position
+
+    async def read(self) -> Entry:
+        return _parse(*await self._channel.read_record())
+
+    @property
+    def owes_acknowledgement(self) -> bool:
+        return self.position - self._acknowledged >= _ACKNOWLEDGE_EVERY
+
+    def acknowledge(self) -> None:
+        """Let the sandbox forget all that was read. Call it only when that has been stored."""
+        self._acknowledged = self.position
+        if not self._channel.is_closed:
+            self._channel.send_record({"position": self.position})

@@ -1,0 +1,79 @@
+"""Finds a runsc that can do what Cellblock needs, or obtains Debian's."""
+
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from datetime import date, timedelta
+from pathlib import Path
+
+from interpreter.errors import SetupError
+from interpreter.sandbox import host
+
+_OLD_AFTER = timedelta(days=365)
+# What a runsc must mention in its help, and what it lacks otherwise.
+_NEEDS = {
+    ("flags",): {
+        "systrap": "the systrap platform",
+        "-ignore-cgroups": "--ignore-cgroups",
+        "-overlay2": "--overlay2",
+    },
+    ("help", "checkpoint"): {"-compression": "checkpoint --compression"},
+}
+
+
+@dataclass(frozen=True)
+class Runsc:
+    path: Path
+    version: str
+
+    def age_warning(self, today: date) -> str | None:
+        found = re.search(r"20\d\d(0[1-9]|1[0-2])[0-3]\d", self.version)
+        if found is None or today - date(int(found[0][:4]), int(found[1]), 1) < _OLD_AFTER:
+            return None
+        return (
+            f"runsc {self.version} is over a year old and lacks later security fixes. For production, "
+            "install gVisor's current release (gvisor.dev/docs/user_guide/install) on PATH."
+        )
+
+
+def probe(path: Path) -> Runsc:
+    def ask(*arguments: str) -> str:
+        try:
+            done = subprocess.run([path, *arguments], capture_output=True, timeout=20, check=False)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise SetupError(f"{path} does not run: {error}") from None
+        return (done.stdout + done.stderr).decode(errors="replace")
+
+    if (version := re.search(r"runsc version (\S+)", ask("--version"))) is None:
+        raise SetupError(f"{path} does not say that it is runsc")
+    for arguments, features in _NEEDS.items():
+        answer = ask(*arguments)
+        if lacking := [feature for word, feature in features.items() if word not in answer]:
+            raise SetupError(f"{path} (version {version[1]}) lacks {' and '.join(lacking)}")
+    return Runsc(path, version[1])
+
+
+def obtain(configured: Path | None, folder: Path, progress: host.Progress) -> Runsc:
+    if configured:
+        try:
+            return probe(configured)
+        except SetupError as error:
+            raise SetupError(
+                f"runsc_path: {error}. Name a newer runsc, or unset it to use Debian's."
+            ) from None
+    if installed := shutil.which("runsc"):
+        try:
+            return probe(Path(installed))
+        except SetupError as error:
+            progress(f"Passing over the installed runsc: {error}")
+    own = folder / f"debian-{host.DEBIAN_SUITE}"
+    if not own.exists():
+        with host.staging(folder, progress) as scratch:
+            if not own.exists():
+                progress("Obtaining runsc from Debian 13")
+                host.bootstrap_debian("obtain runsc", "extract", ["runsc"], scratch / "root", progress)
+                fetched = probe(scratch / "root/usr/bin/runsc").path
+                host.run("write runsc to disk", ["sync", fetched])
+                fetched.rename(own)
+    return probe(own)

@@ -1,0 +1,174 @@
+"""The host's caps on a sandbox, under cgroup v1 or v2. Every value is read back after it is set."""
+
+import asyncio
+import errno
+import os
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from interpreter.limits import MIB
+from interpreter.models import Limits
+from interpreter.sandbox.runsc.spec import RUN_MB
+
+CONTROLLERS = ("memory", "cpu", "pids")
+_CPU_PERIOD_US = 100_000
+_SERVER_LEAF = "cellblock-server"
+_REMOVAL_ATTEMPTS = 500
+
+
+class CapsUnavailable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class HostCaps:
+    memory_bytes: int
+    cpu_quota_us: int
+    tasks: int
+
+    @classmethod
+    def around(cls, limits: Limits) -> Self:
+        """Backstops, above what the supervisor enforces: reaching one of them can cost the whole sandbox."""
+        tmpfs_mb = 3 * limits.disk_mb + RUN_MB
+        # gVisor itself, a stub for each process, page tables, and what grows between two looks at memory.
+        headroom_mb = 256 + limits.pids + limits.memory_mb // 16
+        return cls(
+            memory_bytes=(limits.memory_mb + tmpfs_mb + headroom_mb) * MIB,
+            cpu_quota_us=round(limits.cpus * _CPU_PERIOD_US),
+            tasks=4 * limits.pids + 512,
+        )
+
+
+@dataclass(frozen=True)
+class Cgroup:
+    version: Literal[1, 2]
+    folders: dict[str, Path]
+    """By controller. Under v2 they are all the same."""
+
+    @classmethod
+    def of_this_process(cls, proc: Path = Path("/proc/self")) -> Self:
+        paths = {}
+        for line in (proc / "cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            paths.update(dict.fromkeys(controllers.split(","), Path(path)))
+        found: dict[str, Path] = {}
+        for line in (proc / "mountinfo").read_text().splitlines():
+            mount, _, source = line.partition(" - ")
+            (root, point), (kind, *_, options) = mount.split()[3:5], source.split()
+            for name in {"cgroup": options.split(","), "cgroup2": [""]}.get(kind, []):
+                if name in paths and paths[name].is_relative_to(root):
+                    found[name] = point / paths[name].relative_to(root)
+        if all(name in found for name in CONTROLLERS):
+            return cls(1, {name: found[name] for name in CONTROLLERS})
+        if unified := found.get(""):
+            return cls(
+                2, dict.fromkeys(CONTROLLERS, unified.parent if unified.name == _SERVER_LEAF else unified)
+            )
+        raise CapsUnavailable("the memory, cpu and pids cgroup controllers are not all mounted")
+
+    def make_room_for_children(self) -> None:
+        """Under v2, a cgroup hands controllers down only if it holds no process, so we move to a leaf."""
+        if self.version == 1:
+            return
+        folder = self.folders["memory"]
+        try:
+            if lacking := set(CONTROLLERS) - set((folder / "cgroup.controllers").read_text().split()):
+                raise CapsUnavailable(f"{folder} lacks the controllers {', '.join(sorted(lacking))}")
+            if set(CONTROLLERS) <= set((folder / "cgroup.subtree_control").read_text().split()):
+                return
+            if set((folder / "cgroup.procs").read_text().split()) - {str(os.getpid())}:
+                raise CapsUnavailable(f"the server shares its cgroup, {folder}, with other processes")
+            (folder / _SERVER_LEAF).mkdir(exist_ok=True)
+            (folder / _SERVER_LEAF / "cgroup.procs").write_text(str(os.getpid()))
+            (folder / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in CONTROLLERS))
+        except OSError as error:
+            raise CapsUnavailable(f"{error.filename or folder}: {error.strerror}") from None
+
+    def child(self, name: str) -> "Cgroup":
+        return Cgroup(
+            self.version, {controller: folder / name for controller, folder in self.folders.items()}
+        )
+
+    def _cap_files(self, caps: HostCaps) -> dict[Path, str]:
+        memory, cpu, pids = (self.folders[name] for name in CONTROLLERS)
+        if self.version == 1:
+            files = {
+                memory / "memory.limit_in_bytes": str(caps.memory_bytes),
+                cpu / "cpu.cfs_period_us": str(_CPU_PERIOD_US),
+                cpu / "cpu.cfs_quota_us": str(caps.cpu_quota_us),
+            }
+            no_swap = {memory / "memory.memsw.limit_in_bytes": str(caps.memory_bytes)}
+        else:
+            files = {
+                memory / "memory.max": str(caps.memory_bytes),
+                cpu / "cpu.max": f"{caps.cpu_quota_us} {_CPU_PERIOD_US}",
+            }
+            no_swap = {memory / "memory.swap.max": "0"}
+        # A kernel without swap accounting has no such file.
+        return files | {pids / "pids.max": str(caps.tasks)} | {p: v for p, v in no_swap.items() if p.exists()}
+
+    def create(self, caps: HostCaps) -> None:
+        path = self.folders["memory"]
+        try:
+            for path in set(self.folders.values()):
+                path.mkdir()
+            for path, value in self._cap_files(caps).items():
+                path.write_text(value)
+                if (actual := path.read_text().strip()) != value:
+                    raise CapsUnavailable(f"{path} reads {actual} after it was set to {value}")
+        except OSError as error:
+            raise CapsUnavailable(f"{path}: {error.strerror}") from None
+
+    def entrances(self) -> list[Path]:
+        """A single-threaded process joins by writing 0 to each. Under v1, `tasks` avoids a global lock."""
+        return [
+            folder / ("tasks" if self.version == 1 else "cgroup.procs")
+            for folder in set(self.folders.values())
+        ]
+
+    def memory_in_use(self) -> int:
+        """Without the page cache, which is shared and can be reclaimed."""
+        counted = ("rss", "shmem") if self.version == 1 else ("anon", "shmem", "kernel")
+        lines = (line.split() for line in (self.folders["memory"] / "memory.stat").read_text().splitlines())
+        return sum(int(size) for name, size in lines if name in counted)
+
+    def reached_memory_cap(self) -> bool:
+        events = self.folders["memory"] / ("memory.oom_control" if self.version == 1 else "memory.events")
+        return dict(line.split() for line in events.read_text().splitlines()).get("oom_kill", "0") != "0"
+
+    def memory_ceiling(self) -> int | None:
+        """The tightest limit on this cgroup or any above it."""
+        name = "memory.limit_in_bytes" if self.version == 1 else "memory.max"
+        files = (folder / name for folder in (self.folders["memory"], *self.folders["memory"].parents))
+        values = (path.read_text().strip() for path in files if path.exists())
+        return min((int(value) for value in values if value.isdigit()), default=None)
+
+    async def remove(self) -> None:
+        """Kill whatever is in it, and remove it."""
+        for folder in set(self.folders.values()):
+            for _ in range(_REMOVAL_ATTEMPTS):
+                if _remove_or_kill(folder):
+                    break
+                await asyncio.sleep(0.01)
+            else:
+                raise OSError(errno.EBUSY, "its processes do not die", str(folder))
+
+
+def _remove_or_kill(folder: Path) -> bool:
+    try:
+        folder.rmdir()
+    except OSError as error:
+        if not folder.exists():
+            return True
+        if error.errno != errno.EBUSY:
+            raise
+        for pid in (folder / "cgroup.procs").read_text().split():
+            # Zero stands for a process in another namespace, and would signal our own group.
+            with suppress(ProcessLookupError):
+                if int(pid):
+                    os.kill(int(pid), signal.SIGKILL)
+        return False
+    return True

@@ -1,0 +1,77 @@
+"""A sandbox's folder, from which any later server can find it, reconnect to it or remove it."""
+
+import asyncio
+import os
+import shutil
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from interpreter.kernels.link.pipe import ready
+from interpreter.sandbox.runsc.cgroups import Cgroup
+
+_EXIT_WAIT_S = 10
+
+
+class Description(BaseModel):
+    """Written before anything that it names exists, so that a crash can leave nothing unnamed."""
+
+    format: Literal[1] = 1
+    cgroup: Cgroup | None
+
+
+class SandboxFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+        self.stdin, self.stdout, self.stderr = (path / name for name in ("stdin", "stdout", "stderr"))
+        self.description_file = path / "sandbox.json"
+        self.runsc_state = path / "state"
+        self.launcher_pid = path / "launcher.pid"
+        self.sentry_pid = path / "sentry.pid"
+
+    def describe(self) -> Description | None:
+        try:
+            return Description.model_validate_json(self.description_file.read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def sentry_resident_bytes(self) -> int:
+        pages = Path(f"/proc/{int(self.sentry_pid.read_text())}/statm").read_text().split()[1]
+        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+    @contextmanager
+    def _process(self, pid_file: Path) -> Iterator[int | None]:
+        """A pidfd, if the process is still ours: its id may have been reused, as after a reboot."""
+        descriptor = ours = None
+        with suppress(OSError, ValueError):
+            pid = int(pid_file.read_text())
+            descriptor = os.pidfd_open(pid)
+            if self.id.encode() in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
+                ours = descriptor
+        try:
+            yield ours
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+
+    async def remove(self) -> None:
+        # `runsc run` outlives its sandbox long enough to reap it and tidy up. Killed, it takes all along.
+        with self._process(self.sentry_pid) as sentry, self._process(self.launcher_pid) as launcher:
+            for victim in (sentry, launcher):
+                if victim is not None:
+                    with suppress(ProcessLookupError):
+                        signal.pidfd_send_signal(victim, signal.SIGKILL)
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(ready(victim if launcher is None else launcher), _EXIT_WAIT_S)
+        if (description := self.describe()) and description.cgroup:
+            await description.cgroup.remove()
+        # Where our path is too long for a socket, runsc puts it in one of these, and leaves it if killed.
+        for elsewhere in ("/run", "/tmp"):
+            with suppress(OSError):
+                Path(elsewhere, f"runsc-{self.id}.sock").unlink()
+        shutil.rmtree(self.path, ignore_errors=True)
