@@ -34,3 +34,6 @@ RESULT_OUTPUTS = 2000
 
 MIN_MEMORY_MB = 128
 MIN_PIDS = 32
+
+CLIENT_SILENCE_S = 120
+"""How long a client may leave an upload or a download standing still."""

@@ -1,0 +1,58 @@
+"""A command: a real process beside the kernels."""
+
+from typing import ClassVar
+
+from interpreter import models
+from interpreter.models import Cause, CommandRequest, Status
+from interpreter.sandbox.journal import JobEnded
+from interpreter.sessions import notes
+from interpreter.sessions.jobs import Bookkeeping, Job, Scope
+from interpreter.sessions.messages import Json
+from interpreter.sessions.outputs import Outputs
+from interpreter.sessions.record import COMMANDS
+
+
+class Command(Job[models.Command]):
+    kind = "command"
+    event_prefix = "command_"
+    model_class = models.Command
+    bulk_fields: ClassVar[Json] = {"argv": [], "stdout": "", "stderr": "", "files": []}
+
+    def __init__(self, scope: Scope, model: models.Command, books: Bookkeeping) -> None:
+        super().__init__(scope, model, books)
+        self._streams = {"stdout": Outputs(), "stderr": Outputs()}
+        # Nothing starts before a command does, so its time runs from its delivery.
+        self.has_begun.set()
+
+    @property
+    def audience(self) -> str:
+        return COMMANDS
+
+    @property
+    def identity(self) -> Json:
+        return {"command_id": self.id}
+
+    def describe_start(self) -> Json:
+        return {"argv": self.model.argv}
+
+    def call(self) -> tuple[str, Json, list[bytes]]:
+        request = CommandRequest(argv=self.model.argv, **self.books.launch)
+        arguments = request.model_dump(include={"argv", "cwd", "env", "keep_stdin_open"})
+        return "run_command", arguments, [(request.stdin or "").encode()]
+
+    def _fold(self, kind: str, fields: Json, size: int) -> None:
+        if kind == "command_output":
+            self._streams[fields["stream"]].add_text(fields["stream"], fields["text"])
+
+    def _summarise(self) -> None:
+        self.model.stdout, self.model.stderr = (stream.as_text() for stream in self._streams.values())
+        if omitted := sum(stream.omitted_chars for stream in self._streams.values()):
+            self.model.truncated = True
+            self.note(notes.left_out(omitted, 0))
+
+    def _judge(self, ended: JobEnded) -> tuple[Status, Cause | None]:
+        self.model.exit_code = ended.exit_code
+        if ended.overrun:
+            self.note(notes.out_of_memory(ended.overrun))
+        status: Status = "ok" if ended.exit_code == 0 else "killed" if (ended.exit_code or 0) < 0 else "error"
+        return status, "out_of_memory" if ended.overrun else None

@@ -1,0 +1,82 @@
+"""Applies a sandbox's journal to its session. Nothing here awaits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from interpreter.limits import MIB
+from interpreter.sandbox import journal
+from interpreter.sessions import notes
+from interpreter.sessions.commands import Command
+from interpreter.sessions.executions import Execution
+from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.messages import Message, to_event
+from interpreter.sessions.record import COMMANDS, Loss
+
+
+class Dispatcher:
+    def __init__(self, scope: Scope, jobs: Mapping[str, Job[Any]]) -> None:
+        self._record, self._log, self._jobs = scope.record, scope.log, jobs
+        self._late_allowance = self._full_allowance = scope.settings.max_output_mb * MIB
+        self._late_discarded = 0
+
+    def _running(self, job_id: object) -> Job[Any] | None:
+        job = self._jobs.get(job_id) if isinstance(job_id, str) else None
+        return job if job and job.model.started_at and not job.has_ended.is_set() else None
+
+    def apply(self, entry: journal.Entry) -> None:
+        match entry:
+            case journal.KernelMessage() if entry.kernel in self._record.kernels:
+                self._apply_message(entry)
+            case journal.CommandOutput() if isinstance(job := self._running(entry.job), Command):
+                job.emit_output(
+                    "command_output", {"stream": entry.stream, "text": entry.text}, len(entry.text)
+                )
+            case journal.InputAnswered() if isinstance(job := self._running(entry.job), Execution):
+                job.take_answer(entry.value)
+            case journal.JobEnded() if job := self._running(entry.job):
+                self._renew_late_allowance()
+                job.conclude(entry)
+            case journal.KernelExited() if entry.is_unreported_loss and entry.kernel in self._record.kernels:
+                overrun = entry.overrun
+                why = (
+                    notes.out_of_memory(overrun, "the kernel")
+                    if overrun
+                    else notes.kernel_exited(entry.exit_code)
+                )
+                loss = Loss(note=f"{why} {notes.KERNEL_RESTARTED}", state_lost=True)
+                self._tell("out_of_memory" if overrun else "kernel_exited", loss, entry.kernel)
+            case journal.ProcessKilled():
+                self._tell("out_of_memory", Loss(note=notes.out_of_memory(entry.overrun), state_lost=False))
+
+    def _apply_message(self, entry: journal.KernelMessage) -> None:
+        message, size = Message.decode(entry.parts), len(entry.parts[3])
+        job = self._running(message.parent_id)
+        if isinstance(job, Execution) and job.model.kernel_id == entry.kernel:
+            job.receive(message, size, entry.dropped_bytes)
+        elif (event := to_event(message, entry.dropped_bytes)) is None or event[0] == "input_request":
+            return
+        elif self._late_allowance > 0:
+            self._late_allowance -= self._log.append(event[0], kernel_id=entry.kernel, **event[1]).size
+        else:
+            self._late_discarded += size
+
+    def _renew_late_allowance(self) -> None:
+        """No cell can be stopped for output that none of them owns, so it has an allowance between jobs."""
+        if self._late_discarded:
+            self._log.append("dropped", reason="output_limit", bytes=self._late_discarded)
+        self._late_allowance, self._late_discarded = self._full_allowance, 0
+
+    def _tell(self, change: str, loss: Loss, kernel_id: str | None = None) -> None:
+        for audience in [kernel_id] if kernel_id else [*self._record.kernels, COMMANDS]:
+            self._record.remember(audience, loss)
+        self._log.append(
+            "session", kernel_id=kernel_id, state=self._record.state, change=change, **dict(loss)
+        )
+
+    def lose_sandbox(self, why: str) -> None:
+        self._record.untold.clear()
+        self._tell("sandbox_lost", Loss(note=notes.sandbox_lost(why), state_lost=True))
+        for job in list(self._jobs.values()):
+            if self._running(job.id):
+                self._record.untold.pop(job.audience, None)
+                job.lose_sandbox(why)

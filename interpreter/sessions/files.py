@@ -1,0 +1,75 @@
+"""A session's files."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+from interpreter import errors
+from interpreter.limits import MAX_PATH_CHARS, MIB
+from interpreter.models import FileEntry, Page
+from interpreter.sandbox.supervisor import Done, Refused, Supervisor
+
+_REFUSALS: dict[str, tuple[type[errors.RequestError], str, str]] = {
+    "ENOENT": (errors.NotFound, "file_not_found", "List the folder to see what is there."),
+    "EACCES": (errors.Forbidden, "permission_denied", "The session's code could not do this either."),
+    "EPERM": (errors.Forbidden, "permission_denied", "The session's code could not do this either."),
+    "EROFS": (errors.Forbidden, "permission_denied", "Only /workspace, /tmp and /dev/shm can be written."),
+    "EISDIR": (errors.Invalid, "is_a_directory", "Name a file, or list the folder with ?path=."),
+    "ENOTDIR": (errors.Invalid, "not_a_directory", "A part of the path is a file."),
+    "ENOTEMPTY": (errors.Conflict, "directory_not_empty", "Delete its files first, or run `rm -r`."),
+    "ENOSPC": (
+        errors.TooLarge,
+        "disk_full",
+        "Any old file is intact. Delete files, or ask for more disk_mb.",
+    ),
+}
+
+
+class Files:
+    def __init__(
+        self, visit: Callable[[], AbstractAsyncContextManager[Supervisor]], max_upload_mb: int
+    ) -> None:
+        self._visit = visit
+        self._max_upload_mb = max_upload_mb
+
+    @asynccontextmanager
+    async def _about(self, path: str) -> AsyncIterator[Supervisor]:
+        if "\0" in path or len(path) > MAX_PATH_CHARS:
+            raise errors.Invalid("invalid_path", f"A path has up to {MAX_PATH_CHARS} characters, and no NUL.")
+        async with self._visit() as supervisor:
+            try:
+                yield supervisor
+            except Refused as refusal:
+                kind, code, advice = _REFUSALS.get(refusal.code, (errors.Invalid, "invalid_path", ""))
+                raise kind(code, f"{path[:200]!r}: {refusal.message}. {advice}".strip()) from None
+
+    @asynccontextmanager
+    async def read(self, path: str) -> AsyncIterator[tuple[FileEntry, AsyncIterator[bytes]]]:
+        async with self._about(path) as supervisor, supervisor.read_file(path) as opened:
+            yield opened
+
+    async def write(self, path: str, size: int | None, chunks: AsyncIterator[bytes]) -> FileEntry:
+        self._check_size(size or 0)
+
+        async def counted() -> AsyncIterator[bytes]:
+            received = 0
+            async for chunk in chunks:
+                self._check_size(received := received + len(chunk))
+                yield chunk
+
+        async with self._about(path) as supervisor:
+            return await supervisor.write_file(path, size, counted())
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_upload_mb * MIB:
+            message = f"An upload may have {self._max_upload_mb} MB (max_upload_mb). Send the file in parts."
+            raise errors.TooLarge("upload_too_large", message)
+
+    async def delete(self, path: str) -> None:
+        async with self._about(path) as supervisor:
+            await supervisor.call("delete_file", {"path": path}, Done)
+
+    async def list(self, path: str, after: str, limit: int) -> Page[FileEntry]:
+        async with self._about(path) as supervisor:
+            return await supervisor.call(
+                "list_files", {"path": path, "after": after, "limit": limit}, Page[FileEntry]
+            )

@@ -1,0 +1,193 @@
+"""A session's kernels: choosing, starting, restarting and removing them."""
+
+import asyncio
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from interpreter import limits, models
+from interpreter.errors import Conflict, Invalid, NotFound, Unavailable
+from interpreter.sandbox.contract import Image
+from interpreter.sandbox.supervisor import Done, Refused, Supervisor
+from interpreter.sessions.executions import Execution
+from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.runner import Runner
+from interpreter.tasks import Background
+
+_ALIASES = {"py": "python", "sh": "bash", "shell": "bash"}
+
+
+class _Variables(BaseModel):
+    items: list[models.Variable] | None = Field(max_length=1000)
+
+
+def find_kernelspec(image: Image, language: str) -> str:
+    wanted = _ALIASES.get(language.lower(), language.lower())
+    by_name = [name for name in image.kernelspecs if name.lower() == wanted]
+    by_language = [name for name, spec in image.kernelspecs.items() if spec.language.lower() == wanted]
+    if found := by_name or sorted(by_language, key=lambda name: name != "python3"):
+        return found[0]
+    offered = ", ".join(sorted({spec.language for spec in image.kernelspecs.values()}))
+    raise Invalid(
+        "unknown_language", f"The image {image.name!r} has no language {language!r}. It has: {offered}."
+    )
+
+
+class Kernels:
+    def __init__(
+        self,
+        scope: Scope,
+        jobs: Mapping[str, Job[Any]],
+        runner: Runner,
+        visit: Callable[[], AbstractAsyncContextManager[Supervisor]],
+        background: Background,
+    ) -> None:
+        self._record, self._log, self._settings = scope.record, scope.log, scope.settings
+        self._jobs, self._runner, self._visit, self._background = jobs, runner, visit, background
+
+    def named(self, kernel_id: str | None) -> str:
+        """None stands for the session's first kernel."""
+        if kernel_id is not None and kernel_id not in self._record.kernels:
+            message = f"The session has no kernel {kernel_id!r}. List its kernels, or leave kernel_id out."
+            raise NotFound("kernel_not_found", message)
+        return kernel_id or self._record.id
+
+    def choose(self, kernel_id: str | None, language: str | None) -> str:
+        """The kernel for a cell. A language's first kernel is added if need be, and starts with the cell."""
+        name = find_kernelspec(self._record.image, language or "python")
+        if kernel_id is None:
+            return next(
+                (known for known, spec in self._record.kernels.items() if spec == name), None
+            ) or self._add(name)
+        actual = self.language(self.named(kernel_id))
+        if language and actual != self._record.image.kernelspecs[name].language:
+            raise Invalid(
+                "language_mismatch", f"That kernel runs {actual}, not {language}. Leave one of them out."
+            )
+        return kernel_id
+
+    def language(self, kernel_id: str) -> str:
+        return self._record.image.kernelspecs[self._record.kernels[kernel_id]].language
+
+    def _add(self, name: str) -> str:
+        if len(self._record.kernels) >= limits.MAX_KERNELS:
+            raise Conflict(
+                "too_many_kernels", f"A session may have {limits.MAX_KERNELS} kernels. Delete one first."
+            )
+        self._record.require_open()
+        kernel_id = str(uuid.uuid4())
+        self._record.kernels[kernel_id] = name
+        self._log.save()
+        return kernel_id
+
+    def executions(self, kernel_id: str) -> list[Execution]:
+        """Those that are running or queued, in order."""
+        unfinished = (job for job in self._jobs.values() if not job.has_ended.is_set())
+        return [job for job in unfinished if isinstance(job, Execution) and job.model.kernel_id == kernel_id]
+
+    def asking_for_input(self) -> Execution:
+        running = (job for kernel_id in self._record.kernels for job in self.executions(kernel_id)[:1])
+        asking = [job for job in running if job.model.status == "waiting_for_input"]
+        if len(asking) != 1:
+            message = (
+                f"{len(asking)} executions are waiting for input. With more than one, give an execution_id."
+            )
+            raise Conflict("not_waiting_for_input", message)
+        return asking[0]
+
+    def view(self, kernel_id: str) -> models.Kernel:
+        name, busy = self._record.kernels[kernel_id], bool(self.executions(kernel_id))
+        return models.Kernel(id=kernel_id, name=name, language=self.language(kernel_id), busy=busy)
+
+    def list_all(self) -> list[models.Kernel]:
+        return [self.view(kernel_id) for kernel_id in self._record.kernels]
+
+    async def _call(self, name: str, arguments: Mapping[str, object]) -> None:
+        async with self._visit() as supervisor:
+            try:
+                await supervisor.call(name, arguments, Done, extra_s=self._settings.start_timeout_s)
+            except Refused as refusal:
+                raise Unavailable(
+                    "kernel_start_failed", f"The kernel could not start. {refusal.message}"
+                ) from None
+
+    async def start(self, kernel_id: str) -> None:
+        await self._call("start_kernel", self._record.kernel_arguments(kernel_id))
+
+    async def create(self, language: str) -> models.Kernel:
+        kernel_id = self._add(find_kernelspec(self._record.image, language))
+        view = self.view(kernel_id)
+        try:
+            await self._log.commit()
+            await self.start(kernel_id)
+        except BaseException:
+            if kernel_id in self._record.kernels:
+                self._background.spawn(self.remove(kernel_id))
+            raise
+        return view
+
+    async def interrupt(self, kernel_id: str | None) -> None:
+        """Stops the running cell of one kernel, or of all, and returns when they have ended."""
+        self._record.require_open()
+        kernels = self._record.kernels if kernel_id is None else [self.named(kernel_id)]
+        running = [job for kernel in kernels for job in self.executions(kernel)[:1]]
+        for job in running:
+            job.stop("interrupt")
+        for job in running:
+            await job.settled(until_end=True)
+
+    async def restart(self, kernel_id: str) -> None:
+        """Cells that were waiting are cancelled: they were written for variables that are gone."""
+        await self._replace("restart_kernel", kernel_id)
+        self._log.append("session", kernel_id=kernel_id, state=self._record.state, change="kernel_restarted")
+        await self._log.commit()
+
+    async def remove(self, kernel_id: str) -> None:
+        if kernel_id == self._record.id:
+            raise Conflict(
+                "first_kernel", "A session's first kernel ends with it. Restart it, or delete the session."
+            )
+        removal = self._replace("remove_kernel", kernel_id)
+        del self._record.kernels[kernel_id]
+        self._log.save()
+        await removal
+
+    def _replace(self, call: str, kernel_id: str) -> asyncio.Future[None]:
+        self._record.require_open()
+        arguments, doomed = self._record.kernel_arguments(kernel_id), self.executions(kernel_id)
+        for job in reversed(doomed):
+            job.stop("restart")
+
+        async def replace() -> None:
+            for job in doomed:
+                await job.has_ended.wait()
+            await self._call(call, arguments)
+            self._record.untold.pop(kernel_id, None)
+
+        task = self._background.spawn(replace())
+        holds = self._runner.holds[kernel_id]
+        holds.add(task)
+        task.add_done_callback(holds.discard)
+        return asyncio.shield(task)
+
+    async def variables(self, kernel_id: str) -> list[models.Variable]:
+        arguments = self._record.kernel_arguments(kernel_id)
+        if self._record.kernels[kernel_id] not in ("python3", "bash"):
+            raise Invalid("not_supported", "Only the python and bash kernels can list their variables.")
+        async with self._visit() as supervisor:
+            try:
+                found = await supervisor.call(
+                    "variables", arguments, _Variables, extra_s=self._settings.start_timeout_s
+                )
+            except Refused as refusal:
+                why = refusal.message
+            else:
+                if found.items is not None:
+                    return found.items
+                why = "a cell is running"
+        raise Conflict(
+            "kernel_busy", f"The kernel cannot list its variables now: {why}. Wait, or interrupt it."
+        )

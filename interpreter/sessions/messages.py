@@ -1,0 +1,117 @@
+"""Jupyter messages, whole, and the events that are derived from them."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ValidationError, field_validator
+from pydantic_core import from_json, to_json
+
+from interpreter.models import ExecutionError
+from interpreter.sessions.record import now
+
+Json = dict[str, Any]
+_MAX_PROMPT_CHARS = 4096
+
+
+@dataclass(frozen=True)
+class Message:
+    header: Json
+    parent_header: Json
+    metadata: Json
+    content: Json
+    buffers: tuple[bytes, ...] = ()
+
+    @property
+    def type(self) -> object:
+        return self.header.get("msg_type")
+
+    @property
+    def parent_id(self) -> object:
+        return self.parent_header.get("msg_id")
+
+    @classmethod
+    def request(cls, message_type: str, message_id: str, session_id: str, content: Json) -> Self:
+        header = {"msg_id": message_id, "msg_type": message_type, "session": session_id, "username": ""}
+        return cls({**header, "date": now(), "version": "5.3"}, {}, {}, content)
+
+    @classmethod
+    def decode(cls, parts: list[bytes]) -> Self:
+        """A part that is no JSON object is taken as empty, so that the rest can still be attributed."""
+        header, parent_header, metadata, content = map(_parse_object, parts[:4])
+        return cls(header, parent_header, metadata, content, tuple(parts[4:]))
+
+    def encode(self) -> list[bytes]:
+        return [*map(to_json, (self.header, self.parent_header, self.metadata, self.content)), *self.buffers]
+
+
+def _parse_object(part: bytes) -> Json:
+    try:
+        value = from_json(part.decode(errors="replace"), allow_inf_nan=False)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+class _Stream(BaseModel):
+    name: Literal["stdout", "stderr"]
+    text: str
+
+
+class _Display(BaseModel):
+    data: Json
+    metadata: Json = {}
+
+    @field_validator("data")
+    @classmethod
+    def _only_what_nbformat_allows(cls, data: Json) -> Json:
+        def as_text(value: object) -> str:
+            is_lines = isinstance(value, list) and all(isinstance(line, str) for line in value)
+            return "".join(value) if isinstance(value, list) and is_lines else to_json(value).decode()
+
+        return {
+            kind: value if isinstance(value, str) or is_json_type(kind) else as_text(value)
+            for kind, value in data.items()
+        }
+
+
+class _Result(_Display):
+    execution_count: int | None = None
+
+
+_OUTPUTS: dict[str, type[BaseModel]] = {
+    "stream": _Stream,
+    "display_data": _Display,
+    "update_display_data": _Display,
+    "execute_result": _Result,
+    "error": ExecutionError,
+}
+
+
+def is_json_type(mime_type: str) -> bool:
+    return mime_type == "application/json" or (
+        mime_type.startswith("application/") and mime_type.endswith("+json")
+    )
+
+
+def to_event(message: Message, dropped_bytes: int) -> tuple[str, Json] | None:
+    """An event's type and own fields; None for a message that the log has no event for."""
+    content = message.content
+    if message.type == "clear_output":
+        return "clear_output", {"wait": bool(content.get("wait"))}
+    if message.type == "input_request":
+        prompt = str(content.get("prompt", ""))[:_MAX_PROMPT_CHARS]
+        return "input_request", {"prompt": prompt, "password": bool(content.get("password"))}
+    if not isinstance(message.type, str) or (model := _OUTPUTS.get(message.type)) is None:
+        return None
+    if dropped_bytes:
+        return "dropped", {"reason": "too_large", "bytes": dropped_bytes}
+    try:
+        fields = dict(model.model_validate(content))
+    except ValidationError:
+        return "dropped", {"reason": "malformed", "bytes": 0}
+    transient = content.get("transient")
+    display_id = transient.get("display_id") if isinstance(transient, dict) else None
+    display = {"display_id": display_id} if isinstance(display_id, str) else {}
+    if message.type == "update_display_data":
+        return "update_display", {"output": {"output_type": "display_data", **fields}, **display}
+    return "output", {"output": {"output_type": message.type, **fields}, **display}

@@ -1,0 +1,84 @@
+"""The words for each stop and loss: what happened, what survived, and what to do next."""
+
+import signal
+
+from interpreter.kernels.link.records import MAX_MESSAGE
+from interpreter.limits import MIB
+from interpreter.sandbox.journal import Overrun, StopReason
+
+STATE_KEPT = "Variables and files are intact."
+KERNEL_RESTARTED = (
+    "The kernel was restarted, so all variables and imports are gone. Files are intact. "
+    "Run your set-up code again before going on."
+)
+SANDBOX_REPLACED = (
+    "The session goes on in a new, empty sandbox: all variables and files are gone. "
+    "Upload your files and run your set-up code again."
+)
+FORCED = "It did not respond to the interrupt, and was killed."
+CANCELLED = "Cancelled before it started. Nothing was run."
+NOT_STORED = "The server could not store this request. Nothing was run."
+FILES_INCOMPLETE = (
+    "The workspace has too many files, or too many changed, for the list of changes to be complete."
+)
+EXPIRED = "Its code and output have been dropped, as the session's log reached its quota."
+LOG_GAP = "Some earlier output is missing, as the session's log reached its quota."
+MALFORMED_OUTPUT = "An output was dropped because it was not a valid Jupyter message."
+NO_INPUT = "No one can answer input() here. Put the value in the code, or send it with allow_input set."
+
+
+def stopped(reason: StopReason, timeout_s: float, max_output_mb: int) -> str:
+    return {
+        "timeout": f"Stopped at its time limit of {timeout_s:g} s. Do less at a time, or raise timeout_s.",
+        "interrupt": "Interrupted on request.",
+        "cancel": "Cancelled while it was running.",
+        "restart": "Interrupted because the kernel was restarted or removed.",
+        "output_limit": f"Stopped for over {max_output_mb} MB of output. Print less, or write to a file.",
+    }[reason]
+
+
+def out_of_memory(overrun: Overrun, victim: str | None = None) -> str:
+    return (
+        f"Out of memory: use peaked at {overrun.used_mb} MB against a limit of {overrun.limit_mb} MB, so "
+        f"{victim or f'the process {overrun.process!r}'} was killed. Work on less data at a time, or "
+        "create a session with a larger memory_mb."
+    )
+
+
+def kernel_exited(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"The kernel exited with code {exit_code}."
+    names = {number.value: number.name for number in signal.Signals}
+    return f"The kernel was ended by signal {-exit_code} ({names.get(-exit_code, 'unnamed')})."
+
+
+def kernel_start_failed(detail: str) -> str:
+    return f"The kernel could not start, so nothing was run. Files are intact. {detail}"
+
+
+def sandbox_lost(why: str) -> str:
+    return f"The sandbox was lost: {why}. {SANDBOX_REPLACED}"
+
+
+def between_runs(note: str) -> str:
+    return f"Since the last result: {note[0].lower()}{note[1:]}"
+
+
+def too_large(size: int) -> str:
+    return (
+        f"An output of {size / MIB:.1f} MB was dropped: one output may have {MAX_MESSAGE // MIB} MB. "
+        "Write it to a file instead."
+    )
+
+
+def discarded(size: int) -> str:
+    return f"{size:,} bytes of output past the limit were discarded."
+
+
+def left_out(chars: int, outputs: int) -> str:
+    what = [f"{chars:,} characters"] * bool(chars) + [f"{outputs:,} rich outputs or updates"] * bool(outputs)
+    return f"This result leaves out {' and '.join(what)}, which are in the session's event log."
+
+
+def session_closed(reason: str) -> str:
+    return f"The session was closed ({reason}) before this ended. Its variables and files are gone."

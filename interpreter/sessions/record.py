@@ -1,0 +1,86 @@
+"""What is stored of a session: all that a new server needs to carry on with it."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from interpreter.errors import Gone
+from interpreter.models import CloseReason, Limits, SessionState
+from interpreter.sandbox.contract import Image
+from interpreter.store.rows import SessionRow
+
+COMMANDS = "commands"
+_MAX_LOSSES = 5
+_CLOSINGS: dict[CloseReason | None, tuple[str, str]] = {
+    "idle_timeout": ("session_expired", "has expired: it was idle for too long"),
+    "ttl": ("session_expired", "has expired: its ttl_s is over"),
+    "deleted": ("session_closed", "was deleted"),
+    "shutdown": ("session_closed", "was closed when the server shut down"),
+    "start_failed": ("session_closed", "could not be started"),
+}
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Loss(BaseModel):
+    """Something that happened while nothing was running, for the next result to tell."""
+
+    note: str
+    state_lost: bool
+
+
+class SessionRecord(BaseModel):
+    format: Literal[1] = 1
+    id: str
+    project_id: str
+    name: str | None
+    image: Image
+    limits: Limits
+    env: dict[str, str]
+    metadata: dict[str, Any]
+    is_one_shot: bool = False
+    state: SessionState = "starting"
+    close_reason: CloseReason | None = None
+    created_at: datetime
+    last_activity: datetime
+    closed_at: datetime | None = None
+    kernels: dict[str, str]
+    """Kernelspec names by kernel id."""
+    sandbox_id: str | None = None
+    journal_position: int = 0
+    jobs_made: int = 0
+    untold: dict[str, list[Loss]] = {}
+    """By kernel id, or `COMMANDS`."""
+
+    def remember(self, audience: str, loss: Loss) -> None:
+        losses = [known for known in self.untold.get(audience, []) if known != loss]
+        # When there are too many, those that cost variables are the ones to keep.
+        self.untold[audience] = sorted([*losses, loss], key=lambda known: known.state_lost)[-_MAX_LOSSES:]
+
+    def kernel_arguments(self, kernel_id: str) -> dict[str, Any]:
+        """What the supervisor needs to find a kernel, or to start it."""
+        return {"kernel": kernel_id, "spec": self.image.kernelspecs[self.kernels[kernel_id]].model_dump()}
+
+    def require_open(self) -> None:
+        if self.state == "closed":
+            code, why = _CLOSINGS.get(self.close_reason, ("session_closed", "is closed"))
+            raise Gone(code, f"The session {why}, and its variables and files are gone. Create a new one.")
+
+    def to_row(self, last_seq: int) -> SessionRow:
+        return SessionRow(
+            id=self.id,
+            project_id=self.project_id,
+            name=self.name,
+            created_at=self.created_at.timestamp(),
+            closed_at=self.closed_at.timestamp() if self.closed_at else None,
+            close_reason=self.close_reason,
+            last_seq=last_seq,
+            document=self.model_dump_json(),
+        )
+
+    @classmethod
+    def from_row(cls, row: SessionRow) -> Self:
+        return cls.model_validate_json(row.document)

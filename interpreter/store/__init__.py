@@ -1,0 +1,1 @@
+"""What outlives the server: sessions, their jobs and their event logs. It treats documents as opaque."""

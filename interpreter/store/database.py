@@ -1,0 +1,92 @@
+"""The SQLite file: its connection, its one thread, and its migrations."""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import URL, Connection, create_engine, event
+from sqlalchemy.exc import DBAPIError
+
+from interpreter.errors import RequestError, SetupError, StorageFull, Unavailable
+
+logger = logging.getLogger(__name__)
+Outcome = TypeVar("Outcome")
+
+# NORMAL loses nothing when the process dies. A power cut may lose the last commits, never consistency.
+_PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL", "journal_size_limit=8388608")
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        path.touch(mode=0o600)
+        self._engine = create_engine(
+            URL.create("sqlite", database=str(path)),
+            connect_args={"check_same_thread": False, "isolation_level": None},
+            # Parameters are users' code and output, and must not reach the log in an error.
+            hide_parameters=True,
+        )
+        event.listen(self._engine, "connect", _configure)
+        event.listen(self._engine, "begin", _begin)
+        try:
+            self._connection = self._engine.connect()
+            with self._connection.begin():
+                _migrate(self._connection)
+        except CommandError as error:
+            raise SetupError(f"{path} is from a newer release of Cellblock ({error}). Upgrade.") from None
+        except DBAPIError as error:
+            raise SetupError(f"Cannot open the database {path}: {error.orig}.") from None
+        self._thread = ThreadPoolExecutor(1, "database")
+
+    async def transact(self, work: Callable[[Connection], Outcome]) -> Outcome:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work)
+
+    def _transact(self, work: Callable[[Connection], Outcome]) -> Outcome:
+        try:
+            with self._connection.begin():
+                return work(self._connection)
+        except DBAPIError as error:
+            raise _explain(error) from error
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._connection.close()
+        self._engine.dispose()
+
+
+def _configure(connection: sqlite3.Connection, _: object) -> None:
+    for pragma in _PRAGMAS:
+        connection.execute(f"PRAGMA {pragma}")
+
+
+def _begin(connection: Connection) -> None:
+    # Python's sqlite3 would leave schema changes and reads outside the transaction.
+    driver = connection.connection.driver_connection
+    assert driver is not None
+    driver.execute("BEGIN")
+
+
+def _migrate(connection: Connection) -> None:
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    command.upgrade(config, "head")
+
+
+def _explain(error: DBAPIError) -> RequestError:
+    if getattr(error.orig, "sqlite_errorcode", None) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE):
+        return disk_full()
+    return Unavailable("storage_failed", f"The server's database failed: {error.orig}.", retry_after_s=5)
+
+
+def disk_full() -> StorageFull:
+    return StorageFull(
+        "host_disk_full",
+        "The server's disk is full. Nothing is lost: work goes on when its operator frees some space.",
+        retry_after_s=30,
+    )

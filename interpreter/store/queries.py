@@ -1,0 +1,165 @@
+"""Every read and write of the database, in portable SQL."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, func, insert, select, update
+
+from interpreter.limits import PAGE_BYTES
+from interpreter.store.database import Database
+from interpreter.store.rows import EventRow, JobRow, SessionRow
+from interpreter.store.schema import events, jobs, sessions
+
+Row = TypeVar("Row")
+
+# Built once: these run for every cell.
+_UPSERTS = {
+    table.name: (update(table).where(table.c.id == bindparam("row_id")), insert(table))
+    for table in (sessions, jobs)
+}
+_INSERT_EVENTS = insert(events)
+_EVENTS_AFTER = (
+    select(events)
+    .where(events.c.session_id == bindparam("session"), events.c.seq > bindparam("after"))
+    .order_by(events.c.seq)
+    .limit(bindparam("count"))
+)
+_SWEEP_BATCH = 2000
+
+
+def _upsert(connection: Connection, table: str, row: SessionRow | JobRow) -> None:
+    change, add = _UPSERTS[table]
+    values = row._asdict()
+    if not connection.execute(change, {**values, "row_id": row.id}).rowcount:
+        connection.execute(add, values)
+
+
+def _page(rows: Iterable[Row], size: Callable[[Row], int]) -> list[Row]:
+    page, total = [], 0
+    for row in rows:
+        page.append(row)
+        if (total := total + size(row)) >= PAGE_BYTES:
+            break
+    return page
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self._transact = database.transact
+
+    async def _select(self, make: Callable[..., Row], query: Select[Any]) -> list[Row]:
+        return await self._transact(lambda connection: [make(*row) for row in connection.execute(query)])
+
+    async def write(self, session: SessionRow, changed: Sequence[JobRow], added: Sequence[EventRow]) -> None:
+        """All or nothing, so that the log, the jobs and the position in the sandbox's journal agree."""
+
+        def write(connection: Connection) -> None:
+            _upsert(connection, "sessions", session)
+            for job in changed:
+                _upsert(connection, "jobs", job)
+            if added:
+                connection.execute(_INSERT_EVENTS, [event._asdict() for event in added])
+
+        await self._transact(write)
+
+    async def open_sessions(self) -> list[SessionRow]:
+        return await self._select(SessionRow, select(sessions).where(sessions.c.closed_at.is_(None)))
+
+    async def closed_session(self, project_id: str, id_or_name: str) -> SessionRow | None:
+        """For a name, the newest session that had it."""
+        for column in (sessions.c.id, sessions.c.name):
+            query = select(sessions).where(sessions.c.project_id == project_id, column == id_or_name)
+            query = query.where(sessions.c.closed_at.is_not(None)).order_by(sessions.c.created_at.desc())
+            if rows := await self._select(SessionRow, query.limit(1)):
+                return rows[0]
+        return None
+
+    async def closed_sessions(self, project_id: str, after: float, limit: int) -> list[SessionRow]:
+        query = select(sessions).where(
+            sessions.c.project_id == project_id,
+            sessions.c.created_at > after,
+            sessions.c.close_reason != "deleted",
+        )
+        return await self._select(SessionRow, query.order_by(sessions.c.created_at).limit(limit))
+
+    async def _jobs(self, session_id: str, condition: ColumnElement[bool]) -> list[JobRow]:
+        query = select(jobs).where(jobs.c.session_id == session_id, condition).order_by(jobs.c.number)
+        return await self._select(JobRow, query)
+
+    async def job(self, session_id: str, job_id: str) -> JobRow | None:
+        return next(iter(await self._jobs(session_id, jobs.c.id == job_id)), None)
+
+    async def job_by_key(self, session_id: str, key: str) -> JobRow | None:
+        return next(iter(await self._jobs(session_id, jobs.c.idempotency_key == key)), None)
+
+    async def unfinished_jobs(self, session_id: str) -> list[JobRow]:
+        return await self._jobs(session_id, jobs.c.finished_at.is_(None))
+
+    async def jobs_after(
+        self, session_id: str, kind: str, after: int, limit: int
+    ) -> tuple[list[JobRow], bool]:
+        """A page, and whether there are more."""
+        query = select(jobs).where(
+            jobs.c.session_id == session_id, jobs.c.kind == kind, jobs.c.number > after
+        )
+
+        def read(connection: Connection) -> tuple[list[JobRow], bool]:
+            with connection.execute(query.order_by(jobs.c.number).limit(limit + 1)) as result:
+                rows = (JobRow(*row) for row in result)
+                page = _page(rows, lambda job: len(job.document) + len(job.bulk or ""))
+                return page[:limit], len(page) > limit or next(rows, None) is not None
+
+        return await self._transact(read)
+
+    async def events_after(self, session_id: str, after: int, limit: int) -> list[EventRow]:
+        def read(connection: Connection) -> list[EventRow]:
+            with connection.execute(
+                _EVENTS_AFTER, {"session": session_id, "after": after, "count": limit}
+            ) as rows:
+                return _page((EventRow(*row) for row in rows), lambda event: len(event.document))
+
+        return await self._transact(read)
+
+    async def trim_log(self, session_id: str, to_bytes: int) -> int:
+        """Drop the oldest events, and the outputs of the jobs that they end. Returns the size left."""
+        in_session = events.c.session_id == session_id
+
+        def trim(connection: Connection) -> int:
+            kept = cut = 0
+            query = select(events.c.seq, events.c.size).where(in_session).order_by(events.c.seq.desc())
+            with connection.execute(query) as newest_first:
+                for seq, size in newest_first:
+                    # The newest stays whatever its size: someone is probably waiting for it.
+                    if kept and kept + size > to_bytes:
+                        cut = seq
+                        break
+                    kept += size
+            connection.execute(delete(events).where(in_session, events.c.seq <= cut))
+            ended = update(jobs).where(jobs.c.session_id == session_id, jobs.c.last_seq <= cut)
+            connection.execute(ended.where(jobs.c.bulk.is_not(None)).values(bulk=None))
+            return kept
+
+        return await self._transact(trim)
+
+    async def log_size(self, session_id: str) -> int:
+        query = select(func.coalesce(func.sum(events.c.size), 0)).where(events.c.session_id == session_id)
+        return (await self._select(int, query))[0]
+
+    async def sweep(self, older_than: float, deleted_before: float) -> None:
+        """Remove what retention no longer keeps, in steps that let live sessions write in between."""
+        was_deleted = (sessions.c.close_reason == "deleted") & (sessions.c.closed_at < deleted_before)
+        doomed = select(sessions.c.id).where(was_deleted | (sessions.c.closed_at < older_than))
+        for session_id in await self._select(str, doomed):
+            await self._delete_events(events.c.session_id == session_id)
+            await self._execute(delete(jobs).where(jobs.c.session_id == session_id))
+            await self._execute(delete(sessions).where(sessions.c.id == session_id))
+        await self._delete_events(events.c.time < older_than)
+        await self._execute(delete(jobs).where(jobs.c.finished_at < older_than))
+
+    async def _delete_events(self, condition: ColumnElement[bool]) -> None:
+        batch = select(events.c.time).where(condition).order_by(events.c.time).limit(_SWEEP_BATCH)
+        while times := await self._select(float, batch):
+            await self._execute(delete(events).where(condition, events.c.time <= times[-1]))
+
+    async def _execute(self, statement: Any) -> None:
+        await self._transact(lambda connection: connection.execute(statement).close())

@@ -1,0 +1,63 @@
+"""The tables. A change here needs a migration in `migrations/versions`; a test compares the two."""
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    String,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+metadata = MetaData()
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("id", String(36), primary_key=True),
+    Column("project_id", String(64), nullable=False),
+    Column("name", String(128)),
+    Column("created_at", Double, nullable=False),
+    Column("closed_at", Double),
+    Column("close_reason", String(32)),
+    Column("last_seq", BigInteger, nullable=False),
+    Column("document", Text, nullable=False),
+    Index("sessions_by_name", "project_id", "name"),
+    Index("sessions_by_age", "project_id", "created_at"),
+    Index("sessions_by_closing", "closed_at"),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", String(36), primary_key=True),
+    Column("session_id", String(36), nullable=False),
+    Column("kind", String(16), nullable=False),
+    Column("number", BigInteger, nullable=False),
+    Column("idempotency_key", String(255)),
+    Column("fingerprint", String(64), nullable=False),
+    Column("first_seq", BigInteger),
+    Column("last_seq", BigInteger),
+    Column("finished_at", Double),
+    Column("document", Text, nullable=False),
+    # The bulky fields, apart, so that the log's quota can drop them and keep the outcome.
+    Column("bulk", Text),
+    UniqueConstraint("session_id", "idempotency_key", name="jobs_by_key"),
+    Index("jobs_in_order", "session_id", "number"),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("session_id", String(36), primary_key=True),
+    Column("seq", BigInteger, primary_key=True, autoincrement=False),
+    Column("job_id", String(36)),
+    Column("time", Double, nullable=False),
+    Column("size", Integer, nullable=False),
+    Column("document", Text, nullable=False),
+    Index("events_by_age", "time"),
+)
