@@ -1,0 +1,78 @@
+"""The Tornado application: every route, and the access log."""
+
+import logging
+from functools import cache
+from typing import Any
+
+from pydantic_core import to_json
+from tornado.httputil import HTTPServerRequest
+from tornado.routing import PathMatches, Rule
+from tornado.web import Application, RequestHandler
+
+from interpreter import limits
+from interpreter.api.base import NoRoute, Services
+from interpreter.api.native import events, files, jobs, openapi, sessions
+from interpreter.api.native.handler import RouteHandler
+from interpreter.api.native.routing import Json, Route, Routes, pattern
+from interpreter.models import Health
+
+logger = logging.getLogger(__name__)
+_PING_EVERY_S = 30
+
+ROUTES = Routes([*sessions.routes, *jobs.routes, *events.routes, *files.routes])
+
+
+@ROUTES.add("GET", "/healthz", "public", {200: Health})
+async def get_health() -> Json:
+    """Answers once sessions can be served."""
+    return Json(Health())
+
+
+@ROUTES.add("GET", "/openapi.json", "read", {200: dict})
+async def get_openapi() -> Json:
+    """This document."""
+    return Json(_openapi_json())
+
+
+@cache
+def _openapi_json() -> bytes:
+    return to_json(openapi.document(ROUTES))
+
+
+class _WebSocketAt(PathMatches):
+    def match(self, request: HTTPServerRequest) -> dict[str, Any] | None:
+        return super().match(request) if request.headers.get("Upgrade", "").lower() == "websocket" else None
+
+
+def _log_request(handler: RequestHandler) -> None:
+    status = handler.get_status()
+    level = logging.DEBUG if status < 400 else logging.INFO if status < 500 else logging.WARNING
+    if logger.isEnabledFor(level):
+        fields = {
+            "method": handler.request.method,
+            "route": getattr(handler, "route_name", None),
+            "status": status,
+        }
+        logger.log(level, "request", extra={**fields, "ms": round(handler.request.request_time() * 1000, 1)})
+
+
+def make_application(services: Services) -> Application:
+    by_path: dict[str, dict[str, Route]] = {}
+    for route in ROUTES:
+        by_path.setdefault(route.path, {})[route.method] = route
+    return Application(
+        [
+            Rule(_WebSocketAt(pattern(events.PATH)), events.EventSocket),
+            *(
+                Rule(PathMatches(pattern(path)), RouteHandler, {"routes": routes})
+                for path, routes in by_path.items()
+            ),
+        ],
+        services=services,
+        default_handler_class=NoRoute,
+        log_function=_log_request,
+        websocket_max_message_size=limits.MAX_JSON_BYTES,
+        # Pings keep proxies open and find dead peers. A slow reader is not dropped for answering late.
+        websocket_ping_interval=_PING_EVERY_S,
+        websocket_ping_timeout=0,
+    )

@@ -1,0 +1,118 @@
+"""What every handler does first and last: origins, tokens, and the shape of errors."""
+
+import logging
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+from tornado.web import HTTPError, RequestHandler
+
+from interpreter.errors import Forbidden, NotFound, RequestError
+from interpreter.models import ErrorBody, ErrorDetail
+from interpreter.policy.tokens import Authenticator, Principal
+from interpreter.sessions.manager import SessionManager
+from interpreter.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Services:
+    settings: Settings
+    authenticator: Authenticator
+    sessions: SessionManager
+
+
+class InternalError(RequestError):
+    status = 500
+
+    def __init__(self) -> None:
+        super().__init__("internal_error", "The server met a fault of its own. Its log has the details.")
+
+
+def error_body(error: RequestError) -> ErrorBody:
+    return ErrorBody(error=ErrorDetail(code=error.code, message=error.message))
+
+
+class BaseHandler(RequestHandler):
+    route_name = "(no route)"
+    """For the log. The URL itself may hold a token or a user's text."""
+
+    @property
+    def services(self) -> Services:
+        services: Services = self.settings["services"]
+        return services
+
+    def set_default_headers(self) -> None:
+        self.clear_header("Server")
+        self.clear_header("Content-Type")
+        self.set_header("X-Content-Type-Options", "nosniff")
+        self.set_header("Content-Security-Policy", "default-src 'none'; sandbox")
+        self.set_header("Cache-Control", "no-store")
+        self.set_header("Vary", "Origin")
+        if (origin := self.request.headers.get("Origin")) and self._is_listed(origin):
+            self.set_header("Access-Control-Allow-Origin", origin)
+            self.set_header("Access-Control-Expose-Headers", "Content-Disposition, Location, Retry-After")
+
+    def compute_etag(self) -> None:
+        """Nothing is cached, so hashing each reply would be wasted."""
+
+    def _is_listed(self, origin: str) -> bool:
+        return bool({"*", origin.lower()} & {*self.services.settings.cors_origins})
+
+    def require_known_origin(self) -> None:
+        origin = self.request.headers.get("Origin")
+        if origin is None or self._is_listed(origin):
+            return
+        if origin.lower().partition("://")[2] != self.request.host.lower():
+            message = f"Pages from {origin[:200]} may not call this server. Add it to cors_origins."
+            raise Forbidden("origin_not_allowed", message)
+
+    def authenticate(self) -> Principal:
+        self.require_known_origin()
+        scheme, _, token = self.request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() not in ("bearer", "token"):
+            token = self.get_query_argument("token", "")
+        return self.services.authenticator.identify(token.strip())
+
+    def send_json(self, status: int, document: str | bytes) -> None:
+        self.set_status(status)
+        self.set_header("Content-Type", "application/json")
+        self.finish(document)
+
+    def refuse(self, error: RequestError) -> None:
+        if error.retry_after_s is not None:
+            self.set_header("Retry-After", error.retry_after_s)
+        if error.status == 401:
+            self.set_header("WWW-Authenticate", "Bearer")
+        self.send_json(error.status, error_body(error).model_dump_json())
+
+    def write_error(self, status_code: int, **details: Any) -> None:
+        error = details.get("exc_info", (None, None))[1]
+        self.refuse(as_refusal(error, status_code))
+
+    def log_exception(
+        self, typ: type[BaseException] | None, value: BaseException | None, tb: TracebackType | None
+    ) -> None:
+        if not isinstance(value, RequestError | HTTPError):
+            logger.error("a request failed", exc_info=value, extra={"route": self.route_name})
+
+
+def as_refusal(error: object, status: int = 500) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, HTTPError):
+        status = error.status_code
+    if status >= 500:
+        return InternalError()
+    if status == 405:
+        refusal = RequestError("method_not_allowed", "No route has this method. See GET /openapi.json.")
+    else:
+        refusal = RequestError("invalid_request", "The URL is malformed: it must be percent-encoded UTF-8.")
+    refusal.status = status
+    return refusal
+
+
+class NoRoute(BaseHandler):
+    def prepare(self) -> None:
+        raise NotFound("route_not_found", "There is no such route. See GET /openapi.json.")

@@ -1,0 +1,111 @@
+"""Request bodies: read as a stream with back-pressure, and parsed with errors that name the field."""
+
+import asyncio
+import codecs
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from interpreter import limits
+from interpreter.errors import Invalid, RequestError, TooLarge
+
+Parsed = TypeVar("Parsed")
+_REPORTED_PROBLEMS = 5
+# Many clients cannot read a refusal while they are still sending. Past this, it is sent all the same.
+_DRAINED_BYTES = 32 * limits.MIB
+
+
+class ClientStalled(RequestError):
+    status = 408
+
+    def __init__(self) -> None:
+        super().__init__(
+            "client_stalled", f"The request stood still for {limits.CLIENT_SILENCE_S} s. Send it again."
+        )
+
+
+class Body:
+    def __init__(self, declared_size: int | None) -> None:
+        self.declared_size = declared_size
+        self.is_wanted = asyncio.Event()
+        self._chunks: asyncio.Queue[bytes] = asyncio.Queue(maxsize=2)
+        self._received = 0
+        self._has_ended = self._is_abandoned = False
+
+    async def put(self, chunk: bytes) -> None:
+        """An empty chunk ends it."""
+        if not self._is_abandoned:
+            await self._chunks.put(chunk)
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+        self.is_wanted.set()
+        while not self._chunks.empty():
+            self._chunks.get_nowait()
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        self.is_wanted.set()
+        while not self._has_ended:
+            try:
+                async with asyncio.timeout(limits.CLIENT_SILENCE_S):
+                    chunk = await self._chunks.get()
+            except TimeoutError:
+                self._has_ended = True
+                raise ClientStalled from None
+            self._received += len(chunk)
+            self._has_ended = not chunk
+            if chunk:
+                yield chunk
+
+    async def read(self, limit: int) -> bytes:
+        too_large = TooLarge(
+            "request_too_large", f"This body may have {limit:,} bytes. Upload large data as a file."
+        )
+        if (self.declared_size or 0) > limit:
+            raise too_large
+        whole = bytearray()
+        async for chunk in self.chunks():
+            whole += chunk
+            if len(whole) > limit:
+                raise too_large
+        return bytes(whole)
+
+    async def drain(self) -> None:
+        stop_at = self._received + _DRAINED_BYTES
+        if (self.declared_size or 0) <= stop_at:
+            with suppress(ClientStalled):
+                async for _ in self.chunks():
+                    if self._received > stop_at:
+                        return
+
+
+def parse_json(validate: Callable[[bytes], Parsed], data: bytes) -> Parsed:
+    try:
+        return validate(data.removeprefix(codecs.BOM_UTF8).strip() or b"{}")
+    except ValidationError as error:
+        raise _explain(error, "field") from None
+
+
+def parse_query(model: type[BaseModel], arguments: dict[str, str]) -> Any:
+    try:
+        return model.model_validate(arguments)
+    except ValidationError as error:
+        raise _explain(error, "query parameter") from None
+
+
+def _explain(error: ValidationError, noun: str) -> RequestError:
+    """It never quotes a value, which could be a password."""
+    problems = error.errors(include_url=False, include_input=False)[:_REPORTED_PROBLEMS]
+    if problems[0]["type"] == "json_invalid":
+        return Invalid("malformed_json", f"{problems[0]['msg']}. Send one JSON object, in UTF-8.")
+    sentences = []
+    for problem in problems:
+        place = ".".join(str(step)[:80] for step in problem["loc"]) or "body"
+        what = f"unknown {noun}" if problem["type"] == "extra_forbidden" else problem["msg"]
+        sentences.append(f"{place}: {what.removeprefix('Value error, ')}.")
+    message = " ".join(sentences)
+    if problems[0]["type"] == "string_too_long" and problems[0]["loc"][-1] in ("code", "stdin"):
+        return TooLarge("request_too_large", f"{message} Upload large data as a file.")
+    return Invalid("invalid_request", f"{message} GET /openapi.json describes each request.")

@@ -1,0 +1,140 @@
+"""A session's event log: as pages, as server-sent events, and over a WebSocket that also takes requests."""
+
+import asyncio
+import json
+from contextlib import ExitStack, aclosing, suppress
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+from tornado.websocket import WebSocketClosedError, WebSocketHandler
+
+from interpreter import limits, models
+from interpreter.api.base import BaseHandler, as_refusal, error_body
+from interpreter.api.bodies import parse_json, parse_query
+from interpreter.api.native.handler import query_arguments
+from interpreter.api.native.routing import MAX_SEQ, EventStream, Json, Query, Reply, RequestHeaders, Routes
+from interpreter.errors import RequestError
+from interpreter.models import ExecutionRequest, Identifier, InputRequest, KernelChoice, Page, Request
+from interpreter.sessions.executions import Execution
+from interpreter.sessions.session import Session
+
+routes = Routes()
+PATH = "/v1/sessions/{session}/events"
+_NORMAL_CLOSURE, _TRY_AGAIN_LATER = 1000, 1013
+
+
+class EventsQuery(Query):
+    after: int = Field(0, ge=0, le=MAX_SEQ)
+    """The last seq already seen."""
+    limit: int = Field(limits.MAX_PAGE_ITEMS, ge=1, le=limits.MAX_PAGE_ITEMS)
+
+
+@routes.add("GET", PATH, "read", {200: Page[models.Event]}, events=True)
+async def list_events(session: Session, query: EventsQuery, headers: RequestHeaders) -> Reply:
+    """Page or stream the event log. The same URL takes a WebSocket."""
+    after = headers.cursor(session.log, query.after)
+    if headers.wants_events:
+        return EventStream(session.log, session.history.follow_all(after))
+    page = await session.log.read(after, query.limit)
+    cursor = str(page[-1].seq) if page and page[-1].seq < session.log.stored_seq else None
+    return Json(
+        f'{{"items":[{",".join(event.json for event in page)}],"next":{json.dumps(cursor)}}}'.encode()
+    )
+
+
+class _Tagged(Request):
+    request_id: Identifier | None = None
+
+
+class _Execute(_Tagged, ExecutionRequest):
+    type: Literal["execute"]
+    idempotency_key: str | None = None
+
+
+class _Interrupt(_Tagged, KernelChoice):
+    type: Literal["interrupt"]
+
+
+class _Input(_Tagged, InputRequest):
+    type: Literal["input"]
+    execution_id: Identifier | None = None
+
+
+_Request = _Execute | _Interrupt | _Input
+_REQUEST: TypeAdapter[_Request] = TypeAdapter(Annotated[_Request, Field(discriminator="type")])
+
+
+class EventSocket(BaseHandler, WebSocketHandler):
+    route_name = f"WebSocket {PATH}"
+
+    def initialize(self) -> None:
+        self._cleanup = ExitStack()
+
+    async def prepare(self) -> None:
+        principal = self.authenticate()
+        query = parse_query(EventsQuery, query_arguments(self))
+        self._session = await self.services.sessions.find(principal, self.path_kwargs["session"])
+        self._after = RequestHeaders(self.request.headers).cursor(self._session.log, query.after)
+
+    async def get(self, *args: str, **kwargs: str) -> None:
+        """Tornado returns from this when the socket has closed, or the handshake has failed."""
+        with self._session.log.subscription(), self._cleanup:
+            await super().get(*args, **kwargs)
+
+    def check_origin(self, origin: str) -> bool:
+        """`authenticate` has done it, by the same rule as for plain requests."""
+        return True
+
+    def open(self, *_: str, **__: str) -> None:
+        self.set_nodelay(True)
+        self._cleanup.callback(asyncio.create_task(self._send_events()).cancel)
+
+    async def _send_events(self) -> None:
+        with suppress(WebSocketClosedError):
+            try:
+                async with aclosing(self._session.history.follow_all(self._after)) as pages:
+                    async for page in pages:
+                        await asyncio.gather(*(self.write_message(event.json) for event in page))
+            except RequestError as error:
+                await self._send_error(error, None)
+                self.close(_TRY_AGAIN_LATER, error.code)
+            else:
+                self.close(_NORMAL_CLOSURE, "the session is closed")
+
+    async def on_message(self, message: str | bytes) -> None:
+        request_id = None
+        with suppress(WebSocketClosedError):
+            try:
+                request = parse_json(
+                    _REQUEST.validate_json, message.encode() if isinstance(message, str) else message
+                )
+                request_id = request.request_id
+                execution_id = await self._carry_out(request)
+            except Exception as error:
+                self.log_exception(type(error), error, error.__traceback__)
+                await self._send_error(as_refusal(error), request_id)
+                return
+            if request_id is not None:
+                await self.write_message(
+                    {"type": "accepted", "request_id": request_id, "execution_id": execution_id}
+                )
+
+    async def _carry_out(self, request: _Request) -> str | None:
+        session = self._session
+        if isinstance(request, _Interrupt):
+            await session.kernels.interrupt(request.kernel_id)
+            return None
+        if isinstance(request, _Execute):
+            cell = ExecutionRequest(**request.model_dump(include={*ExecutionRequest.model_fields}))
+            return (await session.execute(cell, request.idempotency_key)).id
+        if request.execution_id:
+            execution = await session.history.find(Execution, request.execution_id)
+        else:
+            execution = session.kernels.asking_for_input()
+        await session.answer(execution, request.value)
+        return execution.id
+
+    async def _send_error(self, error: RequestError, request_id: str | None) -> None:
+        await self.write_message(
+            {"type": "error", "request_id": request_id, **error_body(error).model_dump()}
+        )

@@ -1,0 +1,176 @@
+"""Serves the routes of one path."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import Any
+from urllib.parse import quote
+
+from pydantic import BaseModel
+from tornado.http1connection import HTTP1Connection
+from tornado.iostream import StreamClosedError
+from tornado.web import stream_request_body
+
+from interpreter import limits
+from interpreter.api.base import BaseHandler, as_refusal, error_body
+from interpreter.api.bodies import Body, ClientStalled, parse_json, parse_query
+from interpreter.api.native.routing import Download, EventStream, Json, Query, Reply, RequestHeaders, Route
+from interpreter.errors import RequestError
+
+_KEEPALIVE_S = 15
+_CORS_HEADERS = "Authorization, Content-Type, Idempotency-Key, Last-Event-ID"
+
+
+def query_arguments(handler: BaseHandler) -> dict[str, str]:
+    names = (name for name in handler.request.query_arguments if name != "token")
+    return {name: handler.decode_argument(handler.request.query_arguments[name][-1]) for name in names}
+
+
+@stream_request_body
+class RouteHandler(BaseHandler):
+    """The work starts as a task of its own when the headers arrive, and pulls the body as it needs."""
+
+    def initialize(self, routes: Mapping[str, Route]) -> None:
+        self._routes = routes
+        self.route_name = next(iter(routes.values())).path
+        self._work: asyncio.Task[None] | None = None
+        self._is_streaming = False
+        length = self.request.headers.get("Content-Length", "")
+        self._body = Body(int(length) if length.isdecimal() and len(length) < 19 else None)
+
+    @property
+    def _connection(self) -> HTTP1Connection:
+        assert isinstance(self.request.connection, HTTP1Connection)
+        return self.request.connection
+
+    async def prepare(self) -> None:
+        # Each route enforces its own limit, with a reason. Tornado would only hang up.
+        self._connection.set_max_body_size(2**63)
+        self._work = asyncio.create_task(self._serve())
+        self._work.add_done_callback(lambda _: self._body.abandon())
+        await self._body.is_wanted.wait()
+
+    async def data_received(self, chunk: bytes) -> None:
+        await self._body.put(chunk)
+
+    async def _on_body_end(self, **_: str) -> None:
+        await self._body.put(b"")
+        assert self._work is not None
+        await asyncio.wait([self._work])
+
+    get = post = put = delete = patch = head = options = _on_body_end
+
+    def on_connection_close(self) -> None:
+        super().on_connection_close()
+        if self._work:
+            self._work.cancel()
+
+    async def _serve(self) -> None:
+        try:
+            await self._send(await self._call())
+        except (StreamClosedError, asyncio.CancelledError):
+            # 499 is nginx's mark for a client that left. Only the log sees it.
+            self.set_status(499, "Client Closed Request")
+            self._connection.close()
+        except Exception as error:
+            self.log_exception(type(error), error, error.__traceback__)
+            if self._is_streaming:
+                # Hanging up is the only way left to show that the reply is incomplete.
+                self._connection.close()
+                return
+            if self._body.is_wanted.is_set() or "Expect" not in self.request.headers:
+                await self._body.drain()
+            self.refuse(as_refusal(error))
+
+    async def _call(self) -> Reply:
+        if self.request.method == "OPTIONS":
+            await self._preflight()
+            return None
+        route = self._routes.get(self.request.method or "")
+        given: dict[str, Any] = {**self.path_kwargs, "manager": self.services.sessions, "upload": self._body}
+        if route is None or route.permission != "public":
+            given["principal"] = self.authenticate()
+        if route is None:
+            self.set_header("Allow", ", ".join(self._routes))
+            raise as_refusal(None, 405)
+        needs = route.needs
+        if "upload" not in needs:
+            data = await self._body.read(
+                limits.MAX_STDIN_BYTES if needs.get("body") is bytes else limits.MAX_JSON_BYTES
+            )
+            if "body" in needs:
+                given["body"] = (
+                    data if needs["body"] is bytes else parse_json(needs["body"].model_validate_json, data)
+                )
+        given["query"] = parse_query(needs.get("query", Query), query_arguments(self))
+        given["headers"] = RequestHeaders(self.request.headers)
+        if "session" in given:
+            given["session"] = await self.services.sessions.find(given["principal"], given["session"])
+        return await route.endpoint(**{name: given[name] for name in needs})
+
+    async def _preflight(self) -> None:
+        self.require_known_origin()
+        await self._body.drain()
+        self.set_header("Access-Control-Allow-Methods", ", ".join(self._routes))
+        self.set_header("Access-Control-Allow-Headers", _CORS_HEADERS)
+        self.set_header("Access-Control-Max-Age", 600)
+
+    async def _send(self, reply: Reply) -> None:
+        if isinstance(reply, Json | EventStream) and reply.location:
+            self.set_header("Location", reply.location)
+        match reply:
+            case None:
+                self.set_status(204)
+                self.finish()
+            case Json(document, status):
+                self.send_json(
+                    status, document.model_dump_json() if isinstance(document, BaseModel) else document
+                )
+            case EventStream():
+                with reply.log.subscription():
+                    await self._send_events(reply)
+            case Download():
+                await self._send_file(reply)
+
+    async def _send_events(self, stream: EventStream) -> None:
+        self.set_header("Content-Type", "text/event-stream")
+        self.set_header("X-Accel-Buffering", "no")
+        self._connection.stream.set_nodelay(True)
+        self._is_streaming = True
+        keepalive = asyncio.create_task(self._keep_alive())
+        try:
+            await self.flush()
+            async with aclosing(stream.pages) as pages:
+                async for page in pages:
+                    self.write("".join(f"id: {event.seq}\ndata: {event.json}\n\n" for event in page))
+                    await self.flush()
+        except RequestError as error:
+            self.write(f"event: error\ndata: {error_body(error).model_dump_json()}\n\n")
+        finally:
+            keepalive.cancel()
+        self.finish()
+
+    async def _keep_alive(self) -> None:
+        """Proxies drop a quiet connection. Tornado tracks one flush at a time, so never during another."""
+        while True:
+            await asyncio.sleep(_KEEPALIVE_S)
+            if not self._connection.stream.writing():
+                self.write(":\n\n")
+                self.flush().add_done_callback(lambda flushed: flushed.exception())
+
+    async def _send_file(self, download: Download) -> None:
+        async with download.opening as (entry, chunks):
+            # With the headers that every reply has, a browser saves the file and never renders or runs it.
+            self.set_header("Content-Type", "application/octet-stream")
+            self.set_header(
+                "Content-Disposition", f"attachment; filename*=UTF-8''{quote(entry.name[:255], safe='')}"
+            )
+            self.set_header("Content-Length", max(entry.size, 0))
+            self._is_streaming = True
+            async for chunk in chunks:
+                self.write(chunk)
+                try:
+                    await asyncio.wait_for(self.flush(), limits.CLIENT_SILENCE_S)
+                except TimeoutError:
+                    raise ClientStalled from None
+        self.finish()

@@ -1,0 +1,167 @@
+"""Executions and commands."""
+
+from typing import Any
+
+from pydantic import Field
+
+from interpreter import models
+from interpreter.api.native.routing import (
+    MAX_SEQ,
+    EventStream,
+    Json,
+    Paging,
+    Query,
+    Reply,
+    RequestHeaders,
+    Routes,
+)
+from interpreter.models import (
+    UNFINISHED,
+    CommandRequest,
+    ExecutionRequest,
+    InputRequest,
+    Page,
+    RunRequest,
+    SignalRequest,
+)
+from interpreter.policy.tokens import Principal
+from interpreter.sessions.commands import Command
+from interpreter.sessions.executions import Execution
+from interpreter.sessions.jobs import Job
+from interpreter.sessions.manager import SessionManager
+from interpreter.sessions.session import Session
+
+routes = Routes()
+_EXECUTIONS = "/v1/sessions/{session}/executions"
+_COMMANDS = "/v1/sessions/{session}/commands"
+_AN_EXECUTION = {200: models.Execution, 202: models.Execution}
+
+
+class HistoryQuery(Paging):
+    after: int = Field(0, ge=0, le=MAX_SEQ)
+
+
+class JobQuery(Query):
+    wait: bool = False
+    """Wait until it ends or asks for input."""
+    after: int = Field(0, ge=0, le=MAX_SEQ)
+    """With `Accept: text/event-stream`, the last seq already seen."""
+
+
+class FeedQuery(Query):
+    close: bool = False
+    """End the command's input after these bytes."""
+
+
+async def _reply(
+    session: Session,
+    job: Job[Any],
+    headers: RequestHeaders,
+    *,
+    wait: bool,
+    after: int = 0,
+    unfinished: int = 202,
+) -> Reply:
+    location = f"/v1/sessions/{session.id}/{job.kind}s/{job.id}"
+    if headers.wants_events:
+        return EventStream(
+            session.log, session.history.follow(job, headers.cursor(session.log, after)), location
+        )
+    view = await (job.settled() if wait else job.stored_view())
+    return Json(view, unfinished if view.status in UNFINISHED or not wait else 200, location)
+
+
+async def _page(session: Session, kind: type[Job[Any]], query: HistoryQuery) -> Json:
+    items, cursor = await session.history.page(kind, query.after, query.limit)
+    return Json(Page(items=items, next=cursor))
+
+
+async def _cancel(job: Job[Any]) -> Json:
+    job.stop("cancel")
+    return Json(await job.settled(until_end=True))
+
+
+@routes.add("POST", "/v1/run", "run", {200: models.Execution}, events=True)
+async def run(
+    manager: SessionManager, principal: Principal, body: RunRequest, headers: RequestHeaders
+) -> Reply:
+    """Run code in a fresh sandbox, which is then destroyed."""
+    session, execution = await manager.run(principal, body, headers.idempotency_key)
+    return await _reply(session, execution, headers, wait=True)
+
+
+@routes.add("POST", _EXECUTIONS, "run", _AN_EXECUTION, events=True)
+async def execute(session: Session, body: ExecutionRequest, headers: RequestHeaders) -> Reply:
+    """Run code in a session. It goes on if the connection drops."""
+    return await _reply(
+        session, await session.execute(body, headers.idempotency_key), headers, wait=body.wait
+    )
+
+
+@routes.add("GET", _EXECUTIONS, "read", {200: Page[models.Execution]})
+async def list_executions(session: Session, query: HistoryQuery) -> Json:
+    """List a session's executions, oldest first."""
+    return await _page(session, Execution, query)
+
+
+@routes.add("GET", _EXECUTIONS + "/{execution_id}", "read", {200: models.Execution}, events=True)
+async def get_execution(
+    session: Session, execution_id: str, query: JobQuery, headers: RequestHeaders
+) -> Reply:
+    """Get an execution as it stands, wait for it, or stream its events."""
+    execution = await session.history.find(Execution, execution_id)
+    return await _reply(session, execution, headers, wait=query.wait, after=query.after, unfinished=200)
+
+
+@routes.add("POST", _EXECUTIONS + "/{execution_id}/input", "run", _AN_EXECUTION)
+async def answer_input(session: Session, execution_id: str, body: InputRequest) -> Json:
+    """Answer `input()` or `getpass()`."""
+    execution = await session.history.find(Execution, execution_id)
+    await session.answer(execution, body.value)
+    view = await (execution.settled() if body.wait else execution.stored_view())
+    return Json(view, 202 if view.status in UNFINISHED else 200)
+
+
+@routes.add("POST", _EXECUTIONS + "/{execution_id}/cancel", "run", {200: models.Execution})
+async def cancel_execution(session: Session, execution_id: str) -> Json:
+    """Take an execution off its queue, or stop it. One that has ended is returned as it is."""
+    return await _cancel(await session.history.find(Execution, execution_id))
+
+
+@routes.add("POST", _COMMANDS, "run", {200: models.Command, 202: models.Command}, events=True)
+async def run_command(session: Session, body: CommandRequest, headers: RequestHeaders) -> Reply:
+    """Run a process beside the kernels. No shell is involved."""
+    return await _reply(
+        session, await session.run_command(body, headers.idempotency_key), headers, wait=body.wait
+    )
+
+
+@routes.add("GET", _COMMANDS, "read", {200: Page[models.Command]})
+async def list_commands(session: Session, query: HistoryQuery) -> Json:
+    """List a session's commands, oldest first."""
+    return await _page(session, Command, query)
+
+
+@routes.add("GET", _COMMANDS + "/{command_id}", "read", {200: models.Command}, events=True)
+async def get_command(session: Session, command_id: str, query: JobQuery, headers: RequestHeaders) -> Reply:
+    """Get a command as it stands, wait for it, or stream its events."""
+    command = await session.history.find(Command, command_id)
+    return await _reply(session, command, headers, wait=query.wait, after=query.after, unfinished=200)
+
+
+@routes.add("POST", _COMMANDS + "/{command_id}/stdin", "run", {204: None})
+async def feed_command(session: Session, command_id: str, body: bytes, query: FeedQuery) -> None:
+    """Send bytes to a command that was started with `keep_stdin_open`."""
+    await session.feed(await session.history.find(Command, command_id), body, close=query.close)
+
+
+@routes.add("POST", _COMMANDS + "/{command_id}/signal", "run", {204: None})
+async def signal_command(session: Session, command_id: str, body: SignalRequest) -> None:
+    """Send a signal to a command's process group."""
+    await session.signal(await session.history.find(Command, command_id), body.signal)
+
+
+@routes.add("POST", _COMMANDS + "/{command_id}/cancel", "run", {200: models.Command})
+async def cancel_command(session: Session, command_id: str) -> Json:
+    """Stop a command: SIGTERM, then SIGKILL for all that it started."""
+    return await _cancel(await session.history.find(Command, command_id))

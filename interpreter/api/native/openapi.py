@@ -1,0 +1,85 @@
+"""The OpenAPI document, made from the route table and the models."""
+
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from http import HTTPStatus
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import JsonSchemaMode, models_json_schema
+
+from interpreter import __version__
+from interpreter.api.native.routing import Route
+from interpreter.models import ErrorBody
+
+Json = dict[str, Any]
+_BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_EVENTS = {
+    "text/event-stream": {"schema": {"type": "string", "description": "Each `data` line is an Event."}}
+}
+
+
+def _is_model(kind: Any) -> bool:
+    return inspect.isclass(kind) and issubclass(kind, BaseModel)
+
+
+def document(routes: Iterable[Route]) -> Json:
+    routes = list(routes)
+    used: list[tuple[Any, JsonSchemaMode]] = [(ErrorBody, "serialization")]
+    for route in routes:
+        used += [(route.needs.get("body"), "validation")]
+        used += [(model, "serialization") for model in route.responses.values()]
+    references, definitions = models_json_schema(
+        [entry for entry in dict.fromkeys(used) if _is_model(entry[0])],
+        ref_template="#/components/schemas/{model}",
+    )
+    content = {model: {"application/json": {"schema": schema}} for (model, _), schema in references.items()}
+    paths: dict[str, Json] = {}
+    for route in routes:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, {**content, bytes: _BYTES})
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Cellblock", "version": __version__, "license": {"name": "Apache-2.0"}},
+        "paths": paths,
+        "security": [{"token": []}],
+        "components": {
+            "schemas": definitions["$defs"],
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(route: Route, content: dict[Any, Json]) -> Json:
+    responses: Json = {"default": {"description": "An error.", "content": content[ErrorBody]}}
+    for status, model in route.responses.items():
+        kinds = {**content.get(model, {}), **(_EVENTS if route.streams_events and status == 200 else {})}
+        responses[str(status)] = {
+            "description": HTTPStatus(status).phrase,
+            **({"content": kinds} if kinds else {}),
+        }
+    operation: Json = {
+        "operationId": route.endpoint.__name__,
+        "summary": inspect.getdoc(route.endpoint),
+        "parameters": list(_parameters(route)),
+        "responses": responses,
+    }
+    body: Any = bytes if "upload" in route.needs else route.needs.get("body")
+    if body:
+        is_required = _is_model(body) and any(field.is_required() for field in body.model_fields.values())
+        operation["requestBody"] = {"content": content[body], "required": is_required}
+    if route.permission == "public":
+        operation["security"] = []
+    return operation
+
+
+def _parameters(route: Route) -> Iterator[Json]:
+    for name in re.findall(r"\{(\w+)\}", route.path):
+        yield {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+    if query := route.needs.get("query"):
+        for name, schema in query.model_json_schema()["properties"].items():
+            yield {"name": name, "in": "query", "schema": schema}
+    if route.streams_events:
+        yield {"name": "Last-Event-ID", "in": "header", "schema": {"type": "integer", "minimum": 0}}
+        if route.method == "POST":
+            yield {"name": "Idempotency-Key", "in": "header", "schema": {"type": "string"}}

@@ -1,0 +1,109 @@
+"""The table of routes. A route's handler, its checks and its OpenAPI entry all come from one declaration."""
+
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, Field
+from tornado.httputil import HTTPHeaders
+
+from interpreter import limits
+from interpreter.errors import Invalid
+from interpreter.models import FileEntry
+from interpreter.sessions.log import Logged, SessionLog
+
+Permission = Literal["public", "read", "run"]
+MAX_SEQ = 2**62
+
+
+class Query(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Paging(Query):
+    limit: int = Field(100, ge=1, le=limits.MAX_PAGE_ITEMS)
+
+
+@dataclass(frozen=True)
+class Json:
+    document: BaseModel | bytes
+    status: int = 200
+    location: str | None = None
+
+
+@dataclass(frozen=True)
+class EventStream:
+    log: SessionLog
+    pages: AsyncGenerator[list[Logged], None]
+    location: str | None = None
+
+
+@dataclass(frozen=True)
+class Download:
+    opening: AbstractAsyncContextManager[tuple[FileEntry, AsyncIterator[bytes]]]
+
+
+Reply = Json | EventStream | Download | None
+
+
+class RequestHeaders:
+    def __init__(self, headers: HTTPHeaders) -> None:
+        self.wants_events = "text/event-stream" in headers.get("Accept", "").lower()
+        self.idempotency_key = headers.get("Idempotency-Key")
+        last_event = headers.get("Last-Event-ID", "")
+        if not re.fullmatch(r"[0-9]{0,18}", last_event):
+            raise Invalid("invalid_request", "Last-Event-ID must be the seq of an event.")
+        self._last_event = int(last_event) if last_event else None
+
+    def cursor(self, log: SessionLog, after: int) -> int:
+        """A browser that reconnects repeats its first URL, so the header wins."""
+        cursor = after if self._last_event is None else self._last_event
+        log.check_cursor(cursor)
+        return cursor
+
+
+@dataclass(frozen=True)
+class Route:
+    """The endpoint's parameters say what it needs, by name.
+
+    `session`, `body` (a model, or `bytes`), `upload`, `query`, `headers`, `manager` and `principal` are
+    supplied by the handler; any other is a part of the path.
+    """
+
+    method: str
+    path: str
+    permission: Permission
+    responses: Mapping[int, Any]
+    endpoint: Callable[..., Awaitable[Reply]]
+    streams_events: bool = False
+    needs: dict[str, Any] = field(default_factory=dict)
+
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Awaitable[Reply]])
+
+
+class Routes(list[Route]):
+    def add(
+        self,
+        method: str,
+        path: str,
+        permission: Permission,
+        responses: Mapping[int, Any],
+        *,
+        events: bool = False,
+    ) -> Callable[[Endpoint], Endpoint]:
+        def register(endpoint: Endpoint) -> Endpoint:
+            needs = {name: kind for name, kind in get_type_hints(endpoint).items() if name != "return"}
+            self.append(Route(method, path, permission, responses, endpoint, events, needs))
+            return endpoint
+
+        return register
+
+
+def pattern(path: str) -> str:
+    """Only a file's path may hold slashes."""
+    return re.sub(
+        r"\{(\w+)\}", lambda m: f"(?P<{m[1]}>{'.+' if m[1] == 'path' else '[^/]+'})", path.replace(".", r"\.")
+    )

@@ -1,0 +1,86 @@
+"""Sessions and their kernels."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from interpreter import models
+from interpreter.api.native.routing import Json, Paging, Query, Routes
+from interpreter.models import KernelChoice, KernelRequest, Page, SessionRequest
+from interpreter.policy.tokens import Principal
+from interpreter.sessions.manager import SessionManager
+from interpreter.sessions.session import Session
+
+routes = Routes()
+
+
+class SessionsQuery(Paging):
+    after: float = Field(0, ge=0)
+    state: Literal["open", "closed"] = "open"
+
+
+class KernelQuery(Query):
+    kernel_id: str | None = None
+
+
+@routes.add("POST", "/v1/sessions", "run", {201: models.Session, 200: models.Session})
+async def create_session(manager: SessionManager, principal: Principal, body: SessionRequest) -> Json:
+    """Create a session, or get the one that has this name."""
+    session, is_new = await manager.create(principal, body)
+    return Json(session.view(), 201 if is_new else 200, f"/v1/sessions/{session.id}")
+
+
+@routes.add("GET", "/v1/sessions", "read", {200: Page[models.Session]})
+async def list_sessions(manager: SessionManager, principal: Principal, query: SessionsQuery) -> Json:
+    """List sessions, oldest first."""
+    return Json(await manager.page(principal, query.after, query.limit, closed=query.state == "closed"))
+
+
+@routes.add("GET", "/v1/sessions/{session}", "read", {200: models.Session})
+async def get_session(session: Session) -> Json:
+    """Get a session by id or name."""
+    return Json(session.view())
+
+
+@routes.add("DELETE", "/v1/sessions/{session}", "run", {204: None})
+async def delete_session(manager: SessionManager, session: Session) -> None:
+    """Destroy a session, with its files and its history."""
+    await manager.delete(session)
+
+
+@routes.add("GET", "/v1/sessions/{session}/kernels", "read", {200: Page[models.Kernel]})
+async def list_kernels(session: Session) -> Json:
+    """List a session's kernels."""
+    return Json(Page(items=session.kernels.list_all()))
+
+
+@routes.add("POST", "/v1/sessions/{session}/kernels", "run", {201: models.Kernel})
+async def create_kernel(session: Session, body: KernelRequest) -> Json:
+    """Start another kernel on the same workspace."""
+    return Json(await session.kernels.create(body.language), 201)
+
+
+@routes.add("DELETE", "/v1/sessions/{session}/kernels/{kernel_id}", "run", {204: None})
+async def delete_kernel(session: Session, kernel_id: str) -> None:
+    """End a kernel other than the session's first."""
+    await session.kernels.remove(session.kernels.named(kernel_id))
+
+
+@routes.add("POST", "/v1/sessions/{session}/interrupt", "run", {200: models.Session})
+async def interrupt(session: Session, body: KernelChoice, query: KernelQuery) -> Json:
+    """Stop the running cell of one kernel, or of all. Answers when it has ended."""
+    await session.kernels.interrupt(body.kernel_id or query.kernel_id)
+    return Json(session.view())
+
+
+@routes.add("POST", "/v1/sessions/{session}/restart", "run", {200: models.Session})
+async def restart(session: Session, body: KernelChoice, query: KernelQuery) -> Json:
+    """Restart a kernel, by default the first. Files stay; queued cells are cancelled."""
+    await session.kernels.restart(session.kernels.named(body.kernel_id or query.kernel_id))
+    return Json(session.view())
+
+
+@routes.add("GET", "/v1/sessions/{session}/variables", "read", {200: Page[models.Variable]})
+async def list_variables(session: Session, query: KernelQuery) -> Json:
+    """List a kernel's variables, by default the first's, without running any of the user's code."""
+    return Json(Page(items=await session.kernels.variables(session.kernels.named(query.kernel_id))))

@@ -1,0 +1,39 @@
+"""The `cellblock` command. Each subcommand imports the server's side only if it needs it."""
+
+import signal
+import sys
+
+import typer
+
+from interpreter import __version__
+from interpreter.cli import doctor, image, run, serve, sessions
+from interpreter.cli.shared import FAILED_TO_ASK, say
+from interpreter.errors import RequestError, SetupError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve.serve)
+app.command()(run.run)
+app.command()(doctor.doctor)
+app.add_typer(sessions.app, name="sessions")
+app.add_typer(image.app, name="image")
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: bool = typer.Option(False, "--version", help="Show the version.")) -> None:
+    """A stateful code interpreter: IPython kernels in gVisor sandboxes."""
+    if version:
+        print(f"cellblock {__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    # So that a build that is told to stop cleans up, as it does on Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app()
+    except (SetupError, RequestError) as error:
+        say(f"Error: {error}")
+        sys.exit(FAILED_TO_ASK)
+    except OSError as error:
+        say(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}")
+        sys.exit(FAILED_TO_ASK)

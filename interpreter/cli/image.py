@@ -1,0 +1,48 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from interpreter import settings
+from interpreter.cli.shared import Config, DataDir, print_table, progress_lines
+from interpreter.limits import MIB
+
+app = typer.Typer(no_args_is_help=True, help="Build and list the images that sessions run in.")
+
+
+@app.command()
+def build(
+    name: Annotated[
+        str, typer.Argument(help="A built-in recipe (default, slim), or a name for your own image.")
+    ],
+    pip: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A requirements file.")
+    ] = None,
+    apt: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A list of Debian packages.")
+    ] = None,
+    base: Annotated[str, typer.Option(help="The recipe that your packages are added to.")] = "default",
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Build an image. A running server can use it at once; open sessions keep the image they have."""
+    from interpreter.sandbox.images import recipe
+    from interpreter.sandbox.provision import image_library
+
+    chosen = recipe.from_lists(name, base, pip, apt) if pip or apt else recipe.builtin(name)
+    digest = image_library(settings.load(config, data_dir=data_dir)).build(chosen, progress_lines())
+    print(f"{name} sha256:{digest}")
+
+
+@app.command("list")
+def list_images(data_dir: DataDir = None, config: Config = None) -> None:
+    """List the images that have been built."""
+    from interpreter.sandbox.provision import image_library
+
+    library = image_library(settings.load(config, data_dir=data_dir))
+    rows = []
+    for image in filter(None, map(library.find, library.names())):
+        manifest = library.manifest(image.digest)
+        size, built = f"{manifest.size_bytes // MIB} MB", f"{manifest.created_at:%Y-%m-%d}"
+        rows.append((image.name, image.digest[:12], size, built, manifest.description))
+    print_table(("Name", "Digest", "Size", "Built", "Description"), rows)

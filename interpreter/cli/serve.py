@@ -1,0 +1,43 @@
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from interpreter import settings
+from interpreter.cli.shared import AllowUncapped, Config, DataDir, progress_lines
+from interpreter.policy import tokens
+
+
+def serve(
+    host: Annotated[str | None, typer.Option(show_default="127.0.0.1")] = None,
+    port: Annotated[int | None, typer.Option(show_default="8888")] = None,
+    data_dir: DataDir = None,
+    config: Config = None,
+    backend: Annotated[str | None, typer.Option(show_default="runsc")] = None,
+    allow_uncapped: AllowUncapped = False,
+) -> None:
+    """Serve sessions, first obtaining runsc and building the default image if they are missing."""
+    from interpreter import server
+
+    chosen = settings.load(
+        config,
+        host=host,
+        port=port,
+        data_dir=data_dir,
+        backend=backend,
+        allow_uncapped=allow_uncapped or None,
+    )
+    path = tokens.token_path(chosen)
+    # Output that is not a terminal probably ends up in a log, so there a token is shown only once.
+    show_token = sys.stdout.isatty() or not path.exists()
+
+    def announce(url: str, token: str) -> None:
+        lines = ["", f"Cellblock is serving at {url}", "", f"  export CELLBLOCK_URL={url}"]
+        if chosen.operator_token is None:
+            lines.append(
+                f"  export CELLBLOCK_TOKEN={token if show_token else f'$(cat {shlex.quote(str(path))})'}"
+            )
+        print(*lines, "", sep="\n", flush=True)
+
+    server.serve(chosen, progress_lines(), announce)

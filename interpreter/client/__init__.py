@@ -1,0 +1,1 @@
+"""Talks to a server over HTTP, as any other client would."""

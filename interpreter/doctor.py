@@ -1,0 +1,151 @@
+"""Starts a real sandbox, and reports each protection as the code inside finds it."""
+
+import asyncio
+import os
+import secrets
+import shutil
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from interpreter.models import ExecutionRequest, LimitsRequest, SessionRequest
+from interpreter.policy.tokens import DEFAULT_PROJECT, Principal
+from interpreter.sandbox.contract import Backend
+from interpreter.sandbox.host import Progress
+from interpreter.sandbox.provision import provision, trial_run
+from interpreter.server import running_core
+from interpreter.sessions.session import Session
+from interpreter.settings import Settings
+from interpreter.store import lock
+
+_LIMITS = LimitsRequest(memory_mb=256, cpus=0.5, pids=48, disk_mb=8)
+
+_PREAMBLE = """
+import ctypes, errno, os, socket, stat, subprocess, threading, time
+def refusal(action):
+    try:
+        action()
+    except OSError as error:
+        return errno.errorcode[error.errno]
+def fill(folder):
+    try:
+        with open(f"{folder}/fill", "wb") as file:
+            file.write(bytes(9 << 20))
+    finally:
+        os.remove(f"{folder}/fill")
+status = dict(line.split(":", 1) for line in open("/proc/self/status"))
+"""
+
+# Each sets `holds` and `seen`.
+_PROBES = {
+    "gVisor kernel": """
+log = ctypes.create_string_buffer(4096)
+ctypes.CDLL(None).klogctl(3, log, 4096)
+holds = b"gVisor" in log.value
+seen = log.value.decode().partition("\\n")[0].partition("] ")[2]
+""",
+    "Read-only root": """
+result = refusal(lambda: open("/var/tmp/probe", "w"))
+holds, seen = result == "EROFS", f"writing to /var/tmp, which is open to all, gives {result}"
+""",
+    "Unprivileged user": """
+holds = os.getuid() != 0 and int(status["CapEff"], 16) == int(status["CapPrm"], 16) == 0
+seen = f"uid {os.getuid()}, capabilities {int(status['CapEff'], 16)}"
+""",
+    "No new privileges": """
+flag = ctypes.CDLL(None).prctl(39, 0, 0, 0, 0)
+holds, seen = flag == 1 and bool(refusal(lambda: os.setuid(0))), f"no_new_privs is {flag}"
+""",
+    "No network": """
+names = [name for _, name in socket.if_nameindex()]
+holds, seen = set(names) <= {"lo"}, f"interfaces: {', '.join(names)}"
+""",
+    "Nothing of the host": """
+holds = canary not in str(os.environ) and not os.path.exists(host_folder)
+seen = "a host variable and the data folder are " + ("absent" if holds else "VISIBLE")
+""",
+    "Supervisor out of reach": """
+def is_link(path):
+    opens = not refusal(lambda: os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK)))
+    return opens and os.stat(path).st_uid == 0 and stat.S_ISFIFO(os.stat(path).st_mode)
+reachable = [number for number in range(32) if is_link(f"/proc/1/fd/{number}")]
+signalled = refusal(lambda: os.kill(1, 9))
+holds = bool(signalled and refusal(lambda: open("/proc/1/mem", "rb").read(1))) and not reachable
+seen = f"killing it gives {signalled}; {len(reachable)} of its pipes can be opened"
+""",
+    "Disk caps": """
+results = {folder: refusal(lambda: fill(folder)) for folder in ("/workspace", "/tmp", "/dev/shm")}
+holds = set(results.values()) == {"ENOSPC"}
+seen = "9 MB into 8: " + ", ".join(f"{folder} {result}" for folder, result in results.items())
+""",
+    "Process cap": """
+release, started = threading.Event(), []
+try:
+    while len(started) < 100:
+        thread = threading.Thread(target=release.wait)
+        thread.start()
+        started.append(thread)
+except RuntimeError:
+    pass
+release.set()
+for thread in started:
+    thread.join()
+holds, seen = len(started) < 48, f"{len(started)} more threads could start, with a cap of 48"
+""",
+    "Memory cap": """
+code = subprocess.call(["python3", "-c", "blocks = [b'x' * 10**7 for _ in range(40)]"])
+holds, seen = code == -9, "a process that took 400 MB of 256 " + ("was killed" if code == -9 else "WENT ON")
+""",
+    "CPU cap": """
+def spins(seconds):
+    gaps, last, end = 0.0, time.monotonic(), time.monotonic() + seconds
+    while (now := time.monotonic()) < end:
+        gaps, last = gaps + (now - last if now - last > 0.005 else 0), now
+    return 1 - gaps / seconds
+share = spins(1.5)
+holds, seen = share < 0.7, f"a busy loop got {share:.2f} of a core, with a cap of 0.5"
+""",
+}
+
+
+class Finding(NamedTuple):
+    protection: str
+    holds: bool
+    seen: str
+
+
+def examine(settings: Settings, progress: Progress) -> list[Finding]:
+    """It has a folder and a database of its own, so it can run beside a server."""
+    folder = settings.data_dir / "doctor"
+    settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with lock.exclusive(folder):
+        backend = provision(settings, folder / "sandboxes", progress)
+
+        async def collect() -> list[Finding]:
+            return [finding async for finding in _findings(settings, backend)]
+
+        findings = asyncio.run(collect())
+        shutil.rmtree(folder)
+    return findings
+
+
+async def _findings(settings: Settings, backend: Backend) -> AsyncIterator[Finding]:
+    canary = os.environ["CELLBLOCK_DOCTOR_CANARY"] = secrets.token_hex(8)
+    await trial_run(backend, settings)
+    roomy = settings.model_copy(update={f"max_{name}": None for name in LimitsRequest.model_fields})
+    async with running_core(roomy, backend, settings.data_dir / "doctor") as manager:
+        session, _ = await manager.create(Principal(DEFAULT_PROJECT), SessionRequest(limits=_LIMITS))
+        facts = f"canary, host_folder = {canary!r}, {str(settings.data_dir / 'doctor')!r}"
+        await (await session.execute(ExecutionRequest(code=f"{facts}\n{_PREAMBLE}"))).settled()
+        for protection, code in _PROBES.items():
+            yield await _probe(session, protection, code)
+    capped = backend.capabilities.host_caps
+    yield Finding("Host cgroup", capped, "memory, CPU and task caps set and read back" if capped else "none")
+
+
+async def _probe(session: Session, protection: str, code: str) -> Finding:
+    execution = await session.execute(ExecutionRequest(code=f"{code}\nprint(holds, seen)", timeout_s=60))
+    result = await execution.settled()
+    if result.status != "ok":
+        return Finding(protection, False, result.text.strip().splitlines()[-1])
+    holds, _, seen = result.text.splitlines()[0].partition(" ")
+    return Finding(protection, holds == "True", seen)

@@ -1,0 +1,93 @@
+"""Puts the server together, runs it, and takes it apart."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+
+from tornado.httpserver import HTTPServer
+from tornado.netutil import bind_sockets
+
+from interpreter import limits, logs
+from interpreter.api.app import make_application
+from interpreter.api.base import Services
+from interpreter.errors import SetupError
+from interpreter.policy import tokens
+from interpreter.sandbox.contract import Backend
+from interpreter.sandbox.host import Progress
+from interpreter.sandbox.provision import provision, trial_run
+from interpreter.sessions.manager import SessionManager
+from interpreter.settings import Settings
+from interpreter.store import lock
+from interpreter.store.database import Database
+from interpreter.store.queries import Store
+
+logger = logging.getLogger(__name__)
+
+# Time for the replies that a shutdown has ended to reach their clients.
+_LAST_REPLIES_S = 0.2
+
+
+def serve(settings: Settings, progress: Progress, on_ready: Callable[[str, str], None]) -> None:
+    """Runs until SIGINT, SIGTERM or SIGHUP. `on_ready` gets the URL and the token."""
+    with lock.exclusive(settings.data_dir):
+        # A taken port should be known before minutes are spent on an image.
+        for trial in _listen(settings):
+            trial.close()
+        backend = provision(settings, settings.data_dir / "sandboxes", progress)
+        token = tokens.ensure_token(settings)
+        logs.configure(settings.log_level, [token])
+        asyncio.run(_serve(settings, backend, token, on_ready))
+
+
+def _listen(settings: Settings) -> list[socket.socket]:
+    try:
+        return bind_sockets(settings.port, settings.host, backlog=1024)
+    except OSError as error:
+        message = f"Cannot listen on {settings.host} port {settings.port}: {error.strerror}."
+        raise SetupError(f"{message} Choose another with --host or --port.") from None
+
+
+@asynccontextmanager
+async def running_core(settings: Settings, backend: Backend, folder: Path) -> AsyncIterator[SessionManager]:
+    with closing(Database(folder / "cellblock.db")) as database:
+        manager = SessionManager(settings, Store(database), backend)
+        await manager.open()
+        try:
+            yield manager
+        finally:
+            await manager.close()
+
+
+async def _serve(
+    settings: Settings, backend: Backend, token: str, on_ready: Callable[[str, str], None]
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Under nohup, a hang-up is not a request to stop.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    # These come first: failing later would close the sessions that had just been adopted.
+    await trial_run(backend, settings)
+    sockets = _listen(settings)
+    async with running_core(settings, backend, settings.data_dir) as manager:
+        application = make_application(Services(settings, tokens.Authenticator(token), manager))
+        http = HTTPServer(application, chunk_size=256 * limits.KIB, max_body_size=limits.MAX_JSON_BYTES)
+        http.add_sockets(sockets)
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        url = f"http://{host}:{sockets[0].getsockname()[1]}"
+        ceilings = {
+            "max_sessions": manager.admission.max_sessions,
+            "total_memory_mb": manager.admission.total_memory_mb,
+        }
+        logger.info("serving", extra={"url": url, **ceilings})
+        on_ready(url, token)
+        await stop.wait()
+        logger.info("shutting down")
+        http.stop()
+        await manager.close()
+        await asyncio.sleep(_LAST_REPLIES_S)
+        await http.close_all_connections()
