@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import threading
 from typing import Any
 
 import zmq
@@ -23,7 +24,22 @@ MAX_VARIABLES = 1000
 MAX_PREVIEW_CHARS = 200
 
 
+class _NoShellThread:
+    """Without the thread that routes requests to subshells, a cell is two thread switches shorter.
+
+    ipykernel supports its absence, but for one look at `parent_thread`.
+    """
+
+    parent_thread = threading.main_thread()
+
+    def __bool__(self) -> bool:
+        return False
+
+
 class SandboxKernel(Kernel):
+    # A subshell would also run code outside the kernel's queue.
+    _supports_kernel_subshells = False
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         # The pause lets iopub get ahead of the reply, and in-band output is never behind.
@@ -50,6 +66,10 @@ class SandboxApp(IPKernelApp):
         super().init_iopub(context)
         self.iopub_socket = Wire()
         self.session.check_pid = False
+
+    def init_control(self, context: zmq.Context[Any]) -> None:
+        super().init_control(context)
+        self.shell_channel_thread = _NoShellThread()
 
     def init_io(self) -> None:
         self.outstream_class = None  # type: ignore[assignment]

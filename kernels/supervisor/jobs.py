@@ -70,7 +70,8 @@ class Job:
                 "files": files,
                 "files_complete": files_complete,
                 **outcome,
-            }
+            },
+            now=True,
         )
         self.reported.set()
 

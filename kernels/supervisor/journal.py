@@ -9,12 +9,14 @@ from ..link.records import encode_record
 _SOFT_LIMIT = 1 << 20
 _HARD_LIMIT = 24 << 20
 _SLICE = 256 * 1024
+_LINGER_S = 0.01
 
 
 class Journal:
     def __init__(self) -> None:
         self._kept = bytearray()
-        self._start = 0
+        self._start = self._announced = 0
+        self._linger: asyncio.TimerHandle | None = None
         self._grew = asyncio.Event()
         self._shrank = asyncio.Event()
 
@@ -22,8 +24,18 @@ class Journal:
     def end(self) -> int:
         return self._start + len(self._kept)
 
-    def append(self, fields: Mapping[str, object], parts: Sequence[bytes] = ()) -> None:
+    def append(self, fields: Mapping[str, object], parts: Sequence[bytes] = (), *, now: bool = False) -> None:
+        """Unless `now`, it lingers for company: a short cell then wakes the host once, not six times."""
         self._kept += encode_record(fields, parts)
+        if now or self.end - self._announced >= _SLICE:
+            self._announce()
+        elif self._linger is None:
+            self._linger = asyncio.get_running_loop().call_later(_LINGER_S, self._announce)
+
+    def _announce(self) -> None:
+        if self._linger:
+            self._linger.cancel()
+        self._linger, self._announced = None, self.end
         self._grew.set()
 
     async def room(self, is_urgent: Callable[[], bool]) -> None:

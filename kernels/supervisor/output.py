@@ -14,7 +14,8 @@ from .user import as_user
 
 _PIPE_SIZE = 256 * 1024
 _CHUNK_CHARS = 32 * 1024
-_MERGE_WINDOW_S = 0.02
+_GATHER_S = 0.015
+_MERGE_WINDOW_S = 0.01
 
 
 def user_pipe() -> tuple[int, int]:
@@ -32,11 +33,15 @@ class OutputPipe:
         os.set_blocking(self._reading, False)
         self.on_data = on_data
         self._at_end = False
+        self._last_read = 0
         spawn(self._follow(room))
 
     async def _follow(self, room: Callable[[], Awaitable[None]]) -> None:
         while not self._at_end:
             await ready(self._reading)
+            # Each wake-up is dear under gVisor, so a trickle is left to gather. A cell's end does not wait.
+            if self._last_read < _PIPE_SIZE // 8:
+                await asyncio.sleep(_GATHER_S)
             await room()
             self.drain()
         os.close(self._reading)
@@ -45,8 +50,10 @@ class OutputPipe:
         """Take what the pipe holds now, and no more: a writer may never stop."""
         if self._at_end:
             return
+        self._last_read = 0
         with suppress(BlockingIOError):
             if data := os.read(self._reading, _PIPE_SIZE):
+                self._last_read = len(data)
                 self.on_data(data)
             else:
                 self._at_end = True

@@ -1,0 +1,131 @@
+"""A real server in a process of its own, for tests and benchmarks."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from interpreter import settings
+from interpreter.sandbox.runsc.folder import SandboxFolder
+
+TOKEN = "test-token-0123456789"
+COMMAND = [sys.executable, "-m", "interpreter"]
+# runsc and the images are shared with `make serve`, and kept between runs.
+ASSETS = settings.load().assets
+
+
+def environment(**overrides):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("CELLBLOCK_")}
+    chosen = {"assets_dir": ASSETS, "operator_token": TOKEN, **overrides}
+    if "CELLBLOCK_RUNSC_PATH" in os.environ:
+        chosen.setdefault("runsc_path", os.environ["CELLBLOCK_RUNSC_PATH"])
+    return inherited | {f"CELLBLOCK_{name.upper()}": str(value) for name, value in chosen.items()}
+
+
+class Server:
+    def __init__(self, folder, data_dir=None, **overrides):
+        self.data_dir = data_dir or folder / "data"
+        self.log_path = folder / "server.log"
+        self.overrides = overrides
+        self.process = None
+        self.port = 0
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def start(self, within_s=900):
+        """A later start takes the same port, as a restarted server would."""
+        argv = [*COMMAND, "serve", "--port", str(self.port), "--data-dir", str(self.data_dir)]
+        with self.log_path.open("ab") as log:
+            already = log.tell()
+            self.process = subprocess.Popen(argv, stdout=log, stderr=log, env=environment(**self.overrides))
+        deadline = time.monotonic() + within_s
+        while not (found := re.search(rb"serving at http://\S+:(\d+)", self.log_path.read_bytes()[already:])):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.kill()
+                raise RuntimeError(f"the server did not start:\n{self.log}")
+            time.sleep(0.05)
+        self.port = int(found[1])
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        """After a kill, a new server is needed to take the sandboxes down."""
+        if self.process.poll() is not None and self.sandboxes():
+            self.start()
+        self.process.send_signal(signal.SIGTERM)
+        return self.process.wait(60)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def errors(self):
+        entries = (json.loads(line) for line in self.log.splitlines() if line.startswith('{"time"'))
+        return [entry for entry in entries if entry["level"] in ("error", "critical")]
+
+    def resident_mb(self):
+        return psutil.Process(self.process.pid).memory_info().rss / 2**20
+
+    def peak_mb(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
+
+    def reset_peak(self):
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+
+    def descriptors(self):
+        return psutil.Process(self.process.pid).num_fds()
+
+    def sandboxes(self):
+        return [SandboxFolder(path) for path in (self.data_dir / "sandboxes").glob("*")]
+
+
+class Footprint:
+    """The processes and cgroups of sandboxes, noted while they run, to be looked for when they should be gone."""
+
+    def __init__(self):
+        self._processes, self._folders = set(), set()
+
+    def note(self, sandboxes):
+        for sandbox in sandboxes:
+            self._folders.add(sandbox.path)
+            if (description := sandbox.describe()) and description.cgroup:
+                self._folders.update(description.cgroup.folders.values())
+            try:
+                launcher = psutil.Process(int(sandbox.launcher_pid.read_text()))
+                self._processes.update([launcher, *launcher.children(recursive=True)])
+            except (OSError, ValueError, psutil.Error):
+                continue
+        return self
+
+    def processes(self):
+        def is_alive(process):
+            try:
+                return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            except psutil.Error:
+                return False
+
+        return [process for process in self._processes if is_alive(process)]
+
+    def folders(self):
+        return [folder for folder in self._folders if folder.exists()]
+
+    def remaining(self):
+        return self.processes() + self.folders()
