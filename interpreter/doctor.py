@@ -99,7 +99,7 @@ holds, seen = code == -9, "a process that took 400 MB of 256 " + ("was killed" i
 def spins(seconds):
     gaps, last, end = 0.0, time.monotonic(), time.monotonic() + seconds
     while (now := time.monotonic()) < end:
-        gaps, last = gaps + (now - last if now - last > 0.005 else 0), now
+        gaps, last = gaps + (now - last if now - last > 0.0001 else 0), now
     return 1 - gaps / seconds
 share = spins(1.5)
 holds, seen = share < 0.7, f"a busy loop got {share:.2f} of a core, with a cap of 0.5"

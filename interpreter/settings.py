@@ -16,6 +16,8 @@ from pydantic import (
     PositiveInt,
     SecretStr,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
@@ -100,6 +102,13 @@ class Settings(BaseSettings):
     max_output_mb: PositiveInt = 64
     log_quota_mb: PositiveInt = 256
     log_retention_s: PositiveFloat = 7 * 24 * 3600
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_stray_booleans(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("cannot be true or false")
+        return value
 
     @model_validator(mode="after")
     def _fit_defaults_under_maxima(self) -> Self:

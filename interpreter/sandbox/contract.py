@@ -36,6 +36,10 @@ class SandboxError(Exception):
     """A sandbox could not be started or found. Nothing of it is left behind."""
 
 
+class HostDiskFull(SandboxError):
+    pass
+
+
 class Sandbox(Protocol):
     id: str
     pipe: BytePipe
@@ -43,6 +47,9 @@ class Sandbox(Protocol):
 
     def memory_bytes(self) -> int:
         """What the sandbox costs the host now: processes, files and the runtime itself."""
+
+    def reached_memory_cap(self) -> bool:
+        """Whether the host has killed any of it for want of memory."""
 
     def obituary(self) -> str:
         """Why it ended, as far as the host can tell, for the operator's log. Untrusted text."""

@@ -38,7 +38,7 @@ class Execution(Job[models.Execution]):
     def call(self) -> tuple[str, Json, list[bytes]]:
         model, record = self.model, self.scope.record
         content = {
-            "code": model.code,
+            "code": model.code.removeprefix("\ufeff"),
             "silent": False,
             "store_history": True,
             "user_expressions": {},

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from interpreter.errors import Unavailable
-from interpreter.sandbox.contract import Backend, Sandbox, SandboxError
+from interpreter.sandbox.contract import Backend, HostDiskFull, Sandbox, SandboxError
 from interpreter.sandbox.journal import Entry
 from interpreter.sandbox.supervisor import Binding, LinkLost, Refused, Supervisor
 from interpreter.sessions.jobs import Scope
+from interpreter.store.database import disk_full
 from interpreter.tasks import Background
 
 logger = logging.getLogger(__name__)
@@ -66,6 +67,8 @@ class SandboxKeeper:
         try:
             sandbox = await self._backend.start(secrets.token_hex(8), record.image, record.limits)
             attachment, _ = await self._bind(sandbox, position=None)
+        except HostDiskFull:
+            raise disk_full() from None
         except _FAULTS as error:
             why = str(error) or UNRESPONSIVE
             logger.error("a sandbox could not start", extra={"session": record.id, "why": why})
@@ -148,6 +151,8 @@ class SandboxKeeper:
         """Give up on the sandbox that this supervisor belongs to, if it is still the session's."""
         if self._current and self._current.supervisor is supervisor:
             obituary = self._current.sandbox.obituary()
+            if self._current.sandbox.reached_memory_cap():
+                why = "it reached the host's memory cap, which very many small files can cause"
             self.release()
             self._report_loss(why, obituary)
 

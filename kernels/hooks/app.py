@@ -1,7 +1,9 @@
 """What the Python and Bash kernels share."""
 
+import os
 import signal
 import sys
+import tempfile
 import threading
 from typing import Any
 
@@ -78,8 +80,9 @@ class SandboxApp(IPKernelApp):
         super().init_io()
 
     def init_signal(self) -> None:
-        # Not SIG_IGN, which child processes would inherit.
-        signal.signal(signal.SIGINT, lambda *_: None)
+        # Not SIG_IGN, which child processes would inherit. gVisor sends SIGHUP when a stopped child dies.
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
 
     def init_heartbeat(self) -> None:
         """The supervisor watches the process itself."""
@@ -92,6 +95,8 @@ class SandboxApp(IPKernelApp):
 
 
 def launch(kernel_class: type[SandboxKernel]) -> None:
+    # Python would find the folder by writing to it, so every cell would fail while the disks are full.
+    tempfile.tempdir = os.environ.get("TMPDIR", "/tmp")
     config = Config()
     config.HistoryManager.hist_file = ":memory:"
     # `name?` gives an output, not a payload for a pager that most clients lack.

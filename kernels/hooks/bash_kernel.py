@@ -91,7 +91,7 @@ class BashKernel(app.SandboxKernel):
 
     async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
         with self._in_use:
-            status = self._bash.run(code.replace("\r\n", "\n").removeprefix("\ufeff"))
+            status = self._bash.run(code.replace("\r\n", "\n"))
         reply = {"execution_count": self.execution_count, "payload": [], "user_expressions": {}}
         if status == 0:
             return {**reply, "status": "ok"}

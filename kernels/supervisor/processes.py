@@ -13,7 +13,8 @@ from .user import GID, UID
 
 _TICK_MS = 1000 // os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
-_KILL_ROUNDS = 20
+_KILL_ROUNDS = 3
+_FREEZE_ROUNDS = 20
 
 
 class Process(NamedTuple):
@@ -64,16 +65,19 @@ def send_signal(pid: int, number: int) -> None:
 
 
 def kill_family(leader: int, *, spare: Collection[int] = ()) -> None:
-    """Freeze first, so that none of them can start another in the place of one that died."""
-    frozen: set[int] = set()
-    for _ in range(_KILL_ROUNDS):
-        found = {process.pid for process in family(leader) if process.pid not in spare} - frozen
+    """A family that breeds as fast as it is killed is frozen first.
+
+    That is the last resort: when a frozen process dies, gVisor sends SIGHUP to the rest of its group.
+    """
+    reached: set[int] = set()
+    for number in [signal.SIGKILL] * _KILL_ROUNDS + [signal.SIGSTOP] * _FREEZE_ROUNDS:
+        found = {process.pid for process in family(leader) if process.pid not in spare} - reached
         if not found:
             break
         for pid in found:
-            send_signal(pid, signal.SIGSTOP)
-        frozen |= found
-    for pid in frozen:
+            send_signal(pid, number)
+        reached |= found
+    for pid in reached:
         send_signal(pid, signal.SIGKILL)
 
 

@@ -1,6 +1,7 @@
 """Runs sandboxes with runsc."""
 
 import asyncio
+import errno
 import json
 import os
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from interpreter.kernels.link.pipe import BytePipe, DescriptorPipe
 from interpreter.models import Limits
-from interpreter.sandbox.contract import Capabilities, Image, Sandbox, SandboxError
+from interpreter.sandbox.contract import Capabilities, HostDiskFull, Image, Sandbox, SandboxError
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.runsc.binary import Runsc
 from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup, HostCaps
@@ -54,10 +55,13 @@ class RunscSandbox:
             return self._cgroup.memory_in_use() if self._cgroup else self._folder.sentry_resident_bytes()
         return 0
 
+    def reached_memory_cap(self) -> bool:
+        with suppress(OSError):
+            return self._cgroup is not None and self._cgroup.reached_memory_cap()
+        return False
+
     def obituary(self) -> str:
         with suppress(OSError):
-            if self._cgroup and self._cgroup.reached_memory_cap():
-                return "It reached the host's memory cap."
             if self._removal is None:
                 return os.read(self._stderr, 1 << 16)[-_STDERR_TAIL:].decode(errors="replace").strip()
         return ""
@@ -119,7 +123,8 @@ class RunscBackend:
                     sandbox.launcher = self._launch(folder, cgroup, stdio)
                 undo.pop_all()
         except (OSError, CapsUnavailable) as error:
-            raise SandboxError(str(error)) from error
+            is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            raise (HostDiskFull if is_disk_full else SandboxError)(str(error)) from error
         return sandbox
 
     def _launch(
