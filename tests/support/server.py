@@ -4,9 +4,11 @@ import json
 import os
 import re
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -29,10 +31,10 @@ def environment(**overrides):
 
 
 class Server:
-    def __init__(self, folder, data_dir=None, **overrides):
+    def __init__(self, folder, data_dir=None, wrapper=(), **overrides):
         self.data_dir = data_dir or folder / "data"
         self.log_path = folder / "server.log"
-        self.overrides = overrides
+        self.wrapper, self.overrides = wrapper, overrides
         self.process = None
         self.port = 0
 
@@ -42,7 +44,7 @@ class Server:
 
     def start(self, within_s=900):
         """A later start takes the same port, as a restarted server would."""
-        argv = [*COMMAND, "serve", "--port", str(self.port), "--data-dir", str(self.data_dir)]
+        argv = [*self.wrapper, *COMMAND, "serve", "--port", str(self.port), "--data-dir", str(self.data_dir)]
         with self.log_path.open("ab") as log:
             already = log.tell()
             self.process = subprocess.Popen(argv, stdout=log, stderr=log, env=environment(**self.overrides))
@@ -93,12 +95,23 @@ class Server:
     def descriptors(self):
         return psutil.Process(self.process.pid).num_fds()
 
+    def query(self, sql, *parameters):
+        with closing(sqlite3.connect(self.data_dir / "cellblock.db")) as database:
+            return database.execute(sql, parameters).fetchall()
+
+    def sandbox_of(self, session_id):
+        [(document,)] = self.query("SELECT document FROM sessions WHERE id = ?", session_id)
+        return SandboxFolder(self.data_dir / "sandboxes" / json.loads(document)["sandbox_id"])
+
+    def signal_sandbox(self, session_id, number):
+        os.kill(int(self.sandbox_of(session_id).sentry_pid.read_text()), number)
+
     def sandboxes(self):
         return [SandboxFolder(path) for path in (self.data_dir / "sandboxes").glob("*")]
 
 
 class Footprint:
-    """The processes and cgroups of sandboxes, noted while they run, to be looked for when they should be gone."""
+    """Sandboxes' processes and cgroups, noted while they run, to be looked for when they should be gone."""
 
     def __init__(self):
         self._processes, self._folders = set(), set()

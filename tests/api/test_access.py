@@ -1,0 +1,92 @@
+import re
+import stat
+
+import aiohttp
+import pytest
+from openapi_spec_validator import validate
+
+from interpreter.api.app import ROUTES
+from tests.support.client import connect
+from tests.support.server import TOKEN
+
+
+@pytest.fixture
+async def stranger(server):
+    async with connect(server, token=None) as client:
+        yield client
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: f"{route.method} {route.path}")
+async def test_every_route_but_health_needs_the_token(stranger, route):
+    path = re.sub(r"\{\w+\}", "shared", route.path)
+    if path == "/healthz":
+        assert (await stranger.request("GET", path)).json == {"status": "ok"}
+        return
+    assert (await stranger.request(route.method, path, {})).refusal == (401, "token_missing")
+    assert (await stranger.request(route.method, f"{path}?token=wrong", {})).refusal == (401, "token_invalid")
+
+
+async def test_the_three_ways_to_send_a_token(stranger):
+    for header in (f"Bearer {TOKEN}", f"token {TOKEN}", f"bearer  {TOKEN}"):
+        assert (
+            await stranger.request("GET", "/v1/sessions", headers={"Authorization": header})
+        ).status == 200
+    assert (await stranger.request("GET", f"/v1/sessions?token={TOKEN}")).status == 200
+    for header in (f"Basic {TOKEN}", f"Bearer {TOKEN}x", "Bearer é", "Bearer"):
+        assert (
+            await stranger.request("GET", "/v1/sessions", headers={"Authorization": header})
+        ).status == 401
+
+
+@pytest.mark.parametrize(
+    ("query", "origin", "status"),
+    [("", None, 401), ("?token=wrong", None, 401), (f"?token={TOKEN}", "https://evil.example", 403)],
+)
+async def test_the_socket_checks_token_and_origin(stranger, shared, query, origin, status):
+    with pytest.raises(aiohttp.WSServerHandshakeError) as refusal:
+        await stranger.http.ws_connect(stranger.url(f"{shared.path}/events{query}"), origin=origin)
+    assert refusal.value.status == status
+
+
+async def test_only_our_own_and_listed_origins_may_call(server, api, stranger):
+    for origin in ("https://evil.example", "null", "https://chat.example.evil.example"):
+        refused = await api.request("GET", "/v1/sessions", headers={"Origin": origin})
+        assert refused.refusal == (403, "origin_not_allowed")
+        assert "Access-Control-Allow-Origin" not in refused.headers
+    assert (await api.request("GET", "/v1/sessions", headers={"Origin": server.url})).status == 200
+
+    listed = {"Origin": "https://chat.example"}
+    preflight = await stranger.request("OPTIONS", "/v1/sessions", headers=listed)
+    assert preflight.status == 204
+    assert "Authorization" in preflight.headers["Access-Control-Allow-Headers"]
+    for response in (preflight, await api.request("GET", "/v1/sessions/none", headers=listed)):
+        assert response.headers["Access-Control-Allow-Origin"] == "https://chat.example"
+
+
+async def test_a_made_token_is_private_shown_once_and_never_logged(own_server):
+    server = (await own_server(operator_token="", log_level="debug")).server
+    path = server.data_dir / "operator-token"
+    token = path.read_text().strip()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert stat.S_IMODE(server.data_dir.stat().st_mode) == 0o700
+    assert f"CELLBLOCK_TOKEN={token}" in server.log
+    server.stop()
+    server.start()
+    async with connect(server, token=None) as client:
+        for target, status in (
+            ("/v1/sessions?", 200),
+            ("/nowhere?", 404),
+            ("/v1/sessions/%ff?", 400),
+            ("/v1/sessions?after=%ff&", 400),
+        ):
+            assert (await client.request("GET", f"{target}token={token}")).status == status
+    server.stop()
+    assert server.log.count('"message": "request"') == 4
+    assert server.log.count(token) == 1
+
+
+async def test_openapi_is_valid_and_has_every_route(api):
+    document = (await api.request("GET", "/openapi.json")).json
+    validate(document)
+    assert sum(map(len, document["paths"].values())) == len(ROUTES)
+    assert "timeout_s" in document["components"]["schemas"]["ExecutionRequest"]["properties"]

@@ -1,0 +1,62 @@
+from contextlib import AsyncExitStack
+
+import hypothesis
+import pytest
+
+from interpreter.errors import SetupError
+from interpreter.sandbox.runsc.delegation import claim_cgroup
+from tests.support.client import connect
+from tests.support.server import Server
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, max_examples=150, deadline=None, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_configure():
+    # Under cgroup v2 this may start pytest again, in a scope where its servers can make cgroups.
+    try:
+        claim_cgroup(allow_uncapped=False, progress=print)
+    except SetupError as error:
+        pytest.exit(str(error), returncode=1)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """With default settings. The first start on a machine obtains runsc and builds the image."""
+    with Server(tmp_path_factory.mktemp("server"), cors_origins="https://chat.example") as running:
+        yield running
+    assert running.errors() == []
+    assert running.sandboxes() == []
+
+
+@pytest.fixture
+async def api(server):
+    async with connect(server) as client:
+        yield client
+
+
+@pytest.fixture
+async def box(api):
+    """A session of its own, with 512 MB."""
+    session = await api.create(limits={"memory_mb": 512, "pids": 64, "disk_mb": 32})
+    yield session
+    await session.request("DELETE")
+
+
+@pytest.fixture
+async def shared(api):
+    """A session for tests that neither damage it nor mind what others have left in it."""
+    return await api.create(name="shared")
+
+
+@pytest.fixture
+async def own_server(server, tmp_path):
+    """Starts a server with other settings, or one that the test will kill. Gives its client."""
+    async with AsyncExitStack() as stack:
+
+        async def start(**settings):
+            return await stack.enter_async_context(connect(stack.enter_context(Server(tmp_path, **settings))))
+
+        yield start

@@ -1,0 +1,113 @@
+"""Admission, expiry, and the log's quota and retention."""
+
+import asyncio
+
+from tests.support.client import eventually, printed
+
+
+async def closed(box):
+    async def is_closed():
+        return (await box.get())["close_reason"]
+
+    return await eventually(is_closed)
+
+
+async def test_past_the_session_ceiling_a_request_waits_then_gets_429(own_server):
+    api = await own_server(max_sessions=1, admission_wait_s=1.5)
+    first = await api.create(name="first")
+    for path, body in (("/v1/sessions", {}), ("/v1/run", {"code": "1"})):
+        refused = await api.request("POST", path, body)
+        assert refused.refusal == (429, "too_many_sessions")
+        assert int(refused.headers["Retry-After"]) > 0
+    assert (await api.create(name="first")).id == first.id
+
+    waiting = asyncio.create_task(api.create())
+    await asyncio.sleep(0.2)
+    await first.request("DELETE")
+    assert await (await waiting).text("1") == "1"
+
+
+async def test_admission_goes_by_memory_in_use_not_by_caps(own_server):
+    api = await own_server(total_memory_mb=600, admission_wait_s=0)
+    greedy, _ = await api.create(), await api.create()
+    await greedy.text("block = b'x' * 350 * 10**6")
+    refused = await api.request("POST", "/v1/sessions", {})
+    assert refused.refusal == (503, "memory_exhausted")
+    assert refused.headers["Retry-After"]
+    await greedy.text("del block")
+
+    async def is_admitted():
+        return (await api.request("POST", "/v1/sessions", {})).status == 201
+
+    await eventually(is_admitted)
+    overcommitted = await api.request("POST", "/v1/sessions", {"limits": {"memory_mb": 8192}})
+    assert overcommitted.refusal == (503, "memory_overcommitted")
+
+
+async def test_a_working_session_is_not_idle_and_an_expired_one_says_so(own_server):
+    api = await own_server(idle_timeout_s=1.5)
+    cell_box = await api.create(name="cell")
+    cell = await cell_box.run("import time; time.sleep(5); 'done'", wait=False)
+    command_box = await api.create()
+    command = await command_box.command("sleep", "4", wait=False)
+
+    assert await closed(cell_box) == await closed(command_box) == "idle_timeout"
+    assert (await cell_box.wait(cell))["text"] == "'done'"
+    assert (await command_box.wait(command))["status"] == "ok"
+    for method, path, body in (
+        ("POST", "/executions", {"code": "1"}),
+        ("GET", "/files", None),
+        ("POST", "/restart", None),
+    ):
+        refused = await api.request(method, f"/v1/sessions/cell{path}", body)
+        assert refused.refusal == (410, "session_expired")
+        assert "idle" in refused.message
+    await eventually(lambda: not api.server.sandboxes())
+    assert len((await api.request("GET", "/v1/sessions?state=closed")).json["items"]) == 2
+
+
+async def test_a_lifetime_lets_running_work_finish_and_takes_no_more(api):
+    box = await api.create(limits={"ttl_s": 6})
+    running = await box.begin("import time; time.sleep(7); 'done'")
+    await asyncio.sleep(6)
+    assert (await box.request("POST", "/executions", {"code": "1"})).refusal == (410, "session_expired")
+    assert (await box.wait(running))["status"] == "ok"
+    assert await closed(box) == "ttl"
+
+
+async def test_the_quota_drops_the_oldest_events_and_counts_them(own_server):
+    box = await (await own_server(log_quota_mb=2)).create()
+    keyed = ("POST", "/executions", {"code": "runs = globals().get('runs', 0) + 1; print('a' * 400_000)"})
+    first = (await box.request(*keyed, headers={"Idempotency-Key": "k"})).expect(200)
+    for letter in "bcd":
+        await box.run(f"print('{letter}' * 400_000)")
+
+    gap, *rest = await box.events()
+    assert (gap["type"], gap["missing"]) == ("gap", gap["seq"])
+    assert [event["seq"] for event in rest] == list(range(gap["seq"] + 1, gap["seq"] + 1 + len(rest)))
+    assert printed(rest).endswith("d" * 400_000 + "\n")
+    assert "a" not in printed(rest)
+
+    again = (await box.request(*keyed, headers={"Idempotency-Key": "k"})).expect(200)
+    assert (again["id"], again["status"], again["outputs"], again["truncated"]) == (
+        first["id"],
+        "ok",
+        [],
+        True,
+    )
+    assert "quota" in again["text"]
+    assert await box.text("runs") == "1"
+
+
+async def test_retention_removes_old_history_and_closed_sessions(own_server):
+    api = await own_server(log_retention_s=1)
+    box = await api.create()
+    old = await box.run("k = 7")
+    await api.request("POST", "/v1/run", {"code": "1"})
+    counts = (
+        "SELECT (SELECT count(*) FROM events), (SELECT count(*) FROM jobs), (SELECT count(*) FROM sessions)"
+    )
+    await eventually(lambda: api.server.query(counts) == [(0, 0, 1)])
+    assert (await box.request("GET", f"/executions/{old['id']}")).refusal == (404, "execution_not_found")
+    assert [(event["type"], event["missing"]) for event in await box.events()] == [("gap", 3)]
+    assert await box.text("k") == "7"

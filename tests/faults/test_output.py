@@ -1,0 +1,293 @@
+"""Output is never lost, misplaced or allowed to swamp the server."""
+
+import asyncio
+
+import nbformat
+import pytest
+
+from tests.support.client import ending, eventually, printed, server_sent, until
+
+
+async def test_first_output_is_never_missing_after_create_or_restart(api):
+    for _ in range(3):
+        box = await api.create()
+        for _ in range(3):
+            assert await box.text("print('first')") == "first"
+            (await box.request("POST", "/restart")).expect(200)
+        await box.request("DELETE")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "threading.Thread(target=late).start()",
+        "threading.Timer(.1, late).start()",
+        "concurrent.futures.ThreadPoolExecutor().submit(late)",
+        "task = asyncio.ensure_future(asyncio.to_thread(late))",
+    ],
+)
+async def test_late_output_is_logged_and_not_in_the_next_result(shared, start):
+    setup = """
+import asyncio, concurrent.futures, threading
+go, done = threading.Event(), threading.Event()
+def late():
+    go.wait(); print('late'); display('shown late'); done.set()
+"""
+    await shared.text(setup + start)
+    cursor = (await shared.events())[-1]["seq"]
+    assert await shared.text("go.set(); await asyncio.to_thread(done.wait); print('next')") == "next"
+    unowned = [event for event in await shared.events(cursor) if event["execution_id"] is None]
+    assert printed(unowned) == "late\n"
+    assert unowned[-1]["output"]["data"] == {"text/plain": "'shown late'"}
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        "concurrent.futures.ThreadPoolExecutor(1)",
+        "multiprocessing.pool.ThreadPool(1)",
+        "multiprocessing.Pool(1)",
+    ],
+)
+async def test_an_old_pool_prints_into_the_cell_that_uses_it(shared, pool):
+    await shared.text(
+        f"import concurrent.futures, multiprocessing.pool\npool = {pool}\nlist(pool.map(abs, [1]))"
+    )
+    assert await shared.text("with pool: list(pool.map(print, ['mine']))") == "mine"
+
+
+async def test_output_below_python_keeps_its_cell_and_its_order(shared):
+    code = (
+        "import os\nprint('a'); os.system('echo b'); print('c')\n"
+        "os.write(1, b'd\\n'); display('e'); print('f')"
+    )
+    assert await shared.text(code) == "a\nb\nc\nd\n'e'\nf"
+
+
+async def test_c_code_that_writes_while_holding_the_gil(shared):
+    code = "import ctypes\nfor fd in 1, 2: ctypes.PyDLL(None).write(fd, 'é'.encode() * 150_000, 300_000)"
+    outputs = (await shared.run(code))["outputs"]
+    assert printed(outputs) == printed(outputs, "stderr") == "é" * 150_000
+
+
+async def test_bytes_that_are_not_text(shared):
+    assert await shared.text("import os; os.write(1, b'\\xfe ok\\n');") == "\ufffd ok"
+    assert await shared.text("os.write(1, b'cut \\xe2\\x82');") == "cut \ufffd"
+    assert await shared.text("print('\\ud800')") == "\\ud800"
+    assert await shared.text("import sys; sys.stdout.buffer.write(b'\\xff!\\n');") == "\ufffd!"
+    assert (await shared.run("raise ValueError('\\udcff')"))["error"]["ename"] == "ValueError"
+    assert await shared.text("1 + 1") == "2"
+
+
+async def test_code_may_replace_its_streams(box):
+    assert (
+        await box.text("import io, sys\nsys.stdout = io.TextIOWrapper(sys.stdout.buffer)\nprint('one')")
+        == "one"
+    )
+    assert await box.text("print('two')") == "two"
+    assert await box.text("import os\nos.dup2(os.open('/dev/null', os.O_WRONLY), 1)\n3") == "3"
+
+
+async def test_huge_output_keeps_head_tail_count_and_error(server, box):
+    server.reset_peak()
+    before = server.resident_mb()
+    result = await box.run("print('start'); print('row\\n' * 10**7); print('end'); 1/0")
+    assert (result["status"], result["error"]["ename"], result["truncated"]) == (
+        "error",
+        "ZeroDivisionError",
+        True,
+    )
+    assert len(result["text"]) <= 16_000
+    assert result["text"].startswith("start\nrow\n")
+    assert "row\n\nend\n" in result["text"]
+    assert "ZeroDivisionError: division by zero" in result["text"]
+    assert "[... 39,98" in result["text"]
+    assert server.peak_mb() - before < 30
+    assert printed(await box.events()) == "start\n" + "row\n" * 10**7 + "\nend\n"
+
+
+async def test_a_flood_is_stopped_at_the_output_limit(own_server):
+    box = await (await own_server(max_output_mb=2)).create()
+    result = await box.run("kept = 1\nwhile True: print('x' * 1000)")
+    assert ending(result) == ("killed", "output_limit", False)
+    assert result["truncated"]
+    assert "2 MB of output" in result["text"]
+    assert "were discarded" in result["text"]
+    assert await box.text("kept") == "1"
+    assert ending(await box.command("yes")) == ("killed", "output_limit", False)
+
+    cursor = (await box.events())[-1]["seq"]
+    await box.text("import threading\nt = threading.Timer(.2, print, ['y' * 5_000_000]); t.start()")
+    await box.text("t.join()")
+    late = [event for event in await box.events(cursor) if event["execution_id"] is None]
+    assert len(printed(late)) < 2_200_000
+    assert (late[-1]["type"], late[-1]["reason"]) == ("dropped", "output_limit")
+
+
+@pytest.mark.parametrize(
+    "flood", ["while True: print('x' * 100)", "!yes", "while True: display('x' * 10**5)"]
+)
+async def test_an_interrupt_overtakes_a_flood(box, flood):
+    running = await box.begin(flood)
+    (await box.request("POST", "/interrupt")).expect(200)
+    assert ending(await box.wait(running)) == ("interrupted", None, False)
+
+
+async def test_a_huge_display_object_is_dropped_and_explained(server, box):
+    server.reset_peak()
+    before = server.resident_mb()
+    result = await box.run(
+        "from IPython.display import HTML\ndisplay(HTML('x' * 50_000_000)); print('after')"
+    )
+    assert (result["status"], result["truncated"], printed(result["outputs"])) == ("ok", True, "after\n")
+    assert "47.7 MB was dropped" in result["text"]
+    assert server.peak_mb() - before < 20
+
+    result = await box.run("raise ValueError('x' * 20_000_000)")
+    assert (result["status"], result["truncated"]) == ("error", True)
+    assert "was dropped" in result["text"]
+
+
+async def test_many_large_displays_are_bounded_in_the_result(box):
+    result = await box.run("for _ in range(10): display({'image/png': 'A' * 3_000_000}, raw=True)")
+    assert (len(result["outputs"]), result["truncated"]) == (5, True)
+    assert "5 rich outputs" in result["text"]
+    assert sum(event["type"] == "output" for event in await box.events()) == 10
+
+
+async def test_a_stalled_reader_costs_no_one_else_and_misses_nothing(server, box, shared):
+    async with box.socket() as stalled, box.stream("GET", "/events") as stalled_too:
+        before = server.resident_mb()
+        running = await box.run("for n in range(50000): print(n, 'x' * 600, flush=True)", wait=False)
+        assert await shared.text("'unaffected'") == "'unaffected'"
+        assert (await box.wait(running))["status"] == "ok"
+        assert server.resident_mb() - before < 25
+
+        expected = "".join(f"{n} {'x' * 600}\n" for n in range(50000))
+        events = await until(stalled, "finished")
+        assert printed(events) == expected
+        assert len(events) < 5000, "consecutive chunks are merged"
+        async for event in server_sent(stalled_too):
+            assert event == events[event["seq"] - 1]
+            if event["type"] == "finished":
+                break
+
+
+async def test_progress_bar_updates_for_a_notebook_and_ends_for_a_model(shared):
+    cursor = (await shared.events())[-1]["seq"]
+    code = "import time\nfrom tqdm import tqdm\nfor _ in tqdm(range(100), mininterval=0): time.sleep(.01)"
+    [line] = (await shared.text(code)).splitlines()
+    assert line.startswith("100%")
+    updates = [event for event in await shared.events(cursor) if event["type"] == "output"]
+    assert len(updates) > 3
+    assert " 50%" in printed(updates, "stderr")
+
+
+async def test_a_picture_is_one_typed_image_and_words_in_text(shared):
+    result = await shared.run("import matplotlib.pyplot as plt\nplt.bar(['a'], [3]); plt.show()")
+    [output] = result["outputs"]
+    nbformat.validate(nbformat.from_dict(output), "output", version=4)
+    assert output["data"]["image/png"].startswith("iVBOR")
+    assert result["text"] == "[Image (image/png): <Figure size 640x480 with 1 Axes>]"
+
+
+async def test_plotly_json_is_kept_and_described(shared):
+    result = await shared.run("import plotly.express as px\npx.line(y=[4, 1, 7], title='Sales').show()")
+    [output] = result["outputs"]
+    assert output["data"]["application/vnd.plotly.v1+json"]["data"][0]["type"] == "scatter"
+    assert result["text"] == "[Plotly figure 'Sales' with 1 trace: scatter]"
+
+
+@pytest.mark.parametrize(
+    "style", ["", "import seaborn; seaborn.set_theme()", "plt.rc('font', family='serif')"]
+)
+async def test_titles_in_many_scripts_have_their_glyphs(box, style):
+    title = "收入 매출 доход ひらがな आय دخل הכנסה รายได้ আয় வருமானம் ገቢ 📈"
+    result = await box.run(f"import matplotlib.pyplot as plt\n{style}\nplt.title({title!r}); plt.show()")
+    assert [output["output_type"] for output in result["outputs"]] == ["display_data"], result["text"]
+
+
+async def test_the_font_cache_is_ready(box):
+    code = """
+import glob, os
+[cache] = glob.glob('/tmp/.cache/matplotlib/fontlist*'); before = os.stat(cache).st_mtime_ns
+import matplotlib.pyplot as plt
+plt.title('收入'); plt.savefig('/tmp/x.png'); plt.close()
+os.stat(cache).st_mtime_ns == before"""
+    assert await box.text(code) == "True"
+
+
+async def test_clear_output_and_display_updates_are_applied(shared):
+    code = """
+from IPython.display import clear_output
+print('gone'); clear_output(wait=True)
+handle = display('first', display_id=True); print('kept'); handle.update('second')"""
+    result = await shared.run(code)
+    assert result["text"] == "'second'\nkept\n"
+    kinds = [event["type"] for event in await shared.events() if event["execution_id"] == result["id"]]
+    assert {"clear_output", "update_display"} < set(kinds)
+
+
+async def test_forged_kernel_messages_harm_nothing(box):
+    code = """
+kernel = get_ipython().kernel
+def forge(kind, content): kernel.session.send(kernel.iopub_socket, kind, content, kernel.get_parent())
+forge('display_data', {'data': 7})
+forge('error', {'ename': None})
+forge('display_data', b'{"data": ' + b'[' * 100000)
+forge('display_data', b'{"data": {"application/json": NaN}}')
+forge('display_data', {'data': {'text/plain': {'a': 1}, 'application/vnd.plotly.v1+json': 3}})
+forge('input_request', {'prompt': 'no one asked'})
+forge(['not', 'text'], {})
+kernel.iopub_socket.send_multipart([b'<IDS|MSG>', b'', b'\\xff', b'[]', b'', b''])
+print('end')"""
+    result = await box.run(code)
+    assert (result["status"], result["truncated"], printed(result["outputs"])) == ("ok", True, "end\n")
+    assert "not a valid Jupyter message" in result["text"]
+    for output in result["outputs"]:
+        nbformat.validate(nbformat.from_dict(output), "output", version=4)
+
+
+async def test_a_dropped_socket_resumes_with_each_number_once(box):
+    async with box.socket() as socket:
+        await socket.send_json(
+            {"type": "execute", "code": "import time\nfor n in range(30): print(n); time.sleep(.03)"}
+        )
+        seen = await until(socket, "output") + await until(socket, "output")
+    await asyncio.sleep(0.2)
+    async with box.socket(after=seen[-1]["seq"]) as socket:
+        seen += await until(socket, "finished")
+    assert [event["seq"] for event in seen] == list(range(1, len(seen) + 1))
+    assert printed(seen).split() == [str(n) for n in range(30)]
+
+
+async def test_a_dropped_stream_resumes_by_last_event_id_and_runs_once(box):
+    body = {
+        "code": "import time\nruns = globals().get('runs', 0) + 1\n"
+        "for n in range(30): print(n); time.sleep(.03)"
+    }
+    seen = []
+    async with box.stream("POST", "/executions", body, **{"Idempotency-Key": "k"}) as response:
+        async for event in server_sent(response):
+            seen.append(event)
+            if len(seen) == 3:
+                break
+    resume = {"Idempotency-Key": "k", "Last-Event-ID": str(seen[-1]["seq"])}
+    async with box.stream("POST", "/executions", body, **resume) as response:
+        seen += [event async for event in server_sent(response)]
+    assert printed(seen).split() == [str(n) for n in range(30)]
+    assert (seen[0]["type"], seen[-1]["type"]) == ("started", "finished")
+    assert await box.text("runs") == "1"
+
+
+async def test_a_waiting_client_may_leave(box):
+    code = "import os, time\nwhile not os.path.exists('go'): time.sleep(.01)\n'done'"
+    waiting = asyncio.create_task(box.run(code))
+
+    async def listed():
+        return (await box.get("/executions"))["items"]
+
+    [execution] = await eventually(listed)
+    waiting.cancel()
+    await box.upload("go", b"")
+    assert (await box.wait(execution))["outputs"][0]["data"] == {"text/plain": "'done'"}

@@ -1,0 +1,87 @@
+"""Both ends, joined by real pipes."""
+
+import asyncio
+import os
+
+import pytest
+
+from interpreter.kernels.link.channels import ChannelClosed
+from interpreter.kernels.link.ends import HostEnd, SandboxEnd
+from interpreter.kernels.link.frames import Frame, Kind
+from interpreter.kernels.link.pipe import DescriptorPipe
+
+
+@pytest.fixture
+async def pipe():
+    """The host's side of a pipe to an end that echoes."""
+    (down_out, down_in), (up_out, up_in) = os.pipe(), os.pipe()
+    inner, outer, echoes = DescriptorPipe(down_out, up_in), DescriptorPipe(up_out, down_in), []
+
+    async def echo(channel):
+        with channel:
+            while data := await channel.read():
+                await channel.write(data)
+            channel.end()
+
+    def on_open(channel, _):
+        echoes.append(asyncio.create_task(echo(channel)))
+        channel.on_close = echoes[-1].cancel
+
+    sandbox = SandboxEnd(inner, on_open)
+    yield outer
+    await sandbox.aclose()
+    inner.close()
+    outer.close()
+
+
+async def connected(pipe, *, resuming):
+    host = HostEnd(pipe, resuming=resuming)
+    await host.connect()
+    return host
+
+
+async def echoed(host, data):
+    with host.open(b"echo") as channel:
+        channel.send(data)
+        channel.end()
+        received = b""
+        while chunk := await channel.read():
+            received += chunk
+    return received
+
+
+async def test_channels_carry_their_own_bytes_at_once(pipe):
+    host, payloads = (
+        await connected(pipe, resuming=False),
+        [os.urandom(size) for size in (0, 5, 10**6, 2 * 10**6)],
+    )
+    assert await asyncio.gather(*(echoed(host, payload) for payload in payloads)) == payloads
+    await host.aclose()
+
+
+async def test_a_new_host_resumes_after_one_that_died_in_mid_frame(pipe):
+    first = await connected(pipe, resuming=False)
+    unread = first.open(b"echo")
+    await unread.write(os.urandom(500_000))
+    await first.aclose()
+    with pytest.raises(ChannelClosed):
+        unread.send(b"x")
+    await pipe.write(Frame(Kind.DATA, 7, 1, b"x" * 999).encode()[:500])
+
+    second = await connected(pipe, resuming=True)
+    assert await echoed(second, b"again") == b"again"
+    await second.aclose()
+
+
+async def test_after_quiescing_nothing_is_in_flight_and_a_new_epoch_needs_no_padding(pipe):
+    first = await connected(pipe, resuming=False)
+    await first.open(b"echo").write(os.urandom(400_000))
+    await first.quiesce()
+    stray = []
+    pipe.listen(stray.append)
+    await asyncio.sleep(0.05)
+    assert stray == []
+
+    second = await connected(pipe, resuming=False)
+    assert await echoed(second, b"again") == b"again"
+    await second.aclose()

@@ -1,0 +1,194 @@
+"""What every backend must do. These use only the Backend contract and the link."""
+
+import asyncio
+import secrets
+import tempfile
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from interpreter import settings
+from interpreter.models import Limits
+from interpreter.sandbox.contract import SandboxError
+from interpreter.sandbox.journal import CommandOutput, JobEnded
+from interpreter.sandbox.provision import provision
+from interpreter.sandbox.supervisor import Binding, Done, LinkLost, Refused, Supervisor
+from tests.support.client import eventually
+from tests.support.server import ASSETS
+
+LIMITS = Limits(memory_mb=256, cpus=0.5, pids=40, disk_mb=8)
+
+
+@pytest.fixture(params=["runsc"])
+async def backend(request, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOST_SECRET", "host-secret")
+    ready = provision(settings.load(backend=request.param, assets_dir=ASSETS), tmp_path / "sandboxes", print)
+    yield ready
+    for sandbox_id in ready.existing():
+        await ready.remove(sandbox_id)
+
+
+class Guest:
+    def __init__(self, sandbox):
+        self.sandbox = sandbox
+
+    async def bind(self, *, resuming=False, **changes):
+        self.supervisor = Supervisor(self.sandbox.pipe, resuming=resuming, patience_s=30)
+        binding = Binding.within(LIMITS, session="s", env={}, grace_s=1, start_timeout_s=30)
+        await self.supervisor.bind(binding.model_copy(update=changes))
+        return self
+
+    async def begin(self, script, job=None):
+        job = job or secrets.token_hex(4)
+        call = {"argv": ["bash", "-c", script], "cwd": None, "env": {}, "keep_stdin_open": False}
+        await self.supervisor.call("run_command", {**call, "job": job, "timeout_s": 60}, Done, parts=[b""])
+        return job
+
+    async def output(self, job):
+        text = ""
+        while not (isinstance(entry := await self.supervisor.next_entry(), JobEnded) and entry.job == job):
+            if isinstance(entry, CommandOutput) and entry.job == job:
+                text += entry.text
+        return text.strip()
+
+    async def shell(self, script):
+        return await self.output(await self.begin(script))
+
+    async def python(self, code):
+        return await self.shell(f"python - <<'END'\n{code}\nEND")
+
+
+@pytest.fixture
+async def start(backend):
+    guests = []
+
+    async def start_one(**changes):
+        guests.append(Guest(await backend.start(secrets.token_hex(8), backend.find_image("default"), LIMITS)))
+        return await guests[-1].bind(**changes)
+
+    yield start_one
+    for guest in guests:
+        await guest.supervisor.close()
+        await guest.sandbox.destroy()
+
+
+async def test_code_runs_on_gvisor_unprivileged(start):
+    guest = await start()
+    assert "gVisor" in await guest.shell("dmesg")
+    assert await guest.shell("id") == "uid=1000(user) gid=1000(user) groups=1000(user)"
+    assert set((await guest.shell("awk '/Cap(Inh|Prm|Eff)/ {print $2}' /proc/self/status")).split()) == {
+        "0" * 16
+    }
+    assert await guest.python("import ctypes; print(ctypes.CDLL(None).prctl(39, 0, 0, 0, 0))") == "1"
+    assert await guest.shell("find /usr/bin /usr/sbin -perm /6000") == ""
+
+
+async def test_only_size_limited_mounts_can_be_written(start):
+    guest = await start()
+    assert "Read-only file system" in await guest.shell("touch /var/tmp/x")
+    for folder in ("/usr", "/opt/cellblock", "/dev", "/sys"):
+        assert "cannot touch" in await guest.shell(f"touch {folder}/x")
+    for folder, size_mb in (("/workspace", 8), ("/tmp", 8), ("/dev/shm", 8), ("/run", 16)):
+        assert await guest.shell(f"head -c {size_mb - 1}M /dev/zero > {folder}/a") == ""
+        assert "No space left" in await guest.shell(f"head -c 2M /dev/zero > {folder}/b")
+
+
+async def test_nothing_of_the_hosts_network_files_or_environment_is_there(start):
+    guest = await start()
+    connections = []
+    listener = await asyncio.start_server(lambda *ends: connections.append(ends), "127.0.0.1", 0)
+    async with listener:
+        port = listener.sockets[0].getsockname()[1]
+        assert "Connection refused" in await guest.shell(f"echo > /dev/tcp/127.0.0.1/{port}")
+    assert connections == []
+    assert await guest.python("import socket; print([name for _, name in socket.if_nameindex()])") == "['lo']"
+    assert "host-secret" not in await guest.shell("env; cat /proc/*/environ")
+    with tempfile.NamedTemporaryFile() as host_file:
+        assert (
+            await guest.shell(f"test -e {host_file.name} -o -e {ASSETS} -o -e /etc/resolv.conf; echo $?")
+            == "1"
+        )
+    assert str(ASSETS) not in await guest.shell(
+        "cat /proc/mounts /proc/self/mountinfo /proc/1/cmdline /usr/local/bin/pip"
+    )
+    assert await guest.shell("hostname") == "sandbox"
+
+
+async def test_the_cpu_is_capped(start):
+    code = """
+import time
+start = last = time.monotonic(); held = 0
+while (now := time.monotonic()) < start + 2:
+    held += now - last if now - last > .0001 else 0
+    last = now
+print(held / 2)"""
+    assert float(await (await start()).python(code)) > 0.35
+
+
+async def test_the_host_caps_memory_even_if_the_supervisor_does_not(backend, start):
+    assert backend.capabilities.host_caps
+    guest, neighbour = await start(memory_mb=10**6), await start()
+    assert 10 << 20 < guest.sandbox.memory_bytes() < 200 << 20
+    with pytest.raises(LinkLost):
+        await guest.python("blocks = [b'x' * 10**7 for _ in range(150)]")
+    assert await neighbour.shell("echo alive") == "alive"
+
+
+async def test_a_sandbox_is_adopted_and_a_repeated_job_runs_once(backend, start):
+    first = await start()
+    job = await first.begin("echo ran >> count; sleep .5; cat count")
+    await first.supervisor.close()
+    first.sandbox.pipe.close()
+
+    second = await Guest(await backend.adopt(first.sandbox.id)).bind(resuming=True)
+    await second.begin("echo ran >> count", job)
+    assert await second.output(job) == "ran"
+    await second.begin("echo ran >> count", job)
+    assert await second.shell("cat count") == "ran"
+    await second.supervisor.close()
+    with pytest.raises(Refused, match="another session"):
+        await second.bind(resuming=True, session="other")
+    await second.supervisor.close()
+    await second.sandbox.destroy()
+
+
+async def test_removal_ends_the_pipe_and_leaves_nothing(backend, start):
+    guest = await start()
+    assert backend.existing() == [guest.sandbox.id]
+    await backend.remove(guest.sandbox.id)
+    with pytest.raises(LinkLost):
+        await guest.supervisor.next_entry()
+    assert backend.existing() == []
+    await backend.remove(guest.sandbox.id)
+    with pytest.raises(SandboxError):
+        await backend.adopt(guest.sandbox.id)
+
+
+@pytest.mark.parametrize("delay_s", [0, 0.02, 0.1])
+async def test_it_can_be_destroyed_while_it_starts(backend, delay_s):
+    sandbox = await backend.start(secrets.token_hex(8), backend.find_image("default"), LIMITS)
+    await asyncio.sleep(delay_s)
+    await asyncio.gather(sandbox.destroy(), sandbox.destroy())
+    assert backend.existing() == []
+    await eventually(lambda: not processes_naming(sandbox.id), within_s=5)
+
+
+def processes_naming(word):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            found += [process] * (word in process.cmdline())
+    return found
+
+
+async def test_a_broken_image_ends_the_pipe_or_fails_the_start(backend):
+    image = backend.find_image("default").model_copy(update={"digest": "0" * 64})
+    guest = None
+    with pytest.raises((SandboxError, LinkLost)):
+        guest = Guest(await backend.start(secrets.token_hex(8), image, LIMITS))
+        await guest.bind()
+    if guest:
+        await guest.supervisor.close()
+        await guest.sandbox.destroy()
+    assert backend.existing() == []

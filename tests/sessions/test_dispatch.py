@@ -1,0 +1,112 @@
+"""A job's states, under any order of what a client may ask and a sandbox may claim."""
+
+import asyncio
+import json
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from interpreter import models
+from interpreter.sandbox import guest_code, journal
+from interpreter.sandbox.contract import Image
+from interpreter.sessions.dispatch import Dispatcher
+from interpreter.sessions.executions import Execution
+from interpreter.sessions.history import History
+from interpreter.sessions.jobs import Bookkeeping, Scope
+from interpreter.sessions.log import SessionLog
+from interpreter.sessions.messages import Message
+from interpreter.sessions.record import SessionRecord, now
+from interpreter.settings import Settings
+from interpreter.store.database import Database
+from interpreter.store.queries import Store
+from interpreter.tasks import Background
+
+
+def message(kind, **content):
+    parts = Message({"msg_type": kind}, {"msg_id": "job"}, {}, content).encode()
+    return journal.KernelMessage(type="message", kernel="s", channel="iopub", dropped_bytes=0, parts=parts)
+
+
+overruns = st.none() | st.just(journal.Overrun(process="p", used_mb=2, limit_mb=1))
+endings = st.builds(
+    journal.JobEnded,
+    job=st.just("job"),
+    overrun=overruns,
+    usage=st.just(models.Usage()),
+    files=st.just([]),
+    exit_code=st.sampled_from([None, 0, -9, -200]),
+    start_error=st.sampled_from([None, "why"]),
+)
+steps = st.one_of(
+    st.sampled_from(["start", "cancel", "timeout", "lose"]),
+    st.sampled_from(
+        [
+            message("stream", name="stdout", text="x"),
+            message("clear_output", wait=True),
+            message("input_request", prompt="?"),
+            message("execute_reply", status="error"),
+            journal.InputAnswered(type="input_answered", job="job", value="v"),
+            journal.CommandOutput(type="command_output", job="job", stream="stdout", text="x"),
+            journal.KernelExited(
+                type="kernel_exited", kernel="s", exit_code=1, overrun=None, is_unreported_loss=True
+            ),
+        ]
+    ),
+    endings,
+)
+
+
+async def play(store, script):
+    image = Image(name="i", digest="d", kernelspecs=guest_code.kernelspecs())
+    fields = {"name": None, "env": {}, "metadata": {}, "created_at": now(), "last_activity": now()}
+    record = SessionRecord(
+        id="s", project_id="p", image=image, limits=models.Limits(), kernels={"s": "python3"}, **fields
+    )
+    background = Background()
+    scope = Scope(record, SessionLog(record, 0, store, 10**9, background), Settings.model_construct())
+    model = models.Execution(
+        id="job",
+        session_id="s",
+        kernel_id="s",
+        language="python",
+        code="",
+        allow_input=True,
+        timeout_s=1,
+        created_at=now(),
+    )
+    job = Execution(scope, model, Bookkeeping(number=1, idempotency_key=None, fingerprint=""))
+    job.save()
+    dispatcher = Dispatcher(scope, {"job": job})
+    for step in script:
+        if not isinstance(step, str):
+            dispatcher.apply(step)
+        elif step == "lose":
+            dispatcher.lose_sandbox("it died")
+        elif step != "start":
+            job.stop(step)
+        elif job.model.status == "queued":
+            job.start()
+    await scope.log.commit()
+
+    own = [json.loads(event.json) for event in await scope.log.read(0) if event.job_id == "job"]
+    kinds, after_crash = [event["type"] for event in own], History(scope, store, {})
+    if job.has_ended.is_set():
+        assert kinds.index("finished") == len(kinds) - 1
+        assert own[-1]["status"] == job.model.status not in models.UNFINISHED
+        assert job.model.notes or (job.model.status in ("ok", "error") and not job.model.state_lost)
+        assert not (job.model.state_lost and "Variables and files are intact" in job.model.text)
+        assert (await after_crash.find(Execution, "job")).view() == job.view()
+    else:
+        assert "finished" not in kinds
+        assert [reloaded.view() for reloaded in await after_crash.reload_unfinished()] == [job.view()]
+    await background.finish(1)
+
+
+@settings(max_examples=100)
+@given(st.booleans(), st.lists(steps, max_size=8))
+def test_a_job_ends_once_says_why_and_reloads_the_same(starts_first, script):
+    with tempfile.TemporaryDirectory() as folder, closing(Database(Path(folder, "db"))) as database:
+        asyncio.run(play(Store(database), ["start"] * starts_first + script))
