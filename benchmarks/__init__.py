@@ -1,1 +1,1 @@
-"""Measurements of speed and memory, each against a peer in the same run. docs/performance.md has the figures."""
+"""Speed and memory, each measured against a peer in the same run. docs/performance.md has the figures."""

@@ -3,6 +3,7 @@
 import http.client
 import json
 import statistics
+import subprocess
 import tempfile
 import time
 from contextlib import ExitStack
@@ -30,7 +31,7 @@ def cellblock(stack):
 
 
 def bare_ipykernel(stack):
-    manager, client = start_new_kernel(stderr=stack.enter_context(tempfile.TemporaryFile()))
+    manager, client = start_new_kernel(stderr=subprocess.DEVNULL)
     stack.callback(manager.shutdown_kernel, now=True)
     stack.callback(client.stop_channels)
 
@@ -57,7 +58,9 @@ def main():
         for run in peers.values():
             for _ in range(WARM_UP):
                 run()
-        print("| Pacing | Cellblock p50 | p95 | Bare ipykernel p50 | p95 | Ratio of p50 |\n" + "|---" * 6 + "|")
+        print(
+            "| Pacing | Cellblock p50 | p95 | Bare ipykernel p50 | p95 | Ratio of p50 |\n" + "|---" * 6 + "|"
+        )
         for pacing, (pause_s, cells) in PACINGS.items():
             times = {name: [] for name in peers}
             for _ in range(ROUNDS):

@@ -94,7 +94,8 @@ class EventSocket(BaseHandler, WebSocketHandler):
             try:
                 async with aclosing(self._session.history.follow_all(self._after)) as pages:
                     async for page in pages:
-                        await asyncio.gather(*(self.write_message(event.json) for event in page))
+                        for event in page:
+                            await self.write_message(event.json)
             except RequestError as error:
                 await self._send_error(error, None)
                 self.close(_TRY_AGAIN_LATER, error.code)
