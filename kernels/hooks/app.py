@@ -1,5 +1,6 @@
 """What the Python and Bash kernels share."""
 
+import logging
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ from ipykernel.kernelbase import Kernel  # noqa: E402
 from traitlets.config import Config  # noqa: E402
 
 from .. import inband  # noqa: E402
+from .frugal import FrugalSession, ReplyStream  # noqa: E402
 from .streams import Stream, Wire  # noqa: E402
 
 MAX_VARIABLES = 1000
@@ -64,10 +66,19 @@ class SandboxKernel(Kernel):
 
 
 class SandboxApp(IPKernelApp):
+    def _session_default(self) -> FrugalSession:
+        return FrugalSession(parent=self, check_pid=False)
+
+    def init_kernel(self) -> None:
+        # Otherwise each debug line is built, only for the handler to drop it.
+        self.log.setLevel(logging.WARNING)
+        super().init_kernel()
+        self.kernel.shell_stream.io_loop.remove_handler(self.shell_socket)
+        self.kernel.shell_stream = ReplyStream(self.shell_socket)
+
     def init_iopub(self, context: zmq.Context[Any]) -> None:
         super().init_iopub(context)
         self.iopub_socket = Wire()
-        self.session.check_pid = False
 
     def init_control(self, context: zmq.Context[Any]) -> None:
         super().init_control(context)

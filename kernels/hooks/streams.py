@@ -27,11 +27,13 @@ class Wire:
         self._thread_owner: ContextVar[bytes] = ContextVar("owner")
         self._latest_owner = b""
         self._is_forked = False
+        self._pid = os.getpid()
         os.register_at_fork(after_in_child=self._on_fork)
 
     def _on_fork(self) -> None:
         # A pool's workers outlive the cell that made them, and work for whichever cell is running.
         self._is_forked = True
+        self._pid = os.getpid()
 
     def _send(self, kind: inband.Kind, tag: bytes, data: bytes) -> None:
         for packet in inband.encode(self._marker, kind, tag, data):
@@ -41,7 +43,7 @@ class Wire:
         self._send(kind, b"" if self._is_forked else self._thread_owner.get(self._latest_owner), data)
 
     def send_multipart(self, parts: Sequence["ReadableBuffer"], **_: object) -> None:
-        tag = b"%d.%d" % (os.getpid(), next(self._serials))
+        tag = b"%d.%d" % (self._pid, next(self._serials))
         self._send(inband.Kind.MESSAGE_END, tag, pack_parts([bytes(part) for part in parts]))
 
     def own(self, request: Mapping[str, Any], *, everywhere: bool) -> Token[bytes]:

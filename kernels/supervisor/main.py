@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import selectors
 import sys
+import time
 import traceback
 from typing import Any
 
@@ -13,6 +15,20 @@ from .base import Refusal, libc
 from .service import Service
 
 _PR_SET_DUMPABLE = 4
+_FRESH_POLL_S = 0.002
+
+
+class _FrugalSelector(selectors.EpollSelector):
+    """asyncio polls between any two steps of a task, and under gVisor a poll costs more than most steps."""
+
+    _polled_at = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout == 0 and time.monotonic() - self._polled_at < _FRESH_POLL_S:
+            return []
+        events = super().select(timeout)
+        self._polled_at = time.monotonic()
+        return events
 
 
 def _die_of_bug(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -40,4 +56,5 @@ def main() -> None:
     libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     os.umask(0o022)
     user.seed_cache()
-    asyncio.run(_supervise())
+    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(_FrugalSelector())) as runner:
+        runner.run(_supervise())
