@@ -8,6 +8,8 @@ serve: .venv/.server
 	@exec $(BIN)/cellblock serve $(ARGS)
 
 test: .venv/.dev
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \
+		{ $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --yes --no-install-recommends chromium; }
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/.dev

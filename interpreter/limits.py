@@ -17,12 +17,28 @@ MAX_METADATA_CHARS = 1024
 MAX_IDEMPOTENCY_KEY_CHARS = 255
 
 MAX_KERNELS = 8
-MAX_QUEUED_EXECUTIONS = 100
+MAX_QUEUED_EXECUTIONS = 1000
+MAX_QUEUED_CODE_CHARS = 32 * MAX_CODE_CHARS
 MAX_RUNNING_COMMANDS = 32
 MAX_SANDBOX_REQUESTS = 64
 """File transfers, listings and the like that one session may have under way."""
 MAX_SUBSCRIBERS = 64
 MAX_WAITING_FOR_ADMISSION = 1024
+
+MAX_JUPYTER_MESSAGE_BYTES = 15 * MIB
+MAX_JUPYTER_BUFFERS = 1000
+MAX_JUPYTER_HEADER_BYTES = 8 * KIB
+MAX_JUPYTER_ID_BYTES = 255
+MAX_CELL_EXTRAS_BYTES = 128 * KIB
+MAX_JUPYTER_REQUESTS = 256
+"""Completions and the like that one kernel's clients may be waiting for."""
+MAX_JUPYTER_SESSIONS = 100
+MAILBOX_BYTES = 24 * MIB
+"""How far a Jupyter client may fall behind before it misses output."""
+KEPT_MAILBOXES = 8
+"""How many of a kernel's departed clients can come back for what they missed."""
+MAX_CONTENTS_BYTES = 32 * MIB
+MAX_CONTENTS_ENTRIES = 10_000
 
 MAX_PAGE_ITEMS = 1000
 PAGE_BYTES = 1 * MIB

@@ -238,6 +238,8 @@ class Execution(Job):
     language: str
     code: str
     allow_input: bool = False
+    silent: bool = False
+    """A Jupyter client ran it for its own purposes, unseen by its user."""
     execution_count: int | None = None
     outputs: list[dict[str, Any]] = []
     """nbformat v4 outputs, with `clear_output` and display updates applied."""

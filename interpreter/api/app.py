@@ -11,15 +11,21 @@ from tornado.web import Application, RequestHandler
 
 from interpreter import limits
 from interpreter.api.base import NoRoute, Services
+from interpreter.api.handler import RouteHandler
+from interpreter.api.jupyter import channels, contents, documents, kernels, kernelspecs
+from interpreter.api.jupyter.handler import JupyterRouteHandler, NoJupyterRoute
 from interpreter.api.native import events, files, jobs, openapi, sessions
-from interpreter.api.native.handler import RouteHandler
-from interpreter.api.native.routing import Json, Route, Routes, pattern
+from interpreter.api.routing import Json, Route, Routes, pattern
 from interpreter.models import Health
 
 logger = logging.getLogger(__name__)
 _PING_EVERY_S = 30
+_TOKEN_PREFIX = "(?:/t/(?P<token>[^/]+))?"
+_NATIVE = _TOKEN_PREFIX + "{}"
+_JUPYTER = _TOKEN_PREFIX + "(?:/s/(?P<pinned>[^/]+))?{}/?"
 
 ROUTES = Routes([*sessions.routes, *jobs.routes, *events.routes, *files.routes])
+JUPYTER_ROUTES = Routes([*kernels.routes, *kernelspecs.routes, *documents.routes, *contents.routes])
 
 
 @ROUTES.add("GET", "/healthz", "public", {200: Health})
@@ -56,17 +62,24 @@ def _log_request(handler: RequestHandler) -> None:
         logger.log(level, "request", extra={**fields, "ms": round(handler.request.request_time() * 1000, 1)})
 
 
-def make_application(services: Services) -> Application:
+def _rules(routes: Routes, handler: type[RouteHandler], around: str) -> list[Rule]:
     by_path: dict[str, dict[str, Route]] = {}
-    for route in ROUTES:
+    for route in routes:
         by_path.setdefault(route.path, {})[route.method] = route
+    return [
+        Rule(PathMatches(around.format(pattern(path))), handler, {"routes": by_method})
+        for path, by_method in by_path.items()
+    ]
+
+
+def make_application(services: Services) -> Application:
     return Application(
         [
-            Rule(_WebSocketAt(pattern(events.PATH)), events.EventSocket),
-            *(
-                Rule(PathMatches(pattern(path)), RouteHandler, {"routes": routes})
-                for path, routes in by_path.items()
-            ),
+            Rule(_WebSocketAt(_NATIVE.format(pattern(events.PATH))), events.EventSocket),
+            Rule(_WebSocketAt(_JUPYTER.format(pattern(channels.PATH))), channels.ChannelsSocket),
+            *_rules(ROUTES, RouteHandler, _NATIVE),
+            *_rules(JUPYTER_ROUTES, JupyterRouteHandler, _JUPYTER),
+            Rule(PathMatches(_JUPYTER.format("/(?:api|kernelspecs)/.*")), NoJupyterRoute),
         ],
         services=services,
         default_handler_class=NoRoute,

@@ -1,16 +1,19 @@
 """What every handler does first and last: origins, tokens, and the shape of errors."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from types import TracebackType
 from typing import Any
 
 from tornado.web import HTTPError, RequestHandler
+from tornado.websocket import WebSocketHandler
 
 from interpreter.errors import Forbidden, NotFound, RequestError
 from interpreter.models import ErrorBody, ErrorDetail
 from interpreter.policy.tokens import Authenticator, Principal
 from interpreter.sessions.manager import SessionManager
+from interpreter.sessions.record import now
 from interpreter.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -21,6 +24,7 @@ class Services:
     settings: Settings
     authenticator: Authenticator
     sessions: SessionManager
+    started_at: datetime = field(default_factory=now)
 
 
 class InternalError(RequestError):
@@ -71,7 +75,9 @@ class BaseHandler(RequestHandler):
     def authenticate(self) -> Principal:
         self.require_known_origin()
         scheme, _, token = self.request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() not in ("bearer", "token"):
+        if self.path_kwargs.get("token"):
+            token = self.path_kwargs["token"]
+        elif scheme.lower() not in ("bearer", "token"):
             token = self.get_query_argument("token", "")
         return self.services.authenticator.identify(token.strip())
 
@@ -85,7 +91,10 @@ class BaseHandler(RequestHandler):
             self.set_header("Retry-After", error.retry_after_s)
         if error.status == 401:
             self.set_header("WWW-Authenticate", "Bearer")
-        self.send_json(error.status, error_body(error).model_dump_json())
+        self.send_json(error.status, self.describe(error))
+
+    def describe(self, error: RequestError) -> str | bytes:
+        return error_body(error).model_dump_json()
 
     def write_error(self, status_code: int, **details: Any) -> None:
         error = details.get("exc_info", (None, None))[1]
@@ -111,6 +120,12 @@ def as_refusal(error: object, status: int = 500) -> RequestError:
         refusal = RequestError("invalid_request", "The URL is malformed: it must be percent-encoded UTF-8.")
     refusal.status = status
     return refusal
+
+
+class SocketHandler(BaseHandler, WebSocketHandler):
+    def check_origin(self, origin: str) -> bool:
+        """`authenticate` has done it, by the same rule as for plain requests."""
+        return True
 
 
 class NoRoute(BaseHandler):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from pydantic import BaseModel
 
@@ -11,13 +11,14 @@ from interpreter.models import Limits
 
 
 class KernelSpec(BaseModel):
-    """Jupyter's kernel.json."""
+    """Jupyter's kernel.json, with `transport` added."""
 
     argv: list[str]
     display_name: str
     language: str
     env: dict[str, str] = {}
     interrupt_mode: str = "signal"
+    transport: Literal["tcp", "ipc"] = "tcp"
 
 
 class Image(BaseModel):
@@ -64,6 +65,9 @@ class Backend(Protocol):
     def find_image(self, name: str) -> Image | None: ...
 
     def image_names(self) -> list[str]: ...
+
+    def kernel_logos(self, image: Image, kernelspec: str) -> Mapping[str, bytes]:
+        """PNG files by name."""
 
     def host_memory_bytes(self) -> int:
         """The memory that all sandboxes share."""

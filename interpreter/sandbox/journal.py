@@ -68,6 +68,8 @@ class KernelExited(BaseModel):
     overrun: Overrun | None
     is_unreported_loss: bool
     """It had variables, and no cell was running whose result could tell of their loss."""
+    is_unexpected: bool = False
+    """No cell was running, and no one had asked for it."""
 
 
 class ProcessKilled(BaseModel):

@@ -9,12 +9,14 @@ from interpreter.sessions import notes
 from interpreter.sessions.commands import Command
 from interpreter.sessions.executions import Execution
 from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.messages import Message, to_event
-from interpreter.sessions.record import COMMANDS, Loss
+from interpreter.sessions.record import Loss
 
 
 class Dispatcher:
-    def __init__(self, scope: Scope, jobs: Mapping[str, Job[Any]]) -> None:
+    def __init__(self, scope: Scope, jobs: Mapping[str, Job[Any]], relays: Relays) -> None:
+        self._relays = relays
         self._record, self._log, self._jobs = scope.record, scope.log, jobs
         self._late_allowance = self._full_allowance = scope.settings.max_output_mb * MIB
         self._late_discarded = 0
@@ -36,22 +38,38 @@ class Dispatcher:
             case journal.JobEnded() if job := self._running(entry.job):
                 self._renew_late_allowance()
                 job.conclude(entry)
-            case journal.KernelExited() if entry.is_unreported_loss and entry.kernel in self._record.kernels:
-                overrun = entry.overrun
-                why = (
-                    notes.out_of_memory(overrun, "the kernel")
-                    if overrun
-                    else notes.kernel_exited(entry.exit_code)
-                )
-                loss = Loss(note=f"{why} {notes.KERNEL_RESTARTED}", state_lost=True)
-                self._tell("out_of_memory" if overrun else "kernel_exited", loss, entry.kernel)
+                if isinstance(job, Execution) and entry.exit_code is not None and entry.stopped != "restart":
+                    self._relays.of(job.model.kernel_id).announce("restarting")
+            case journal.KernelExited() if entry.kernel in self._record.kernels:
+                self._apply_exit(entry)
             case journal.ProcessKilled():
                 self._tell("out_of_memory", Loss(note=notes.out_of_memory(entry.overrun), state_lost=False))
 
+    def _apply_exit(self, entry: journal.KernelExited) -> None:
+        relay, overrun = self._relays.of(entry.kernel), entry.overrun
+        relay.lose_process()
+        if entry.is_unexpected:
+            relay.announce("restarting")
+        if entry.is_unreported_loss:
+            why = (
+                notes.out_of_memory(overrun, "the kernel")
+                if overrun
+                else notes.kernel_exited(entry.exit_code)
+            )
+            loss = Loss(note=f"{why} {notes.KERNEL_RESTARTED}", state_lost=True)
+            self._tell("out_of_memory" if overrun else "kernel_exited", loss, entry.kernel)
+
+    def _parent(self, kernel_id: str, message: Message) -> Execution | None:
+        for job in self._jobs.values():
+            if isinstance(job, Execution) and job.model.kernel_id == kernel_id and self._running(job.id):
+                return job if job.header["msg_id"] == message.parent_id else None
+        return None
+
     def _apply_message(self, entry: journal.KernelMessage) -> None:
         message, size = Message.decode(entry.parts), len(entry.parts[3])
-        job = self._running(message.parent_id)
-        if isinstance(job, Execution) and job.model.kernel_id == entry.kernel:
+        job = self._parent(entry.kernel, message)
+        self._relays.of(entry.kernel).pass_on(entry.channel, message, entry.dropped_bytes, job)
+        if job:
             job.receive(message, size, entry.dropped_bytes)
         elif (event := to_event(message, entry.dropped_bytes)) is None or event[0] == "input_request":
             return
@@ -67,16 +85,19 @@ class Dispatcher:
         self._late_allowance, self._late_discarded = self._full_allowance, 0
 
     def _tell(self, change: str, loss: Loss, kernel_id: str | None = None) -> None:
-        for audience in [kernel_id] if kernel_id else [*self._record.kernels, COMMANDS]:
+        for audience in self._record.audiences(kernel_id):
             self._record.remember(audience, loss)
         self._log.append(
             "session", kernel_id=kernel_id, state=self._record.state, change=change, **dict(loss)
         )
 
     def lose_sandbox(self, why: str) -> None:
-        self._record.untold.clear()
+        self._record.untold = {audience: [] for audience in self._record.untold}
         self._tell("sandbox_lost", Loss(note=notes.sandbox_lost(why), state_lost=True))
         for job in list(self._jobs.values()):
             if self._running(job.id):
-                self._record.untold.pop(job.audience, None)
+                self._record.take_untold(job.audience)
                 job.lose_sandbox(why)
+        for relay in map(self._relays.of, self._record.kernels):
+            relay.lose_process()
+            relay.announce("restarting")

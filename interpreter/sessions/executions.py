@@ -1,6 +1,7 @@
 """An execution: one cell, in one kernel."""
 
 from contextlib import suppress
+from functools import cached_property
 from typing import ClassVar
 
 from pydantic import ValidationError
@@ -10,8 +11,9 @@ from interpreter.models import Cause, ExecutionError, Prompt, Status
 from interpreter.sandbox.journal import JobEnded
 from interpreter.sessions import notes, text
 from interpreter.sessions.jobs import Bookkeeping, Job, Scope
-from interpreter.sessions.messages import Json, Message, to_event
+from interpreter.sessions.messages import Json, Message, new_header, page_event, to_event
 from interpreter.sessions.outputs import Outputs
+from interpreter.sessions.record import Loss, notebook_audience
 
 
 class Execution(Job[models.Execution]):
@@ -26,26 +28,38 @@ class Execution(Job[models.Execution]):
 
     @property
     def audience(self) -> str:
-        return self.model.kernel_id
+        return notebook_audience(self.model.kernel_id) if self.books.origin else self.model.kernel_id
+
+    @cached_property
+    def header(self) -> Json:
+        """A Jupyter client's own is kept, as widgets pass its id around inside their messages."""
+        if origin := self.books.origin:
+            return origin.header
+        return new_header("execute_request", self.model.session_id) | {"msg_id": self.id}
 
     @property
     def identity(self) -> Json:
         return {"kernel_id": self.model.kernel_id, "execution_id": self.id}
 
     def describe_start(self) -> Json:
-        return {"code": self.model.code, "language": self.model.language}
+        fields: Json = {"code": self.model.code, "language": self.model.language}
+        if expressions := self.books.launch.get("options", {}).get("user_expressions"):
+            fields["user_expressions"] = expressions
+        return fields
 
     def call(self) -> tuple[str, Json, list[bytes]]:
         model, record = self.model, self.scope.record
         content = {
             "code": model.code.removeprefix("\ufeff"),
-            "silent": False,
+            "silent": model.silent,
             "store_history": True,
             "user_expressions": {},
             "allow_stdin": model.allow_input,
+            # The queue is ours, so the kernel has nothing to abort.
             "stop_on_error": False,
+            **self.books.launch.get("options", {}),
         }
-        request = Message.request("execute_request", self.id, record.id, content)
+        request = Message(self.header, {}, self.books.launch.get("metadata", {}), content)
         return "execute", record.kernel_arguments(model.kernel_id), request.encode()
 
     def receive(self, message: Message, size: int, dropped_bytes: int) -> None:
@@ -53,6 +67,8 @@ class Execution(Job[models.Execution]):
         self.has_begun.set()
         if message.type == "execute_reply":
             self._take_reply(message.content, dropped_bytes)
+            if page := page_event(message):
+                self.emit_output(*page, size)
         elif (event := to_event(message, dropped_bytes)) is None:
             return
         elif event[0] == "input_request":
@@ -124,6 +140,17 @@ class Execution(Job[models.Execution]):
         if not ended.was_answered and not ended.stopped and model.error is None:
             model.error = ExecutionError(ename="Error", evalue="The kernel gave no reply.", traceback=[])
         return "error" if model.error else "ok", "out_of_memory" if ended.overrun else None
+
+    def _exchange_losses(self) -> None:
+        model, record = self.model, self.scope.record
+        # Everyone has been told of a lost sandbox already.
+        if model.state_lost and model.cause != "sandbox_lost":
+            loss = Loss(note=notes.lost_by_another(model.cause), state_lost=True)
+            for audience in record.audiences(model.kernel_id):
+                if audience != self.audience or model.silent:
+                    record.remember(audience, loss)
+        if not model.silent:
+            super()._exchange_losses()
 
     def _has_untold_state_loss(self) -> bool:
         return any(loss.state_lost for loss in self.scope.record.untold.get(self.audience, []))

@@ -15,6 +15,7 @@ _REFUSALS: dict[str, tuple[type[errors.RequestError], str, str]] = {
     "EROFS": (errors.Forbidden, "permission_denied", "Only /workspace, /tmp and /dev/shm can be written."),
     "EISDIR": (errors.Invalid, "is_a_directory", "Name a file, or list the folder with ?path=."),
     "ENOTDIR": (errors.Invalid, "not_a_directory", "A part of the path is a file."),
+    "EEXIST": (errors.Conflict, "file_exists", "Choose another name, or delete that file first."),
     "ENOTEMPTY": (errors.Conflict, "directory_not_empty", "Delete its files first, or run `rm -r`."),
     "ENOSPC": (
         errors.TooLarge,
@@ -22,6 +23,12 @@ _REFUSALS: dict[str, tuple[type[errors.RequestError], str, str]] = {
         "Any old file is intact. Delete files, or ask for more disk_mb.",
     ),
 }
+_APPENDED_AT_ONCE = 4 * MIB
+
+
+def _check_path(path: str) -> None:
+    if "\0" in path or len(path) > MAX_PATH_CHARS:
+        raise errors.Invalid("invalid_path", f"A path has up to {MAX_PATH_CHARS} characters, and no NUL.")
 
 
 class Files:
@@ -33,8 +40,7 @@ class Files:
 
     @asynccontextmanager
     async def _about(self, path: str) -> AsyncIterator[Supervisor]:
-        if "\0" in path or len(path) > MAX_PATH_CHARS:
-            raise errors.Invalid("invalid_path", f"A path has up to {MAX_PATH_CHARS} characters, and no NUL.")
+        _check_path(path)
         async with self._visit() as supervisor:
             try:
                 yield supervisor
@@ -68,8 +74,28 @@ class Files:
         async with self._about(path) as supervisor:
             await supervisor.call("delete_file", {"path": path}, Done)
 
-    async def list(self, path: str, after: str, limit: int) -> Page[FileEntry]:
+    async def append(self, path: str, data: bytes) -> None:
+        self._check_size((await self.describe(path)).size + len(data))
         async with self._about(path) as supervisor:
-            return await supervisor.call(
-                "list_files", {"path": path, "after": after, "limit": limit}, Page[FileEntry]
-            )
+            for start in range(0, len(data), _APPENDED_AT_ONCE):
+                piece = data[start : start + _APPENDED_AT_ONCE]
+                await supervisor.call("append_file", {"path": path}, Done, parts=[piece])
+
+    async def describe(self, path: str) -> FileEntry:
+        """Through any link."""
+        async with self._about(path) as supervisor:
+            return await supervisor.call("stat_file", {"path": path}, FileEntry)
+
+    async def make_folder(self, path: str) -> None:
+        async with self._about(path) as supervisor:
+            await supervisor.call("make_folder", {"path": path}, Done)
+
+    async def move(self, path: str, to: str, *, replace: bool = False) -> None:
+        _check_path(to)
+        async with self._about(path) as supervisor:
+            await supervisor.call("move_file", {"path": path, "to": to, "replace": replace}, Done)
+
+    async def list(self, path: str, after: str, limit: int, *, follow_links: bool = False) -> Page[FileEntry]:
+        arguments = {"path": path, "after": after, "limit": limit, "follow": follow_links}
+        async with self._about(path) as supervisor:
+            return await supervisor.call("list_files", arguments, Page[FileEntry])

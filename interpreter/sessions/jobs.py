@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
@@ -50,6 +51,14 @@ class Scope:
     settings: Settings
 
 
+class Origin(BaseModel):
+    """The Jupyter request that an execution came from."""
+
+    client: str
+    header: Json
+    stop_on_error: bool
+
+
 class Bookkeeping(BaseModel):
     format: Literal[1] = 1
     number: int
@@ -59,6 +68,7 @@ class Bookkeeping(BaseModel):
     last_seq: int | None = None
     stop_reason: StopReason | None = None
     discarded_bytes: int = 0
+    origin: Origin | None = None
     launch: Json = {}
     """What a new server needs in order to start it, beyond the model. Kept only until it is delivered."""
 
@@ -88,6 +98,9 @@ class Job(ABC, Generic[Model]):
         """The sandbox has shown that the code is running."""
         self._is_past_delivery = asyncio.Event()
         self.should_stop = asyncio.Event()
+        self.on_end: Callable[[], None] | None = None
+        self.explanation = ""
+        """The notes on how it ended, without those on what its result leaves out."""
         self._logged_bytes = 0
         self._final_row: JobRow | None = None
         if model.status not in UNFINISHED:
@@ -274,13 +287,12 @@ class Job(ABC, Generic[Model]):
         if note:
             self.note(note)
         if model.started_at:
-            for loss in self.scope.record.untold.pop(self.audience, []):
-                model.state_lost |= loss.state_lost
-                self.note(notes.between_runs(loss.note))
+            self._exchange_losses()
         if self.books.discarded_bytes:
             model.truncated = True
             self.emit("dropped", {"reason": "output_limit", "bytes": self.books.discarded_bytes})
             self.note(notes.discarded(self.books.discarded_bytes))
+        self.explanation = " ".join(model.notes)
         self._summarise()
         self.books.last_seq = log.last_seq + 1
         self.books.first_seq = self.books.first_seq or self.books.last_seq
@@ -291,3 +303,10 @@ class Job(ABC, Generic[Model]):
         log.append(f"{self.event_prefix}finished", **self.identity, **ending, extra_size=result_size)
         self.scope.record.last_activity = model.finished_at
         self.has_ended.set()
+        if self.on_end:
+            self.on_end()
+
+    def _exchange_losses(self) -> None:
+        for loss in self.scope.record.take_untold(self.audience):
+            self.model.state_lost |= loss.state_lost
+            self.note(notes.between_runs(loss.note))

@@ -2,32 +2,43 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
 from interpreter import limits, models
-from interpreter.errors import Conflict, Invalid, NotFound, Unavailable
+from interpreter.errors import Conflict, Invalid, NotFound, TooMany, Unavailable
 from interpreter.sandbox.contract import Image
 from interpreter.sandbox.supervisor import Done, Refused, Supervisor
+from interpreter.sessions import notes
 from interpreter.sessions.executions import Execution
 from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.jupyter.relay import Relays
+from interpreter.sessions.messages import Message
+from interpreter.sessions.record import Loss, notebook_audience
 from interpreter.sessions.runner import Runner
 from interpreter.tasks import Background
 
-_ALIASES = {"py": "python", "sh": "bash", "shell": "bash"}
+_ALIASES = {"py": "python", "sh": "bash", "shell": "bash", "js": "javascript", "ts": "typescript"}
 
 
 class _Variables(BaseModel):
     items: list[models.Variable] | None = Field(max_length=1000)
 
 
+class Kernelspec(NamedTuple):
+    image: Image
+    name: str
+
+
 def find_kernelspec(image: Image, language: str) -> str:
     wanted = _ALIASES.get(language.lower(), language.lower())
     by_name = [name for name in image.kernelspecs if name.lower() == wanted]
     by_language = [name for name, spec in image.kernelspecs.items() if spec.language.lower() == wanted]
+    if wanted == "javascript" and not by_language:
+        by_language = [name for name, spec in image.kernelspecs.items() if spec.language == "typescript"]
     if found := by_name or sorted(by_language, key=lambda name: name != "python3"):
         return found[0]
     offered = ", ".join(sorted({spec.language for spec in image.kernelspecs.values()}))
@@ -42,11 +53,13 @@ class Kernels:
         scope: Scope,
         jobs: Mapping[str, Job[Any]],
         runner: Runner,
+        relays: Relays,
         visit: Callable[[], AbstractAsyncContextManager[Supervisor]],
         background: Background,
     ) -> None:
         self._record, self._log, self._settings = scope.record, scope.log, scope.settings
         self._jobs, self._runner, self._visit, self._background = jobs, runner, visit, background
+        self._relays = relays
 
     def named(self, kernel_id: str | None) -> str:
         """None stands for the session's first kernel."""
@@ -88,6 +101,18 @@ class Kernels:
         unfinished = (job for job in self._jobs.values() if not job.has_ended.is_set())
         return [job for job in unfinished if isinstance(job, Execution) and job.model.kernel_id == kernel_id]
 
+    def require_room(self, kernel_id: str, code: str) -> None:
+        waiting = [len(job.model.code) for job in self.executions(kernel_id)]
+        if (
+            len(waiting) >= limits.MAX_QUEUED_EXECUTIONS
+            or sum(waiting, len(code)) > limits.MAX_QUEUED_CODE_CHARS
+        ):
+            message = (
+                f"The kernel's queue is full: it takes {limits.MAX_QUEUED_EXECUTIONS} executions, with "
+                f"{limits.MAX_QUEUED_CODE_CHARS:,} characters of code. Wait, or cancel some."
+            )
+            raise TooMany("queue_full", message, retry_after_s=1)
+
     def asking_for_input(self) -> Execution:
         running = (job for kernel_id in self._record.kernels for job in self.executions(kernel_id)[:1])
         asking = [job for job in running if job.model.status == "waiting_for_input"]
@@ -105,17 +130,28 @@ class Kernels:
     def list_all(self) -> list[models.Kernel]:
         return [self.view(kernel_id) for kernel_id in self._record.kernels]
 
-    async def _call(self, name: str, arguments: Mapping[str, object]) -> None:
+    async def _call(self, name: str, arguments: Mapping[str, object], parts: Sequence[bytes] = ()) -> None:
         async with self._visit() as supervisor:
             try:
-                await supervisor.call(name, arguments, Done, extra_s=self._settings.start_timeout_s)
+                await supervisor.call(
+                    name, arguments, Done, parts=parts, extra_s=self._settings.start_timeout_s
+                )
             except Refused as refusal:
+                if refusal.code == "kernel_busy":
+                    raise Conflict("kernel_busy", f"The kernel is busy. {refusal.message}") from None
                 raise Unavailable(
                     "kernel_start_failed", f"The kernel could not start. {refusal.message}"
                 ) from None
 
     async def start(self, kernel_id: str) -> None:
         await self._call("start_kernel", self._record.kernel_arguments(kernel_id))
+
+    async def forward(self, kernel_id: str, channel: str, message: Message) -> None:
+        """For Jupyter messages that are no cells. What the kernel says to them comes through its relay."""
+        while holds := self._runner.holds.get(kernel_id):
+            await asyncio.wait(holds)
+        arguments = self._record.kernel_arguments(self.named(kernel_id))
+        await self._call("forward", {**arguments, "channel": channel}, message.encode())
 
     async def create(self, language: str) -> models.Kernel:
         kernel_id = self._add(find_kernelspec(self._record.image, language))
@@ -134,14 +170,28 @@ class Kernels:
         self._record.require_open()
         kernels = self._record.kernels if kernel_id is None else [self.named(kernel_id)]
         running = [job for kernel in kernels for job in self.executions(kernel)[:1]]
+        in_callbacks = [k for k in kernels if self._relays.of(k).is_busy and not self.executions(k)]
         for job in running:
             job.stop("interrupt")
+        for arguments in list(map(self._record.kernel_arguments, in_callbacks)):
+            await self._call("interrupt_kernel", arguments)
         for job in running:
             await job.settled(until_end=True)
 
-    async def restart(self, kernel_id: str) -> None:
+    async def restart(self, kernel_id: str, *, by_jupyter: bool = False) -> None:
         """Cells that were waiting are cancelled: they were written for variables that are gone."""
-        await self._replace("restart_kernel", kernel_id)
+
+        def tell_the_others() -> None:
+            asker = notebook_audience(kernel_id) if by_jupyter else kernel_id
+            for audience in self._record.audiences(kernel_id):
+                self._record.take_untold(audience)
+                # A session that Jupyter made may have no other client at all.
+                if audience != asker and not (by_jupyter and self._record.belongs_to_jupyter):
+                    self._record.remember(audience, Loss(note=notes.RESTARTED_BY_ANOTHER, state_lost=True))
+            relay.announce_restart()
+
+        relay = self._relays.of(kernel_id)
+        await self._replace("restart_kernel", kernel_id, tell_the_others)
         self._log.append("session", kernel_id=kernel_id, state=self._record.state, change="kernel_restarted")
         await self._log.commit()
 
@@ -150,12 +200,20 @@ class Kernels:
             raise Conflict(
                 "first_kernel", "A session's first kernel ends with it. Restart it, or delete the session."
             )
-        removal = self._replace("remove_kernel", kernel_id)
+
+        def forget() -> None:
+            for audience in self._record.audiences(kernel_id):
+                self._record.untold.pop(audience, None)
+            self._relays.close(kernel_id)
+
+        removal = self._replace("remove_kernel", kernel_id, forget)
         del self._record.kernels[kernel_id]
+        ties = self._record.jupyter_sessions.items()
+        self._record.jupyter_sessions = {key: tie for key, tie in ties if tie.kernel_id != kernel_id}
         self._log.save()
         await removal
 
-    def _replace(self, call: str, kernel_id: str) -> asyncio.Future[None]:
+    def _replace(self, call: str, kernel_id: str, then: Callable[[], None]) -> asyncio.Future[None]:
         self._record.require_open()
         arguments, doomed = self._record.kernel_arguments(kernel_id), self.executions(kernel_id)
         for job in reversed(doomed):
@@ -165,7 +223,7 @@ class Kernels:
             for job in doomed:
                 await job.has_ended.wait()
             await self._call(call, arguments)
-            self._record.untold.pop(kernel_id, None)
+            then()
 
         task = self._background.spawn(replace())
         holds = self._runner.holds[kernel_id]

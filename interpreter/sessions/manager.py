@@ -5,6 +5,7 @@ import hashlib
 import logging
 import time
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 
 from interpreter import models
@@ -136,8 +137,7 @@ class SessionManager:
                 map(self._from_row, await self._store.closed_sessions(principal.project_id, after, limit + 1))
             )
         else:
-            own = (s for s in self._open_sessions() if s.record.project_id == principal.project_id)
-            later = (s for s in own if s.record.created_at.timestamp() > after)
+            later = (s for s in self.open_to(principal) if s.record.created_at.timestamp() > after)
             sessions = sorted(later, key=lambda session: session.record.created_at)
         cursor = repr(sessions[limit - 1].record.created_at.timestamp()) if len(sessions) > limit else None
         return models.Page(items=[session.view() for session in sessions[:limit]], next=cursor)
@@ -150,7 +150,21 @@ class SessionManager:
         with suppress(RequestError):
             await session.log.commit()
 
-    def _image(self, name: str | None) -> Image:
+    def open_to(self, principal: Principal) -> list[Session]:
+        return [s for s in self._open_sessions() if s.record.project_id == principal.project_id]
+
+    def images(self) -> list[Image]:
+        return [image for name in self._backend.image_names() if (image := self._backend.find_image(name))]
+
+    def kernelspec_name(self, image: Image, kernelspec: str) -> str:
+        """Jupyter has one list of names for all images."""
+        return kernelspec if image.name == self._settings.default_image else f"{kernelspec}-{image.name}"
+
+    def kernel_logos(self, image: Image, kernelspec: str) -> Mapping[str, bytes]:
+        return self._backend.kernel_logos(image, kernelspec)
+
+    def image(self, name: str | None) -> Image:
+        """None stands for the default."""
         name = name or self._settings.default_image
         if image := self._backend.find_image(name):
             return image
@@ -167,6 +181,15 @@ class SessionManager:
         if not is_new:
             _check_same(request, session.record)
         return session, is_new
+
+    async def create_for_jupyter(
+        self, principal: Principal, request: SandboxRequest, kernelspec: str
+    ) -> Session:
+        """A session that stands for one Jupyter kernel."""
+        session, _ = await self._obtain(principal, request, None, kernelspec, is_one_shot=False)
+        session.record.belongs_to_jupyter = True
+        session.log.save()
+        return session
 
     async def run(
         self, principal: Principal, request: RunRequest, key: str | None
@@ -198,7 +221,7 @@ class SessionManager:
         *,
         is_one_shot: bool,
     ) -> tuple[Session, bool]:
-        image, limits = self._image(request.image), resolve_limits(request.limits, self._settings)
+        image, limits = self.image(request.image), resolve_limits(request.limits, self._settings)
         kernelspec = find_kernelspec(image, language)
         while True:
             if self._named(principal, name) is None:

@@ -1,6 +1,8 @@
 """Jupyter messages, whole, and the events that are derived from them."""
 
+import secrets
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ValidationError, field_validator
@@ -11,6 +13,16 @@ from interpreter.sessions.record import now
 
 Json = dict[str, Any]
 _MAX_PROMPT_CHARS = 4096
+
+
+def timestamp(time: datetime) -> str:
+    """Some Jupyter clients parse this form and no other."""
+    return time.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def new_header(message_type: str, session: str) -> Json:
+    identity = {"msg_id": secrets.token_hex(16), "msg_type": message_type, "session": session, "username": ""}
+    return {**identity, "date": timestamp(now()), "version": "5.3"}
 
 
 @dataclass(frozen=True)
@@ -28,11 +40,6 @@ class Message:
     @property
     def parent_id(self) -> object:
         return self.parent_header.get("msg_id")
-
-    @classmethod
-    def request(cls, message_type: str, message_id: str, session_id: str, content: Json) -> Self:
-        header = {"msg_id": message_id, "msg_type": message_type, "session": session_id, "username": ""}
-        return cls({**header, "date": now(), "version": "5.3"}, {}, {}, content)
 
     @classmethod
     def decode(cls, parts: list[bytes]) -> Self:
@@ -91,6 +98,14 @@ def is_json_type(mime_type: str) -> bool:
     return mime_type == "application/json" or (
         mime_type.startswith("application/") and mime_type.endswith("+json")
     )
+
+
+def page_event(reply: Message) -> tuple[str, Json] | None:
+    """`name?` answers with text for a pager. In the log, which has none, it is an output."""
+    match reply.content.get("payload"):
+        case [*_, {"source": "page", "data": data}]:
+            return to_event(Message({"msg_type": "display_data"}, {}, {}, {"data": data}), 0)
+    return None
 
 
 def to_event(message: Message, dropped_bytes: int) -> tuple[str, Json] | None:

@@ -17,6 +17,8 @@ SANDBOX_REPLACED = (
 )
 FORCED = "It did not respond to the interrupt, and was killed."
 CANCELLED = "Cancelled before it started. Nothing was run."
+ABORTED = "Not run, because an earlier cell from the same notebook failed."
+RESTARTED_BY_ANOTHER = f"Another client asked for a restart. {KERNEL_RESTARTED}"
 NOT_STORED = "The server could not store this request. Nothing was run."
 FILES_INCOMPLETE = (
     "The workspace has too many files, or too many changed, for the list of changes to be complete."
@@ -50,6 +52,10 @@ def kernel_exited(exit_code: int) -> str:
         return f"The kernel exited with code {exit_code}."
     names = {number.value: number.name for number in signal.Signals}
     return f"The kernel was ended by signal {-exit_code} ({names.get(-exit_code, 'unnamed')})."
+
+
+def lost_by_another(cause: str | None) -> str:
+    return f"Another client's cell ended the kernel{f' ({cause})' if cause else ''}. {KERNEL_RESTARTED}"
 
 
 def kernel_start_failed(detail: str) -> str:

@@ -32,6 +32,21 @@ class Loss(BaseModel):
     state_lost: bool
 
 
+class JupyterSession(BaseModel):
+    """What Jupyter calls a session: a document's path, tied to a kernel."""
+
+    path: str
+    name: str
+    type: str
+    kernel_id: str
+    is_pinned: bool
+    """It was made under the session's own URL, and shows only there."""
+
+
+def notebook_audience(kernel_id: str) -> str:
+    return f"{kernel_id}/jupyter"
+
+
 class SessionRecord(BaseModel):
     format: Literal[1] = 1
     id: str
@@ -42,6 +57,10 @@ class SessionRecord(BaseModel):
     env: dict[str, str]
     metadata: dict[str, Any]
     is_one_shot: bool = False
+    belongs_to_jupyter: bool = False
+    """It was made as a Jupyter kernel, and ends when that is shut down."""
+    has_gateway_client: bool = False
+    jupyter_sessions: dict[str, JupyterSession] = {}
     state: SessionState = "starting"
     close_reason: CloseReason | None = None
     created_at: datetime
@@ -53,7 +72,17 @@ class SessionRecord(BaseModel):
     journal_position: int = 0
     jobs_made: int = 0
     untold: dict[str, list[Loss]] = {}
-    """By kernel id, or `COMMANDS`."""
+    """By audience. A notebook and a model that share a kernel must each be told."""
+
+    def audiences(self, kernel_id: str | None) -> list[str]:
+        """Who must hear of a loss in one kernel, or in all. Notebooks count once one has run a cell."""
+        kernels = [kernel_id] if kernel_id else [*self.kernels]
+        notebooks = [audience for audience in map(notebook_audience, kernels) if audience in self.untold]
+        return [*kernels, *notebooks, *([] if kernel_id else [COMMANDS])]
+
+    def take_untold(self, audience: str) -> list[Loss]:
+        losses, self.untold[audience] = self.untold.get(audience, []), []
+        return losses
 
     def remember(self, audience: str, loss: Loss) -> None:
         losses = [known for known in self.untold.get(audience, []) if known != loss]

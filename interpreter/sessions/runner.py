@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from interpreter.errors import RequestError
@@ -25,11 +25,9 @@ class Runner:
         """By kernel, the restarts under way. No cell starts before they end."""
 
     async def run(self, job: Job[Any]) -> None:
-        turn: AbstractAsyncContextManager[object] = nullcontext()
-        if isinstance(job, Execution):
-            turn = self.turns[job.model.kernel_id]
-        async with turn:
-            while holds := self.holds.get(job.audience):
+        kernel_id = job.model.kernel_id if isinstance(job, Execution) else ""
+        async with self.turns[kernel_id] if kernel_id else nullcontext():
+            while holds := self.holds.get(kernel_id):
                 await asyncio.wait(holds)
             if job.has_ended.is_set():
                 return

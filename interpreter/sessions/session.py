@@ -17,10 +17,13 @@ from interpreter.sessions.dispatch import Dispatcher
 from interpreter.sessions.executions import Execution
 from interpreter.sessions.files import Files
 from interpreter.sessions.history import History
-from interpreter.sessions.jobs import Bookkeeping, Job, Scope, fingerprint
+from interpreter.sessions.jobs import Bookkeeping, Job, Origin, Scope, fingerprint
+from interpreter.sessions.jupyter.relay import Relays
+from interpreter.sessions.jupyter.requests import Cell
 from interpreter.sessions.keeper import SandboxKeeper
 from interpreter.sessions.kernels import Kernels
 from interpreter.sessions.log import SessionLog
+from interpreter.sessions.messages import Message
 from interpreter.sessions.record import SessionRecord, now
 from interpreter.sessions.requests import refuse_reserved, timeout_for
 from interpreter.sessions.runner import Runner
@@ -48,13 +51,14 @@ class Session:
         self._jobs: dict[str, Job[Any]] = {}
         self._visitors = 0
         self._submission = asyncio.Lock()
-        dispatcher = Dispatcher(self._scope, self._jobs)
+        self.relays = Relays(self._jobs, background)
+        dispatcher = Dispatcher(self._scope, self._jobs, self.relays)
         self._keeper = SandboxKeeper(
             self._scope, backend, background, dispatcher.apply, dispatcher.lose_sandbox
         )
         self._runner = Runner(self._scope, self._keeper)
         self.history = History(self._scope, store, self._jobs)
-        self.kernels = Kernels(self._scope, self._jobs, self._runner, self._visit, background)
+        self.kernels = Kernels(self._scope, self._jobs, self._runner, self.relays, self._visit, background)
         self.files = Files(self._visit, settings.max_upload_mb)
         self.has_started = asyncio.Event()
         self.has_closed = asyncio.Event()
@@ -88,6 +92,9 @@ class Session:
         await self.log.measure()
         jobs = await self.history.reload_unfinished()
         self._jobs.update((job.id, job) for job in jobs)
+        for job in jobs:
+            self.relays.follow(job)
+            self.relays.expect_return(job)
         self.record.last_activity = now()
         if self.record.sandbox_id:
             await self._keeper.adopt(self.record.sandbox_id)
@@ -103,6 +110,8 @@ class Session:
             return None
         if self._is_past_lifetime():
             return "ttl"
+        if self.relays.has_connections:
+            self.record.last_activity = now()
         is_idle = (now() - self.record.last_activity).total_seconds() >= self._settings.idle_timeout_s
         return "idle_timeout" if is_idle else None
 
@@ -115,12 +124,15 @@ class Session:
         if record.state == "closed":
             return
         self._keeper.release()
-        for job in self._unfinished():
+        # The newest first, or a notebook's queued cells would be aborted with no reason given.
+        for job in reversed(self._unfinished()):
             job.model.state_lost = True
             job.end("killed" if job.model.started_at else "cancelled", None, notes.session_closed(reason))
         record.state, record.close_reason, record.closed_at = "closed", reason, now()
         record.sandbox_id, record.env = None, {}
         self.log.append("session", state="closed", change="closed", close_reason=reason)
+        for kernel_id in record.kernels:
+            self.relays.close(kernel_id)
         self.has_started.set()
         self.has_closed.set()
 
@@ -167,17 +179,28 @@ class Session:
 
         def make(common: dict[str, Any], books: Bookkeeping) -> Execution:
             kernel_id = self.kernels.choose(request.kernel_id, request.language)
-            if len(self.kernels.executions(kernel_id)) >= limits.MAX_QUEUED_EXECUTIONS:
-                message = (
-                    f"The kernel has {limits.MAX_QUEUED_EXECUTIONS} executions waiting. Wait, or cancel some."
-                )
-                raise TooMany("queue_full", message, retry_after_s=1)
-            own = {"kernel_id": kernel_id, "language": self.kernels.language(kernel_id), "code": request.code}
-            return Execution(
-                self._scope, models.Execution(**common, **own, allow_input=request.allow_input), books
-            )
+            return self._execution(kernel_id, request.code, books, **common, allow_input=request.allow_input)
 
         return await self._submit(Execution, make, request.timeout_s, key, asked or fingerprint(request))
+
+    async def execute_for_jupyter(self, kernel_id: str, client: str, request: Message, cell: Cell) -> None:
+        """Returns once it is queued, so that a whole notebook is there to abort if its first cell fails."""
+
+        def make(common: dict[str, Any], books: Bookkeeping) -> Execution:
+            books.origin = Origin(client=client, header=request.header, stop_on_error=cell.stop_on_error)
+            books.launch = {"options": cell.options, "metadata": request.metadata}
+            own = {"allow_input": cell.allow_stdin, "silent": cell.silent}
+            return self._execution(self.kernels.named(kernel_id), cell.code, books, **common, **own)
+
+        await self._submit(
+            Execution, make, self._settings.max_execution_timeout_s, None, "", until_stored=False
+        )
+
+    def _execution(self, kernel_id: str, code: str, books: Bookkeeping, **fields: Any) -> Execution:
+        self.kernels.require_room(kernel_id, code)
+        language = self.kernels.language(kernel_id)
+        model = models.Execution(kernel_id=kernel_id, language=language, code=code, **fields)
+        return Execution(self._scope, model, books)
 
     async def run_command(self, request: CommandRequest, key: str | None = None) -> Command:
         def make(common: dict[str, Any], books: Bookkeeping) -> Command:
@@ -198,6 +221,8 @@ class Session:
         timeout_s: float | None,
         key: str | None,
         asked: str,
+        *,
+        until_stored: bool = True,
     ) -> SomeJob:
         """The gate: whatever runs code gets its id, its limits and its place in the log here."""
         if key is not None and not 0 < len(key) <= limits.MAX_IDEMPOTENCY_KEY_CHARS:
@@ -222,9 +247,12 @@ class Session:
             )
             self.record.jobs_made += 1
             self._jobs[job.id] = job
+            self.relays.follow(job)
             job.save()
             self._background.spawn(self._run(job))
-        await asyncio.shield(self._background.spawn(self._accept(job)))
+        accepted = self._background.spawn(self._accept(job))
+        if until_stored:
+            await asyncio.shield(accepted)
         return job
 
     async def _accept(self, job: Job[Any]) -> None:

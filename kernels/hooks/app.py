@@ -67,7 +67,8 @@ class SandboxKernel(Kernel):
 
 class SandboxApp(IPKernelApp):
     def _session_default(self) -> FrugalSession:
-        return FrugalSession(parent=self, check_pid=False)
+        # With a history, a client's repeated message would be dropped unanswered.
+        return FrugalSession(parent=self, check_pid=False, digest_history_size=0)
 
     def init_kernel(self) -> None:
         # Otherwise each debug line is built, only for the handler to drop it.
@@ -110,8 +111,6 @@ def launch(kernel_class: type[SandboxKernel]) -> None:
     tempfile.tempdir = os.environ.get("TMPDIR", "/tmp")
     config = Config()
     config.HistoryManager.hist_file = ":memory:"
-    # `name?` gives an output, not a payload for a pager that most clients lack.
-    config.InteractiveShell.display_page = True
     app = SandboxApp.instance(config=config, kernel_class=kernel_class)
     app.initialize(sys.argv[1:])
     # Scripts that parse their arguments should find none.

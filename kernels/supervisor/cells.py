@@ -29,6 +29,8 @@ class Cell(Job):
         self._start_error: str | None = None
         self._elders: set[int] = set()
         self._open_prompt: Message | None = None
+        self.was_sent = asyncio.Event()
+        """Or never will be."""
         self._began = asyncio.Event()
         self._settled = asyncio.Event()
         self._idle = self._replied = self._kernel_died = self._was_forced = False
@@ -49,6 +51,7 @@ class Cell(Job):
         if self._start_error is None and not (kernel.process and kernel.process.is_ready):
             # It died while the workspace was scanned.
             await self.prepare()
+        self.was_sent.set()
         if (process := kernel.process) is None or self._start_error is not None or self.stop_reason:
             return {"start_error": self._start_error}
         before = family(process.child.pid)
@@ -103,6 +106,7 @@ class Cell(Job):
         self._process.send("stdin", messages.compose("input_reply", {"value": value}, prompt.parts[0]))
 
     async def escalate(self) -> None:
+        self.was_sent.set()
         if self._starting:
             self._starting.cancel()
         if (process := self._process) is None or self._settled.is_set():

@@ -98,8 +98,7 @@ async def receive_file(channel: Channel, path: str, size: int | None) -> dict[st
         channel.send_record({"result": {}})
         while data := await channel.read():
             with user_access():
-                while data:
-                    data = data[os.write(descriptor, data) :]
+                _write_all(descriptor, data)
         with user_access():
             os.rename(scratch, target)
             return _entry(target, os.fstat(descriptor))
@@ -109,6 +108,45 @@ async def receive_file(channel: Channel, path: str, size: int | None) -> dict[st
             os.unlink(scratch)
 
 
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+@contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    with user_access():
+        descriptor = _open(path, flags)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+def append(path: str, data: bytes) -> None:
+    with _opened(path, os.O_WRONLY | os.O_APPEND) as descriptor:
+        _require_regular(os.fstat(descriptor))
+        _write_all(descriptor, data)
+
+
+def describe(path: str) -> dict[str, Any]:
+    with _opened(path, os.O_PATH) as descriptor:
+        return _entry(path, os.fstat(descriptor))
+
+
+def make_folder(path: str) -> None:
+    with user_access():
+        os.makedirs(os.path.join(WORKSPACE, path), exist_ok=True)
+
+
+def move(path: str, to: str, *, replace: bool) -> None:
+    source, target = os.path.join(WORKSPACE, path), os.path.join(WORKSPACE, to)
+    with user_access():
+        if not replace and os.path.lexists(target):
+            raise _fail(errno.EEXIST, "The new name is taken")
+        os.rename(source, target)
+
+
 def delete(path: str) -> None:
     """A file, a link or an empty folder."""
     path = os.path.join(WORKSPACE, path)
@@ -116,18 +154,15 @@ def delete(path: str) -> None:
         (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
 
 
-def list_folder(path: str, after: str, limit: int) -> dict[str, Any]:
-    with user_access():
-        descriptor = _open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            names = _names_after(descriptor, after)
-            folder = os.path.normpath(os.path.join(WORKSPACE, path))
-            items = []
-            for _, name in names[:limit]:
-                with suppress(FileNotFoundError):
-                    items.append(_entry(os.path.join(folder, name), os.lstat(name, dir_fd=descriptor)))
-        finally:
-            os.close(descriptor)
+def list_folder(path: str, after: str, limit: int, *, follow: bool) -> dict[str, Any]:
+    """With `follow`, a link stands for what it leads to, and a broken one is left out."""
+    folder, items = os.path.normpath(os.path.join(WORKSPACE, path)), []
+    with _opened(path, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
+        names = _names_after(descriptor, after)
+        for _, name in names[:limit]:
+            with suppress(OSError if follow else FileNotFoundError):
+                status = os.stat(name, dir_fd=descriptor, follow_symlinks=follow)
+                items.append(_entry(os.path.join(folder, name), status))
     return {"items": items, "next": names[limit - 1][0] if len(names) > limit else None}
 
 

@@ -17,6 +17,7 @@ class Kernel:
         self._services, self._spec = services, spec
         self._launch: asyncio.Task[KernelProcess | str] | None = None
         self._is_retired = False
+        self._dismissed: KernelProcess | None = None
         self.process: KernelProcess | None = None
         self.has_state = False
         self.memory_baseline = 0
@@ -80,6 +81,7 @@ class Kernel:
                 "exit_code": process.child.exit_code,
                 "overrun": self.overrun and self.overrun._asdict(),
                 "is_unreported_loss": had_state and self.on_exit is None,
+                "is_unexpected": self.on_exit is None and process is not self._dismissed,
             }
         )
         if self.on_exit:
@@ -100,7 +102,7 @@ class Kernel:
         if self._launch:
             await asyncio.shield(self._launch)
         if process := self.process:
-            self.has_state = False
+            self.has_state, self._dismissed = False, process
             process.kill()
             await process.child.exited.wait()
             self._bury(process)

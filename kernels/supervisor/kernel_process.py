@@ -1,26 +1,25 @@
 """One run of a kernel: its process, its sockets and its output."""
 
 import asyncio
-import json
 import os
-import shutil
 import signal
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from string import Template
 from typing import Any
 
 from .. import inband
 from . import messages
-from .base import WORKSPACE, happens, spawn
+from .base import WORKSPACE, Refusal, happens, spawn
+from .connection_file import ConnectionFile
 from .jobs import Services
 from .messages import Message
 from .output import OutputPipe, TextMerger
 from .processes import kill_family
-from .user import as_user
 from .zmtp import Socket
 
-_PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
+_MAX_UNSENT_BYTES = 8 << 20
 _REMEMBERED_REQUESTS = 256
 _START_UP_OUTPUT = 4000
 _IOPUB_RETRY_S = 0.2
@@ -42,8 +41,7 @@ class KernelProcess:
         """Starts the process, or raises `OSError`."""
         self._services, self._kernel_id, self._spec = services, kernel_id, spec
         self._on_message = on_message
-        self._key = os.urandom(16).hex()
-        self._folder = f"/run/kernel-{os.urandom(6).hex()}"
+        self._connection = ConnectionFile(spec["transport"])
         self._sockets: dict[str, Socket] = {}
         self._requests: OrderedDict[str, bytes] = OrderedDict()
         self._questions: dict[str, asyncio.Future[Message]] = {}
@@ -56,28 +54,18 @@ class KernelProcess:
         """The request that output with no owner of its own belongs to."""
         self.start_up_output = ""
 
-        connection_file = self._write_connection_file()
         # 0xFF occurs in no UTF-8 text, so ordinary output is never held back as a possible marker.
         marker = b"\xff" + os.urandom(7)
         self._splitter = inband.Splitter(marker)
         self._stdout = OutputPipe(self._on_stdout, self._room)
         self._stderr = OutputPipe(lambda data: self._text.add("stderr", self.running_cell, data), self._room)
+        env = {k: Template(v).safe_substitute(services.launcher.environment) for k, v in spec["env"].items()}
         self.child = services.launcher.start(
-            [argument.replace("{connection_file}", connection_file) for argument in spec["argv"]],
-            {**spec["env"], inband.MARKER_VARIABLE: marker.hex()},
+            [argument.replace("{connection_file}", self._connection.path) for argument in spec["argv"]],
+            {**env, inband.MARKER_VARIABLE: marker.hex()},
             WORKSPACE,
             (os.open(os.devnull, os.O_RDONLY), self._stdout.writing, self._stderr.writing),
         )
-
-    def _write_connection_file(self) -> str:
-        path = f"{self._folder}/connection.json"
-        address = {"transport": "ipc", "ip": f"{self._folder}/socket"}
-        ports = {f"{name}_port": port for name, port in _PORTS.items()}
-        with as_user():
-            os.mkdir(self._folder, 0o700)
-            with open(path, "x") as file:
-                json.dump({**address, **ports, "key": self._key, "signature_scheme": "hmac-sha256"}, file)
-        return path
 
     async def _room(self) -> None:
         await self._services.journal.room(lambda: self.is_stopping or not self.is_ready)
@@ -85,7 +73,7 @@ class KernelProcess:
     async def connect(self) -> None:
         """Return once the kernel answers and its output is known to arrive."""
         for name in ("shell", "control", "stdin", "iopub"):
-            socket = await Socket.connect(f"{self._folder}/socket-{_PORTS[name]}", subscriber=name == "iopub")
+            socket = await Socket.connect(self._connection.address(name), subscriber=name == "iopub")
             self._sockets[name] = socket
             spawn(self._follow(name, socket))
         await self.ask("shell", "kernel_info_request", {})
@@ -96,9 +84,17 @@ class KernelProcess:
 
     def send(self, channel: str, parts: Sequence[bytes]) -> None:
         self._requests[messages.request_id(parts[0])] = parts[0]
+        if self.running_cell in self._requests:
+            self._requests.move_to_end(self.running_cell)
         if len(self._requests) > _REMEMBERED_REQUESTS:
             self._requests.popitem(last=False)
-        self._sockets[channel].send(messages.to_wire(parts, self._key.encode()))
+        self._sockets[channel].send(messages.to_wire(parts, self._connection.key.encode()))
+
+    def forward(self, channel: str, parts: Sequence[bytes]) -> None:
+        """A client's message, which unlike a cell may be sent while the kernel is busy."""
+        if self._sockets[channel].unsent_bytes > _MAX_UNSENT_BYTES:
+            raise Refusal("kernel_busy", "It has too many messages waiting.")
+        self.send(channel, parts)
 
     async def ask(self, channel: str, message_type: str, content: Mapping[str, object]) -> Message:
         """A request of the supervisor's own, whose reply stays out of the journal."""
@@ -138,8 +134,7 @@ class KernelProcess:
         self.end_cell_output()
         for socket in self._sockets.values():
             socket.close()
-        with as_user():
-            shutil.rmtree(self._folder, ignore_errors=True)
+        self._connection.remove()
 
     async def _follow(self, channel: str, socket: Socket) -> None:
         with suppress(asyncio.IncompleteReadError, OSError):
@@ -176,7 +171,9 @@ class KernelProcess:
                 self._stderr.drain()
             self._text.flush()
             self._on_message(channel, message)
-            self._publish(channel, message.parts, message.dropped_bytes)
+            # Someone waits for these. A cell's reply can go with its closing record.
+            is_awaited = channel != "iopub" and message.type != "execute_reply"
+            self._publish(channel, message.parts, message.dropped_bytes, now=is_awaited)
 
     def _emit_text(self, stream: str, owner: str, text: str) -> None:
         if self.is_ready:
@@ -185,6 +182,8 @@ class KernelProcess:
         else:
             self.start_up_output = (self.start_up_output + text)[-_START_UP_OUTPUT:]
 
-    def _publish(self, channel: str, parts: Sequence[bytes], dropped_bytes: int = 0) -> None:
+    def _publish(
+        self, channel: str, parts: Sequence[bytes], dropped_bytes: int = 0, *, now: bool = False
+    ) -> None:
         fields = {"type": "message", "kernel": self._kernel_id, "channel": channel}
-        self._services.journal.append({**fields, "dropped_bytes": dropped_bytes}, parts)
+        self._services.journal.append({**fields, "dropped_bytes": dropped_bytes}, parts, now=now)

@@ -103,7 +103,7 @@ class Child:
 
 class Launcher:
     def __init__(self, environment: Mapping[str, str], max_processes: int) -> None:
-        self._environment = environment
+        self.environment = environment
         self._max_processes = max_processes
         self._children: dict[int, Child] = {}
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
@@ -124,7 +124,7 @@ class Launcher:
                 stdin=stdio[0],
                 stdout=stdio[1],
                 stderr=stdio[2],
-                env={**self._environment, **env},
+                env={**self.environment, **env},
                 user=UID,
                 group=GID,
                 extra_groups=[],

@@ -107,6 +107,20 @@ class Service:
         except TimeoutError:
             raise Refusal("kernel_busy", f"it did not answer in {_QUESTION_TIMEOUT_S} s") from None
 
+    async def call_forward(self, _: Channel, call: Arguments, message: list[bytes]) -> Arguments:
+        """A message that is no cell. It must not overtake one that is on its way to the kernel."""
+        kernel = self._kernel(call)
+        for cell in [job for job in self._jobs.values() if isinstance(job, Cell) and job.kernel is kernel]:
+            await cell.was_sent.wait()
+        (await kernel.ready()).forward(call["channel"], message)
+        return {}
+
+    async def call_interrupt_kernel(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        """For code that runs outside any cell, such as a widget's callback."""
+        if (process := self._kernel(call).process) and process.is_ready:
+            process.interrupt()
+        return {}
+
     async def call_execute(self, _: Channel, call: Arguments, request: list[bytes]) -> Arguments:
         return self._begin(Cell(self._services, self._kernel(call), call, request))
 
@@ -155,12 +169,27 @@ class Service:
     async def call_write_file(self, channel: Channel, call: Arguments, _: list[bytes]) -> Arguments:
         return await files.receive_file(channel, call["path"], call["size"])
 
+    async def call_append_file(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:
+        files.append(call["path"], parts[0])
+        return {}
+
+    async def call_stat_file(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        return files.describe(call["path"])
+
+    async def call_make_folder(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        files.make_folder(call["path"])
+        return {}
+
+    async def call_move_file(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        files.move(call["path"], call["to"], replace=call["replace"])
+        return {}
+
     async def call_delete_file(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         files.delete(call["path"])
         return {}
 
     async def call_list_files(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        return files.list_folder(call["path"], call["after"], call["limit"])
+        return files.list_folder(call["path"], call["after"], call["limit"], follow=call["follow"])
 
     def _memory_baselines(self) -> dict[int, int]:
         return {k.process.child.pid: k.memory_baseline for k in self._kernels.values() if k.process}

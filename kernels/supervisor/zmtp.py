@@ -7,9 +7,12 @@ thread into the one privileged process. Here a message past the limit is skipped
 import asyncio
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ..link.records import MAX_MESSAGE, MAX_PARTS
 from .user import as_user
+
+Address = str | tuple[str, int]
 
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(20, b"\0") + bytes(32)
 _MORE, _LONG, _COMMAND = 1, 2, 4
@@ -35,16 +38,11 @@ class Socket:
         self._reader, self._writer = reader, writer
 
     @classmethod
-    async def connect(cls, path: str, *, subscriber: bool) -> "Socket":
+    async def connect(cls, address: Address, *, subscriber: bool) -> "Socket":
         """Waits for the kernel to listen. All dealers share an identity, as input requests need."""
-        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        try:
-            while _try_connect(connection, path):
-                await asyncio.sleep(_RETRY_S)
-        except BaseException:
-            connection.close()
-            raise
-        self = cls(*await asyncio.open_unix_connection(sock=connection))
+        while (streams := await _try_connect(address)) is None:
+            await asyncio.sleep(_RETRY_S)
+        self = cls(*streams)
         try:
             self._writer.write(_GREETING)
             await self._reader.readexactly(len(_GREETING))
@@ -59,6 +57,10 @@ class Socket:
         if subscriber:
             self.send([_SUBSCRIBE_TO_ALL])
         return self
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._writer.transport.get_write_buffer_size()
 
     def send(self, parts: Sequence[bytes]) -> None:
         if not self._writer.is_closing():
@@ -96,6 +98,14 @@ class Socket:
         self._writer.transport.abort()
 
 
-def _try_connect(connection: socket.socket, path: str) -> int:
+async def _try_connect(address: Address) -> tuple[asyncio.StreamReader, asyncio.StreamWriter] | None:
+    if isinstance(address, tuple):
+        with suppress(ConnectionRefusedError):
+            return await asyncio.open_connection(*address)
+        return None
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     with as_user():
-        return connection.connect_ex(path)
+        if connection.connect_ex(address):
+            connection.close()
+            return None
+    return await asyncio.open_unix_connection(sock=connection)

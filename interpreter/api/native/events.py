@@ -6,13 +6,13 @@ from contextlib import ExitStack, aclosing, suppress
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
-from tornado.websocket import WebSocketClosedError, WebSocketHandler
+from tornado.websocket import WebSocketClosedError
 
 from interpreter import limits, models
-from interpreter.api.base import BaseHandler, as_refusal, error_body
+from interpreter.api.base import SocketHandler, as_refusal, error_body
 from interpreter.api.bodies import parse_json, parse_query
-from interpreter.api.native.handler import query_arguments
-from interpreter.api.native.routing import MAX_SEQ, EventStream, Json, Query, Reply, RequestHeaders, Routes
+from interpreter.api.handler import query_arguments
+from interpreter.api.routing import MAX_SEQ, EventStream, Json, Query, Reply, RequestHeaders, Routes
 from interpreter.errors import RequestError
 from interpreter.models import ExecutionRequest, Identifier, InputRequest, KernelChoice, Page, Request
 from interpreter.sessions.executions import Execution
@@ -64,7 +64,7 @@ _Request = _Execute | _Interrupt | _Input
 _REQUEST: TypeAdapter[_Request] = TypeAdapter(Annotated[_Request, Field(discriminator="type")])
 
 
-class EventSocket(BaseHandler, WebSocketHandler):
+class EventSocket(SocketHandler):
     route_name = f"WebSocket {PATH}"
 
     def initialize(self) -> None:
@@ -80,10 +80,6 @@ class EventSocket(BaseHandler, WebSocketHandler):
         """Tornado returns from this when the socket has closed, or the handshake has failed."""
         with self._session.log.subscription(), self._cleanup:
             await super().get(*args, **kwargs)
-
-    def check_origin(self, origin: str) -> bool:
-        """`authenticate` has done it, by the same rule as for plain requests."""
-        return True
 
     def open(self, *_: str, **__: str) -> None:
         self.set_nodelay(True)

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from interpreter.api.bodies import Body
-from interpreter.api.native.routing import Download, Json, Query, Routes
+from interpreter.api.routing import Download, Json, Query, Routes
 from interpreter.limits import MAX_PAGE_ITEMS
 from interpreter.models import FileEntry, Page
 from interpreter.sessions.session import Session

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from interpreter import models
-from interpreter.api.native.routing import (
+from interpreter.api.routing import (
     MAX_SEQ,
     EventStream,
     Json,

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from interpreter import __version__
-from interpreter.api.native.routing import Route
+from interpreter.api.routing import Route
 from interpreter.models import ErrorBody
 
 Json = dict[str, Any]

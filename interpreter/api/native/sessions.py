@@ -5,9 +5,10 @@ from typing import Literal
 from pydantic import Field
 
 from interpreter import models
-from interpreter.api.native.routing import Json, Paging, Query, Routes
+from interpreter.api.routing import Attachment, Json, Paging, Query, Routes
 from interpreter.models import KernelChoice, KernelRequest, Page, SessionRequest
 from interpreter.policy.tokens import Principal
+from interpreter.sessions.jupyter.export import as_notebook
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.session import Session
 
@@ -78,6 +79,15 @@ async def restart(session: Session, body: KernelChoice, query: KernelQuery) -> J
     """Restart a kernel, by default the first. Files stay; queued cells are cancelled."""
     await session.kernels.restart(session.kernels.named(body.kernel_id or query.kernel_id))
     return Json(session.view())
+
+
+@routes.add("GET", "/v1/sessions/{session}/notebook", "read", {200: dict})
+async def export_notebook(manager: SessionManager, session: Session, query: KernelQuery) -> Attachment:
+    """The history as a notebook with outputs: the cells of one kernel, or of all."""
+    record = session.record
+    kernelspec = record.kernels[session.kernels.named(query.kernel_id)]
+    cells = as_notebook(session, query.kernel_id, manager.kernelspec_name(record.image, kernelspec))
+    return Attachment(f"{session.view().name or session.id}.ipynb", "application/x-ipynb+json", cells)
 
 
 @routes.add("GET", "/v1/sessions/{session}/variables", "read", {200: Page[models.Variable]})

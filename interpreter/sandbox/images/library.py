@@ -1,6 +1,5 @@
 """The images of one installation: `<digest>/` holds an image, and `names/<name>` links to one."""
 
-import json
 import re
 from datetime import UTC, datetime
 from importlib.metadata import distributions
@@ -28,6 +27,24 @@ class Manifest(BaseModel):
     kernelspecs: dict[str, KernelSpec]
 
 
+def _kernelspec_files(root: Path, pattern: str) -> list[Path]:
+    folders = (root / prefix / "share/jupyter/kernels" for prefix in ("usr", "usr/local"))
+    return [path for folder in folders for path in sorted(folder.glob(f"*/{pattern}"))]
+
+
+def _read_kernelspec(root: Path, path: Path) -> KernelSpec:
+    folder = f"/{path.parent.relative_to(root)}"
+    try:
+        spec = KernelSpec.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(
+            f"{folder}/kernel.json is no kernelspec: {problem['loc']} {problem['msg']}."
+        ) from None
+    spec.argv = [argument.replace("{resource_dir}", folder) for argument in spec.argv]
+    return spec
+
+
 class ImageLibrary:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -53,6 +70,13 @@ class ImageLibrary:
             return Manifest.model_validate_json(path.read_bytes())
         except ValidationError as error:
             raise SetupError(f"{path} is damaged or from a newer release. Rebuild the image.") from error
+
+    def kernel_logos(self, digest: str, kernelspec: str) -> dict[str, bytes]:
+        root = self.root(digest).resolve()
+        paths = _kernelspec_files(root, "logo-*.png")
+        # A link in an image could lead to a file of the host's.
+        own = (path for path in paths if path.parent.name == kernelspec and path.resolve() == path)
+        return {path.name: path.read_bytes() for path in own}
 
     def ensure(self, name: str, progress: host.Progress) -> Image:
         """Build a built-in image that is missing or older than its recipe. Others must exist."""
@@ -91,9 +115,8 @@ class ImageLibrary:
             size_bytes=size,
             packages=dict(sorted((package.name, package.version) for package in installed)),
             kernelspecs={
-                path.parent.name: json.loads(path.read_bytes())
-                for prefix in ("usr", "usr/local")
-                for path in sorted(root.glob(f"{prefix}/share/jupyter/kernels/*/kernel.json"))
+                path.parent.name: _read_kernelspec(root, path)
+                for path in _kernelspec_files(root, "kernel.json")
             },
         )
         (root.parent / "manifest.json").write_text(manifest.model_dump_json(indent=2))

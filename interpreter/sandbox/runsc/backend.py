@@ -100,6 +100,9 @@ class RunscBackend:
     def image_names(self) -> list[str]:
         return self._images.names()
 
+    def kernel_logos(self, image: Image, kernelspec: str) -> dict[str, bytes]:
+        return self._images.kernel_logos(image.digest, kernelspec)
+
     def host_memory_bytes(self) -> int:
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return min(installed, (self._cgroup and self._cgroup.memory_ceiling()) or installed)

@@ -45,7 +45,21 @@ class Download:
     opening: AbstractAsyncContextManager[tuple[FileEntry, AsyncIterator[bytes]]]
 
 
-Reply = Json | EventStream | Download | None
+@dataclass(frozen=True)
+class Attachment:
+    """A file that is made as it is sent."""
+
+    name: str
+    content_type: str
+    chunks: AsyncIterator[bytes]
+
+
+@dataclass(frozen=True)
+class Picture:
+    png: bytes
+
+
+Reply = Json | EventStream | Download | Attachment | Picture | None
 
 
 class RequestHeaders:
@@ -68,8 +82,8 @@ class RequestHeaders:
 class Route:
     """The endpoint's parameters say what it needs, by name.
 
-    `session`, `body` (a model, or `bytes`), `upload`, `query`, `headers`, `manager` and `principal` are
-    supplied by the handler; any other is a part of the path.
+    `session`, `body` (a model, or `bytes`), `upload`, `query`, `headers`, `manager`, `principal` and
+    Jupyter's `site` are supplied by the handler; any other is a part of the path.
     """
 
     method: str

@@ -1,7 +1,7 @@
 """Serves the routes of one path."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any
 from urllib.parse import quote
@@ -14,7 +14,17 @@ from tornado.web import stream_request_body
 from interpreter import limits
 from interpreter.api.base import BaseHandler, as_refusal, error_body
 from interpreter.api.bodies import Body, ClientStalled, parse_json, parse_query
-from interpreter.api.native.routing import Download, EventStream, Json, Query, Reply, RequestHeaders, Route
+from interpreter.api.routing import (
+    Attachment,
+    Download,
+    EventStream,
+    Json,
+    Picture,
+    Query,
+    Reply,
+    RequestHeaders,
+    Route,
+)
 from interpreter.errors import RequestError
 
 _KEEPALIVE_S = 15
@@ -29,6 +39,9 @@ def query_arguments(handler: BaseHandler) -> dict[str, str]:
 @stream_request_body
 class RouteHandler(BaseHandler):
     """The work starts as a task of its own when the headers arrive, and pulls the body as it needs."""
+
+    plain_query: type[BaseModel] = Query
+    """For routes that declare none."""
 
     def initialize(self, routes: Mapping[str, Route]) -> None:
         self._routes = routes
@@ -102,11 +115,15 @@ class RouteHandler(BaseHandler):
                 given["body"] = (
                     data if needs["body"] is bytes else parse_json(needs["body"].model_validate_json, data)
                 )
-        given["query"] = parse_query(needs.get("query", Query), query_arguments(self))
+        given["query"] = parse_query(needs.get("query", self.plain_query), query_arguments(self))
         given["headers"] = RequestHeaders(self.request.headers)
+        await self.supply(given)
+        return await route.endpoint(**{name: given[name] for name in needs})
+
+    async def supply(self, given: dict[str, Any]) -> None:
+        """Turn the parts of the path into what they name."""
         if "session" in given:
             given["session"] = await self.services.sessions.find(given["principal"], given["session"])
-        return await route.endpoint(**{name: given[name] for name in needs})
 
     async def _preflight(self) -> None:
         self.require_known_origin()
@@ -129,8 +146,17 @@ class RouteHandler(BaseHandler):
             case EventStream():
                 with reply.log.subscription():
                     await self._send_events(reply)
-            case Download():
-                await self._send_file(reply)
+            case Download(opening):
+                async with opening as (entry, chunks):
+                    self.set_header("Content-Length", max(entry.size, 0))
+                    await self._send_file(entry.name, "application/octet-stream", chunks)
+                self.finish()
+            case Attachment(name, content_type, chunks):
+                await self._send_file(name, content_type, chunks)
+                self.finish()
+            case Picture(png):
+                self.set_header("Content-Type", "image/png")
+                self.finish(png)
 
     async def _send_events(self, stream: EventStream) -> None:
         self.set_header("Content-Type", "text/event-stream")
@@ -158,19 +184,14 @@ class RouteHandler(BaseHandler):
                 self.write(":\n\n")
                 self.flush().add_done_callback(lambda flushed: flushed.exception())
 
-    async def _send_file(self, download: Download) -> None:
-        async with download.opening as (entry, chunks):
-            # With the headers that every reply has, a browser saves the file and never renders or runs it.
-            self.set_header("Content-Type", "application/octet-stream")
-            self.set_header(
-                "Content-Disposition", f"attachment; filename*=UTF-8''{quote(entry.name[:255], safe='')}"
-            )
-            self.set_header("Content-Length", max(entry.size, 0))
-            self._is_streaming = True
-            async for chunk in chunks:
-                self.write(chunk)
-                try:
-                    await asyncio.wait_for(self.flush(), limits.CLIENT_SILENCE_S)
-                except TimeoutError:
-                    raise ClientStalled from None
-        self.finish()
+    async def _send_file(self, name: str, content_type: str, chunks: AsyncIterator[bytes]) -> None:
+        # With the headers that every reply has, a browser saves the file and never renders or runs it.
+        self.set_header("Content-Type", content_type)
+        self.set_header("Content-Disposition", f"attachment; filename*=UTF-8''{quote(name[:255], safe='')}")
+        self._is_streaming = True
+        async for chunk in chunks:
+            self.write(chunk)
+            try:
+                await asyncio.wait_for(self.flush(), limits.CLIENT_SILENCE_S)
+            except TimeoutError:
+                raise ClientStalled from None

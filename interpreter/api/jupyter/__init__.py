@@ -1,0 +1,1 @@
+"""Jupyter Server's REST API and its kernels' WebSocket."""

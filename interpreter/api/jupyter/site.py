@@ -1,0 +1,134 @@
+"""What one base URL shows: all of a project's kernels or, under /s/{session}, that session's."""
+
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import quote
+
+from pydantic import ValidationError
+
+from interpreter.api.base import Services
+from interpreter.errors import Invalid, NotFound
+from interpreter.models import SandboxRequest, SessionRequest
+from interpreter.policy.tokens import Principal
+from interpreter.sessions.kernels import Kernelspec, find_kernelspec
+from interpreter.sessions.messages import Json, timestamp
+from interpreter.sessions.session import Session
+
+# jupyter_server's gateway client always sends it.
+_GATEWAY_MARK = "KERNEL_LAUNCH_TIMEOUT"
+
+
+class Kernel(NamedTuple):
+    session: Session
+    id: str
+
+
+class Site:
+    def __init__(self, services: Services, principal: Principal, pinned: str | None) -> None:
+        self.manager, self.started_at = services.sessions, services.started_at
+        self.principal, self.pinned = principal, pinned
+
+    def url(self, path: str) -> str:
+        """Never with the token."""
+        return path if self.pinned is None else f"/s/{quote(self.pinned, safe='')}{path}"
+
+    def sessions(self) -> list[Session]:
+        own = (s for s in self.manager.open_to(self.principal) if not s.record.is_one_shot)
+        wanted = self.pinned
+        return [s for s in own if wanted is None or wanted == s.record.name or wanted.lower() == s.id]
+
+    async def pinned_session(self) -> Session:
+        """It is made if there is none of that name, as after it has expired."""
+        if self.pinned is None:
+            raise NotFound(
+                "no_workspace", "Files belong to a session. Use /s/{session}/ as the server's URL."
+            )
+        for session in self.sessions():
+            await session.has_started.wait()
+            if session.record.state != "closed":
+                return session
+        try:
+            request = SessionRequest(name=self.pinned)
+        except ValidationError as error:
+            why = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise NotFound(
+                "session_not_found", f"There is no such session, nor can one be made: {why}."
+            ) from None
+        return (await self.manager.create(self.principal, request))[0]
+
+    def kernelspecs(self) -> dict[str, Kernelspec]:
+        """By Jupyter's name for each. Those of the default image, or the pinned session's, come first."""
+        if self.pinned is not None:
+            image = next((session.record.image for session in self.sessions()), None) or self.manager.image(
+                None
+            )
+            return {name: Kernelspec(image, name) for name in image.kernelspecs}
+        found: dict[str, Kernelspec] = {}
+        for image in (self.manager.image(None), *self.manager.images()):
+            for name in image.kernelspecs:
+                found.setdefault(self.manager.kernelspec_name(image, name), Kernelspec(image, name))
+        return found
+
+    def _kernelspec(self, name: str) -> Kernelspec:
+        offered = self.kernelspecs()
+        for known, kernelspec in offered.items():
+            if known.lower() == name.lower():
+                return kernelspec
+        first = next(iter(offered.values())).image
+        with suppress(Invalid):
+            return Kernelspec(first, find_kernelspec(first, name))
+        raise Invalid(
+            "unknown_language", f"There is no kernelspec {name!r}. There are: {', '.join(offered)}."
+        )
+
+    def kernels(self) -> list[Kernel]:
+        ready = (session for session in self.sessions() if session.has_started.is_set())
+        return [Kernel(session, kernel_id) for session in ready for kernel_id in session.record.kernels]
+
+    def kernel(self, kernel_id: str) -> Kernel:
+        for kernel in self.kernels():
+            if kernel.id == kernel_id.lower():
+                return kernel
+        message = f"Kernel does not exist: {kernel_id[:64]}. It may have expired; start another."
+        raise NotFound("kernel_not_found", message)
+
+    async def start(self, name: str | None, env: dict[str, str]) -> Kernel:
+        """A new session, or the pinned session's kernel of this kind."""
+        image, kernelspec = self._kernelspec(name or "python3")
+        if self.pinned is None:
+            # That folder exists only on the client's side.
+            own_env = {key: value for key, value in env.items() if key != "KERNEL_WORKING_DIR"}
+            request = SandboxRequest(image=image.name, env=own_env)
+            session = await self.manager.create_for_jupyter(self.principal, request, kernelspec)
+            kernel_id = session.id
+        else:
+            session = await self.pinned_session()
+            kernel_id = session.kernels.choose(None, kernelspec) if name else session.id
+            await session.kernels.start(kernel_id)
+        session.record.has_gateway_client |= _GATEWAY_MARK in env
+        session.log.save()
+        await session.log.commit()
+        return Kernel(session, kernel_id)
+
+    def owns(self, kernel: Kernel) -> bool:
+        """Whether shutting it down destroys its session. Otherwise the client only lets go of it."""
+        return (
+            self.pinned is None
+            and kernel.session.record.belongs_to_jupyter
+            and kernel.id == kernel.session.id
+        )
+
+    async def shut_down(self, kernel: Kernel) -> None:
+        if self.owns(kernel):
+            await self.manager.delete(kernel.session)
+
+    def describe(self, kernel: Kernel) -> Json:
+        session, record = kernel.session, kernel.session.record
+        name, relay = record.kernels[session.kernels.named(kernel.id)], session.relays.of(kernel.id)
+        return {
+            "id": kernel.id,
+            "name": self.manager.kernelspec_name(record.image, name) if self.pinned is None else name,
+            "last_activity": timestamp(record.last_activity),
+            "execution_state": "busy" if relay.is_busy or session.kernels.executions(kernel.id) else "idle",
+            "connections": relay.connections,
+        }

@@ -1,0 +1,118 @@
+"""What a Jupyter client may send. A kernel answers a malformed request with silence, so none reaches it."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import to_json
+
+from interpreter import limits
+from interpreter.errors import Invalid, TooLarge
+from interpreter.sessions.messages import Json, Message
+
+
+class Content(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class Cell(Content):
+    code: str = Field(max_length=limits.MAX_CODE_CHARS)
+    silent: bool = False
+    store_history: bool = True
+    user_expressions: dict[str, str] | None = None
+    allow_stdin: bool = False
+    stop_on_error: bool = True
+
+    @property
+    def options(self) -> Json:
+        is_stored = self.store_history and not self.silent
+        return {"store_history": is_stored, "user_expressions": self.user_expressions or {}}
+
+
+class Answer(Content):
+    value: str = Field(max_length=limits.MAX_INPUT_CHARS)
+
+
+class Interrupt(Content):
+    pass
+
+
+class Shutdown(Content):
+    restart: bool = False
+
+
+class Comm(Content):
+    """It has no reply."""
+
+    comm_id: str
+
+
+class _CommOpen(Comm):
+    target_name: str
+
+
+class _Code(Content):
+    code: str
+
+
+class _CodeAtCursor(_Code):
+    cursor_pos: int | None
+
+
+class _History(Content):
+    hist_access_type: Literal["range", "tail", "search"]
+    output: bool
+    raw: bool
+
+
+_ON_EITHER: dict[str, type[Content]] = {"kernel_info_request": Content, "shutdown_request": Shutdown}
+ALLOWED: dict[str, dict[str, type[Content]]] = {
+    "shell": {
+        **_ON_EITHER,
+        "execute_request": Cell,
+        "complete_request": _CodeAtCursor,
+        "inspect_request": _CodeAtCursor,
+        "is_complete_request": _Code,
+        "history_request": _History,
+        "comm_info_request": Content,
+        "comm_open": _CommOpen,
+        "comm_msg": Comm,
+        "comm_close": Comm,
+    },
+    "control": {**_ON_EITHER, "interrupt_request": Interrupt},
+    "stdin": {"input_reply": Answer},
+}
+
+
+def with_sound_header(message: Message) -> Message:
+    """Raises if there is nothing that a reply could name as its parent."""
+    header: dict[str, Any] = {**message.header}
+    for field in ("msg_id", "msg_type"):
+        value = header.get(field)
+        if not (isinstance(value, str) and 0 < len(value.encode()) <= limits.MAX_JUPYTER_ID_BYTES):
+            raise Invalid("malformed_message", f"{field} must have 1 to {limits.MAX_JUPYTER_ID_BYTES} bytes.")
+    if len(to_json(header)) > limits.MAX_JUPYTER_HEADER_BYTES:
+        raise Invalid("malformed_message", f"A header may have {limits.MAX_JUPYTER_HEADER_BYTES} bytes.")
+    # ipykernel drops a message that names a subshell, or a version that it cannot read.
+    header.pop("subshell_id", None)
+    if header.get("version") not in [f"5.{minor}" for minor in range(10)]:
+        header["version"] = "5.3"
+    return Message(header, message.parent_header, message.metadata, message.content, message.buffers)
+
+
+def check(channel: str, message: Message) -> Content:
+    if (model := ALLOWED.get(channel, {}).get(str(message.type))) is None:
+        raise Invalid("unsupported_message", f"This server takes no {message.type} on the {channel} channel.")
+    try:
+        content = model.model_validate(message.content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise Invalid("invalid_request", f"{message.type}: {problem['loc'][0]}: {problem['msg']}.") from None
+    if (
+        isinstance(content, Cell)
+        and len(to_json([content.options, message.metadata])) > limits.MAX_CELL_EXTRAS_BYTES
+    ):
+        limit = limits.MAX_CELL_EXTRAS_BYTES
+        raise TooLarge(
+            "request_too_large", f"A cell's metadata and user_expressions may have {limit:,} bytes."
+        )
+    return content

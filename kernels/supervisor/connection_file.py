@@ -1,0 +1,47 @@
+"""Where a kernel is to listen, and the file that tells it so."""
+
+import json
+import os
+import shutil
+import socket
+from contextlib import ExitStack
+
+from .user import as_user
+from .zmtp import Address
+
+_CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
+_LOOPBACK = "127.0.0.1"
+
+
+def _free_ports() -> list[int]:
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1] for _ in _CHANNELS]
+
+
+class ConnectionFile:
+    def __init__(self, transport: str) -> None:
+        """Every kernel can do `tcp`, here on the sandbox's own loopback. `ipc` is faster."""
+        self._folder = f"/run/kernel-{os.urandom(6).hex()}"
+        self._is_ipc = transport == "ipc"
+        self._place = f"{self._folder}/socket" if self._is_ipc else _LOOPBACK
+        self._ports = dict(zip(_CHANNELS, range(1, 6) if self._is_ipc else _free_ports(), strict=True))
+        self.path = f"{self._folder}/connection.json"
+        self.key = os.urandom(16).hex()
+        fields = {
+            "transport": transport,
+            "ip": self._place,
+            "key": self.key,
+            "signature_scheme": "hmac-sha256",
+        }
+        with as_user():
+            os.mkdir(self._folder, 0o700)
+            with open(self.path, "x") as file:
+                json.dump(fields | {f"{name}_port": port for name, port in self._ports.items()}, file)
+
+    def address(self, channel: str) -> Address:
+        port = self._ports[channel]
+        return f"{self._place}-{port}" if self._is_ipc else (self._place, port)
+
+    def remove(self) -> None:
+        with as_user():
+            shutil.rmtree(self._folder, ignore_errors=True)
