@@ -5,7 +5,7 @@ import aiohttp
 import pytest
 from openapi_spec_validator import validate
 
-from interpreter.api.app import ROUTES
+from interpreter.api.app import JUPYTER_ROUTES, ROUTES
 from tests.support.client import connect
 from tests.support.server import TOKEN
 
@@ -26,7 +26,20 @@ async def test_every_route_but_health_needs_the_token(stranger, route):
     assert (await stranger.request(route.method, f"{path}?token=wrong", {})).refusal == (401, "token_invalid")
 
 
-async def test_the_three_ways_to_send_a_token(stranger):
+@pytest.mark.parametrize("route", JUPYTER_ROUTES, ids=lambda route: f"{route.method} {route.path}")
+async def test_every_jupyter_route_needs_the_token(stranger, route):
+    path = re.sub(r"\{\w+\}", "x", route.path)
+    for prefix, reason in (
+        ("", "token_missing"),
+        ("/s/x", "token_missing"),
+        ("/t/wrong/s/x", "token_invalid"),
+    ):
+        refused = await stranger.request(route.method, prefix + path, {})
+        assert (refused.status, refused.json["reason"]) == (401, reason)
+
+
+async def test_the_ways_to_send_a_token(stranger):
+    assert (await stranger.request("GET", f"/t/{TOKEN}/v1/sessions")).status == 200
     for header in (f"Bearer {TOKEN}", f"token {TOKEN}", f"bearer  {TOKEN}"):
         assert (
             await stranger.request("GET", "/v1/sessions", headers={"Authorization": header})
@@ -43,9 +56,10 @@ async def test_the_three_ways_to_send_a_token(stranger):
     [("", None, 401), ("?token=wrong", None, 401), (f"?token={TOKEN}", "https://evil.example", 403)],
 )
 async def test_the_socket_checks_token_and_origin(stranger, shared, query, origin, status):
-    with pytest.raises(aiohttp.WSServerHandshakeError) as refusal:
-        await stranger.http.ws_connect(stranger.url(f"{shared.path}/events{query}"), origin=origin)
-    assert refusal.value.status == status
+    for path in (f"{shared.path}/events", f"/api/kernels/{shared.id}/channels"):
+        with pytest.raises(aiohttp.WSServerHandshakeError) as refusal:
+            await stranger.http.ws_connect(stranger.url(path + query), origin=origin)
+        assert refusal.value.status == status
 
 
 async def test_only_our_own_and_listed_origins_may_call(server, api, stranger):
@@ -76,12 +90,13 @@ async def test_a_made_token_is_private_shown_once_and_never_logged(own_server):
         for target, status in (
             ("/v1/sessions?", 200),
             ("/nowhere?", 404),
+            (f"/t/{token}/api/kernels/%ff?", 400),
             ("/v1/sessions/%ff?", 400),
             ("/v1/sessions?after=%ff&", 400),
         ):
             assert (await client.request("GET", f"{target}token={token}")).status == status
     server.stop()
-    assert server.log.count('"message": "request"') == 4
+    assert server.log.count('"message": "request"') == 5
     assert server.log.count(token) == 1
 
 

@@ -109,9 +109,9 @@ async def test_queued_and_running_executions_can_be_cancelled(box):
 
 async def test_a_full_queue_is_refused_at_once(box):
     await box.begin("import time; time.sleep(600)")
-    for _ in range(99):
-        await box.run("1", wait=False)
-    refused = await box.request("POST", "/executions", {"code": "1"})
+    for _ in range(31):
+        await box.run("#" * 10**6, wait=False)
+    refused = await box.request("POST", "/executions", {"code": "#" * 10**6})
     assert refused.refusal == (429, "queue_full")
     assert refused.headers["Retry-After"]
 

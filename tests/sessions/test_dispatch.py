@@ -15,7 +15,8 @@ from interpreter.sandbox.contract import Image
 from interpreter.sessions.dispatch import Dispatcher
 from interpreter.sessions.executions import Execution
 from interpreter.sessions.history import History
-from interpreter.sessions.jobs import Bookkeeping, Scope
+from interpreter.sessions.jobs import Bookkeeping, Origin, Scope
+from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.log import SessionLog
 from interpreter.sessions.messages import Message
 from interpreter.sessions.record import SessionRecord, now
@@ -25,9 +26,9 @@ from interpreter.store.queries import Store
 from interpreter.tasks import Background
 
 
-def message(kind, **content):
+def message(kind, channel="iopub", **content):
     parts = Message({"msg_type": kind}, {"msg_id": "job"}, {}, content).encode()
-    return journal.KernelMessage(type="message", kernel="s", channel="iopub", dropped_bytes=0, parts=parts)
+    return journal.KernelMessage(type="message", kernel="s", channel=channel, dropped_bytes=0, parts=parts)
 
 
 overruns = st.none() | st.just(journal.Overrun(process="p", used_mb=2, limit_mb=1))
@@ -46,8 +47,10 @@ steps = st.one_of(
         [
             message("stream", name="stdout", text="x"),
             message("clear_output", wait=True),
-            message("input_request", prompt="?"),
-            message("execute_reply", status="error"),
+            message("status", execution_state="busy"),
+            message("status", execution_state="idle"),
+            message("input_request", "stdin", prompt="?"),
+            message("execute_reply", "shell", status="error"),
             journal.InputAnswered(type="input_answered", job="job", value="v"),
             journal.CommandOutput(type="command_output", job="job", stream="stdout", text="x"),
             journal.KernelExited(
@@ -77,9 +80,15 @@ async def play(store, script):
         timeout_s=1,
         created_at=now(),
     )
-    job = Execution(scope, model, Bookkeeping(number=1, idempotency_key=None, fingerprint=""))
+    origin = Origin(
+        client="client", header={"msg_id": "job", "msg_type": "execute_request"}, stop_on_error=True
+    )
+    job = Execution(scope, model, Bookkeeping(number=1, idempotency_key=None, fingerprint="", origin=origin))
     job.save()
-    dispatcher = Dispatcher(scope, {"job": job})
+    relays = Relays({"job": job}, background)
+    relays.follow(job)
+    mailbox = relays.of("s").mailbox("client")
+    dispatcher = Dispatcher(scope, {"job": job}, relays)
     for step in script:
         if not isinstance(step, str):
             dispatcher.apply(step)
@@ -102,6 +111,16 @@ async def play(store, script):
     else:
         assert "finished" not in kinds
         assert [reloaded.view() for reloaded in await after_crash.reload_unfinished()] == [job.view()]
+
+    mailbox.close()
+    mailbox.hand_to("reader")
+    last_words = []
+    while letter := await mailbox.take("reader"):
+        if letter.type == "execute_reply" or b'"idle"' in letter.parts[3]:
+            last_words.append(letter.type)
+    assert last_words.count("execute_reply") == job.has_ended.is_set()
+    if job.has_ended.is_set():
+        assert last_words[last_words.index("execute_reply") + 1] == "status"
     await background.finish(1)
 
 
