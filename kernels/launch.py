@@ -11,4 +11,5 @@ if __name__ == "__main__":
     package = ModuleType("_cellblock")
     package.__path__ = [__file__.rpartition("/")[0]]
     sys.modules[package.__name__] = package
-    import_module(f"{package.__name__}.{sys.argv.pop(1)}").main()
+    with_deep_stack = import_module(f"{package.__name__}.stack").with_deep_stack
+    with_deep_stack(lambda: import_module(f"{package.__name__}.{sys.argv.pop(1)}").main())

@@ -9,6 +9,8 @@ from typing import Any
 
 from ipykernel.zmqshell import ZMQInteractiveShell
 
+from ..stack import with_deep_stack
+
 
 def attribute_to_cells(shell: ZMQInteractiveShell) -> None:
     def for_this_cell(work: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,7 +31,7 @@ def attribute_to_cells(shell: ZMQInteractiveShell) -> None:
         def run_once() -> None:
             # The wrapper refers to its thread, and would keep it and its arguments alive.
             vars(thread).pop("run", None)
-            run()
+            with_deep_stack(run)
 
         vars(thread)["run"] = run_once
         start_thread(thread)

@@ -204,3 +204,11 @@ async def test_subscribers_are_limited_and_freed(box):
             return response.status == 200
 
     await eventually(has_room)
+
+
+async def test_no_call_depth_makes_the_kernel_map_memory_for_each_call(shared):
+    code = """
+def size(): return int(open('/proc/self/statm').read().split()[0])
+def growth(depth): return growth(depth - 1) if depth else size()
+growth(800); growth(800) - growth(0)"""
+    assert await shared.text(code) == "0"
