@@ -20,6 +20,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.jupyter
 	$(BIN)/python -m benchmarks.transfer
 
 soak: .venv/.dev

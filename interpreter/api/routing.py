@@ -66,6 +66,7 @@ class RequestHeaders:
     def __init__(self, headers: HTTPHeaders) -> None:
         self.wants_events = "text/event-stream" in headers.get("Accept", "").lower()
         self.idempotency_key = headers.get("Idempotency-Key")
+        self.user_agent = headers.get("User-Agent", "")
         last_event = headers.get("Last-Event-ID", "")
         if not re.fullmatch(r"[0-9]{0,18}", last_event):
             raise Invalid("invalid_request", "Last-Event-ID must be the seq of an event.")

@@ -2,7 +2,7 @@
 
 from interpreter.api.jupyter.handler import Lenient, reply
 from interpreter.api.jupyter.site import Site
-from interpreter.api.routing import Json, Routes
+from interpreter.api.routing import Json, RequestHeaders, Routes
 from interpreter.models import Environment, Identifier
 from interpreter.sessions.messages import timestamp
 
@@ -42,8 +42,10 @@ async def list_kernels(site: Site) -> Json:
 
 
 @routes.add("POST", "/api/kernels", "run", {201: dict})
-async def start_kernel(site: Site, body: KernelStart) -> Json:
-    kernel = await site.start(body.name, body.env or {})
+async def start_kernel(site: Site, body: KernelStart, headers: RequestHeaders) -> Json:
+    # jupyter_server's gateway client does not name itself, but always does both of these.
+    by_gateway = body.env is not None and headers.user_agent.startswith("Tornado")
+    kernel = await site.start(body.name, body.env or {}, by_gateway=by_gateway)
     return reply(site.describe(kernel), 201, site.url(f"/api/kernels/{kernel.id}"))
 
 

@@ -14,9 +14,6 @@ from interpreter.sessions.kernels import Kernelspec, find_kernelspec
 from interpreter.sessions.messages import Json, timestamp
 from interpreter.sessions.session import Session
 
-# jupyter_server's gateway client always sends it.
-_GATEWAY_MARK = "KERNEL_LAUNCH_TIMEOUT"
-
 
 class Kernel(NamedTuple):
     session: Session
@@ -92,7 +89,7 @@ class Site:
         message = f"Kernel does not exist: {kernel_id[:64]}. It may have expired; start another."
         raise NotFound("kernel_not_found", message)
 
-    async def start(self, name: str | None, env: dict[str, str]) -> Kernel:
+    async def start(self, name: str | None, env: dict[str, str], *, by_gateway: bool = False) -> Kernel:
         """A new session, or the pinned session's kernel of this kind."""
         image, kernelspec = self._kernelspec(name or "python3")
         if self.pinned is None:
@@ -105,7 +102,7 @@ class Site:
             session = await self.pinned_session()
             kernel_id = session.kernels.choose(None, kernelspec) if name else session.id
             await session.kernels.start(kernel_id)
-        session.record.has_gateway_client |= _GATEWAY_MARK in env
+        session.record.has_gateway_client |= by_gateway
         session.log.save()
         await session.log.commit()
         return Kernel(session, kernel_id)

@@ -41,6 +41,14 @@ rm -rf /tmp/* /tmp/.[!.]*
 chmod -R a+rX /usr/local /usr/share/cellblock
 """
 
+_NAMESPACES = ["unshare", "--user", "--map-root-user", "--mount", "--net", "--pid", "--kill-child"]
+_ENTER = """
+touch "$1/dev/null"
+mount --bind /dev/null "$1/dev/null"
+mount -t proc proc "$1/proc"
+exec unshare --root="$1" /bin/sh -ec "$2"
+"""
+
 
 def build_root(recipe: Recipe, root: Path, progress: host.Progress) -> None:
     packages = root.with_name("packages")
@@ -55,9 +63,10 @@ def build_root(recipe: Recipe, root: Path, progress: host.Progress) -> None:
     script = "\n".join([_PREPARE, _BYTE_COMPILE, "mkdir /usr/share/cellblock", *recipe.finish, _CHECK])
     host.run(
         "finish the image",
-        ["unshare", "--user", "--map-root-user", "--net", f"--root={root}", "/bin/sh", "-ec", script],
+        [*_NAMESPACES, "sh", "-ec", _ENTER, "sh", root, script],
         env={"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"},
     )
+    (root / "dev/null").unlink()
 
 
 def _move_in(packages: Path, root: Path) -> None:
