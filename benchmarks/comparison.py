@@ -4,7 +4,7 @@ import statistics
 import time
 
 ROUNDS, WARM_UP = 10, 50
-PACINGS = {"back to back": (0, 100), "50 ms apart": (0.05, 20)}
+PACINGS = {"back to back": (0, 100), "50 ms apart": (0.05, 20), "500 ms apart": (0.5, 5)}
 
 
 def timed_ms(run, pause_s):

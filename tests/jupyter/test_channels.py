@@ -98,6 +98,21 @@ async def test_a_failure_aborts_only_its_own_clients_queue(api, shared, kernel):
     assert (await shared.wait(model))["text"] == "False"
 
 
+async def test_cancelling_a_queued_cell_aborts_those_behind_it_but_not_before(box, api):
+    async with channels(api, box.id) as kernel:
+        running = await kernel.begin("import os, time\nwhile not os.path.exists('go'): time.sleep(.01)")
+        sent = [await kernel.submit(code) for code in "123"]
+
+        async def all_listed():
+            return (await box.get("/executions"))["items"][3:]
+
+        await eventually(all_listed)
+        await box.request("POST", f"/executions/{(await box.get('/executions'))['items'][2]['id']}/cancel")
+        await box.upload("go", b"")
+        statuses = [(await kernel.finish(request_id)).reply["status"] for request_id in (running, *sent)]
+        assert statuses == ["ok", "ok", "error", "aborted"]
+
+
 async def test_replies_keep_the_order_of_requests(kernel):
     sent = [await kernel.submit("import time; time.sleep(.1)"), await kernel.submit("zebra = 1")]
     sent.append(await kernel.send("complete_request", {"code": "zebr", "cursor_pos": 4}))

@@ -87,7 +87,7 @@ async def play(store, script):
     job.save()
     relays = Relays({"job": job}, background)
     relays.follow(job)
-    mailbox = relays.of("s").mailbox("client")
+    mailbox = relays.of("s").clients.mailbox("client")
     dispatcher = Dispatcher(scope, {"job": job}, relays)
     for step in script:
         if not isinstance(step, str):

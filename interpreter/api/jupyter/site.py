@@ -127,5 +127,5 @@ class Site:
             "name": self.manager.kernelspec_name(record.image, name) if self.pinned is None else name,
             "last_activity": timestamp(record.last_activity),
             "execution_state": "busy" if relay.is_busy or session.kernels.executions(kernel.id) else "idle",
-            "connections": relay.connections,
+            "connections": relay.clients.connections,
         }

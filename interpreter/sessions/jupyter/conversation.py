@@ -20,12 +20,13 @@ class Conversation:
         self._session, self._kernel_id, self._shut_down = session, kernel_id, shut_down
         self._client, self._may_return = client or secrets.token_hex(16), bool(client)
         self._relay = session.relays.of(kernel_id)
-        self._mailbox = self._relay.mailbox(self._client)
+        self._clients = self._relay.clients
+        self._mailbox = self._clients.mailbox(self._client)
         self._mailbox.hand_to(self)
         if session.record.state == "closed" or kernel_id not in session.record.kernels:
             session.relays.close(kernel_id)
         elif self._relay.is_busy:
-            self._relay.send(self._client, "iopub", status("busy", {}))
+            self._clients.send(self._client, "iopub", status("busy", {}))
 
     async def next_letter(self) -> Letter | None:
         return await self._mailbox.take(self)
@@ -42,14 +43,14 @@ class Conversation:
         if self._mailbox.reader is self:
             self._mailbox.hand_to(None)
             if not self._mailbox.is_closed:
-                self._relay.leave(self._client, may_return=self._may_return)
+                self._clients.leave(self._client, may_return=self._may_return)
 
     @contextmanager
     def _refusals(self, channel: str, request: Message) -> Iterator[None]:
         try:
             yield
         except RequestError as error:
-            self._relay.refuse(self._client, channel, request.header, error)
+            self._clients.refuse(self._client, channel, request.header, error)
 
     async def receive(self, channel: str, request: Message) -> None:
         """Raises only for a message that cannot even be refused. Await each before passing the next."""
@@ -97,11 +98,11 @@ class Conversation:
         with self._refusals(channel, request):
             if not isinstance(content, requests.Shutdown):
                 await kernels.interrupt(self._kernel_id)
-                self._relay.answer(self._client, channel, request.header, reply)
+                self._clients.answer(self._client, channel, request.header, reply)
             elif content.restart:
                 await kernels.restart(kernels.named(self._kernel_id), by_jupyter=True)
-                self._relay.answer(self._client, channel, request.header, {**reply, "restart": True})
+                self._clients.answer(self._client, channel, request.header, {**reply, "restart": True})
             else:
-                self._relay.answer(self._client, channel, request.header, {**reply, "restart": False})
+                self._clients.answer(self._client, channel, request.header, {**reply, "restart": False})
                 await self._shut_down()
                 self._mailbox.close()

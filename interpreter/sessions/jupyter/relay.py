@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from interpreter import limits
-from interpreter.errors import RequestError, TooMany
+from interpreter.errors import TooMany
 from interpreter.sessions import notes
 from interpreter.sessions.executions import Execution
 from interpreter.sessions.jobs import Job
+from interpreter.sessions.jupyter.clients import Clients
 from interpreter.sessions.jupyter.endings import Progress, last_messages
-from interpreter.sessions.jupyter.letters import Letter, compose, failure, notice, reply_to, status
-from interpreter.sessions.jupyter.mailbox import Mailbox
+from interpreter.sessions.jupyter.letters import compose, failure, notice, reply_to, status
 from interpreter.sessions.messages import Json, Message
 from interpreter.tasks import Background
 
@@ -32,59 +32,33 @@ class Question:
 class Relay:
     def __init__(self, kernel_id: str, jobs: Mapping[str, Job[Any]], background: Background) -> None:
         self._kernel_id, self._jobs, self._background = kernel_id, jobs, background
-        self._mailboxes: dict[str, Mailbox] = {}
+        self.clients = Clients(kernel_id)
         self._questions: list[Question] = []
         self._errands = 0
         self._progress = Progress()
         self.is_busy = False
         """By the kernel's own account, which covers code outside cells."""
 
-    @property
-    def connections(self) -> int:
-        return sum(mailbox.reader is not None for mailbox in self._mailboxes.values())
-
-    def mailbox(self, client: str) -> Mailbox:
-        if client not in self._mailboxes or self._mailboxes[client].is_closed:
-            self._mailboxes[client] = Mailbox(self._kernel_id)
-        return self._mailboxes[client]
-
-    def leave(self, client: str, *, may_return: bool) -> None:
-        if (mailbox := self._mailboxes.pop(client, None)) and may_return:
-            self._mailboxes[client] = mailbox
-        departed = [name for name, mailbox in self._mailboxes.items() if mailbox.reader is None]
-        for name in departed[: -limits.KEPT_MAILBOXES]:
-            del self._mailboxes[name]
-
-    def send(self, client: str, channel: str, message: Message) -> None:
-        if mailbox := self._mailboxes.get(client):
-            mailbox.put(Letter.of(self._kernel_id, channel, message))
-
-    def _publish(self, message: Message) -> None:
-        if self._mailboxes:
-            letter = Letter.of(self._kernel_id, "iopub", message)
-            for mailbox in self._mailboxes.values():
-                mailbox.put(letter)
-
     def pass_on(self, channel: str, message: Message, dropped_bytes: int, cell: Execution | None) -> None:
         """`cell` is the running execution, if it is the message's parent."""
         if channel == "iopub" and message.type == "status":
             self._pass_on_status(message, cell)
         elif channel == "iopub":
-            self._publish(
+            self.clients.publish(
                 notice(notes.too_large(dropped_bytes), message.parent_header) if dropped_bytes else message
             )
         elif cell and message.type == "execute_reply":
             self._progress.reply = message if "status" in message.content else None
         elif cell and channel == "stdin":
             if cell.books.origin and cell.model.allow_input:
-                self.send(cell.books.origin.client, channel, message)
+                self.clients.send(cell.books.origin.client, channel, message)
         elif channel != "stdin" and (question := self._question_of(message)):
             question.was_answered = True
             question.is_over.set()
             if dropped_bytes:
                 error = failure("too_large", notes.too_large(dropped_bytes))
                 message = reply_to(question.header, {"status": "error", **error})
-            self.send(question.client, channel, message)
+            self.clients.send(question.client, channel, message)
 
     def _pass_on_status(self, message: Message, cell: Execution | None) -> None:
         state = message.content.get("execution_state")
@@ -100,7 +74,7 @@ class Relay:
             self._progress.was_busy = True
         elif state == "idle" and (question := self._question_of(message)):
             asyncio.get_running_loop().call_later(_REPLY_WAIT_S, question.is_over.set)
-        self._publish(message)
+        self.clients.publish(message)
 
     def _question_of(self, message: Message) -> Question | None:
         still_open = (question for question in self._questions if not question.is_over.is_set())
@@ -128,21 +102,6 @@ class Relay:
         self._errands += 1
         self._background.spawn(work).add_done_callback(on_done)
 
-    def answer(self, client: str, channel: str, request: Json, content: Json) -> None:
-        """In the kernel's stead."""
-        self.send(client, "iopub", status("busy", request))
-        self.send(client, channel, reply_to(request, content))
-        self.send(client, "iopub", status("idle", request))
-
-    def refuse(self, client: str, channel: str, request: Json, refusal: RequestError) -> None:
-        error = failure(refusal.code, refusal.message)
-        self.send(client, "iopub", status("busy", request))
-        self.send(client, "iopub", compose("error", request, error))
-        if request["msg_type"].endswith("_request") and channel in ("shell", "control"):
-            count = {"execution_count": None} if request["msg_type"] == "execute_request" else {}
-            self.send(client, channel, reply_to(request, {"status": "error", **count, **error}))
-        self.send(client, "iopub", status("idle", request))
-
     def cells_of(self, client: str) -> list[Execution]:
         """Those that have not ended."""
         cells = (job for job in self._jobs.values() if isinstance(job, Execution))
@@ -155,18 +114,19 @@ class Relay:
         origin, model, progress = cell.books.origin, cell.model, Progress()
         if model.started_at:
             progress, self._progress = self._progress, progress
-        if self._mailboxes and (origin or model.started_at):
+        if self.clients and (origin or model.started_at):
             for channel, message in last_messages(cell, progress):
                 if channel == "iopub":
-                    self._publish(message)
+                    self.clients.publish(message)
                 elif origin:
-                    self.send(origin.client, channel, message)
-        if origin is None or model.started_at is None or model.status == "ok":
+                    self.clients.send(origin.client, channel, message)
+        if origin is None or model.status == "ok" or notes.ABORTED in model.notes:
             return
-        if (origin.stop_on_error and not model.silent) or progress.reply is None:
+        if (origin.stop_on_error and not model.silent) or (model.state_lost and progress.reply is None):
             # Only the same client's: a notebook's failure must not cost a model its tool calls.
             for queued in self.cells_of(origin.client):
-                queued.end("cancelled", None, notes.ABORTED)
+                if queued.books.number > cell.books.number:
+                    queued.end("cancelled", None, notes.ABORTED)
 
     def lose_process(self) -> None:
         self.is_busy = False
@@ -174,19 +134,18 @@ class Relay:
             question.is_over.set()
 
     def announce(self, state: str) -> None:
-        self._publish(status(state, {}))
+        self.clients.publish(status(state, {}))
 
     def announce_restart(self) -> None:
         """As a kernel would. `restarting` is for a death, and makes front ends raise an alarm."""
-        self._publish(compose("shutdown_reply", {}, {"status": "ok", "restart": True}))
+        self.clients.publish(compose("shutdown_reply", {}, {"status": "ok", "restart": True}))
         self.announce("starting")
         self.announce("idle")
 
     def close(self) -> None:
         self.lose_process()
         self.announce("dead")
-        for mailbox in self._mailboxes.values():
-            mailbox.close()
+        self.clients.dismiss()
 
 
 class Relays:
@@ -203,7 +162,7 @@ class Relays:
 
     @property
     def has_connections(self) -> bool:
-        return any(relay.connections for relay in self._relays.values())
+        return any(relay.clients.connections for relay in self._relays.values())
 
     def follow(self, job: Job[Any]) -> None:
         if isinstance(job, Execution):
@@ -213,7 +172,7 @@ class Relays:
     def expect_return(self, job: Job[Any]) -> None:
         """The client of a cell that a new server has taken over will come back for the rest."""
         if isinstance(job, Execution) and job.books.origin:
-            self.of(job.model.kernel_id).mailbox(job.books.origin.client)
+            self.of(job.model.kernel_id).clients.mailbox(job.books.origin.client)
 
     def close(self, kernel_id: str) -> None:
         if relay := self._relays.pop(kernel_id, None):

@@ -107,12 +107,19 @@ def check(channel: str, message: Message) -> Content:
     except ValidationError as error:
         problem = error.errors()[0]
         raise Invalid("invalid_request", f"{message.type}: {problem['loc'][0]}: {problem['msg']}.") from None
-    if (
-        isinstance(content, Cell)
-        and len(to_json([content.options, message.metadata])) > limits.MAX_CELL_EXTRAS_BYTES
-    ):
-        limit = limits.MAX_CELL_EXTRAS_BYTES
-        raise TooLarge(
-            "request_too_large", f"A cell's metadata and user_expressions may have {limit:,} bytes."
+    if isinstance(content, Cell):
+        _check_size(
+            [content.options, message.metadata],
+            limits.MAX_CELL_EXTRAS_BYTES,
+            "A cell's metadata and user_expressions",
         )
+    else:
+        # The frame was within this, but its numbers may grow when they are written out again.
+        room = limits.MAX_JUPYTER_MESSAGE_BYTES - sum(map(len, message.buffers))
+        _check_size([message.parent_header, message.metadata, message.content], room, "Its JSON")
     return content
+
+
+def _check_size(value: object, limit: int, what: str) -> None:
+    if len(to_json(value)) > limit:
+        raise TooLarge("request_too_large", f"{what} may have {limit:,} bytes.")

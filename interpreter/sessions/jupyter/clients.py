@@ -1,0 +1,61 @@
+"""A kernel's Jupyter clients, present or expected back, each known by the session_id that it gave."""
+
+from interpreter import limits
+from interpreter.errors import RequestError
+from interpreter.sessions.jupyter.letters import Letter, compose, failure, reply_to, status
+from interpreter.sessions.jupyter.mailbox import Mailbox
+from interpreter.sessions.messages import Json, Message
+
+
+class Clients:
+    def __init__(self, kernel_id: str) -> None:
+        self._kernel_id = kernel_id
+        self._mailboxes: dict[str, Mailbox] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._mailboxes)
+
+    @property
+    def connections(self) -> int:
+        return sum(mailbox.reader is not None for mailbox in self._mailboxes.values())
+
+    def mailbox(self, client: str) -> Mailbox:
+        if client not in self._mailboxes or self._mailboxes[client].is_closed:
+            self._mailboxes[client] = Mailbox(self._kernel_id)
+        return self._mailboxes[client]
+
+    def leave(self, client: str, *, may_return: bool) -> None:
+        if (mailbox := self._mailboxes.pop(client, None)) and may_return:
+            self._mailboxes[client] = mailbox
+        departed = [name for name, mailbox in self._mailboxes.items() if mailbox.reader is None]
+        for name in departed[: -limits.KEPT_MAILBOXES]:
+            del self._mailboxes[name]
+
+    def send(self, client: str, channel: str, message: Message) -> None:
+        if mailbox := self._mailboxes.get(client):
+            mailbox.put(Letter.of(self._kernel_id, channel, message))
+
+    def publish(self, message: Message) -> None:
+        if self._mailboxes:
+            letter = Letter.of(self._kernel_id, "iopub", message)
+            for mailbox in self._mailboxes.values():
+                mailbox.put(letter)
+
+    def answer(self, client: str, channel: str, request: Json, content: Json) -> None:
+        """In the kernel's stead."""
+        self.send(client, "iopub", status("busy", request))
+        self.send(client, channel, reply_to(request, content))
+        self.send(client, "iopub", status("idle", request))
+
+    def refuse(self, client: str, channel: str, request: Json, refusal: RequestError) -> None:
+        error = failure(refusal.code, refusal.message)
+        self.send(client, "iopub", status("busy", request))
+        self.send(client, "iopub", compose("error", request, error))
+        if request["msg_type"].endswith("_request") and channel in ("shell", "control"):
+            count = {"execution_count": None} if request["msg_type"] == "execute_request" else {}
+            self.send(client, channel, reply_to(request, {"status": "error", **count, **error}))
+        self.send(client, "iopub", status("idle", request))
+
+    def dismiss(self) -> None:
+        for mailbox in self._mailboxes.values():
+            mailbox.close()
