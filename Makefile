@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
 
+# Where this is set, every start compiles the libraries again, and the tests take minutes longer.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test lint bench soak
 
 serve: .venv/.server

@@ -1,5 +1,6 @@
 """The `cellblock` command. Each subcommand imports the server's side only if it needs it."""
 
+import io
 import signal
 import sys
 
@@ -29,6 +30,8 @@ def _root(version: bool = typer.Option(False, "--version", help="Show the versio
 def main() -> None:
     # So that a build that is told to stop cleans up, as it does on Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (SetupError, RequestError) as error:
