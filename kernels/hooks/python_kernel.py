@@ -7,6 +7,8 @@ import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 from . import app  # isort: skip
@@ -40,6 +42,7 @@ class Shell(ZMQInteractiveShell):
 
 class PythonKernel(app.SandboxKernel, IPythonKernel):
     shell_class = Type(Shell)
+    _is_interrupt_pending = False
 
     def start(self) -> None:
         super().start()
@@ -48,18 +51,52 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
         assert self.shell is not None
         threads.attribute_to_cells(self.shell)
 
+    def set_parent(self, ident: Any, parent: Any, channel: str = "shell") -> None:
+        """It comes before `busy`, so an interrupt that is pending by now was for an earlier request."""
+        if channel == "shell":
+            self._is_interrupt_pending = False
+        super().set_parent(ident, parent, channel)
+
+    def pre_handler_hook(self) -> None:
+        """ipykernel would allow KeyboardInterrupt from here on, where one can end the whole kernel."""
+        if self.get_parent("shell")["header"]["msg_type"] != "execute_request":
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def post_handler_hook(self) -> None:
+        if signal.getsignal(signal.SIGINT) != self._defer_interrupt:
+            signal.signal(signal.SIGINT, self._defer_interrupt)
+
+    def _defer_interrupt(self, *_: object) -> None:
+        self._is_interrupt_pending = True
+
+    async def do_execute(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            try:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                if self._is_interrupt_pending:
+                    raise KeyboardInterrupt
+                return await super().do_execute(*args, **kwargs)
+            finally:
+                self.post_handler_hook()
+        except (KeyboardInterrupt, asyncio.CancelledError):
+            # It came just before or after the user's code.
+            self.post_handler_hook()
+            error = {"ename": "KeyboardInterrupt", "evalue": "", "traceback": ["KeyboardInterrupt"]}
+            self.send_response(self.iopub_socket, "error", error)
+            return {"status": "error", "execution_count": self.execution_count, **error}
+
     @contextmanager
     def _cancel_on_sigint(self, future: asyncio.Future[Any]) -> Iterator[None]:
         """Stops a cell that uses `await`, whether it is waiting or running, and so never yielding."""
-        loop = future.get_loop()
+        loop, waiting = future.get_loop(), asyncio.current_task()
 
-        def on_interrupt(*_: object) -> None:
+        def on_interrupt(_: int, frame: FrameType | None) -> None:
             running = asyncio.current_task(loop)
-            if running is future:
+            # Only there does IPython catch it. Elsewhere, KeyboardInterrupt would end the kernel's loop.
+            if running is future and any(f.f_code.co_name == "run_code" for f, _ in walk_stack(frame)):
                 raise KeyboardInterrupt
             loop.call_soon_threadsafe(future.cancel)
-            if running is not None:
-                # In another task, KeyboardInterrupt would end the kernel's own loop.
+            if running not in (None, waiting, future) and not future.done():
                 raise asyncio.CancelledError
 
         previous = signal.signal(signal.SIGINT, on_interrupt)
