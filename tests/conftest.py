@@ -22,6 +22,10 @@ def pytest_configure():
         pytest.exit(str(error), returncode=1)
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("first") is None)
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """With default settings. The first start on a machine obtains runsc and builds the image."""

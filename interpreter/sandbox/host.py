@@ -107,7 +107,14 @@ def _install_missing_tools(progress: Progress) -> None:
     if not shutil.which("apt-get") or not (is_root or shutil.which("sudo")):
         raise SetupError(remedy)
     progress(f"Installing {names} with apt-get")
-    apt = [*([] if is_root else ["sudo"]), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+    apt = [
+        *([] if is_root else ["sudo"]),
+        "env",
+        "DEBIAN_FRONTEND=noninteractive",
+        "apt-get",
+        "-qq",
+        "--option=DPkg::Lock::Timeout=300",
+    ]
     # sudo may ask for a password, so these keep the terminal. One dead source does not stop the install.
     subprocess.run([*apt, "update"], check=False, stdout=subprocess.DEVNULL)
     install = [*apt, "install", "--yes", "--no-install-recommends", *missing]

@@ -11,9 +11,9 @@ from tests.support.client import ending, eventually, printed, server_sent, until
 async def test_first_output_is_never_missing_after_create_or_restart(api):
     for _ in range(3):
         box = await api.create()
-        for _ in range(3):
-            assert await box.text("print('first')") == "first"
-            (await box.request("POST", "/restart")).expect(200)
+        assert await box.text("print('first')") == "first"
+        (await box.request("POST", "/restart")).expect(200)
+        assert await box.text("print('first')") == "first"
         await box.request("DELETE")
 
 

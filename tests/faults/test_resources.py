@@ -46,11 +46,11 @@ async def test_a_greedy_child_dies_alone_even_if_the_kernel_is_larger(box):
 
 
 async def test_full_mounts_leave_the_whole_memory_budget_and_its_guard(api):
-    box = await api.create(limits={"memory_mb": 256, "disk_mb": 200})
-    await box.run("!for d in /workspace /tmp /dev/shm; do head -c 300M /dev/zero > $d/fill; done")
+    box = await api.create(limits={"memory_mb": 256, "disk_mb": 150})
+    await box.run("!for d in /workspace /tmp /dev/shm; do head -c 160M /dev/zero > $d/fill; done")
     assert await box.text("len(b'x' * 150 * 10**6)") == "150000000"
     assert ending(await box.run(HOG)) == ("killed", "out_of_memory", True)
-    assert await box.text("import os; os.path.getsize('fill') >> 20") == "200"
+    assert await box.text("import os; os.path.getsize('fill') >> 20") == "150"
     await box.request("DELETE")
 
 
@@ -148,9 +148,14 @@ async def test_a_dead_sandbox_is_reported_and_replaced(server, box):
     await eventually(lambda: not dead.path.exists())
 
 
-async def test_reaching_the_hosts_cap_is_a_lost_sandbox(api):
+async def test_reaching_the_hosts_cap_is_a_lost_sandbox(server, api):
     # gVisor's own memory for each file is invisible from inside, so only the host's cap bounds it.
     box = await api.create(limits={"memory_mb": 128, "disk_mb": 1, "pids": 32, "cpus": 2})
+    # A lower cap is reached in the same way, and much sooner.
+    cgroup = server.sandbox_of(box.id).describe().cgroup
+    for name in ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes", "memory.max"]:
+        if (path := cgroup.folders["memory"] / name).exists():
+            path.write_text(str(200 << 20))
     code = "import os\nfor n in range(10**6): os.mkdir(f'/tmp/{n:250}')"
     result = await box.run(code, timeout_s=100)
     assert ending(result) == ("killed", "sandbox_lost", True)

@@ -46,6 +46,20 @@ async def test_an_interrupt_at_any_moment_ends_the_cell_and_spares_the_next(box)
         assert await box.text("time.sleep(.01); k") == "7"
 
 
+@pytest.mark.parametrize("code", ["1 + 1", "await asyncio.sleep(0)"])
+async def test_no_moment_is_fatal_for_an_interrupt_to_arrive(box, code):
+    pid = await box.text("import asyncio, os; os.getpid()")
+    hail = f"import os, time\nfor _ in range(3000): os.kill({pid}, 2); time.sleep(.05)"
+    await box.command("python", "-c", hail, wait=False)
+    hits = 0
+    for _ in range(2000):
+        result = await box.run(code, timeout_s=20)
+        assert ending(result)[1:] == (None, False)
+        if (hits := hits + (result["status"] == "error")) == 20:
+            break
+    assert hits == 20
+
+
 async def test_a_timeout_keeps_variables_and_output(shared):
     result = await shared.run("k = 7; print('so far')\nimport time; time.sleep(600)", timeout_s=0.5)
     assert ending(result) == ("timeout", "timeout", False)

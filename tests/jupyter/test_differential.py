@@ -116,10 +116,15 @@ async def converse(api, v1):
     return [sorted(info), *rest, *map(comparable, exchanges)]
 
 
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    with peer(STOCK_SERVER, tmp_path_factory.mktemp("stock")) as running:
+        yield running
+
+
 @pytest.mark.parametrize("v1", [False, True], ids=["legacy", "v1"])
-async def test_messages_are_a_stock_servers_apart_from_ids_and_times(api, tmp_path, v1):
-    with peer(STOCK_SERVER, tmp_path) as stock:
-        async with connect(stock) as stock_api:
-            theirs, ours = await asyncio.gather(converse(stock_api, v1), converse(api, v1))
+async def test_messages_are_a_stock_servers_apart_from_ids_and_times(api, stock, v1):
+    async with connect(stock) as stock_api:
+        theirs, ours = await asyncio.gather(converse(stock_api, v1), converse(api, v1))
     for their_step, our_step in zip(theirs, ours, strict=True):
         assert our_step == their_step

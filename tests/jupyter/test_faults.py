@@ -66,7 +66,7 @@ async def test_a_notebook_is_told_of_memory_of_idle_deaths_and_of_a_lost_sandbox
 
 
 async def test_limits_hold_for_a_notebook_and_its_cell_outlives_the_server(own_server):
-    api = await own_server(max_execution_timeout_s=6, stop_grace_s=0.5, idle_timeout_s=3)
+    api = await own_server(max_execution_timeout_s=6, idle_timeout_s=3)
     tie = (await api.request("POST", "/api/sessions", {"path": "a.ipynb"})).expect(201)
     kernel_id = tie["kernel"]["id"]
     async with channels(api, kernel_id, client="lab") as kernel:

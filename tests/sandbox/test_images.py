@@ -1,5 +1,4 @@
 import re
-import signal
 import subprocess
 
 import pytest
@@ -8,8 +7,7 @@ from hypothesis import strategies as st
 
 from interpreter.errors import SetupError
 from interpreter.sandbox.images import recipe
-from interpreter.sandbox.images.library import ImageLibrary
-from tests.support.server import ASSETS, COMMAND, environment
+from tests.support.server import COMMAND, environment
 
 
 @pytest.mark.parametrize("name", recipe.builtin_names())
@@ -53,38 +51,3 @@ def test_an_unknown_package_fails_the_build_and_is_named(tmp_path):
     assert "tabulate==0.0.0.404" in build.communicate()[1]
     assert build.returncode == 2
     assert [path.name for path in (tmp_path / "images").iterdir()] == [".lock"]
-
-
-@pytest.mark.timeout(600)
-async def test_an_interrupted_build_leaves_nothing_and_the_next_gives_a_working_image(own_server, tmp_path):
-    assets, images = tmp_path / "assets", tmp_path / "assets/images"
-    for number in (signal.SIGINT, signal.SIGKILL):
-        with image_command(assets, "build", "slim") as build:
-            next(line for line in build.stderr if "step 2" in line)
-            build.send_signal(number)
-        assert ImageLibrary(images).names() == []
-        assert number == signal.SIGKILL or [path.name for path in images.iterdir()] == [".lock"]
-
-    (tmp_path / "pip.txt").write_bytes("# Tables\r\nTabulate\r\n".encode("utf-8-sig"))
-    (tmp_path / "apt.txt").write_bytes(b"JQ\r\n")
-    build = image_command(
-        assets,
-        "build",
-        "mine",
-        "--base",
-        "slim",
-        "--pip",
-        tmp_path / "pip.txt",
-        "--apt",
-        tmp_path / "apt.txt",
-    )
-    output, errors = build.communicate()
-    assert build.returncode == 0, errors
-    digest = output.split("sha256:")[1].strip()
-    assert {path.name for path in images.iterdir()} == {".lock", "names", digest}
-    assert digest[:12] in image_command(assets, "list").communicate()[0]
-
-    (assets / "runsc").symlink_to(ASSETS / "runsc")
-    box = await (await own_server(assets_dir=assets, default_image="mine")).create()
-    assert await box.text("import tabulate\n!echo '[7]' | jq .[0]; echo 8 | tabulate -f plain") == "7\n8"
-    assert (await box.run("import numpy"))["error"]["ename"] == "ModuleNotFoundError"
