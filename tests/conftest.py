@@ -39,14 +39,16 @@ def server(tmp_path_factory):
 async def api(server):
     async with connect(server) as client:
         yield client
+        # Even an idle sandbox takes CPU from the tests that follow.
+        for session in (await client.request("GET", "/v1/sessions")).json["items"]:
+            if session["name"] not in ("shared", "interrupted"):
+                await client.request("DELETE", f"/v1/sessions/{session['id']}")
 
 
 @pytest.fixture
 async def box(api):
     """A session of its own, with 512 MB."""
-    session = await api.create(limits={"memory_mb": 512, "pids": 64, "disk_mb": 32})
-    yield session
-    await session.request("DELETE")
+    return await api.create(limits={"memory_mb": 512, "pids": 64, "disk_mb": 32})
 
 
 @pytest.fixture

@@ -34,9 +34,13 @@ PAPERMILL = (
 
 
 def execute(script, source, server, folder, prefix=""):
-    """In a process of its own, as the gateway client is configured once for each."""
+    """In a process of its own, as the gateway client is configured once for each. It waits by spinning."""
     environment = {**os.environ, "JUPYTER_GATEWAY_URL": f"{server.url}/t/{TOKEN}{prefix}"}
-    subprocess.run([sys.executable, "-c", script, source, folder / "out.ipynb"], env=environment, check=True)
+    subprocess.run(
+        ["nice", "-19", sys.executable, "-c", script, source, folder / "out.ipynb"],
+        env=environment,
+        check=True,
+    )
     notebook = nbformat.read(folder / "out.ipynb", 4)
     return notebook, [output for cell in notebook.cells for output in cell.get("outputs", [])]
 

@@ -116,9 +116,10 @@ async def converse(api, v1):
     return [sorted(info), *rest, *map(comparable, exchanges)]
 
 
-@pytest.fixture(scope="module")
-def stock(tmp_path_factory):
-    with peer(STOCK_SERVER, tmp_path_factory.mktemp("stock")) as running:
+@pytest.fixture
+def stock(tmp_path):
+    """A new one each time, as its kernels share their history."""
+    with peer(STOCK_SERVER, tmp_path) as running:
         yield running
 
 
