@@ -131,7 +131,7 @@ async def soak(server, sessions, executions, seed):
     counts, memory = Counter(), []
     descriptors_at_start = server.descriptors()
     async with asyncio.timeout(TIME_LIMIT_S), connect(server) as api:
-        boxes = await asyncio.gather(*(api.create() for _ in range(sessions)))
+        boxes = [await api.create() for _ in range(sessions)]
         clients = [Client(box, f"{seed}-{number}", counts) for number, box in enumerate(boxes)]
         footprint = Footprint().note(server.sandboxes())
         shares = [len(range(number, executions, sessions)) for number in range(sessions)]

@@ -60,8 +60,8 @@ def test_papermill_runs_the_analysis_and_leaves_no_session(server, tmp_path):
     assert server.query(open_sessions) == before
 
 
-def test_nbclient_runs_the_notebook_on_limits(server, tmp_path):
-    _, outputs = execute(NBCLIENT, NOTEBOOKS / "limits.ipynb", server, tmp_path)
+async def test_nbclient_runs_the_notebook_on_limits(server, box, tmp_path):
+    _, outputs = execute(NBCLIENT, NOTEBOOKS / "limits.ipynb", server, tmp_path, f"/s/{box.id}")
     assert "error" not in kinds(outputs)
     assert (printed(outputs).count("refused"), printed(outputs).count("allowed")) == (4, 0)
     for seen in ("gVisor", "uid=1000", "['lo']", "exit status -9"):
