@@ -28,8 +28,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """With default settings. The first start on a machine obtains runsc and builds the image."""
-    with Server(tmp_path_factory.mktemp("server"), cors_origins="https://chat.example") as running:
+    """The first start on a machine obtains runsc and builds the image."""
+    # Tests that run side by side starve each other, and a starved kernel can miss the default grace.
+    settings = {"cors_origins": "https://chat.example", "stop_grace_s": 8}
+    with Server(tmp_path_factory.mktemp("server"), **settings) as running:
         yield running
     assert running.errors() == []
     assert running.sandboxes() == []

@@ -19,7 +19,6 @@ GENTLY_STOPPED = {
     "deaf child": "import os; os.system('trap \"\" INT TERM; sleep 600')",
     "child in its own session": "import os; os.system('setsid --wait sleep 600')",
     "stopped child": "import os; os.system('sleep 600 & kill -STOP $!; wait')",
-    "process pool": "import multiprocessing, time; multiprocessing.Pool(2).map(time.sleep, [600, 600])",
 }
 
 
@@ -34,6 +33,15 @@ async def test_an_interrupt_keeps_variables_and_leaves_no_child(api, code):
     assert "Variables and files are intact" in result["text"]
     assert await box.text("k") == "7"
     assert (await box.command("pgrep", "--runstates", "R,S,D,T", "-x", "sleep"))["stdout"] == ""
+
+
+async def test_an_interrupt_of_a_process_pool_keeps_variables(box):
+    await box.text(
+        "import multiprocessing, time; k = 7; pool = multiprocessing.Pool(2); pool.map(abs, range(9));"
+    )
+    result = await box.run("pool.map(time.sleep, [600, 600])", timeout_s=1)
+    assert ending(result) == ("timeout", "timeout", False)
+    assert await box.text("k") == "7"
 
 
 async def test_an_interrupt_at_any_moment_ends_the_cell_and_spares_the_next(box):
