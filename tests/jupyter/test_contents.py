@@ -11,7 +11,7 @@ async def contents(api, shared):
     async def call(method, path, body=None):
         return await api.request(method, f"/s/shared/api/contents{path}", body)
 
-    await shared.command("sh", "-c", "rm -rf work; mkdir work")
+    await shared.command("sh", "-c", "rm -rf desk; mkdir desk")
     return call
 
 
@@ -21,37 +21,37 @@ def encoded(data, **fields):
 
 async def test_files_are_the_workspaces(api, shared, contents):
     text = {"type": "file", "format": "text", "content": "春\r\n"}
-    assert (await contents("PUT", "/work/%C3%A9.txt", text)).expect(201)["path"] == "work/é.txt"
-    assert (await contents("PUT", "/work/%C3%A9.txt", text)).status == 200
-    assert await shared.download("work/é.txt") == "春\r\n".encode()
+    assert (await contents("PUT", "/desk/%C3%A9.txt", text)).expect(201)["path"] == "desk/é.txt"
+    assert (await contents("PUT", "/desk/%C3%A9.txt", text)).status == 200
+    assert await shared.download("desk/é.txt") == "春\r\n".encode()
     await shared.command(
-        "sh", "-c", r"cd work; printf '\377' > raw; touch .hidden; mkdir sub; ln -s sub link"
+        "sh", "-c", r"cd desk; printf '\377' > raw; touch .hidden; mkdir sub; ln -s sub link"
     )
-    listing = (await contents("GET", "/work/")).json["content"]
+    listing = (await contents("GET", "/desk/")).json["content"]
     assert {item["path"]: item["type"] for item in listing} == {
-        "work/link": "directory",
-        "work/raw": "file",
-        "work/sub": "directory",
-        "work/é.txt": "file",
+        "desk/link": "directory",
+        "desk/raw": "file",
+        "desk/sub": "directory",
+        "desk/é.txt": "file",
     }
-    assert (await contents("GET", "/work/%C3%A9.txt")).json["content"] == "春\r\n"
-    raw = (await contents("GET", "/work/raw?hash=1")).json
+    assert (await contents("GET", "/desk/%C3%A9.txt")).json["content"] == "春\r\n"
+    raw = (await contents("GET", "/desk/raw?hash=1")).json
     assert (raw["format"], raw["content"], raw["hash"]) == (
         "base64",
         "/w==",
         hashlib.sha256(b"\xff").hexdigest(),
     )
-    assert (await contents("GET", "/work/raw?content=0")).json["content"] is None
-    assert (await contents("GET", "/work/raw/checkpoints")).json == []
-    assert (await api.request("GET", "/s/shared/files/work/raw")).body == b"\xff"
-    assert "work" in [item["name"] for item in (await contents("GET", "")).json["content"]]
+    assert (await contents("GET", "/desk/raw?content=0")).json["content"] is None
+    assert (await contents("GET", "/desk/raw/checkpoints")).json == []
+    assert (await api.request("GET", "/s/shared/files/desk/raw")).body == b"\xff"
+    assert "desk" in [item["name"] for item in (await contents("GET", "")).json["content"]]
     assert (await api.request("GET", "/api/contents")).json["content"] == []
 
 
 async def test_creating_copying_renaming_and_deleting(shared, contents):
     bodies = [{"type": "notebook"}, {"ext": ".ipynb"}, {"type": "directory"}, {"ext": "py"}]
-    bodies.append({"copy_from": "/work/Untitled.ipynb"})
-    names = [(await contents("POST", "/work", body)).expect(201)["name"] for body in bodies]
+    bodies.append({"copy_from": "/desk/Untitled.ipynb"})
+    names = [(await contents("POST", "/desk", body)).expect(201)["name"] for body in bodies]
     assert names == [
         "Untitled.ipynb",
         "Untitled1.ipynb",
@@ -59,50 +59,50 @@ async def test_creating_copying_renaming_and_deleting(shared, contents):
         "untitled.py",
         "Untitled-Copy1.ipynb",
     ]
-    nbformat.validate(json.loads(await shared.download("work/Untitled-Copy1.ipynb")))
-    assert (await contents("PATCH", "/work/untitled.py", {"path": "work/Untitled.ipynb"})).status == 409
-    (await contents("PATCH", "/work/untitled.py", {"path": "work/Untitled Folder/a.py"})).expect(200)
-    assert (await contents("DELETE", "/work/Untitled%20Folder")).status == 409
-    assert (await contents("DELETE", "/work/Untitled%20Folder/a.py")).status == 204
-    assert (await contents("DELETE", "/work/Untitled%20Folder")).status == 204
+    nbformat.validate(json.loads(await shared.download("desk/Untitled-Copy1.ipynb")))
+    assert (await contents("PATCH", "/desk/untitled.py", {"path": "desk/Untitled.ipynb"})).status == 409
+    (await contents("PATCH", "/desk/untitled.py", {"path": "desk/Untitled Folder/a.py"})).expect(200)
+    assert (await contents("DELETE", "/desk/Untitled%20Folder")).status == 409
+    assert (await contents("DELETE", "/desk/Untitled%20Folder/a.py")).status == 204
+    assert (await contents("DELETE", "/desk/Untitled%20Folder")).status == 204
 
 
 async def test_a_notebook_comes_back_as_it_was_saved_even_from_windows(shared, contents):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("a = 'é'\nb = 2")])
-    (await contents("PUT", "/work/n.ipynb", {"type": "notebook", "content": notebook})).expect(201)
-    saved = (await shared.download("work/n.ipynb")).decode()
+    (await contents("PUT", "/desk/n.ipynb", {"type": "notebook", "content": notebook})).expect(201)
+    saved = (await shared.download("desk/n.ipynb")).decode()
     assert saved == nbformat.writes(notebook) + "\n"
-    await shared.upload("work/n.ipynb", saved.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert (await contents("GET", "/work/n.ipynb")).json["content"] == notebook
+    await shared.upload("desk/n.ipynb", saved.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert (await contents("GET", "/desk/n.ipynb")).json["content"] == notebook
 
 
 async def test_an_upload_in_chunks_replaces_the_file_only_at_its_end(shared, contents):
-    await shared.upload("work/big", b"old")
+    await shared.upload("desk/big", b"old")
     for chunk in (1, 1, 2):
-        (await contents("PUT", "/work/big", encoded(bytes([chunk]) * 2**20, chunk=chunk))).expect(200)
-    assert await shared.download("work/big") == b"old"
-    (await contents("PUT", "/work/big", encoded(b"end", chunk=-1))).expect(200)
-    assert await shared.download("work/big") == b"\1" * 2**20 + b"\2" * 2**20 + b"end"
-    assert [entry["name"] for entry in (await shared.get("/files?path=work"))["items"]] == ["big"]
+        (await contents("PUT", "/desk/big", encoded(bytes([chunk]) * 2**20, chunk=chunk))).expect(200)
+    assert await shared.download("desk/big") == b"old"
+    (await contents("PUT", "/desk/big", encoded(b"end", chunk=-1))).expect(200)
+    assert await shared.download("desk/big") == b"\1" * 2**20 + b"\2" * 2**20 + b"end"
+    assert [entry["name"] for entry in (await shared.get("/files?path=desk"))["items"]] == ["big"]
 
 
 async def test_bad_requests_name_their_cause(shared, contents):
     await shared.command(
-        "sh", "-c", r"cd work; printf '\377' > x.ipynb; truncate -s 33M big; ln -s /proc/1/environ e"
+        "sh", "-c", r"cd desk; printf '\377' > x.ipynb; truncate -s 33M big; ln -s /proc/1/environ e"
     )
     for method, path, body, status, words in [
-        ("GET", "/work/none", None, 404, "none"),
+        ("GET", "/desk/none", None, 404, "none"),
         ("GET", "/..%2Fetc%2Fpasswd", None, 404, "outside"),
-        ("GET", "/work/e", None, 403, "work/e"),
-        ("GET", "/work/x.ipynb", None, 400, "Unreadable notebook"),
-        ("GET", "/work/x.ipynb?type=file&format=text", None, 400, "UTF-8"),
-        ("GET", "/work?type=file", None, 400, "not a file"),
-        ("GET", "/work/big", None, 413, "32 MB"),
-        ("PUT", "/work/x.ipynb", {"type": "notebook", "content": []}, 400, "no notebook"),
-        ("PUT", "/work/x.ipynb", {"type": "file", "format": "base64", "content": "%"}, 400, "base64"),
-        ("PUT", "/work/x.ipynb", {"type": "file"}, 400, "content"),
-        ("POST", "/work/big/checkpoints", None, 403, "checkpoints"),
-        ("POST", "/work/big", None, 400, "is a file"),
+        ("GET", "/desk/e", None, 403, "desk/e"),
+        ("GET", "/desk/x.ipynb", None, 400, "Unreadable notebook"),
+        ("GET", "/desk/x.ipynb?type=file&format=text", None, 400, "UTF-8"),
+        ("GET", "/desk?type=file", None, 400, "not a file"),
+        ("GET", "/desk/big", None, 413, "32 MB"),
+        ("PUT", "/desk/x.ipynb", {"type": "notebook", "content": []}, 400, "no notebook"),
+        ("PUT", "/desk/x.ipynb", {"type": "file", "format": "base64", "content": "%"}, 400, "base64"),
+        ("PUT", "/desk/x.ipynb", {"type": "file"}, 400, "content"),
+        ("POST", "/desk/big/checkpoints", None, 403, "checkpoints"),
+        ("POST", "/desk/big", None, 400, "is a file"),
     ]:
         assert words in (await contents(method, path, body)).expect(status)["message"]
-    assert await shared.download("work/x.ipynb") == b"\xff"
+    assert await shared.download("desk/x.ipynb") == b"\xff"
