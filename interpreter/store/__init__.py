@@ -1,1 +1,1 @@
-"""What outlives the server: sessions, their jobs and their event logs. It treats documents as opaque."""
+"""What outlives the server: a database and encrypted blobs. It treats their documents as opaque."""

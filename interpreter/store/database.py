@@ -5,13 +5,14 @@ import logging
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, create_engine, event
+from sqlalchemy import URL, Connection, StaticPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
 from interpreter.errors import RequestError, SetupError, StorageFull, Unavailable
@@ -20,14 +21,17 @@ logger = logging.getLogger(__name__)
 Outcome = TypeVar("Outcome")
 
 # NORMAL loses nothing when the process dies. A power cut may lose the last commits, never consistency.
-_PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL", "journal_size_limit=8388608")
+_PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL", "journal_size_limit=8388608", "temp_store=MEMORY")
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
-        path.touch(mode=0o600)
+    def __init__(self, path: Path | None) -> None:
+        """With no path, it is in memory only."""
+        if path:
+            path.touch(mode=0o600)
         self._engine = create_engine(
-            URL.create("sqlite", database=str(path)),
+            URL.create("sqlite", database=str(path or ":memory:")),
+            poolclass=StaticPool,
             connect_args={"check_same_thread": False, "isolation_level": None},
             # Parameters are users' code and output, and must not reach the log in an error.
             hide_parameters=True,
@@ -53,6 +57,17 @@ class Database:
                 return work(self._connection)
         except DBAPIError as error:
             raise _explain(error) from error
+
+    async def flush(self) -> None:
+        """Make all commits so far safe from a power cut."""
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._flush)
+
+    def _flush(self) -> None:
+        driver = self._connection.connection.driver_connection
+        assert driver is not None
+        # The log is synced first. Only the copying that follows can fail for want of space.
+        with suppress(sqlite3.OperationalError):
+            driver.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -7,8 +7,8 @@ from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, fun
 
 from interpreter.limits import PAGE_BYTES
 from interpreter.store.database import Database
-from interpreter.store.rows import EventRow, JobRow, SessionRow
-from interpreter.store.schema import events, jobs, sessions
+from interpreter.store.rows import EventRow, JobRow, SessionRow, SnapshotRow
+from interpreter.store.schema import events, jobs, sessions, snapshots
 
 Row = TypeVar("Row")
 
@@ -46,6 +46,7 @@ def _page(rows: Iterable[Row], size: Callable[[Row], int]) -> list[Row]:
 class Store:
     def __init__(self, database: Database) -> None:
         self._transact = database.transact
+        self.flush = database.flush
 
     async def _select(self, make: Callable[..., Row], query: Select[Any]) -> list[Row]:
         return await self._transact(lambda connection: [make(*row) for row in connection.execute(query)])
@@ -81,6 +82,15 @@ class Store:
             sessions.c.close_reason != "deleted",
         )
         return await self._select(SessionRow, query.order_by(sessions.c.created_at).limit(limit))
+
+    async def snapshots(self) -> list[SnapshotRow]:
+        return await self._select(SnapshotRow, select(snapshots))
+
+    async def add_snapshot(self, row: SnapshotRow) -> None:
+        await self._execute(insert(snapshots).values(row._asdict()))
+
+    async def delete_snapshot(self, snapshot_id: str) -> None:
+        await self._execute(delete(snapshots).where(snapshots.c.id == snapshot_id))
 
     async def _jobs(self, session_id: str, condition: ColumnElement[bool]) -> list[JobRow]:
         query = select(jobs).where(jobs.c.session_id == session_id, condition).order_by(jobs.c.number)
@@ -150,11 +160,22 @@ class Store:
         was_deleted = (sessions.c.close_reason == "deleted") & (sessions.c.closed_at < deleted_before)
         doomed = select(sessions.c.id).where(was_deleted | (sessions.c.closed_at < older_than))
         for session_id in await self._select(str, doomed):
-            await self._delete_events(events.c.session_id == session_id)
-            await self._execute(delete(jobs).where(jobs.c.session_id == session_id))
+            await self._delete_history(session_id)
             await self._execute(delete(sessions).where(sessions.c.id == session_id))
         await self._delete_events(events.c.time < older_than)
         await self._execute(delete(jobs).where(jobs.c.finished_at < older_than))
+
+    async def drop_histories(self, closed_before: float) -> None:
+        """The sessions' own rows stay, so that a late caller learns how they ended."""
+        closed = select(sessions.c.id).where(sessions.c.closed_at < closed_before)
+        for session_id in await self._select(
+            str, closed.where(sessions.c.id.in_(select(events.c.session_id)))
+        ):
+            await self._delete_history(session_id)
+
+    async def _delete_history(self, session_id: str) -> None:
+        await self._execute(delete(jobs).where(jobs.c.session_id == session_id))
+        await self._delete_events(events.c.session_id == session_id)
 
     async def _delete_events(self, condition: ColumnElement[bool]) -> None:
         batch = select(events.c.time).where(condition).order_by(events.c.time).limit(_SWEEP_BATCH)

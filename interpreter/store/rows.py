@@ -36,3 +36,9 @@ class EventRow(NamedTuple):
     size: int
     """What it counts towards the log's quota."""
     document: str
+
+
+class SnapshotRow(NamedTuple):
+    id: str
+    project_id: str
+    document: str

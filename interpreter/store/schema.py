@@ -50,6 +50,14 @@ jobs = Table(
     Index("jobs_in_order", "session_id", "number"),
 )
 
+snapshots = Table(
+    "snapshots",
+    metadata,
+    Column("id", String(36), primary_key=True),
+    Column("project_id", String(64), nullable=False),
+    Column("document", Text, nullable=False),
+)
+
 events = Table(
     "events",
     metadata,

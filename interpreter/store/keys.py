@@ -1,0 +1,73 @@
+"""The keys that blobs are encrypted with: files of 64 hex digits. The last by name encrypts new blobs."""
+
+import hashlib
+import os
+import re
+import secrets
+from pathlib import Path
+from typing import NamedTuple
+
+from interpreter.errors import SetupError
+
+KEY_ID_BYTES = 8
+
+
+class KeyMissing(Exception):
+    """A blob is whole as far as can be told, but its key is not in the folder."""
+
+
+class Key(NamedTuple):
+    secret: bytes
+
+    @property
+    def id(self) -> bytes:
+        return hashlib.sha256(b"cellblock key id" + self.secret).digest()[:KEY_ID_BYTES]
+
+
+class Keyring:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            if not self._paths():
+                self._create_first()
+            keys = list(map(_read, self._paths()))
+        except OSError as error:
+            raise SetupError(f"Cannot use the keys in {folder}: {error.strerror}.") from None
+        self._by_id = {key.id: key for key in keys}
+        self.current = keys[-1]
+
+    def _paths(self) -> list[Path]:
+        def in_natural_order(path: Path) -> str:
+            return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name.lower())
+
+        return sorted(self._folder.glob("*.[kK][eE][yY]"), key=in_natural_order)
+
+    def _create_first(self) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        scratch = self._folder / ".new"
+        with open(scratch, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(f"{secrets.token_hex(32)}\n")
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(self._folder / "1.key")
+        sync_folder(self._folder)
+
+    def find(self, key_id: bytes) -> Key:
+        if key_id not in self._by_id:
+            raise KeyMissing(f"the key with the id {key_id.hex()} is not among the server's keys")
+        return self._by_id[key_id]
+
+
+def _read(path: Path) -> Key:
+    text = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
+        raise SetupError(f"{path} is no key. A key is 64 hex digits, as `openssl rand -hex 32` gives.")
+    return Key(bytes.fromhex(text))
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
