@@ -21,6 +21,9 @@ def build(
     apt: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="A list of Debian packages.")
     ] = None,
+    preload: Annotated[
+        list[str] | None, typer.Option(help="A module for new sessions to have imported already. Repeatable.")
+    ] = None,
     base: Annotated[str, typer.Option(help="The recipe that your packages are added to.")] = "default",
     data_dir: DataDir = None,
     config: Config = None,
@@ -29,7 +32,8 @@ def build(
     from interpreter.sandbox.images import recipe
     from interpreter.sandbox.provision import image_library
 
-    chosen = recipe.from_lists(name, base, pip, apt) if pip or apt else recipe.builtin(name)
+    is_own = pip or apt or preload
+    chosen = recipe.from_lists(name, base, pip, apt, preload or ()) if is_own else recipe.builtin(name)
     digest = image_library(settings.load(config, data_dir=data_dir)).build(chosen, progress_lines())
     print(f"{name} sha256:{digest}")
 

@@ -21,6 +21,7 @@ from ipykernel.kernelbase import Kernel  # noqa: E402
 from traitlets.config import Config  # noqa: E402
 
 from .. import inband  # noqa: E402
+from . import randomness  # noqa: E402
 from .frugal import FrugalSession, ReplyStream  # noqa: E402
 from .streams import Stream, Wire  # noqa: E402
 
@@ -49,6 +50,13 @@ class SandboxKernel(Kernel):
         # The pause lets iopub get ahead of the reply, and in-band output is never behind.
         self._execute_sleep = 0.0
         self.control_handlers["variables_request"] = self._reply_with_variables
+        self.control_handlers["activity_request"] = self._reply_with_activity
+        self.control_handlers["renew_request"] = self._renew
+
+    def _publish_status(self, status: str, channel: str, parent: Any = None) -> None:
+        """Not for the supervisor's questions: one of them changes the marker that output carries."""
+        if channel == "shell" or self.get_parent(channel)["header"].get("session") != "supervisor":
+            super()._publish_status(status, channel, parent)
 
     def set_parent(self, ident: Any, parent: Any, channel: str = "shell") -> None:
         super().set_parent(ident, parent, channel)
@@ -63,6 +71,29 @@ class SandboxKernel(Kernel):
     async def _reply_with_variables(self, stream: Any, identity: Any, request: Any) -> None:
         assert self.session is not None
         self.session.send(stream, "variables_reply", {"items": self.variables()}, request, identity)
+
+    def activity(self) -> dict[str, object]:
+        """`has_work`, and as `helper` the id of any process that is a part of the kernel."""
+        raise NotImplementedError
+
+    async def _reply_with_activity(self, stream: Any, identity: Any, request: Any) -> None:
+        assert self.session is not None
+        self.session.send(stream, "activity_reply", self.activity(), request, identity)
+
+    def renew(self, env: dict[str, str], *, reseed: bool) -> None:
+        """What this kind of kernel must do when it finds itself a copy."""
+        raise NotImplementedError
+
+    async def _renew(self, stream: Any, identity: Any, request: Any) -> None:
+        assert isinstance(self.session, FrugalSession)
+        content = request["content"]
+        randomness.reseed_openssl()
+        self.renew(content["env"], reseed=content["reseed"])
+        if content["marker"]:
+            self.iopub_socket.marker = bytes.fromhex(content["marker"])
+            randomness.renew_multiprocessing_key()
+        self.session.renew(content["key"])
+        self.session.send(stream, "renew_reply", {}, request, identity)
 
 
 class SandboxApp(IPKernelApp):

@@ -1,6 +1,7 @@
 """The Bash kernel: one long-lived shell, whose output goes straight to the supervisor's pipes."""
 
 import os
+import shlex
 import subprocess
 import threading
 from typing import Any
@@ -35,6 +36,7 @@ class Bash:
             pass_fds=(writing, stderr),
             bufsize=0,
         )
+        self.pid = self._process.pid
         os.close(writing)
         os.close(stderr)
         threading.Thread(target=self._follow_shell_out, daemon=True).start()
@@ -99,6 +101,14 @@ class BashKernel(app.SandboxKernel):
         if not silent:
             self.send_response(self.iopub_socket, "error", error)
         return {**reply, **error, "status": "error"}
+
+    def activity(self) -> dict[str, object]:
+        return {"has_work": self._in_use.locked(), "helper": self._bash.pid}
+
+    def renew(self, env: dict[str, str], *, reseed: bool) -> None:
+        lines = [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
+        with self._in_use:
+            self._bash.run("\n".join([*lines, "RANDOM=$SRANDOM" if reseed else ":"]))
 
     def variables(self) -> list[dict[str, str]] | None:
         if not self._in_use.acquire(blocking=False):

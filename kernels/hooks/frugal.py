@@ -15,6 +15,10 @@ os.register_at_fork(after_in_child=_ids.seed)
 
 
 class FrugalSession(Session):
+    def renew(self, key: str) -> None:
+        _ids.seed()
+        self.key, self.session = key.encode(), self.msg_id
+
     @property
     def msg_id(self) -> str:
         return _ids.randbytes(16).hex()

@@ -16,7 +16,7 @@ from ipykernel.ipkernel import IPythonKernel
 from ipykernel.zmqshell import ZMQInteractiveShell
 from traitlets import Type
 
-from . import previews, threads
+from . import activity, previews, randomness, threads
 
 
 class Shell(ZMQInteractiveShell):
@@ -47,7 +47,9 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
     def start(self) -> None:
         super().start()
         # With any such handler set, every signal wakes the loop, whichever thread receives it.
-        asyncio.get_event_loop().add_signal_handler(signal.SIGRTMAX, lambda: None)
+        self._loop = asyncio.get_event_loop()
+        self._loop.add_signal_handler(signal.SIGRTMAX, lambda: None)
+        activity.note_own_threads()
         assert self.shell is not None
         threads.attribute_to_cells(self.shell)
 
@@ -104,6 +106,14 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
             yield
         finally:
             signal.signal(signal.SIGINT, previous)
+
+    def activity(self) -> dict[str, object]:
+        return {"has_work": activity.has_work(self._loop)}
+
+    def renew(self, env: dict[str, str], *, reseed: bool) -> None:
+        os.environ.update(env)
+        if reseed:
+            randomness.reseed()
 
     def variables(self) -> list[dict[str, str]]:
         assert self.shell is not None

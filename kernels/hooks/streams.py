@@ -20,7 +20,7 @@ class Wire:
     """Stands in for the iopub socket."""
 
     def __init__(self) -> None:
-        self._marker = bytes.fromhex(os.environ.pop(inband.MARKER_VARIABLE))
+        self.marker = bytes.fromhex(os.environ.pop(inband.MARKER_VARIABLE))
         # A copy, so that user code may redirect descriptor 1 as it likes.
         self._descriptor = os.dup(1)
         self._serials = itertools.count()
@@ -36,7 +36,7 @@ class Wire:
         self._pid = os.getpid()
 
     def _send(self, kind: inband.Kind, tag: bytes, data: bytes) -> None:
-        for packet in inband.encode(self._marker, kind, tag, data):
+        for packet in inband.encode(self.marker, kind, tag, data):
             os.write(self._descriptor, packet)
 
     def send_text(self, kind: inband.Kind, data: bytes) -> None:

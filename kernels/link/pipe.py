@@ -49,7 +49,11 @@ class DescriptorPipe:
         os.set_blocking(writing, False)
 
     def listen(self, on_data: Callable[[bytes], None]) -> None:
-        asyncio.get_running_loop().add_reader(self._reading, self._read, on_data)
+        loop = asyncio.get_running_loop()
+        if self._closed:
+            loop.call_soon(on_data, b"")
+        else:
+            loop.add_reader(self._reading, self._read, on_data)
 
     def _read(self, on_data: Callable[[bytes], None]) -> None:
         try:

@@ -33,7 +33,8 @@ class Cell(Job):
         """Or never will be."""
         self._began = asyncio.Event()
         self._settled = asyncio.Event()
-        self._idle = self._replied = self._kernel_died = self._was_forced = False
+        self.reply: Message | None = None
+        self._idle = self._kernel_died = self._was_forced = False
 
     async def prepare(self) -> None:
         if self.stop_reason is None:
@@ -71,7 +72,7 @@ class Cell(Job):
         if self.stop_reason:
             kill_family(process.child.pid, spare=self._elders)
         cpu_ms = sum(member.cpu_ms for member in after) - sum(member.cpu_ms for member in before)
-        return {"cpu_ms": cpu_ms, "was_answered": self._replied}
+        return {"cpu_ms": cpu_ms, "was_answered": self.reply is not None}
 
     def _observe(self, channel: str, message: Message) -> None:
         if message.parent_id != self._request_id or self._process is None:
@@ -80,13 +81,13 @@ class Cell(Job):
         if message.type == "input_request":
             self._open_prompt = message
         elif channel == "shell":
-            self._replied = True
+            self.reply = message
         elif message.type == "status" and message.content.get("execution_state") == "idle" and not self._idle:
             self._idle = True
             self._process.end_cell_output()
-            if not self._replied:
+            if not self.reply:
                 asyncio.get_running_loop().call_later(_REPLY_WAIT_S, self._settle)
-        if self._idle and self._replied and not self._was_forced:
+        if self._idle and self.reply and not self._was_forced:
             self._settled.set()
 
     def _settle(self) -> None:

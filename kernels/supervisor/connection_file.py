@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from .user import as_user
 from .zmtp import Address
@@ -18,6 +18,10 @@ def _free_ports() -> list[int]:
         return [held.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1] for _ in _CHANNELS]
 
 
+def new_key() -> str:
+    return os.urandom(16).hex()
+
+
 class ConnectionFile:
     def __init__(self, transport: str) -> None:
         """Every kernel can do `tcp`, here on the sandbox's own loopback. `ipc` is faster."""
@@ -26,17 +30,28 @@ class ConnectionFile:
         self._place = f"{self._folder}/socket" if self._is_ipc else _LOOPBACK
         self._ports = dict(zip(_CHANNELS, range(1, 6) if self._is_ipc else _free_ports(), strict=True))
         self.path = f"{self._folder}/connection.json"
-        self.key = os.urandom(16).hex()
+        self.key = new_key()
+        with as_user():
+            os.mkdir(self._folder, 0o700)
+        self._write()
+
+    def _write(self) -> None:
         fields = {
-            "transport": transport,
+            "transport": "ipc" if self._is_ipc else "tcp",
             "ip": self._place,
             "key": self.key,
             "signature_scheme": "hmac-sha256",
         }
-        with as_user():
-            os.mkdir(self._folder, 0o700)
-            with open(self.path, "x") as file:
-                json.dump(fields | {f"{name}_port": port for name, port in self._ports.items()}, file)
+        with as_user(), open(self.path, "x") as file:
+            json.dump(fields | {f"{name}_port": port for name, port in self._ports.items()}, file)
+
+    def change_key(self, key: str) -> None:
+        self.key = key
+        # The user may have removed the file, or filled its disk. The kernel no longer needs it.
+        with suppress(OSError):
+            with as_user():
+                os.unlink(self.path)
+            self._write()
 
     def address(self, channel: str) -> Address:
         port = self._ports[channel]

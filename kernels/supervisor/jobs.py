@@ -12,7 +12,7 @@ from .memory import MemoryGuard, Overrun
 from .processes import Child, Launcher
 
 
-@dataclass(frozen=True)
+@dataclass
 class Services:
     journal: Journal
     launcher: Launcher

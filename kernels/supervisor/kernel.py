@@ -26,6 +26,11 @@ class Kernel:
         self.on_exit: Callable[[], None] | None = None
         """Set while a cell runs. That cell's result then reports the kernel's death."""
 
+    def rename(self, kernel_id: str) -> None:
+        self.id = kernel_id
+        if self.process:
+            self.process.kernel_id = kernel_id
+
     async def ready(self) -> KernelProcess:
         while True:
             if self._is_retired:

@@ -12,13 +12,14 @@ from typing import Any
 from .. import inband
 from . import messages
 from .base import WORKSPACE, Refusal, happens, spawn
-from .connection_file import ConnectionFile
+from .connection_file import ConnectionFile, new_key
 from .jobs import Services
 from .messages import Message
 from .output import OutputPipe, TextMerger
 from .processes import kill_family
 from .zmtp import Socket
 
+_LAUNCHER = "/opt/cellblock/launch.py"
 _MAX_UNSENT_BYTES = 8 << 20
 _REMEMBERED_REQUESTS = 256
 _START_UP_OUTPUT = 4000
@@ -30,6 +31,11 @@ _TEXT_KINDS: dict[int, str] = {
 }
 
 
+def _new_marker() -> bytes:
+    """0xFF occurs in no UTF-8 text, so ordinary output is never held back as a possible marker."""
+    return b"\xff" + os.urandom(7)
+
+
 class KernelProcess:
     def __init__(
         self,
@@ -39,7 +45,9 @@ class KernelProcess:
         on_message: Callable[[str, Message], None],
     ) -> None:
         """Starts the process, or raises `OSError`."""
-        self._services, self._kernel_id, self._spec = services, kernel_id, spec
+        self._services, self.kernel_id, self._spec = services, kernel_id, spec
+        self.has_hooks = _LAUNCHER in spec["argv"]
+        """It is one of ours, and answers the supervisor's own questions."""
         self._on_message = on_message
         self._connection = ConnectionFile(spec["transport"])
         self._sockets: dict[str, Socket] = {}
@@ -54,8 +62,7 @@ class KernelProcess:
         """The request that output with no owner of its own belongs to."""
         self.start_up_output = ""
 
-        # 0xFF occurs in no UTF-8 text, so ordinary output is never held back as a possible marker.
-        marker = b"\xff" + os.urandom(7)
+        marker = _new_marker()
         self._splitter = inband.Splitter(marker)
         self._stdout = OutputPipe(self._on_stdout, self._room)
         self._stderr = OutputPipe(lambda data: self._text.add("stderr", self.running_cell, data), self._room)
@@ -106,6 +113,17 @@ class KernelProcess:
             return await self._questions[question]
         finally:
             del self._questions[question]
+
+    async def renew(self, env: Mapping[str, str], *, reseed: bool, is_unused: bool) -> None:
+        """Only an unused kernel can change its marker: a used one may have children that write it."""
+        key, marker = new_key(), _new_marker() if is_unused else b""
+        own_env = {name: value for name, value in env.items() if name not in self._spec["env"]}
+        changes = {"key": key, "marker": marker.hex(), "env": own_env, "reseed": reseed}
+        await self.ask("control", "renew_request", changes)
+        self._connection.change_key(key)
+        if marker:
+            self.drain()
+            self._splitter = inband.Splitter(marker)
 
     def interrupt(self) -> None:
         if self._spec["interrupt_mode"] == "message":
@@ -185,5 +203,5 @@ class KernelProcess:
     def _publish(
         self, channel: str, parts: Sequence[bytes], dropped_bytes: int = 0, *, now: bool = False
     ) -> None:
-        fields = {"type": "message", "kernel": self._kernel_id, "channel": channel}
+        fields = {"type": "message", "kernel": self.kernel_id, "channel": channel}
         self._services.journal.append({**fields, "dropped_bytes": dropped_bytes}, parts, now=now)

@@ -103,7 +103,7 @@ class Child:
 
 class Launcher:
     def __init__(self, environment: Mapping[str, str], max_processes: int) -> None:
-        self.environment = environment
+        self.environment = dict(environment)
         self._max_processes = max_processes
         self._children: dict[int, Child] = {}
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ..link.channels import Channel, ChannelClosed
-from . import files, user
+from . import copies, files, quiet, user
 from .base import Refusal, spawn
 from .cells import Cell
 from .changes import ChangeTracker
@@ -67,9 +67,45 @@ class Service:
                 grace_s=call["grace_s"],
                 start_timeout_s=call["start_timeout_s"],
             )
-        if call["session"] != self._session_id or not self._journal.holds(call["position"]):
+        position = self._journal.end if call["position"] is None else call["position"]
+        if call["session"] != self._session_id or not self._journal.holds(position):
             raise Refusal("not_resumable", "it belongs to another session, or its journal has moved on")
+        self._services.grace_s, self._services.start_timeout_s = call["grace_s"], call["start_timeout_s"]
         return {"journal_end": self._journal.end}
+
+    async def call_rebind(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        """Gives a copy an identity of its own. `kernels` maps each kernel's id to its new one."""
+        self._session_id = call["session"]
+        self._services.launcher.environment.update(call["env"])
+        for kernel in self._kernels.values():
+            kernel.rename(call["kernels"].get(kernel.id, kernel.id))
+        self._kernels = {kernel.id: kernel for kernel in self._kernels.values()}
+        if call["renew"] or call["env"]:
+            for kernel in list(self._kernels.values()):
+                await copies.renew(
+                    self._services, kernel, call["env"], reseed=call["reseed"], is_unused=call["is_unused"]
+                )
+        return {"journal_end": self._journal.end}
+
+    async def call_warm_up(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        await copies.warm_up(self._services, self._kernel(call), preload=call["preload"])
+        return {}
+
+    async def call_is_quiet(self, _: Channel, __: Arguments, ___: list[bytes]) -> Arguments:
+        is_quiet = not self._jobs and await quiet.is_quiet(list(self._kernels.values()))
+        return {"is_quiet": is_quiet, "journal_end": self._journal.end}
+
+    async def call_pack(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
+        # Imported late, since most sandboxes are never saved.
+        from . import archive
+
+        await archive.pack(channel, call["max_bytes"])
+
+    async def call_unpack(self, channel: Channel, _: Arguments, __: list[bytes]) -> Arguments:
+        from . import archive
+
+        await archive.unpack(channel, self._services.launcher)
+        return {}
 
     async def call_journal(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
         """Streams the journal from a position. The host sends back each position that it has stored."""

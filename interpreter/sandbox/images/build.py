@@ -1,6 +1,7 @@
 """Turns a recipe into a root filesystem, with no container registry and no daemon."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -35,8 +36,7 @@ find /{SITE_PACKAGES} -name tests -prune -o -name '*.py' -print0 |
     xargs -0 -n 300 -P {os.cpu_count()} python3 -m compileall -qq --invalidation-mode unchecked-hash || true
 """
 
-_CHECK = """
-python3 -c 'import ipykernel, zmq'
+_TIDY = """
 rm -rf /tmp/* /tmp/.[!.]*
 chmod -R a+rX /usr/local /usr/share/cellblock
 """
@@ -60,7 +60,11 @@ def build_root(recipe: Recipe, root: Path, progress: host.Progress) -> None:
     for name, content in recipe.site_files.items():
         (root / SITE_PACKAGES / name).write_bytes(content)
     progress(f"Image {recipe.name}, step 3 of 4: byte-compiling and filling caches")
-    script = "\n".join([_PREPARE, _BYTE_COMPILE, "mkdir /usr/share/cellblock", *recipe.finish, _CHECK])
+    (root / "usr/share/cellblock").mkdir()
+    preload = {"modules": recipe.preload, "warm_up": recipe.warm_up}
+    (root / "usr/share/cellblock/preload.json").write_text(json.dumps(preload))
+    check = f"python3 -c 'import {', '.join(['ipykernel', 'zmq', *recipe.preload])}'"
+    script = "\n".join([_PREPARE, _BYTE_COMPILE, *recipe.finish, check, _TIDY])
     host.run(
         "finish the image",
         [*_NAMESPACES, "sh", "-ec", _ENTER, "sh", root, script],

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -27,10 +28,21 @@ class Recipe:
     site_files: dict[str, bytes] = field(default_factory=dict)
     finish: tuple[str, ...] = ()
     """Shell commands that run in the image after everything is installed."""
+    preload: tuple[str, ...] = ()
+    """Modules that a template's kernel has imported."""
+    warm_up: str = ""
+    """Code that it has then run, with `render(value)` to format a value as a cell's result would be."""
 
     @property
     def fingerprint(self) -> str:
-        inputs = (self.apt, self.pins, sorted(self.site_files.items()), self.finish)
+        inputs = (
+            self.apt,
+            self.pins,
+            sorted(self.site_files.items()),
+            self.finish,
+            self.preload,
+            self.warm_up,
+        )
         return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
@@ -53,12 +65,20 @@ def builtin(name: str) -> Recipe:
         pins=(folder / "requirements.txt").read_text(),
         site_files=base.site_files | site_files,
         finish=(*base.finish, *fields.get("finish", ())),
+        preload=(*base.preload, *fields.get("preload", ())),
+        warm_up=base.warm_up + fields.get("warm_up", ""),
     )
 
 
-def from_lists(name: str, base: str, pip_list: Path | None, apt_list: Path | None) -> Recipe:
+def from_lists(
+    name: str, base: str, pip_list: Path | None, apt_list: Path | None, preload: Sequence[str] = ()
+) -> Recipe:
     if name in builtin_names():
         raise SetupError(f"{name!r} is a built-in image. Give yours another name, with --base {name}.")
+    modules = [module for words in preload for module in re.findall(r"[^\s,;]+", words)]
+    for module in modules:
+        if not all(part.isidentifier() for part in module.split(".")):
+            raise SetupError(f"--preload: {module!r} is not the name of a module, as `import` takes it.")
     recipe = builtin(base)
     extra_apt = read_apt_list(apt_list) if apt_list else ()
     return replace(
@@ -67,6 +87,7 @@ def from_lists(name: str, base: str, pip_list: Path | None, apt_list: Path | Non
         description=f"{base} with more packages",
         apt=(*recipe.apt, *extra_apt),
         user_pip=pip_list.resolve() if pip_list else None,
+        preload=(*recipe.preload, *modules),
     )
 
 

@@ -1,0 +1,27 @@
+"""Imports and exercises an image's libraries in a kernel that has no user yet."""
+
+import gc
+import importlib
+import json
+from pathlib import Path
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+
+from . import activity, randomness
+
+_RECIPE = Path("/usr/share/cellblock/preload.json")
+
+
+def run() -> None:
+    recipe = json.loads(_RECIPE.read_bytes()) if _RECIPE.exists() else {}
+    shell: Any = get_ipython()
+    for module in recipe.get("modules", ()):
+        importlib.import_module(module)
+    exec(recipe.get("warm_up", ""), {"render": shell.display_formatter.format})
+    shell.user_ns.pop("__warningregistry__", None)
+    gc.collect()
+    randomness.note_generators()
+    activity.note_own_threads()
+    # A collection would write to every object, and each saved session would then differ in all their pages.
+    gc.freeze()

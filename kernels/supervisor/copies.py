@@ -1,0 +1,46 @@
+"""Prepares a kernel to be copied, and tells a copy apart from its original."""
+
+import asyncio
+import json
+from collections.abc import Mapping
+
+from . import messages
+from .base import Refusal
+from .cells import Cell
+from .jobs import Services
+from .kernel import Kernel
+
+_PRELOAD = "__import__('_cellblock.hooks.preload', fromlist=['run']).run()"
+# After a restore, each page costs a fault on its first use. This takes those of a short cell.
+_REHEARSAL = "get_ipython().display_formatter.format(1 + 1) and None"
+
+
+async def warm_up(services: Services, kernel: Kernel, *, preload: bool) -> None:
+    """Runs a cell that leaves no variable, history or execution count."""
+    content = {
+        "code": _PRELOAD if preload else _REHEARSAL,
+        "silent": preload,
+        "store_history": False,
+        "allow_stdin": False,
+        "stop_on_error": False,
+    }
+    call = {"job": "warm-up", "timeout_s": services.start_timeout_s}
+    cell = Cell(services, kernel, call, messages.compose("execute_request", content))
+    await cell.run()
+    kernel.has_state = False
+    if (reply := cell.reply.content if cell.reply else {}).get("status") != "ok":
+        why = json.dumps([reply.get("ename"), reply.get("evalue")])[:500] if reply else "the kernel ended"
+        raise Refusal("warm_up_failed", f"its libraries could not be preloaded: {why}")
+
+
+async def renew(
+    services: Services, kernel: Kernel, env: Mapping[str, str], *, reseed: bool, is_unused: bool
+) -> None:
+    process = kernel.process
+    if process is None or not process.is_ready or not process.has_hooks:
+        return
+    try:
+        async with asyncio.timeout(services.start_timeout_s):
+            await process.renew(env, reseed=reseed, is_unused=is_unused)
+    except TimeoutError:
+        raise Refusal("kernel_busy", "a kernel did not answer") from None

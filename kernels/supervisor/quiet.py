@@ -1,0 +1,41 @@
+"""Whether nothing of the user's is running, so that freezing the sandbox would hold nothing up."""
+
+import asyncio
+import os
+from collections.abc import Collection
+from contextlib import suppress
+
+from .kernel import Kernel
+from .processes import all_processes
+
+_ANSWER_WAIT_S = 1
+
+
+def _has_a_running_thread(pid: int) -> bool:
+    """Python cannot see the threads of C libraries. Those that only wait for work do not matter."""
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb", buffering=0) as status:
+                if status.read(256).rpartition(b") ")[2].startswith(b"R"):
+                    return True
+    return False
+
+
+async def is_quiet(kernels: Collection[Kernel]) -> bool:
+    """In doubt it is not, as with another project's kernel, which cannot be asked."""
+    processes = [kernel.process for kernel in kernels if kernel.process]
+    if any(not p.is_ready or not p.has_hooks or _has_a_running_thread(p.child.pid) for p in processes):
+        return False
+    known = {process.child.pid for process in processes}
+    for process in processes:
+        try:
+            async with asyncio.timeout(_ANSWER_WAIT_S):
+                answer = (await process.ask("control", "activity_request", {})).content
+        except TimeoutError:
+            return False
+        if answer.get("has_work") is not False:
+            return False
+        if isinstance(helper := answer.get("helper"), int):
+            known.add(helper)
+        process.drain()
+    return all(process.pid in known for process in all_processes())
