@@ -7,6 +7,7 @@ import shutil
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
+from interpreter.errors import RequestError
 from interpreter.models import ExecutionRequest, LimitsRequest, SessionRequest
 from interpreter.policy.tokens import DEFAULT_PROJECT, Principal
 from interpreter.sandbox.contract import Backend
@@ -131,15 +132,29 @@ def examine(settings: Settings, progress: Progress) -> list[Finding]:
 async def _findings(settings: Settings, backend: Backend) -> AsyncIterator[Finding]:
     canary = os.environ["CELLBLOCK_DOCTOR_CANARY"] = secrets.token_hex(8)
     await trial_run(backend, settings)
-    roomy = settings.model_copy(update={f"max_{name}": None for name in LimitsRequest.model_fields})
+    unbounded = {f"max_{name}": None for name in LimitsRequest.model_fields}
+    roomy = settings.model_copy(
+        update={**unbounded, "use_templates": False, "pool_size": 0, "keys_dir": None}
+    )
     async with running_core(roomy, backend, settings.data_dir / "doctor") as manager:
         session, _ = await manager.create(Principal(DEFAULT_PROJECT), SessionRequest(limits=_LIMITS))
         facts = f"canary, host_folder = {canary!r}, {str(settings.data_dir / 'doctor')!r}"
         await (await session.execute(ExecutionRequest(code=f"{facts}\n{_PREAMBLE}"))).settled()
         for protection, code in _PROBES.items():
             yield await _probe(session, protection, code)
+        yield await _probe_hibernation(session)
+        await manager.delete(session)
     capped = backend.capabilities.host_caps
     yield Finding("Host cgroup", capped, "memory, CPU and task caps set and read back" if capped else "none")
+
+
+async def _probe_hibernation(session: Session) -> Finding:
+    try:
+        await session.hibernate()
+        code = "holds = 'canary' in dir(); seen = 'a variable ' + ('survived' if holds else 'was LOST')"
+        return await _probe(session, "Save and restore", code)
+    except RequestError as error:
+        return Finding("Save and restore", False, error.message)
 
 
 async def _probe(session: Session, protection: str, code: str) -> Finding:

@@ -24,6 +24,7 @@ MAX_SANDBOX_REQUESTS = 64
 """File transfers, listings and the like that one session may have under way."""
 MAX_SUBSCRIBERS = 64
 MAX_WAITING_FOR_ADMISSION = 1024
+MAX_PROFILES = 16
 
 MAX_JUPYTER_MESSAGE_BYTES = 15 * MIB
 MAX_JUPYTER_BUFFERS = 1000

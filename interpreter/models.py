@@ -83,6 +83,11 @@ class Limits(Result):
     ttl_s: float | None = None
     """The session's lifetime from its creation."""
 
+    @property
+    def sandbox_shape(self) -> tuple[float, ...]:
+        """Those that a sandbox is made with, and that its copies must share."""
+        return self.memory_mb, float(self.cpus), self.pids, self.disk_mb
+
 
 class LimitsRequest(Request):
     """A limit that is left out takes the operator's default."""
@@ -100,15 +105,34 @@ class SandboxRequest(Request):
     limits: LimitsRequest = LimitsRequest()
     env: Environment = {}
     metadata: Metadata = {}
+    ephemeral: bool = False
+    """Put nothing of it on the host's disk. It then never hibernates, and ends with the server."""
 
 
 class SessionRequest(SandboxRequest):
     name: SessionName | None = None
     """If a session has this name already, that session is returned."""
     snapshot_id: Identifier | None = None
-    """Reserved. Anything but null is refused."""
+    """A snapshot's id or name. The session starts with its variables, processes, files, image and limits."""
+    reseed: bool = False
+    """With `snapshot_id`, draw other random numbers than the snapshot would."""
+
+
+class ForkRequest(Request):
+    name: SessionName | None = None
+    env: Environment = {}
+    """Added to the parent's."""
+    metadata: Metadata | None = None
+    """The default is the parent's."""
     ephemeral: bool = False
-    """Reserved. True is refused."""
+    """A fork of an ephemeral session always is."""
+    reseed: bool = False
+    """Draw other random numbers than the parent will."""
+
+
+class SnapshotRequest(Request):
+    name: SessionName | None = None
+    metadata: Metadata = {}
 
 
 class CodeRequest(Request):
@@ -124,9 +148,9 @@ class ExecutionRequest(CodeRequest):
     wait: bool = True
     allow_input: bool = False
     dry_run: bool = False
-    """Reserved. True is refused."""
+    """Run it on a throwaway copy of the session. `files` is then what it would change."""
     rollback_on_error: bool = False
-    """Reserved. True is refused."""
+    """Unless it ends well, put memory and files back as they were. It has the session to itself meanwhile."""
 
 
 class RunRequest(CodeRequest, SandboxRequest):
@@ -173,11 +197,37 @@ class Session(Result):
     state: SessionState
     close_reason: CloseReason | None
     busy: bool
+    frozen: bool
+    """It is `running`, but has nothing to do and takes no CPU."""
+    ephemeral: bool
     image: str
     limits: Limits
     metadata: dict[str, Any]
     created_at: datetime
     last_activity: datetime
+
+
+class Snapshot(Result):
+    id: str
+    name: str | None
+    session_id: str
+    """The session that it was taken of, which may be gone."""
+    image: str
+    limits: Limits
+    metadata: dict[str, Any]
+    size: int
+    """Bytes on the disk, not counting its template."""
+    created_at: datetime
+
+
+class Stock(Result):
+    """What is ready for new sessions of one image and limits profile."""
+
+    image: str
+    limits: Limits
+    has_template: bool
+    ready: int
+    """Sandboxes waiting in the pool."""
 
 
 class Kernel(Result):
@@ -238,6 +288,9 @@ class Execution(Job):
     language: str
     code: str
     allow_input: bool = False
+    dry_run: bool = False
+    rollback_on_error: bool = False
+    rolled_back: bool = False
     silent: bool = False
     """A Jupyter client ran it for its own purposes, unseen by its user."""
     execution_count: int | None = None

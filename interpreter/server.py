@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -19,10 +20,13 @@ from interpreter.policy import tokens
 from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.host import Progress
 from interpreter.sandbox.provision import provision, trial_run
+from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.manager import SessionManager
 from interpreter.settings import Settings
 from interpreter.store import lock
+from interpreter.store.blobs import Blobs
 from interpreter.store.database import Database
+from interpreter.store.keys import Keyring
 from interpreter.store.queries import Store
 
 logger = logging.getLogger(__name__)
@@ -33,6 +37,9 @@ _LAST_REPLIES_S = 0.2
 
 def serve(settings: Settings, progress: Progress, on_ready: Callable[[str, str], None]) -> None:
     """Runs until SIGINT, SIGTERM or SIGHUP. `on_ready` gets the URL and the token."""
+    # Each sandbox takes a few descriptors, and the usual allowance of 1,024 would not last.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with lock.exclusive(settings.data_dir):
         # A taken port should be known before minutes are spent on an image.
         for trial in _listen(settings):
@@ -53,8 +60,9 @@ def _listen(settings: Settings) -> list[socket.socket]:
 
 @asynccontextmanager
 async def running_core(settings: Settings, backend: Backend, folder: Path) -> AsyncIterator[SessionManager]:
-    with closing(Database(folder / "cellblock.db")) as database:
-        manager = SessionManager(settings, Store(database), backend)
+    blobs = Blobs(folder / "saved", Keyring(settings.keys_dir or folder / "keys"), settings.max_saved_mb)
+    with closing(Database(folder / "cellblock.db")) as database, closing(Database(None)) as in_memory:
+        manager = SessionManager(Facilities(settings, backend, Store(database), Store(in_memory), blobs))
         await manager.open()
         try:
             yield manager
@@ -70,7 +78,7 @@ async def _serve(
         # Under nohup, a hang-up is not a request to stop.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    # These come first: failing later would close the sessions that had just been adopted.
+    # These come first: failing later would hibernate the sessions that had just been adopted.
     await trial_run(backend, settings)
     sockets = _listen(settings)
     async with running_core(settings, backend, settings.data_dir) as manager:
@@ -88,6 +96,6 @@ async def _serve(
         await stop.wait()
         logger.info("shutting down")
         http.stop()
-        await manager.close()
+        manager.turn_away()
         await asyncio.sleep(_LAST_REPLIES_S)
         await http.close_all_connections()

@@ -1,6 +1,7 @@
 """The operator's settings. A flag beats the environment, which beats the TOML file."""
 
 import difflib
+import json
 import os
 import re
 import tomllib
@@ -24,7 +25,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from interpreter import limits
 from interpreter.errors import SetupError
-from interpreter.models import Limits
+from interpreter.models import Limits, LimitsRequest
 
 ENV_PREFIX = "CELLBLOCK_"
 _DEFAULT = Limits()
@@ -36,6 +37,14 @@ def _default_data_dir() -> Path:
 
 def _split_list(value: object) -> object:
     return re.findall(r"""[^\s,;"'\[\]]+""", value) if isinstance(value, str) else value
+
+
+def _parse_profiles(value: object) -> object:
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError('it must be JSON, such as [{"memory_mb": 512}]') from None
+    return [value] if isinstance(value, dict) else value
 
 
 def _check_origin(origin: str) -> str:
@@ -56,6 +65,7 @@ AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().abs
 Origins = Annotated[
     list[Annotated[str, AfterValidator(_check_origin)]], NoDecode, BeforeValidator(_split_list)
 ]
+Profiles = Annotated[list[LimitsRequest], NoDecode, BeforeValidator(_parse_profiles)]
 
 
 class Settings(BaseSettings):
@@ -65,12 +75,15 @@ class Settings(BaseSettings):
     port: int = Field(8888, ge=0, le=65535)
     data_dir: AbsolutePath = Field(default_factory=_default_data_dir)
     assets_dir: AbsolutePath | None = None
+    keys_dir: AbsolutePath | None = None
+    staging_dir: AbsolutePath = Path("/dev/shm")
     operator_token: Annotated[SecretStr, AfterValidator(_check_token)] | None = None
     cors_origins: Origins = Field(default_factory=list)
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
 
     backend: Annotated[Literal["runsc", "docker"], _AnyCase] = "runsc"
     runsc_path: AbsolutePath | None = None
+    retire_old_runsc: bool = False
     allow_uncapped: bool = False
     default_image: str = "default"
 
@@ -87,20 +100,34 @@ class Settings(BaseSettings):
     default_ttl_s: PositiveFloat | None = None
     max_ttl_s: PositiveFloat | None = None
 
+    use_templates: bool = True
+    pool_size: int = Field(2, ge=0, le=1000)
+    limits_profiles: Profiles = Field(default_factory=list, max_length=limits.MAX_PROFILES)
+
     max_sessions: PositiveInt | None = None
+    max_open_sessions: PositiveInt = 10_000
     total_memory_mb: PositiveInt | None = None
     memory_overcommit: float = Field(16, ge=1)
     admission_wait_s: float = Field(10, ge=0)
-    idle_timeout_s: PositiveFloat = 3600
+
+    freeze_after_s: PositiveFloat = 2
+    hibernate_after_s: PositiveFloat = 600
+    idle_timeout_s: PositiveFloat = 7 * 24 * 3600
+    ephemeral_idle_timeout_s: PositiveFloat = 3600
+    max_snapshots: PositiveInt = 1000
+    max_saved_mb: PositiveInt = 100 * 1024
+    collect_after_s: float = Field(3600, ge=1)
 
     stop_grace_s: PositiveFloat = 3
     start_timeout_s: PositiveFloat = 60
     unresponsive_s: PositiveFloat = 20
+    busy_wait_s: float = Field(10, ge=0)
 
     max_text_chars: int = Field(16_000, ge=1000)
     max_upload_mb: PositiveInt = 4096
     max_output_mb: PositiveInt = 64
     log_quota_mb: PositiveInt = 256
+    ephemeral_log_quota_mb: PositiveInt = 32
     log_retention_s: PositiveFloat = 7 * 24 * 3600
 
     @field_validator("*", mode="before")
@@ -118,6 +145,9 @@ class Settings(BaseSettings):
                 if f"default_{name}" in self.model_fields_set and default is not None:
                     raise ValueError(f"default_{name} ({default:g}) is above max_{name} ({maximum:g})")
                 setattr(self, f"default_{name}", maximum)
+            for profile in self.limits_profiles:
+                if maximum is not None and (asked := getattr(profile, name) or 0) > maximum:
+                    raise ValueError(f"limits_profiles has {name} {asked:g}, above max_{name} ({maximum:g})")
         return self
 
     @property
@@ -146,7 +176,8 @@ def load(config: Path | None = None, **flags: object) -> Settings:
 def _describe(problem: Mapping[str, Any], sources: Mapping[str, str]) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     names = problem["loc"][:1] or [name for name in sources if name in message]
-    return f"{' and '.join(sources.get(name, name) for name in names)}: {message}."
+    inner = "".join(f", {part}" for part in problem["loc"][1:] if isinstance(part, str))
+    return f"{' and '.join(sources.get(name, name) for name in names)}{inner}: {message}."
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from interpreter.errors import RequestError
@@ -20,6 +20,17 @@ async def first_of(*events: asyncio.Event, within_s: float | None = None) -> Non
     finally:
         for wait in waits:
             wait.cancel()
+
+
+async def in_thread(work: Callable[..., Outcome], *arguments: Any) -> Outcome:
+    """Even if cancelled, it returns only when the thread is done with what it was given."""
+    running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.wait([running])
+        running.exception()
+        raise
 
 
 class Background:

@@ -1,3 +1,4 @@
+import json
 from contextlib import AsyncExitStack
 
 import hypothesis
@@ -5,7 +6,7 @@ import pytest
 
 from interpreter.errors import SetupError
 from interpreter.sandbox.runsc.delegation import claim_cgroup
-from tests.support.client import connect
+from tests.support.client import SMALL, connect
 from tests.support.server import Server
 
 hypothesis.settings.register_profile(
@@ -30,11 +31,12 @@ def pytest_collection_modifyitems(items):
 def server(tmp_path_factory):
     """The first start on a machine obtains runsc and builds the image."""
     # Tests that run side by side starve each other, and a starved kernel can miss the default grace.
-    settings = {"cors_origins": "https://chat.example", "stop_grace_s": 8}
-    with Server(tmp_path_factory.mktemp("server"), **settings) as running:
-        yield running
+    settings = {"cors_origins": "https://chat.example", "stop_grace_s": 8, "busy_wait_s": 60}
+    stock = {"pool_size": 1, "limits_profiles": json.dumps([SMALL])}
+    with Server(tmp_path_factory.mktemp("server"), **settings, **stock) as running:
+        yield running.wait_for_stock()
     assert running.errors() == []
-    assert running.sandboxes() == []
+    assert running.sandboxes() == running.staged() == []
 
 
 @pytest.fixture
@@ -50,7 +52,7 @@ async def api(server):
 @pytest.fixture
 async def box(api):
     """A session of its own, with 512 MB."""
-    return await api.create(limits={"memory_mb": 512, "pids": 64, "disk_mb": 32})
+    return await api.create(limits=SMALL)
 
 
 @pytest.fixture
@@ -65,6 +67,9 @@ async def own_server(server, tmp_path):
     async with AsyncExitStack() as stack:
 
         async def start(**settings):
-            return await stack.enter_async_context(connect(stack.enter_context(Server(tmp_path, **settings))))
+            own = Server(tmp_path, **{"pool_size": 0, **settings})
+            if settings.get("use_templates") is None:
+                own.copy_templates_from(server)
+            return await stack.enter_async_context(connect(stack.enter_context(own)))
 
         yield start

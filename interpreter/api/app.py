@@ -14,7 +14,7 @@ from interpreter.api.base import NoRoute, Services
 from interpreter.api.handler import RouteHandler
 from interpreter.api.jupyter import channels, contents, documents, kernels, kernelspecs
 from interpreter.api.jupyter.handler import JupyterRouteHandler, NoJupyterRoute
-from interpreter.api.native import events, files, jobs, openapi, sessions
+from interpreter.api.native import events, files, jobs, openapi, saving, sessions
 from interpreter.api.routing import Json, Route, Routes, pattern
 from interpreter.models import Health
 
@@ -24,7 +24,7 @@ _TOKEN_PREFIX = "(?:/t/(?P<token>[^/]+))?"
 _NATIVE = _TOKEN_PREFIX + "{}"
 _JUPYTER = _TOKEN_PREFIX + "(?:/s/(?P<pinned>[^/]+))?{}/?"
 
-ROUTES = Routes([*sessions.routes, *jobs.routes, *events.routes, *files.routes])
+ROUTES = Routes([*sessions.routes, *saving.routes, *jobs.routes, *events.routes, *files.routes])
 JUPYTER_ROUTES = Routes([*kernels.routes, *kernelspecs.routes, *documents.routes, *contents.routes])
 
 

@@ -1,8 +1,8 @@
 """What the core asks of a backend. No host path or process id crosses this contract."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import BinaryIO, Literal, Protocol
 
 from pydantic import BaseModel
 
@@ -41,6 +41,28 @@ class HostDiskFull(SandboxError):
     pass
 
 
+class CannotRestore(SandboxError):
+    """Something that a checkpoint needs is gone, and trying again will not help."""
+
+
+class Checkpoint(Protocol):
+    """A sandbox's memory and files, unencrypted and in the host's memory. It outlives this process."""
+
+    id: str
+    origin: str
+    """What the sandbox was made from, in the backend's own words."""
+
+    def parts(self) -> dict[str, int]:
+        """Sizes by name."""
+
+    def read(self, part: str) -> BinaryIO: ...
+
+    def write(self, part: str) -> BinaryIO: ...
+
+    async def discard(self) -> None:
+        """Sandboxes that have answered since they were restored from it do not need it. Safe to repeat."""
+
+
 class Sandbox(Protocol):
     id: str
     pipe: BytePipe
@@ -55,6 +77,20 @@ class Sandbox(Protocol):
     def obituary(self) -> str:
         """Why it ended, as far as the host can tell, for the operator's log. Untrusted text."""
 
+    def freeze(self) -> None:
+        """Stop all of it, so that it costs no CPU. It can still die, and be destroyed."""
+
+    def thaw(self) -> None: ...
+
+    def use_spare_cpu_only(self, spare_only: bool) -> None:
+        """On a busy host it then gets next to none."""
+
+    def end_with_server(self, ends: bool) -> None:
+        """Whether it dies with this process, even by kill -9. Only for one that this process started."""
+
+    async def checkpoint(self) -> Checkpoint:
+        """The link must be quiesced. The sandbox goes on, whether this succeeds or not."""
+
     async def destroy(self) -> None:
         """End it at once and remove every trace. Safe on a dead sandbox, and safe to repeat."""
 
@@ -63,6 +99,9 @@ class Backend(Protocol):
     capabilities: Capabilities
 
     def find_image(self, name: str) -> Image | None: ...
+
+    def has_image(self, image: Image) -> bool:
+        """By its digest, whether or not its name has gone to a newer one."""
 
     def image_names(self) -> list[str]: ...
 
@@ -79,11 +118,32 @@ class Backend(Protocol):
         fails or is cancelled, nothing is left. If the process dies meanwhile, `existing` lists the id.
         """
 
+    async def restore(self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits) -> Sandbox:
+        """As `start`, with the limits that the original had. Any number can be restored from one."""
+
+    def origin(self, image: Image, limits: Limits) -> str:
+        """That of a sandbox started now. It changes with anything that a restore depends on."""
+
+    def stage(self, origin: str) -> Checkpoint:
+        """An empty checkpoint, for the caller to fill with the parts of an earlier one."""
+
+    def staged(self, checkpoint_id: str) -> Checkpoint | None:
+        """One that an earlier server left."""
+
+    async def clear_staging(self, keep: Collection[str] = ()) -> None:
+        """Discard every checkpoint of this data folder, but for these ids."""
+
+    async def collect(self, origins: Collection[str], images: Collection[Image]) -> None:
+        """Remove what neither these, nor a sandbox that exists, nor a new one would need."""
+
     def existing(self) -> list[str]:
         """The ids of all sandboxes of this data folder, alive or not, whichever process started them."""
 
     async def adopt(self, sandbox_id: str) -> Sandbox:
-        """Reconnect. The pipe may hold part of a frame in either direction. Raises if it is dead."""
+        """Reconnect. The pipe may hold part of a frame in either direction. Raises if it is dead.
+
+        One that was frozen is thawed.
+        """
 
     async def remove(self, sandbox_id: str) -> None:
         """Destroy a sandbox, or what is left of one, without connecting to it."""

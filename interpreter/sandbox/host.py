@@ -60,13 +60,31 @@ def staging(parent: Path, progress: Progress) -> Iterator[Path]:
         except BlockingIOError:
             progress(f"Waiting for another process that is building in {parent}")
             fcntl.flock(lock, fcntl.LOCK_EX)
-        for abandoned in parent.glob(f"{_STAGING_PREFIX}*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        folder = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=parent))
-        try:
+        with _scratch(parent) as folder:
             yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def staging_if_free(parent: Path) -> Iterator[Path | None]:
+    with (parent / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield None
+        else:
+            with _scratch(parent) as folder:
+                yield folder
+
+
+@contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    for abandoned in parent.glob(f"{_STAGING_PREFIX}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    folder = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=parent))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def bootstrap_debian(

@@ -32,7 +32,8 @@ def provision(settings: Settings, sandboxes: Path, progress: Progress) -> RunscB
         progress(f"NOTE: {warning}")
     image = images.ensure(settings.default_image, progress)
     guest_folder = guest_code.install(settings.assets / "supervisors", images.root(image.digest), progress)
-    return RunscBackend(runsc, images, guest_folder, sandboxes, cgroup)
+    runsc = binary.keep(runsc, settings.assets / "runsc", progress)
+    return RunscBackend(settings, runsc, images, guest_folder, sandboxes, cgroup)
 
 
 async def trial_run(backend: Backend, settings: Settings) -> None:
@@ -47,9 +48,9 @@ async def trial_run(backend: Backend, settings: Settings) -> None:
         sandbox = await backend.start(trial_id, image, limits)
     except SandboxError as error:
         raise SetupError(f"A trial sandbox could not be prepared: {error}") from None
-    supervisor = Supervisor(sandbox.pipe, resuming=False, patience_s=settings.unresponsive_s)
+    supervisor = Supervisor(sandbox.pipe, patience_s=settings.unresponsive_s)
     try:
-        await supervisor.bind(binding)
+        await supervisor.bind(binding, resuming=False)
     except (LinkLost, TimeoutError):
         raise SetupError(
             f"A trial sandbox did not start. {sandbox.obituary()}\n"

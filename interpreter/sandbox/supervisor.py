@@ -1,7 +1,7 @@
 """The host's end of the link: calls to one sandbox's supervisor, whose replies are never trusted."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Generic, Self, TypeVar
 
@@ -38,6 +38,15 @@ class _Bound(BaseModel):
     journal_end: Count
 
 
+class _Quiet(_Bound):
+    is_quiet: bool
+
+
+class _ArchivePart(BaseModel):
+    is_last: bool
+    left_out: Count
+
+
 class _Refusal(BaseModel):
     code: str = Field(max_length=64)
     message: str = Field(max_length=8192)
@@ -56,67 +65,135 @@ class Binding(BaseModel):
     pids: int
     grace_s: float
     start_timeout_s: float
-    position: int = 0
-    """How much of the journal the host has stored."""
+    position: int | None = 0
+    """How much of the journal the host has stored. With None, the journal is not read yet."""
 
     @classmethod
     def within(cls, limits: Limits, **fields: object) -> Self:
         return cls.model_validate({**limits.model_dump(), **fields})
 
 
+class Rebinding(BaseModel):
+    """What makes a restored copy differ from its original."""
+
+    session: str
+    kernels: Mapping[str, str]
+    """New ids by old."""
+    env: Mapping[str, str] = {}
+    renew: bool = True
+    """Give its kernels new keys."""
+    reseed: bool = False
+    is_unused: bool = False
+
+
 class Supervisor:
     """Every wait for the sandbox is bounded by `patience_s`, and raises `TimeoutError` past it."""
 
-    def __init__(self, pipe: BytePipe, *, resuming: bool, patience_s: float) -> None:
-        self._link = HostEnd(pipe, resuming=resuming)
-        self._patience_s = patience_s
+    def __init__(self, pipe: BytePipe, *, patience_s: float) -> None:
+        self._pipe, self._patience_s = pipe, patience_s
+        self._epoch: HostEnd | None = None
+        self._takes_calls, self._has_no_calls = asyncio.Event(), asyncio.Event()
+        self._has_no_calls.set()
+        self._calls = 0
 
-    async def bind(self, binding: Binding) -> int:
+    @property
+    def _link(self) -> HostEnd:
+        if self._epoch is None:
+            raise LinkLost("it was never reached")
+        return self._epoch
+
+    @property
+    def is_lost(self) -> bool:
+        return self._link.closed.is_set() and not self.is_paused
+
+    @property
+    def is_paused(self) -> bool:
+        return not self._takes_calls.is_set()
+
+    async def bind(self, binding: Binding, *, resuming: bool, within_s: float | None = None) -> int:
         """Shake hands and give the sandbox its identity. Returns how long its journal is."""
-        with self._faults():
-            await asyncio.wait_for(self._link.connect(), binding.start_timeout_s)
-        bound = await self.call("bind", binding.model_dump(), _Bound)
-        with self._faults():
-            self.journal = JournalReader(self._link.open(b"journal"), binding.position)
+        if self._epoch:
+            await self._epoch.aclose()
+        self._epoch = HostEnd(self._pipe, resuming=resuming)
+        try:
+            with self._faults():
+                await asyncio.wait_for(self._link.connect(), within_s or binding.start_timeout_s)
+                with self._link.open(b"bind") as channel:
+                    channel.send_record(binding.model_dump())
+                    channel.end()
+                    bound = await self._reply(channel, _Bound)
+            if binding.position is not None:
+                self.open_journal(binding.position)
+        finally:
+            self._takes_calls.set()
         return bound.journal_end
+
+    async def rebind(self, rebinding: Rebinding, extra_s: float) -> int:
+        return (await self.call("rebind", rebinding.model_dump(), _Bound, extra_s=extra_s)).journal_end
+
+    def open_journal(self, position: int) -> None:
+        with self._faults():
+            self.journal = JournalReader(self._link.open(b"journal"), position)
+
+    async def pause(self) -> None:
+        """Wait for the calls under way. New ones wait until the next `bind`."""
+        self._takes_calls.clear()
+        try:
+            await asyncio.wait_for(self._has_no_calls.wait(), self._patience_s)
+        except BaseException:
+            self._takes_calls.set()
+            raise
+
+    async def quiesce(self) -> None:
+        """Empty both pipes, as a checkpoint needs. `bind` starts a new epoch."""
+        with self._faults():
+            await asyncio.wait_for(self._link.quiesce(), self._patience_s)
+
+    async def is_quiet(self) -> bool:
+        """Whether nothing of the user's is running, and the journal has been read to its end."""
+        answer = await self.call("is_quiet", {}, _Quiet)
+        return answer.is_quiet and self.journal.position >= answer.journal_end
 
     async def next_entry(self) -> Entry:
         with self._faults():
             return await self.journal.read()
 
     async def close(self) -> None:
-        await self._link.aclose()
+        self._takes_calls.set()
+        if self._epoch:
+            await self._epoch.aclose()
 
     @contextmanager
     def _faults(self) -> Iterator[None]:
+        link = self._link
         try:
             yield
         except (ChannelClosed, ProtocolError) as error:
-            self._link.close(error if isinstance(error, ProtocolError) else None)
-            failure = self._link.failure
+            link.close(error if isinstance(error, ProtocolError) else None)
+            failure = link.failure
             raise LinkLost(f"it broke the link's protocol ({failure})" if failure else "it died") from None
 
     async def _reply(self, channel: Channel, answer: type[Answer], extra_s: float = 0) -> Answer:
         async with asyncio.timeout(self._patience_s + extra_s):
             head, _ = await channel.read_record()
-        try:
-            reply = _Reply[answer].model_validate_json(head)  # type: ignore[valid-type]
-        except ValidationError:
-            # Not a breach: some replies pass on what user code said.
-            raise Refused("malformed_reply", "its reply was malformed") from None
-        if reply.error:
-            raise Refused(reply.error.code, reply.error.message)
-        if reply.result is None:
-            raise ProtocolError("a reply with neither result nor error")
-        return reply.result
+        return _parse(head, answer)
 
-    @contextmanager
-    def _open(
+    @asynccontextmanager
+    async def _open(
         self, name: str, arguments: Mapping[str, object], parts: Sequence[bytes] = ()
-    ) -> Iterator[Channel]:
-        with self._faults(), self._link.open(name.encode()) as channel:
-            channel.send_record(arguments, parts)
-            yield channel
+    ) -> AsyncIterator[Channel]:
+        while self.is_paused:
+            await self._takes_calls.wait()
+        self._calls += 1
+        self._has_no_calls.clear()
+        try:
+            with self._faults(), self._link.open(name.encode()) as channel:
+                channel.send_record(arguments, parts)
+                yield channel
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._has_no_calls.set()
 
     async def call(
         self,
@@ -127,13 +204,13 @@ class Supervisor:
         parts: Sequence[bytes] = (),
         extra_s: float = 0,
     ) -> Answer:
-        with self._open(name, arguments, parts) as channel:
+        async with self._open(name, arguments, parts) as channel:
             channel.end()
             return await self._reply(channel, answer, extra_s)
 
     @asynccontextmanager
     async def read_file(self, path: str) -> AsyncIterator[tuple[FileEntry, AsyncIterator[bytes]]]:
-        with self._open("read_file", {"path": path}) as channel:
+        async with self._open("read_file", {"path": path}) as channel:
             channel.end()
             entry = await self._reply(channel, FileEntry)
             yield entry, self._chunks(channel, entry.size)
@@ -151,7 +228,29 @@ class Supervisor:
 
     async def write_file(self, path: str, size: int | None, chunks: AsyncIterator[bytes]) -> FileEntry:
         """Leaving early, by any exception, abandons the upload and keeps the old file."""
-        with self._open("write_file", {"path": path, "size": size}) as channel:
+        return await self._upload("write_file", {"path": path, "size": size}, chunks, FileEntry)
+
+    async def unpack_workspace(self, chunks: AsyncIterator[bytes]) -> None:
+        await self._upload("unpack", {}, chunks, Done)
+
+    async def pack_workspace(self, max_bytes: int, write: Callable[[bytes], Awaitable[None]]) -> int:
+        """Passes on a tar archive. Returns how many files it lacks."""
+        async with self._open("pack", {"max_bytes": max_bytes}) as channel:
+            channel.end()
+            while True:
+                async with asyncio.timeout(self._patience_s):
+                    head, parts = await channel.read_record()
+                answer, data = _parse(head, _ArchivePart), b"".join(parts)
+                if not data or (max_bytes := max_bytes - len(data)) < 0:
+                    raise ProtocolError("an archive that is empty, or larger than was allowed")
+                await write(data)
+                if answer.is_last:
+                    return answer.left_out
+
+    async def _upload(
+        self, name: str, arguments: Mapping[str, object], chunks: AsyncIterator[bytes], answer: type[Answer]
+    ) -> Answer:
+        async with self._open(name, arguments) as channel:
             await self._reply(channel, Done)
             # If the supervisor gives up midway, its reply says why.
             with suppress(ChannelClosed):
@@ -159,4 +258,17 @@ class Supervisor:
                     async with asyncio.timeout(self._patience_s):
                         await channel.write(chunk)
                 channel.end()
-            return await self._reply(channel, FileEntry)
+            return await self._reply(channel, answer)
+
+
+def _parse(head: bytes, answer: type[Answer]) -> Answer:
+    try:
+        reply = _Reply[answer].model_validate_json(head)  # type: ignore[valid-type]
+    except ValidationError:
+        # Not a breach: some replies pass on what user code said.
+        raise Refused("malformed_reply", "its reply was malformed") from None
+    if reply.error:
+        raise Refused(reply.error.code, reply.error.message)
+    if reply.result is None:
+        raise ProtocolError("a reply with neither result nor error")
+    return reply.result

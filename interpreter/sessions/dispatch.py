@@ -14,6 +14,20 @@ from interpreter.sessions.messages import Message, to_event
 from interpreter.sessions.record import Loss
 
 
+def apply_to_dry_run(cell: Execution, entry: journal.Entry) -> None:
+    """Whatever else goes on in a throwaway copy concerns no one."""
+    if not cell.model.started_at or cell.has_ended.is_set():
+        return
+    match entry:
+        case journal.KernelMessage() if entry.kernel == cell.model.kernel_id:
+            if (message := Message.decode(entry.parts)).parent_id == cell.header["msg_id"]:
+                cell.receive(message, len(entry.parts[3]), entry.dropped_bytes)
+        case journal.InputAnswered() if entry.job == cell.id:
+            cell.take_answer(entry.value)
+        case journal.JobEnded() if entry.job == cell.id:
+            cell.conclude(entry)
+
+
 class Dispatcher:
     def __init__(self, scope: Scope, jobs: Mapping[str, Job[Any]], relays: Relays) -> None:
         self._relays = relays
@@ -23,7 +37,9 @@ class Dispatcher:
 
     def _running(self, job_id: object) -> Job[Any] | None:
         job = self._jobs.get(job_id) if isinstance(job_id, str) else None
-        return job if job and job.model.started_at and not job.has_ended.is_set() else None
+        if job is None or (isinstance(job, Execution) and job.model.dry_run):
+            return None
+        return job if job.model.started_at and not job.has_stopped.is_set() else None
 
     def apply(self, entry: journal.Entry) -> None:
         match entry:
@@ -38,7 +54,8 @@ class Dispatcher:
             case journal.JobEnded() if job := self._running(entry.job):
                 self._renew_late_allowance()
                 job.conclude(entry)
-                if isinstance(job, Execution) and entry.exit_code is not None and entry.stopped != "restart":
+                has_lost_kernel = entry.exit_code is not None and entry.stopped != "restart"
+                if isinstance(job, Execution) and has_lost_kernel and job.has_ended.is_set():
                     self._relays.of(job.model.kernel_id).announce("restarting")
             case journal.KernelExited() if entry.kernel in self._record.kernels:
                 self._apply_exit(entry)
@@ -91,13 +108,34 @@ class Dispatcher:
             "session", kernel_id=kernel_id, state=self._record.state, change=change, **dict(loss)
         )
 
-    def lose_sandbox(self, why: str) -> None:
+    def lose_sandbox(self, note: str, change: str = "sandbox_lost") -> None:
+        for job in self._jobs.values():
+            # A rollback will make it good.
+            if job.books.undo and job.model.started_at and not job.has_ended.is_set():
+                if not job.has_stopped.is_set():
+                    job.lose_sandbox(note)
+                return
+        self._announce_loss(note, change)
+
+    def complete_rollback(self, cell: Execution) -> None:
+        assert cell.books.undo is not None
+        self._record.untold = cell.books.undo.untold
+        for relay in map(self._relays.of, self._record.kernels):
+            relay.lose_process()
+        cell.end_rollback()
+
+    def fail_rollback(self, cell: Execution, why: str, *, has_sandbox: bool) -> None:
+        if not has_sandbox:
+            self._announce_loss(notes.sandbox_lost("it died during a cell that could not be rolled back"))
+        cell.end_rollback(why)
+
+    def _announce_loss(self, note: str, change: str = "sandbox_lost") -> None:
         self._record.untold = {audience: [] for audience in self._record.untold}
-        self._tell("sandbox_lost", Loss(note=notes.sandbox_lost(why), state_lost=True))
+        self._tell(change, Loss(note=note, state_lost=True))
         for job in list(self._jobs.values()):
             if self._running(job.id):
                 self._record.take_untold(job.audience)
-                job.lose_sandbox(why)
+                job.lose_sandbox(note)
         for relay in map(self._relays.of, self._record.kernels):
             relay.lose_process()
             relay.announce("restarting")

@@ -43,6 +43,7 @@ class Execution(Job[models.Execution]):
 
     def describe_start(self) -> Json:
         fields: Json = {"code": self.model.code, "language": self.model.language}
+        fields |= {name: True for name in ("dry_run", "rollback_on_error") if getattr(self.model, name)}
         if expressions := self.books.launch.get("options", {}).get("user_expressions"):
             fields["user_expressions"] = expressions
         return fields
@@ -141,8 +142,42 @@ class Execution(Job[models.Execution]):
             model.error = ExecutionError(ename="Error", evalue="The kernel gave no reply.", traceback=[])
         return "error" if model.error else "ok", "out_of_memory" if ended.overrun else None
 
+    def _finish(self, status: Status, cause: Cause | None) -> None:
+        model, undo = self.model, self.books.undo
+        if model.dry_run:
+            self._forget_consequences(notes.DRY_RUN)
+        elif undo and (status != "ok" or cause):
+            undo.failure, model.finished_at, model.input_request = (status, cause), None, None
+            if model.status == "waiting_for_input":
+                self._move_to("running")
+            self.mark_delivered()
+            self.save()
+            self.has_stopped.set()
+            return
+        self.end(status, cause)
+
+    def _forget_consequences(self, instead: str) -> None:
+        self.model.notes = [*filter(None, map(notes.without_consequences, self.model.notes)), instead]
+        self.model.state_lost = False
+
+    def end_rollback(self, why_not: str | None = None) -> None:
+        assert self.books.undo and self.books.undo.failure
+        (status, cause), self.books.undo = self.books.undo.failure, None
+        if why_not is None:
+            self._forget_consequences(notes.ROLLED_BACK)
+            self.model.rolled_back, self.model.files = True, []
+        else:
+            self.model.notes.append(notes.not_rolled_back(why_not))
+        self.end(status, cause)
+
     def _exchange_losses(self) -> None:
         model, record = self.model, self.scope.record
+        if model.dry_run:
+            # They explain its result, and the next real cell must hear of them all the same.
+            untold = record.untold.get(self.audience, [])
+            super()._exchange_losses()
+            record.untold[self.audience] = untold
+            return
         # Everyone has been told of a lost sandbox already.
         if model.state_lost and model.cause != "sandbox_lost":
             loss = Loss(note=notes.lost_by_another(model.cause), state_lost=True)

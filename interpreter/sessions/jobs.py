@@ -15,10 +15,11 @@ from interpreter.errors import RequestError
 from interpreter.limits import MIB
 from interpreter.models import UNFINISHED, Cause, Status
 from interpreter.sandbox.journal import JobEnded, StopReason
+from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions import notes
 from interpreter.sessions.log import SessionLog
 from interpreter.sessions.messages import Json
-from interpreter.sessions.record import SessionRecord, now
+from interpreter.sessions.record import Imprint, Loss, SessionRecord, now
 from interpreter.settings import Settings
 from interpreter.store.rows import JobRow
 from interpreter.tasks import first_of
@@ -39,7 +40,17 @@ _STOPS: dict[StopReason, tuple[Status, Cause | None]] = {
     "output_limit": ("killed", "output_limit"),
 }
 _MAX_NOTES = 12
-_ENDING_FIELDS = {"status", "cause", "state_lost", "truncated", "notes", "files", "usage", "exit_code"}
+_ENDING_FIELDS = {
+    "status",
+    "cause",
+    "state_lost",
+    "truncated",
+    "notes",
+    "files",
+    "usage",
+    "exit_code",
+    "rolled_back",
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,16 @@ class Origin(BaseModel):
     stop_on_error: bool
 
 
+class Undo(BaseModel):
+    """The way back to before a cell."""
+
+    checkpoint: str
+    imprint: Imprint
+    untold: dict[str, list[Loss]]
+    failure: tuple[Status, Cause | None] | None = None
+    """How the cell ended. It is shown only when the rollback is over."""
+
+
 class Bookkeeping(BaseModel):
     format: Literal[1] = 1
     number: int
@@ -69,6 +90,7 @@ class Bookkeeping(BaseModel):
     stop_reason: StopReason | None = None
     discarded_bytes: int = 0
     origin: Origin | None = None
+    undo: Undo | None = None
     launch: Json = {}
     """What a new server needs in order to start it, beyond the model. Kept only until it is delivered."""
 
@@ -94,6 +116,10 @@ class Job(ABC, Generic[Model]):
         self.scope, self.model, self.books = scope, model, books
         self.id = model.id
         self.has_ended = asyncio.Event()
+        self.has_stopped = asyncio.Event()
+        """Its code is over. Only a rollback comes between this and its end."""
+        self.supervisor: Supervisor | None = None
+        """Of the sandbox that it runs in."""
         self.has_begun = asyncio.Event()
         """The sandbox has shown that the code is running."""
         self._is_past_delivery = asyncio.Event()
@@ -105,6 +131,8 @@ class Job(ABC, Generic[Model]):
         self._final_row: JobRow | None = None
         if model.status not in UNFINISHED:
             self.has_ended.set()
+        if model.status not in UNFINISHED or (books.undo and books.undo.failure):
+            self.has_stopped.set()
             self._is_past_delivery.set()
         if books.stop_reason:
             self.should_stop.set()
@@ -233,7 +261,7 @@ class Job(ABC, Generic[Model]):
         """The result once it has ended or, unless `until_end`, needs someone's answer."""
         log = self.scope.log
         while self.model.status in UNFINISHED and (until_end or self.model.status != "waiting_for_input"):
-            if log.failure:
+            if log.obstacle:
                 break
             await first_of(self.has_ended, log.next_progress)
         return await self.stored_view()
@@ -243,8 +271,8 @@ class Job(ABC, Generic[Model]):
         view = self.view()
         try:
             await self.scope.log.commit()
-            if self.scope.log.failure and not self.has_ended.is_set():
-                raise self.scope.log.failure
+            if (obstacle := self.scope.log.obstacle) and view.status in UNFINISHED:
+                raise obstacle
         except RequestError as error:
             advice = f"{error.message} Then fetch the {self.kind} {self.id} for its result."
             raise type(error)(error.code, advice, retry_after_s=error.retry_after_s) from None
@@ -253,7 +281,7 @@ class Job(ABC, Generic[Model]):
     def stop(self, reason: StopReason) -> None:
         if self.model.status == "queued":
             self.end("cancelled", None, notes.CANCELLED)
-        elif not self.has_ended.is_set() and self.books.stop_reason is None:
+        elif not self.has_stopped.is_set() and self.books.stop_reason is None:
             self.books.stop_reason = reason
             self.should_stop.set()
             self.save()
@@ -271,13 +299,18 @@ class Job(ABC, Generic[Model]):
             status, cause = stop[0], stop[1] or cause
         if not ended.files_complete:
             self.note(notes.FILES_INCOMPLETE)
-        self.end(status, cause)
+        self._finish(status, cause)
 
-    def lose_sandbox(self, why: str) -> None:
+    def lose_sandbox(self, note: str) -> None:
         self.model.state_lost = True
         self.model.finished_at = now()
         status = self._note_stop(self.books.stop_reason)[0] if self.books.stop_reason else "killed"
-        self.end(status, "sandbox_lost", notes.sandbox_lost(why))
+        self.note(note)
+        self._finish(status, "sandbox_lost")
+
+    def _finish(self, status: Status, cause: Cause | None) -> None:
+        """Its code has come to an end."""
+        self.end(status, cause)
 
     def end(self, status: Status, cause: Cause | None, note: str | None = None) -> None:
         model, log = self.model, self.scope.log
@@ -302,6 +335,8 @@ class Job(ABC, Generic[Model]):
         ending = model.model_dump(include=_ENDING_FIELDS)
         log.append(f"{self.event_prefix}finished", **self.identity, **ending, extra_size=result_size)
         self.scope.record.last_activity = model.finished_at
+        self.supervisor = None
+        self.has_stopped.set()
         self.has_ended.set()
         if self.on_end:
             self.on_end()

@@ -48,6 +48,16 @@ class SessionLog:
         self._subscribers = 0
         self.failure: RequestError | None = None
         """Why the last write failed, until one succeeds. All that it held is tried again."""
+        self._farewell: RequestError | None = None
+
+    @property
+    def obstacle(self) -> RequestError | None:
+        """Why no one should wait for more."""
+        return self.failure or self._farewell
+
+    def dismiss_waiters(self, why: RequestError) -> None:
+        self._farewell = why
+        self._announce()
 
     async def measure(self) -> None:
         self._size = await self._store.log_size(self._record.id)
@@ -173,7 +183,7 @@ class SessionLog:
             if page := await self.read(after):
                 after = page[-1].seq
                 yield page
-            elif self.failure:
-                raise self.failure.with_traceback(None)
+            elif self.obstacle:
+                raise self.obstacle.with_traceback(None)
             else:
                 await self.next_progress.wait()

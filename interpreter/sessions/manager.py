@@ -1,146 +1,90 @@
-"""All sessions of a server: creating, finding, expiring and recovering them."""
+"""All sessions of a server: creating and forking them, recovering them at start, saving them at the end."""
 
 import asyncio
 import hashlib
 import logging
-import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
-from interpreter import models
-from interpreter.errors import Conflict, Invalid, NotFound, RequestError, Unavailable
-from interpreter.models import ExecutionRequest, Limits, RunRequest, SandboxRequest, SessionRequest
+from interpreter.errors import Conflict, Invalid, RequestError, TooMany
+from interpreter.limits import MAX_ENV_ENTRIES
+from interpreter.models import (
+    ExecutionRequest,
+    ForkRequest,
+    Limits,
+    LimitsRequest,
+    RunRequest,
+    SandboxRequest,
+    SessionRequest,
+)
 from interpreter.policy.tokens import Principal
-from interpreter.sandbox.contract import Backend, Image
-from interpreter.sessions.admission import Admission
+from interpreter.sandbox.contract import Image
+from interpreter.sessions.attachment import Copy
+from interpreter.sessions.directory import Directory
 from interpreter.sessions.executions import Execution
+from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.jobs import fingerprint
 from interpreter.sessions.kernels import find_kernelspec
-from interpreter.sessions.record import SessionRecord, now
-from interpreter.sessions.requests import refuse_reserved, resolve_limits, timeout_for
+from interpreter.sessions.record import Likeness, Saved, SessionRecord, now
+from interpreter.sessions.requests import first_difference, resolve_limits, timeout_for
+from interpreter.sessions.revival import Heritage
 from interpreter.sessions.session import Session
-from interpreter.settings import Settings
-from interpreter.store.queries import Store
-from interpreter.store.rows import SessionRow
-from interpreter.tasks import Background
+from interpreter.sessions.snapshots import Snapshots
+from interpreter.sessions.upkeep import Upkeep
 
 logger = logging.getLogger(__name__)
-
-_EXPIRY_CHECK_S = 0.5
-_SWEEP_EVERY_S = 60
-# Streams that were open when a session was deleted get this long to read its last events.
-_KEEP_DELETED_S = 30
 _SHUTDOWN_WAIT_S = 20
 
 
 class SessionManager:
-    def __init__(self, settings: Settings, store: Store, backend: Backend) -> None:
-        self._settings, self._store, self._backend = settings, store, backend
-        self._background = Background()
-        # A closed session stays here until its closing is stored.
-        self._sessions: dict[str, Session] = {}
-        self.admission = Admission(settings, backend.host_memory_bytes(), self._open_sessions)
-        self._housekeeping: list[asyncio.Task[None]] = []
-        self._is_closing = False
+    def __init__(self, facilities: Facilities) -> None:
+        self._facilities, self._settings, self._backend = facilities, facilities.settings, facilities.backend
+        self._background, self.admission = facilities.background, facilities.admission
+        self._directory = Directory(facilities)
+        self.find, self.page, self.open_to = (
+            self._directory.find,
+            self._directory.page,
+            self._directory.open_to,
+        )
+        self.snapshots = Snapshots(facilities)
+        self.stock = facilities.supply.stock
+        self._upkeep = Upkeep(facilities, self._directory, self.snapshots)
 
     def _open_sessions(self) -> list[Session]:
-        return [session for session in self._sessions.values() if session.record.state != "closed"]
-
-    def _build(self, record: SessionRecord, last_seq: int = 0) -> Session:
-        return Session(record, last_seq, self._settings, self._store, self._backend, self._background)
-
-    def _from_row(self, row: SessionRow) -> Session:
-        return self._build(SessionRecord.from_row(row), row.last_seq)
-
-    def _track(self, session: Session) -> Session:
-        async def forget_when_closed() -> None:
-            await session.has_closed.wait()
-            logger.info(
-                "session closed", extra={"session": session.id, "reason": session.record.close_reason}
-            )
-            await session.log.commit(patiently=True)
-            del self._sessions[session.id]
-
-        self._sessions[session.id] = session
-        self._background.spawn(forget_when_closed())
-        return session
+        return list(self._directory.open.values())
 
     async def open(self) -> None:
         """Adopt what an earlier server left running, and remove whatever else it left."""
-        sessions = [self._track(self._from_row(row)) for row in await self._store.open_sessions()]
-        for session in sessions:
+        await self._directory.load()
+        await self.snapshots.load()
+        for session in self._open_sessions():
             if session.record.state == "starting":
                 session.close("start_failed")
+        sessions = self._open_sessions()
         orphans = set(self._backend.existing()) - {session.record.sandbox_id for session in sessions}
         for orphan in orphans:
-            logger.warning("removing a sandbox that belongs to no session", extra={"sandbox": orphan})
-        await asyncio.gather(
-            *map(self._backend.remove, orphans), *(s.resume() for s in self._open_sessions())
-        )
-        self._housekeeping = [self._background.spawn(chore) for chore in (self._expire(), self._sweep())]
+            logger.info("removing a sandbox that belongs to no session", extra={"sandbox": orphan})
+        await asyncio.gather(*map(self._backend.remove, orphans), *(session.reload() for session in sessions))
+        await self._backend.clear_staging({name for session in sessions for name in session.checkpoints()})
+        await asyncio.gather(*(session.carry_on() for session in sessions))
+        self._upkeep.start()
+
+    def turn_away(self) -> None:
+        """The first step of a shutdown: take no more work, and answer all who wait."""
+        if not self._facilities.is_closing:
+            self._facilities.is_closing = True
+            self._upkeep.stop()
+            for session in self._open_sessions():
+                session.turn_away()
 
     async def close(self) -> None:
-        self._is_closing = True
-        for chore in self._housekeeping:
-            chore.cancel()
-        for session in self._open_sessions():
-            session.close("shutdown")
+        self.turn_away()
+        await asyncio.gather(*(session.put_away() for session in self._open_sessions()))
+        await self._upkeep.collect_assets()
         await self._background.finish(_SHUTDOWN_WAIT_S)
-
-    async def _expire(self) -> None:
-        while True:
-            await asyncio.sleep(_EXPIRY_CHECK_S)
-            for session in self._open_sessions():
-                if reason := session.expiry():
-                    session.close(reason)
-
-    async def _sweep(self) -> None:
-        retention_s = self._settings.log_retention_s
-        while True:
-            with suppress(RequestError):
-                await self._store.sweep(time.time() - retention_s, time.time() - _KEEP_DELETED_S)
-            await asyncio.sleep(min(_SWEEP_EVERY_S, retention_s / 2))
-
-    def _named(self, principal: Principal, name: str | None) -> Session | None:
-        sessions = self._open_sessions() if name else []
-        return next(
-            (s for s in sessions if (s.record.project_id, s.record.name) == (principal.project_id, name)),
-            None,
-        )
-
-    async def _lookup(self, principal: Principal, id_or_name: str) -> Session | None:
-        session = self._sessions.get(id_or_name.lower()) or self._named(principal, id_or_name)
-        if session is None:
-            just_closed = (s for s in reversed(self._sessions.values()) if s.record.name == id_or_name)
-            session = next((s for s in just_closed if s.record.project_id == principal.project_id), None)
-        if session is None and (row := await self._store.closed_session(principal.project_id, id_or_name)):
-            return self._from_row(row)
-        if session is None or session.record.project_id != principal.project_id:
-            return None
-        await session.has_started.wait()
-        return session
-
-    async def find(self, principal: Principal, id_or_name: str) -> Session:
-        """One that has expired can still be read. One that is starting is waited for."""
-        session = await self._lookup(principal, id_or_name)
-        if session is None or session.record.close_reason == "deleted":
-            message = f"There is no session {id_or_name[:128]!r}. Create one with POST /v1/sessions."
-            raise NotFound("session_not_found", message)
-        return session
-
-    async def page(
-        self, principal: Principal, after: float, limit: int, *, closed: bool
-    ) -> models.Page[models.Session]:
-        if closed:
-            sessions = list(
-                map(self._from_row, await self._store.closed_sessions(principal.project_id, after, limit + 1))
-            )
-        else:
-            later = (s for s in self.open_to(principal) if s.record.created_at.timestamp() > after)
-            sessions = sorted(later, key=lambda session: session.record.created_at)
-        cursor = repr(sessions[limit - 1].record.created_at.timestamp()) if len(sessions) > limit else None
-        return models.Page(items=[session.view() for session in sessions[:limit]], next=cursor)
+        await self._backend.clear_staging({name for s in self._open_sessions() for name in s.checkpoints()})
 
     async def delete(self, session: Session) -> None:
         """The sandbox goes even if the disk is too full to record it."""
@@ -149,9 +93,6 @@ class SessionManager:
         session.log.save()
         with suppress(RequestError):
             await session.log.commit()
-
-    def open_to(self, principal: Principal) -> list[Session]:
-        return [s for s in self._open_sessions() if s.record.project_id == principal.project_id]
 
     def images(self) -> list[Image]:
         return [image for name in self._backend.image_names() if (image := self._backend.find_image(name))]
@@ -176,20 +117,69 @@ class SessionManager:
 
     async def create(self, principal: Principal, request: SessionRequest) -> tuple[Session, bool]:
         """The session, and whether it is new."""
-        refuse_reserved(snapshot_id=request.snapshot_id, ephemeral=request.ephemeral)
-        session, is_new = await self._obtain(principal, request, request.name, "python", is_one_shot=False)
-        if not is_new:
-            _check_same(request, session.record)
+        if request.snapshot_id and not self._directory.named(principal, request.name):
+            session, is_new = await self._from_snapshot(principal, request, request.snapshot_id)
+        else:
+            session, is_new = await self._obtain(
+                principal, self._plan(principal, request, request.name, "python")
+            )
+        record = session.record
+        if not is_new and (
+            difference := first_difference(request, record.image, record.limits, record.is_ephemeral)
+        ):
+            message = (
+                f"The session {record.name!r} exists with {difference}. Delete it, or choose another name."
+            )
+            raise Conflict("session_conflict", message)
         return session, is_new
+
+    async def _from_snapshot(
+        self, principal: Principal, request: SessionRequest, snapshot_id: str
+    ) -> tuple[Session, bool]:
+        snapshot = self.snapshots.find(principal, snapshot_id)
+        likeness = snapshot.likeness
+        times = request.limits.model_dump(include={"execution_timeout_s", "ttl_s"}, exclude_none=True)
+        limits = resolve_limits(LimitsRequest(**likeness.limits.model_dump() | times), self._settings)
+        if difference := first_difference(request, likeness.image, limits, request.ephemeral):
+            message = (
+                f"The snapshot was taken with {difference}, and its memory needs the same. Leave that out."
+            )
+            raise Conflict("snapshot_conflict", message)
+        own = {"name": request.name, "metadata": request.metadata, "is_ephemeral": request.ephemeral}
+        with self._facilities.vault.pinned(*snapshot.saved.blobs):
+            heir = _heir(
+                principal, snapshot.saved, likeness, request.env, request.reseed, limits=limits, **own
+            )
+            return await self._obtain(principal, *heir)
+
+    async def fork(self, principal: Principal, parent: Session, request: ForkRequest) -> Session:
+        parent.require_usable()
+        taken = Conflict(
+            "session_conflict", f"There is a session {request.name!r}. Delete it, or choose another name."
+        )
+        if self._directory.named(principal, request.name):
+            raise taken
+        own = {
+            "name": request.name,
+            "metadata": parent.record.metadata if request.metadata is None else request.metadata,
+            "is_ephemeral": request.ephemeral or parent.record.is_ephemeral,
+        }
+        async with parent.saver.present_state() as (source, likeness):
+            heir = _heir(
+                principal, source, likeness, request.env, request.reseed, limits=likeness.limits, **own
+            )
+            session, is_new = await self._obtain(principal, *heir)
+        if not is_new:
+            raise taken
+        return session
 
     async def create_for_jupyter(
         self, principal: Principal, request: SandboxRequest, kernelspec: str
     ) -> Session:
         """A session that stands for one Jupyter kernel."""
-        session, _ = await self._obtain(principal, request, None, kernelspec, is_one_shot=False)
-        session.record.belongs_to_jupyter = True
-        session.log.save()
-        return session
+        record = self._plan(principal, request, None, kernelspec)
+        record.belongs_to_jupyter = True
+        return (await self._obtain(principal, record))[0]
 
     async def run(
         self, principal: Principal, request: RunRequest, key: str | None
@@ -199,11 +189,13 @@ class SessionManager:
         # No one else can choose a name with a slash.
         name = f"run/{hashlib.sha256(key.encode()).hexdigest()}" if key is not None else None
         asked = fingerprint(request)
-        earlier = await self._lookup(principal, name) if name else None
+        earlier = await self._directory.lookup(principal, name) if name else None
         if earlier and key and (execution := await earlier.history.by_key(Execution, key, asked)):
             return earlier, execution
         language = request.language or "python"
-        session, is_new = await self._obtain(principal, request, name, language, is_one_shot=True)
+        record = self._plan(principal, request, name, language)
+        record.is_one_shot = True
+        session, is_new = await self._obtain(principal, record)
         cell = ExecutionRequest(code=request.code, language=language, timeout_s=request.timeout_s)
         try:
             return session, await session.execute(cell, key, asked)
@@ -212,68 +204,82 @@ class SessionManager:
                 session.close("finished")
             raise
 
-    async def _obtain(
-        self,
-        principal: Principal,
-        request: SandboxRequest,
-        name: str | None,
-        language: str,
-        *,
-        is_one_shot: bool,
-    ) -> tuple[Session, bool]:
-        image, limits = self.image(request.image), resolve_limits(request.limits, self._settings)
-        kernelspec = find_kernelspec(image, language)
-        while True:
-            if self._named(principal, name) is None:
-                await self.admission.admit(
-                    limits.memory_mb, unless=lambda: bool(self._named(principal, name))
-                )
-            if (existing := self._named(principal, name)) is None:
-                break
-            await existing.has_started.wait()
-            if existing.record.close_reason != "start_failed":
-                return existing, False
-        if self._is_closing:
-            raise Unavailable(
-                "shutting_down", "The server is shutting down. Try again later.", retry_after_s=5
-            )
-        session_id, created_at = str(uuid.uuid4()), now()
-        record = SessionRecord(
+    def _plan(
+        self, principal: Principal, request: SandboxRequest, name: str | None, language: str
+    ) -> SessionRecord:
+        session_id, image = str(uuid.uuid4()), self.image(request.image)
+        return SessionRecord(
             id=session_id,
             project_id=principal.project_id,
             name=name,
             image=image,
-            limits=limits,
+            limits=resolve_limits(request.limits, self._settings),
             env=request.env,
             metadata=request.metadata,
-            is_one_shot=is_one_shot,
-            created_at=created_at,
-            last_activity=created_at,
-            kernels={session_id: kernelspec},
+            is_ephemeral=request.ephemeral,
+            kernels={session_id: find_kernelspec(image, language)},
         )
-        session = self._track(self._build(record))
-        starting = self._background.spawn(self._start(session))
+
+    async def _obtain(
+        self, principal: Principal, record: SessionRecord, heritage: Heritage | None = None
+    ) -> tuple[Session, bool]:
+        """The session that has the record's name, or else a new one."""
+
+        def namesake() -> Session | None:
+            return self._directory.named(principal, record.name)
+
+        while True:
+            if (existing := namesake()) is None:
+                self._require_a_place()
+                expected_bytes = heritage.source.memory_bytes if heritage else 0
+                room = await self.admission.admit(
+                    record.limits.memory_mb, expected_bytes, unless=lambda: bool(namesake())
+                )
+                if (existing := namesake()) is None and not self._facilities.is_closing:
+                    break
+                room.leave()
+                self._facilities.require_serving()
+            assert existing is not None
+            await existing.has_started.wait()
+            if existing.record.close_reason != "start_failed":
+                return existing, False
+        record.created_at = record.last_activity = now()
+        session = Session(record, 0, self._facilities)
+        self._directory.add(session)
+        starting = session.start(room, heritage)
         # If the client leaves, a session that it could never find again is not worth finishing.
-        await (asyncio.shield(starting) if name and not is_one_shot else starting)
+        await (asyncio.shield(starting) if record.name and not record.is_one_shot else starting)
         return session, True
 
-    async def _start(self, session: Session) -> None:
-        try:
-            async with self.admission.turn_to_start():
-                await session.start()
-        except BaseException:
-            session.close("start_failed")
-            raise
-        logger.info("session started", extra={"session": session.id, "image": session.record.image.name})
-
-
-def _check_same(request: SessionRequest, record: SessionRecord) -> None:
-    asked = {"image": request.image, **dict(request.limits)}
-    actual = {"image": record.image.name, **dict(record.limits)}
-    for field, value in asked.items():
-        if value is not None and value != actual[field]:
-            raise Conflict(
-                "session_conflict",
-                f"The session {record.name!r} exists with {field} {actual[field]!r}, not {value!r}. "
-                "Delete it, or choose another name.",
+    def _require_a_place(self) -> None:
+        self._facilities.require_serving()
+        if len(self._directory.open) >= (maximum := self._settings.max_open_sessions):
+            message = (
+                f"The server has its maximum of {maximum} sessions, hibernated ones included. Delete some."
             )
+            raise TooMany("too_many_sessions", message, retry_after_s=60)
+
+
+def _heir(
+    principal: Principal,
+    source: Copy | Saved,
+    likeness: Likeness,
+    env: dict[str, str],
+    reseed: bool,
+    **own: Any,
+) -> tuple[SessionRecord, Heritage]:
+    ids = {kernel_id: str(uuid.uuid4()) for kernel_id in likeness.kernels}
+    if len(whole_env := likeness.env | env) > MAX_ENV_ENTRIES:
+        raise Invalid(
+            "limit_exceeded", f"With the original's, env would have over {MAX_ENV_ENTRIES} entries."
+        )
+    record = SessionRecord(
+        id=ids[likeness.session],
+        project_id=principal.project_id,
+        image=likeness.image,
+        env=whole_env,
+        kernels={ids[kernel_id]: spec for kernel_id, spec in likeness.kernels.items()},
+        untold={ids[kernel_id]: list(losses) for kernel_id, losses in likeness.untold.items()},
+        **own,
+    )
+    return record, Heritage(source, ids, env, reseed)

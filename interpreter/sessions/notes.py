@@ -26,6 +26,10 @@ FILES_INCOMPLETE = (
 EXPIRED = "Its code and output have been dropped, as the session's log reached its quota."
 LOG_GAP = "Some earlier output is missing, as the session's log reached its quota."
 MALFORMED_OUTPUT = "An output was dropped because it was not a valid Jupyter message."
+DRY_RUN = "This was a dry run, on a copy that is now gone. The session's variables and files are unchanged."
+DRY_RUN_LOST = "The server restarted while it ran."
+TRIAL_AT_SHUTDOWN = "The server shut down. Send it again."
+ROLLED_BACK = "Rolled back: variables and files are as they were before this cell."
 NO_INPUT = "No one can answer input() here. Put the value in the code, or send it with allow_input set."
 
 
@@ -64,6 +68,39 @@ def kernel_start_failed(detail: str) -> str:
 
 def sandbox_lost(why: str) -> str:
     return f"The sandbox was lost: {why}. {SANDBOX_REPLACED}"
+
+
+def only_files_restored(why: str, left_out: int) -> str:
+    lacking = f", but for {left_out:,} that could not be saved" if left_out else ""
+    return (
+        f"The saved memory could not be restored: {why}. All variables, processes and files outside the "
+        f"workspace are gone. The workspace's files are back{lacking}. Run your set-up code again."
+    )
+
+
+def nothing_restored(why: str, why_not_files: str) -> str:
+    return (
+        f"The saved memory could not be restored ({why}), nor all of the saved files ({why_not_files}). All "
+        "variables are gone, and files may be missing or cut short. Upload them and set up again."
+    )
+
+
+def not_rolled_back(why: str) -> str:
+    return f"It could NOT be rolled back ({why.rstrip('.')}), so what it did before it failed stands."
+
+
+def never_free(timeout_s: float) -> str:
+    return (
+        f"Nothing was run. It needs the session to itself for a moment, and other cells, commands or "
+        f"transfers kept it busy for {timeout_s:g} s. Wait for those or cancel them, then try again."
+    )
+
+
+def without_consequences(note: str) -> str:
+    """For a cell whose sandbox is thrown away, what became of that sandbox is beside the point."""
+    for consequence in (STATE_KEPT, KERNEL_RESTARTED, SANDBOX_REPLACED):
+        note = note.removesuffix(consequence)
+    return note.strip()
 
 
 def between_runs(note: str) -> str:

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from interpreter.errors import Gone
 from interpreter.models import CloseReason, Limits, SessionState
@@ -16,7 +16,7 @@ _CLOSINGS: dict[CloseReason | None, tuple[str, str]] = {
     "idle_timeout": ("session_expired", "has expired: it was idle for too long"),
     "ttl": ("session_expired", "has expired: its ttl_s is over"),
     "deleted": ("session_closed", "was deleted"),
-    "shutdown": ("session_closed", "was closed when the server shut down"),
+    "shutdown": ("session_closed", "ended with the server"),
     "start_failed": ("session_closed", "could not be started"),
 }
 
@@ -43,6 +43,42 @@ class JupyterSession(BaseModel):
     """It was made under the session's own URL, and shows only there."""
 
 
+class Imprint(BaseModel):
+    """What the host must know of a sandbox in order to talk to it, or to a copy of it."""
+
+    session: str
+    journal_position: int | None
+    template: str | None
+    """The blob that it started from, and that its memory is stored against."""
+
+
+class Saved(BaseModel):
+    format: Literal[1] = 1
+    origin: str
+    imprint: Imprint
+    memory: str
+    files: str
+    """These two name blobs."""
+    files_left_out: int
+    memory_bytes: int
+    stored_bytes: int
+
+    @property
+    def blobs(self) -> tuple[str | None, ...]:
+        return self.memory, self.files, self.imprint.template
+
+
+class Likeness(BaseModel):
+    """What a fork or a snapshot takes over from a session, besides its sandbox."""
+
+    session: str
+    image: Image
+    limits: Limits
+    env: dict[str, str]
+    kernels: dict[str, str]
+    untold: dict[str, list[Loss]]
+
+
 def notebook_audience(kernel_id: str) -> str:
     return f"{kernel_id}/jupyter"
 
@@ -57,22 +93,45 @@ class SessionRecord(BaseModel):
     env: dict[str, str]
     metadata: dict[str, Any]
     is_one_shot: bool = False
+    is_ephemeral: bool = False
     belongs_to_jupyter: bool = False
     """It was made as a Jupyter kernel, and ends when that is shut down."""
     has_gateway_client: bool = False
     jupyter_sessions: dict[str, JupyterSession] = {}
     state: SessionState = "starting"
     close_reason: CloseReason | None = None
-    created_at: datetime
-    last_activity: datetime
+    created_at: datetime = Field(default_factory=now)
+    last_activity: datetime = Field(default_factory=now)
     closed_at: datetime | None = None
     kernels: dict[str, str]
     """Kernelspec names by kernel id."""
     sandbox_id: str | None = None
+    template: str | None = None
     journal_position: int = 0
+    saved: Saved | None = None
+    """While it is hibernated, unless it had lost its sandbox."""
     jobs_made: int = 0
     untold: dict[str, list[Loss]] = {}
     """By audience. A notebook and a model that share a kernel must each be told."""
+
+    @property
+    def imprint(self) -> Imprint:
+        return Imprint(session=self.id, journal_position=self.journal_position, template=self.template)
+
+    def likeness(self) -> Likeness:
+        untold = {key: list(losses) for key, losses in self.untold.items() if key in self.kernels}
+        return Likeness(
+            session=self.id,
+            image=self.image,
+            limits=self.limits,
+            env=self.env,
+            kernels=self.kernels,
+            untold=untold,
+        )
+
+    def is_past_lifetime(self) -> bool:
+        ttl_s = self.limits.ttl_s
+        return ttl_s is not None and (now() - self.created_at).total_seconds() >= ttl_s
 
     def audiences(self, kernel_id: str | None) -> list[str]:
         """Who must hear of a loss in one kernel, or in all. Notebooks count once one has run a cell."""

@@ -1,16 +1,17 @@
 """Checks what a request asks for against what the operator allows."""
 
 from interpreter.errors import Invalid
-from interpreter.models import Limits, LimitsRequest
+from interpreter.models import Limits, LimitsRequest, SandboxRequest
+from interpreter.sandbox.contract import Image
 from interpreter.settings import Settings
 
 
-def refuse_reserved(**fields: object) -> None:
-    for name, value in fields.items():
-        if value:
-            raise Invalid(
-                "not_supported", f"This release does not support {name}. Nothing was run; leave it out."
-            )
+def first_difference(request: SandboxRequest, image: Image, limits: Limits, is_ephemeral: bool) -> str | None:
+    """Between what a request names and what there is, in words."""
+    asked = {"image": request.image, "ephemeral": request.ephemeral or None, **dict(request.limits)}
+    actual = {"image": image.name, "ephemeral": is_ephemeral, **dict(limits)}
+    differing = (field for field, value in asked.items() if value is not None and value != actual[field])
+    return next((f"{field} {actual[field]!r}, not {asked[field]!r}" for field in differing), None)
 
 
 def _check_maximum(field: str, value: float, setting: str, settings: Settings) -> None:

@@ -1,22 +1,26 @@
 """A session: a workspace, its kernels, and the one gate that all code passes."""
 
 import asyncio
+import logging
 import uuid
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from interpreter import limits, models
 from interpreter.errors import Conflict, Gone, Invalid, RequestError, TooMany, Unavailable
 from interpreter.models import CloseReason, CommandRequest, ExecutionRequest
-from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.supervisor import Done, LinkLost, Refused, Supervisor
 from interpreter.sessions import notes
+from interpreter.sessions.admission import Room
 from interpreter.sessions.commands import Command
 from interpreter.sessions.dispatch import Dispatcher
 from interpreter.sessions.executions import Execution
+from interpreter.sessions.facilities import Facilities, shutting_down
 from interpreter.sessions.files import Files
+from interpreter.sessions.gate import Gate
 from interpreter.sessions.history import History
+from interpreter.sessions.idleness import Idleness
 from interpreter.sessions.jobs import Bookkeeping, Job, Origin, Scope, fingerprint
 from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.jupyter.requests import Cell
@@ -25,126 +29,193 @@ from interpreter.sessions.kernels import Kernels
 from interpreter.sessions.log import SessionLog
 from interpreter.sessions.messages import Message
 from interpreter.sessions.record import SessionRecord, now
-from interpreter.sessions.requests import refuse_reserved, timeout_for
+from interpreter.sessions.requests import timeout_for
+from interpreter.sessions.revival import Heritage
 from interpreter.sessions.runner import Runner
-from interpreter.settings import Settings
-from interpreter.store.queries import Store
-from interpreter.tasks import Background
+from interpreter.sessions.saver import Saver
+from interpreter.sessions.trials import Trials
+from interpreter.tasks import first_of
 
+logger = logging.getLogger(__name__)
 SomeJob = TypeVar("SomeJob", bound=Job[Any])
 
 
 class Session:
-    def __init__(
-        self,
-        record: SessionRecord,
-        last_seq: int,
-        settings: Settings,
-        store: Store,
-        backend: Backend,
-        background: Background,
-    ) -> None:
+    def __init__(self, record: SessionRecord, last_seq: int, facilities: Facilities) -> None:
         self.record, self.id = record, record.id
-        self._settings, self._background = settings, background
-        self.log = SessionLog(record, last_seq, store, settings.log_quota_mb * limits.MIB, background)
-        self._scope = Scope(record, self.log, settings)
+        settings, background = facilities.settings, facilities.background
+        self._facilities, self._settings, self._background = facilities, settings, background
+        store, quota_mb = facilities.store, settings.log_quota_mb
+        if record.is_ephemeral:
+            store, quota_mb = facilities.ephemeral_store, min(quota_mb, settings.ephemeral_log_quota_mb)
+        self.log = SessionLog(record, last_seq, store, quota_mb * limits.MIB, background)
+        scope = self._scope = Scope(record, self.log, settings)
         self._jobs: dict[str, Job[Any]] = {}
+        self._running: set[asyncio.Task[None]] = set()
         self._visitors = 0
         self._submission = asyncio.Lock()
+        self._gate = Gate()
         self.relays = Relays(self._jobs, background)
-        dispatcher = Dispatcher(self._scope, self._jobs, self.relays)
-        self._keeper = SandboxKeeper(
-            self._scope, backend, background, dispatcher.apply, dispatcher.lose_sandbox
-        )
-        self._runner = Runner(self._scope, self._keeper)
-        self.history = History(self._scope, store, self._jobs)
-        self.kernels = Kernels(self._scope, self._jobs, self._runner, self.relays, self._visit, background)
+        dispatcher = Dispatcher(scope, self._jobs, self.relays)
+        keeper = self._keeper = SandboxKeeper(scope, facilities, dispatcher)
+        self.saver = Saver(scope, facilities, keeper, self._gate, self._unfinished)
+        self.idleness = Idleness(scope, keeper, self.saver, background, self._is_working)
+        trials = Trials(scope, facilities, keeper, self.saver, self._gate, dispatcher)
+        self._runner = Runner(scope, keeper, self._gate, trials)
+        self.history = History(scope, store, self._jobs)
+        self.kernels = Kernels(scope, self._jobs, self._runner, self.relays, self._visit, background)
         self.files = Files(self._visit, settings.max_upload_mb)
         self.has_started = asyncio.Event()
-        self.has_closed = asyncio.Event()
+        self.on_close: Callable[[], None] = lambda: None
 
     def view(self) -> models.Session:
         record = self.record
-        fields = {name: getattr(record, name) for name in models.Session.model_fields if name != "busy"}
-        fields |= {"image": record.image.name, "name": None if record.is_one_shot else record.name}
-        return models.Session(**fields, busy=bool(self._unfinished()))
+        return models.Session(
+            id=self.id,
+            name=None if record.is_one_shot else record.name,
+            state=record.state,
+            close_reason=record.close_reason,
+            busy=bool(self._unfinished()),
+            frozen=self.is_frozen,
+            ephemeral=record.is_ephemeral,
+            image=record.image.name,
+            limits=record.limits,
+            metadata=record.metadata,
+            created_at=record.created_at,
+            last_activity=record.last_activity,
+        )
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._keeper.current is not None and self._keeper.current.is_frozen
 
     def _unfinished(self) -> list[Job[Any]]:
         return [job for job in self._jobs.values() if not job.has_ended.is_set()]
 
-    @property
-    def memory_mb(self) -> int:
-        return self.record.limits.memory_mb
+    def _is_working(self) -> bool:
+        return bool(self._visitors or self._jobs or self._submission.locked() or not self._gate.is_empty)
 
-    def memory_bytes(self) -> int:
-        return self._keeper.memory_bytes()
+    def start(self, room: Room, heritage: Heritage | None) -> asyncio.Task[None]:
+        """It holds on to its heritage, since whoever asked for it may leave."""
 
-    async def start(self) -> None:
-        await self.kernels.start(self.id)
-        self.record.require_open()
-        self.record.state = "running"
-        self.log.append("session", state="running", change="started")
-        await self.log.commit()
-        self.has_started.set()
+        async def begin() -> None:
+            await self._keeper.attachment(heritage)
+            self.record.require_open()
+            self.record.state = "running"
+            self.log.append("session", state="running", change="started")
+            await self.log.commit()
+            self.has_started.set()
+            logger.info("session started", extra={"session": self.id, "image": self.record.image.name})
 
-    async def resume(self) -> None:
-        """Carry on from what a server that died had stored."""
+        def on_done(task: asyncio.Task[None]) -> None:
+            held.close()
+            if task.cancelled() or task.exception():
+                self.close("start_failed")
+
+        self._keeper.room, held = room, ExitStack()
+        if heritage:
+            heritage.hold(held, self._facilities.vault)
+        starting = self._background.spawn(begin())
+        starting.add_done_callback(on_done)
+        return starting
+
+    async def reload(self) -> None:
+        """Read what an earlier server had stored."""
         await self.log.measure()
-        jobs = await self.history.reload_unfinished()
-        self._jobs.update((job.id, job) for job in jobs)
-        for job in jobs:
+        for job in await self.history.reload_unfinished():
+            self._jobs[job.id] = job
             self.relays.follow(job)
             self.relays.expect_return(job)
-        self.record.last_activity = now()
-        if self.record.sandbox_id:
-            await self._keeper.adopt(self.record.sandbox_id)
-        for job in jobs:
-            self._background.spawn(self._run(job))
+
+    def checkpoints(self) -> list[str]:
+        """Those that its cells may yet be rolled back to."""
+        return [
+            job.books.undo.checkpoint for job in self._unfinished() if job.books.undo and job.model.started_at
+        ]
+
+    async def carry_on(self) -> None:
+        record, jobs = self.record, list(self._jobs.values())
+        if record.state == "running":
+            record.last_activity = now()
+            self._keeper.room = self._facilities.admission.occupy(record.limits.memory_mb)
+        if record.sandbox_id:
+            await self._keeper.adopt(record.sandbox_id)
+        # Those that had started get their places at the gate back first.
+        for job in sorted(jobs, key=lambda job: job.model.started_at is None):
+            self._begin(job)
         self.has_started.set()
-        if self.record.is_one_shot and not jobs:
+        if record.is_one_shot and not jobs:
             self.close("finished")
 
-    def expiry(self) -> CloseReason | None:
-        """A session that is working is never idle, and its lifetime ends only when that work does."""
-        if self._visitors or self._jobs or self.record.state != "running":
-            return None
-        if self._is_past_lifetime():
-            return "ttl"
-        if self.relays.has_connections:
-            self.record.last_activity = now()
-        is_idle = (now() - self.record.last_activity).total_seconds() >= self._settings.idle_timeout_s
-        return "idle_timeout" if is_idle else None
+    def turn_away(self) -> None:
+        record = self.record
+        if record.is_ephemeral or record.state == "starting" or (record.is_one_shot and not self._jobs):
+            self.close("shutdown")
+            return
+        for trial in reversed(self._trials()):
+            trial.note(notes.TRIAL_AT_SHUTDOWN)
+            trial.stop("cancel")
+        self.log.dismiss_waiters(shutting_down())
 
-    def _is_past_lifetime(self) -> bool:
-        ttl_s = self.record.limits.ttl_s
-        return ttl_s is not None and (now() - self.record.created_at).total_seconds() >= ttl_s
+    def _trials(self) -> list[Execution]:
+        cells = (job for job in self._unfinished() if isinstance(job, Execution))
+        return [cell for cell in cells if cell.model.dry_run or cell.model.rollback_on_error]
+
+    async def put_away(self) -> None:
+        """Hibernate, in mid-cell if need be. Failing that, the sandbox is left for the next server."""
+        for trial in self._trials():
+            await first_of(trial.has_ended, within_s=self._settings.start_timeout_s)
+        if running := list(self._running):
+            for task in running:
+                task.cancel()
+            await asyncio.wait(running)
+        try:
+            await self._keeper.settle()
+            if self.record.state == "running" and not self.checkpoints():
+                await self.saver.hibernate("shutdown")
+        except RequestError as error:
+            if self.record.state != "closed":
+                logger.warning("a sandbox is left running", extra={"session": self.id, "why": error.message})
+        await self._keeper.let_go()
+
+    async def hibernate(self) -> None:
+        self.require_usable()
+        await asyncio.shield(self._background.spawn(self.saver.hibernate("request")))
+        await self.log.commit()
+
+    async def wake(self) -> None:
+        async with self._visit():
+            pass
 
     def close(self, reason: CloseReason) -> None:
         record = self.record
         if record.state == "closed":
             return
-        self._keeper.release()
+        self._keeper.vacate()
         # The newest first, or a notebook's queued cells would be aborted with no reason given.
         for job in reversed(self._unfinished()):
             job.model.state_lost = True
             job.end("killed" if job.model.started_at else "cancelled", None, notes.session_closed(reason))
+        if record.saved:
+            self._facilities.vault.may_hold_garbage.set()
         record.state, record.close_reason, record.closed_at = "closed", reason, now()
-        record.sandbox_id, record.env = None, {}
+        record.sandbox_id, record.saved, record.template, record.env = None, None, None, {}
         self.log.append("session", state="closed", change="closed", close_reason=reason)
         for kernel_id in record.kernels:
             self.relays.close(kernel_id)
         self.has_started.set()
-        self.has_closed.set()
+        self.on_close()
 
-    def _require_time_left(self) -> None:
+    def require_usable(self) -> None:
         self.record.require_open()
-        if self.record.state == "running" and self._is_past_lifetime():
+        self._facilities.require_serving()
+        if self.record.state != "starting" and self.record.is_past_lifetime():
             raise Gone("session_expired", "The session has expired: its ttl_s is over. Create a new one.")
 
     @asynccontextmanager
     async def _visit(self) -> AsyncIterator[Supervisor]:
         """For all that needs the sandbox but runs no code. It counts as work."""
-        self._require_time_left()
+        self.require_usable()
         if self._visitors >= limits.MAX_SANDBOX_REQUESTS:
             message = (
                 f"The session has {limits.MAX_SANDBOX_REQUESTS} requests under way. Wait for one to end."
@@ -152,8 +223,8 @@ class Session:
             raise TooMany("too_many_requests", message, retry_after_s=1)
         self._visitors += 1
         try:
-            async with self._sandbox_faults():
-                yield await self._keeper.supervisor()
+            async with self._gate.enter("visit"), self._sandbox_faults():
+                yield (await self._keeper.attachment()).supervisor
         finally:
             self._visitors -= 1
             self.record.last_activity = now()
@@ -175,11 +246,15 @@ class Session:
         self, request: ExecutionRequest, key: str | None = None, asked: str | None = None
     ) -> Execution:
         """`asked` is the request's fingerprint, where a front door's own request held more than this one."""
-        refuse_reserved(dry_run=request.dry_run, rollback_on_error=request.rollback_on_error)
 
         def make(common: dict[str, Any], books: Bookkeeping) -> Execution:
             kernel_id = self.kernels.choose(request.kernel_id, request.language)
-            return self._execution(kernel_id, request.code, books, **common, allow_input=request.allow_input)
+            own = {
+                "allow_input": request.allow_input,
+                "dry_run": request.dry_run,
+                "rollback_on_error": request.rollback_on_error,
+            }
+            return self._execution(kernel_id, request.code, books, **common, **own)
 
         return await self._submit(Execution, make, request.timeout_s, key, asked or fingerprint(request))
 
@@ -232,10 +307,14 @@ class Session:
         async with self._submission:
             if key is not None and (earlier := await self.history.by_key(kind, key, asked)):
                 return earlier
-            self._require_time_left()
+            self.require_usable()
             if self.log.failure:
                 raise self.log.failure.with_traceback(None)
             timeout_s = timeout_for(timeout_s, self.record.limits, self._settings)
+            if self.record.state == "hibernated":
+                # If it cannot wake now, a refusal can be retried, as a stored result could not.
+                await self._keeper.attachment()
+                self.require_usable()
             common = {
                 "id": str(uuid.uuid4()),
                 "session_id": self.id,
@@ -249,7 +328,7 @@ class Session:
             self._jobs[job.id] = job
             self.relays.follow(job)
             job.save()
-            self._background.spawn(self._run(job))
+            self._begin(job)
         accepted = self._background.spawn(self._accept(job))
         if until_stored:
             await asyncio.shield(accepted)
@@ -265,6 +344,11 @@ class Session:
                 job.end("cancelled", None, notes.NOT_STORED)
             raise
 
+    def _begin(self, job: Job[Any]) -> None:
+        running = self._background.spawn(self._run(job))
+        self._running.add(running)
+        running.add_done_callback(self._running.discard)
+
     async def _run(self, job: Job[Any]) -> None:
         await self._runner.run(job)
         if self.record.is_one_shot:
@@ -274,8 +358,8 @@ class Session:
 
     async def _tell_job(self, job: Job[Any], name: str, arguments: dict[str, Any], data: bytes = b"") -> None:
         await job.delivery()
-        supervisor = self._keeper.live
-        if job.has_ended.is_set() or supervisor is None:
+        supervisor = job.supervisor
+        if job.has_stopped.is_set() or supervisor is None:
             raise Conflict("already_finished", f"The {job.kind} has ended, with status {job.model.status}.")
         async with self._sandbox_faults():
             try:

@@ -127,7 +127,7 @@ def _describe_plotly(figure: object) -> str:
 def _remarks(execution: Execution) -> list[str]:
     remarks = []
     if execution.files:
-        remarks.append(_describe_files(execution.files))
+        remarks.append(_describe_files(execution.files, execution.dry_run))
     remarks += execution.notes
     if execution.input_request:
         remarks.append(f"Waiting for input. The prompt is: {execution.input_request.prompt[:500]!r}")
@@ -136,10 +136,12 @@ def _remarks(execution: Execution) -> list[str]:
     return [f"[{strip_codes(remark)}]" for remark in remarks]
 
 
-def _describe_files(files: list[FileChange]) -> str:
+def _describe_files(files: list[FileChange], is_dry_run: bool) -> str:
     def describe(file: FileChange) -> str:
         path = clip(file.path if file.path.isprintable() else repr(file.path), 200).replace("\n", "")
         return f"{file.change} {path}" + ("" if file.change == "deleted" else f" ({file.size:,} bytes)")
 
     more = f"; and {len(files) - _LISTED_FILES} more" if len(files) > _LISTED_FILES else ""
-    return f"Files: {'; '.join(map(describe, files[:_LISTED_FILES]))}{more}"
+    return (
+        f"Files{' that would change' * is_dry_run}: {'; '.join(map(describe, files[:_LISTED_FILES]))}{more}"
+    )

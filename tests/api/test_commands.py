@@ -51,7 +51,7 @@ async def test_it_can_be_signalled_or_cancelled(shared):
 
 async def test_a_timeout_ends_all_that_it_started(box):
     result = await box.command(
-        "sh", "-c", "trap '' TERM; echo so far; setsid sleep 600 & sleep 600", timeout_s=0.5
+        "sh", "-c", "trap '' TERM; echo so far; setsid sleep 600 & sleep 600", timeout_s=4
     )
     assert (ending(result), result["stdout"]) == (("timeout", "timeout", False), "so far\n")
     assert (await box.command("pgrep", "sleep"))["stdout"] == ""

@@ -34,9 +34,9 @@ class Guest:
         self.sandbox = sandbox
 
     async def bind(self, *, resuming=False, **changes):
-        self.supervisor = Supervisor(self.sandbox.pipe, resuming=resuming, patience_s=30)
+        self.supervisor = Supervisor(self.sandbox.pipe, patience_s=30)
         binding = Binding.within(LIMITS, session="s", env={}, grace_s=1, start_timeout_s=30)
-        await self.supervisor.bind(binding.model_copy(update=changes))
+        await self.supervisor.bind(binding.model_copy(update=changes), resuming=resuming)
         return self
 
     async def begin(self, script, job=None):

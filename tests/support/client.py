@@ -12,6 +12,7 @@ from yarl import URL
 
 from tests.support.server import TOKEN
 
+SMALL = {"memory_mb": 512, "pids": 64, "disk_mb": 32}
 SSE = {"Accept": "text/event-stream"}
 
 
@@ -95,6 +96,18 @@ class Box:
 
     async def wait(self, job):
         return await self.get(f"/{'commands' if 'argv' in job else 'executions'}/{job['id']}?wait=true")
+
+    async def post(self, path, **body):
+        return (await self.request("POST", path, body)).expect(200, 201)
+
+    async def fork(self, **body):
+        return Box(self.api, await self.post("/fork", **body))
+
+    async def becomes(self, **fields):
+        async def has_become():
+            return fields.items() <= (await self.get()).items()
+
+        await eventually(has_become)
 
     async def command(self, *argv, **fields):
         return (await self.request("POST", "/commands", {"argv": argv, **fields})).expect(200, 202)

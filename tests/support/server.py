@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
 import time
+import urllib.request
 from contextlib import closing
 from pathlib import Path
 
@@ -15,6 +17,7 @@ import psutil
 
 from interpreter import settings
 from interpreter.sandbox.runsc.folder import SandboxFolder
+from interpreter.sandbox.runsc.staging import Staging
 
 TOKEN = "test-token-0123456789"
 COMMAND = [sys.executable, "-m", "interpreter"]
@@ -62,17 +65,52 @@ class Server:
         self.process.wait()
 
     def stop(self):
-        """After a kill, a new server is needed to take the sandboxes down."""
-        if self.process.poll() is not None and self.sandboxes():
-            self.start()
         self.process.send_signal(signal.SIGTERM)
-        return self.process.wait(60)
+        return self.process.wait(100)
+
+    def call(self, method, path):
+        request = urllib.request.Request(
+            self.url + path, method=method, headers={"Authorization": f"Bearer {TOKEN}"}
+        )
+        with urllib.request.urlopen(request) as response:
+            return json.loads(response.read() or "null")
+
+    def wait_for_stock(self, ready=0, within_s=200):
+        deadline = time.monotonic() + within_s
+        while not all(
+            s["has_template"] and s["ready"] >= ready for s in self.call("GET", "/v1/pool")["items"]
+        ):
+            assert time.monotonic() < deadline, self.log
+            time.sleep(0.05)
+        return self
+
+    def copy_templates_from(self, other):
+        """They take seconds to build."""
+        shutil.copytree(other.data_dir / "keys", self.data_dir / "keys", dirs_exist_ok=True)
+        (self.data_dir / "saved").mkdir(exist_ok=True)
+        for template in other.blobs("template"):
+            shutil.copy(template, self.data_dir / "saved")
+
+    def blobs(self, kind):
+        return sorted((self.data_dir / "saved").glob(f"{kind}-*"))
+
+    def staged(self):
+        folder = Staging(Path("/dev/shm"), self.data_dir / "sandboxes", print).folder
+        return sorted(folder.glob("*"))
 
     def __enter__(self):
         return self.start()
 
     def __exit__(self, *_):
-        self.stop()
+        """After a kill, a new server is needed to take the sandboxes down. Deleting beats hibernating."""
+        if self.process.poll() is not None and (self.sandboxes() or self.staged()):
+            self.start()
+        try:
+            while self.process.poll() is None and (left := self.call("GET", "/v1/sessions")["items"]):
+                for session in left:
+                    self.call("DELETE", f"/v1/sessions/{session['id']}")
+        finally:
+            self.stop()
 
     @property
     def log(self):
@@ -99,9 +137,12 @@ class Server:
         with closing(sqlite3.connect(self.data_dir / "cellblock.db")) as database:
             return database.execute(sql, parameters).fetchall()
 
-    def sandbox_of(self, session_id):
+    def record(self, session_id):
         [(document,)] = self.query("SELECT document FROM sessions WHERE id = ?", session_id)
-        return SandboxFolder(self.data_dir / "sandboxes" / json.loads(document)["sandbox_id"])
+        return json.loads(document)
+
+    def sandbox_of(self, session_id):
+        return SandboxFolder(self.data_dir / "sandboxes" / self.record(session_id)["sandbox_id"])
 
     def signal_sandbox(self, session_id, number):
         os.kill(int(self.sandbox_of(session_id).sentry_pid.read_text()), number)

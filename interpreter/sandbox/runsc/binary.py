@@ -1,5 +1,6 @@
 """Finds a runsc that can do what Cellblock needs, or obtains Debian's."""
 
+import hashlib
 import re
 import shutil
 import subprocess
@@ -10,6 +11,8 @@ from pathlib import Path
 from interpreter.errors import SetupError
 from interpreter.sandbox import host
 
+# Current releases run helper programs from this folder beside the binary.
+_HELPERS = "gvisor-bin"
 _OLD_AFTER = timedelta(days=365)
 # What a runsc must mention in its help, and what it lacks otherwise.
 _NEEDS = {
@@ -18,7 +21,10 @@ _NEEDS = {
         "-ignore-cgroups": "--ignore-cgroups",
         "-overlay2": "--overlay2",
     },
-    ("help", "checkpoint"): {"-compression": "checkpoint --compression"},
+    ("help", "checkpoint"): {
+        "-compression": "checkpoint --compression",
+        "-leave-running": "checkpoint --leave-running",
+    },
 }
 
 
@@ -77,3 +83,24 @@ def obtain(configured: Path | None, folder: Path, progress: host.Progress) -> Ru
                 host.run("write runsc to disk", ["sync", fetched])
                 fetched.rename(own)
     return probe(own)
+
+
+def keep(runsc: Runsc, folder: Path, progress: host.Progress) -> Runsc:
+    """A copy named by digest, so that upgrading gVisor changes nothing under a running or saved sandbox."""
+    source = runsc.path.resolve()
+    helpers = [path for path in sorted((source.parent / _HELPERS).rglob("*")) if path.is_file()]
+    files = {Path("runsc"): source} | {path.relative_to(source.parent): path for path in helpers}
+    digest = hashlib.sha256()
+    for name, path in files.items():
+        with path.open("rb") as file:
+            digest.update(bytes(name) + hashlib.file_digest(file, "sha256").digest())
+    target = folder / digest.hexdigest()
+    if not target.exists():
+        with host.staging(folder, progress) as scratch:
+            for name, path in files.items():
+                (scratch / "copy" / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, scratch / "copy" / name)
+            host.run("write runsc to disk", ["sync", *(scratch / "copy").rglob("*")])
+            if not target.exists():
+                (scratch / "copy").rename(target)
+    return Runsc(target / "runsc", runsc.version)

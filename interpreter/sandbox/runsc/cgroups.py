@@ -122,6 +122,28 @@ class Cgroup:
         except OSError as error:
             raise CapsUnavailable(f"{path}: {error.strerror}") from None
 
+    def set_memory_cap(self, size: int) -> None:
+        names = (
+            ["memory.max"] if self.version == 2 else ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"]
+        )
+        paths = [path for name in names if (path := self.folders["memory"] / name).exists()]
+        # v1's limit on memory and swap together may never be the lower of the two.
+        if paths and size > int(paths[0].read_text()):
+            paths.reverse()
+        for path in paths:
+            path.write_text(str(size))
+
+    def use_spare_cpu_only(self, spare_only: bool) -> None:
+        """Linux has had the idle class for cgroups since 5.15. The least weight is nearly as good."""
+        cpu = self.folders["cpu"]
+        if (cpu / "cpu.idle").exists():
+            name, values = "cpu.idle", ("0", "1")
+        else:
+            name, values = (
+                ("cpu.shares", ("1024", "2")) if self.version == 1 else ("cpu.weight", ("100", "1"))
+            )
+        (cpu / name).write_text(values[spare_only])
+
     def entrances(self) -> list[Path]:
         """A single-threaded process joins by writing 0 to each. Under v1, `tasks` avoids a global lock."""
         return [

@@ -12,7 +12,8 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from interpreter.kernels.link.pipe import ready
-from interpreter.sandbox.runsc.cgroups import Cgroup
+from interpreter.sandbox.runsc.cgroups import Cgroup, HostCaps
+from interpreter.sandbox.runsc.origin import Origin
 
 _EXIT_WAIT_S = 10
 
@@ -22,6 +23,13 @@ class Description(BaseModel):
 
     format: Literal[1] = 1
     cgroup: Cgroup | None
+    caps: HostCaps
+    origin: Origin
+
+    def lend_memory(self, staged_bytes: int, is_writing: bool) -> None:
+        """Keep the cap above the checkpoints that the sandbox has written, and one that it is writing."""
+        if self.cgroup:
+            self.cgroup.set_memory_cap(self.caps.memory_bytes * (2 if is_writing else 1) + staged_bytes)
 
 
 class SandboxFolder:
@@ -58,6 +66,11 @@ class SandboxFolder:
         finally:
             if descriptor is not None:
                 os.close(descriptor)
+
+    def signal_sentry(self, number: int) -> None:
+        with self._process(self.sentry_pid) as sentry, suppress(ProcessLookupError):
+            if sentry is not None:
+                signal.pidfd_send_signal(sentry, number)
 
     async def remove(self) -> None:
         # `runsc run` outlives its sandbox long enough to reap it and tidy up. Killed, it takes all along.

@@ -17,11 +17,19 @@ def _tmpfs(destination: str, size_mb: int, *options: str) -> dict[str, Any]:
     return {"destination": destination, "type": "tmpfs", "source": "tmpfs", "options": flags}
 
 
-def oci_spec(root: Path, guest_folder: Path, limits: Limits) -> dict[str, Any]:
+def with_paths(spec: dict[str, Any], root: Path, guest_folder: Path) -> dict[str, Any]:
+    mounts = [
+        mount | {"source": str(guest_folder)} if mount["type"] == "bind" else mount
+        for mount in spec["mounts"]
+    ]
+    return spec | {"root": spec["root"] | {"path": str(root)}, "mounts": mounts}
+
+
+def oci_spec(limits: Limits) -> dict[str, Any]:
     return {
         "ociVersion": "1.0.2",
         "hostname": "sandbox",
-        "root": {"path": str(root), "readonly": True},
+        "root": {"readonly": True},
         "process": {
             "args": guest_code.SUPERVISOR_ARGV,
             "cwd": "/",
@@ -45,7 +53,6 @@ def oci_spec(root: Path, guest_folder: Path, limits: Limits) -> dict[str, Any]:
             {
                 "destination": guest_code.MOUNT_POINT,
                 "type": "bind",
-                "source": str(guest_folder),
                 "options": ["bind", "ro", "nosuid", "nodev"],
             },
         ],

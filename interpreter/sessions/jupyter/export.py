@@ -41,7 +41,8 @@ async def as_notebook(session: Session, kernel_id: str | None, kernelspec: str) 
     while cursor is not None:
         executions, cursor = await session.history.page(Execution, int(cursor), limits.MAX_PAGE_ITEMS)
         for execution in executions:
-            if execution.started_at and not execution.silent and kernel_id in (None, execution.kernel_id):
+            left_no_trace = execution.silent or execution.dry_run or execution.rolled_back
+            if execution.started_at and not left_no_trace and kernel_id in (None, execution.kernel_id):
                 yield separator + to_json(_as_cell(execution, spec.language), indent=1)
                 separator = b",\n"
     yield b"\n]}\n"

@@ -165,7 +165,7 @@ class Relays:
         return any(relay.clients.connections for relay in self._relays.values())
 
     def follow(self, job: Job[Any]) -> None:
-        if isinstance(job, Execution):
+        if isinstance(job, Execution) and not job.model.dry_run:
             relay = self.of(job.model.kernel_id)
             job.on_end = lambda: relay.conclude(job)
 

@@ -1,0 +1,78 @@
+"""Hibernation, forks, snapshots and the pool."""
+
+from pydantic import Field
+
+from interpreter import models
+from interpreter.api.routing import Json, Paging, Routes
+from interpreter.models import ForkRequest, Page, SnapshotRequest
+from interpreter.policy.tokens import Principal
+from interpreter.sessions.manager import SessionManager
+from interpreter.sessions.session import Session
+
+routes = Routes()
+_SESSION = "/v1/sessions/{session}"
+_SNAPSHOT = "/v1/snapshots/{snapshot}"
+
+
+class SnapshotsQuery(Paging):
+    after: float = Field(0, ge=0)
+
+
+@routes.add("POST", _SESSION + "/hibernate", "run", {200: models.Session})
+async def hibernate(session: Session) -> Json:
+    """Save a session to disk and free its memory, after the cells that were sent before."""
+    await session.hibernate()
+    return Json(session.view())
+
+
+@routes.add("POST", _SESSION + "/resume", "run", {200: models.Session})
+async def resume(session: Session) -> Json:
+    """Wake a session ahead of its next use, which would wake it anyway."""
+    await session.wake()
+    return Json(session.view())
+
+
+@routes.add("POST", _SESSION + "/fork", "run", {201: models.Session})
+async def fork(manager: SessionManager, principal: Principal, session: Session, body: ForkRequest) -> Json:
+    """Make a new session with this one's variables, processes and files. This one goes on."""
+    child = await manager.fork(principal, session, body)
+    return Json(child.view(), 201, f"/v1/sessions/{child.id}")
+
+
+@routes.add("POST", _SESSION + "/snapshots", "run", {201: models.Snapshot})
+async def take_snapshot(manager: SessionManager, session: Session, body: SnapshotRequest) -> Json:
+    """Save a session as it is now, for new sessions to start from. It goes on."""
+    snapshot = await manager.snapshots.create(session, body)
+    return Json(snapshot.view(), 201, f"/v1/snapshots/{snapshot.id}")
+
+
+@routes.add("GET", _SESSION + "/snapshots", "read", {200: Page[models.Snapshot]})
+async def list_own_snapshots(
+    manager: SessionManager, principal: Principal, session: Session, query: SnapshotsQuery
+) -> Json:
+    """List the snapshots that were taken of a session, oldest first."""
+    return Json(manager.snapshots.page(principal, query.after, query.limit, session.id))
+
+
+@routes.add("GET", "/v1/snapshots", "read", {200: Page[models.Snapshot]})
+async def list_snapshots(manager: SessionManager, principal: Principal, query: SnapshotsQuery) -> Json:
+    """List snapshots, oldest first."""
+    return Json(manager.snapshots.page(principal, query.after, query.limit, None))
+
+
+@routes.add("GET", _SNAPSHOT, "read", {200: models.Snapshot})
+async def get_snapshot(manager: SessionManager, principal: Principal, snapshot: str) -> Json:
+    """Get a snapshot by id or name."""
+    return Json(manager.snapshots.find(principal, snapshot).view())
+
+
+@routes.add("DELETE", _SNAPSHOT, "run", {204: None})
+async def delete_snapshot(manager: SessionManager, principal: Principal, snapshot: str) -> None:
+    """Delete a snapshot. Sessions that started from it are not affected."""
+    await manager.snapshots.delete(manager.snapshots.find(principal, snapshot))
+
+
+@routes.add("GET", "/v1/pool", "read", {200: Page[models.Stock]})
+async def get_pool(manager: SessionManager) -> Json:
+    """List the templates in use, and how many sandboxes wait in the pool of each."""
+    return Json(Page(items=manager.stock()))

@@ -1,0 +1,66 @@
+"""Removes the images, supervisors and copies of runsc that nothing needs.
+
+Servers may share their assets, and a stopped one still has saved sessions. So each data folder leaves a
+claim, and an asset goes only when it has stood unclaimed for a while.
+"""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+from interpreter.sandbox import host
+
+logger = logging.getLogger(__name__)
+_KINDS = ("images", "supervisors", "runsc")
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+_UNCLAIMED = ".unclaimed-"
+
+
+def claim(assets: Path, owner: Path, digests: Collection[str]) -> None:
+    path = assets / "claims" / hashlib.sha256(bytes(owner)).hexdigest()
+    text = json.dumps({"format": 1, "owner": str(owner), "digests": sorted(digests)})
+    if not path.exists() or path.read_text() != text:
+        path.parent.mkdir(exist_ok=True)
+        path.with_suffix(".new").write_text(text)
+        path.with_suffix(".new").replace(path)
+
+
+def _claimed(assets: Path) -> set[str]:
+    """Raises for a claim that cannot be read, and then nothing is removed."""
+    digests = {link.readlink().name for link in assets.glob("images/names/*")}
+    for path in assets.glob("claims/*"):
+        if _DIGEST.fullmatch(path.name):
+            document = json.loads(path.read_bytes())
+            if Path(document["owner"]).exists():
+                digests.update(document["digests"])
+            else:
+                path.unlink(missing_ok=True)
+    return digests
+
+
+def collect(assets: Path, after_s: float) -> None:
+    for kind in _KINDS:
+        with host.staging_if_free(assets / kind) as scratch:
+            if scratch:
+                claimed = _claimed(assets)
+                for path in (assets / kind).iterdir():
+                    if _DIGEST.fullmatch(path.name):
+                        _consider(path, path.name in claimed, after_s, scratch)
+
+
+def _consider(path: Path, is_claimed: bool, after_s: float, scratch: Path) -> None:
+    mark = path.with_name(f"{_UNCLAIMED}{path.name}")
+    if is_claimed:
+        mark.unlink(missing_ok=True)
+    elif not mark.exists():
+        mark.touch()
+    elif time.time() - mark.stat().st_mtime >= after_s:
+        logger.info("removing an unused asset", extra={"kind": path.parent.name, "digest": path.name})
+        # Renamed first, so that no crash leaves half of it under its digest.
+        shutil.rmtree(path.rename(scratch / path.name))
+        mark.unlink()

@@ -1,0 +1,30 @@
+"""All that a sandbox was made from. Its checkpoint restores only where each of these is the same."""
+
+import hashlib
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+
+class Origin(BaseModel):
+    format: Literal[1] = 1
+    runsc: str
+    image: str
+    supervisor: str
+    """These three are digests, which name folders among the assets."""
+    flags: list[str]
+    spec: dict[str, Any]
+    """Without host paths. It is kept, since a later release may write another."""
+    cpu: str
+    """Only to tell templates apart: runsc itself decides whether another CPU will do."""
+
+
+@cache
+def this_cpu() -> str:
+    features = re.search(r"^(flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    described = f"{os.uname().machine} {len(os.sched_getaffinity(0))} {features[0] if features else ''}"
+    return hashlib.sha256(described.encode()).hexdigest()[:16]

@@ -1,0 +1,97 @@
+"""Plain checkpoints. They hold users' memory unencrypted, so they are only ever on a tmpfs."""
+
+import hashlib
+import os
+import secrets
+import shutil
+import stat
+import subprocess
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from interpreter.errors import SetupError
+from interpreter.sandbox.contract import SandboxError
+from interpreter.tasks import in_thread
+
+_ORIGIN = ".origin"
+
+
+class StagedCheckpoint:
+    def __init__(self, path: Path, origin: str, on_discard: Callable[[str], None]) -> None:
+        self.path, self.id, self.origin = path, path.name, origin
+        self._on_discard = on_discard
+
+    def parts(self) -> dict[str, int]:
+        return {
+            path.name: path.stat().st_size for path in sorted(self.path.iterdir()) if path.name != _ORIGIN
+        }
+
+    def read(self, part: str) -> BinaryIO:
+        return (self.path / part).open("rb")
+
+    def write(self, part: str) -> BinaryIO:
+        return (self.path / Path(part).name).open("xb")
+
+    async def discard(self) -> None:
+        # Freeing gigabytes takes a while.
+        await in_thread(shutil.rmtree, self.path, True)
+        self._on_discard(self.id.partition("-")[0])
+
+
+class Staging:
+    def __init__(self, tmpfs: Path, owner: Path, on_discard: Callable[[str], None]) -> None:
+        """`on_discard` gets the id of the sandbox that wrote the checkpoint, if one did."""
+        kind = subprocess.run(
+            ["stat", "--file-system", "--format=%T", "--", tmpfs], capture_output=True, text=True, check=False
+        ).stdout.strip()
+        if kind not in ("tmpfs", "ramfs"):
+            raise SetupError(
+                f"staging_dir: {tmpfs} is {f'on {kind}' if kind else 'missing'}. It must be a folder on a "
+                "tmpfs, since it holds sessions' memory unencrypted."
+            )
+        self.folder = tmpfs / f"cellblock-{hashlib.sha256(bytes(owner.resolve())).hexdigest()[:16]}"
+        self._on_discard = on_discard
+        self.writers: set[str] = set()
+
+    def _require_own_folder(self) -> None:
+        """Anyone may make folders in /dev/shm, and systemd empties it when a user logs out."""
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        status = self.folder.lstat()
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
+            raise SandboxError(f"{self.folder} is not this user's alone")
+
+    def create(self, origin: str, writer: str = "loaded") -> StagedCheckpoint:
+        self._require_own_folder()
+        path = self.folder / f"{writer}-{secrets.token_hex(6)}"
+        path.mkdir()
+        try:
+            (path / _ORIGIN).write_text(origin)
+        except OSError:
+            shutil.rmtree(path)
+            raise
+        return StagedCheckpoint(path, origin, self._on_discard)
+
+    def find(self, checkpoint_id: str) -> StagedCheckpoint | None:
+        path = self.folder / checkpoint_id
+        with suppress(OSError, SandboxError):
+            self._require_own_folder()
+            return StagedCheckpoint(path, (path / _ORIGIN).read_text(), self._on_discard)
+        return None
+
+    def written_by(self, sandbox_id: str) -> tuple[int, bool]:
+        """How many bytes, and whether more are to come."""
+        size = 0
+        for path in self.folder.glob(f"{sandbox_id}-*/*"):
+            with suppress(FileNotFoundError):
+                size += path.stat().st_size
+        return size, sandbox_id in self.writers
+
+    async def clear(self, keep: Collection[str]) -> None:
+        with suppress(OSError, SandboxError):
+            self._require_own_folder()
+            for path in list(self.folder.iterdir()):
+                if path.name not in keep:
+                    await StagedCheckpoint(path, "", self._on_discard).discard()
+            self.folder.rmdir()

@@ -1,0 +1,96 @@
+"""Finds and lists sessions. Open ones are in memory; closed ones are read when asked for."""
+
+import logging
+from collections.abc import Iterator
+from itertools import islice
+
+from interpreter import models
+from interpreter.errors import NotFound
+from interpreter.policy.tokens import Principal
+from interpreter.sessions.facilities import Facilities
+from interpreter.sessions.record import SessionRecord
+from interpreter.sessions.session import Session
+from interpreter.store.rows import SessionRow
+
+logger = logging.getLogger(__name__)
+
+
+class Directory:
+    def __init__(self, facilities: Facilities) -> None:
+        self._facilities = facilities
+        self._stores = (facilities.store, facilities.ephemeral_store)
+        self.open: dict[str, Session] = {}
+        """By id, oldest first."""
+        self._names: dict[tuple[str, str | None], Session] = {}
+        self._closing: dict[str, Session] = {}
+        """Until their closing is stored."""
+
+    def _from_row(self, row: SessionRow) -> Session:
+        return Session(SessionRecord.from_row(row), row.last_seq, self._facilities)
+
+    async def load(self) -> None:
+        for row in sorted(await self._facilities.store.open_sessions(), key=lambda row: row.created_at):
+            self.add(self._from_row(row))
+
+    def add(self, session: Session) -> None:
+        self.open[session.id] = session
+        if session.record.name:
+            self._names[session.record.project_id, session.record.name] = session
+        session.on_close = lambda: self._remove(session)
+
+    def _remove(self, session: Session) -> None:
+        async def forget_when_stored() -> None:
+            await session.log.commit(patiently=True)
+            del self._closing[session.id]
+
+        logger.info("session closed", extra={"session": session.id, "reason": session.record.close_reason})
+        self._closing[session.id] = self.open.pop(session.id)
+        self._names.pop((session.record.project_id, session.record.name), None)
+        self._facilities.background.spawn(forget_when_stored())
+
+    def named(self, principal: Principal, name: str | None) -> Session | None:
+        return self._names.get((principal.project_id, name))
+
+    async def lookup(self, principal: Principal, id_or_name: str) -> Session | None:
+        key, project_id = id_or_name.lower(), principal.project_id
+        session = self.open.get(key) or self._closing.get(key) or self.named(principal, id_or_name)
+        if session is None:
+            just_closed = (s for s in reversed(self._closing.values()) if s.record.name == id_or_name)
+            session = next((s for s in just_closed if s.record.project_id == project_id), None)
+        if session is None:
+            rows = [
+                row for store in self._stores if (row := await store.closed_session(project_id, id_or_name))
+            ]
+            return self._from_row(max(rows, key=lambda row: row.created_at)) if rows else None
+        if session.record.project_id != project_id:
+            return None
+        await session.has_started.wait()
+        return session
+
+    async def find(self, principal: Principal, id_or_name: str) -> Session:
+        """One that has expired can still be read. One that is starting is waited for."""
+        session = await self.lookup(principal, id_or_name)
+        if session is None or session.record.close_reason == "deleted":
+            message = f"There is no session {id_or_name[:128]!r}. Create one with POST /v1/sessions."
+            raise NotFound("session_not_found", message)
+        return session
+
+    def open_to(self, principal: Principal) -> Iterator[Session]:
+        return (
+            session for session in self.open.values() if session.record.project_id == principal.project_id
+        )
+
+    async def page(
+        self, principal: Principal, after: float, limit: int, *, closed: bool
+    ) -> models.Page[models.Session]:
+        if closed:
+            found = [
+                await store.closed_sessions(principal.project_id, after, limit + 1) for store in self._stores
+            ]
+            rows = sorted((row for rows in found for row in rows), key=lambda row: row.created_at)
+            sessions = list(map(self._from_row, rows[: limit + 1]))
+        else:
+            later = (s for s in self.open_to(principal) if s.record.created_at.timestamp() > after)
+            sessions = list(islice(later, limit + 1))
+        cursor = repr(sessions[limit - 1].record.created_at.timestamp()) if len(sessions) > limit else None
+        return models.Page(items=[session.view() for session in sessions[:limit]], next=cursor)

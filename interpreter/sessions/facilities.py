@@ -1,0 +1,36 @@
+"""What all of a server's sessions share."""
+
+from interpreter.errors import Unavailable
+from interpreter.sandbox.contract import Backend
+from interpreter.sessions.admission import Admission
+from interpreter.sessions.attachment import Launcher
+from interpreter.sessions.supply import Supply
+from interpreter.sessions.vault import Vault
+from interpreter.settings import Settings
+from interpreter.store.blobs import Blobs
+from interpreter.store.queries import Store
+from interpreter.tasks import Background
+
+
+def shutting_down() -> Unavailable:
+    return Unavailable(
+        "shutting_down", "The server is shutting down. Try again when it is back.", retry_after_s=5
+    )
+
+
+class Facilities:
+    def __init__(
+        self, settings: Settings, backend: Backend, store: Store, ephemeral_store: Store, blobs: Blobs
+    ) -> None:
+        self.settings, self.backend = settings, backend
+        self.store, self.ephemeral_store = store, ephemeral_store
+        self.background = Background()
+        self.admission = Admission(settings, backend.host_memory_bytes())
+        self.vault = Vault(blobs, backend)
+        self.launcher = Launcher(settings, backend, self.background)
+        self.supply = Supply(settings, backend, self.vault, self.launcher, self.admission, self.background)
+        self.is_closing = False
+
+    def require_serving(self) -> None:
+        if self.is_closing:
+            raise shutting_down()

@@ -1,0 +1,114 @@
+"""Named snapshots: saved sessions that new ones can start from, kept until they are deleted."""
+
+import asyncio
+import uuid
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from interpreter import models
+from interpreter.errors import Conflict, NotFound, TooMany
+from interpreter.policy.tokens import Principal
+from interpreter.sessions.facilities import Facilities
+from interpreter.sessions.record import Likeness, Saved, now
+from interpreter.sessions.session import Session
+from interpreter.store.rows import SnapshotRow
+
+
+class Snapshot(BaseModel):
+    format: Literal[1] = 1
+    id: str
+    project_id: str
+    name: str | None
+    metadata: dict[str, Any]
+    created_at: datetime
+    saved: Saved
+    likeness: Likeness
+
+    def view(self) -> models.Snapshot:
+        return models.Snapshot(
+            **self.model_dump(include={"id", "name", "metadata", "created_at"}),
+            session_id=self.likeness.session,
+            image=self.likeness.image.name,
+            limits=self.likeness.limits,
+            size=self.saved.stored_bytes,
+        )
+
+
+class Snapshots:
+    def __init__(self, facilities: Facilities) -> None:
+        self._facilities, self._store = facilities, facilities.store
+        self.by_id: dict[str, Snapshot] = {}
+        self._unfinished: list[tuple[str, str | None]] = []
+
+    async def load(self) -> None:
+        stored = (Snapshot.model_validate_json(row.document) for row in await self._store.snapshots())
+        self.by_id = {snapshot.id: snapshot for snapshot in stored}
+
+    def _lookup(self, project_id: str, id_or_name: str) -> Snapshot | None:
+        own = (snapshot for snapshot in self.by_id.values() if snapshot.project_id == project_id)
+        return next((s for s in own if s.id == id_or_name.lower() or s.name == id_or_name), None)
+
+    def find(self, principal: Principal, id_or_name: str) -> Snapshot:
+        if snapshot := self._lookup(principal.project_id, id_or_name):
+            return snapshot
+        message = f"There is no snapshot {id_or_name[:128]!r}. List them with GET /v1/snapshots."
+        raise NotFound("snapshot_not_found", message)
+
+    def page(
+        self, principal: Principal, after: float, limit: int, session_id: str | None
+    ) -> models.Page[models.Snapshot]:
+        own = (s for s in self.by_id.values() if s.project_id == principal.project_id)
+        wanted = (
+            s for s in own if s.created_at.timestamp() > after and session_id in (None, s.likeness.session)
+        )
+        found = sorted(wanted, key=lambda snapshot: snapshot.created_at)
+        cursor = repr(found[limit - 1].created_at.timestamp()) if len(found) > limit else None
+        return models.Page(items=[snapshot.view() for snapshot in found[:limit]], next=cursor)
+
+    async def create(self, session: Session, request: models.SnapshotRequest) -> Snapshot:
+        session.require_usable()
+        project_id, name, maximum = (
+            session.record.project_id,
+            request.name,
+            self._facilities.settings.max_snapshots,
+        )
+        if name and (self._lookup(project_id, name) or (project_id, name) in self._unfinished):
+            raise Conflict(
+                "snapshot_exists", f"There is a snapshot {name!r}. Delete it, or choose another name."
+            )
+        if len(self.by_id) + len(self._unfinished) >= maximum:
+            raise TooMany(
+                "too_many_snapshots", f"The server has its maximum of {maximum} snapshots. Delete some."
+            )
+        self._unfinished.append((project_id, name))
+        taking = self._facilities.background.spawn(self._take(session, request))
+        taking.add_done_callback(lambda _: self._unfinished.remove((project_id, name)))
+        return await asyncio.shield(taking)
+
+    async def _take(self, session: Session, request: models.SnapshotRequest) -> Snapshot:
+        async with session.saver.snapshot() as (saved, likeness):
+            snapshot = Snapshot(
+                id=str(uuid.uuid4()),
+                project_id=session.record.project_id,
+                name=request.name,
+                metadata=request.metadata,
+                created_at=now(),
+                saved=saved,
+                likeness=likeness,
+            )
+            await self._store.add_snapshot(
+                SnapshotRow(snapshot.id, snapshot.project_id, snapshot.model_dump_json())
+            )
+            self.by_id[snapshot.id] = snapshot
+        await self._store.flush()
+        return snapshot
+
+    async def delete(self, snapshot: Snapshot) -> None:
+        async def remove() -> None:
+            await self._store.delete_snapshot(snapshot.id)
+            self.by_id.pop(snapshot.id, None)
+            self._facilities.vault.may_hold_garbage.set()
+
+        await asyncio.shield(self._facilities.background.spawn(remove()))

@@ -1,0 +1,111 @@
+"""Cells that may leave no trace: a dry run, on a copy; and one that is rolled back if it fails."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from functools import partial
+
+from interpreter.errors import RequestError
+from interpreter.sandbox.contract import CannotRestore
+from interpreter.sandbox.supervisor import Supervisor
+from interpreter.sessions import notes
+from interpreter.sessions.attachment import FAULTS, Attachment, Copy, reason
+from interpreter.sessions.dispatch import Dispatcher, apply_to_dry_run
+from interpreter.sessions.executions import Execution
+from interpreter.sessions.facilities import Facilities
+from interpreter.sessions.gate import Gate
+from interpreter.sessions.jobs import Scope, Undo
+from interpreter.sessions.keeper import SandboxKeeper, follow_journal, start_faults
+from interpreter.sessions.revival import Arrival, Heritage, revive
+from interpreter.sessions.saver import Saver
+
+Abandon = Callable[[Supervisor, str], None]
+Deliver = Callable[[Execution, Supervisor, Abandon], Awaitable[None]]
+
+
+class Trials:
+    def __init__(
+        self,
+        scope: Scope,
+        facilities: Facilities,
+        keeper: SandboxKeeper,
+        saver: Saver,
+        gate: Gate,
+        dispatcher: Dispatcher,
+    ) -> None:
+        self._record, self._log, self._facilities = scope.record, scope.log, facilities
+        self._keeper, self._saver, self._gate, self._dispatcher = keeper, saver, gate, dispatcher
+
+    async def _restore(self, copy: Copy) -> Attachment:
+        return (await revive(self._facilities, self._record, Heritage(copy))).attachment
+
+    async def dry_run(self, cell: Execution, deliver: Deliver) -> None:
+        """The copy's link serves this one cell and nothing else, so the copy has no way out."""
+        if cell.model.started_at:
+            cell.lose_sandbox(notes.DRY_RUN_LOST)
+            return
+        async with self._gate.enter("copy", within_s=cell.model.timeout_s, unless=cell.has_ended):
+            copy = await self._saver.copy()
+        with ExitStack() as cleanup:
+            with copy, start_faults(self._record.id):
+                room = await self._facilities.admission.admit(
+                    self._record.limits.memory_mb, copy.memory_bytes
+                )
+                cleanup.callback(room.leave)
+                attachment = await self._restore(copy)
+                cleanup.callback(self._facilities.launcher.dismiss, attachment)
+                attachment.sandbox.end_with_server(True)
+                attachment.supervisor.open_journal(attachment.journal_end)
+            room.meter = attachment.sandbox.memory_bytes
+
+            def abandon(_: Supervisor, why: str) -> None:
+                if not cell.has_ended.is_set():
+                    cell.lose_sandbox(notes.sandbox_lost(why))
+
+            async def read() -> None:
+                supervisor = attachment.supervisor
+                abandon(
+                    supervisor, await follow_journal(supervisor, self._log, partial(apply_to_dry_run, cell))
+                )
+
+            cleanup.callback(self._facilities.background.spawn(read()).cancel)
+            await deliver(cell, attachment.supervisor, abandon)
+
+    async def guard(self, cell: Execution, deliver: Deliver) -> None:
+        """A new server carries on with the same checkpoint, which is staged outside this process."""
+        async with self._gate.enter("sole", within_s=cell.model.timeout_s, unless=cell.has_ended):
+            with ExitStack() as held:
+                copy = await self._copy_before(cell)
+                if copy:
+                    held.enter_context(copy)
+                    held.enter_context(self._facilities.vault.pinned(copy.imprint.template))
+                if not cell.has_stopped.is_set():
+                    await deliver(cell, (await self._keeper.attachment()).supervisor, self._keeper.abandon)
+                if not cell.has_ended.is_set():
+                    await self._roll_back(cell, copy)
+                    await self._log.commit(patiently=True)
+
+    async def _copy_before(self, cell: Execution) -> Copy | None:
+        if cell.model.started_at and (undo := cell.books.undo):
+            checkpoint = self._facilities.backend.staged(undo.checkpoint)
+            return Copy(checkpoint, undo.imprint, self._facilities.background) if checkpoint else None
+        copy = await self._saver.copy()
+        untold = {audience: losses.copy() for audience, losses in self._record.untold.items()}
+        cell.books.undo = Undo(checkpoint=copy.checkpoint.id, imprint=copy.imprint, untold=untold)
+        return copy
+
+    async def _roll_back(self, cell: Execution, copy: Copy | None) -> None:
+        assert cell.books.undo is not None
+        try:
+            if copy is None:
+                raise CannotRestore("the copy from before the cell went with the host's restart")
+            with self._facilities.launcher.on_trial(await self._restore(copy)) as attachment:
+                self._record.require_open()
+            await self._keeper.replace(Arrival(attachment))
+        except (*FAULTS, RequestError) as error:
+            if not cell.has_ended.is_set():
+                self._dispatcher.fail_rollback(
+                    cell, reason(error), has_sandbox=self._keeper.current is not None
+                )
+        else:
+            if not cell.has_ended.is_set():
+                self._dispatcher.complete_rollback(cell)
