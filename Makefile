@@ -22,9 +22,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks.latency
-	$(BIN)/python -m benchmarks.jupyter
-	$(BIN)/python -m benchmarks.transfer
+	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

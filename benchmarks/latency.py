@@ -1,47 +1,38 @@
-"""A warm `1+1`: Cellblock over HTTP against a bare ipykernel through jupyter-client."""
+"""A warm `1+1`, at three pacings: Cellblock over HTTP and over Jupyter's WebSocket, and both peers."""
 
-import http.client
-import json
-import subprocess
-import tempfile
-from contextlib import ExitStack
-from pathlib import Path
+import time
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from functools import partial
 
-from jupyter_client.manager import start_new_kernel
+from benchmarks.peers import SocketKernel, cellblock
+from benchmarks.report import Row, timed_ms
 
-from benchmarks.comparison import compare
-from tests.support.server import TOKEN, Server
-
-
-def cellblock(stack):
-    server = stack.enter_context(Server(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
-    connection = http.client.HTTPConnection("127.0.0.1", server.port)
-
-    def post(path, body):
-        connection.request("POST", path, json.dumps(body).encode(), {"Authorization": f"Bearer {TOKEN}"})
-        return json.load(connection.getresponse())
-
-    path = f"/v1/sessions/{post('/v1/sessions', {})['id']}/executions"
-    return lambda: post(path, {"code": "1+1"})["outputs"][-1]["data"]["text/plain"]
+ROUNDS, WARM_UP = 10, 50
+PACINGS = {"back to back": (0, 100), "50 ms apart": (0.05, 20), "500 ms apart": (0.5, 4)}
 
 
-def bare_ipykernel(stack):
-    manager, client = start_new_kernel(stderr=subprocess.DEVNULL)
-    stack.callback(manager.shutdown_kernel, now=True)
-    stack.callback(client.stop_channels)
-
-    def run():
-        messages = []
-        client.execute_interactive("1+1", output_hook=messages.append)
-        return next(m["content"]["data"]["text/plain"] for m in messages if m["msg_type"] == "execute_result")
-
-    return run
-
-
-def main():
-    with ExitStack() as stack:
-        compare({"Cellblock": cellblock(stack), "Bare ipykernel": bare_ipykernel(stack)}, 2.5)
-
-
-if __name__ == "__main__":
-    main()
+def measure(gateway, bare):
+    times = defaultdict(list)
+    with cellblock(pool_size=0) as ours, ExitStack() as stack:
+        starts = {
+            "http": ours.start,
+            "socket": partial(SocketKernel, ours, "python3"),
+            "gateway": gateway.start,
+            "bare": bare.start,
+        }
+        kernels = {name: stack.enter_context(closing(start())) for name, start in starts.items()}
+        for kernel in kernels.values():
+            for _ in range(WARM_UP):
+                kernel.run("1+1")
+        for pacing, (pause_s, cells) in PACINGS.items():
+            for name, kernel in list(kernels.items()) * ROUNDS:
+                for _ in range(cells):
+                    time.sleep(pause_s)
+                    times[name, pacing].append(timed_ms(partial(kernel.run, "1+1"), "2"))
+    doors = (("Warm `1+1`", "http", "Bare ipykernel", 1.7), ("Jupyter socket", "socket", "Kernel Gateway", 0.35))
+    return [
+        Row(f"{title}, {pacing}", tuple(times[name, pacing] for name in (door, "gateway", "bare")), against, target)
+        for title, door, against, target in doors
+        for pacing in PACINGS
+    ]

@@ -46,7 +46,7 @@ def peer(command, folder, **environment):
         while not _answers(url):
             assert process.poll() is None and time.monotonic() < deadline, log_path.read_text()
             time.sleep(0.1)
-        yield SimpleNamespace(url=url)
+        yield SimpleNamespace(url=url, pid=process.pid)
     finally:
         process.terminate()
         process.wait(60)

@@ -1,0 +1,33 @@
+"""Cellblock, Jupyter Kernel Gateway and bare ipykernel, in one run."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import idle, latency, report, starts, transfer
+from benchmarks.peers import unsandboxed
+
+PARTS = ("starts", "latency", "throughput", "idle", "transfer")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=PARTS, help="a part to run; by default, all")
+    parser.add_argument("--chart", type=Path, help="write the table as an SVG chart to this file")
+    options = parser.parse_args()
+    parts = options.only or PARTS
+    with unsandboxed() as (gateway, bare):
+        timings = {"starts": starts, "latency": latency}
+        rows = [row for part, module in timings.items() if part in parts for row in module.measure(gateway, bare)]
+        if rows:
+            print(report.table(rows), end="\n\n", flush=True)
+        if options.chart:
+            options.chart.write_text(report.chart(rows))
+        if "throughput" in parts:
+            print(starts.throughput(gateway, bare), flush=True)
+        if "idle" in parts:
+            print(idle.measure(gateway), flush=True)
+    if "transfer" in parts:
+        transfer.main()
+
+
+main()
