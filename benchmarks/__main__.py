@@ -17,7 +17,9 @@ def main():
     parts = options.only or PARTS
     with unsandboxed() as (gateway, bare):
         timings = {"starts": starts, "latency": latency}
-        rows = [row for part, module in timings.items() if part in parts for row in module.measure(gateway, bare)]
+        rows = [
+            row for part, module in timings.items() if part in parts for row in module.measure(gateway, bare)
+        ]
         if rows:
             print(report.table(rows), end="\n\n", flush=True)
         if options.chart:

@@ -59,8 +59,8 @@ def live(ours, gateway):
         kernel.close()
     return sessions, (
         f"{LIVE} idle live sessions: {own:.1%} of a core in all, the server included (target 10%); Kernel "
-        f"Gateway with {PEER_KERNELS} idle kernels: {theirs:.1%}. Each session holds {each_mb:.0f} MB, and its "
-        f"next cell takes {figures(thaws)} ms."
+        f"Gateway with {PEER_KERNELS} idle kernels: {theirs:.1%}. Each session holds {each_mb:.0f} MB, and "
+        f"its next cell takes {figures(thaws)} ms."
     )
 
 
@@ -77,7 +77,9 @@ def measure(gateway):
             for server in (few.server, many.server):
                 server.wait_for_stock(ready=2)
             for _ in range(10):
-                listed = timed_ms(lambda peer=peer: len(peer.call("GET", f"/v1/sessions?limit={FEW}")["items"]), FEW)
+                listed = timed_ms(
+                    lambda peer=peer: len(peer.call("GET", f"/v1/sessions?limit={FEW}")["items"]), FEW
+                )
                 times["list", peer].append(listed)
             times["create", peer].append(first_result_ms(peer.start, *SUM))
         sizes = [many.server.record(session.id)["saved"]["stored_bytes"] / 2**20 for session in sessions]
@@ -85,8 +87,8 @@ def measure(gateway):
         sandboxes = len(many.server.wait_for_stock(ready=2).sandboxes()) - 2
         lines = [
             said,
-            f"A small hibernated session: {statistics.median(sizes):.1f} MB on disk, at most {max(sizes):.1f} "
-            f"(target 10). {MANY} of them have {sandboxes} sandboxes; the server holds "
+            f"A small hibernated session: {statistics.median(sizes):.1f} MB on disk, at most "
+            f"{max(sizes):.1f} (target 10). {MANY} of them have {sandboxes} sandboxes; the server holds "
             f"{many.server.resident_mb():.0f} MB, against {few.server.resident_mb():.0f} with {FEW} and "
             f"{empty_mb:.0f} with none.",
         ]

@@ -30,9 +30,17 @@ def measure(gateway, bare):
                 for _ in range(cells):
                     time.sleep(pause_s)
                     times[name, pacing].append(timed_ms(partial(kernel.run, "1+1"), "2"))
-    doors = (("Warm `1+1`", "http", "Bare ipykernel", 1.7), ("Jupyter socket", "socket", "Kernel Gateway", 0.35))
+    doors = (
+        ("Warm `1+1`", "http", "Bare ipykernel", 1.7),
+        ("Jupyter socket", "socket", "Kernel Gateway", 0.35),
+    )
     return [
-        Row(f"{title}, {pacing}", tuple(times[name, pacing] for name in (door, "gateway", "bare")), against, target)
+        Row(
+            f"{title}, {pacing}",
+            tuple(times[name, pacing] for name in (door, "gateway", "bare")),
+            against,
+            target,
+        )
         for title, door, against, target in doors
         for pacing in PACINGS
     ]

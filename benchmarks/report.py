@@ -23,7 +23,9 @@ def percentiles(sample):
 
 
 def figures(sample):
-    return " / ".join(f"{ms:,.0f}" if ms >= 100 else f"{ms:.1f}" for ms in percentiles(sample)) if sample else ""
+    return (
+        " / ".join(f"{ms:,.0f}" if ms >= 100 else f"{ms:.1f}" for ms in percentiles(sample)) if sample else ""
+    )
 
 
 class Row(NamedTuple):
@@ -62,8 +64,8 @@ def chart(rows):
     for place, (name, colour) in enumerate(zip(PEERS, colours, strict=True)):
         parts.append(f'<text x="{left + 150 * place}" y="26" fill="{colour}">● {name}</text>')
     for number, row in enumerate(rows):
-        y = 70 + step * number
-        parts.append(f'<text x="{left - 14}" y="{y + 4}" text-anchor="end">{escape(row.measure.replace("`", ""))}</text>')
+        y, title = 70 + step * number, escape(row.measure.replace("`", ""))
+        parts.append(f'<text x="{left - 14}" y="{y + 4}" text-anchor="end">{title}</text>')
         for offset, sample, colour in zip((-9, 0, 9), row.samples, colours, strict=True):
             if sample:
                 p50, p95 = map(x, percentiles(sample))

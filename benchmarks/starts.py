@@ -50,7 +50,9 @@ def measure(gateway, bare):
             times["wake"].append(timed_ms(lambda: sleeper.run("kept"), "2"))
 
     def row(measure, ours, cell, target):
-        return Row(measure, (times[ours], times["gateway", cell], times["bare", cell]), "Kernel Gateway", target)
+        return Row(
+            measure, (times[ours], times["gateway", cell], times["bare", cell]), "Kernel Gateway", target
+        )
 
     return [
         row("Create to first result, from the pool", ("pool", SUM), SUM, 0.1),
@@ -84,4 +86,6 @@ def throughput(gateway, bare):
                 seconds[name] += time.perf_counter() - started
     rates = ", ".join(f"{name} {BURSTS * BURST / spent:.2f}" for name, spent in seconds.items())
     ratio = seconds["Kernel Gateway"] / seconds["Cellblock"]
-    return f"Fresh kernels a second, slim image: {rates}. That is {ratio:.2f}x Kernel Gateway; the target is 1x."
+    return (
+        f"Fresh kernels a second, slim image: {rates}. That is {ratio:.2f}x Kernel Gateway; the target is 1x."
+    )

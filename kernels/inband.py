@@ -11,6 +11,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 MARKER_VARIABLE = "CELLBLOCK_INBAND_MARKER"
+REPLY_TAG = b"shell."
+"""Starts the tag of a message that is for the shell channel. All others are iopub's."""
 _PIPE_BUF = 4096
 _HEADER = struct.Struct(">BBH")  # kind, the tag's length, the data's length
 

@@ -22,7 +22,7 @@ from traitlets.config import Config  # noqa: E402
 
 from .. import inband  # noqa: E402
 from . import randomness  # noqa: E402
-from .frugal import FrugalSession, ReplyStream  # noqa: E402
+from .frugal import FrugalSession, ShellStream  # noqa: E402
 from .streams import Stream, Wire  # noqa: E402
 
 MAX_VARIABLES = 1000
@@ -106,7 +106,7 @@ class SandboxApp(IPKernelApp):
         self.log.setLevel(logging.WARNING)
         super().init_kernel()
         self.kernel.shell_stream.io_loop.remove_handler(self.shell_socket)
-        self.kernel.shell_stream = ReplyStream(self.shell_socket)
+        self.kernel.shell_stream = ShellStream(self.shell_socket, self.iopub_socket)
 
     def init_iopub(self, context: zmq.Context[Any]) -> None:
         super().init_iopub(context)

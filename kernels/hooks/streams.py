@@ -42,8 +42,8 @@ class Wire:
     def send_text(self, kind: inband.Kind, data: bytes) -> None:
         self._send(kind, b"" if self._is_forked else self._thread_owner.get(self._latest_owner), data)
 
-    def send_multipart(self, parts: Sequence["ReadableBuffer"], **_: object) -> None:
-        tag = b"%d.%d" % (self._pid, next(self._serials))
+    def send_multipart(self, parts: Sequence["ReadableBuffer"], is_reply: bool = False, **_: object) -> None:
+        tag = b"%b%d.%d" % (inband.REPLY_TAG * is_reply, self._pid, next(self._serials))
         self._send(inband.Kind.MESSAGE_END, tag, pack_parts([bytes(part) for part in parts]))
 
     def own(self, request: Mapping[str, Any], *, everywhere: bool) -> Token[bytes]:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from .jobs import Services
 from .messages import Message
 from .output import OutputPipe, TextMerger
 from .processes import kill_family
+from .shell_line import ShellLine
 from .zmtp import Socket
 
 _LAUNCHER = "/opt/cellblock/launch.py"
@@ -34,6 +36,14 @@ _TEXT_KINDS: dict[int, str] = {
 def _new_marker() -> bytes:
     """0xFF occurs in no UTF-8 text, so ordinary output is never held back as a possible marker."""
     return b"\xff" + os.urandom(7)
+
+
+def _stdin(has_hooks: bool) -> tuple[int, socket.socket | None]:
+    """Our own kernels find their shell line there. The other end is the second value."""
+    if not has_hooks:
+        return os.open(os.devnull, os.O_RDONLY), None
+    theirs, ours = socket.socketpair()
+    return theirs.detach(), ours
 
 
 class KernelProcess:
@@ -67,11 +77,12 @@ class KernelProcess:
         self._stdout = OutputPipe(self._on_stdout, self._room)
         self._stderr = OutputPipe(lambda data: self._text.add("stderr", self.running_cell, data), self._room)
         env = {k: Template(v).safe_substitute(services.launcher.environment) for k, v in spec["env"].items()}
+        stdin, self._shell_end = _stdin(self.has_hooks)
         self.child = services.launcher.start(
             [argument.replace("{connection_file}", self._connection.path) for argument in spec["argv"]],
             {**env, inband.MARKER_VARIABLE: marker.hex()},
             WORKSPACE,
-            (os.open(os.devnull, os.O_RDONLY), self._stdout.writing, self._stderr.writing),
+            (stdin, self._stdout.writing, self._stderr.writing),
         )
 
     async def _room(self) -> None:
@@ -80,9 +91,13 @@ class KernelProcess:
     async def connect(self) -> None:
         """Return once the kernel answers and its output is known to arrive."""
         for name in ("shell", "control", "stdin", "iopub"):
-            socket = await Socket.connect(self._connection.address(name), subscriber=name == "iopub")
-            self._sockets[name] = socket
-            spawn(self._follow(name, socket))
+            if name == "shell" and self._shell_end:
+                self._sockets[name] = await ShellLine.over(self._shell_end)
+            else:
+                self._sockets[name] = await Socket.connect(
+                    self._connection.address(name), subscriber=name == "iopub"
+                )
+            spawn(self._follow(name, self._sockets[name]))
         await self.ask("shell", "kernel_info_request", {})
         while not await happens(self._iopub_is_live, _IOPUB_RETRY_S):
             await self.ask("shell", "kernel_info_request", {})
@@ -150,14 +165,14 @@ class KernelProcess:
         self.drain()
         self._text.add("stdout", self.running_cell, self._splitter.rest())
         self.end_cell_output()
-        for socket in self._sockets.values():
-            socket.close()
+        for connection in self._sockets.values():
+            connection.close()
         self._connection.remove()
 
-    async def _follow(self, channel: str, socket: Socket) -> None:
+    async def _follow(self, channel: str, connection: Socket) -> None:
         with suppress(asyncio.IncompleteReadError, OSError):
             while True:
-                frames, size = await socket.receive()
+                frames, size = await connection.receive()
                 await (self._room() if channel == "iopub" else self._services.journal.room(lambda: True))
                 # What the code printed before it asked for input, or replied, comes first.
                 self._stdout.drain()
@@ -168,7 +183,8 @@ class KernelProcess:
             if stream := _TEXT_KINDS.get(kind):
                 self._text.add(stream, tag.decode(errors="replace") or self.running_cell, payload)
             elif kind == inband.Kind.MESSAGE_END:
-                self._receive("iopub", self._assembler.finish(tag, payload))
+                channel = "shell" if tag.startswith(inband.REPLY_TAG) else "iopub"
+                self._receive(channel, self._assembler.finish(tag, payload))
             else:
                 self._assembler.add(tag, payload)
 

@@ -14,6 +14,7 @@ from .user import as_user
 
 Address = str | tuple[str, int]
 
+IDENTITY = b"host"
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(20, b"\0") + bytes(32)
 _MORE, _LONG, _COMMAND = 1, 2, 4
 _SUBSCRIBE_TO_ALL = b"\x01"
@@ -47,7 +48,7 @@ class Socket:
             self._writer.write(_GREETING)
             await self._reader.readexactly(len(_GREETING))
             role = (
-                {b"Socket-Type": b"SUB"} if subscriber else {b"Socket-Type": b"DEALER", b"Identity": b"host"}
+                {b"Socket-Type": b"SUB"} if subscriber else {b"Socket-Type": b"DEALER", b"Identity": IDENTITY}
             )
             self._writer.write(_ready_command(role))
             await self._read_frame(MAX_MESSAGE)
@@ -64,9 +65,10 @@ class Socket:
 
     def send(self, parts: Sequence[bytes]) -> None:
         if not self._writer.is_closing():
-            self._writer.write(
-                b"".join([*(_frame(_MORE, part) for part in parts[:-1]), _frame(0, parts[-1])])
-            )
+            self._writer.write(self._encode(parts))
+
+    def _encode(self, parts: Sequence[bytes]) -> bytes:
+        return b"".join([*(_frame(_MORE, part) for part in parts[:-1]), _frame(0, parts[-1])])
 
     async def receive(self) -> tuple[list[bytes], int]:
         """A message's leading parts that fit the limit, and its full size."""

@@ -138,6 +138,7 @@ class RunscBackend:
                     stdio = [_fifo(path, inner_ends) for path in (folder.stdin, folder.stdout, folder.stderr)]
                     sandbox = RunscSandbox(folder, description, runsc, self._staging)
                     undo.push_async_callback(sandbox.destroy)
+                    sandbox.allow_a_burst()
                     sandbox.launcher = _launch(folder, cgroup, [*runsc, *verb], stdio)
                 undo.pop_all()
         except (OSError, CapsUnavailable) as error:
@@ -187,6 +188,7 @@ class RunscBackend:
         except OSError as error:
             raise SandboxError("it is no longer running") from error
         sandbox.thaw()
+        sandbox.end_burst()
         return sandbox
 
     async def remove(self, sandbox_id: str) -> None:

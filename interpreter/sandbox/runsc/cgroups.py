@@ -15,6 +15,7 @@ from interpreter.sandbox.runsc.spec import RUN_MB
 
 CONTROLLERS = ("memory", "cpu", "pids")
 _CPU_PERIOD_US = 100_000
+_LONG_PERIOD_US = 1_000_000
 _SERVER_LEAF = "cellblock-server"
 _REMOVAL_ATTEMPTS = 500
 
@@ -121,6 +122,19 @@ class Cgroup:
                     raise CapsUnavailable(f"{path} reads {actual} after it was set to {value}")
         except OSError as error:
             raise CapsUnavailable(f"{path}: {error.strerror}") from None
+
+    def set_cpu_period(self, caps: HostCaps, *, is_long: bool) -> None:
+        """Over a long period the average is the same, but a short burst can use every core."""
+        stretch = _LONG_PERIOD_US // _CPU_PERIOD_US if is_long else 1
+        quota, period, cpu = caps.cpu_quota_us * stretch, _CPU_PERIOD_US * stretch, self.folders["cpu"]
+        if self.version == 2:
+            (cpu / "cpu.max").write_text(f"{quota} {period}")
+            return
+        # In the order that never allows more than the cap.
+        for name, value in [("cpu.cfs_quota_us", quota), ("cpu.cfs_period_us", period)][
+            :: -1 if is_long else 1
+        ]:
+            (cpu / name).write_text(str(value))
 
     def set_memory_cap(self, size: int) -> None:
         names = (

@@ -15,6 +15,7 @@ from interpreter.sandbox.runsc.lifeline import Lifeline
 from interpreter.sandbox.runsc.staging import Staging
 
 _STDERR_TAIL = 4096
+_BURST_S = 0.8
 
 
 async def _read(descriptor: int) -> bytes:
@@ -76,6 +77,17 @@ class RunscSandbox:
     def thaw(self) -> None:
         self._frozen_bytes = None
         self._folder.signal_sentry(signal.SIGCONT)
+
+    def allow_a_burst(self) -> None:
+        """gVisor loads a checkpoint on all cores at once, and would spend a third of that time throttled."""
+        if self._cgroup:
+            self._cgroup.set_cpu_period(self._description.caps, is_long=True)
+            asyncio.get_running_loop().call_later(_BURST_S, self.end_burst)
+
+    def end_burst(self) -> None:
+        if self._cgroup:
+            with suppress(OSError):
+                self._cgroup.set_cpu_period(self._description.caps, is_long=False)
 
     def use_spare_cpu_only(self, spare_only: bool) -> None:
         if self._cgroup:
