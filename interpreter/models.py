@@ -273,10 +273,10 @@ class Job(Result):
     """Whether variables were lost: by this run, or since the last result."""
     truncated: bool = False
     """Whether output is missing from this result. The event log has the rest, up to its quota."""
-    notes: list[str] = []
+    notes: list[str] = Field(default_factory=list)
     """Every stop and loss, in words."""
-    files: list[FileChange] = []
-    usage: Usage = Usage()
+    files: list[FileChange] = Field(default_factory=list)
+    usage: Usage = Field(default_factory=Usage)
     timeout_s: float
     created_at: datetime
     started_at: datetime | None = None
@@ -294,7 +294,7 @@ class Execution(Job):
     silent: bool = False
     """A Jupyter client ran it for its own purposes, unseen by its user."""
     execution_count: int | None = None
-    outputs: list[dict[str, Any]] = []
+    outputs: list[dict[str, Any]] = Field(default_factory=list)
     """nbformat v4 outputs, with `clear_output` and display updates applied."""
     text: str = ""
     """What to show a model."""

@@ -1,6 +1,7 @@
 """Puts the server together, runs it, and takes it apart."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -92,6 +93,8 @@ async def _serve(
             "total_memory_mb": manager.admission.total_memory_mb,
         }
         logger.info("serving", extra={"url": url, **ceilings})
+        # All that is loaded by now stays, and need not be searched for garbage during requests.
+        gc.freeze()
         on_ready(url, token)
         await stop.wait()
         logger.info("shutting down")

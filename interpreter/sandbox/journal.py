@@ -28,7 +28,7 @@ class KernelMessage(BaseModel):
     kernel: Id
     channel: Literal["shell", "iopub", "stdin", "control"]
     dropped_bytes: Count
-    parts: list[bytes] = []
+    parts: list[bytes] = Field(default_factory=list)
     """Header, parent header, metadata, content and buffers. User code can forge them all."""
 
 

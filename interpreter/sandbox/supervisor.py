@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Generic, Self, TypeVar
+from functools import cache
+from typing import Any, Generic, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -261,9 +262,14 @@ class Supervisor:
             return await self._reply(channel, answer)
 
 
+@cache
+def _reply_model(answer: type[BaseModel]) -> type[_Reply[Any]]:
+    return _Reply[answer]  # type: ignore[valid-type]
+
+
 def _parse(head: bytes, answer: type[Answer]) -> Answer:
     try:
-        reply = _Reply[answer].model_validate_json(head)  # type: ignore[valid-type]
+        reply: _Reply[Answer] = _reply_model(answer).model_validate_json(head)
     except ValidationError:
         # Not a breach: some replies pass on what user code said.
         raise Refused("malformed_reply", "its reply was malformed") from None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic_core import from_json, to_json
 
 from interpreter import models
@@ -22,7 +22,6 @@ from interpreter.sessions.messages import Json
 from interpreter.sessions.record import Imprint, Loss, SessionRecord, now
 from interpreter.settings import Settings
 from interpreter.store.rows import JobRow
-from interpreter.tasks import first_of
 
 Model = TypeVar("Model", bound=models.Job)
 
@@ -91,7 +90,7 @@ class Bookkeeping(BaseModel):
     discarded_bytes: int = 0
     origin: Origin | None = None
     undo: Undo | None = None
-    launch: Json = {}
+    launch: Json = Field(default_factory=dict)
     """What a new server needs in order to start it, beyond the model. Kept only until it is delivered."""
 
 
@@ -263,7 +262,7 @@ class Job(ABC, Generic[Model]):
         while self.model.status in UNFINISHED and (until_end or self.model.status != "waiting_for_input"):
             if log.obstacle:
                 break
-            await first_of(self.has_ended, log.next_progress)
+            await log.next_progress.wait()
         return await self.stored_view()
 
     async def stored_view(self) -> Model:

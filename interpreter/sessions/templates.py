@@ -113,6 +113,8 @@ class Template:
         """A cold start, brought to where a template is."""
         async with self._launcher.start(self.image, self.limits, NOBODY, {}, watch) as attachment:
             await self.rehearse(attachment, preload=True)
+            # Whatever these two load on first use is then loaded already in every copy.
+            await attachment.rebind(Rebinding(session=NOBODY, kernels={}, reseed=True, is_unused=True))
             await self.rehearse(attachment)
             yield attachment
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +12,8 @@ from typing import TypeVar
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, StaticPool, create_engine, event
+from sqlalchemy import URL, Connection, Insert, StaticPool, Update, create_engine, event
+from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 
 from interpreter.errors import RequestError, SetupError, StorageFull, Unavailable
@@ -22,6 +23,23 @@ Outcome = TypeVar("Outcome")
 
 # NORMAL loses nothing when the process dies. A power cut may lose the last commits, never consistency.
 _PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL", "journal_size_limit=8388608", "temp_store=MEMORY")
+
+
+class Prepared:
+    """A write that is compiled once and handed to the driver, which takes a fifth of the usual time."""
+
+    def __init__(self, statement: Insert | Update) -> None:
+        self._sql = str(statement.compile(dialect=sqlite.dialect(paramstyle="named")))
+
+    def run(self, connection: Connection, rows: Sequence[Mapping[str, object]]) -> int:
+        """Returns how many rows it changed."""
+        return _driver(connection).executemany(self._sql, rows).rowcount
+
+
+def _driver(connection: Connection) -> sqlite3.Connection:
+    driver: sqlite3.Connection | None = connection.connection.driver_connection
+    assert driver is not None
+    return driver
 
 
 class Database:
@@ -56,6 +74,8 @@ class Database:
             with self._connection.begin():
                 return work(self._connection)
         except DBAPIError as error:
+            raise _explain(error.orig) from error
+        except sqlite3.Error as error:
             raise _explain(error) from error
 
     async def flush(self) -> None:
@@ -63,11 +83,9 @@ class Database:
         await asyncio.get_running_loop().run_in_executor(self._thread, self._flush)
 
     def _flush(self) -> None:
-        driver = self._connection.connection.driver_connection
-        assert driver is not None
         # The log is synced first. Only the copying that follows can fail for want of space.
         with suppress(sqlite3.OperationalError):
-            driver.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            _driver(self._connection).execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -82,9 +100,7 @@ def _configure(connection: sqlite3.Connection, _: object) -> None:
 
 def _begin(connection: Connection) -> None:
     # Python's sqlite3 would leave schema changes and reads outside the transaction.
-    driver = connection.connection.driver_connection
-    assert driver is not None
-    driver.execute("BEGIN")
+    _driver(connection).execute("BEGIN")
 
 
 def _migrate(connection: Connection) -> None:
@@ -93,10 +109,10 @@ def _migrate(connection: Connection) -> None:
     command.upgrade(config, "head")
 
 
-def _explain(error: DBAPIError) -> RequestError:
-    if getattr(error.orig, "sqlite_errorcode", None) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE):
+def _explain(error: BaseException | None) -> RequestError:
+    if getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE):
         return disk_full()
-    return Unavailable("storage_failed", f"The server's database failed: {error.orig}.", retry_after_s=5)
+    return Unavailable("storage_failed", f"The server's database failed: {error}.", retry_after_s=5)
 
 
 def disk_full() -> StorageFull:

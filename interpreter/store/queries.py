@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, func, insert, select, update
 
 from interpreter.limits import PAGE_BYTES
-from interpreter.store.database import Database
+from interpreter.store.database import Database, Prepared
 from interpreter.store.rows import EventRow, JobRow, SessionRow, SnapshotRow
 from interpreter.store.schema import events, jobs, sessions, snapshots
 
@@ -14,10 +14,10 @@ Row = TypeVar("Row")
 
 # Built once: these run for every cell.
 _UPSERTS = {
-    table.name: (update(table).where(table.c.id == bindparam("row_id")), insert(table))
+    table.name: (Prepared(update(table).where(table.c.id == bindparam("row_id"))), Prepared(insert(table)))
     for table in (sessions, jobs)
 }
-_INSERT_EVENTS = insert(events)
+_INSERT_EVENTS = Prepared(insert(events))
 _EVENTS_AFTER = (
     select(events)
     .where(events.c.session_id == bindparam("session"), events.c.seq > bindparam("after"))
@@ -30,8 +30,8 @@ _SWEEP_BATCH = 2000
 def _upsert(connection: Connection, table: str, row: SessionRow | JobRow) -> None:
     change, add = _UPSERTS[table]
     values = row._asdict()
-    if not connection.execute(change, {**values, "row_id": row.id}).rowcount:
-        connection.execute(add, values)
+    if not change.run(connection, [{**values, "row_id": row.id}]):
+        add.run(connection, [values])
 
 
 def _page(rows: Iterable[Row], size: Callable[[Row], int]) -> list[Row]:
@@ -59,7 +59,7 @@ class Store:
             for job in changed:
                 _upsert(connection, "jobs", job)
             if added:
-                connection.execute(_INSERT_EVENTS, [event._asdict() for event in added])
+                _INSERT_EVENTS.run(connection, [event._asdict() for event in added])
 
         await self._transact(write)
 

@@ -1,5 +1,6 @@
 """Imports and exercises an image's libraries in a kernel that has no user yet."""
 
+import ctypes
 import gc
 import importlib
 import json
@@ -21,6 +22,7 @@ def run() -> None:
     exec(recipe.get("warm_up", ""), {"render": shell.display_formatter.format})
     shell.user_ns.pop("__warningregistry__", None)
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     randomness.note_generators()
     activity.note_own_threads()
     # A collection would write to every object, and each saved session would then differ in all their pages.

@@ -1,6 +1,7 @@
 """The Python kernel."""
 
 import asyncio
+import functools
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from . import app  # isort: skip
+from ipykernel import ipkernel
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.zmqshell import ZMQInteractiveShell
 from traitlets import Type
@@ -147,6 +149,14 @@ def _make_system_interruptible() -> None:
     os.system = interruptible_system  # type: ignore[assignment]
 
 
+def _remember_signatures() -> None:
+    """ipykernel inspects the same method anew for every cell."""
+    if inspect_parameters := getattr(ipkernel, "_accepts_parameters", None):
+        remembered = functools.lru_cache(16)(inspect_parameters)
+        vars(ipkernel)["_accepts_parameters"] = lambda method, names: remembered(method, tuple(names))
+
+
 def main() -> None:
+    _remember_signatures()
     _make_system_interruptible()
     app.launch(PythonKernel)
