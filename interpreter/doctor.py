@@ -139,7 +139,7 @@ async def _findings(settings: Settings, backend: Backend) -> AsyncIterator[Findi
     async with running_core(roomy, backend, settings.data_dir / "doctor") as manager:
         session, _ = await manager.create(Principal(DEFAULT_PROJECT), SessionRequest(limits=_LIMITS))
         facts = f"canary, host_folder = {canary!r}, {str(settings.data_dir / 'doctor')!r}"
-        await (await session.execute(ExecutionRequest(code=f"{facts}\n{_PREAMBLE}"))).settled()
+        await (await session.work.execute(ExecutionRequest(code=f"{facts}\n{_PREAMBLE}"))).settled()
         for protection, code in _PROBES.items():
             yield await _probe(session, protection, code)
         yield await _probe_hibernation(session)
@@ -158,7 +158,7 @@ async def _probe_hibernation(session: Session) -> Finding:
 
 
 async def _probe(session: Session, protection: str, code: str) -> Finding:
-    execution = await session.execute(ExecutionRequest(code=f"{code}\nprint(holds, seen)", timeout_s=60))
+    execution = await session.work.execute(ExecutionRequest(code=f"{code}\nprint(holds, seen)", timeout_s=60))
     result = await execution.settled()
     if result.status != "ok":
         return Finding(protection, False, result.text.strip().splitlines()[-1])

@@ -95,6 +95,7 @@ async def _serve(
         logger.info("serving", extra={"url": url, **ceilings})
         # All that is loaded by now stays, and need not be searched for garbage during requests.
         gc.freeze()
+        gc.enable()
         on_ready(url, token)
         await stop.wait()
         logger.info("shutting down")

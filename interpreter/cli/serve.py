@@ -1,3 +1,4 @@
+import gc
 import shlex
 import sys
 from typing import Annotated
@@ -18,6 +19,8 @@ def serve(
     allow_uncapped: AllowUncapped = False,
 ) -> None:
     """Serve sessions, first obtaining runsc and building the default image if they are missing."""
+    # Loading makes no garbage, and looking for it takes a fifth of the time. The server turns this back on.
+    gc.disable()
     from interpreter import server
 
     chosen = settings.load(

@@ -100,6 +100,17 @@ class Attachment:
 
     async def checkpoint(self) -> Checkpoint:
         """No call may be under way. The link stays down until the next `connect`."""
+        saving = asyncio.create_task(self._checkpoint())
+        try:
+            return await asyncio.shield(saving)
+        except asyncio.CancelledError:
+            # The sandbox would go on writing, with no room kept for what it writes.
+            await asyncio.wait([saving])
+            if not saving.cancelled() and saving.exception() is None:
+                await saving.result().discard()
+            raise
+
+    async def _checkpoint(self) -> Checkpoint:
         await self.supervisor.quiesce()
         async with asyncio.timeout(_time_to_copy(self._settings, self._limits, self.sandbox.memory_bytes())):
             return await self.sandbox.checkpoint()

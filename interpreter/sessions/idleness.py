@@ -19,8 +19,6 @@ logger = logging.getLogger(__name__)
 
 _LONGEST_BETWEEN_LOOKS_S = 15
 _PAUSE_AFTER_FAILED_SAVE_S = 60
-# Under pressure, one that is in steady use would only be woken again at once.
-_MIN_IDLE_TO_EVICT_S = 2
 
 
 class Idleness:
@@ -67,24 +65,19 @@ class Idleness:
     def _is_idle(self) -> bool:
         return self._record.state == "running" and not self._is_working() and not self.is_hibernating
 
-    @property
-    def can_give_way(self) -> bool:
-        return self._may_hibernate() and self.idle_s >= _MIN_IDLE_TO_EVICT_S
+    def may_hibernate(self, min_idle_s: float) -> bool:
+        is_storable = not self._record.is_ephemeral and time.monotonic() >= self._save_again_at
+        return is_storable and self._is_idle() and self.idle_s >= min_idle_s
 
-    def _may_hibernate(self) -> bool:
-        return self._is_idle() and not self._record.is_ephemeral and time.monotonic() >= self._save_again_at
-
-    def step_down(self) -> None:
-        if not self._is_idle():
+    def freeze_if_due(self) -> None:
+        attachment = self._keeper.current
+        if attachment is None or attachment.is_frozen or not self._is_idle():
             return
-        idle_s, attachment = self.idle_s, self._keeper.current
-        if idle_s >= self._settings.hibernate_after_s and self._may_hibernate():
-            self.hibernate("idle")
-        elif attachment and not attachment.is_frozen and idle_s >= self._settings.freeze_after_s:
-            # The longer its background work has gone on, the less often it is asked.
-            is_due = time.monotonic() - self._looked_at >= min(idle_s / 2, _LONGEST_BETWEEN_LOOKS_S)
-            if is_due and (self._looking is None or self._looking.done()):
-                self._looking = self._background.spawn(self._freeze_if_quiet(attachment))
+        # The longer its background work has gone on, the less often it is asked.
+        is_due = time.monotonic() - self._looked_at >= min(self.idle_s / 2, _LONGEST_BETWEEN_LOOKS_S)
+        is_looking = self._looking is not None and not self._looking.done()
+        if self.idle_s >= self._settings.freeze_after_s and is_due and not is_looking:
+            self._looking = self._background.spawn(self._freeze_if_quiet(attachment))
 
     async def _freeze_if_quiet(self, attachment: Attachment) -> None:
         def is_unchanged() -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
@@ -344,3 +344,7 @@ class Job(ABC, Generic[Model]):
         for loss in self.scope.record.take_untold(self.audience):
             self.model.state_lost |= loss.state_lost
             self.note(notes.between_runs(loss.note))
+
+
+def unfinished(jobs: Mapping[str, Job[Any]]) -> list[Job[Any]]:
+    return [job for job in jobs.values() if not job.has_ended.is_set()]

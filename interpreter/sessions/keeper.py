@@ -91,6 +91,7 @@ class SandboxKeeper:
             await asyncio.wait([starting])
             if not starting.cancelled():
                 starting.result()
+                self._record.require_open()
                 if self.current is None:
                     raise Unavailable(
                         "sandbox_start_failed", "The sandbox ended as it started.", retry_after_s=5

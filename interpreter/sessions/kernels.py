@@ -14,7 +14,7 @@ from interpreter.sandbox.contract import Image
 from interpreter.sandbox.supervisor import Done, Refused, Supervisor
 from interpreter.sessions import notes
 from interpreter.sessions.executions import Execution
-from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.jobs import Job, Scope, unfinished
 from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.messages import Message
 from interpreter.sessions.record import Loss, notebook_audience
@@ -98,8 +98,8 @@ class Kernels:
 
     def executions(self, kernel_id: str) -> list[Execution]:
         """Those that are running or queued, in order."""
-        unfinished = (job for job in self._jobs.values() if not job.has_ended.is_set())
-        return [job for job in unfinished if isinstance(job, Execution) and job.model.kernel_id == kernel_id]
+        cells = (job for job in unfinished(self._jobs) if isinstance(job, Execution))
+        return [cell for cell in cells if cell.model.kernel_id == kernel_id]
 
     def require_room(self, kernel_id: str, code: str) -> None:
         waiting = [len(job.model.code) for job in self.executions(kernel_id)]

@@ -68,7 +68,8 @@ class SessionManager:
             logger.info("removing a sandbox that belongs to no session", extra={"sandbox": orphan})
         await asyncio.gather(*map(self._backend.remove, orphans), *(session.reload() for session in sessions))
         await self._backend.clear_staging({name for session in sessions for name in session.checkpoints()})
-        await asyncio.gather(*(session.carry_on() for session in sessions))
+        for session in sessions:
+            session.carry_on()
         self._upkeep.start()
 
     def turn_away(self) -> None:
@@ -198,7 +199,7 @@ class SessionManager:
         session, is_new = await self._obtain(principal, record)
         cell = ExecutionRequest(code=request.code, language=language, timeout_s=request.timeout_s)
         try:
-            return session, await session.execute(cell, key, asked)
+            return session, await session.work.execute(cell, key, asked)
         except BaseException:
             if is_new and not session.record.jobs_made:
                 session.close("finished")

@@ -132,9 +132,11 @@ class Template:
                 async with self._launcher.restore(checkpoint, imprint, self.limits, watch) as attachment:
                     await attachment.rebind(rebinding)
         except TEMPLATE_FAULTS as error:
-            if self._name == name and not isinstance(error, TimeoutError):
+            was_slow = isinstance(error, TimeoutError) or getattr(error, "code", None) == "kernel_busy"
+            if self._name == name and not was_slow:
                 self._give_up("a template could not be restored", error)
             raise
+        self._failures = 0
         return attachment
 
     def close(self) -> None:

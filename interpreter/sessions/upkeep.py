@@ -10,6 +10,7 @@ from interpreter.errors import RequestError, SetupError
 from interpreter.sessions.directory import Directory
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.record import Saved
+from interpreter.sessions.saver import Occasion
 from interpreter.sessions.snapshots import Snapshots
 from interpreter.tasks import first_of
 
@@ -22,6 +23,8 @@ _SWEEP_EVERY_S = 60
 # Streams that were open when a session was deleted get this long to read its last events.
 _KEEP_DELETED_S = 30
 _GATHER_GARBAGE_S = 1
+# Under pressure, one that is in steady use would only be woken again at once.
+_MIN_IDLE_TO_GIVE_WAY_S = 2
 
 
 class Upkeep:
@@ -56,24 +59,32 @@ class Upkeep:
                 if reason := session.idleness.expiry(is_attended=session.relays.has_connections):
                     session.close(reason)
                 else:
-                    session.idleness.step_down()
+                    session.idleness.freeze_if_due()
             if self._facilities.admission.spare_bytes() < 0:
                 self._make_room()
+            self._hibernate_one("idle", self._settings.hibernate_after_s)
 
     def _make_room(self) -> None:
-        """One at a time, the longest unused first. Those with background work go last."""
+        self._hibernate_one("memory_pressure", _MIN_IDLE_TO_GIVE_WAY_S)
+
+    def _hibernate_one(self, occasion: Occasion, min_idle_s: float) -> None:
+        """The longest unused first, and those with background work last.
+
+        One at a time: a session that waited in a queue of saves would keep its own user waiting too.
+        """
         awake = [session for session in self._sessions.values() if session.record.state == "running"]
         if self._facilities.is_closing or any(session.idleness.is_hibernating for session in awake):
             return
-        if idle := [session for session in awake if session.idleness.can_give_way]:
-            max(idle, key=lambda s: (s.is_frozen, s.idleness.idle_s)).idleness.hibernate("memory_pressure")
+        if idle := [session for session in awake if session.idleness.may_hibernate(min_idle_s)]:
+            max(idle, key=lambda s: (s.is_frozen, s.idleness.idle_s)).idleness.hibernate(occasion)
 
     async def _sweep(self) -> None:
         facilities, settings = self._facilities, self._settings
         while True:
             closed_before = time.time() - _KEEP_DELETED_S
             with suppress(RequestError):
-                await facilities.ephemeral_store.drop_histories(closed_before)
+                forget_before = time.time() - settings.ephemeral_idle_timeout_s
+                await facilities.ephemeral_store.drop_histories(closed_before, forget_before)
                 for store in (facilities.ephemeral_store, facilities.store):
                     await store.sweep(time.time() - settings.log_retention_s, closed_before)
             facilities.supply.drop_outdated()

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,6 +54,11 @@ class Keyring:
         sync_folder(self._folder)
 
     def find(self, key_id: bytes) -> Key:
+        """One that is put back in the folder is found at once."""
+        for path in self._paths() if key_id not in self._by_id else ():
+            with suppress(SetupError, OSError):
+                key = _read(path)
+                self._by_id[key.id] = key
         if key_id not in self._by_id:
             raise KeyMissing(f"the key with the id {key_id.hex()} is not among the server's keys")
         return self._by_id[key_id]

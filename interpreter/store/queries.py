@@ -165,13 +165,16 @@ class Store:
         await self._delete_events(events.c.time < older_than)
         await self._execute(delete(jobs).where(jobs.c.finished_at < older_than))
 
-    async def drop_histories(self, closed_before: float) -> None:
-        """The sessions' own rows stay, so that a late caller learns how they ended."""
+    async def drop_histories(self, closed_before: float, forget_before: float) -> None:
+        """The sessions' own rows stay longer, so that a late caller learns how they ended."""
         closed = select(sessions.c.id).where(sessions.c.closed_at < closed_before)
         for session_id in await self._select(
             str, closed.where(sessions.c.id.in_(select(events.c.session_id)))
         ):
             await self._delete_history(session_id)
+
+        forgotten = sessions.c.closed_at < min(forget_before, closed_before)
+        await self._execute(delete(sessions).where(forgotten))
 
     async def _delete_history(self, session_id: str) -> None:
         await self._execute(delete(jobs).where(jobs.c.session_id == session_id))

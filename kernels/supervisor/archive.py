@@ -103,7 +103,13 @@ async def unpack(channel: Channel, launcher: Launcher) -> None:
     os.set_blocking(writing, False)
     try:
         silence = (os.open(os.devnull, os.O_WRONLY), os.open(os.devnull, os.O_WRONLY))
-        argv = ["/usr/bin/tar", "--extract", "--preserve-permissions", "--file=-"]
+        argv = [
+            "/usr/bin/tar",
+            "--extract",
+            "--preserve-permissions",
+            "--delay-directory-restore",
+            "--file=-",
+        ]
         tar = launcher.start(argv, {"TAR_OPTIONS": ""}, WORKSPACE, (reading, *silence))
         channel.send_record({"result": {}})
         with suppress(BrokenPipeError):

@@ -5,21 +5,21 @@ import json
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..link.channels import Channel, ChannelClosed
-from . import copies, files, quiet, user
+from . import copies, quiet, user
 from .base import Refusal, spawn
 from .cells import Cell
 from .changes import ChangeTracker
 from .commands import Command
+from .file_calls import Arguments, FileCalls
 from .jobs import Job, Services
 from .journal import Journal
 from .kernel import Kernel
 from .memory import MemoryGuard, Overrun
 from .processes import Launcher, Process, family
 
-Arguments = dict[str, Any]
 Handler = Callable[[Channel, Arguments, list[bytes]], Awaitable[Arguments | None]]
 SomeJob = TypeVar("SomeJob", bound=Job)
 
@@ -27,10 +27,8 @@ _REMEMBERED_JOBS = 1024
 _QUESTION_TIMEOUT_S = 5
 
 
-class Service:
+class Service(FileCalls):
     """`call_<name>` answers the call `<name>`. It returns the reply, or None if it has sent its own."""
-
-    _services: Services
 
     def __init__(self) -> None:
         self._session_id: str | None = None
@@ -94,18 +92,6 @@ class Service:
     async def call_is_quiet(self, _: Channel, __: Arguments, ___: list[bytes]) -> Arguments:
         is_quiet = not self._jobs and await quiet.is_quiet(list(self._kernels.values()))
         return {"is_quiet": is_quiet, "journal_end": self._journal.end}
-
-    async def call_pack(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
-        # Imported late, since most sandboxes are never saved.
-        from . import archive
-
-        await archive.pack(channel, call["max_bytes"])
-
-    async def call_unpack(self, channel: Channel, _: Arguments, __: list[bytes]) -> Arguments:
-        from . import archive
-
-        await archive.unpack(channel, self._services.launcher)
-        return {}
 
     async def call_journal(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
         """Streams the journal from a position. The host sends back each position that it has stored."""
@@ -198,34 +184,6 @@ class Service:
     async def call_signal(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         await self._running(call, Command).signal(call["signal"])
         return {}
-
-    async def call_read_file(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
-        await files.send_file(channel, call["path"])
-
-    async def call_write_file(self, channel: Channel, call: Arguments, _: list[bytes]) -> Arguments:
-        return await files.receive_file(channel, call["path"], call["size"])
-
-    async def call_append_file(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:
-        files.append(call["path"], parts[0])
-        return {}
-
-    async def call_stat_file(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        return files.describe(call["path"])
-
-    async def call_make_folder(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        files.make_folder(call["path"])
-        return {}
-
-    async def call_move_file(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        files.move(call["path"], call["to"], replace=call["replace"])
-        return {}
-
-    async def call_delete_file(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        files.delete(call["path"])
-        return {}
-
-    async def call_list_files(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        return files.list_folder(call["path"], call["after"], call["limit"], follow=call["follow"])
 
     def _memory_baselines(self) -> dict[int, int]:
         return {k.process.child.pid: k.memory_baseline for k in self._kernels.values() if k.process}

@@ -123,12 +123,12 @@ class EventSocket(SocketHandler):
             return None
         if isinstance(request, _Execute):
             cell = ExecutionRequest(**request.model_dump(include={*ExecutionRequest.model_fields}))
-            return (await session.execute(cell, request.idempotency_key)).id
+            return (await session.work.execute(cell, request.idempotency_key)).id
         if request.execution_id:
             execution = await session.history.find(Execution, request.execution_id)
         else:
             execution = session.kernels.asking_for_input()
-        await session.answer(execution, request.value)
+        await session.work.answer(execution, request.value)
         return execution.id
 
     async def _send_error(self, error: RequestError, request_id: str | None) -> None:

@@ -94,7 +94,7 @@ async def run(
 async def execute(session: Session, body: ExecutionRequest, headers: RequestHeaders) -> Reply:
     """Run code in a session. It goes on if the connection drops."""
     return await _reply(
-        session, await session.execute(body, headers.idempotency_key), headers, wait=body.wait
+        session, await session.work.execute(body, headers.idempotency_key), headers, wait=body.wait
     )
 
 
@@ -117,7 +117,7 @@ async def get_execution(
 async def answer_input(session: Session, execution_id: str, body: InputRequest) -> Json:
     """Answer `input()` or `getpass()`."""
     execution = await session.history.find(Execution, execution_id)
-    await session.answer(execution, body.value)
+    await session.work.answer(execution, body.value)
     view = await (execution.settled() if body.wait else execution.stored_view())
     return Json(view, 202 if view.status in UNFINISHED else 200)
 
@@ -132,7 +132,7 @@ async def cancel_execution(session: Session, execution_id: str) -> Json:
 async def run_command(session: Session, body: CommandRequest, headers: RequestHeaders) -> Reply:
     """Run a process beside the kernels. No shell is involved."""
     return await _reply(
-        session, await session.run_command(body, headers.idempotency_key), headers, wait=body.wait
+        session, await session.work.run_command(body, headers.idempotency_key), headers, wait=body.wait
     )
 
 
@@ -152,13 +152,13 @@ async def get_command(session: Session, command_id: str, query: JobQuery, header
 @routes.add("POST", _COMMANDS + "/{command_id}/stdin", "run", {204: None})
 async def feed_command(session: Session, command_id: str, body: bytes, query: FeedQuery) -> None:
     """Send bytes to a command that was started with `keep_stdin_open`."""
-    await session.feed(await session.history.find(Command, command_id), body, close=query.close)
+    await session.work.feed(await session.history.find(Command, command_id), body, close=query.close)
 
 
 @routes.add("POST", _COMMANDS + "/{command_id}/signal", "run", {204: None})
 async def signal_command(session: Session, command_id: str, body: SignalRequest) -> None:
     """Send a signal to a command's process group."""
-    await session.signal(await session.history.find(Command, command_id), body.signal)
+    await session.work.signal(await session.history.find(Command, command_id), body.signal)
 
 
 @routes.add("POST", _COMMANDS + "/{command_id}/cancel", "run", {200: models.Command})

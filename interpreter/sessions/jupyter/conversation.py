@@ -58,7 +58,9 @@ class Conversation:
         with self._refusals(channel, request):
             match content := requests.check(channel, request):
                 case requests.Cell():
-                    await self._session.execute_for_jupyter(self._kernel_id, self._client, request, content)
+                    await self._session.work.execute_for_jupyter(
+                        self._kernel_id, self._client, request, content
+                    )
                 case requests.Answer():
                     await self._answer(content.value)
                 case requests.Comm():
@@ -72,7 +74,7 @@ class Conversation:
         # One that comes too late is ignored, as a kernel would.
         with suppress(Conflict):
             for cell in self._session.kernels.executions(self._kernel_id)[:1]:
-                await self._session.answer(cell, value)
+                await self._session.work.answer(cell, value)
 
     async def _send_comm(self, request: Message) -> None:
         """It goes ahead of queued cells: the running one may be awaiting a widget."""
