@@ -162,7 +162,7 @@ def main():
     parser.add_argument("--executions", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=1)
     arguments, started = parser.parse_args(), time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
+    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), pool_size=0) as server:
         has_failed = asyncio.run(soak(server, **vars(arguments)))
     print(f"It took {time.monotonic() - started:.0f} s.")
     sys.exit(has_failed)

@@ -1,5 +1,8 @@
+import fcntl
 import json
-from contextlib import AsyncExitStack
+import os
+from contextlib import AsyncExitStack, ExitStack
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -33,8 +36,19 @@ def server(tmp_path_factory):
     # Tests that run side by side starve each other, and a starved kernel can miss the default grace.
     settings = {"cors_origins": "https://chat.example", "stop_grace_s": 8, "busy_wait_s": 60}
     stock = {"pool_size": 1, "limits_profiles": json.dumps([SMALL])}
-    with Server(tmp_path_factory.mktemp("server"), **settings, **stock) as running:
-        yield running.wait_for_stock()
+    running = Server(tmp_path_factory.mktemp("server"), **settings, **stock)
+    # The workers of one run take their templates from whichever was first.
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "first-server"
+    with ExitStack() as stack:
+        with shared.open("a+") as first:
+            fcntl.flock(first, fcntl.LOCK_EX)
+            if data_dir := shared.read_text():
+                running.copy_templates_from(Server(base, Path(data_dir)))
+            else:
+                stack.enter_context(running).wait_for_stock()
+                first.write(str(running.data_dir))
+        yield stack.enter_context(running) if data_dir else running
     assert running.errors() == []
     assert running.sandboxes() == running.staged() == []
 
@@ -66,10 +80,11 @@ async def own_server(server, tmp_path):
     """Starts a server with other settings, or one that the test will kill. Gives its client."""
     async with AsyncExitStack() as stack:
 
-        async def start(**settings):
+        async def start(before_start=lambda server: None, **settings):
             own = Server(tmp_path, **{"pool_size": 0, **settings})
             if settings.get("use_templates") is None:
                 own.copy_templates_from(server)
+            before_start(own)
             return await stack.enter_async_context(connect(stack.enter_context(own)))
 
         yield start

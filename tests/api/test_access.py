@@ -78,7 +78,7 @@ async def test_only_our_own_and_listed_origins_may_call(server, api, stranger):
 
 
 async def test_a_made_token_is_private_shown_once_and_never_logged(own_server):
-    server = (await own_server(operator_token="", log_level="debug")).server
+    server = (await own_server(operator_token="", use_templates=False, log_level="debug")).server
     path = server.data_dir / "operator-token"
     token = path.read_text().strip()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600

@@ -29,7 +29,7 @@ async def test_past_the_session_ceiling_a_request_waits_then_gets_429(own_server
 
 async def test_admission_goes_by_memory_in_use_not_by_caps(own_server):
     api = await own_server(total_memory_mb=600, admission_wait_s=0)
-    greedy, _ = await api.create(), await api.create()
+    greedy, _ = await api.create(ephemeral=True), await api.create(ephemeral=True)
     await greedy.text("block = b'x' * 350 * 10**6")
     refused = await api.request("POST", "/v1/sessions", {})
     assert refused.refusal == (503, "memory_exhausted")
@@ -37,7 +37,7 @@ async def test_admission_goes_by_memory_in_use_not_by_caps(own_server):
     await greedy.text("del block")
 
     async def is_admitted():
-        return (await api.request("POST", "/v1/sessions", {})).status == 201
+        return (await api.request("POST", "/v1/sessions", {"ephemeral": True})).status == 201
 
     await eventually(is_admitted)
     overcommitted = await api.request("POST", "/v1/sessions", {"limits": {"memory_mb": 8192}})

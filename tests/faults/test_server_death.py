@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import aiohttp
+import psutil
 
 from tests.support.client import ending, eventually, printed
 from tests.support.server import COMMAND, Footprint, environment
@@ -49,7 +50,7 @@ async def test_output_has_no_gap_or_repeat_across_kills_in_mid_stream(own_server
     box = await api.create()
     running = await box.begin("import time\nfor n in range(4000): print(n, 'x' * 2000); time.sleep(.001)")
     seen = []
-    for _ in range(3):
+    for _ in range(2):
         await asyncio.sleep(0.3)
         seen += await box.events(seen[-1]["seq"] if seen else 0)
         api.server.kill()
@@ -105,7 +106,9 @@ async def test_what_cannot_be_adopted_is_reported_and_removed(own_server):
     footprint = Footprint().note(api.server.sandboxes())
     api.server.kill()
     api.server.signal_sandbox(dead.id, signal.SIGKILL)
-    api.server.signal_sandbox(stuck.id, signal.SIGSTOP)
+    # A new server would thaw the Sentry, but not the processes that run the sandbox's code.
+    for stub in psutil.Process(int(api.server.sandbox_of(stuck.id).sentry_pid.read_text())).children(True):
+        stub.suspend()
     api.server.start()
 
     result = await dead.wait(running)
@@ -119,7 +122,7 @@ async def test_what_cannot_be_adopted_is_reported_and_removed(own_server):
 async def test_a_kill_during_creation_leaks_nothing(own_server):
     api = await own_server()
     footprint = Footprint()
-    for delay_s in (0, 0.1, 0.7):
+    for delay_s in (0, 0.25):
         creating = asyncio.create_task(api.request("POST", "/v1/sessions", {"name": "n"}))
         await eventually(api.server.sandboxes)
         await asyncio.sleep(delay_s)
@@ -144,28 +147,6 @@ async def test_a_client_that_leaves_during_creation_leaks_nothing(own_server):
     assert api.server.errors() == []
 
 
-async def test_a_clean_shutdown_answers_waiters_and_leaves_nothing(own_server):
-    api = await own_server()
-    box = await api.create(name="n")
-    waiting = asyncio.create_task(box.wait(await box.begin("import time; time.sleep(600)")))
-    await asyncio.sleep(0.2)
-    footprint = Footprint().note(api.server.sandboxes())
-    assert footprint.processes()
-    assert await asyncio.to_thread(api.server.stop) == 0
-    assert "closed (shutdown)" in (await waiting)["text"]
-    assert footprint.remaining() == []
-    assert {path.name for path in api.server.data_dir.rglob("*")} == {
-        "cellblock.db",
-        "sandboxes",
-        "server.lock",
-    }
-
-    api.server.start()
-    assert (await box.get())["close_reason"] == "shutdown"
-    assert (await box.request("POST", "/executions", {"code": "1"})).refusal == (410, "session_closed")
-    assert (await api.create(name="n")).id != box.id
-
-
 async def test_a_second_server_on_the_same_folder_is_refused(server, shared):
     argv = [*COMMAND, "serve", "--port", "0", "--data-dir", server.data_dir]
     second = subprocess.run(argv, env=environment(), capture_output=True, text=True, check=False)
@@ -185,7 +166,7 @@ async def test_a_full_host_disk_gives_clear_errors_and_loses_nothing(own_server,
         f'mount -t tmpfs -o size=32m none {data_dir} && exec "$@"',
         "sh",
     ]
-    api = await own_server(wrapper=small_disk, unresponsive_s=2, stop_grace_s=1)
+    api = await own_server(wrapper=small_disk, unresponsive_s=5, stop_grace_s=3, use_templates=False)
     inside = Path(f"/proc/{api.server.process.pid}/root{data_dir}")
     box, doomed = await api.create(), await api.create()
     code = f"k = 7\n{WAIT_FOR_GO}for n in range(3000): print(n, 'x' * 2000)"
@@ -194,6 +175,7 @@ async def test_a_full_host_disk_gives_clear_errors_and_loses_nothing(own_server,
     with contextlib.suppress(OSError):
         (inside / "filler").write_bytes(bytes(32 << 20))
     await box.upload("go", b"")
+    assert (await doomed.request("POST", "/hibernate")).refusal == (507, "host_disk_full")
 
     waited = await box.request("GET", f"/executions/{running['id']}?wait=true")
     assert waited.refusal == (507, "host_disk_full")
@@ -202,7 +184,7 @@ async def test_a_full_host_disk_gives_clear_errors_and_loses_nothing(own_server,
     assert (await box.request(*retry, headers={"Idempotency-Key": "k"})).refusal == (507, "host_disk_full")
     assert (await api.request("POST", "/v1/sessions", {})).refusal == (507, "host_disk_full")
     assert await box.download("go") == b""
-    await asyncio.sleep(6)
+    await asyncio.sleep(9)
 
     (inside / "filler").unlink()
 

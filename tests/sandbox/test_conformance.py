@@ -27,6 +27,7 @@ async def backend(request, server, tmp_path, monkeypatch):
     yield ready
     for sandbox_id in ready.existing():
         await ready.remove(sandbox_id)
+    await ready.clear_staging()
 
 
 class Guest:
@@ -63,8 +64,11 @@ class Guest:
 async def start(backend):
     guests = []
 
-    async def start_one(**changes):
-        guests.append(Guest(await backend.start(secrets.token_hex(8), backend.find_image("default"), LIMITS)))
+    async def start_one(checkpoint=None, **changes):
+        way, source = (
+            (backend.restore, checkpoint) if checkpoint else (backend.start, backend.find_image("default"))
+        )
+        guests.append(Guest(await way(secrets.token_hex(8), source, LIMITS)))
         return await guests[-1].bind(**changes)
 
     yield start_one
@@ -151,6 +155,31 @@ async def test_a_sandbox_is_adopted_and_a_repeated_job_runs_once(backend, start)
         await second.bind(resuming=True, session="other")
     await second.supervisor.close()
     await second.sandbox.destroy()
+
+
+async def test_a_checkpoint_restores_many_times_and_its_original_goes_on(backend, start):
+    original = await start()
+    await original.shell("echo before > file")
+    await original.supervisor.quiesce()
+    checkpoint = await original.sandbox.checkpoint()
+    await original.bind(resuming=True)
+    for guest in (original, await start(checkpoint), await start(backend.staged(checkpoint.id))):
+        assert await guest.shell("echo after >> file; cat file") == "before\nafter"
+    await checkpoint.discard()
+    assert backend.staged(checkpoint.id) is None
+    assert await guest.shell("echo alive") == "alive"
+
+
+async def test_a_frozen_sandbox_answers_when_it_is_thawed(start):
+    guest = await start()
+    guest.sandbox.freeze()
+    await asyncio.sleep(0.2)
+    answer = asyncio.create_task(guest.shell("echo thawed"))
+    await asyncio.sleep(1)
+    assert not answer.done()
+    guest.sandbox.thaw()
+    assert await answer == "thawed"
+    guest.sandbox.freeze()
 
 
 async def test_removal_ends_the_pipe_and_leaves_nothing(backend, start):

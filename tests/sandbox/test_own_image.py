@@ -1,5 +1,6 @@
 """One image is built and used, with a user's packages and a kernel that shares no code with ours."""
 
+import asyncio
 import signal
 
 import pytest
@@ -25,7 +26,7 @@ def interrupt_builds(assets):
 def build_from_lists(assets, folder):
     (folder / "pip.txt").write_bytes("# Tables\r\nTabulate\r\n".encode("utf-8-sig"))
     (folder / "apt.txt").write_bytes(b"JQ\r\n")
-    lists = ["--pip", folder / "pip.txt", "--apt", folder / "apt.txt"]
+    lists = ["--pip", folder / "pip.txt", "--apt", folder / "apt.txt", "--preload", "tabulate"]
     build = image_command(assets, "build", "mine", "--base", "javascript", *lists)
     output, errors = build.communicate()
     assert build.returncode == 0, errors
@@ -43,6 +44,7 @@ async def use_deno(box):
         assert "Math" in completions.reply["matches"]
         assert (await kernel.run("throw new RangeError('no')")).reply["ename"] == "RangeError"
 
+        await box.post("/hibernate")
         result = await box.run("await Deno.writeTextFile('n', `${k * 6}`); k", language="javascript")
         assert (result["text"].splitlines()[0], result["files"][0]["path"]) == ("7", "n")
         stopped = await box.run("while (true) {}", language="js", timeout_s=1)
@@ -58,7 +60,9 @@ async def test_after_interrupted_builds_an_image_has_its_packages_and_runs_javas
     digest = build_from_lists(assets, tmp_path)
     (assets / "images/names/twin").symlink_to(f"../{digest}")
 
-    with Server(tmp_path, assets_dir=assets, default_image="mine", runsc_path=runsc.path) as server:
+    with Server(
+        tmp_path, assets_dir=assets, default_image="mine", runsc_path=runsc.path, pool_size=0
+    ) as server:
         async with connect(server) as api:
             listed = (await api.request("GET", "/api/kernelspecs")).json["kernelspecs"]
             assert {
@@ -67,5 +71,7 @@ async def test_after_interrupted_builds_an_image_has_its_packages_and_runs_javas
             box = Box(api, (await api.request("POST", "/api/kernels", {"name": "deno-twin"})).expect(201))
             assert (await box.get())["image"] == "twin"
             await use_deno(box)
+            await asyncio.to_thread(server.wait_for_stock)
+            assert await (await api.create()).text("import sys; 'tabulate' in sys.modules") == "True"
             assert await box.text("import tabulate\n!jq '. + 1' n; echo 8 | tabulate -f plain") == "43\n8"
             assert (await box.run("import numpy"))["error"]["ename"] == "ModuleNotFoundError"

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -86,6 +86,7 @@ class Server:
 
     def copy_templates_from(self, other):
         """They take seconds to build."""
+        self.data_dir.mkdir(mode=0o700, exist_ok=True)
         shutil.copytree(other.data_dir / "keys", self.data_dir / "keys", dirs_exist_ok=True)
         (self.data_dir / "saved").mkdir(exist_ok=True)
         for template in other.blobs("template"):
@@ -93,6 +94,12 @@ class Server:
 
     def blobs(self, kind):
         return sorted((self.data_dir / "saved").glob(f"{kind}-*"))
+
+    def leftovers(self):
+        """Blobs and checkpoints, but for templates."""
+        blobs = [path for path in (self.data_dir / "saved").iterdir() if path not in self.blobs("template")]
+        written = [path for path in self.staged() if not path.name.startswith("loaded")]
+        return blobs + written + self.staged()[len(self.blobs("template")) :]
 
     def staged(self):
         folder = Staging(Path("/dev/shm"), self.data_dir / "sandboxes", print).folder
@@ -105,12 +112,12 @@ class Server:
         """After a kill, a new server is needed to take the sandboxes down. Deleting beats hibernating."""
         if self.process.poll() is not None and (self.sandboxes() or self.staged()):
             self.start()
-        try:
+        # A test's server may have another token.
+        with suppress(OSError):
             while self.process.poll() is None and (left := self.call("GET", "/v1/sessions")["items"]):
                 for session in left:
                     self.call("DELETE", f"/v1/sessions/{session['id']}")
-        finally:
-            self.stop()
+        self.stop()
 
     @property
     def log(self):

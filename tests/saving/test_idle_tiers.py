@@ -1,0 +1,105 @@
+"""Running, frozen, hibernated, expired."""
+
+import asyncio
+import time
+
+import psutil
+
+from tests.support.client import ending, eventually, until
+from tests.support.jupyter import channels
+
+# Each goes on until the file `done` appears, and then writes `seen`.
+PREAMBLE = """
+import asyncio, os, signal, subprocess, threading, time
+def is_over():
+    return os.path.exists('done') and not open('seen', 'w').close()
+def poll():
+    while not is_over(): time.sleep(.1)
+async def wait():
+    while not is_over(): await asyncio.sleep(.1)
+def later():
+    is_over() or asyncio.get_event_loop().call_later(.1, later)
+signal.signal(signal.SIGALRM, lambda *_: is_over() or signal.setitimer(signal.ITIMER_REAL, .2));
+"""
+BACKGROUND = {
+    "thread": "threading.Thread(target=poll).start()",
+    "task": "task = asyncio.create_task(wait())",
+    "callback": "later()",
+    "alarm": "signal.setitimer(signal.ITIMER_REAL, .2)",
+    "process": "os.system('(until [ -e done ]; do sleep .3; done; touch seen) &')",
+}
+
+
+def sentry_of(server, box):
+    return psutil.Process(int(server.sandbox_of(box.id).sentry_pid.read_text()))
+
+
+async def test_a_session_freezes_only_while_nothing_of_the_users_runs(own_server):
+    api = await own_server(freeze_after_s=0.1)
+    box = await api.create()
+    await box.text(
+        PREAMBLE + "import numpy, tqdm; numpy.ones((99, 99)) @ numpy.ones(99); list(tqdm.trange(3))"
+    )
+    await box.text("k=7", language="bash")
+    await box.becomes(frozen=True, state="running")
+    await eventually(lambda: sentry_of(api.server, box).status() == psutil.STATUS_STOPPED)
+
+    for kind, code in BACKGROUND.items():
+        await box.text(f"os.system('rm -f done seen'); {code}")
+        await asyncio.sleep(1.5)
+        assert not (await box.get())["frozen"], kind
+        await box.upload("done", b"")
+        await box.becomes(frozen=True)
+        assert await box.download("seen") == b"", kind
+
+    await box.becomes(frozen=True)
+    api.server.kill()
+    api.server.start()
+    assert await box.text("echo $k", language="bash") == "7"
+    assert abs(float(await box.text("time.time()")) - time.time()) < 30
+
+
+async def test_an_idle_session_hibernates_under_its_open_sockets_and_at_last_expires(own_server):
+    api = await own_server(hibernate_after_s=1, idle_timeout_s=5)
+    box = await api.create()
+    async with channels(api, box.id) as kernel, box.socket() as events:
+        await kernel.run(PREAMBLE + "k = 7; " + BACKGROUND["thread"])
+        await box.becomes(state="hibernated")
+        assert (await api.request("GET", f"/api/kernels/{box.id}")).json["connections"] == 1
+        await eventually(lambda: not api.server.sandboxes())
+        await asyncio.sleep(5)
+
+        completions = await kernel.ask("complete_request", {"code": "%timei", "cursor_pos": 6})
+        assert "%timeit" in completions.reply["matches"]
+        assert (await kernel.run("open('done', 'w').close(); k")).value == "7"
+        await eventually(lambda: has_file(box, "seen"))
+        changes = [(await until(events, "session"))[-1]["change"] for _ in range(3)]
+        assert changes == ["started", "hibernated", "resumed"]
+        assert {"execution_state": "restarting"} not in [message["content"] for message in kernel.received]
+
+    await box.becomes(close_reason="idle_timeout")
+    assert (await box.request("POST", "/resume")).refusal == (410, "session_expired")
+    await eventually(lambda: api.server.blobs("memory") + api.server.blobs("files") == [])
+    assert api.server.errors() == []
+
+
+async def has_file(box, name):
+    return (await box.file("GET", name)).status == 200
+
+
+async def test_under_memory_pressure_the_longest_unused_gives_way(own_server):
+    api = await own_server(total_memory_mb=520, admission_wait_s=60)
+    oldest, newer = await api.create(), await api.create()
+    for n, box in enumerate((oldest, newer)):
+        await box.text(f"k = {n}")
+        await box.becomes(frozen=True)
+    await newer.text("block = b'x' * 100 * 2**20")
+    third = await api.create()
+    assert [(await box.get())["state"] for box in (oldest, newer)] == ["hibernated", "running"]
+    assert (await oldest.events())[-1]["reason"] == "memory_pressure"
+
+    # With no request waiting, growth alone is pressure enough.
+    await third.text("block = b'x' * 250 * 2**20")
+    await newer.becomes(state="hibernated")
+    result = await oldest.run("k")
+    assert (ending(result), result["text"]) == (("ok", None, False), "0")
