@@ -35,7 +35,7 @@ def server(tmp_path_factory):
     """The first start on a machine obtains runsc and builds the image."""
     # Tests that run side by side starve each other, and a starved kernel can miss the default grace.
     settings = {"cors_origins": "https://chat.example", "stop_grace_s": 8, "busy_wait_s": 60}
-    stock = {"pool_size": 1, "limits_profiles": json.dumps([SMALL])}
+    stock = {"pool_size": 1, "hibernate_after_s": 10**5, "limits_profiles": json.dumps([SMALL])}
     running = Server(tmp_path_factory.mktemp("server"), **settings, **stock)
     # The workers of one run take their templates from whichever was first.
     base = tmp_path_factory.getbasetemp()

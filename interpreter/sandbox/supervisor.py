@@ -96,6 +96,7 @@ class Supervisor:
         self._takes_calls, self._has_no_calls = asyncio.Event(), asyncio.Event()
         self._has_no_calls.set()
         self._calls = 0
+        self._is_closed = False
 
     @property
     def _link(self) -> HostEnd:
@@ -115,6 +116,8 @@ class Supervisor:
         """Shake hands and give the sandbox its identity. Returns how long its journal is."""
         if self._epoch:
             await self._epoch.aclose()
+        if self._is_closed:
+            raise LinkLost("it was let go")
         self._epoch = HostEnd(self._pipe, resuming=resuming)
         try:
             with self._faults():
@@ -160,6 +163,7 @@ class Supervisor:
             return await self.journal.read()
 
     async def close(self) -> None:
+        self._is_closed = True
         self._takes_calls.set()
         if self._epoch:
             await self._epoch.aclose()

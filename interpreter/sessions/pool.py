@@ -13,6 +13,8 @@ from interpreter.tasks import Background
 
 logger = logging.getLogger(__name__)
 _PAUSE_AFTER_FAILURE_S = 10
+# On a host with no CPU to spare it would never be ready, and might sit on one of the kernel's locks.
+_LONGEST_STARVED_S = 5
 
 
 class Member:
@@ -28,6 +30,7 @@ class Member:
         self._sandbox = sandbox
         sandbox.end_with_server(True)
         sandbox.use_spare_cpu_only(not self._is_wanted)
+        asyncio.get_running_loop().call_later(_LONGEST_STARVED_S, sandbox.use_spare_cpu_only, False)
 
     async def _prepare(self) -> Attachment | None:
         template = self._template

@@ -58,7 +58,7 @@ async def test_a_prompt_can_be_interrupted_or_time_out(shared):
     (await shared.request("POST", "/interrupt")).expect(200)
     assert ending(await shared.wait(asking)) == ("interrupted", None, False)
 
-    asking = await shared.run("input()", allow_input=True, timeout_s=0.5)
+    asking = await shared.run("input()", allow_input=True, timeout_s=2.5)
     async with shared.socket(after=(await shared.events())[-2]["seq"]) as socket:
         assert (await until(socket, "finished"))[-1]["status"] == "timeout"
     assert await shared.text("k") == "7"

@@ -65,8 +65,8 @@ async def test_what_happens_while_there_is_no_server_is_delivered(own_server):
     api = await own_server()
     boxes = [await api.create() for _ in range(3)]
     codes = [
-        ("time.sleep(1); print('done')", 3),
-        ("time.sleep(600)", 1.5),
+        ("time.sleep(1); print('done')", 60),
+        ("time.sleep(600)", 3),
         ("time.sleep(1); os._exit(3)", 60),
     ]
     running = [

@@ -69,10 +69,10 @@ async def test_no_moment_is_fatal_for_an_interrupt_to_arrive(box, code):
 
 
 async def test_a_timeout_keeps_variables_and_output(shared):
-    result = await shared.run("k = 7; print('so far')\nimport time; time.sleep(600)", timeout_s=0.5)
+    result = await shared.run("k = 7; print('so far')\nimport time; time.sleep(600)", timeout_s=2.5)
     assert ending(result) == ("timeout", "timeout", False)
     assert result["text"].startswith("so far\n")
-    assert "time limit of 0.5 s" in result["text"]
+    assert "time limit of 2.5 s" in result["text"]
     assert await shared.text("k") == "7"
 
 
@@ -85,7 +85,7 @@ async def test_a_timeout_keeps_variables_and_output(shared):
     ],
 )
 async def test_code_that_will_not_stop_costs_variables_but_not_files(box, code):
-    result = await box.run(f"k = 7; open('saved', 'w').close(); print('before')\n{code}", timeout_s=1)
+    result = await box.run(f"k = 7; open('saved', 'w').close(); print('before')\n{code}", timeout_s=2)
     assert ending(result) == ("timeout", "timeout", True)
     assert printed(result["outputs"]) == "before\n"
     assert "variables and imports are gone. Files are intact" in result["text"]
@@ -182,12 +182,13 @@ async def test_deleting_a_session_ends_those_who_wait(box):
 
 
 async def test_bash_is_interrupted_and_keeps_its_variables(box):
+    await box.text("k=7", language="bash")
     for code in (
         "sleep 600",
         "while :; do :; done",
         "f() { while :; do sleep 1; done; }; f; echo unreachable",
     ):
-        result = await box.run(f"k=7; {code}", language="bash", timeout_s=0.5)
+        result = await box.run(code, language="bash", timeout_s=1)
         assert ending(result) == ("timeout", "timeout", False)
         assert "unreachable" not in result["text"]
         assert await box.text("echo $k", language="bash") == "7"

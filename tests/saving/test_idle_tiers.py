@@ -93,7 +93,7 @@ async def test_under_memory_pressure_the_longest_unused_gives_way(own_server):
     for n, box in enumerate((oldest, newer)):
         await box.text(f"k = {n}")
         await box.becomes(frozen=True)
-    await newer.text("block = b'x' * 100 * 2**20")
+    await newer.text("block = b'x' * 130 * 2**20")
     third = await api.create()
     assert [(await box.get())["state"] for box in (oldest, newer)] == ["hibernated", "running"]
     assert (await oldest.events())[-1]["reason"] == "memory_pressure"

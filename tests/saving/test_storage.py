@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sqlite3
+import subprocess
 from contextlib import closing
 
 from tests.support.client import ending, eventually, printed
@@ -22,8 +23,11 @@ LISTING = """
 
 
 def holding(server, text):
-    files = (path for path in server.data_dir.rglob("*") if path.is_file())
-    return [path.name for path in files if text.encode() in path.read_bytes()]
+    """grep passes over FIFOs, and over files that go while it looks."""
+    argv = ["grep", "--recursive", "--files-with-matches", "--no-messages", "--fixed-strings", text]
+    return subprocess.run(
+        [*argv, server.data_dir], capture_output=True, text=True, check=False
+    ).stdout.split()
 
 
 def blob(server, box, kind):
@@ -42,6 +46,7 @@ async def test_a_saved_session_is_small_encrypted_and_goes_when_no_longer_needed
     await box.post("/hibernate")
     blobs = [blob(server, box, kind) for kind in ("memory", "files")]
     assert sum(path.stat().st_size for path in blobs) < 10 * 2**20
+    assert holding(server, box.id)
     assert holding(server, CANARY) == []
     await eventually(lambda: all(path.name.startswith("loaded") for path in server.staged()))
     await box.post("/resume")

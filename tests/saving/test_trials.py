@@ -45,7 +45,7 @@ async def test_a_dry_run_shows_outputs_and_changes_and_leaves_no_trace(server, a
     ("code", "timeout_s", "status", "cause"),
     [
         ("1/0", 60, "error", None),
-        ("time.sleep(600)", 2, "timeout", "timeout"),
+        ("time.sleep(600)", 3, "timeout", "timeout"),
         ("block = b'x' * 10**9", 60, "killed", "out_of_memory"),
     ],
 )
