@@ -9,7 +9,7 @@ from typing import Protocol
 from interpreter.errors import RequestError, Unavailable
 from interpreter.sandbox.contract import HostDiskFull
 from interpreter.sandbox.journal import Entry
-from interpreter.sandbox.supervisor import LinkLost, Supervisor
+from interpreter.sandbox.supervisor import Done, LinkLost, Supervisor
 from interpreter.sessions import notes
 from interpreter.sessions.admission import Room
 from interpreter.sessions.attachment import FAULTS, Attachment, reason
@@ -220,6 +220,7 @@ class SandboxKeeper:
     @asynccontextmanager
     async def paused(self, attachment: Attachment) -> AsyncIterator[None]:
         """For a checkpoint. Unless the sandbox is released meanwhile, it then goes on as before."""
+        await attachment.supervisor.call("before_save", {}, Done)
         await attachment.supervisor.pause()
         if self.current is not attachment:
             raise LinkLost("it died")

@@ -1,7 +1,8 @@
-"""Prepares a kernel to be copied, and tells a copy apart from its original."""
+"""Prepares a sandbox to be copied, and tells a copy apart from its original."""
 
 import asyncio
 import json
+import time
 from collections.abc import Mapping
 
 from . import messages
@@ -10,9 +11,28 @@ from .cells import Cell
 from .jobs import Services
 from .kernel import Kernel
 
+_SYN_SENT_OR_RECEIVED = ("02", "03")
+_HANDSHAKE_WAIT_S = 1.5
 _PRELOAD = "__import__('_cellblock.hooks.preload', fromlist=['run']).run()"
 # After a restore, each page costs a fault on its first use. This takes those of a short cell.
 _REHEARSAL = "get_ipython().display_formatter.format(1 + 1) and None"
+
+
+def _has_a_tcp_handshake() -> bool:
+    for name in ("tcp", "tcp6"):
+        with open(f"/proc/net/{name}") as table:
+            if any(line.split()[3] in _SYN_SENT_OR_RECEIVED for line in table):
+                return True
+    return False
+
+
+async def require_restorable() -> None:
+    """gVisor saves a connection that is being made, and then waits for ever when it restores it."""
+    deadline = time.monotonic() + _HANDSHAKE_WAIT_S
+    while _has_a_tcp_handshake():
+        if time.monotonic() > deadline:
+            raise Refusal("not_restorable", "it has a TCP connection that is waiting for a full listener")
+        await asyncio.sleep(0.1)
 
 
 async def warm_up(services: Services, kernel: Kernel, *, preload: bool) -> None:

@@ -89,6 +89,10 @@ class Service(FileCalls):
         await copies.warm_up(self._services, self._kernel(call), preload=call["preload"])
         return {}
 
+    async def call_before_save(self, _: Channel, __: Arguments, ___: list[bytes]) -> Arguments:
+        await copies.require_restorable()
+        return {}
+
     async def call_is_quiet(self, _: Channel, __: Arguments, ___: list[bytes]) -> Arguments:
         is_quiet = not self._jobs and await quiet.is_quiet(list(self._kernels.values()))
         return {"is_quiet": is_quiet, "journal_end": self._journal.end}

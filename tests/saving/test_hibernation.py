@@ -43,6 +43,19 @@ async def test_five_hibernations_keep_variables_generators_files_and_processes(s
     assert ending(await box.run("block = b'x' * 10**9")) == ("killed", "out_of_memory", True)
 
 
+async def test_what_gvisor_could_not_restore_is_not_saved(box):
+    await box.text(
+        "import socket; listener = socket.create_server(('127.0.0.1', 0), backlog=1)\n"
+        "callers = [socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK) for _ in range(5)]\n"
+        "for caller in callers: caller.connect_ex(listener.getsockname())"
+    )
+    refused = await box.request("POST", "/hibernate")
+    assert (refused.refusal, "TCP connection" in refused.message) == ((503, "save_failed"), True)
+    await box.text("for caller in callers: caller.close()")
+    await box.post("/hibernate")
+    assert await box.text("len(callers)") == "5"
+
+
 async def test_a_session_near_all_its_limits_can_be_saved(server, api):
     box = await api.create(limits={"memory_mb": 600, "pids": 32, "disk_mb": 8})
     cgroup = server.sandbox_of(box.id).describe().cgroup
