@@ -33,6 +33,7 @@ def fill(folder):
             file.write(bytes(9 << 20))
     finally:
         os.remove(f"{folder}/fill")
+open("kept", "w").close()
 status = dict(line.split(":", 1) for line in open("/proc/self/status"))
 """
 
@@ -142,16 +143,19 @@ async def _findings(settings: Settings, backend: Backend) -> AsyncIterator[Findi
         await (await session.work.execute(ExecutionRequest(code=f"{facts}\n{_PREAMBLE}"))).settled()
         for protection, code in _PROBES.items():
             yield await _probe(session, protection, code)
-        yield await _probe_hibernation(session)
+        yield await _probe_hibernation(session, saves_memory=backend.capabilities.saves_memory)
         await manager.delete(session)
     capped = backend.capabilities.host_caps
     yield Finding("Host cgroup", capped, "memory, CPU and task caps set and read back" if capped else "none")
 
 
-async def _probe_hibernation(session: Session) -> Finding:
+async def _probe_hibernation(session: Session, *, saves_memory: bool) -> Finding:
+    what, check = (
+        ("a variable", "'canary' in dir()") if saves_memory else ("files only: one", "os.path.exists('kept')")
+    )
     try:
         await session.hibernate()
-        code = "holds = 'canary' in dir(); seen = 'a variable ' + ('survived' if holds else 'was LOST')"
+        code = f"import os; holds = {check}; seen = '{what} ' + ('survived' if holds else 'was LOST')"
         return await _probe(session, "Save and restore", code)
     except RequestError as error:
         return Finding("Save and restore", False, error.message)
@@ -162,5 +166,5 @@ async def _probe(session: Session, protection: str, code: str) -> Finding:
     result = await execution.settled()
     if result.status != "ok":
         return Finding(protection, False, result.text.strip().splitlines()[-1])
-    holds, _, seen = result.text.splitlines()[0].partition(" ")
+    holds, _, seen = result.outputs[0]["text"].strip().partition(" ")
     return Finding(protection, holds == "True", seen)

@@ -199,6 +199,8 @@ class Session(Result):
     busy: bool
     frozen: bool
     """It is `running`, but has nothing to do and takes no CPU."""
+    saves_memory: bool
+    """False on the docker backend: hibernation keeps only files, and there are no forks or rollbacks."""
     ephemeral: bool
     image: str
     limits: Limits

@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 import socket
+import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
@@ -45,10 +46,11 @@ def serve(settings: Settings, progress: Progress, on_ready: Callable[[str, str],
         # A taken port should be known before minutes are spent on an image.
         for trial in _listen(settings):
             trial.close()
+        tls = _tls_context(settings)
         backend = provision(settings, settings.data_dir / "sandboxes", progress)
         token = tokens.ensure_token(settings)
         logs.configure(settings.log_level, [token])
-        asyncio.run(_serve(settings, backend, token, on_ready))
+        asyncio.run(_serve(settings, backend, token, tls, on_ready))
 
 
 def _listen(settings: Settings) -> list[socket.socket]:
@@ -57,6 +59,30 @@ def _listen(settings: Settings) -> list[socket.socket]:
     except OSError as error:
         message = f"Cannot listen on {settings.host} port {settings.port}: {error.strerror}."
         raise SetupError(f"{message} Choose another with --host or --port.") from None
+
+
+def _tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if settings.tls_cert_path is None:
+        return None
+
+    def refuse_passphrase() -> str:
+        raise SetupError("tls_key_path: the key has a passphrase. Remove that with `openssl pkey`.")
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    files = " and ".join(map(str, filter(None, (settings.tls_cert_path, settings.tls_key_path))))
+    try:
+        context.load_cert_chain(settings.tls_cert_path, settings.tls_key_path, refuse_passphrase)
+    except ssl.SSLError as error:
+        is_mismatch = error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
+        why = (
+            "the key is not the certificate's"
+            if is_mismatch
+            else "a certificate and its key, as PEM, are needed"
+        )
+        raise SetupError(f"Cannot serve TLS with {files}: {why}.") from None
+    except OSError as error:
+        raise SetupError(f"Cannot serve TLS with {files}: {error.strerror}.") from None
+    return context
 
 
 @asynccontextmanager
@@ -72,7 +98,11 @@ async def running_core(settings: Settings, backend: Backend, folder: Path) -> As
 
 
 async def _serve(
-    settings: Settings, backend: Backend, token: str, on_ready: Callable[[str, str], None]
+    settings: Settings,
+    backend: Backend,
+    token: str,
+    tls: ssl.SSLContext | None,
+    on_ready: Callable[[str, str], None],
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -84,10 +114,12 @@ async def _serve(
     sockets = _listen(settings)
     async with running_core(settings, backend, settings.data_dir) as manager:
         application = make_application(Services(settings, tokens.Authenticator(token), manager))
-        http = HTTPServer(application, chunk_size=256 * limits.KIB, max_body_size=limits.MAX_JSON_BYTES)
+        http = HTTPServer(
+            application, ssl_options=tls, chunk_size=256 * limits.KIB, max_body_size=limits.MAX_JSON_BYTES
+        )
         http.add_sockets(sockets)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        url = f"http://{host}:{sockets[0].getsockname()[1]}"
+        url = f"http{'s' if tls else ''}://{host}:{sockets[0].getsockname()[1]}{settings.base_path}"
         ceilings = {
             "max_sessions": manager.admission.max_sessions,
             "total_memory_mb": manager.admission.total_memory_mb,

@@ -35,6 +35,17 @@ def _default_data_dir() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "cellblock")
 
 
+def _default_docker_host() -> str:
+    return os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
+
+
+def _check_base_path(path: str) -> str:
+    parts = [part for part in path.strip().split("/") if part]
+    if not all(re.fullmatch(r"(?!\.+$)[A-Za-z0-9._~-]+", part) for part in parts):
+        raise ValueError("a base path looks like /cellblock, with letters, digits and . _ ~ - only")
+    return "".join(f"/{part}" for part in parts)
+
+
 def _split_list(value: object) -> object:
     return re.findall(r"""[^\s,;"'\[\]]+""", value) if isinstance(value, str) else value
 
@@ -73,6 +84,9 @@ class Settings(BaseSettings):
 
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8888, ge=0, le=65535)
+    base_path: Annotated[str, AfterValidator(_check_base_path)] = Field("", max_length=200)
+    tls_cert_path: AbsolutePath | None = None
+    tls_key_path: AbsolutePath | None = None
     data_dir: AbsolutePath = Field(default_factory=_default_data_dir)
     assets_dir: AbsolutePath | None = None
     keys_dir: AbsolutePath | None = None
@@ -84,6 +98,8 @@ class Settings(BaseSettings):
     backend: Annotated[Literal["runsc", "docker"], _AnyCase] = "runsc"
     runsc_path: AbsolutePath | None = None
     retire_old_runsc: bool = False
+    docker_host: str = Field(default_factory=_default_docker_host)
+    docker_runtime: str = "runsc"
     allow_uncapped: bool = False
     default_image: str = "default"
 
@@ -148,6 +164,18 @@ class Settings(BaseSettings):
             for profile in self.limits_profiles:
                 if maximum is not None and (asked := getattr(profile, name) or 0) > maximum:
                     raise ValueError(f"limits_profiles has {name} {asked:g}, above max_{name} ({maximum:g})")
+        return self
+
+    @model_validator(mode="after")
+    def _require_a_certificate_for_a_key(self) -> Self:
+        if self.tls_key_path and not self.tls_cert_path:
+            raise ValueError("tls_key_path is set, and tls_cert_path is not")
+        return self
+
+    @model_validator(mode="after")
+    def _hibernate_later_where_it_costs_variables(self) -> Self:
+        if self.backend == "docker" and "hibernate_after_s" not in self.model_fields_set:
+            self.hibernate_after_s = 3600
         return self
 
     @property

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 from interpreter.errors import RequestError
@@ -22,9 +23,11 @@ async def first_of(*events: asyncio.Event, within_s: float | None = None) -> Non
             wait.cancel()
 
 
-async def in_thread(work: Callable[..., Outcome], *arguments: Any) -> Outcome:
+async def in_thread(
+    work: Callable[..., Outcome], *arguments: Any, threads: Executor | None = None
+) -> Outcome:
     """Even if cancelled, it returns only when the thread is done with what it was given."""
-    running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+    running = asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:

@@ -1,6 +1,7 @@
 """The Tornado application: every route, and the access log."""
 
 import logging
+import re
 from functools import cache
 from typing import Any
 
@@ -35,14 +36,14 @@ async def get_health() -> Json:
 
 
 @ROUTES.add("GET", "/openapi.json", "read", {200: dict})
-async def get_openapi() -> Json:
+async def get_openapi(base_path: str) -> Json:
     """This document."""
-    return Json(_openapi_json())
+    return Json(_openapi_json(base_path))
 
 
 @cache
-def _openapi_json() -> bytes:
-    return to_json(openapi.document(ROUTES))
+def _openapi_json(base_path: str) -> bytes:
+    return to_json(openapi.document(ROUTES) | {"servers": [{"url": base_path or "/"}]})
 
 
 class _WebSocketAt(PathMatches):
@@ -73,13 +74,16 @@ def _rules(routes: Routes, handler: type[RouteHandler], around: str) -> list[Rul
 
 
 def make_application(services: Services) -> Application:
+    # A proxy may pass the base path on or strip it.
+    base = f"(?:{re.escape(services.settings.base_path)})?"
+    native, jupyter = base + _NATIVE, base + _JUPYTER
     return Application(
         [
-            Rule(_WebSocketAt(_NATIVE.format(pattern(events.PATH))), events.EventSocket),
-            Rule(_WebSocketAt(_JUPYTER.format(pattern(channels.PATH))), channels.ChannelsSocket),
-            *_rules(ROUTES, RouteHandler, _NATIVE),
-            *_rules(JUPYTER_ROUTES, JupyterRouteHandler, _JUPYTER),
-            Rule(PathMatches(_JUPYTER.format("/(?:api|kernelspecs)/.*")), NoJupyterRoute),
+            Rule(_WebSocketAt(native.format(pattern(events.PATH))), events.EventSocket),
+            Rule(_WebSocketAt(jupyter.format(pattern(channels.PATH))), channels.ChannelsSocket),
+            *_rules(ROUTES, RouteHandler, native),
+            *_rules(JUPYTER_ROUTES, JupyterRouteHandler, jupyter),
+            Rule(PathMatches(jupyter.format("/(?:api|kernelspecs)/.*")), NoJupyterRoute),
         ],
         services=services,
         default_handler_class=NoRoute,

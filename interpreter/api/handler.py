@@ -116,6 +116,7 @@ class RouteHandler(BaseHandler):
                     data if needs["body"] is bytes else parse_json(needs["body"].model_validate_json, data)
                 )
         given["query"] = parse_query(needs.get("query", self.plain_query), query_arguments(self))
+        given["base_path"] = self.services.settings.base_path
         given["headers"] = RequestHeaders(self.request.headers)
         await self.supply(given)
         return await route.endpoint(**{name: given[name] for name in needs})
@@ -134,7 +135,7 @@ class RouteHandler(BaseHandler):
 
     async def _send(self, reply: Reply) -> None:
         if isinstance(reply, Json | EventStream) and reply.location:
-            self.set_header("Location", reply.location)
+            self.set_header("Location", self.services.settings.base_path + reply.location)
         match reply:
             case None:
                 self.set_status(204)

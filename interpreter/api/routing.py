@@ -83,8 +83,8 @@ class RequestHeaders:
 class Route:
     """The endpoint's parameters say what it needs, by name.
 
-    `session`, `body` (a model, or `bytes`), `upload`, `query`, `headers`, `manager`, `principal` and
-    Jupyter's `site` are supplied by the handler; any other is a part of the path.
+    `session`, `body` (a model, or `bytes`), `upload`, `query`, `headers`, `manager`, `principal`,
+    `base_path` and Jupyter's `site` are supplied by the handler; any other is a part of the path.
     """
 
     method: str

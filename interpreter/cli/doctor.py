@@ -2,14 +2,19 @@ import typer
 from rich.text import Text
 
 from interpreter import settings
-from interpreter.cli.shared import AllowUncapped, Config, DataDir, print_table, progress_lines
+from interpreter.cli.shared import AllowUncapped, Backend, Config, DataDir, print_table, progress_lines
 
 
-def doctor(data_dir: DataDir = None, config: Config = None, allow_uncapped: AllowUncapped = False) -> None:
+def doctor(
+    data_dir: DataDir = None,
+    config: Config = None,
+    backend: Backend = None,
+    allow_uncapped: AllowUncapped = False,
+) -> None:
     """Start a real sandbox and report each protection as seen from inside. Exits 1 if one fails."""
     from interpreter.doctor import examine
 
-    chosen = settings.load(config, data_dir=data_dir, allow_uncapped=allow_uncapped or None)
+    chosen = settings.load(config, data_dir=data_dir, backend=backend, allow_uncapped=allow_uncapped or None)
     findings = examine(chosen, progress_lines())
     verdicts = {True: Text("ok", "green"), False: Text("FAILED", "bold red")}
     print_table(("Protection", "", "Seen"), ((name, verdicts[holds], seen) for name, holds, seen in findings))

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -5,9 +6,10 @@ import typer
 
 from interpreter import settings
 from interpreter.cli.shared import Config, DataDir, print_table, progress_lines
+from interpreter.errors import SetupError
 from interpreter.limits import MIB
 
-app = typer.Typer(no_args_is_help=True, help="Build and list the images that sessions run in.")
+app = typer.Typer(no_args_is_help=True, help="Build, import and list the images that sessions run in.")
 
 
 @app.command()
@@ -38,9 +40,47 @@ def build(
     print(f"{name} sha256:{digest}")
 
 
+@app.command("import")
+def import_image(
+    source: Annotated[
+        str, typer.Argument(help="A Docker image, a tar archive of a root filesystem, or - for one on stdin.")
+    ],
+    name: Annotated[
+        str | None, typer.Option(help="Its name here.", show_default="that of the file or the repository")
+    ] = None,
+    python: Annotated[
+        str | None, typer.Option(help="Its Python's path.", show_default="the first that has ipykernel")
+    ] = None,
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Make an image from one that was built elsewhere. It needs Python, ipykernel, bash and tar."""
+    from interpreter.sandbox.provision import image_library
+    from interpreter.sandbox.transfer import find_source
+
+    if name is None and source == "-":
+        raise SetupError("An image from standard input needs --name.")
+    name = name or re.sub(r"[:@].*|\.t(ar.*|gz|bz2|xz)$", "", Path(source).name.lower())
+    chosen = settings.load(config, data_dir=data_dir)
+    digest = image_library(chosen).import_root(name, find_source(chosen, source), python, progress_lines())
+    print(f"{name} sha256:{digest}")
+
+
+@app.command()
+def load(
+    name: Annotated[str, typer.Argument(help="An image of this data folder, or a built-in recipe.")],
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Load an image into Docker, and print its name there. The docker backend does so itself when it must."""
+    from interpreter.sandbox.transfer import load_into_docker
+
+    print(load_into_docker(settings.load(config, data_dir=data_dir), name, progress_lines()))
+
+
 @app.command("list")
 def list_images(data_dir: DataDir = None, config: Config = None) -> None:
-    """List the images that have been built."""
+    """List the images that have been built or imported."""
     from interpreter.sandbox.provision import image_library
 
     library = image_library(settings.load(config, data_dir=data_dir))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from interpreter import settings
-from interpreter.cli.shared import AllowUncapped, Config, DataDir, progress_lines
+from interpreter.cli.shared import AllowUncapped, Backend, Config, DataDir, progress_lines
 from interpreter.policy import tokens
 
 
@@ -15,7 +15,7 @@ def serve(
     port: Annotated[int | None, typer.Option(show_default="8888")] = None,
     data_dir: DataDir = None,
     config: Config = None,
-    backend: Annotated[str | None, typer.Option(show_default="runsc")] = None,
+    backend: Backend = None,
     allow_uncapped: AllowUncapped = False,
 ) -> None:
     """Serve sessions, first obtaining runsc and building the default image if they are missing."""

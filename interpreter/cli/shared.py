@@ -28,6 +28,7 @@ DataDir = Annotated[
     Path | None, typer.Option(help="The server's data folder.", show_default="~/.local/share/cellblock")
 ]
 Config = Annotated[Path | None, typer.Option(help="A TOML file of settings.")]
+Backend = Annotated[str | None, typer.Option(help="runsc or docker.", show_default="runsc")]
 AllowUncapped = Annotated[
     bool, typer.Option("--allow-uncapped", help="Go on where the host cannot cap memory, CPU and processes.")
 ]
@@ -66,7 +67,11 @@ def connect(url: str | None, token: str | None) -> AbstractAsyncContextManager["
 
     if url is None or token is None:
         local = settings.load()
-        url = url or f"http://127.0.0.1:{local.port}"
+        url = (
+            url or f"https://localhost:{local.port}"
+            if local.tls_cert_path
+            else f"http://127.0.0.1:{local.port}"
+        )
     url = url.strip() if "://" in url else f"http://{url.strip()}"
     # The local server's token is never sent to another machine.
     if token is None and urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1"):

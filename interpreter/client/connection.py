@@ -43,7 +43,8 @@ class Connection:
         async with self._request(
             "POST", path, json=body, headers={"Accept": "text/event-stream"}
         ) as response:
-            yield response.headers["Location"], _events(response)
+            # Our URL has the server's base path already.
+            yield "/v1/" + response.headers["Location"].rpartition("/v1/")[2], _events(response)
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[Any]:

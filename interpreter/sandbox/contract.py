@@ -21,7 +21,15 @@ class KernelSpec(BaseModel):
     transport: Literal["tcp", "ipc"] = "tcp"
 
 
-class Image(BaseModel):
+class Runtime(BaseModel):
+    """How an image's code is run."""
+
+    python: str = "/usr/bin/python3"
+    python_version: str = "3.13"
+    env: dict[str, str] = {}
+
+
+class Image(Runtime):
     name: str
     digest: str
     kernelspecs: Mapping[str, KernelSpec]
@@ -31,6 +39,10 @@ class Image(BaseModel):
 class Capabilities:
     host_caps: bool
     """Whether the host enforces memory, CPU and process caps, besides the supervisor."""
+    saves_memory: bool
+    """Whether it has checkpoints. If not, `checkpoint` raises `SandboxError`, and `stage` `CannotRestore`."""
+    freezes: bool
+    """If not, `freeze` and `thaw` do nothing."""
 
 
 class SandboxError(Exception):
@@ -69,7 +81,7 @@ class Sandbox(Protocol):
     """The supervisor's stdin and stdout. It reports its end when the sandbox dies, for any reason."""
 
     def memory_bytes(self) -> int:
-        """What the sandbox costs the host now: processes, files and the runtime itself."""
+        """What the sandbox costs the host: processes, files and the runtime. It may be seconds old."""
 
     def reached_memory_cap(self) -> bool:
         """Whether the host has killed any of it for want of memory."""
@@ -83,7 +95,7 @@ class Sandbox(Protocol):
     def thaw(self) -> None: ...
 
     def use_spare_cpu_only(self, spare_only: bool) -> None:
-        """On a busy host it then gets next to none."""
+        """On a busy host it then gets next to none. A backend may ignore this."""
 
     def end_with_server(self, ends: bool) -> None:
         """Whether it dies with this process, even by kill -9. Only for one that this process started."""
@@ -146,4 +158,7 @@ class Backend(Protocol):
         """
 
     async def remove(self, sandbox_id: str) -> None:
-        """Destroy a sandbox, or what is left of one, without connecting to it."""
+        """Destroy a sandbox, or what is left of one, without connecting to it.
+
+        If its runtime is out of reach, this and `destroy` return, and the backend does it when it can.
+        """

@@ -1,50 +1,95 @@
 """The code that runs inside sandboxes, as the host sees it: files to mount, and kernelspecs."""
 
 import hashlib
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from interpreter import kernels
+from interpreter.errors import SetupError
+from interpreter.limits import MIB
 from interpreter.sandbox import host
-from interpreter.sandbox.contract import KernelSpec
+from interpreter.sandbox.contract import Image, KernelSpec
 
 _SOURCE = Path(kernels.__file__).parent
 MOUNT_POINT = "/opt/cellblock"
-# Isolated and without site packages, so that nothing in the image or the workspace shadows its imports.
-SUPERVISOR_ARGV = ["/usr/bin/python3", "-I", "-S", f"{MOUNT_POINT}/launch.py", "supervisor.main"]
+MAX_OUTPUT = 16 * MIB
+RunOnce = Callable[[Image, list[str]], bytes]
+"""Runs a program of an image on gVisor. Gives up to `MAX_OUTPUT` of its stdout, or raises `SetupError`."""
+
+# Its arguments are paths and sources in turn. The flag 1 marks a .pyc as never to be checked.
+_COMPILE = """
+import importlib.util as util, json, marshal, sys
+json.dump({
+    path: (
+        util.MAGIC_NUMBER + bytes([1, 0, 0, 0]) + util.source_hash(source.encode())
+        + marshal.dumps(compile(source, path, "exec"))
+    ).hex()
+    for path, source in zip(sys.argv[1::2], sys.argv[2::2])
+}, sys.stdout)
+"""
+
+
+def _python(image: Image) -> list[str]:
+    # Isolated and without site packages, so that nothing in the image or the workspace shadows its imports.
+    return [image.python, "-I", "-S"]
+
+
+def supervisor_argv(image: Image) -> list[str]:
+    return [*_python(image), f"{MOUNT_POINT}/launch.py", "supervisor.main"]
 
 
 @cache
-def kernelspecs() -> dict[str, KernelSpec]:
+def kernelspecs(python: str) -> dict[str, KernelSpec]:
     paths = sorted(_SOURCE.glob("specs/*/kernel.json"))
-    return {path.parent.name: KernelSpec.model_validate_json(path.read_bytes()) for path in paths}
+    specs = {path.parent.name: KernelSpec.model_validate_json(path.read_bytes()) for path in paths}
+    return {name: spec.model_copy(update={"argv": [python, *spec.argv[1:]]}) for name, spec in specs.items()}
 
 
-def install(folder: Path, image_root: Path, progress: host.Progress) -> Path:
+@cache
+def _sources() -> dict[Path, bytes]:
+    return {path.relative_to(_SOURCE): path.read_bytes() for path in sorted(_SOURCE.rglob("*.py"))}
+
+
+@cache
+def digest(compiled_by: str) -> str:
+    """Code that one image has compiled must never run in another, which may trust it less."""
+    return hashlib.sha256(repr((_sources(), compiled_by)).encode()).hexdigest()
+
+
+def install(folder: Path, image: Image, run_once: RunOnce, progress: host.Progress) -> Path:
     """A copy named by digest, so that upgrading the server changes nothing under a running sandbox."""
-    sources = {path.relative_to(_SOURCE): path.read_bytes() for path in sorted(_SOURCE.rglob("*.py"))}
-    target = folder / hashlib.sha256(repr(sources).encode()).hexdigest()
+    target = folder / digest(image.digest)
     if target.exists():
         return target
     with host.staging(folder, progress) as scratch:
-        copy = scratch / "copy"
-        for name, content in sources.items():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            (copy / name).write_bytes(content)
-        _byte_compile(copy, image_root)
-        for path in (copy, *copy.rglob("*")):
-            path.chmod(0o755 if path.is_dir() else 0o644)
-        host.run("write the supervisor to disk", ["sync", *copy.rglob("*")])
         if not target.exists():
+            copy = scratch / "copy"
+            for name, content in [*_sources().items(), *_byte_compiled(image, run_once)]:
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                (copy / name).write_bytes(content)
+            for path in (copy, *copy.rglob("*")):
+                path.chmod(0o755 if path.is_dir() else 0o644)
+            host.run("write the supervisor to disk", ["sync", *copy.rglob("*")])
             copy.rename(target)
     return target
 
 
-def _byte_compile(copy: Path, image_root: Path) -> None:
-    """With the image's Python, which need not be the host's. It saves time and memory in every sandbox."""
-    script = (
-        f'mount --bind "$1" "$2{MOUNT_POINT}" && exec unshare --root="$2" '
-        f"/usr/bin/python3 -I -S -m compileall -q --invalidation-mode unchecked-hash {MOUNT_POINT}"
-    )
-    namespace = ["unshare", "--user", "--map-root-user", "--mount"]
-    host.run("byte-compile the supervisor", [*namespace, "sh", "-c", script, "sh", copy, image_root])
+def _byte_compiled(image: Image, run_once: RunOnce) -> Iterator[tuple[Path, bytes]]:
+    """By the image's Python, which need not be the host's. It saves time and memory in every sandbox."""
+    arguments = [
+        word for name, source in _sources().items() for word in (f"{MOUNT_POINT}/{name}", source.decode())
+    ]
+    output = run_once(image, [*_python(image), "-c", _COMPILE, *arguments])
+    tag = f"cpython-{image.python_version.replace('.', '')}"
+    try:
+        compiled = TypeAdapter(dict[str, str]).validate_json(output)
+        for name in _sources():
+            content = bytes.fromhex(compiled[f"{MOUNT_POINT}/{name}"])
+            yield name.parent / "__pycache__" / f"{name.stem}.{tag}.pyc", content
+    except (ValidationError, KeyError, ValueError):
+        raise SetupError(
+            f"{image.python} in the image {image.name} does not behave as Python does."
+        ) from None

@@ -6,14 +6,18 @@ from pathlib import Path
 
 from interpreter.errors import SetupError
 from interpreter.models import Limits
-from interpreter.sandbox import guest_code
 from interpreter.sandbox.contract import Backend, SandboxError
 from interpreter.sandbox.host import Progress
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.runsc import binary, delegation
-from interpreter.sandbox.runsc.backend import RunscBackend
+from interpreter.sandbox.runsc.backend import NEEDS_NAMESPACES, RunscBackend
 from interpreter.sandbox.supervisor import Binding, LinkLost, Supervisor
 from interpreter.settings import Settings
+
+_ADVICE = {
+    "runsc": NEEDS_NAMESPACES,
+    "docker": "docker_runtime must name gVisor's runsc, registered with the argument --network=none.",
+}
 
 
 def image_library(settings: Settings) -> ImageLibrary:
@@ -21,42 +25,71 @@ def image_library(settings: Settings) -> ImageLibrary:
     return ImageLibrary(settings.assets / "images")
 
 
-def provision(settings: Settings, sandboxes: Path, progress: Progress) -> RunscBackend:
+def provision(settings: Settings, sandboxes: Path, progress: Progress) -> Backend:
     """May start the whole program again, in a cgroup of its own. `sandboxes` holds the running ones."""
-    if settings.backend != "runsc":
-        raise SetupError(f"This release has no {settings.backend} backend. Use --backend runsc.")
+    return (_on_docker if settings.backend == "docker" else _on_runsc)(settings, sandboxes, progress)
+
+
+def _on_runsc(settings: Settings, sandboxes: Path, progress: Progress) -> Backend:
     cgroup = delegation.claim_cgroup(allow_uncapped=settings.allow_uncapped, progress=progress)
     images = image_library(settings)
     runsc = binary.obtain(settings.runsc_path, settings.assets / "runsc", progress)
     if warning := runsc.age_warning(date.today()):
         progress(f"NOTE: {warning}")
     image = images.ensure(settings.default_image, progress)
-    guest_folder = guest_code.install(settings.assets / "supervisors", images.root(image.digest), progress)
     runsc = binary.keep(runsc, settings.assets / "runsc", progress)
-    return RunscBackend(settings, runsc, images, guest_folder, sandboxes, cgroup)
+    backend = RunscBackend(settings, images, sandboxes, runsc, cgroup)
+    backend.prepare(image, progress)
+    return backend
+
+
+def _on_docker(settings: Settings, sandboxes: Path, progress: Progress) -> Backend:
+    # The SDK is slow to import, and most servers never need it.
+    from interpreter.sandbox.docker.backend import DockerBackend
+    from interpreter.sandbox.docker.engine import Engine, during_setup, enforces_caps, require_runtime
+
+    if any(sandboxes.glob("*")):
+        raise SetupError(
+            f"{sandboxes} has sandboxes of the runsc backend, which Docker cannot adopt. Start the server "
+            "once with --backend runsc and stop it, so that their sessions are saved."
+        )
+    engine = Engine(settings.docker_host, settings.start_timeout_s)
+    with during_setup("ask the Docker engine"):
+        facts = engine.api.info()
+    require_runtime(facts, settings.docker_runtime)
+    is_capped = enforces_caps(
+        facts, settings.docker_runtime, allow_uncapped=settings.allow_uncapped, progress=progress
+    )
+    images = image_library(settings)
+    image = images.ensure(settings.default_image, progress)
+    with during_setup("list the containers"):
+        backend = DockerBackend(
+            settings, images, sandboxes, engine, host_caps=is_capped, host_memory_bytes=facts["MemTotal"]
+        )
+    try:
+        backend.prepare(image, progress)
+    except SetupError as error:
+        raise SetupError(f"{error}\n{_ADVICE['docker']}") from None
+    return backend
 
 
 async def trial_run(backend: Backend, settings: Settings) -> None:
     """Only a real start shows that this runtime works on this host, with these settings."""
     image = backend.find_image(settings.default_image)
     assert image is not None
-    limits, trial_id = Limits(), secrets.token_hex(8)
+    limits, trial_id, advice = Limits(), secrets.token_hex(8), _ADVICE[settings.backend]
     binding = Binding.within(
         limits, session=trial_id, env={}, grace_s=1, start_timeout_s=settings.start_timeout_s
     )
     try:
         sandbox = await backend.start(trial_id, image, limits)
     except SandboxError as error:
-        raise SetupError(f"A trial sandbox could not be prepared: {error}") from None
+        raise SetupError(f"A trial sandbox could not be prepared: {error}\n{advice}") from None
     supervisor = Supervisor(sandbox.pipe, patience_s=settings.unresponsive_s)
     try:
         await supervisor.bind(binding, resuming=False)
     except (LinkLost, TimeoutError):
-        raise SetupError(
-            f"A trial sandbox did not start. {sandbox.obituary()}\n"
-            "runsc needs to make user and mount namespaces. Where a plain user may not (by default "
-            "on Ubuntu 24.04 and later), run the server as root. In a container, it needs --privileged."
-        ) from None
+        raise SetupError(f"A trial sandbox did not start. {sandbox.obituary()}\n{advice}") from None
     finally:
         await supervisor.close()
         await sandbox.destroy()

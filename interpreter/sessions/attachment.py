@@ -146,7 +146,7 @@ class Launcher:
         with self.on_trial(Attachment(sandbox, self._settings, limits, session, None)) as attachment:
             if watch:
                 watch(sandbox)
-            await attachment.connect(self._settings.start_timeout_s, env=env, resuming=False)
+            await attachment.connect(self._settings.start_timeout_s, env=image.env | env, resuming=False)
             yield attachment
 
     @asynccontextmanager

@@ -1,6 +1,8 @@
 """What all of a server's sessions share."""
 
-from interpreter.errors import Unavailable
+import math
+
+from interpreter.errors import Conflict, Unavailable
 from interpreter.sandbox.contract import Backend
 from interpreter.sessions.admission import Admission
 from interpreter.sessions.attachment import Launcher
@@ -22,6 +24,13 @@ class Facilities:
     def __init__(
         self, settings: Settings, backend: Backend, store: Store, ephemeral_store: Store, blobs: Blobs
     ) -> None:
+        self.saves_memory = backend.capabilities.saves_memory
+        settings = settings.model_copy(
+            update={
+                "use_templates": settings.use_templates and self.saves_memory,
+                "freeze_after_s": settings.freeze_after_s if backend.capabilities.freezes else math.inf,
+            }
+        )
         self.settings, self.backend = settings, backend
         self.store, self.ephemeral_store = store, ephemeral_store
         self.background = Background()
@@ -30,6 +39,14 @@ class Facilities:
         self.launcher = Launcher(settings, backend, self.background)
         self.supply = Supply(settings, backend, self.vault, self.launcher, self.admission, self.background)
         self.is_closing = False
+
+    def require_checkpoints(self, in_order_to: str) -> None:
+        if not self.saves_memory:
+            raise Conflict(
+                "unsupported_by_backend",
+                f"This backend cannot {in_order_to}: {self.settings.backend} keeps a session's files, "
+                "but cannot copy its memory. Do without, or use a server on the runsc backend.",
+            )
 
     def require_serving(self) -> None:
         if self.is_closing:

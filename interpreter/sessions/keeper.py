@@ -186,10 +186,24 @@ class SandboxKeeper:
                 self._attach(attachment)
         except FAULTS as error:
             await self._facilities.backend.remove(sandbox_id)
-            self._report_loss(f"it could not be adopted when the server restarted, as {reason(error)}")
+            if record.saved:
+                self._fall_back_to_saved()
+            else:
+                self._report_loss(f"it could not be adopted when the server restarted, as {reason(error)}")
             return
+        if record.saved:
+            with self.held_until_stored(record.saved):
+                record.saved = None
+                self._log.save()
         logger.info("adopted a sandbox", extra={"session": record.id})
         await first_of(self._has_caught_up, within_s=self._settings.unresponsive_s)
+
+    def _fall_back_to_saved(self) -> None:
+        self.vacate()
+        self._record.state, self._record.sandbox_id = "hibernated", None
+        self._log.append(
+            "session", state="hibernated", change="hibernated", reason="shutdown", saves_memory=False
+        )
 
     def _attach(self, attachment: Attachment) -> None:
         supervisor = attachment.supervisor

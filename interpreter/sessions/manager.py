@@ -113,7 +113,7 @@ class SessionManager:
         raise Invalid(
             "unknown_image",
             f"There is no image {name!r}. This server has: {', '.join(self._backend.image_names())}. "
-            "Its operator can add one with `cellblock image build`.",
+            "Its operator can add one with `cellblock image build` or `import`.",
         )
 
     async def create(self, principal: Principal, request: SessionRequest) -> tuple[Session, bool]:
@@ -155,6 +155,7 @@ class SessionManager:
 
     async def fork(self, principal: Principal, parent: Session, request: ForkRequest) -> Session:
         parent.require_usable()
+        self._facilities.require_checkpoints("fork a session")
         taken = Conflict(
             "session_conflict", f"There is a session {request.name!r}. Delete it, or choose another name."
         )

@@ -30,6 +30,7 @@ DRY_RUN = "This was a dry run, on a copy that is now gone. The session's variabl
 DRY_RUN_LOST = "The server restarted while it ran."
 TRIAL_AT_SHUTDOWN = "The server shut down. Send it again."
 ROLLED_BACK = "Rolled back: variables and files are as they were before this cell."
+FILES_ONLY = "The session was hibernated on a backend that saves files only."
 NO_INPUT = "No one can answer input() here. Put the value in the code, or send it with allow_input set."
 
 
@@ -70,18 +71,22 @@ def sandbox_lost(why: str) -> str:
     return f"The sandbox was lost: {why}. {SANDBOX_REPLACED}"
 
 
-def only_files_restored(why: str, left_out: int) -> str:
+def memory_not_restored(why: str) -> str:
+    return f"The saved memory could not be restored: {why}."
+
+
+def only_files_restored(cause: str, left_out: int) -> str:
     lacking = f", but for {left_out:,} that could not be saved" if left_out else ""
     return (
-        f"The saved memory could not be restored: {why}. All variables, processes and files outside the "
-        f"workspace are gone. The workspace's files are back{lacking}. Run your set-up code again."
+        f"{cause} All variables, processes and files outside the workspace are gone. "
+        f"The workspace's files are back{lacking}. Run your set-up code again."
     )
 
 
-def nothing_restored(why: str, why_not_files: str) -> str:
+def nothing_restored(cause: str, why_not_files: str) -> str:
     return (
-        f"The saved memory could not be restored ({why}), nor all of the saved files ({why_not_files}). All "
-        "variables are gone, and files may be missing or cut short. Upload them and set up again."
+        f"{cause} The saved files could not all be restored ({why_not_files}). All variables are gone, "
+        "and files may be missing or cut short. Upload them and set up again."
     )
 
 

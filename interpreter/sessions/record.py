@@ -54,18 +54,19 @@ class Imprint(BaseModel):
 
 class Saved(BaseModel):
     format: Literal[1] = 1
-    origin: str
-    imprint: Imprint
-    memory: str
     files: str
-    """These two name blobs."""
+    """A blob's name."""
     files_left_out: int
-    memory_bytes: int
     stored_bytes: int
+    memory: str | None = None
+    """Another's. It is None, as are the next two, where the backend saves files only."""
+    origin: str | None = None
+    imprint: Imprint | None = None
+    memory_bytes: int = 0
 
     @property
     def blobs(self) -> tuple[str | None, ...]:
-        return self.memory, self.files, self.imprint.template
+        return self.memory, self.files, self.imprint.template if self.imprint else None
 
 
 class Likeness(BaseModel):
@@ -109,7 +110,7 @@ class SessionRecord(BaseModel):
     template: str | None = None
     journal_position: int = 0
     saved: Saved | None = None
-    """While it is hibernated, unless it had lost its sandbox."""
+    """While it is hibernated, unless it had lost its sandbox. Also beside one left for the next server."""
     jobs_made: int = 0
     untold: dict[str, list[Loss]] = {}
     """By audience. A notebook and a model that share a kernel must each be told."""

@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from interpreter.sandbox.contract import CannotRestore, Checkpoint
@@ -16,7 +17,6 @@ from interpreter.sessions.vault import Vault
 from interpreter.store.sealing import Damaged
 
 logger = logging.getLogger(__name__)
-_ATTEMPTS = 2
 MAX_TIMEOUTS = 3
 
 
@@ -52,10 +52,21 @@ async def revive(
     source = heritage.source
     if isinstance(source, Copy):
         return await _restore(facilities, record, heritage, source.checkpoint, source.imprint)
+    if not (source.memory and source.origin and source.imprint):
+        return await _from_saved_files(facilities, record, source, notes.FILES_ONLY)
     try:
         if timeouts >= MAX_TIMEOUTS:
             raise CannotRestore(f"it did not answer in {MAX_TIMEOUTS} attempts")
-        return await _from_saved_memory(facilities, record, heritage, source)
+        async with facilities.admission.saves:
+            checkpoint = await facilities.vault.load_memory(
+                source.memory, source.origin, source.imprint.template
+            )
+        with Copy(checkpoint, source.imprint, facilities.background):
+            restore = partial(_restore, facilities, record, heritage, checkpoint, source.imprint)
+            # Variables are too dear to give up on one death, which the host may have caused.
+            with suppress(LinkLost):
+                return await restore()
+            return await restore()
     except (Damaged, CannotRestore, LinkLost) as error:
         logger.warning("memory could not be restored", extra={"session": record.id, "why": str(error)})
         why = (
@@ -63,7 +74,7 @@ async def revive(
             if isinstance(error, LinkLost)
             else str(error)
         )
-    return await _from_saved_files(facilities, record, source, why)
+    return await _from_saved_files(facilities, record, source, notes.memory_not_restored(why))
 
 
 async def _restore(
@@ -84,28 +95,17 @@ async def _restore(
     return Arrival(attachment, imprint.journal_position)
 
 
-async def _from_saved_memory(
-    facilities: Facilities, record: SessionRecord, heritage: Heritage, saved: Saved
+async def _from_saved_files(
+    facilities: Facilities, record: SessionRecord, saved: Saved, cause: str
 ) -> Arrival:
-    async with facilities.admission.saves:
-        checkpoint = await facilities.vault.load_memory(saved)
-    with Copy(checkpoint, saved.imprint, facilities.background):
-        for _ in range(_ATTEMPTS - 1):
-            # Variables are too dear to give up on one death, which the host may have caused.
-            with suppress(LinkLost):
-                return await _restore(facilities, record, heritage, checkpoint, saved.imprint)
-        return await _restore(facilities, record, heritage, checkpoint, saved.imprint)
-
-
-async def _from_saved_files(facilities: Facilities, record: SessionRecord, saved: Saved, why: str) -> Arrival:
     _find_an_image(facilities, record)
     with facilities.launcher.on_trial(await facilities.supply.obtain(record)) as attachment:
         try:
             async with aclosing(facilities.vault.read_files(saved.files)) as chunks:
                 await attachment.supervisor.unpack_workspace(chunks)
         except (Damaged, Refused) as error:
-            return Arrival(attachment, loss=notes.nothing_restored(why, str(error)))
-    return Arrival(attachment, loss=notes.only_files_restored(why, saved.files_left_out))
+            return Arrival(attachment, loss=notes.nothing_restored(cause, str(error)))
+    return Arrival(attachment, loss=notes.only_files_restored(cause, saved.files_left_out))
 
 
 def _find_an_image(facilities: Facilities, record: SessionRecord) -> None:

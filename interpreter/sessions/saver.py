@@ -146,7 +146,7 @@ class Saver:
                             with ExitStack() as staged:
                                 async with self._keeper.paused(attachment):
                                     copy = staged.enter_context(await self._checkpoint(attachment))
-                                saved = await self._store(copy, names, files)
+                                saved = await self._add_memory(files, copy, names[0])
                 likeness = self._record.likeness()
                 self._record.last_activity = now()
             yield saved, likeness
@@ -157,19 +157,22 @@ class Saver:
                 "ephemeral_session", "An ephemeral session is never written to disk. It can be forked."
             )
 
-    async def _store_files(self, attachment: Attachment, name: str) -> tuple[int, int]:
-        return await self._vault.store_files(name, attachment.supervisor, self._record.limits.disk_mb)
+    async def _store_files(self, attachment: Attachment, name: str) -> Saved:
+        size, left_out = await self._vault.store_files(
+            name, attachment.supervisor, self._record.limits.disk_mb
+        )
+        return Saved(files=name, files_left_out=left_out, stored_bytes=size)
 
-    async def _store(self, copy: Copy, names: tuple[str, str], files: tuple[int, int]) -> Saved:
-        size, template = await self._vault.store_memory(names[0], copy.checkpoint, copy.imprint.template)
-        return Saved(
-            origin=copy.checkpoint.origin,
-            imprint=copy.imprint.model_copy(update={"template": template}),
-            memory=names[0],
-            files=names[1],
-            files_left_out=files[1],
-            memory_bytes=copy.memory_bytes,
-            stored_bytes=size + files[0],
+    async def _add_memory(self, files: Saved, copy: Copy, name: str) -> Saved:
+        size, template = await self._vault.store_memory(name, copy.checkpoint, copy.imprint.template)
+        return files.model_copy(
+            update={
+                "memory": name,
+                "origin": copy.checkpoint.origin,
+                "imprint": copy.imprint.model_copy(update={"template": template}),
+                "memory_bytes": copy.memory_bytes,
+                "stored_bytes": files.stored_bytes + size,
+            }
         )
 
     async def hibernate(self, occasion: Occasion, still_wanted: Callable[[], bool] = lambda: True) -> None:
@@ -180,8 +183,24 @@ class Saver:
                 return
             with self._faults():
                 await self._save_and_vacate()
-            self._log.append("session", state="hibernated", change="hibernated", reason=occasion)
+            self._log.append(
+                "session",
+                state="hibernated",
+                change="hibernated",
+                reason=occasion,
+                saves_memory=self._facilities.saves_memory,
+            )
             logger.info("session hibernated", extra={"session": self._record.id, "reason": occasion})
+
+    async def insure_files(self) -> None:
+        """For a sandbox that is left running, in case it is gone before the next server comes."""
+        name = new_name("files")
+        with self._faults(), self._keeper.held_until_stored(None, name):
+            async with self._facilities.admission.saves:
+                self._record.saved = await self._store_files(await self._keeper.attachment(), name)
+            self._log.save()
+            await self._log.commit()
+            await self._facilities.store.flush()
 
     async def _save_and_vacate(self) -> None:
         if self._log.failure:
@@ -193,10 +212,13 @@ class Saver:
         with self._keeper.held_until_stored(None, *names, self._record.template):
             async with self._facilities.admission.saves:
                 files = await self._store_files(attachment, names[1])
+                if not self._facilities.saves_memory:
+                    await self._record_hibernation(files)
+                    return
                 async with self._keeper.paused(attachment):
                     with await self._checkpoint(attachment) as copy:
                         attachment.freeze()
-                        saved = await self._store(copy, names, files)
+                        saved = await self._add_memory(files, copy, names[0])
                     await self._record_hibernation(saved)
 
     async def _record_hibernation(self, saved: Saved | None) -> None:

@@ -57,7 +57,7 @@ class Session:
         runner = Runner(scope, keeper, self._gate, trials)
         self.history = History(scope, store, self._jobs)
         self.kernels = Kernels(scope, self._jobs, runner, self.relays, self._visit, background)
-        parts = (self.history, self.kernels, self.relays, keeper, runner, background)
+        parts = (self.history, self.kernels, self.relays, keeper, runner, facilities)
         self.work = Work(scope, self._jobs, *parts, self.require_usable, self.close)
         self.files = Files(self._visit, settings.max_upload_mb)
         self.has_started = asyncio.Event()
@@ -72,6 +72,7 @@ class Session:
             close_reason=record.close_reason,
             busy=bool(self._unfinished()),
             frozen=self.is_frozen,
+            saves_memory=self._facilities.saves_memory,
             ephemeral=record.is_ephemeral,
             image=record.image.name,
             limits=record.limits,
@@ -157,13 +158,17 @@ class Session:
         return [cell for cell in cells if cell.model.dry_run or cell.model.rollback_on_error]
 
     async def put_away(self) -> None:
-        """Hibernate, in mid-cell if need be. Failing that, the sandbox is left for the next server."""
+        """Hibernate, in mid-cell if need be. The sandbox is left for the next server if that fails, or would
+        cost its variables.
+        """
         for trial in self._trials():
             await first_of(trial.has_ended, within_s=self._settings.start_timeout_s)
         await self.work.suspend()
         try:
             await self._keeper.settle()
-            if self.record.state == "running" and not self.checkpoints():
+            if self._keeper.current and not self._facilities.saves_memory:
+                await self.saver.insure_files()
+            elif self.record.state == "running" and not self.checkpoints():
                 await self.saver.hibernate("shutdown")
         except RequestError as error:
             if self.record.state != "closed":

@@ -69,6 +69,7 @@ class Snapshots:
 
     async def create(self, session: Session, request: models.SnapshotRequest) -> Snapshot:
         session.require_usable()
+        self._facilities.require_checkpoints("take a snapshot")
         project_id, name, maximum = (
             session.record.project_id,
             request.name,

@@ -25,6 +25,8 @@ _KEEP_DELETED_S = 30
 _GATHER_GARBAGE_S = 1
 # Under pressure, one that is in steady use would only be woken again at once.
 _MIN_IDLE_TO_GIVE_WAY_S = 2
+# Where it would lose its variables, a newcomer's claim weighs less.
+_MIN_IDLE_TO_LOSE_STATE_S = 300
 
 
 class Upkeep:
@@ -65,7 +67,8 @@ class Upkeep:
             self._hibernate_one("idle", self._settings.hibernate_after_s)
 
     def _make_room(self) -> None:
-        self._hibernate_one("memory_pressure", _MIN_IDLE_TO_GIVE_WAY_S)
+        min_idle_s = _MIN_IDLE_TO_GIVE_WAY_S if self._facilities.saves_memory else _MIN_IDLE_TO_LOSE_STATE_S
+        self._hibernate_one("memory_pressure", min_idle_s)
 
     def _hibernate_one(self, occasion: Occasion, min_idle_s: float) -> None:
         """The longest unused first, and those with background work last.
@@ -98,7 +101,8 @@ class Upkeep:
         images = [session.record.image for session in self._sessions.values()]
         images += [snapshot.likeness.image for snapshot in self._snapshots.by_id.values()]
         try:
-            await self._facilities.backend.collect({saved.origin for saved in self._all_saved()}, images)
+            origins = {saved.origin for saved in self._all_saved() if saved.origin}
+            await self._facilities.backend.collect(origins, images)
         except (OSError, ValueError) as error:
             logger.warning("unused assets could not be collected", extra={"why": str(error)})
 

@@ -16,7 +16,6 @@ from interpreter.errors import Unavailable
 from interpreter.limits import KIB, MIB
 from interpreter.sandbox.contract import Backend, Checkpoint, SandboxError
 from interpreter.sandbox.supervisor import Supervisor
-from interpreter.sessions.record import Saved
 from interpreter.store import difference
 from interpreter.store.blobs import Blobs, BlobWriter
 from interpreter.store.database import disk_full
@@ -107,11 +106,8 @@ class Vault:
         async with self._writing(name) as writer:
             return await in_thread(_encode, checkpoint, base, writer), template if base else None
 
-    async def load_memory(self, saved: Saved) -> Checkpoint:
-        template = saved.imprint.template
-        return await self._load(
-            saved.memory, saved.origin, await self._base(template, saved.origin) if template else None
-        )
+    async def load_memory(self, name: str, origin: str, template: str | None) -> Checkpoint:
+        return await self._load(name, origin, await self._base(template, origin) if template else None)
 
     async def template(self, name: str, origin: str) -> Checkpoint:
         """It stays on the tmpfs for as long as it is pinned."""

@@ -13,6 +13,7 @@ from interpreter.sandbox.supervisor import Done, LinkLost, Refused
 from interpreter.sessions import notes
 from interpreter.sessions.commands import Command
 from interpreter.sessions.executions import Execution
+from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.history import History
 from interpreter.sessions.jobs import Bookkeeping, Job, Origin, Scope, fingerprint, unfinished
 from interpreter.sessions.jupyter.relay import Relays
@@ -23,7 +24,6 @@ from interpreter.sessions.messages import Message
 from interpreter.sessions.record import SessionRecord, now
 from interpreter.sessions.requests import timeout_for
 from interpreter.sessions.runner import Runner
-from interpreter.tasks import Background
 
 SomeJob = TypeVar("SomeJob", bound=Job[Any])
 
@@ -50,13 +50,14 @@ class Work:
         relays: Relays,
         keeper: SandboxKeeper,
         runner: Runner,
-        background: Background,
+        facilities: Facilities,
         require_usable: Callable[[], None],
         close: Callable[[CloseReason], None],
     ) -> None:
         self._scope, self._record, self._log, self._settings = scope, scope.record, scope.log, scope.settings
         self._jobs, self._history, self._kernels, self._relays = jobs, history, kernels, relays
-        self._keeper, self._runner, self._background = keeper, runner, background
+        self._keeper, self._runner, self._background = keeper, runner, facilities.background
+        self._require_checkpoints = facilities.require_checkpoints
         self._require_usable, self._close = require_usable, close
         self._submission = asyncio.Lock()
         self._running: set[asyncio.Task[None]] = set()
@@ -76,6 +77,8 @@ class Work:
         self, request: ExecutionRequest, key: str | None = None, asked: str | None = None
     ) -> Execution:
         """`asked` is the request's fingerprint, where a front door's own request held more than this one."""
+        if request.dry_run or request.rollback_on_error:
+            self._require_checkpoints("make a dry run" if request.dry_run else "roll a cell back")
 
         def make(common: dict[str, Any], books: Bookkeeping) -> Execution:
             kernel_id = self._kernels.choose(request.kernel_id, request.language)

@@ -60,6 +60,8 @@ class DescriptorPipe:
             data = os.read(self._reading, _READ_SIZE)
         except BlockingIOError:
             return
+        except ConnectionResetError:
+            data = b""
         if not data:
             asyncio.get_running_loop().remove_reader(self._reading)
         on_data(data)

@@ -1,6 +1,7 @@
 """The supervisor's entry point."""
 
 import asyncio
+import ctypes
 import os
 import selectors
 import sys
@@ -15,6 +16,7 @@ from .base import Refusal, libc
 from .service import Service
 
 _PR_SET_DUMPABLE = 4
+_SYSLOG_READ_ALL = 3
 _FRESH_POLL_S = 0.002
 
 
@@ -52,7 +54,15 @@ async def _supervise() -> None:
     await SandboxEnd(pipe, Service().on_open).closed.wait()
 
 
+def _is_on_gvisor() -> bool:
+    log = ctypes.create_string_buffer(4096)
+    libc.klogctl(_SYSLOG_READ_ALL, log, len(log))
+    return b"Starting gVisor" in log.value
+
+
 def main() -> None:
+    if "CELLBLOCK_REQUIRE_GVISOR" in os.environ and not _is_on_gvisor():
+        sys.exit("The container's runtime is not gVisor.")
     libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     os.umask(0o022)
     user.seed_cache()

@@ -9,8 +9,9 @@ import pytest
 
 from interpreter.errors import SetupError
 from interpreter.models import Limits
+from interpreter.sandbox.confinement import HostCaps
 from interpreter.sandbox.runsc import binary
-from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup, HostCaps
+from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup
 from tests.support.server import ASSETS, COMMAND, environment
 
 WITHOUT_CGROUPS = [

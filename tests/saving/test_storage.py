@@ -70,7 +70,7 @@ async def test_if_memory_is_damaged_the_files_come_back_and_the_user_is_told(ser
     flip_a_bit(blob(server, box, "files"))
     result = await box.run("1")
     assert ending(result) == ("ok", None, True)
-    assert "(it is missing), nor all of the saved files (it is damaged)" in result["text"]
+    assert "it is missing. The saved files could not all be restored (it is damaged)" in result["text"]
 
 
 def edit_origin(server, box, change):

@@ -63,7 +63,7 @@ steps = st.one_of(
 
 
 async def play(store, script):
-    image = Image(name="i", digest="d", kernelspecs=guest_code.kernelspecs())
+    image = Image(name="i", digest="d", kernelspecs=guest_code.kernelspecs("python3"))
     fields = {"name": None, "env": {}, "metadata": {}, "created_at": now(), "last_activity": now()}
     record = SessionRecord(
         id="s", project_id="p", image=image, limits=models.Limits(), kernels={"s": "python3"}, **fields

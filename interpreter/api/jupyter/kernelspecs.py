@@ -22,7 +22,7 @@ def _describe(site: Site, name: str, kernelspec: Kernelspec) -> dict[str, object
     if name != kernelspec.name:
         spec["display_name"] += f" ({kernelspec.image.name})"
     resources = {
-        logo.removesuffix(".png"): site.url(quote(f"/kernelspecs/{name}/{logo}"))
+        logo.removesuffix(".png"): site.base_path + site.url(quote(f"/kernelspecs/{name}/{logo}"))
         for logo in site.manager.kernel_logos(*kernelspec)
     }
     return {"name": name, "spec": {**spec, "metadata": {"debugger": False}}, "resources": resources}

@@ -24,9 +24,10 @@ class Site:
     def __init__(self, services: Services, principal: Principal, pinned: str | None) -> None:
         self.manager, self.started_at = services.sessions, services.started_at
         self.principal, self.pinned = principal, pinned
+        self.base_path = services.settings.base_path
 
     def url(self, path: str) -> str:
-        """Never with the token."""
+        """Never with the token, nor with the base path."""
         return path if self.pinned is None else f"/s/{quote(self.pinned, safe='')}{path}"
 
     def sessions(self) -> list[Session]:

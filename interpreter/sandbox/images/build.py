@@ -16,20 +16,6 @@ SITE_PACKAGES = f"usr/local/lib/python{pins.PYTHON_VERSION}/dist-packages"
 # What uv puts before a script: a line naming the host's Python or, for a long path, a shell trampoline.
 _HOST_SHEBANG = re.compile(rb"\A#!(/bin/sh\n'''exec'.*\n' '''|.*python[\d.]*)\n")
 
-_PREPARE = """
-echo 'user:x:1000:1000::/home/user:/bin/bash' >> /etc/passwd
-echo 'user:x:1000:' >> /etc/group
-mkdir -p /workspace /opt/cellblock /dev/shm
-chmod 1777 /tmp /var/tmp
-ln -s /workspace /home/user
-ln -s /workspace /mnt/data
-# mmdebstrap copies these from the host.
-rm -rf /etc/resolv.conf /etc/hostname /etc/apt/sources.list /var/log/*
-echo sandbox > /etc/hostname
-printf '127.0.0.1 localhost sandbox\\n::1 localhost\\n' > /etc/hosts
-rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
-"""
-
 # Some packages ship files that are not meant to compile. Test suites are left as source, to save time.
 _BYTE_COMPILE = f"""
 find /{SITE_PACKAGES} -name tests -prune -o -name '*.py' -print0 |
@@ -37,10 +23,11 @@ find /{SITE_PACKAGES} -name tests -prune -o -name '*.py' -print0 |
 """
 
 _TIDY = """
-rm -rf /tmp/* /tmp/.[!.]*
+rm -rf /tmp/* /tmp/.[!.]* /var/log/* /usr/lib/python3*/EXTERNALLY-MANAGED
 chmod -R a+rX /usr/local /usr/share/cellblock
 """
 
+FINISH_ENV = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
 _NAMESPACES = ["unshare", "--user", "--map-root-user", "--mount", "--net", "--pid", "--kill-child"]
 _ENTER = """
 touch "$1/dev/null"
@@ -56,21 +43,24 @@ def build_root(recipe: Recipe, root: Path, progress: host.Progress) -> None:
     pins.install(recipe, packages)
     progress(f"Image {recipe.name}, step 2 of 4: installing Debian packages")
     host.bootstrap_debian("install the Debian packages", "essential", recipe.apt, root, progress)
+    # mmdebstrap copies it from the host.
+    (root / "etc/apt/sources.list").unlink(missing_ok=True)
+    progress(f"Image {recipe.name}, step 3 of 4: byte-compiling and filling caches")
+    script = fill(recipe, packages, root)
+    host.run("finish the image", [*_NAMESPACES, "sh", "-ec", _ENTER, "sh", root, script], env=FINISH_ENV)
+    (root / "dev/null").unlink()
+
+
+def fill(recipe: Recipe, packages: Path, root: Path) -> str:
+    """Moves `packages` in, with the recipe's files. Returns the script that must then run inside."""
     _move_in(packages, root)
     for name, content in recipe.site_files.items():
         (root / SITE_PACKAGES / name).write_bytes(content)
-    progress(f"Image {recipe.name}, step 3 of 4: byte-compiling and filling caches")
-    (root / "usr/share/cellblock").mkdir()
+    (root / "usr/share/cellblock").mkdir(exist_ok=True)
     preload = {"modules": recipe.preload, "warm_up": recipe.warm_up}
     (root / "usr/share/cellblock/preload.json").write_text(json.dumps(preload))
     check = f"python3 -c 'import {', '.join(['ipykernel', 'zmq', *recipe.preload])}'"
-    script = "\n".join([_PREPARE, _BYTE_COMPILE, *recipe.finish, check, _TIDY])
-    host.run(
-        "finish the image",
-        [*_NAMESPACES, "sh", "-ec", _ENTER, "sh", root, script],
-        env={"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"},
-    )
-    (root / "dev/null").unlink()
+    return "\n".join([_BYTE_COMPILE, *recipe.finish, check, _TIDY])
 
 
 def _move_in(packages: Path, root: Path) -> None:
@@ -81,13 +71,14 @@ def _move_in(packages: Path, root: Path) -> None:
             shutil.rmtree(packages / folder / "man", ignore_errors=True)
             shutil.copytree(packages / folder, root / "usr/local" / folder, dirs_exist_ok=True)
             shutil.rmtree(packages / folder)
-    (root / SITE_PACKAGES).parent.mkdir(parents=True, exist_ok=True)
-    packages.replace(root / SITE_PACKAGES)
+    (root / SITE_PACKAGES).mkdir(parents=True, exist_ok=True)
+    for entry in list(packages.iterdir()):
+        entry.rename(root / SITE_PACKAGES / entry.name)
 
 
-def tree_digest(root: Path) -> tuple[str, int]:
-    """The SHA-256 of a tree's names, modes, links and contents, and its size in bytes."""
-    digest, size = hashlib.sha256(), 0
+def tree_digest(root: Path, settings: str) -> tuple[str, int]:
+    """The SHA-256 of `settings` and a tree's names, modes, links and contents, and its size in bytes."""
+    digest, size = hashlib.sha256(settings.encode()), 0
     for folder, folders, files in os.walk(root):
         folders.sort()
         for path in (Path(folder, name) for name in sorted(folders + files)):

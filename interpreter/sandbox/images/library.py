@@ -1,130 +1,170 @@
 """The images of one installation: `<digest>/` holds an image, and `names/<name>` links to one."""
 
 import re
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from importlib.metadata import distributions
 from pathlib import Path
-from typing import Literal
+from typing import Any, BinaryIO, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from interpreter.errors import SetupError
 from interpreter.sandbox import guest_code, host
-from interpreter.sandbox.contract import Image, KernelSpec
-from interpreter.sandbox.images import build
+from interpreter.sandbox.contract import Image, KernelSpec, Runtime
+from interpreter.sandbox.images import build, survey
+from interpreter.sandbox.images.furnish import furnish
 from interpreter.sandbox.images.recipe import Recipe, builtin, builtin_names
+from interpreter.sandbox.images.unpack import unpack
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
+# These describe the image's own user and host, which a sandbox does not have.
+_NOT_INHERITED = {"HOME", "USER", "SHELL", "HOSTNAME", "PWD"}
+_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-class Manifest(BaseModel):
+class Manifest(Runtime):
     format: Literal[1] = 1
     description: str
-    recipe_fingerprint: str
+    recipe_fingerprint: str | None = None
+    """None if it was imported."""
+    source_id: str | None = None
     created_at: datetime
     size_bytes: int
     packages: dict[str, str]
     kernelspecs: dict[str, KernelSpec]
 
 
-def _kernelspec_files(root: Path, pattern: str) -> list[Path]:
-    folders = (root / prefix / "share/jupyter/kernels" for prefix in ("usr", "usr/local"))
-    return [path for folder in folders for path in sorted(folder.glob(f"*/{pattern}"))]
+@dataclass(frozen=True)
+class Source:
+    """A root filesystem from elsewhere."""
+
+    title: str
+    open: Callable[[], AbstractContextManager[BinaryIO]]
+    env: Mapping[str, str] = field(default_factory=dict)
+    id: str | None = None
+    """The same id stands for the same contents."""
 
 
-def _read_kernelspec(root: Path, path: Path) -> KernelSpec:
-    folder = f"/{path.parent.relative_to(root)}"
-    try:
-        spec = KernelSpec.model_validate_json(path.read_bytes())
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise SetupError(
-            f"{folder}/kernel.json is no kernelspec: {problem['loc']} {problem['msg']}."
-        ) from None
-    spec.argv = [argument.replace("{resource_dir}", folder) for argument in spec.argv]
-    return spec
+def _require_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise SetupError(f"{name!r} cannot name an image: use up to 63 of a-z, 0-9, '.', '_' and '-'.")
 
 
 class ImageLibrary:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._names = folder / "names"
+        self.folder = folder.resolve()
+        self._names = self.folder / "names"
 
     def names(self) -> list[str]:
         return sorted(link.name for link in self._names.glob("*") if link.exists())
+
+    def named_digests(self) -> set[str]:
+        return {(self._names / name).readlink().name for name in self.names()}
 
     def find(self, name: str) -> Image | None:
         link = self._names / name
         if not _NAME.fullmatch(name) or not link.exists():
             return None
         digest = link.readlink().name
-        kernelspecs = self.manifest(digest).kernelspecs | guest_code.kernelspecs()
-        return Image(name=name, digest=digest, kernelspecs=kernelspecs)
+        manifest = self.manifest(digest)
+        return Image(
+            name=name,
+            digest=digest,
+            kernelspecs=manifest.kernelspecs | guest_code.kernelspecs(manifest.python),
+            **manifest.model_dump(include=set(Runtime.model_fields)),
+        )
 
     def root(self, digest: str) -> Path:
-        return self._folder / digest / "root"
+        return self.folder / digest / "root"
 
     def manifest(self, digest: str) -> Manifest:
-        path = self._folder / digest / "manifest.json"
+        path = self.folder / digest / "manifest.json"
         try:
             return Manifest.model_validate_json(path.read_bytes())
         except ValidationError as error:
             raise SetupError(f"{path} is damaged or from a newer release. Rebuild the image.") from error
 
-    def kernel_logos(self, digest: str, kernelspec: str) -> dict[str, bytes]:
-        root = self.root(digest).resolve()
-        paths = _kernelspec_files(root, "logo-*.png")
-        # A link in an image could lead to a file of the host's.
-        own = (path for path in paths if path.parent.name == kernelspec and path.resolve() == path)
-        return {path.name: path.read_bytes() for path in own}
+    def kernel_logos(self, image: Image, kernelspec: str) -> dict[str, bytes]:
+        paths = survey.kernelspec_files(self.root(image.digest), image.python, "logo-*.png")
+        return {path.name: path.read_bytes() for path in paths if path.parent.name == kernelspec}
+
+    def _named(self, name: str) -> Manifest | None:
+        return self.manifest(image.digest) if (image := self.find(name)) else None
 
     def ensure(self, name: str, progress: host.Progress) -> Image:
         """Build a built-in image that is missing or older than its recipe. Others must exist."""
         if name in builtin_names() and not self._is_current(recipe := builtin(name)):
-            with host.staging(self._folder, progress) as scratch:
+            with host.staging(self.folder, progress) as scratch:
                 if not self._is_current(recipe):
                     self._build(recipe, scratch, progress)
         if (image := self.find(name)) is None:
-            raise SetupError(f"There is no image {name!r}. Build it with `cellblock image build`.")
+            raise SetupError(f"There is no image {name!r}. Make it with `cellblock image build` or `import`.")
         return image
 
+    def _is_current(self, recipe: Recipe) -> bool:
+        """An import under a recipe's name stands until the operator replaces it."""
+        manifest = self._named(recipe.name)
+        return manifest is not None and manifest.recipe_fingerprint in (None, recipe.fingerprint)
+
     def build(self, recipe: Recipe, progress: host.Progress) -> str:
-        if not _NAME.fullmatch(recipe.name):
-            raise SetupError(
-                f"{recipe.name!r} cannot name an image: use up to 63 of a-z, 0-9, '.', '_' and '-'."
-            )
-        with host.staging(self._folder, progress) as scratch:
+        _require_name(recipe.name)
+        with host.staging(self.folder, progress) as scratch:
             return self._build(recipe, scratch, progress)
 
-    def _is_current(self, recipe: Recipe) -> bool:
-        image = self.find(recipe.name)
-        return image is not None and self.manifest(image.digest).recipe_fingerprint == recipe.fingerprint
-
     def _build(self, recipe: Recipe, scratch: Path, progress: host.Progress) -> str:
-        root = scratch / "image/root"
-        root.parent.mkdir()
         build.build_root(recipe, scratch / "root", progress)
-        (scratch / "root").rename(root)
+        furnish(scratch / "root", progress)
         progress(f"Image {recipe.name}, step 4 of 4: computing the digest")
-        digest, size = build.tree_digest(root)
-        installed = distributions(path=[str(root / build.SITE_PACKAGES)])
+        facts = {"description": recipe.description, "recipe_fingerprint": recipe.fingerprint}
+        return self._shelve(recipe.name, scratch, survey.find_python(scratch / "root"), {}, facts)
+
+    def import_root(self, name: str, source: Source, python: str | None, progress: host.Progress) -> str:
+        """`python` is its path in the image. With None, it is looked for."""
+        _require_name(name)
+        with host.staging(self.folder, progress) as scratch:
+            present = self._named(name)
+            if present and source.id and present.source_id == source.id and python in (None, present.python):
+                return (self._names / name).readlink().name
+            root = scratch / "root"
+            progress(f"Image {name}: unpacking {source.title}")
+            with source.open() as archive:
+                unpack(archive, root)
+            survey.require_root_filesystem(root)
+            found = survey.find_python(root, python, source.env.get("PATH", ""))
+            survey.require_tools(root)
+            furnish(root, progress)
+            progress(f"Image {name}: computing the digest")
+            env = {key: value for key, value in source.env.items() if key not in _NOT_INHERITED}
+            env.setdefault("PATH", f"{Path(found.path).parent}:{_USUAL_PATH}")
+            facts = {"description": f"Imported from {source.title}", "source_id": source.id}
+            return self._shelve(name, scratch, found, env, facts)
+
+    def _shelve(
+        self, name: str, scratch: Path, python: survey.Python, env: dict[str, str], facts: Mapping[str, Any]
+    ) -> str:
+        """Takes `scratch/root` into the library."""
+        (scratch / "image").mkdir()
+        root = (scratch / "root").rename(scratch / "image/root")
+        runtime = Runtime(python=python.path, python_version=python.version, env=env)
+        digest, size = build.tree_digest(root, runtime.model_dump_json())
         manifest = Manifest(
-            description=recipe.description,
-            recipe_fingerprint=recipe.fingerprint,
+            **facts,
+            **runtime.model_dump(),
             created_at=datetime.now(UTC),
             size_bytes=size,
-            packages=dict(sorted((package.name, package.version) for package in installed)),
-            kernelspecs={
-                path.parent.name: _read_kernelspec(root, path)
-                for path in _kernelspec_files(root, "kernel.json")
-            },
+            packages=python.packages,
+            kernelspecs=survey.kernelspecs(root, python.path),
         )
         (root.parent / "manifest.json").write_text(manifest.model_dump_json(indent=2))
         # The name must never reach the disk before the files that it stands for.
         host.run("write the image to disk", ["sync", "--file-system", root])
-        if not (self._folder / digest).exists():
-            root.parent.rename(self._folder / digest)
+        if (self.folder / digest).exists():
+            (root.parent / "manifest.json").replace(self.folder / digest / "manifest.json")
+        else:
+            root.parent.rename(self.folder / digest)
         self._names.mkdir(exist_ok=True)
         (scratch / "name").symlink_to(f"../{digest}")
-        (scratch / "name").replace(self._names / recipe.name)
+        (scratch / "name").replace(self._names / name)
         return digest

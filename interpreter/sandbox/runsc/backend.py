@@ -2,14 +2,18 @@
 
 import errno
 import json
+import logging
 import os
 import subprocess
+import tempfile
 from collections.abc import Collection
 from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 
+from interpreter.errors import SetupError
 from interpreter.models import Limits
-from interpreter.sandbox import assets
+from interpreter.sandbox import guest_code
+from interpreter.sandbox.confinement import HostCaps
 from interpreter.sandbox.contract import (
     CannotRestore,
     Capabilities,
@@ -19,17 +23,25 @@ from interpreter.sandbox.contract import (
     Sandbox,
     SandboxError,
 )
+from interpreter.sandbox.host import Progress
 from interpreter.sandbox.images.library import ImageLibrary
+from interpreter.sandbox.origin import Origin, this_cpu
 from interpreter.sandbox.runsc.binary import Runsc
-from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup, HostCaps
+from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup
 from interpreter.sandbox.runsc.folder import Description, SandboxFolder
-from interpreter.sandbox.runsc.origin import Origin, this_cpu
 from interpreter.sandbox.runsc.sandbox import RunscSandbox
 from interpreter.sandbox.runsc.spec import oci_spec, with_paths
 from interpreter.sandbox.runsc.staging import Staging
+from interpreter.sandbox.stocked import StockedBackend
 from interpreter.settings import Settings
 from interpreter.tasks import in_thread
 
+logger = logging.getLogger(__name__)
+
+NEEDS_NAMESPACES = (
+    "runsc needs to make user and mount namespaces. Where a plain user may not (by default on Ubuntu 24.04 "
+    "and later), run the server as root. In a container, it needs --privileged."
+)
 # The cgroups are ours rather than runsc's, which could not manage them for a plain user.
 _FLAGS = [
     "--platform=systrap",
@@ -42,38 +54,39 @@ _FLAGS = [
 _LAUNCH = 'echo $$ > "$1"; shift; while [ "$1" != -- ]; do echo 0 > "$1"; shift; done; shift; exec "$@"'
 
 
-class RunscBackend:
+class RunscBackend(StockedBackend):
     def __init__(
-        self,
-        settings: Settings,
-        runsc: Runsc,
-        images: ImageLibrary,
-        guest_folder: Path,
-        folder: Path,
-        cgroup: Cgroup | None,
+        self, settings: Settings, images: ImageLibrary, folder: Path, runsc: Runsc, cgroup: Cgroup | None
     ) -> None:
-        """`runsc` and `guest_folder` are among the assets, in folders named by digest."""
-        self.runsc = runsc
-        self._settings, self._assets = settings, settings.assets
-        self._images = images
-        self._guest_folder = guest_folder
-        self._folder = folder
-        self._cgroup = cgroup
-        self.capabilities = Capabilities(host_caps=cgroup is not None)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        """`runsc` is among the assets, in a folder named by digest."""
+        super().__init__(settings, images, folder)
+        self.runsc, self._cgroup = runsc, cgroup
+        self.capabilities = Capabilities(host_caps=cgroup is not None, saves_memory=True, freezes=True)
         self._staging = Staging(settings.staging_dir, folder, self._take_back_memory)
 
-    def find_image(self, name: str) -> Image | None:
-        return self._images.find(name)
+    def prepare(self, image: Image, progress: Progress) -> None:
+        """Blocks."""
+        self._install_supervisor(image, self._run_once, progress)
 
-    def has_image(self, image: Image) -> bool:
-        return self._images.root(image.digest).exists()
-
-    def image_names(self) -> list[str]:
-        return self._images.names()
-
-    def kernel_logos(self, image: Image, kernelspec: str) -> dict[str, bytes]:
-        return self._images.kernel_logos(image.digest, kernelspec)
+    def _run_once(self, image: Image, argv: list[str]) -> bytes:
+        inside = ["do", f"--root={self._images.root(image.digest)}", "--cwd=/", *argv]
+        deadline = ["timeout", "--signal=KILL", f"{self._settings.start_timeout_s}"]
+        with (
+            tempfile.TemporaryDirectory() as state,
+            subprocess.Popen(
+                [*deadline, *_as_root(), self.runsc.path, f"--root={state}", *_FLAGS, *inside],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={"PATH": os.defpath, "LANG": "C.UTF-8"},
+            ) as process,
+        ):
+            assert process.stdout and process.stderr
+            output = process.stdout.read(guest_code.MAX_OUTPUT)
+            said = process.stderr.read(2000).decode(errors="replace").strip()
+        if process.returncode:
+            raise SetupError(f"The image's Python did not run on gVisor: {said}\n{NEEDS_NAMESPACES}")
+        return output
 
     def host_memory_bytes(self) -> int:
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -83,9 +96,9 @@ class RunscBackend:
         return Origin(
             runsc=self.runsc.path.parent.name,
             image=image.digest,
-            supervisor=self._guest_folder.name,
+            supervisor=guest_code.digest(image.digest),
             flags=_FLAGS,
-            spec=oci_spec(limits),
+            spec=oci_spec(image, limits),
             cpu=this_cpu(),
         )
 
@@ -99,11 +112,16 @@ class RunscBackend:
         return not self._settings.retire_old_runsc or self._runsc_of(origin) == self.runsc.path
 
     def _command(self, folder: SandboxFolder, origin: Origin) -> list[str | Path]:
-        as_root = [] if os.geteuid() == 0 else ["unshare", "--user", "--map-root-user", "--mount"]
-        return [*as_root, self._runsc_of(origin), f"--root={folder.runsc_state}", *origin.flags]
+        return [*_as_root(), self._runsc_of(origin), f"--root={folder.runsc_state}", *origin.flags]
 
     async def start(self, sandbox_id: str, image: Image, limits: Limits) -> Sandbox:
-        return await self._create(sandbox_id, self._origin(image, limits), limits, ["run"])
+        origin = self._origin(image, limits)
+        if not (self._supervisors / origin.supervisor).exists():
+            try:
+                await in_thread(self.prepare, image, logger.info)
+            except (SetupError, OSError) as error:
+                raise SandboxError(str(error)) from error
+        return await self._create(sandbox_id, origin, limits, ["run"])
 
     async def restore(self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits) -> Sandbox:
         origin = Origin.model_validate_json(checkpoint.origin)
@@ -112,7 +130,7 @@ class RunscBackend:
         for what, path in (
             ("version of gVisor", self._runsc_of(origin)),
             ("image", self._images.root(origin.image)),
-            ("supervisor", self._guest_folder.with_name(origin.supervisor)),
+            ("supervisor", self._supervisors / origin.supervisor),
         ):
             if not path.exists():
                 raise CannotRestore(f"the {what} that it was saved with is gone")
@@ -123,7 +141,7 @@ class RunscBackend:
         folder = SandboxFolder(self._folder / sandbox_id)
         cgroup = self._cgroup.child(f"cellblock-{sandbox_id}") if self._cgroup else None
         description = Description(cgroup=cgroup, caps=HostCaps.around(limits), origin=origin)
-        guest_folder = self._guest_folder.with_name(origin.supervisor)
+        guest_folder = self._supervisors / origin.supervisor
         runsc = self._command(folder, origin)
         try:
             async with AsyncExitStack() as undo:
@@ -166,11 +184,7 @@ class RunscBackend:
             saved = list(map(Origin.model_validate_json, origins))
             descriptions = (SandboxFolder(self._folder / name).describe() for name in self.existing())
             needed = [*filter(self._may_use, saved), *(found.origin for found in descriptions if found)]
-            digests = {self.runsc.path.parent.name, self._guest_folder.name}
-            digests.update(image.digest for image in images)
-            digests.update(digest for o in needed for digest in (o.runsc, o.image, o.supervisor))
-            assets.claim(self._assets, self._folder, digests)
-            assets.collect(self._assets, self._settings.collect_after_s)
+            self._claim_and_collect(needed, images, [self.runsc.path.parent.name])
 
         await in_thread(claim_and_collect)
 
@@ -193,6 +207,10 @@ class RunscBackend:
 
     async def remove(self, sandbox_id: str) -> None:
         await SandboxFolder(self._folder / sandbox_id).remove()
+
+
+def _as_root() -> list[str]:
+    return [] if os.geteuid() == 0 else ["unshare", "--user", "--map-root-user", "--mount"]
 
 
 def _launch(

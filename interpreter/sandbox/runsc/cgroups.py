@@ -9,12 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from interpreter.limits import MIB
-from interpreter.models import Limits
-from interpreter.sandbox.runsc.spec import RUN_MB
+from interpreter.sandbox.confinement import CPU_PERIOD_US, HostCaps
 
 CONTROLLERS = ("memory", "cpu", "pids")
-_CPU_PERIOD_US = 100_000
 _LONG_PERIOD_US = 1_000_000
 _SERVER_LEAF = "cellblock-server"
 _REMOVAL_ATTEMPTS = 500
@@ -22,25 +19,6 @@ _REMOVAL_ATTEMPTS = 500
 
 class CapsUnavailable(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class HostCaps:
-    memory_bytes: int
-    cpu_quota_us: int
-    tasks: int
-
-    @classmethod
-    def around(cls, limits: Limits) -> Self:
-        """Backstops, above what the supervisor enforces: reaching one of them can cost the whole sandbox."""
-        tmpfs_mb = 3 * limits.disk_mb + RUN_MB
-        # gVisor itself, a stub for each process, page tables, and what grows between two looks at memory.
-        headroom_mb = 256 + limits.pids + limits.memory_mb // 16
-        return cls(
-            memory_bytes=(limits.memory_mb + tmpfs_mb + headroom_mb) * MIB,
-            cpu_quota_us=round(limits.cpus * _CPU_PERIOD_US),
-            tasks=4 * limits.pids + 512,
-        )
 
 
 @dataclass(frozen=True)
@@ -98,14 +76,14 @@ class Cgroup:
         if self.version == 1:
             files = {
                 memory / "memory.limit_in_bytes": str(caps.memory_bytes),
-                cpu / "cpu.cfs_period_us": str(_CPU_PERIOD_US),
+                cpu / "cpu.cfs_period_us": str(CPU_PERIOD_US),
                 cpu / "cpu.cfs_quota_us": str(caps.cpu_quota_us),
             }
             no_swap = {memory / "memory.memsw.limit_in_bytes": str(caps.memory_bytes)}
         else:
             files = {
                 memory / "memory.max": str(caps.memory_bytes),
-                cpu / "cpu.max": f"{caps.cpu_quota_us} {_CPU_PERIOD_US}",
+                cpu / "cpu.max": f"{caps.cpu_quota_us} {CPU_PERIOD_US}",
             }
             no_swap = {memory / "memory.swap.max": "0"}
         # A kernel without swap accounting has no such file.
@@ -125,8 +103,8 @@ class Cgroup:
 
     def set_cpu_period(self, caps: HostCaps, *, is_long: bool) -> None:
         """Over a long period the average is the same, but a short burst can use every core."""
-        stretch = _LONG_PERIOD_US // _CPU_PERIOD_US if is_long else 1
-        quota, period, cpu = caps.cpu_quota_us * stretch, _CPU_PERIOD_US * stretch, self.folders["cpu"]
+        stretch = _LONG_PERIOD_US // CPU_PERIOD_US if is_long else 1
+        quota, period, cpu = caps.cpu_quota_us * stretch, CPU_PERIOD_US * stretch, self.folders["cpu"]
         if self.version == 2:
             (cpu / "cpu.max").write_text(f"{quota} {period}")
             return

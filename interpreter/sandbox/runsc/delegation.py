@@ -8,8 +8,9 @@ from pathlib import Path
 
 from interpreter.errors import SetupError
 from interpreter.models import Limits
+from interpreter.sandbox.confinement import HostCaps
 from interpreter.sandbox.host import Progress
-from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup, HostCaps
+from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup
 
 _ALREADY_DELEGATED = "_CELLBLOCK_DELEGATED"
 

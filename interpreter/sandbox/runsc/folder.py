@@ -12,8 +12,9 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from interpreter.kernels.link.pipe import ready
-from interpreter.sandbox.runsc.cgroups import Cgroup, HostCaps
-from interpreter.sandbox.runsc.origin import Origin
+from interpreter.sandbox.confinement import HostCaps
+from interpreter.sandbox.origin import Origin
+from interpreter.sandbox.runsc.cgroups import Cgroup
 
 _EXIT_WAIT_S = 10
 

@@ -4,17 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from interpreter.models import Limits
-from interpreter.sandbox import guest_code
-
-RUN_MB = 16
-_USER = ["uid=1000", "gid=1000"]
-# To start processes as the user, act with the user's rights, and end the user's processes.
-_SUPERVISOR_CAPABILITIES = ["CAP_SETUID", "CAP_SETGID", "CAP_KILL"]
-
-
-def _tmpfs(destination: str, size_mb: int, *options: str) -> dict[str, Any]:
-    flags = ["nosuid", "nodev", f"size={size_mb}m", *options]
-    return {"destination": destination, "type": "tmpfs", "source": "tmpfs", "options": flags}
+from interpreter.sandbox import confinement, guest_code
+from interpreter.sandbox.contract import Image
 
 
 def with_paths(spec: dict[str, Any], root: Path, guest_folder: Path) -> dict[str, Any]:
@@ -25,31 +16,37 @@ def with_paths(spec: dict[str, Any], root: Path, guest_folder: Path) -> dict[str
     return spec | {"root": spec["root"] | {"path": str(root)}, "mounts": mounts}
 
 
-def oci_spec(limits: Limits) -> dict[str, Any]:
+def oci_spec(image: Image, limits: Limits) -> dict[str, Any]:
     return {
         "ociVersion": "1.0.2",
-        "hostname": "sandbox",
+        "hostname": confinement.HOSTNAME,
         "root": {"readonly": True},
         "process": {
-            "args": guest_code.SUPERVISOR_ARGV,
+            "args": guest_code.supervisor_argv(image),
             "cwd": "/",
-            "env": ["LANG=C.UTF-8"],
+            "env": confinement.ENVIRONMENT,
             "user": {"uid": 0, "gid": 0},
-            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _SUPERVISOR_CAPABILITIES),
+            "capabilities": dict.fromkeys(
+                ("bounding", "effective", "permitted"), confinement.SUPERVISOR_CAPABILITIES
+            ),
             "noNewPrivileges": True,
             "rlimits": [
-                {"type": "RLIMIT_NOFILE", "soft": 4096, "hard": 4096},
-                {"type": "RLIMIT_CORE", "soft": 0, "hard": 0},
+                {"type": f"RLIMIT_{name}", "soft": most, "hard": most}
+                for name, most in confinement.RLIMITS.items()
             ],
-            # If the host itself runs short, sandboxes go before the server does.
-            "oomScoreAdj": 1000,
+            "oomScoreAdj": confinement.OOM_SCORE,
         },
         "mounts": [
             {"destination": "/proc", "type": "proc", "source": "proc"},
-            _tmpfs("/workspace", limits.disk_mb, "mode=755", *_USER),
-            _tmpfs("/tmp", limits.disk_mb, "mode=1777"),
-            _tmpfs("/dev/shm", limits.disk_mb, "mode=1777"),
-            _tmpfs("/run", RUN_MB, "mode=755", *_USER),
+            *(
+                {
+                    "destination": mount.destination,
+                    "type": "tmpfs",
+                    "source": "tmpfs",
+                    "options": mount.options,
+                }
+                for mount in confinement.writable_mounts(limits)
+            ),
             {
                 "destination": guest_code.MOUNT_POINT,
                 "type": "bind",

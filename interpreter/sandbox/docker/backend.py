@@ -1,0 +1,188 @@
+"""Runs sandboxes as containers."""
+
+import asyncio
+import logging
+import secrets
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from interpreter.errors import SetupError
+from interpreter.models import Limits
+from interpreter.sandbox import guest_code
+from interpreter.sandbox.contract import CannotRestore, Capabilities, Checkpoint, Image, Sandbox, SandboxError
+from interpreter.sandbox.docker import images as docker_images
+from interpreter.sandbox.docker import spec
+from interpreter.sandbox.docker.attach import attach
+from interpreter.sandbox.docker.containers import Containers, identity, name_of
+from interpreter.sandbox.docker.engine import Engine, EngineAway, Missing, during_setup
+from interpreter.sandbox.docker.reaper import Reaper
+from interpreter.sandbox.docker.sandbox import DockerSandbox
+from interpreter.sandbox.host import Progress
+from interpreter.sandbox.images.library import ImageLibrary
+from interpreter.sandbox.origin import Origin
+from interpreter.sandbox.stocked import StockedBackend
+from interpreter.settings import Settings
+from interpreter.tasks import in_thread
+
+logger = logging.getLogger(__name__)
+_NO_MEMORY = "this server now runs on the docker backend, which restores files only"
+
+
+class DockerBackend(StockedBackend):
+    def __init__(
+        self,
+        settings: Settings,
+        images: ImageLibrary,
+        folder: Path,
+        engine: Engine,
+        *,
+        host_caps: bool,
+        host_memory_bytes: int,
+    ) -> None:
+        """Blocks."""
+        super().__init__(settings, images, folder)
+        self.capabilities = Capabilities(host_caps=host_caps, saves_memory=False, freezes=False)
+        self._engine, self._host_memory_bytes = engine, host_memory_bytes
+        self._assets_id = identity(settings.assets)
+        self._containers = Containers(engine, identity(folder.parent))
+        self._reaper = Reaper(engine.host)
+        self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def host_memory_bytes(self) -> int:
+        return self._host_memory_bytes
+
+    def prepare(self, image: Image, progress: Progress) -> None:
+        """Gives the engine the image, with the supervisor in it. Blocks."""
+        engine = self._engine
+        with during_setup(f"prepare the image {image.name} in Docker"):
+            if docker_images.inspect(engine, _reference(image)):
+                return
+            # Loading takes as long as the image is large.
+            root = docker_images.load_root(
+                Engine(engine.host, None),
+                image.digest,
+                self._images.root(image.digest),
+                self._assets_id,
+                progress,
+            )
+            supervisor = self._install_supervisor(image, lambda _, argv: self._run_once(root, argv), progress)
+            with self._scratch_container(root, ["never-run"], is_writable=True) as container:
+                docker_images.add_supervisor(engine, container, supervisor)
+
+    def _config(self, sandbox_id: str, docker_image: str, argv: list[str], limits: Limits) -> dict[str, Any]:
+        labels = self._containers.labels(sandbox_id)
+        return spec.container_config(docker_image, argv, limits, self._settings.docker_runtime, labels)
+
+    @contextmanager
+    def _scratch_container(
+        self, docker_image: str, argv: list[str], *, is_writable: bool = False
+    ) -> Iterator[str]:
+        """Confined and labelled as a sandbox is, so that the next server finds it if this one dies."""
+        scratch_id = secrets.token_hex(8)
+        config = self._config(scratch_id, docker_image, argv, Limits())
+        config["HostConfig"]["ReadonlyRootfs"] = not is_writable
+        self._containers.ids.add(scratch_id)
+        try:
+            with docker_images.scratch_container(self._engine, config, name_of(scratch_id)) as container:
+                yield container
+        finally:
+            self._containers.ids.discard(scratch_id)
+
+    def _run_once(self, docker_image: str, argv: list[str]) -> bytes:
+        with self._scratch_container(docker_image, argv) as container:
+            return docker_images.output_of(self._engine, container, self._settings.start_timeout_s)
+
+    async def start(self, sandbox_id: str, image: Image, limits: Limits) -> Sandbox:
+        config = self._config(sandbox_id, _reference(image), guest_code.supervisor_argv(image), limits)
+        self._containers.ids.add(sandbox_id)
+        sandbox = None
+        try:
+            await self._create(name_of(sandbox_id), config, image)
+            sandbox = await self._attach(sandbox_id)
+            await self._engine.call(self._engine.api.start, name_of(sandbox_id))
+        except BaseException as error:
+            if sandbox:
+                sandbox.pipe.close()
+            if isinstance(error, EngineAway):
+                self._containers.remove_later(sandbox_id)
+            else:
+                await asyncio.shield(self._containers.remove(sandbox_id))
+            raise
+        return sandbox
+
+    async def _create(self, name: str, config: dict[str, Any], image: Image) -> None:
+        call, api = self._engine.call, self._engine.api
+        try:
+            await call(api.create_container_from_config, config, name)
+        except Missing:
+            # It is new, or someone has pruned it.
+            await self._load(image)
+            await call(api.create_container_from_config, config, name)
+        actual = (await call(api.inspect_container, name))["HostConfig"]
+        for key in spec.CAPS if self.capabilities.host_caps else ():
+            if actual[key] != (wanted := config["HostConfig"][key]):
+                raise SandboxError(f"Docker set its {key} to {actual[key]} and not to {wanted}")
+
+    async def _load(self, image: Image) -> None:
+        try:
+            async with self._loading[image.digest]:
+                await self._engine.call(self.prepare, image, logger.info)
+        except SetupError as error:
+            raise SandboxError(str(error)) from error
+
+    async def _attach(self, sandbox_id: str) -> DockerSandbox:
+        descriptor = await attach(self._engine, name_of(sandbox_id), self._settings.start_timeout_s)
+        return DockerSandbox(sandbox_id, descriptor, self._engine, self._containers, self._reaper)
+
+    def existing(self) -> list[str]:
+        return list(self._containers.ids)
+
+    async def adopt(self, sandbox_id: str) -> Sandbox:
+        call, api, name = self._engine.call, self._engine.api, name_of(sandbox_id)
+        if sandbox_id not in self._containers.ids:
+            raise SandboxError("its container is gone")
+        state = (await call(api.inspect_container, name))["State"]
+        if not state["Running"]:
+            raise SandboxError("it is no longer running")
+        if state["Paused"]:
+            await call(api.unpause, name)
+        return await self._attach(sandbox_id)
+
+    async def remove(self, sandbox_id: str) -> None:
+        # A copy of a data folder names the original's containers.
+        if sandbox_id in self._containers.ids:
+            await self._containers.remove(sandbox_id)
+
+    async def collect(self, origins: Collection[str], images: Collection[Image]) -> None:
+        # What the runsc backend saved keeps its assets, in case the server goes back to that.
+        await in_thread(self._claim_and_collect, list(map(Origin.model_validate_json, origins)), images)
+        with suppress(SandboxError):
+            await self._containers.sweep()
+            await self._engine.call(self._unload_collected)
+
+    def _unload_collected(self) -> None:
+        folders = {docker_images.SANDBOXES: self._supervisors, docker_images.ROOTS: self._images.folder}
+        for repository, folder in folders.items():
+            docker_images.unload(self._engine, repository, self._assets_id, unless_in=folder)
+
+    def origin(self, image: Image, limits: Limits) -> str:
+        return _reference(image)
+
+    async def restore(self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits) -> Sandbox:
+        raise CannotRestore(_NO_MEMORY)
+
+    def stage(self, origin: str) -> Checkpoint:
+        raise CannotRestore(_NO_MEMORY)
+
+    def staged(self, checkpoint_id: str) -> Checkpoint | None:
+        return None
+
+    async def clear_staging(self, keep: Collection[str] = ()) -> None:
+        pass
+
+
+def _reference(image: Image) -> str:
+    return f"{docker_images.SANDBOXES}:{guest_code.digest(image.digest)}"

@@ -1,0 +1,99 @@
+"""One sandbox that a Docker engine runs."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+from interpreter.kernels.link.pipe import BytePipe
+from interpreter.sandbox.contract import Checkpoint, SandboxError
+from interpreter.sandbox.docker.attach import AttachedPipe
+from interpreter.sandbox.docker.containers import Containers, name_of
+from interpreter.sandbox.docker.engine import Engine
+from interpreter.sandbox.docker.reaper import Reaper
+
+_MEASURE_EVERY_S = 5
+_INQUEST_S = 3
+
+
+class DockerSandbox:
+    def __init__(
+        self, sandbox_id: str, descriptor: int, engine: Engine, containers: Containers, reaper: Reaper
+    ) -> None:
+        self.id, self._name = sandbox_id, name_of(sandbox_id)
+        self._engine, self._containers, self._reaper = engine, containers, reaper
+        self._attached = AttachedPipe(descriptor, self._hold_inquest)
+        self.pipe: BytePipe = self._attached
+        self._removal: asyncio.Task[None] | None = None
+        self._measuring: asyncio.Task[None] | None = None
+        self._memory_bytes = 0
+        self._born_at = self._measured_at = time.monotonic()
+        self._was_out_of_memory, self._verdict = False, ""
+
+    def memory_bytes(self) -> int:
+        """As last measured. A young sandbox is measured more often."""
+        now = time.monotonic()
+        is_due = now - self._measured_at >= min(_MEASURE_EVERY_S, (now - self._born_at) / 2)
+        if is_due and self._removal is None and (self._measuring is None or self._measuring.done()):
+            self._measuring = asyncio.create_task(self._measure())
+        return self._memory_bytes
+
+    async def _measure(self) -> None:
+        with suppress(SandboxError, KeyError):
+            async with self._engine.turn_to_measure:
+                stats: Any = await self._engine.call(
+                    self._engine.api.stats, self._name, stream=False, one_shot=True
+                )
+            memory = stats["memory_stats"]
+            # The page cache is shared, and can be reclaimed.
+            self._memory_bytes = (
+                memory["usage"] - memory["stats"]["active_file"] - memory["stats"]["inactive_file"]
+            )
+        self._measured_at = time.monotonic()
+
+    async def _hold_inquest(self) -> None:
+        asking = asyncio.create_task(self._ask_why())
+        # Not a timeout, which would wait for the thread that is asking.
+        await asyncio.wait([asking], timeout=_INQUEST_S)
+
+    async def _ask_why(self) -> None:
+        try:
+            state = (await self._engine.call(self._engine.api.inspect_container, self._name))["State"]
+        except SandboxError as error:
+            self._verdict = str(error)
+        else:
+            self._was_out_of_memory = state["OOMKilled"]
+
+    def reached_memory_cap(self) -> bool:
+        return self._was_out_of_memory
+
+    def obituary(self) -> str:
+        return self._attached.streams.stderr.decode(errors="replace").strip() or self._verdict
+
+    def freeze(self) -> None:
+        """`docker pause` would save nothing: it leaves the Sentry's clock ticking."""
+
+    def thaw(self) -> None:
+        pass
+
+    def use_spare_cpu_only(self, spare_only: bool) -> None:
+        """runsc cannot change a running container's share."""
+
+    def end_with_server(self, ends: bool) -> None:
+        if self._removal is None:
+            self._reaper.mark(self._name, ends)
+
+    async def checkpoint(self) -> Checkpoint:
+        raise SandboxError("the docker backend cannot save memory")
+
+    async def destroy(self) -> None:
+        if self._removal is None:
+            self._removal = asyncio.create_task(self._remove())
+        await asyncio.shield(self._removal)
+
+    async def _remove(self) -> None:
+        self.pipe.close()
+        if self._measuring:
+            self._measuring.cancel()
+        await self._containers.remove(self.id)
+        self._reaper.mark(self._name, False)

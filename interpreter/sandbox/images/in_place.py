@@ -1,0 +1,30 @@
+"""Turns the Debian system that it runs on into a recipe's image. Only for images/kernel.Dockerfile."""
+
+import os
+import sys
+from pathlib import Path
+
+from interpreter.errors import SetupError
+from interpreter.sandbox import host
+from interpreter.sandbox.images import build, pins
+from interpreter.sandbox.images.recipe import builtin
+
+
+def install(name: str) -> None:
+    recipe = builtin(name)
+    if (version := "{}.{}".format(*sys.version_info)) != pins.PYTHON_VERSION:
+        raise SetupError(
+            f"The base has Python {version}. The pins are for {pins.PYTHON_VERSION}, as in Debian 13."
+        )
+    apt = ["apt-get", "install", "--yes", "--no-install-recommends", *recipe.apt]
+    host.run("install the Debian packages", apt, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"})
+    packages = Path("/tmp/packages")
+    pins.install(recipe, packages)
+    host.run("finish the image", ["sh", "-ec", build.fill(recipe, packages, Path("/"))], env=build.FINISH_ENV)
+
+
+if __name__ == "__main__":
+    try:
+        install(sys.argv[1])
+    except SetupError as error:
+        sys.exit(str(error))

@@ -1,0 +1,138 @@
+"""Finds out what a root filesystem holds, from names and files alone. Links in it never lead to the host."""
+
+import platform
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from interpreter.errors import SetupError
+from interpreter.limits import MIB
+from interpreter.sandbox.contract import KernelSpec
+from interpreter.sandbox.images.unpack import inside
+
+_USUAL_FOLDERS = ("/usr/local/bin", "/usr/bin", "/opt/conda/bin", "/opt/venv/bin", "/venv/bin")
+_OLDEST_PYTHON = (3, 11)
+# The kernels' start-up hooks build on its internals.
+_OLDEST_IPYKERNEL = (7, 0)
+_ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
+
+
+class Python(NamedTuple):
+    path: str
+    version: str
+    packages: dict[str, str]
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,9}", version)[:2]))
+
+
+def _own(root: Path, folders: Iterable[str | PurePosixPath], pattern: str) -> Iterator[Path]:
+    for folder in folders:
+        yield from (path for path in sorted(inside(root, folder).glob(pattern)) if path.resolve() == path)
+
+
+def _prefixes(python: str) -> list[PurePosixPath]:
+    """A distribution's Python also looks in /usr/local."""
+    prefix = PurePosixPath(python).parent.parent
+    return [PurePosixPath("/usr"), PurePosixPath("/usr/local")] if str(prefix) in ("/", "/usr") else [prefix]
+
+
+def _python_at(root: Path, path: str) -> Python | None:
+    if not (binary := inside(root, path)).is_file():
+        return None
+    libraries = list(_own(root, _prefixes(path), "lib*/python3*"))
+    versions = (re.fullmatch(r"python(3\.\d+)", found.name) for found in (binary, *libraries))
+    if (version := next((match[1] for match in versions if match), None)) is None:
+        return None
+    folders = [
+        found.relative_to(root) for found in libraries if found.name in ("python3", f"python{version}")
+    ]
+    installed = (found.stem.split("-") for found in _own(root, map(str, folders), "*-packages/*-*.*-info"))
+    return Python(
+        path, version, dict(sorted({name.lower().replace("_", "-"): v for name, v, *_ in installed}.items()))
+    )
+
+
+def find_python(root: Path, chosen: str | None = None, search_path: str = "") -> Python:
+    """The first that has ipykernel."""
+    folders = [*(folder for folder in search_path.split(":") if folder.startswith("/")), *_USUAL_FOLDERS]
+    paths = (
+        [str(PurePosixPath("/", chosen))]
+        if chosen
+        else [f"{folder.rstrip('/')}/python3" for folder in folders]
+    )
+    pythons = [python for path in dict.fromkeys(paths) if (python := _python_at(root, path))]
+    if not pythons:
+        raise SetupError(
+            f"The image has no Python 3 at {', '.join(dict.fromkeys(paths))}. Install one with ipykernel, "
+            "or name it with --python."
+        )
+    if (python := next((found for found in pythons if "ipykernel" in found.packages), None)) is None:
+        raise SetupError(
+            f"The image lacks ipykernel, which runs the cells. Add `RUN {pythons[0].path} -m pip install "
+            "ipykernel` to its Dockerfile, or name another Python with --python."
+        )
+    for name, version, oldest in (
+        ("Python", python.version, _OLDEST_PYTHON),
+        ("ipykernel", python.packages["ipykernel"], _OLDEST_IPYKERNEL),
+    ):
+        if _numbers(version) < oldest:
+            raise SetupError(
+                f"The image has {name} {version}, at {python.path}. "
+                f"Cellblock needs {oldest[0]}.{oldest[1]} or later."
+            )
+    return python
+
+
+def require_root_filesystem(root: Path) -> None:
+    names = sorted(path.name for path in root.iterdir())
+    if "manifest.json" in names or "oci-layout" in names:
+        raise SetupError(
+            "This is an archive of layers, as from `docker save`. Run `docker load` on it and import the "
+            "image by its name, or import what `docker export` gives."
+        )
+    if "usr" not in names:
+        raise SetupError(
+            f"This is no root filesystem: its top level has {', '.join(names[:5]) or 'nothing'}, and no usr. "
+            "Pack one from inside its folder, as in `tar -C FOLDER -cf root.tar .`"
+        )
+
+
+def require_tools(root: Path) -> None:
+    """Bash runs `!` and its own kernel. GNU tar brings back a saved workspace."""
+    for tool, name in (("/bin/bash", "bash"), ("/usr/bin/tar", "GNU tar")):
+        if not (path := inside(root, tool)).is_file() or path.name == "busybox":
+            raise SetupError(f"The image lacks {name}, at {tool}. Install it there.")
+    with inside(root, "/bin/bash").open("rb") as file:
+        machine = _ELF_MACHINES.get(int.from_bytes(file.read(20)[18:], "little"), "another processor")
+    if machine != platform.machine():
+        raise SetupError(f"The image is for {machine}, and this host is {platform.machine()}.")
+
+
+def kernelspec_files(root: Path, python: str, pattern: str) -> list[Path]:
+    prefixes = dict.fromkeys([*_prefixes("/usr/bin/python3"), *_prefixes(python)])
+    folders = (prefix / "share/jupyter/kernels" for prefix in prefixes)
+    return [
+        path for path in _own(root, folders, f"*/{pattern}") if path.is_file() and path.stat().st_size <= MIB
+    ]
+
+
+def kernelspecs(root: Path, python: str) -> dict[str, KernelSpec]:
+    return {path.parent.name: _read(root, path) for path in kernelspec_files(root, python, "kernel.json")}
+
+
+def _read(root: Path, path: Path) -> KernelSpec:
+    folder = f"/{path.parent.relative_to(root)}"
+    try:
+        spec = KernelSpec.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(
+            f"{folder}/kernel.json is no kernelspec: {problem['loc']} {problem['msg']}."
+        ) from None
+    spec.argv = [argument.replace("{resource_dir}", folder) for argument in spec.argv]
+    return spec

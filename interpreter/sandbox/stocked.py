@@ -1,0 +1,43 @@
+"""The part that all backends share: images and supervisors, from the assets folder."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from interpreter.sandbox import assets, guest_code
+from interpreter.sandbox.contract import Image
+from interpreter.sandbox.host import Progress
+from interpreter.sandbox.images.library import ImageLibrary
+from interpreter.sandbox.origin import Origin
+from interpreter.settings import Settings
+
+
+class StockedBackend:
+    def __init__(self, settings: Settings, images: ImageLibrary, folder: Path) -> None:
+        """`folder` is this data folder's place for sandboxes, and stands for it in claims."""
+        self._settings, self._images, self._folder = settings, images, folder
+        self._supervisors = settings.assets / "supervisors"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def find_image(self, name: str) -> Image | None:
+        return self._images.find(name)
+
+    def has_image(self, image: Image) -> bool:
+        return self._images.root(image.digest).exists()
+
+    def image_names(self) -> list[str]:
+        return self._images.names()
+
+    def kernel_logos(self, image: Image, kernelspec: str) -> dict[str, bytes]:
+        return self._images.kernel_logos(image, kernelspec)
+
+    def _install_supervisor(self, image: Image, run_once: guest_code.RunOnce, progress: Progress) -> Path:
+        return guest_code.install(self._supervisors, image, run_once, progress)
+
+    def _claim_and_collect(
+        self, origins: Iterable[Origin], images: Collection[Image], more: Collection[str] = ()
+    ) -> None:
+        startable = {*self._images.named_digests(), *(image.digest for image in images)}
+        digests = {*more, *(image.digest for image in images), *map(guest_code.digest, startable)}
+        digests.update(digest for o in origins for digest in (o.runsc, o.image, o.supervisor))
+        assets.claim(self._settings.assets, self._folder, digests)
+        assets.collect(self._settings.assets, self._settings.collect_after_s)

@@ -1,0 +1,48 @@
+"""Brings images in from archives and from Docker, and takes them to Docker."""
+
+import sys
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+from interpreter.errors import SetupError
+from interpreter.sandbox.docker import images as docker_images
+from interpreter.sandbox.docker.containers import identity
+from interpreter.sandbox.docker.engine import Engine, during_setup
+from interpreter.sandbox.host import Progress
+from interpreter.sandbox.images.library import Source
+from interpreter.sandbox.provision import image_library
+from interpreter.settings import Settings
+
+
+def find_source(settings: Settings, named: str) -> Source:
+    """Standard input for `-`, else the file of that name, else Docker's image of that name."""
+    if named == "-":
+        return Source("standard input", lambda: nullcontext(sys.stdin.buffer))
+    path = Path(named)
+    if path.exists() and not path.is_dir():
+        return Source(path.name, lambda: path.open("rb"))
+    no_file = f"{named} is a folder, not a tar archive" if path.is_dir() else f"There is no file {named}"
+    try:
+        engine = Engine(settings.docker_host, None)
+        with during_setup("ask the Docker engine"):
+            found = docker_images.inspect(engine, named)
+    except SetupError as error:
+        raise SetupError(f"{no_file}, so it was taken for a Docker image. {error}") from None
+    if found is None:
+        raise SetupError(f"{no_file}, and Docker has no such image. Build or pull it first.")
+    entries = (entry.partition("=") for entry in (found["Config"] or {}).get("Env") or ())
+    env = {key: value for key, _, value in entries}
+    return Source(named, partial(docker_images.exported, engine, found["Id"]), env, found["Id"])
+
+
+def load_into_docker(settings: Settings, name: str, progress: Progress) -> str:
+    """Returns Docker's name for it."""
+    engine, library = Engine(settings.docker_host, None), image_library(settings)
+    digest = library.ensure(name, progress).digest
+    loaded = docker_images.load_root(
+        engine, digest, library.root(digest), identity(settings.assets), progress
+    )
+    with during_setup("name the image in Docker"):
+        engine.api.tag(loaded, "cellblock-image", name, force=True)
+    return f"cellblock-image:{name}"
