@@ -230,7 +230,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
             raise SetupError(f"{path}, key {key}: there is no such setting. {hint}")
         if name in values:
             raise SetupError(f"{path}, key {key}: {name} is set twice.")
-        is_relative_path = name.endswith(("_dir", "_path")) and isinstance(value, str)
+        is_relative_path = name.endswith(("_dir", "_path")) and name != "base_path" and isinstance(value, str)
         values[name] = path.parent / Path(value).expanduser() if is_relative_path else value
     return values
 

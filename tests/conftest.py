@@ -9,8 +9,9 @@ import pytest
 
 from interpreter.errors import SetupError
 from interpreter.sandbox.runsc.delegation import claim_cgroup
+from tests.support import docker
 from tests.support.client import SMALL, connect
-from tests.support.server import Server
+from tests.support.server import COMMAND, Server, environment
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=150, deadline=None, database=None
@@ -18,39 +19,103 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--require-docker", action="store_true", help="fail where the Docker tests cannot run")
+
+
+def pytest_configure(config):
     # Under cgroup v2 this may start pytest again, in a scope where its servers can make cgroups.
     try:
         claim_cgroup(allow_uncapped=False, progress=print)
     except SetupError as error:
         pytest.exit(str(error), returncode=1)
+    if config.getoption("--require-docker") and docker.why_left_out():
+        pytest.exit(f"The Docker tests cannot run. {docker.why_left_out()}.", returncode=1)
 
 
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.get_closest_marker("first") is None)
+def pytest_generate_tests(metafunc):
+    if "backend_name" in metafunc.fixturenames and metafunc.definition.get_closest_marker("every_backend"):
+        metafunc.parametrize("backend_name", ["runsc", pytest.param("docker", marks=pytest.mark.docker)])
+
+
+def pytest_collection_modifyitems(config, items):
+    if docker.why_left_out():
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("docker")])
+        items[:] = [item for item in items if not item.get_closest_marker("docker")]
+    # Docker's stay together, so that few workers need a server on it.
+    items.sort(
+        key=lambda item: (not item.get_closest_marker("first"), bool(item.get_closest_marker("docker")))
+    )
+
+
+def pytest_terminal_summary(terminalreporter):
+    if why := docker.why_left_out():
+        advice = "As root, `.ci/engine with make test` runs them on a private engine."
+        terminalreporter.write_line(f"The Docker tests were left out. {why}. {advice}", yellow=True)
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    """The first start on a machine obtains runsc and builds the image."""
-    # Tests that run side by side starve each other, and a starved kernel can miss the default grace.
-    settings = {"cors_origins": "https://chat.example", "stop_grace_s": 8, "busy_wait_s": 60}
-    stock = {"pool_size": 1, "hibernate_after_s": 10**5, "limits_profiles": json.dumps([SMALL])}
-    running = Server(tmp_path_factory.mktemp("server"), **settings, **stock)
-    # The workers of one run take their templates from whichever was first.
+def once(tmp_path_factory):
+    """Calls `make` in one worker of the run. All of them get the text that it returned."""
     base = tmp_path_factory.getbasetemp()
-    shared = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / "first-server"
+
+    def result_of(name, make):
+        with ((base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / f"once-{name}").open(
+            "a+"
+        ) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not Path(file.name).read_text():
+                file.write(str(make()))
+                file.flush()
+            return Path(file.name).read_text()
+
+    return result_of
+
+
+# Tests that run side by side starve each other, and a starved kernel can miss the default grace.
+SHARED = {
+    "cors_origins": "https://chat.example",
+    "stop_grace_s": 8,
+    "busy_wait_s": 60,
+    "hibernate_after_s": 10**5,
+}
+
+
+@pytest.fixture(scope="session")
+def runsc_server(tmp_path_factory, once):
+    """The first start on a machine obtains runsc and builds the image."""
+    running = Server(
+        tmp_path_factory.mktemp("server"), **SHARED, pool_size=1, limits_profiles=json.dumps([SMALL])
+    )
     with ExitStack() as stack:
-        with shared.open("a+") as first:
-            fcntl.flock(first, fcntl.LOCK_EX)
-            if data_dir := shared.read_text():
-                running.copy_templates_from(Server(base, Path(data_dir)))
-            else:
-                stack.enter_context(running).wait_for_stock()
-                first.write(str(running.data_dir))
-        yield stack.enter_context(running) if data_dir else running
+        first = Path(once("templates", lambda: stack.enter_context(running).wait_for_stock().data_dir))
+        if first != running.data_dir:
+            running.copy_templates_from(Server(first.parent))
+            stack.enter_context(running)
+        yield running
     assert running.errors() == []
     assert running.sandboxes() == running.staged() == []
+
+
+@pytest.fixture(scope="session")
+def docker_server(tmp_path_factory, once):
+    running = Server(tmp_path_factory.mktemp("docker"), **SHARED, backend="docker", pool_size=0)
+    once("default-in-docker", lambda: docker.run(*COMMAND, "image", "load", "default", env=environment()))
+    with running:
+        yield running
+    assert running.errors() == []
+    assert docker.containers_of(running) == []
+
+
+@pytest.fixture
+def backend_name():
+    """Tests that are marked `every_backend` get each in turn."""
+    return "runsc"
+
+
+@pytest.fixture
+def server(request, backend_name):
+    return request.getfixturevalue(f"{backend_name}_server")
 
 
 @pytest.fixture
@@ -76,13 +141,13 @@ async def shared(api):
 
 
 @pytest.fixture
-async def own_server(server, tmp_path):
+async def own_server(server, backend_name, tmp_path):
     """Starts a server with other settings, or one that the test will kill. Gives its client."""
     async with AsyncExitStack() as stack:
 
         async def start(before_start=lambda server: None, **settings):
-            own = Server(tmp_path, **{"pool_size": 0, **settings})
-            if settings.get("use_templates") is None:
+            own = Server(tmp_path, **{"pool_size": 0, "backend": backend_name, **settings})
+            if backend_name == "runsc" and settings.get("use_templates") is None:
                 own.copy_templates_from(server)
             before_start(own)
             return await stack.enter_async_context(connect(stack.enter_context(own)))

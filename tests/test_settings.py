@@ -53,6 +53,16 @@ def test_origins_in_the_environment(load, monkeypatch, value):
     assert load("").cors_origins == ["https://a.example", "http://b:3000"]
 
 
+@pytest.mark.parametrize("typed", ["a/b", "/a/b/", " //a/b "])
+def test_a_base_path_as_people_type_it(load, typed):
+    assert load(f"base_path = '{typed}'").base_path == "/a/b"
+
+
+def test_idle_sessions_hibernate_later_on_docker_unless_told(load):
+    told = ("", "hibernate_after_s = 5")
+    assert [load(f"backend = 'Docker'\n{line}").hibernate_after_s for line in told] == [3600, 5]
+
+
 def test_a_lower_maximum_lowers_the_default(load):
     chosen = load("max_memory_mb = 512\nmax_ttl_s = 60")
     assert (chosen.default_memory_mb, chosen.default_ttl_s) == (512, 60)
@@ -73,6 +83,9 @@ def test_a_lower_maximum_lowers_the_default(load):
         ("default_cpus = 3\nmax_cpus = 2", r"c.toml, key default_cpus.*\(3\) is above max_cpus \(2\)"),
         ("cors_origins = ['chat.example']", "key cors_origins: an origin looks like"),
         ("operator_token = 'short'", "key operator_token: a token is 8"),
+        ("base_path = '/a b'", "key base_path: a base path looks like"),
+        ("base_path = '/a/..'", "key base_path: a base path looks like"),
+        ("tls_key_path = 'key.pem'", "key tls_key_path: .*tls_cert_path is not"),
         ("port = 1".encode("utf-16"), "c.toml is not UTF-8"),
     ],
 )

@@ -44,7 +44,7 @@ def _claimed(assets: Path) -> set[str]:
 
 
 def collect(assets: Path, after_s: float) -> None:
-    for kind in _KINDS:
+    for kind in filter(lambda kind: (assets / kind).exists(), _KINDS):
         with host.staging_if_free(assets / kind) as scratch:
             if scratch:
                 claimed = _claimed(assets)

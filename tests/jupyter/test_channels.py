@@ -7,6 +7,8 @@ import pytest
 from tests.support.client import eventually
 from tests.support.jupyter import channels, request
 
+pytestmark = pytest.mark.every_backend
+
 ECHO_TARGET = """
 def on_open(comm, _):
     comm.on_msg(lambda m: (print('heard'), comm.send(m['content']['data'], buffers=m['buffers'][::-1])))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jupyter_kernel_test
 import nbformat
+import pytest
 import websockets
 from autogen_core import CancellationToken
 from autogen_core.code_executor import CodeBlock
@@ -20,6 +21,8 @@ from jupyter_kernel_client import JupyterKernelClient
 from tests.support.client import connect, printed
 from tests.support.jupyter import cell
 from tests.support.server import TOKEN
+
+pytestmark = pytest.mark.every_backend
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 MANAGER = "jupyter_server.gateway.managers.GatewayKernelManager"

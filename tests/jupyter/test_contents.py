@@ -5,6 +5,8 @@ import json
 import nbformat
 import pytest
 
+pytestmark = pytest.mark.every_backend
+
 
 @pytest.fixture
 async def contents(api, shared):

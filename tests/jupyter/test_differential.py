@@ -8,6 +8,8 @@ from tests.support.client import connect
 from tests.support.jupyter import cell, channels
 from tests.support.peers import STOCK_SERVER, peer
 
+pytestmark = pytest.mark.every_backend
+
 TARGET = """
 def on_open(comm, _): comm.on_msg(lambda m: comm.send(m['content']['data'], buffers=m['buffers']))
 get_ipython().kernel.comm_manager.register_target('echo', on_open)"""

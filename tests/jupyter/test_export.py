@@ -1,6 +1,9 @@
 import nbformat
+import pytest
 
 from tests.support.jupyter import channels
+
+pytestmark = pytest.mark.every_backend
 
 
 async def test_the_history_is_a_valid_notebook_with_outputs(api, box):

@@ -8,6 +8,8 @@ import pytest
 from tests.support.client import ending, eventually
 from tests.support.jupyter import cell, channels
 
+pytestmark = pytest.mark.every_backend
+
 SLEEP = "import time; time.sleep(600)"
 
 

@@ -10,6 +10,8 @@ from playwright.async_api import async_playwright, expect
 from tests.support.peers import LAB, peer
 from tests.support.server import TOKEN
 
+pytestmark = pytest.mark.every_backend
+
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 CELLS = [
     "from_model + 1",

@@ -9,6 +9,8 @@ import pytest
 from tests.support.client import Box, connect
 from tests.support.jupyter import channels
 
+pytestmark = pytest.mark.every_backend
+
 
 async def test_a_kernel_is_a_session_and_ends_with_it(api):
     env = {"KERNEL_USERNAME": "u", "KERNEL_WORKING_DIR": "/on/the/client"}

@@ -10,20 +10,24 @@ import pytest
 
 from interpreter import settings
 from interpreter.models import Limits
-from interpreter.sandbox.contract import SandboxError
+from interpreter.sandbox.contract import CannotRestore, SandboxError
 from interpreter.sandbox.journal import CommandOutput, JobEnded
 from interpreter.sandbox.provision import provision
 from interpreter.sandbox.supervisor import Binding, Done, LinkLost, Refused, Supervisor
+from tests.support import docker
 from tests.support.client import eventually
 from tests.support.server import ASSETS
 
 LIMITS = Limits(memory_mb=256, cpus=0.5, pids=40, disk_mb=8)
 
 
-@pytest.fixture(params=["runsc"])
-async def backend(request, server, tmp_path, monkeypatch):
+pytestmark = pytest.mark.every_backend
+
+
+@pytest.fixture
+async def backend(backend_name, server, tmp_path, monkeypatch):
     monkeypatch.setenv("HOST_SECRET", "host-secret")
-    ready = provision(settings.load(backend=request.param, assets_dir=ASSETS), tmp_path / "sandboxes", print)
+    ready = provision(settings.load(backend=backend_name, assets_dir=ASSETS), tmp_path / "sandboxes", print)
     yield ready
     for sandbox_id in ready.existing():
         await ready.remove(sandbox_id)
@@ -93,6 +97,8 @@ async def test_only_size_limited_mounts_can_be_written(start):
     assert "Read-only file system" in await guest.shell("touch /var/tmp/x")
     for folder in ("/usr", "/opt/cellblock", "/dev", "/sys"):
         assert "cannot touch" in await guest.shell(f"touch {folder}/x")
+    assert await guest.shell("find /sys /etc /dev -type f,d -writable -not -path /dev/shm 2>/dev/null") == ""
+    assert await guest.shell("cp /bin/echo /workspace; ./echo runs; rm echo") == "runs"
     for folder, size_mb in (("/workspace", 8), ("/tmp", 8), ("/dev/shm", 8), ("/run", 16)):
         assert await guest.shell(f"head -c {size_mb - 1}M /dev/zero > {folder}/a") == ""
         assert "No space left" in await guest.shell(f"head -c 2M /dev/zero > {folder}/b")
@@ -109,14 +115,12 @@ async def test_nothing_of_the_hosts_network_files_or_environment_is_there(start)
     assert await guest.python("import socket; print([name for _, name in socket.if_nameindex()])") == "['lo']"
     assert "host-secret" not in await guest.shell("env; cat /proc/*/environ")
     with tempfile.NamedTemporaryFile() as host_file:
-        assert (
-            await guest.shell(f"test -e {host_file.name} -o -e {ASSETS} -o -e /etc/resolv.conf; echo $?")
-            == "1"
-        )
+        assert await guest.shell(f"test -e {host_file.name} -o -e {ASSETS}; echo $?") == "1"
+    assert await guest.shell("grep -sv -e 'nameserver 127.0.0.1$' -e ^options /etc/resolv.conf") == ""
     assert str(ASSETS) not in await guest.shell(
         "cat /proc/mounts /proc/self/mountinfo /proc/1/cmdline /usr/local/bin/pip"
     )
-    assert await guest.shell("hostname") == "sandbox"
+    assert await guest.shell("hostname; getent hosts sandbox | head -c 9") == "sandbox\n127.0.0.1"
 
 
 async def test_the_cpu_is_capped(start):
@@ -133,9 +137,10 @@ print(held / 2)"""
 async def test_the_host_caps_memory_even_if_the_supervisor_does_not(backend, start):
     assert backend.capabilities.host_caps
     guest, neighbour = await start(memory_mb=10**6), await start()
-    assert 10 << 20 < guest.sandbox.memory_bytes() < 200 << 20
+    await eventually(lambda: 10 << 20 < guest.sandbox.memory_bytes() < 200 << 20)
     with pytest.raises(LinkLost):
         await guest.python("blocks = [b'x' * 10**7 for _ in range(150)]")
+    assert guest.sandbox.reached_memory_cap()
     assert await neighbour.shell("echo alive") == "alive"
 
 
@@ -160,6 +165,13 @@ async def test_a_sandbox_is_adopted_and_a_repeated_job_runs_once(backend, start)
 async def test_a_checkpoint_restores_many_times_and_its_original_goes_on(backend, start):
     original = await start()
     await original.shell("echo before > file")
+    if not backend.capabilities.saves_memory:
+        with pytest.raises(SandboxError):
+            await original.sandbox.checkpoint()
+        with pytest.raises(CannotRestore):
+            backend.stage("origin")
+        assert await original.shell("cat file") == "before"
+        return
     await original.supervisor.quiesce()
     checkpoint = await original.sandbox.checkpoint()
     await original.bind(resuming=True)
@@ -170,13 +182,14 @@ async def test_a_checkpoint_restores_many_times_and_its_original_goes_on(backend
     assert await guest.shell("echo alive") == "alive"
 
 
-async def test_a_frozen_sandbox_answers_when_it_is_thawed(start):
+async def test_a_frozen_sandbox_answers_when_it_is_thawed(backend, start):
     guest = await start()
     guest.sandbox.freeze()
     await asyncio.sleep(0.2)
     answer = asyncio.create_task(guest.shell("echo thawed"))
-    await asyncio.sleep(1)
-    assert not answer.done()
+    if backend.capabilities.freezes:
+        await asyncio.sleep(1)
+        assert not answer.done()
     guest.sandbox.thaw()
     assert await answer == "thawed"
     guest.sandbox.freeze()
@@ -195,12 +208,16 @@ async def test_removal_ends_the_pipe_and_leaves_nothing(backend, start):
 
 
 @pytest.mark.parametrize("delay_s", [0, 0.02, 0.1])
-async def test_it_can_be_destroyed_while_it_starts(backend, delay_s):
+async def test_it_can_be_destroyed_while_it_starts(backend, backend_name, delay_s):
     sandbox = await backend.start(secrets.token_hex(8), backend.find_image("default"), LIMITS)
     await asyncio.sleep(delay_s)
+    names = {
+        sandbox.id,
+        *([docker.client().containers.get(f"cellblock-{sandbox.id}").id] if backend_name == "docker" else []),
+    }
     await asyncio.gather(sandbox.destroy(), sandbox.destroy())
     assert backend.existing() == []
-    await eventually(lambda: not processes_naming(sandbox.id), within_s=5)
+    await eventually(lambda: not any(map(processes_naming, names)), within_s=20)
 
 
 def processes_naming(word):

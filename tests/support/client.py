@@ -56,7 +56,7 @@ class Api:
 @asynccontextmanager
 async def connect(server, token=TOKEN):
     headers = {"Authorization": f"Bearer {token}"} if token else {}
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=getattr(server, "trust", None) or True)
     async with aiohttp.ClientSession(headers=headers, connector=connector, read_bufsize=1 << 20) as http:
         yield Api(http, server)
 

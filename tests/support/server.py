@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import sqlite3
+import ssl
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ import psutil
 from interpreter import settings
 from interpreter.sandbox.runsc.folder import SandboxFolder
 from interpreter.sandbox.runsc.staging import Staging
+from tests.support import docker
 
 TOKEN = "test-token-0123456789"
 COMMAND = [sys.executable, "-m", "interpreter"]
@@ -34,25 +36,35 @@ def environment(**overrides):
 
 
 class Server:
-    def __init__(self, folder, data_dir=None, wrapper=(), **overrides):
+    def __init__(self, folder, data_dir=None, wrapper=(), command=COMMAND, **overrides):
         self.data_dir = data_dir or folder / "data"
         self.log_path = folder / "server.log"
-        self.wrapper, self.overrides = wrapper, overrides
+        self.command, self.overrides = [*wrapper, *command], overrides
         self.process = None
         self.port = 0
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}"
+        scheme = "https" if "tls_cert_path" in self.overrides else "http"
+        return f"{scheme}://127.0.0.1:{self.port}{self.overrides.get('base_path', '')}"
+
+    @property
+    def trust(self):
+        certificate = self.overrides.get("tls_cert_path")
+        return certificate and ssl.create_default_context(cafile=certificate)
 
     def start(self, within_s=900):
         """A later start takes the same port, as a restarted server would."""
-        argv = [*self.wrapper, *COMMAND, "serve", "--port", str(self.port), "--data-dir", str(self.data_dir)]
+        argv = [*self.command, "serve", "--port", str(self.port), "--data-dir", str(self.data_dir)]
         with self.log_path.open("ab") as log:
             already = log.tell()
-            self.process = subprocess.Popen(argv, stdout=log, stderr=log, env=environment(**self.overrides))
+            self.process = subprocess.Popen(
+                argv, stdout=log, stderr=log, env=environment(**self.overrides), cwd=self.log_path.parent
+            )
         deadline = time.monotonic() + within_s
-        while not (found := re.search(rb"serving at http://\S+:(\d+)", self.log_path.read_bytes()[already:])):
+        while not (
+            found := re.search(rb"serving at https?://\S+:(\d+)", self.log_path.read_bytes()[already:])
+        ):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.kill()
                 raise RuntimeError(f"the server did not start:\n{self.log}")
@@ -72,13 +84,14 @@ class Server:
         request = urllib.request.Request(
             self.url + path, method=method, headers={"Authorization": f"Bearer {TOKEN}"}
         )
-        with urllib.request.urlopen(request) as response:
+        with urllib.request.urlopen(request, context=self.trust) as response:
             return json.loads(response.read() or "null")
 
     def wait_for_stock(self, ready=0, within_s=200):
         deadline = time.monotonic() + within_s
         while not all(
-            s["has_template"] and s["ready"] >= ready for s in self.call("GET", "/v1/pool")["items"]
+            (s["has_template"] or self.is_on_docker) and s["ready"] >= ready
+            for s in self.call("GET", "/v1/pool")["items"]
         ):
             assert time.monotonic() < deadline, self.log
             time.sleep(0.05)
@@ -110,7 +123,9 @@ class Server:
 
     def __exit__(self, *_):
         """After a kill, a new server is needed to take the sandboxes down. Deleting beats hibernating."""
-        if self.process.poll() is not None and (self.sandboxes() or self.staged()):
+        if self.process.poll() is not None and (
+            docker.containers_of(self) if self.is_on_docker else self.sandboxes() or self.staged()
+        ):
             self.start()
         # A test's server may have another token.
         with suppress(OSError):
@@ -151,8 +166,20 @@ class Server:
     def sandbox_of(self, session_id):
         return SandboxFolder(self.data_dir / "sandboxes" / self.record(session_id)["sandbox_id"])
 
+    @property
+    def is_on_docker(self):
+        return self.overrides.get("backend") == "docker"
+
+    def container_of(self, session_id):
+        name = f"cellblock-{self.record(session_id)['sandbox_id']}"
+        [container] = (found for found in docker.containers_of(self) if found.name == name)
+        return container
+
     def signal_sandbox(self, session_id, number):
-        os.kill(int(self.sandbox_of(session_id).sentry_pid.read_text()), number)
+        if self.is_on_docker:
+            os.kill(self.container_of(session_id).attrs["State"]["Pid"], number)
+        else:
+            os.kill(int(self.sandbox_of(session_id).sentry_pid.read_text()), number)
 
     def sandboxes(self):
         return [SandboxFolder(path) for path in (self.data_dir / "sandboxes").glob("*")]

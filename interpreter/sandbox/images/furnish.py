@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from interpreter.errors import SetupError
 from interpreter.limits import MIB
 from interpreter.sandbox import confinement, guest_code
 from interpreter.sandbox.host import Progress
@@ -17,6 +18,16 @@ _WAYS_TO_THE_WORKSPACE = ("home/user", "mnt/data")
 
 
 def furnish(root: Path, progress: Progress) -> None:
+    try:
+        _furnish(root, progress)
+    except OSError as error:
+        name = str(error.filename).removeprefix(str(root))
+        raise SetupError(
+            f"The image's {name} cannot be made what a sandbox needs: {error.strerror}."
+        ) from None
+
+
+def _furnish(root: Path, progress: Progress) -> None:
     for name, account in _ACCOUNTS.items():
         others = [line for line in _lines(inside(root, name)) if not _clashes(line.split(":"))]
         _write(root, name, "\n".join([*others, account, ""]))

@@ -41,10 +41,20 @@ def _prefixes(python: str) -> list[PurePosixPath]:
     return [PurePosixPath("/usr"), PurePosixPath("/usr/local")] if str(prefix) in ("/", "/usr") else [prefix]
 
 
+def _sees_the_systems_packages(venv_config: Path) -> bool:
+    if not venv_config.is_file():
+        return False
+    with venv_config.open("rb") as file:
+        return bool(re.search(rb"(?i)include-system-site-packages\s*=\s*true", file.read(MIB)))
+
+
 def _python_at(root: Path, path: str) -> Python | None:
     if not (binary := inside(root, path)).is_file():
         return None
-    libraries = list(_own(root, _prefixes(path), "lib*/python3*"))
+    prefixes = _prefixes(path)
+    if _sees_the_systems_packages(inside(root, prefixes[0] / "pyvenv.cfg")):
+        prefixes = [*_prefixes(f"/{binary.relative_to(root)}"), *prefixes]
+    libraries = list(_own(root, prefixes, "lib*/python3*"))
     versions = (re.fullmatch(r"python(3\.\d+)", found.name) for found in (binary, *libraries))
     if (version := next((match[1] for match in versions if match), None)) is None:
         return None

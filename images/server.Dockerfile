@@ -1,0 +1,25 @@
+# The server, with Debian's runsc and the tools that build images. From the top of the checkout:
+#   docker build --file images/server.Dockerfile --tag cellblock .
+ARG BASE=debian:trixie-slim
+FROM ${BASE}
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates python3-venv
+
+RUN apt-get update && apt-get install --yes --no-install-recommends mmdebstrap mount runsc tini \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY pyproject.toml constraints.txt README.md LICENSE /opt/source/
+RUN cd /opt/source && python3 -m venv /opt/server \
+    && /opt/server/bin/pip install --no-cache-dir --constraint constraints.txt uv \
+    && /opt/server/bin/uv pip install --no-cache --compile-bytecode --python /opt/server/bin/python \
+        --constraint constraints.txt --requirement pyproject.toml
+COPY interpreter /opt/source/interpreter
+COPY kernels /opt/source/kernels
+COPY images /opt/source/images
+RUN /opt/server/bin/uv pip install --no-cache --compile-bytecode --python /opt/server/bin/python --no-deps /opt/source \
+    && install -m 755 /opt/source/images/server-entry /usr/local/bin/ && install -d -m 700 /data
+
+ENV PATH=/opt/server/bin:${PATH} CELLBLOCK_HOST=0.0.0.0 CELLBLOCK_DATA_DIR=/data
+VOLUME /data
+EXPOSE 8888
+ENTRYPOINT ["server-entry"]
+CMD ["cellblock", "serve"]

@@ -1,0 +1,27 @@
+# For an engine with no bridge: the services are on the host's loopback, at the ports that they would publish.
+x-on-the-host: &on-the-host
+  network_mode: host
+  ports: !reset []
+  restart: "no"
+  build:
+    network: host
+
+services:
+  cellblock:
+    <<: *on-the-host
+    environment:
+      CELLBLOCK_HOST: 127.0.0.1
+      CELLBLOCK_PORT: ${CELLBLOCK_PORT}
+  cellblock-docker:
+    <<: *on-the-host
+    environment:
+      CELLBLOCK_HOST: 127.0.0.1
+      CELLBLOCK_PORT: ${CELLBLOCK_DOCKER_PORT:-8889}
+  kernel-image:
+    build:
+      network: host
+  lab:
+    <<: *on-the-host
+    environment:
+      JUPYTER_GATEWAY_URL: http://127.0.0.1:${CELLBLOCK_PORT}
+    command: [--ip=127.0.0.1, "--port=${CELLBLOCK_LAB_PORT:-8890}"]

@@ -1,0 +1,61 @@
+"""The Docker engine that the tests use, and what they need in it."""
+
+import os
+import shutil
+import ssl
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import docker
+
+from interpreter import settings
+from interpreter.errors import SetupError
+from interpreter.sandbox.docker.containers import OWNER, identity
+from interpreter.sandbox.docker.engine import Engine, require_runtime
+
+ROOT = Path(__file__).parents[2]
+HOST = settings.load().docker_host
+BASE = "cellblock-test-base"
+
+
+@cache
+def why_left_out():
+    try:
+        require_runtime(Engine(HOST, 30).api.info(), "runsc")
+    except SetupError as error:
+        return str(error).partition(". ")[0]
+    if lacking := [tool for tool in ("docker", "dockerd", "docker-compose") if not shutil.which(tool)]:
+        return f"There is no {lacking[0]} on PATH"
+    return None if os.geteuid() == 0 else "They start an engine of their own too, which needs root"
+
+
+def client(host=HOST):
+    return docker.DockerClient(host, timeout=300)
+
+
+def containers_of(server):
+    engine = client(server.overrides.get("docker_host", HOST))
+    label = f"{OWNER}={identity(server.data_dir)}"
+    return engine.containers.list(all=True, filters={"label": label}, ignore_removed=True)
+
+
+def run(*argv, **options):
+    done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def make_base_image():
+    """No registry is needed. It trusts what this host trusts, since packages may come through a proxy."""
+    trusted = "/etc/host-certificates.pem"
+    options = [
+        "--mode=unshare",
+        "--variant=apt",
+        "--dpkgopt=force-unsafe-io",
+        *(f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")),
+        f"--customize-hook=upload {ssl.get_default_verify_paths().cafile} {trusted}",
+    ]
+    change = f"ENV SSL_CERT_FILE={trusted} PIP_CERT={trusted}"
+    script = f'mmdebstrap "$@" trixie - | docker import --change "{change}" - {BASE}'
+    run("bash", "-o", "pipefail", "-c", script, "bash", *options)
