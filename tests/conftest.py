@@ -21,6 +21,7 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--require-docker", action="store_true", help="fail where the Docker tests cannot run")
+    parser.addoption("--thorough", action="store_true", help="also run the tests that CI has no time for")
 
 
 def pytest_configure(config):
@@ -34,21 +35,30 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if "backend_name" in metafunc.fixturenames and metafunc.definition.get_closest_marker("every_backend"):
-        metafunc.parametrize("backend_name", ["runsc", pytest.param("docker", marks=pytest.mark.docker)])
+    if "backend_name" in metafunc.fixturenames and (
+        mark := metafunc.definition.get_closest_marker("every_backend")
+    ):
+        marks = [pytest.mark.docker, *mark.kwargs.get("on_docker", ())]
+        metafunc.parametrize("backend_name", ["runsc", pytest.param("docker", marks=marks)])
 
 
 def pytest_collection_modifyitems(config, items):
-    if docker.why_left_out():
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("docker")])
-        items[:] = [item for item in items if not item.get_closest_marker("docker")]
+    for mark, is_left_out in (
+        ("docker", docker.why_left_out()),
+        ("thorough", not config.getoption("--thorough")),
+    ):
+        if is_left_out:
+            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(mark)])
+            items[:] = [item for item in items if not item.get_closest_marker(mark)]
     # Docker's stay together, so that few workers need a server on it.
     items.sort(
         key=lambda item: (not item.get_closest_marker("first"), bool(item.get_closest_marker("docker")))
     )
 
 
-def pytest_terminal_summary(terminalreporter):
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("--thorough"):
+        terminalreporter.write_line("The tests marked `thorough` were left out. ARGS=--thorough adds them.")
     if why := docker.why_left_out():
         advice = "As root, `.ci/engine with make test` runs them on a private engine."
         terminalreporter.write_line(f"The Docker tests were left out. {why}. {advice}", yellow=True)
@@ -99,7 +109,7 @@ def runsc_server(tmp_path_factory, once):
 
 @pytest.fixture(scope="session")
 def docker_server(tmp_path_factory, once):
-    running = Server(tmp_path_factory.mktemp("docker"), **SHARED, backend="docker", pool_size=0)
+    running = Server(tmp_path_factory.mktemp("docker"), command=None, **SHARED, backend="docker", pool_size=0)
     once("default-in-docker", lambda: docker.run(*COMMAND, "image", "load", "default", env=environment()))
     with running:
         yield running
@@ -146,7 +156,7 @@ async def own_server(server, backend_name, tmp_path):
     async with AsyncExitStack() as stack:
 
         async def start(before_start=lambda server: None, **settings):
-            own = Server(tmp_path, **{"pool_size": 0, "backend": backend_name, **settings})
+            own = Server(tmp_path, **{"command": None, "pool_size": 0, "backend": backend_name, **settings})
             if backend_name == "runsc" and settings.get("use_templates") is None:
                 own.copy_templates_from(server)
             before_start(own)

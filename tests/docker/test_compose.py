@@ -23,7 +23,9 @@ def test_every_port_is_on_loopback_and_only_the_default_server_starts():
     assert [port["host_ip"] for one in everything.values() for port in one.get("ports", ())] == [
         "127.0.0.1"
     ] * 3
-    assert [name for name, one in everything.items() if one.get("privileged") or one.get("cap_add")] == ["cellblock"]
+    assert [name for name, one in everything.items() if one.get("privileged") or one.get("cap_add")] == [
+        "cellblock"
+    ]
 
 
 @pytest.fixture

@@ -58,7 +58,9 @@ async def test_it_has_the_recipes_pins_and_runs_on_runsc(assets, base_image, tmp
     assert "has no Python 3" in image_command(assets, "import", base_image).communicate()[1]
 
     runsc = binary.obtain(None, ASSETS / "runsc", print).path
-    with Server(tmp_path, assets_dir=assets, default_image="slim", runsc_path=runsc, pool_size=0) as server:
+    with Server(
+        tmp_path, command=None, assets_dir=assets, default_image="slim", runsc_path=runsc, pool_size=0
+    ) as server:
         async with connect(server) as api:
             box = await api.create()
             await box.text("import sys; kept = sys.prefix")
@@ -84,7 +86,7 @@ def own_engine():
 async def test_when_the_engine_goes_away_sandboxes_are_lost_and_all_recovers(assets, own_engine, tmp_path):
     host = f"unix://{own_engine}/docker.sock"
     settings = {"assets_dir": assets, "default_image": "slim", "pool_size": 0, "collect_after_s": 1}
-    with Server(tmp_path, backend="docker", docker_host=host, **settings) as server:
+    with Server(tmp_path, command=None, backend="docker", docker_host=host, **settings) as server:
         async with connect(server) as api:
             box, sleeper = await asyncio.gather(api.create(), api.create())
             await sleeper.upload("file", b"bytes")

@@ -36,12 +36,13 @@ USABLE = {
 }
 
 
-def archive(entries, **fields):
+def archive(entries, mode=0o755, uid=0):
     """Each entry is a file's bytes, or a type and a link's target. None leaves it out."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as tar:
         for name, entry in entries.items() if isinstance(entries, dict) else entries:
-            member = tarfile.TarInfo(name).replace(**fields)
+            member = tarfile.TarInfo(name)
+            member.mode, member.uid = mode, uid
             if isinstance(entry, bytes):
                 member.size = len(entry)
                 tar.addfile(member, io.BytesIO(entry))

@@ -20,6 +20,7 @@ from interpreter import settings
 from interpreter.sandbox.runsc.folder import SandboxFolder
 from interpreter.sandbox.runsc.staging import Staging
 from tests.support import docker
+from tests.support.forked import ForkedCommand
 
 TOKEN = "test-token-0123456789"
 COMMAND = [sys.executable, "-m", "interpreter"]
@@ -37,9 +38,10 @@ def environment(**overrides):
 
 class Server:
     def __init__(self, folder, data_dir=None, wrapper=(), command=COMMAND, **overrides):
+        """With no `command`, it is forked."""
         self.data_dir = data_dir or folder / "data"
         self.log_path = folder / "server.log"
-        self.command, self.overrides = [*wrapper, *command], overrides
+        self.command, self.overrides = [*wrapper, *COMMAND] if wrapper else command, overrides
         self.process = None
         self.port = 0
 
@@ -55,12 +57,16 @@ class Server:
 
     def start(self, within_s=900):
         """A later start takes the same port, as a restarted server would."""
-        argv = [*self.command, "serve", "--port", str(self.port), "--data-dir", str(self.data_dir)]
+        arguments = ["serve", "--port", str(self.port), "--data-dir", str(self.data_dir)]
+        env, cwd = environment(**self.overrides), self.log_path.parent
         with self.log_path.open("ab") as log:
             already = log.tell()
-            self.process = subprocess.Popen(
-                argv, stdout=log, stderr=log, env=environment(**self.overrides), cwd=self.log_path.parent
-            )
+            if self.command:
+                self.process = subprocess.Popen(
+                    [*self.command, *arguments], stdout=log, stderr=log, env=env, cwd=cwd
+                )
+            else:
+                self.process = ForkedCommand(arguments, self.log_path, env, cwd)
         deadline = time.monotonic() + within_s
         while not (
             found := re.search(rb"serving at https?://\S+:(\d+)", self.log_path.read_bytes()[already:])

@@ -92,7 +92,8 @@ def add_supervisor(engine: Engine, container: str, supervisor: Path) -> None:
     """Commits a container that never ran. A layer needs no path that the server and the engine share."""
 
     def as_roots(member: tarfile.TarInfo) -> tarfile.TarInfo:
-        return member.replace(uid=0, gid=0, uname="root", gname="root", deep=False)
+        member.uid, member.gid, member.uname, member.gname = 0, 0, "root", "root"
+        return member
 
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as archive:
