@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks import idle, latency, report, starts, transfer
 from benchmarks.peers import unsandboxed
 
-PARTS = ("starts", "latency", "throughput", "idle", "transfer")
+PARTS = ("starts", "docker", "latency", "throughput", "idle", "transfer")
 
 
 def main():
@@ -16,10 +16,8 @@ def main():
     options = parser.parse_args()
     parts = options.only or PARTS
     with unsandboxed() as (gateway, bare):
-        timings = {"starts": starts, "latency": latency}
-        rows = [
-            row for part, module in timings.items() if part in parts for row in module.measure(gateway, bare)
-        ]
+        timings = {"starts": starts.measure, "docker": starts.on_docker, "latency": latency.measure}
+        rows = [row for part, measure in timings.items() if part in parts for row in measure(gateway, bare)]
         if rows:
             print(report.table(rows), end="\n\n", flush=True)
         if options.chart:

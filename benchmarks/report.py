@@ -33,7 +33,7 @@ class Row(NamedTuple):
     samples: tuple
     """Milliseconds, for each of PEERS."""
     against: str
-    target: float
+    target: float | None
 
     @property
     def ratio(self):
@@ -44,7 +44,9 @@ def table(rows):
     lines = [f"| p50 / p95 in ms | {' | '.join(PEERS)} | Ratio of p50 | Target |", "|---" * 6 + "|"]
     for row in rows:
         ratio = f"{row.ratio:.2f}x {row.against.split()[-1]}"
-        verdict = f"{row.target:g}x" + ("" if row.ratio <= row.target else ", **missed**")
+        verdict = (
+            f"{row.target:g}x" + ("" if row.ratio <= row.target else ", **missed**") if row.target else ""
+        )
         lines.append(f"| {row.measure} | {' | '.join(map(figures, row.samples))} | {ratio} | {verdict} |")
     return "\n".join(lines)
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.peers import cellblock
 from benchmarks.report import Row, timed_ms
+from tests.support import docker
 
 ROUNDS = 20
 SUM = "1+1", "2"
@@ -60,6 +61,25 @@ def measure(gateway, bare):
         row("Create to first plot, from the pool", ("pool", PLOT), PLOT, 0.25),
         row("Wake to result", "wake", SUM, 1.5),
         row("Fork to result", "fork", SUM, 1.5),
+    ]
+
+
+def on_docker(gateway, bare):
+    if why := docker.why_left_out():
+        print(f"Docker was left out. {why}. As root, `.ci/engine with make bench` provides an engine.\n")
+        return []
+    times = defaultdict(list)
+    with cellblock(backend="docker") as pooled, cellblock(backend="docker", pool_size=0) as unpooled:
+        for _ in range(ROUNDS):
+            for name, peer in (("pool", pooled), ("gateway", gateway), ("bare", bare), ("no pool", unpooled)):
+                pooled.server.wait_for_stock(ready=2)
+                times[name].append(first_result_ms(peer.start, *SUM))
+    return [
+        Row(measure, (times[ours], times["gateway"], times["bare"]), "Kernel Gateway", target)
+        for measure, ours, target in (
+            ("On Docker, from the pool", "pool", 0.15),
+            ("On Docker, pool empty", "no pool", None),
+        )
     ]
 
 

@@ -35,21 +35,24 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if "backend_name" in metafunc.fixturenames and (
-        mark := metafunc.definition.get_closest_marker("every_backend")
-    ):
-        marks = [pytest.mark.docker, *mark.kwargs.get("on_docker", ())]
-        metafunc.parametrize("backend_name", ["runsc", pytest.param("docker", marks=marks)])
+    if "backend_name" in metafunc.fixturenames and metafunc.definition.get_closest_marker("every_backend"):
+        metafunc.parametrize("backend_name", ["runsc", pytest.param("docker", marks=pytest.mark.docker)])
+
+
+def is_left_out(item):
+    if item.get_closest_marker("docker") and docker.why_left_out():
+        return True
+    slow = item.get_closest_marker("thorough")
+    return (
+        slow
+        and item.get_closest_marker(slow.kwargs.get("on", "thorough"))
+        and not item.config.option.thorough
+    )
 
 
 def pytest_collection_modifyitems(config, items):
-    for mark, is_left_out in (
-        ("docker", docker.why_left_out()),
-        ("thorough", not config.getoption("--thorough")),
-    ):
-        if is_left_out:
-            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(mark)])
-            items[:] = [item for item in items if not item.get_closest_marker(mark)]
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
     # Docker's stay together, so that few workers need a server on it.
     items.sort(
         key=lambda item: (not item.get_closest_marker("first"), bool(item.get_closest_marker("docker")))

@@ -180,8 +180,10 @@ class Saver:
         self._require_storable()
         async with self._turn("sole", after_cells=occasion != "shutdown"):
             if self._record.state == "hibernated" or not still_wanted():
-                return
+                return None
             with self._faults():
+                if occasion == "shutdown" and self._keeper.current and not self._facilities.saves_memory:
+                    return await self._insure_files()
                 await self._save_and_vacate()
             self._log.append(
                 "session",
@@ -192,10 +194,10 @@ class Saver:
             )
             logger.info("session hibernated", extra={"session": self._record.id, "reason": occasion})
 
-    async def insure_files(self) -> None:
-        """For a sandbox that is left running, in case it is gone before the next server comes."""
+    async def _insure_files(self) -> None:
+        """The sandbox runs on, so as to keep its variables. It may be gone before the next server comes."""
         name = new_name("files")
-        with self._faults(), self._keeper.held_until_stored(None, name):
+        with self._keeper.held_until_stored(None, name):
             async with self._facilities.admission.saves:
                 self._record.saved = await self._store_files(await self._keeper.attachment(), name)
             self._log.save()

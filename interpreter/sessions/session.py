@@ -158,17 +158,13 @@ class Session:
         return [cell for cell in cells if cell.model.dry_run or cell.model.rollback_on_error]
 
     async def put_away(self) -> None:
-        """Hibernate, in mid-cell if need be. The sandbox is left for the next server if that fails, or would
-        cost its variables.
-        """
+        """Save it, in mid-cell if need be. A sandbox that then still runs is left for the next server."""
         for trial in self._trials():
             await first_of(trial.has_ended, within_s=self._settings.start_timeout_s)
         await self.work.suspend()
         try:
             await self._keeper.settle()
-            if self._keeper.current and not self._facilities.saves_memory:
-                await self.saver.insure_files()
-            elif self.record.state == "running" and not self.checkpoints():
+            if self.record.state == "running" and not self.checkpoints():
                 await self.saver.hibernate("shutdown")
         except RequestError as error:
             if self.record.state != "closed":

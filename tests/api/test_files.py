@@ -152,6 +152,7 @@ async def test_a_browser_is_told_never_to_run_a_download(shared, name):
     assert "sandbox" in headers["Content-Security-Policy"]
 
 
+@pytest.mark.thorough
 async def test_200_mb_are_streamed_both_ways(server, api, shared):
     block, sent, received = os.urandom(10**6), hashlib.sha256(), hashlib.sha256()
 

@@ -4,5 +4,6 @@ services:
     environment:
       CELLBLOCK_ASSETS_DIR: ${ASSETS}
       CELLBLOCK_POOL_SIZE: 0
+      CELLBLOCK_USE_TEMPLATES: "false"
     volumes:
       - ${ASSETS}:${ASSETS}

@@ -59,7 +59,13 @@ async def test_it_has_the_recipes_pins_and_runs_on_runsc(assets, base_image, tmp
 
     runsc = binary.obtain(None, ASSETS / "runsc", print).path
     with Server(
-        tmp_path, command=None, assets_dir=assets, default_image="slim", runsc_path=runsc, pool_size=0
+        tmp_path,
+        command=None,
+        assets_dir=assets,
+        default_image="slim",
+        runsc_path=runsc,
+        pool_size=0,
+        use_templates=False,
     ) as server:
         async with connect(server) as api:
             box = await api.create()
@@ -105,7 +111,6 @@ async def test_when_the_engine_goes_away_sandboxes_are_lost_and_all_recovers(ass
             ):
                 assert response.refusal == (503, "sandbox_start_failed")
 
-            (own_engine / "docker.pid").unlink()
             await asyncio.to_thread(docker.run, ".ci/engine", "start", own_engine)
             await eventually(lambda: lost not in docker.containers_of(server))
             engine = docker.client(host)

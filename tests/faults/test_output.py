@@ -8,6 +8,7 @@ import pytest
 from tests.support.client import ending, eventually, printed, server_sent, until
 
 
+@pytest.mark.thorough
 async def test_first_output_is_never_missing_after_create_or_restart(api):
     for _ in range(3):
         box = await api.create()
@@ -133,6 +134,7 @@ async def test_an_interrupt_overtakes_a_flood(box, flood):
     assert ending(await box.wait(running)) == ("interrupted", None, False)
 
 
+@pytest.mark.thorough
 async def test_a_huge_display_object_is_dropped_and_explained(server, box):
     server.reset_peak()
     before = server.resident_mb()
@@ -148,6 +150,7 @@ async def test_a_huge_display_object_is_dropped_and_explained(server, box):
     assert "was dropped" in result["text"]
 
 
+@pytest.mark.thorough
 async def test_many_large_displays_are_bounded_in_the_result(box):
     result = await box.run("for _ in range(10): display({'image/png': 'A' * 3_000_000}, raw=True)")
     assert (len(result["outputs"]), result["truncated"]) == (5, True)

@@ -148,6 +148,7 @@ async def test_a_dead_sandbox_is_reported_and_replaced(server, box):
     await eventually(lambda: not dead.path.exists())
 
 
+@pytest.mark.thorough
 async def test_reaching_the_hosts_cap_is_a_lost_sandbox(server, api):
     # gVisor's own memory for each file is invisible from inside, so only the host's cap bounds it.
     box = await api.create(limits={"memory_mb": 128, "disk_mb": 1, "pids": 32, "cpus": 2})

@@ -55,6 +55,7 @@ async def test_an_interrupt_at_any_moment_ends_the_cell_and_spares_the_next(box)
 
 
 @pytest.mark.parametrize("code", ["1 + 1", "await asyncio.sleep(0)"])
+@pytest.mark.thorough
 async def test_no_moment_is_fatal_for_an_interrupt_to_arrive(box, code):
     pid = await box.text("import asyncio, os; os.getpid()")
     hail = f"import os, time\nfor _ in range(3000): os.kill({pid}, 2); time.sleep(.05)"

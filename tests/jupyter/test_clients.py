@@ -52,6 +52,7 @@ def kinds(outputs):
     return [kind for output in outputs for kind in output.get("data", [output.output_type])]
 
 
+@pytest.mark.thorough(on="docker")
 def test_papermill_runs_the_analysis_and_leaves_no_session(server, tmp_path):
     open_sessions = "SELECT id FROM sessions WHERE closed_at IS NULL"
     before = server.query(open_sessions)
@@ -63,6 +64,7 @@ def test_papermill_runs_the_analysis_and_leaves_no_session(server, tmp_path):
     assert server.query(open_sessions) == before
 
 
+@pytest.mark.thorough
 async def test_nbclient_runs_the_notebook_on_limits(server, box, tmp_path):
     _, outputs = execute(NBCLIENT, NOTEBOOKS / "limits.ipynb", server, tmp_path, f"/s/{box.id}")
     assert "error" not in kinds(outputs)
@@ -72,6 +74,7 @@ async def test_nbclient_runs_the_notebook_on_limits(server, box, tmp_path):
     assert "the process 'python' was killed" in printed(outputs, "stderr")
 
 
+@pytest.mark.thorough(on="docker")
 async def test_nbclient_runs_widgets_and_survives_binary_ones_and_a_crash(server, box, tmp_path):
     source = nbformat.read(NOTEBOOKS / "widgets.ipynb", 4)
     extra = [
@@ -104,6 +107,7 @@ def test_jupyter_kernel_client(server):
         assert kernel.execute("k")["outputs"][0]["ename"] == "NameError"
 
 
+@pytest.mark.thorough(on="docker")
 async def test_autogen(server, tmp_path):
     connection = JupyterConnectionInfo(host="127.0.0.1", port=server.port, use_https=False, token=TOKEN)
     async with DockerJupyterCodeExecutor(connection, output_dir=tmp_path) as executor:
@@ -142,6 +146,7 @@ async def as_open_webui(server, base, code):
     return seen
 
 
+@pytest.mark.thorough(on="docker")
 async def test_open_webui_keeps_state_only_under_a_sessions_url(server, shared):
     assert (
         printed(await as_open_webui(server, "/s/shared/", "in_chat = 7; print('é' * 2**20)"))
@@ -151,6 +156,7 @@ async def test_open_webui_keeps_state_only_under_a_sessions_url(server, shared):
     assert "NameError" in str(await as_open_webui(server, "/", "in_chat"))
 
 
+@pytest.mark.thorough(on="docker")
 def test_jupyter_kernel_tests_checks(server):
     class Checks(jupyter_kernel_test.KernelTests):
         language_name, file_extension = "python", ".py"

@@ -67,6 +67,7 @@ async def test_a_notebook_is_told_of_memory_of_idle_deaths_and_of_a_lost_sandbox
         await kernel.state("dead")
 
 
+@pytest.mark.thorough(on="docker")
 async def test_limits_hold_for_a_notebook_and_its_cell_outlives_the_server(own_server):
     api = await own_server(max_execution_timeout_s=6, idle_timeout_s=3)
     tie = (await api.request("POST", "/api/sessions", {"path": "a.ipynb"})).expect(201)
@@ -93,6 +94,7 @@ async def test_limits_hold_for_a_notebook_and_its_cell_outlives_the_server(own_s
     assert api.server.errors() == []
 
 
+@pytest.mark.thorough(on="docker")
 async def test_a_stalled_client_gets_a_counted_gap_and_the_end(api, box):
     async with channels(api, box.id) as stalled:
         sent = await stalled.submit("for n in range(60): display(f'{n:1000000}')\nprint('last')")

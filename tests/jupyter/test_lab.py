@@ -38,6 +38,7 @@ async def browser_page():
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.thorough(on="docker")
 async def test_lab_runs_plots_interrupts_and_restarts_in_a_models_kernel(server, box, tmp_path):
     await box.text("from_model = 7")
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))

@@ -54,6 +54,7 @@ async def use_deno(box):
 
 @pytest.mark.first
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 async def test_after_interrupted_builds_an_image_has_its_packages_and_runs_javascript(tmp_path):
     runsc, assets = binary.obtain(None, ASSETS / "runsc", print), tmp_path / "assets"
     interrupt_builds(assets)

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from tests.support.client import SMALL, ending, eventually, printed
 from tests.support.server import Footprint
 
@@ -56,6 +58,7 @@ async def test_what_gvisor_could_not_restore_is_not_saved(box):
     assert await box.text("len(callers)") == "5"
 
 
+@pytest.mark.thorough
 async def test_a_session_near_all_its_limits_can_be_saved(server, api):
     box = await api.create(limits={"memory_mb": 600, "pids": 32, "disk_mb": 8})
     cgroup = server.sandbox_of(box.id).describe().cgroup

@@ -93,6 +93,7 @@ async def test_the_pool_waits_frozen_replaces_its_dead_and_reuses_nothing(own_se
     assert Footprint().note([waiting]).processes()
 
 
+@pytest.mark.thorough
 async def test_a_damaged_template_costs_a_cold_start_and_is_built_again(own_server):
     api = await own_server(before_start=damage_templates)
     [damaged] = await eventually(lambda: len(found := api.server.blobs("template")) == 1 and found)
@@ -107,6 +108,7 @@ def damage_templates(server):
         os.truncate(path, path.stat().st_size // 2)
 
 
+@pytest.mark.thorough
 async def test_without_templates_sessions_share_no_hash_seed_or_address(own_server):
     api = await own_server(use_templates=False, pool_size=1)
     boxes = [await api.create() for _ in range(2)]

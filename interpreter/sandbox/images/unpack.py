@@ -84,7 +84,7 @@ def unpack(source: BinaryIO, root: Path) -> None:
                         f"{limits.MAX_IMAGE_BYTES >> 30} GB. This one has more."
                     )
                 _extract(archive, member, root)
-    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (tarfile.TarError, EOFError, RecursionError, zlib.error, lzma.LZMAError) as error:
         raise SetupError(
             f"It is not a whole tar archive, plain or compressed with gzip, bzip2 or xz: {error}."
         ) from None
