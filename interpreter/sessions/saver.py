@@ -180,10 +180,11 @@ class Saver:
         self._require_storable()
         async with self._turn("sole", after_cells=occasion != "shutdown"):
             if self._record.state == "hibernated" or not still_wanted():
-                return None
+                return
             with self._faults():
                 if occasion == "shutdown" and self._keeper.current and not self._facilities.saves_memory:
-                    return await self._insure_files()
+                    await self._insure_files()
+                    return
                 await self._save_and_vacate()
             self._log.append(
                 "session",
