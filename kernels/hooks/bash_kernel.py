@@ -1,5 +1,6 @@
 """The Bash kernel: one long-lived shell, whose output goes straight to the supervisor's pipes."""
 
+import ctypes
 import os
 import shlex
 import subprocess
@@ -16,6 +17,13 @@ _LIST_VARIABLES = (
 _SHELL_OWN = ("_", "BASH", "PIPESTATUS", "OLDPWD", "FUNCNAME")
 
 
+def _memory_file(name: bytes) -> int:
+    """Conda's builds of Python lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None).memfd_create(name, 0)
+    os.set_inheritable(descriptor, False)
+    return descriptor
+
+
 class Bash:
     """An interactive shell, since only that kind abandons a command on an interrupt and lives on.
 
@@ -25,7 +33,7 @@ class Bash:
     def __init__(self) -> None:
         reading, writing = os.pipe()
         self._statuses = os.fdopen(reading)
-        self._code = os.memfd_create("cell")
+        self._code = _memory_file(b"cell")
         self._serial = 0
         stderr = os.dup(2)
         self._redirections = f"</dev/null 2>&{stderr} {stderr}>&- {writing}>&-"
@@ -67,7 +75,7 @@ class Bash:
         return self._type(f"""builtin eval "$(</proc/{os.getpid()}/fd/{self._code})" {self._redirections}""")
 
     def variables(self) -> dict[str, tuple[str, str]]:
-        with os.fdopen(os.memfd_create("variables"), "rb") as listing:
+        with os.fdopen(_memory_file(b"variables"), "rb") as listing:
             self.run(f"(set +ux; {_LIST_VARIABLES}) 2>/dev/null >/proc/{os.getpid()}/fd/{listing.fileno()}")
             fields = listing.read().decode(errors="replace").split("\0")
         return {name: (flags, value) for name, flags, value in zip(*[iter(fields)] * 3, strict=False)}

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from interpreter.kernels.link.pipe import ready
 from interpreter.sandbox.confinement import HostCaps
 from interpreter.sandbox.origin import Origin
+from interpreter.sandbox.runsc import pidfd
 from interpreter.sandbox.runsc.cgroups import Cgroup
 
 _EXIT_WAIT_S = 10
@@ -59,7 +60,7 @@ class SandboxFolder:
         descriptor = ours = None
         with suppress(OSError, ValueError):
             pid = int(pid_file.read_text())
-            descriptor = os.pidfd_open(pid)
+            descriptor = pidfd.open_process(pid)
             if self.id.encode() in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0"):
                 ours = descriptor
         try:
@@ -71,7 +72,7 @@ class SandboxFolder:
     def signal_sentry(self, number: int) -> None:
         with self._process(self.sentry_pid) as sentry, suppress(ProcessLookupError):
             if sentry is not None:
-                signal.pidfd_send_signal(sentry, number)
+                pidfd.send_signal(sentry, number)
 
     async def remove(self) -> None:
         # `runsc run` outlives its sandbox long enough to reap it and tidy up. Killed, it takes all along.
@@ -79,7 +80,7 @@ class SandboxFolder:
             for victim in (sentry, launcher):
                 if victim is not None:
                     with suppress(ProcessLookupError):
-                        signal.pidfd_send_signal(victim, signal.SIGKILL)
+                        pidfd.send_signal(victim, signal.SIGKILL)
                     with suppress(TimeoutError):
                         await asyncio.wait_for(ready(victim if launcher is None else launcher), _EXIT_WAIT_S)
         if (description := self.describe()) and description.cgroup:
