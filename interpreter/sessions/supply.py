@@ -79,7 +79,10 @@ class Supply:
 
     async def _from_pool(self, pool: Pool, record: SessionRecord) -> Attachment | None:
         rebinding = Rebinding(session=record.id, kernels={NOBODY: record.id}, env=record.env, renew=False)
-        while pool.members:
+        # Each one that fails is replaced, so waiting for the pool to run out could take for ever.
+        attempts = len(pool.members)
+        while pool.members and attempts:
+            attempts -= 1
             self._changed.set()
             if attachment := await pool.members.popleft().take():
                 with suppress(*FAULTS), self._launcher.on_trial(attachment):

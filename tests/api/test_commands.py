@@ -4,12 +4,12 @@ import os
 from tests.support.client import ending, eventually, server_sent
 
 
-async def test_a_command_gets_its_input_folder_and_environment(shared):
+async def test_a_command_gets_its_input_folder_and_environment(box):
     script = 'cat; pwd; echo "$A" "$0" >&2; exit 3'
-    result = await shared.command("sh", "-c", script, "$(not run)", stdin="é\n", cwd="/tmp", env={"A": "a"})
+    result = await box.command("sh", "-c", script, "$(not run)", stdin="é\n", cwd="/tmp", env={"A": "a"})
     assert (result["status"], result["exit_code"]) == ("error", 3)
     assert (result["stdout"], result["stderr"]) == ("é\n/tmp\n", "a $(not run)\n")
-    assert result in (await shared.get("/commands"))["items"]
+    assert result in (await box.get("/commands"))["items"]
 
 
 async def test_one_that_cannot_start_is_a_result(shared):

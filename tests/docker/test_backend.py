@@ -67,6 +67,23 @@ async def test_hibernation_keeps_files_only_and_says_so(server, api, box):
     assert "The workspace's files are back" in result["text"]
 
 
+async def test_a_client_that_leaves_during_creation_leaks_no_container(server, api):
+    async def containers():
+        return {found.id for found in await asyncio.to_thread(docker.containers_of, server)}
+
+    async def has_more():
+        return await containers() - before
+
+    async def has_no_more():
+        return not await has_more()
+
+    before = await containers()
+    creating = asyncio.create_task(api.request("POST", "/v1/sessions", {}))
+    await eventually(has_more)
+    creating.cancel()
+    await eventually(has_no_more)
+
+
 async def test_after_a_kill_sessions_are_adopted_and_the_rest_is_removed(own_server, shared):
     api = await own_server(pool_size=1)
     server = api.server
