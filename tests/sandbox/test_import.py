@@ -159,6 +159,20 @@ def test_the_python_that_has_ipykernel_is_found_and_an_import_is_never_rebuilt(t
     assert image.kernelspecs["python3"].argv[0] == image.python
 
 
+def test_links_among_kernelspecs_are_followed_inside_the_image_only(tmp_path):
+    (tmp_path / "secret").write_text("the host's")
+    entries = {
+        "usr/share/jupyter/kernels/r": (LINK, "/opt/r"),
+        "opt/r/kernel.json": b'{"argv": ["{resource_dir}/run"], "display_name": "R", "language": "R"}',
+        "opt/r/logo-32x32.png": (LINK, str(tmp_path / "secret")),
+        "opt/r/logo-64x64.png": b"picture",
+    }
+    library = imported(tmp_path, archive(USABLE | entries))
+    image = library.find("mine")
+    assert image.kernelspecs["r"].argv == ["/usr/share/jupyter/kernels/r/run"]
+    assert library.kernel_logos(image, "r") == {"logo-64x64.png": b"picture"}
+
+
 def test_the_command_takes_a_compressed_file_or_stdin(tmp_path):
     (path := tmp_path / "My-Root.TAR.gz").write_bytes(gzip.compress(archive(USABLE)))
 

@@ -87,8 +87,9 @@ class ImageLibrary:
             raise SetupError(f"{path} is damaged or from a newer release. Rebuild the image.") from error
 
     def kernel_logos(self, image: Image, kernelspec: str) -> dict[str, bytes]:
-        paths = survey.kernelspec_files(self.root(image.digest), image.python, "logo-*.png")
-        return {path.name: path.read_bytes() for path in paths if path.parent.name == kernelspec}
+        files = survey.kernelspec_files(self.root(image.digest), image.python).items()
+        own = ((path, real) for path, real in files if path.parent.name == kernelspec)
+        return {path.name: real.read_bytes() for path, real in own if path.match("logo-*.png")}
 
     def _named(self, name: str) -> Manifest | None:
         return self.manifest(image.digest) if (image := self.find(name)) else None

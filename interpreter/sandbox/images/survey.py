@@ -3,6 +3,7 @@
 import platform
 import re
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -30,9 +31,15 @@ def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d{1,9}", version)[:2]))
 
 
-def _own(root: Path, folders: Iterable[str | PurePosixPath], pattern: str) -> Iterator[Path]:
+def _glob(root: Path, folders: Iterable[PurePosixPath], pattern: str) -> Iterator[PurePosixPath]:
+    """Takes and gives paths as the sandbox sees them. `Path.glob` would follow links to the host."""
+    first, _, rest = pattern.partition("/")
     for folder in folders:
-        yield from (path for path in sorted(inside(root, folder).glob(pattern)) if path.resolve() == path)
+        if (real := inside(root, folder)).is_dir():
+            found = [
+                folder / entry.name for entry in sorted(real.iterdir()) if fnmatchcase(entry.name, first)
+            ]
+            yield from _glob(root, found, rest) if rest else found
 
 
 def _prefixes(python: str) -> list[PurePosixPath]:
@@ -54,17 +61,14 @@ def _python_at(root: Path, path: str) -> Python | None:
     prefixes = _prefixes(path)
     if _sees_the_systems_packages(inside(root, prefixes[0] / "pyvenv.cfg")):
         prefixes = [*_prefixes(f"/{binary.relative_to(root)}"), *prefixes]
-    libraries = list(_own(root, prefixes, "lib*/python3*"))
+    libraries = list(_glob(root, prefixes, "lib*/python3*"))
     versions = (re.fullmatch(r"python(3\.\d+)", found.name) for found in (binary, *libraries))
     if (version := next((match[1] for match in versions if match), None)) is None:
         return None
-    folders = [
-        found.relative_to(root) for found in libraries if found.name in ("python3", f"python{version}")
-    ]
-    installed = (found.stem.split("-") for found in _own(root, map(str, folders), "*-packages/*-*.*-info"))
-    return Python(
-        path, version, dict(sorted({name.lower().replace("_", "-"): v for name, v, *_ in installed}.items()))
-    )
+    folders = [found for found in libraries if found.name in ("python3", f"python{version}")]
+    installed = (found.stem.split("-") for found in _glob(root, folders, "*-packages/*-*.*-info"))
+    packages = {name.lower().replace("_", "-"): release for name, release, *_ in installed}
+    return Python(path, version, dict(sorted(packages.items())))
 
 
 def find_python(root: Path, chosen: str | None = None, search_path: str = "") -> Python:
@@ -123,26 +127,24 @@ def require_tools(root: Path) -> None:
         raise SetupError(f"The image is for {machine}, and this host is {platform.machine()}.")
 
 
-def kernelspec_files(root: Path, python: str, pattern: str) -> list[Path]:
+def kernelspec_files(root: Path, python: str) -> dict[PurePosixPath, Path]:
+    """Where each is on the host, by its path in the sandbox."""
     prefixes = dict.fromkeys([*_prefixes("/usr/bin/python3"), *_prefixes(python)])
     folders = (prefix / "share/jupyter/kernels" for prefix in prefixes)
-    return [
-        path for path in _own(root, folders, f"*/{pattern}") if path.is_file() and path.stat().st_size <= MIB
-    ]
+    places = {path: inside(root, path) for path in _glob(root, folders, "*/*")}
+    return {path: real for path, real in places.items() if real.is_file() and real.stat().st_size <= MIB}
 
 
 def kernelspecs(root: Path, python: str) -> dict[str, KernelSpec]:
-    return {path.parent.name: _read(root, path) for path in kernelspec_files(root, python, "kernel.json")}
+    files = kernelspec_files(root, python).items()
+    return {path.parent.name: _read(path, real) for path, real in files if path.name == "kernel.json"}
 
 
-def _read(root: Path, path: Path) -> KernelSpec:
-    folder = f"/{path.parent.relative_to(root)}"
+def _read(path: PurePosixPath, real: Path) -> KernelSpec:
     try:
-        spec = KernelSpec.model_validate_json(path.read_bytes())
+        spec = KernelSpec.model_validate_json(real.read_bytes())
     except ValidationError as error:
         problem = error.errors()[0]
-        raise SetupError(
-            f"{folder}/kernel.json is no kernelspec: {problem['loc']} {problem['msg']}."
-        ) from None
-    spec.argv = [argument.replace("{resource_dir}", folder) for argument in spec.argv]
+        raise SetupError(f"{path} is no kernelspec: {problem['loc']} {problem['msg']}.") from None
+    spec.argv = [argument.replace("{resource_dir}", str(path.parent)) for argument in spec.argv]
     return spec
