@@ -20,7 +20,7 @@ x-server: &server
     CELLBLOCK_OPERATOR_TOKEN: ${CELLBLOCK_OPERATOR_TOKEN:-}
   healthcheck:
     test: [CMD, server-entry, --check]
-    interval: 5s
+    interval: 10s
     timeout: 10s
     # The first start builds or imports an image.
     start_period: 15m
