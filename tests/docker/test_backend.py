@@ -106,7 +106,7 @@ async def test_after_a_kill_sessions_are_adopted_and_the_rest_is_removed(own_ser
     server.overrides["pool_size"] = 0
     await asyncio.to_thread(server.start)
 
-    assert docker.containers_of(server) == [waiting]
+    await eventually(lambda: docker.containers_of(server) == [waiting])
     await box.upload("go", b"")
     result = await box.wait(running)
     assert (ending(result), printed(result["outputs"])) == (("ok", None, False), "begun\nTrue\nended\n")
