@@ -15,7 +15,7 @@ from tests.support.client import ending, eventually, printed
 from tests.support.jupyter import channels
 from tests.support.server import COMMAND, environment
 
-pytestmark = pytest.mark.docker
+pytestmark = [pytest.mark.docker, pytest.mark.timeout(400)]
 WAIT_FOR_GO = "import os, time\nwhile not os.path.exists('go'): time.sleep(.01)\n"
 
 
