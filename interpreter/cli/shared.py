@@ -67,11 +67,8 @@ def connect(url: str | None, token: str | None) -> AbstractAsyncContextManager["
 
     if url is None or token is None:
         local = settings.load()
-        url = (
-            url or f"https://localhost:{local.port}"
-            if local.tls_cert_path
-            else f"http://127.0.0.1:{local.port}"
-        )
+        origin = "https://localhost" if local.tls_cert_path else "http://127.0.0.1"
+        url = url or f"{origin}:{local.port}"
     url = url.strip() if "://" in url else f"http://{url.strip()}"
     # The local server's token is never sent to another machine.
     if token is None and urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1"):
