@@ -1,3 +1,5 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -64,3 +66,21 @@ def test_checkpoints_are_staged_only_on_a_tmpfs_in_a_folder_of_our_own(tmp_path)
             staging.create("origin")
     finally:
         staging.folder.unlink()
+
+
+def test_a_checkpoint_that_is_discarded_while_they_are_counted_counts_as_nothing(tmp_path):
+    staging = Staging(Path("/dev/shm"), tmp_path, print)
+
+    def come_and_go():
+        for _ in range(2000):
+            shutil.rmtree(staging.create("origin", "writer").path)
+
+    (staging.create("origin", "writer").path / "pages").write_bytes(b"0" * 1000)
+    try:
+        with ThreadPoolExecutor() as threads:
+            churn, sizes = threads.submit(come_and_go), set()
+            while not churn.done():
+                sizes.add(staging.written_by("writer")[0])
+    finally:
+        shutil.rmtree(staging.folder)
+    assert sizes and sizes <= {1006, 1012}

@@ -83,9 +83,10 @@ class Staging:
     def written_by(self, sandbox_id: str) -> tuple[int, bool]:
         """How many bytes, and whether more are to come."""
         size = 0
-        for path in self.folder.glob(f"{sandbox_id}-*/*"):
+        for checkpoint in self.folder.glob(f"{sandbox_id}-*"):
+            # A thread may be discarding it.
             with suppress(FileNotFoundError):
-                size += path.stat().st_size
+                size += sum(part.stat().st_size for part in checkpoint.iterdir())
         return size, sandbox_id in self.writers
 
     async def clear(self, keep: Collection[str]) -> None:
