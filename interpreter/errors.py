@@ -16,6 +16,10 @@ class RequestError(Exception):
         self.message = message
         self.retry_after_s = retry_after_s
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """So that it can come back from a harness's worker process."""
+        return type(self), (self.code, self.message), vars(self)
+
 
 class Invalid(RequestError):
     status = 400
@@ -49,8 +53,16 @@ class TooMany(RequestError):
     status = 429
 
 
+class Unsupported(RequestError):
+    status = 501
+
+
 class Unavailable(RequestError):
     status = 503
+
+
+class NoConnection(Unavailable):
+    """A client's own: the server could not be reached, or did not come back."""
 
 
 class StorageFull(RequestError):

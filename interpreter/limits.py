@@ -41,6 +41,26 @@ KEPT_MAILBOXES = 8
 MAX_CONTENTS_BYTES = 32 * MIB
 MAX_CONTENTS_ENTRIES = 10_000
 
+MAX_LINK_TTL_S = 30 * 24 * 3600
+MAX_TOOL_IMAGES = 8
+MAX_TOOL_IMAGE_CHARS = 5_000_000
+MAX_TOOL_IMAGE_SIDE = 8000
+"""With the last, the most that the vendors' APIs take. They refuse a whole conversation for one image."""
+MAX_TOOL_LINKS = 10
+MAX_MCP_BATCH = 32
+MAX_MCP_REQUESTS = 256
+"""Under way on one stdio connection."""
+
+MAX_E2B_FORKS = 20
+MAX_E2B_ENTRIES = 10_000
+"""In one listing or upload."""
+
+MAX_SCRIPT_BYTES = 64 * MIB
+"""A /run_code request; and the files that one fetches, together."""
+MAX_SCRIPT_FILES = 1000
+MAX_QUEUED_SCRIPTS = 1024
+MAX_QUEUED_SCRIPT_BYTES = 512 * MIB
+
 MAX_PAGE_ITEMS = 1000
 PAGE_BYTES = 1 * MIB
 """A page of events or executions ends with the item that takes it past this size."""

@@ -1,10 +1,11 @@
 """The native API's requests and results. The core, the OpenAPI document and the client all use these."""
 
 import re
+from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, WrapValidator
 
 from interpreter import limits
 
@@ -25,6 +26,13 @@ def _check_no_nul(text: str) -> str:
     return text
 
 
+def _allow_new_value(value: object, check: Callable[[object], object], info: ValidationInfo) -> object:
+    return value if info.context is FROM_ANY_RELEASE and isinstance(value, str) else check(value)
+
+
+FROM_ANY_RELEASE = object()
+"""A client's validation context: a later server's enums may have more values."""
+_MAY_GROW = WrapValidator(_allow_new_value)
 _NO_NUL = AfterValidator(_check_no_nul)
 SessionName = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_check_name)]
 Identifier = Annotated[str, Field(min_length=1, max_length=128)]
@@ -141,11 +149,13 @@ class CodeRequest(Request):
     """A language or the name of a kernelspec. The default is `python`."""
     timeout_s: Seconds | None = None
     """Counted from when the code starts. The default is the session's `execution_timeout_s`."""
+    wait: bool = True
 
 
 class ExecutionRequest(CodeRequest):
     kernel_id: Identifier | None = None
-    wait: bool = True
+    env: Environment = {}
+    """For this cell only, in the python and bash kernels."""
     allow_input: bool = False
     dry_run: bool = False
     """Run it on a throwaway copy of the session. `files` is then what it would change."""
@@ -157,6 +167,10 @@ class RunRequest(CodeRequest, SandboxRequest):
     pass
 
 
+class CancelRequest(Request):
+    idempotency_key: str = Field(min_length=1, max_length=limits.MAX_IDEMPOTENCY_KEY_CHARS)
+
+
 class InputRequest(Request):
     value: str = Field(max_length=limits.MAX_INPUT_CHARS)
     wait: bool = True
@@ -166,6 +180,8 @@ class InputRequest(Request):
 class KernelRequest(Request):
     language: Identifier = "python"
     """A language or the name of a kernelspec."""
+    cwd: SandboxPath | None = None
+    """The folder that it starts in, made if need be. The default is the workspace."""
 
 
 class KernelChoice(Request):
@@ -191,11 +207,17 @@ class SignalRequest(Request):
     ] = "SIGTERM"
 
 
+class LinkRequest(Request):
+    path: SandboxPath
+    ttl_s: float | None = Field(None, gt=0, le=limits.MAX_LINK_TTL_S)
+    """The default is the server's `link_ttl_s`."""
+
+
 class Session(Result):
     id: str
     name: str | None
-    state: SessionState
-    close_reason: CloseReason | None
+    state: Annotated[SessionState, _MAY_GROW]
+    close_reason: Annotated[CloseReason, _MAY_GROW] | None
     busy: bool
     frozen: bool
     """It is `running`, but has nothing to do and takes no CPU."""
@@ -237,6 +259,8 @@ class Kernel(Result):
     name: str
     """The kernelspec's name."""
     language: str
+    cwd: str | None = None
+    """The folder that it starts in, if not the workspace."""
     busy: bool
 
 
@@ -269,8 +293,8 @@ class Job(Result):
 
     id: str
     session_id: str
-    status: Status = "queued"
-    cause: Cause | None = None
+    status: Annotated[Status, _MAY_GROW] = "queued"
+    cause: Annotated[Cause, _MAY_GROW] | None = None
     state_lost: bool = False
     """Whether variables were lost: by this run, or since the last result."""
     truncated: bool = False
@@ -331,6 +355,40 @@ class FileEntry(Result):
     type: Literal["file", "directory", "symlink", "other"]
     size: int
     modified_at: datetime
+    mode: int = Field(0, ge=0, le=0o7777)
+    """The permission bits."""
+    uid: int | None = None
+    link_target: str | None = None
+
+
+class Link(Result):
+    """Whoever has the URL can download this one file, as it then is, with no token."""
+
+    path: str
+    size: int
+    url: str
+    expires_at: datetime
+
+
+class Tool(Result):
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+    is_read_only: bool
+
+
+class ToolImage(Result):
+    mime_type: str
+    data: str
+    """Base64."""
+
+
+class ToolResult(Result):
+    text: str
+    is_error: bool = False
+    images: list[ToolImage] = Field(default_factory=list)
+    links: list[Link] = Field(default_factory=list)
+    """To the files that it changed. `text` has them too."""
 
 
 class Variable(Result):

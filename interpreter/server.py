@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import resource
 import signal
 import socket
@@ -19,11 +20,13 @@ from interpreter.api.app import make_application
 from interpreter.api.base import Services
 from interpreter.errors import SetupError
 from interpreter.policy import tokens
+from interpreter.policy.signatures import Signer
 from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.host import Progress
 from interpreter.sandbox.provision import provision, trial_run
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.manager import SessionManager
+from interpreter.sessions.queue import FairQueue
 from interpreter.settings import Settings
 from interpreter.store import lock
 from interpreter.store.blobs import Blobs
@@ -85,9 +88,13 @@ def _tls_context(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
+def _keyring(settings: Settings, folder: Path) -> Keyring:
+    return Keyring(settings.keys_dir or folder / "keys")
+
+
 @asynccontextmanager
 async def running_core(settings: Settings, backend: Backend, folder: Path) -> AsyncIterator[SessionManager]:
-    blobs = Blobs(folder / "saved", Keyring(settings.keys_dir or folder / "keys"), settings.max_saved_mb)
+    blobs = Blobs(folder / "saved", _keyring(settings, folder), settings.max_saved_mb)
     with closing(Database(folder / "cellblock.db")) as database, closing(Database(None)) as in_memory:
         manager = SessionManager(Facilities(settings, backend, Store(database), Store(in_memory), blobs))
         await manager.open()
@@ -113,7 +120,11 @@ async def _serve(
     await trial_run(backend, settings)
     sockets = _listen(settings)
     async with running_core(settings, backend, settings.data_dir) as manager:
-        application = make_application(Services(settings, tokens.Authenticator(token), manager))
+        signer = Signer(_keyring(settings, settings.data_dir).current.secret, token)
+        scripts = FairQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
+        application = make_application(
+            Services(settings, tokens.Authenticator(token), signer, manager, scripts)
+        )
         http = HTTPServer(
             application, ssl_options=tls, chunk_size=256 * limits.KIB, max_body_size=limits.MAX_JSON_BYTES
         )

@@ -65,6 +65,12 @@ def _check_origin(origin: str) -> str:
     return origin
 
 
+def _check_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^/\s?#]+[^\s?#]*", url.strip(), re.IGNORECASE):
+        raise ValueError("it looks like https://example.com/cellblock, with any base path")
+    return url.strip().rstrip("/")
+
+
 def _check_token(token: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]{8,512}", token.get_secret_value()):
         raise ValueError("a token is 8 to 512 ASCII characters, with no spaces")
@@ -85,6 +91,7 @@ class Settings(BaseSettings):
     host: str = Field("127.0.0.1", min_length=1)
     port: int = Field(8888, ge=0, le=65535)
     base_path: Annotated[str, AfterValidator(_check_base_path)] = Field("", max_length=200)
+    public_url: Annotated[str, AfterValidator(_check_url)] | None = Field(None, max_length=500)
     tls_cert_path: AbsolutePath | None = None
     tls_key_path: AbsolutePath | None = None
     data_dir: AbsolutePath = Field(default_factory=_default_data_dir)
@@ -138,6 +145,11 @@ class Settings(BaseSettings):
     start_timeout_s: PositiveFloat = 60
     unresponsive_s: PositiveFloat = 20
     busy_wait_s: float = Field(10, ge=0)
+
+    link_ttl_s: float = Field(24 * 3600, gt=0, le=limits.MAX_LINK_TTL_S)
+    run_code_image: str | None = None
+    run_code_concurrency: PositiveInt | None = None
+    run_code_wait_s: PositiveFloat = 600
 
     max_text_chars: int = Field(16_000, ge=1000)
     max_upload_mb: PositiveInt = 4096

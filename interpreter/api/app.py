@@ -11,11 +11,12 @@ from tornado.routing import PathMatches, Rule
 from tornado.web import Application, RequestHandler
 
 from interpreter import limits
+from interpreter.api import e2b, mcp, sandbox_fusion
 from interpreter.api.base import NoRoute, Services
 from interpreter.api.handler import RouteHandler
 from interpreter.api.jupyter import channels, contents, documents, kernels, kernelspecs
 from interpreter.api.jupyter.handler import JupyterRouteHandler, NoJupyterRoute
-from interpreter.api.native import events, files, jobs, openapi, saving, sessions
+from interpreter.api.native import events, files, jobs, openapi, saving, sessions, tools
 from interpreter.api.routing import Json, Route, Routes, pattern
 from interpreter.models import Health
 
@@ -23,9 +24,11 @@ logger = logging.getLogger(__name__)
 _PING_EVERY_S = 30
 _TOKEN_PREFIX = "(?:/t/(?P<token>[^/]+))?"
 _NATIVE = _TOKEN_PREFIX + "{}"
-_JUPYTER = _TOKEN_PREFIX + "(?:/s/(?P<pinned>[^/]+))?{}/?"
+_PINNED = _TOKEN_PREFIX + "(?:/s/(?P<pinned>[^/]+))?{}/?"
 
-ROUTES = Routes([*sessions.routes, *saving.routes, *jobs.routes, *events.routes, *files.routes])
+ROUTES = Routes(
+    [*sessions.routes, *saving.routes, *jobs.routes, *events.routes, *files.routes, *tools.routes]
+)
 JUPYTER_ROUTES = Routes([*kernels.routes, *kernelspecs.routes, *documents.routes, *contents.routes])
 
 
@@ -76,14 +79,19 @@ def _rules(routes: Routes, handler: type[RouteHandler], around: str) -> list[Rul
 def make_application(services: Services) -> Application:
     # A proxy may pass the base path on or strip it.
     base = f"(?:{re.escape(services.settings.base_path)})?"
-    native, jupyter = base + _NATIVE, base + _JUPYTER
+    native, pinned = base + _NATIVE, base + _PINNED
     return Application(
         [
             Rule(_WebSocketAt(native.format(pattern(events.PATH))), events.EventSocket),
-            Rule(_WebSocketAt(jupyter.format(pattern(channels.PATH))), channels.ChannelsSocket),
+            Rule(_WebSocketAt(pinned.format(pattern(channels.PATH))), channels.ChannelsSocket),
             *_rules(ROUTES, RouteHandler, native),
-            *_rules(JUPYTER_ROUTES, JupyterRouteHandler, jupyter),
-            Rule(PathMatches(jupyter.format("/(?:api|kernelspecs)/.*")), NoJupyterRoute),
+            *_rules(mcp.routes, mcp.McpHandler, pinned),
+            *_rules(e2b.CONTROL_ROUTES, e2b.ControlHandler, native),
+            *_rules(e2b.SANDBOX_ROUTES, e2b.SandboxHandler, native),
+            *_rules(sandbox_fusion.routes, RouteHandler, native),
+            *_rules(JUPYTER_ROUTES, JupyterRouteHandler, pinned),
+            Rule(PathMatches(pinned.format("/(?:api|kernelspecs)/.*")), NoJupyterRoute),
+            Rule(PathMatches(native.format(e2b.ANY_PATH)), e2b.NoE2bRoute),
         ],
         services=services,
         default_handler_class=NoRoute,

@@ -1,5 +1,6 @@
 """What every handler does first and last: origins, tokens, and the shape of errors."""
 
+import asyncio
 import logging
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -11,19 +12,26 @@ from tornado.websocket import WebSocketHandler
 
 from interpreter.errors import Forbidden, NotFound, RequestError
 from interpreter.models import ErrorBody, ErrorDetail
+from interpreter.policy.signatures import Signer
 from interpreter.policy.tokens import Authenticator, Principal
 from interpreter.sessions.manager import SessionManager
+from interpreter.sessions.queue import FairQueue
 from interpreter.sessions.record import now
 from interpreter.settings import Settings
 
 logger = logging.getLogger(__name__)
+_EXPOSED_HEADERS = "Content-Disposition, Location, Mcp-Session-Id, Retry-After, X-Next-Token"
 
 
 @dataclass(frozen=True)
 class Services:
     settings: Settings
     authenticator: Authenticator
+    signer: Signer
     sessions: SessionManager
+    script_queue: FairQueue
+    calls: dict[tuple[str, str, str | int], asyncio.Task[dict[str, Any]]] = field(default_factory=dict)
+    """MCP requests under way, by project, connection and id."""
     started_at: datetime = field(default_factory=now)
 
 
@@ -56,7 +64,7 @@ class BaseHandler(RequestHandler):
         self.set_header("Vary", "Origin")
         if (origin := self.request.headers.get("Origin")) and self._is_listed(origin):
             self.set_header("Access-Control-Allow-Origin", origin)
-            self.set_header("Access-Control-Expose-Headers", "Content-Disposition, Location, Retry-After")
+            self.set_header("Access-Control-Expose-Headers", _EXPOSED_HEADERS)
 
     def compute_etag(self) -> None:
         """Nothing is cached, so hashing each reply would be wasted."""
@@ -74,12 +82,15 @@ class BaseHandler(RequestHandler):
 
     def authenticate(self) -> Principal:
         self.require_known_origin()
+        return self.services.authenticator.identify(self.token().strip())
+
+    def token(self) -> str:
         scheme, _, token = self.request.headers.get("Authorization", "").partition(" ")
         if self.path_kwargs.get("token"):
             token = self.path_kwargs["token"]
         elif scheme.lower() not in ("bearer", "token"):
             token = self.get_query_argument("token", "")
-        return self.services.authenticator.identify(token.strip())
+        return token
 
     def send_json(self, status: int, document: str | bytes) -> None:
         self.set_status(status)

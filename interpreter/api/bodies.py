@@ -95,17 +95,21 @@ def parse_query(model: type[BaseModel], arguments: dict[str, str]) -> Any:
         raise _explain(error, "query parameter") from None
 
 
-def _explain(error: ValidationError, noun: str) -> RequestError:
+def name_problems(error: ValidationError, noun: str) -> str:
     """It never quotes a value, which could be a password."""
-    problems = error.errors(include_url=False, include_input=False)[:_REPORTED_PROBLEMS]
-    if problems[0]["type"] == "json_invalid":
-        return Invalid("malformed_json", f"{problems[0]['msg']}. Send one JSON object, in UTF-8.")
     sentences = []
-    for problem in problems:
+    for problem in error.errors(include_url=False, include_input=False)[:_REPORTED_PROBLEMS]:
         place = ".".join(str(step)[:80] for step in problem["loc"]) or "body"
         what = f"unknown {noun}" if problem["type"] == "extra_forbidden" else problem["msg"]
         sentences.append(f"{place}: {what.removeprefix('Value error, ')}.")
-    message = " ".join(sentences)
+    return " ".join(sentences)
+
+
+def _explain(error: ValidationError, noun: str) -> RequestError:
+    problems = error.errors(include_url=False, include_input=False)
+    if problems[0]["type"] == "json_invalid":
+        return Invalid("malformed_json", f"{problems[0]['msg']}. Send one JSON object, in UTF-8.")
+    message = name_problems(error, noun)
     if problems[0]["type"] == "string_too_long" and problems[0]["loc"][-1] in ("code", "stdin"):
         return TooLarge("request_too_large", f"{message} Upload large data as a file.")
     return Invalid("invalid_request", f"{message} GET /openapi.json describes each request.")

@@ -1,8 +1,8 @@
 """Serves the routes of one path."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import AsyncExitStack, aclosing
 from typing import Any
 from urllib.parse import quote
 
@@ -14,9 +14,11 @@ from tornado.web import stream_request_body
 from interpreter import limits
 from interpreter.api.base import BaseHandler, as_refusal, error_body
 from interpreter.api.bodies import Body, ClientStalled, parse_json, parse_query
+from interpreter.api.links import Links
 from interpreter.api.routing import (
     Attachment,
     Download,
+    Empty,
     EventStream,
     Json,
     Picture,
@@ -24,16 +26,32 @@ from interpreter.api.routing import (
     Reply,
     RequestHeaders,
     Route,
+    Stream,
 )
 from interpreter.errors import RequestError
+from interpreter.sessions.log import Logged
 
 _KEEPALIVE_S = 15
-_CORS_HEADERS = "Authorization, Content-Type, Idempotency-Key, Last-Event-ID"
+_CORS_HEADERS = (
+    "Authorization, Content-Type, Idempotency-Key, Last-Event-ID, "
+    "Mcp-Method, Mcp-Name, Mcp-Protocol-Version, Mcp-Session-Id"
+)
 
 
 def query_arguments(handler: BaseHandler) -> dict[str, str]:
     names = (name for name in handler.request.query_arguments if name != "token")
     return {name: handler.decode_argument(handler.request.query_arguments[name][-1]) for name in names}
+
+
+async def _server_sent(pages: AsyncGenerator[list[Logged], None]) -> AsyncGenerator[bytes, None]:
+    async with aclosing(pages):
+        # The headers go at once, as they tell where the job is.
+        yield b""
+        try:
+            async for page in pages:
+                yield "".join(f"id: {event.seq}\ndata: {event.json}\n\n" for event in page).encode()
+        except RequestError as error:
+            yield f"event: error\ndata: {error_body(error).model_dump_json()}\n\n".encode()
 
 
 @stream_request_body
@@ -116,6 +134,9 @@ class RouteHandler(BaseHandler):
                     data if needs["body"] is bytes else parse_json(needs["body"].model_validate_json, data)
                 )
         given["query"] = parse_query(needs.get("query", self.plain_query), query_arguments(self))
+        if "links" in needs:
+            given["links"] = Links(self.services, self.request)
+        given["services"] = self.services
         given["base_path"] = self.services.settings.base_path
         given["headers"] = RequestHeaders(self.request.headers)
         await self.supply(given)
@@ -137,16 +158,19 @@ class RouteHandler(BaseHandler):
         if isinstance(reply, Json | EventStream) and reply.location:
             self.set_header("Location", self.services.settings.base_path + reply.location)
         match reply:
-            case None:
-                self.set_status(204)
+            case None | Empty():
+                self.set_status(reply.status if reply else 204)
                 self.finish()
             case Json(document, status):
+                for name, value in reply.headers.items():
+                    self.set_header(name, value)
                 self.send_json(
                     status, document.model_dump_json() if isinstance(document, BaseModel) else document
                 )
-            case EventStream():
-                with reply.log.subscription():
-                    await self._send_events(reply)
+            case EventStream(log, pages):
+                await self._send_stream(Stream(log, "text/event-stream", _server_sent(pages), b":\n\n"))
+            case Stream():
+                await self._send_stream(reply)
             case Download(opening):
                 async with opening as (entry, chunks):
                     self.set_header("Content-Length", max(entry.size, 0))
@@ -159,30 +183,28 @@ class RouteHandler(BaseHandler):
                 self.set_header("Content-Type", "image/png")
                 self.finish(png)
 
-    async def _send_events(self, stream: EventStream) -> None:
-        self.set_header("Content-Type", "text/event-stream")
-        self.set_header("X-Accel-Buffering", "no")
-        self._connection.stream.set_nodelay(True)
-        self._is_streaming = True
-        keepalive = asyncio.create_task(self._keep_alive())
-        try:
-            await self.flush()
-            async with aclosing(stream.pages) as pages:
-                async for page in pages:
-                    self.write("".join(f"id: {event.seq}\ndata: {event.json}\n\n" for event in page))
-                    await self.flush()
-        except RequestError as error:
-            self.write(f"event: error\ndata: {error_body(error).model_dump_json()}\n\n")
-        finally:
-            keepalive.cancel()
+    async def _send_stream(self, stream: Stream) -> None:
+        """Until its first chunk, it can still be refused."""
+        async with AsyncExitStack() as stack:
+            stack.enter_context(stream.log.subscription())
+            async for chunk in await stack.enter_async_context(aclosing(stream.chunks)):
+                if not self._is_streaming:
+                    self.set_header("Content-Type", stream.content_type)
+                    self.set_header("X-Accel-Buffering", "no")
+                    self._connection.stream.set_nodelay(True)
+                    self._is_streaming = True
+                    if stream.keepalive:
+                        stack.callback(asyncio.create_task(self._keep_alive(stream.keepalive)).cancel)
+                self.write(chunk)
+                await self.flush()
         self.finish()
 
-    async def _keep_alive(self) -> None:
+    async def _keep_alive(self, signal: bytes) -> None:
         """Proxies drop a quiet connection. Tornado tracks one flush at a time, so never during another."""
         while True:
             await asyncio.sleep(_KEEPALIVE_S)
             if not self._connection.stream.writing():
-                self.write(":\n\n")
+                self.write(signal)
                 self.flush().add_done_callback(lambda flushed: flushed.exception())
 
     async def _send_file(self, name: str, content_type: str, chunks: AsyncIterator[bytes]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import to_json
 from tornado.httputil import HTTPHeaders
 
 from interpreter import limits
@@ -31,6 +32,12 @@ class Json:
     document: BaseModel | bytes
     status: int = 200
     location: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Empty:
+    status: int
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,17 @@ class EventStream:
     log: SessionLog
     pages: AsyncGenerator[list[Logged], None]
     location: str | None = None
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A job's events, in another protocol's framing."""
+
+    log: SessionLog
+    content_type: str
+    chunks: AsyncGenerator[bytes, None]
+    keepalive: bytes = b""
+    """Sent now and then, if the protocol has such a thing."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +77,12 @@ class Picture:
     png: bytes
 
 
-Reply = Json | EventStream | Download | Attachment | Picture | None
+Reply = Json | Empty | EventStream | Stream | Download | Attachment | Picture | None
 
 
 class RequestHeaders:
     def __init__(self, headers: HTTPHeaders) -> None:
+        self.get = headers.get
         self.wants_events = "text/event-stream" in headers.get("Accept", "").lower()
         self.idempotency_key = headers.get("Idempotency-Key")
         self.user_agent = headers.get("User-Agent", "")
@@ -84,7 +103,8 @@ class Route:
     """The endpoint's parameters say what it needs, by name.
 
     `session`, `body` (a model, or `bytes`), `upload`, `query`, `headers`, `manager`, `principal`,
-    `base_path` and Jupyter's `site` are supplied by the handler; any other is a part of the path.
+    `services`, `links`, `base_path` and Jupyter's `site` are supplied by the handler; any other is a part
+    of the path.
     """
 
     method: str
@@ -115,6 +135,16 @@ class Routes(list[Route]):
             return endpoint
 
         return register
+
+
+class Lenient(BaseModel):
+    """For other projects' protocols, whose clients send fields that we have no use for."""
+
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+
+def reply(document: object, status: int = 200, location: str | None = None) -> Json:
+    return Json(to_json(document), status, location)
 
 
 def pattern(path: str) -> str:

@@ -120,6 +120,9 @@ class Backend(Protocol):
     def kernel_logos(self, image: Image, kernelspec: str) -> Mapping[str, bytes]:
         """PNG files by name."""
 
+    def packages(self, image: Image) -> Mapping[str, str]:
+        """The versions of its Python packages, by name."""
+
     def host_memory_bytes(self) -> int:
         """The memory that all sandboxes share."""
 

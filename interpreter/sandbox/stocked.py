@@ -30,6 +30,9 @@ class StockedBackend:
     def kernel_logos(self, image: Image, kernelspec: str) -> dict[str, bytes]:
         return self._images.kernel_logos(image, kernelspec)
 
+    def packages(self, image: Image) -> dict[str, str]:
+        return self._images.manifest(image.digest).packages
+
     def _install_supervisor(self, image: Image, run_once: guest_code.RunOnce, progress: Progress) -> Path:
         return guest_code.install(self._supervisors, image, run_once, progress)
 

@@ -21,7 +21,7 @@ class Directory:
         self._stores = (facilities.store, facilities.ephemeral_store)
         self.open: dict[str, Session] = {}
         """By id, oldest first."""
-        self._names: dict[tuple[str, str | None], Session] = {}
+        self._names: dict[tuple[str, str], Session] = {}
         self._closing: dict[str, Session] = {}
         """Until their closing is stored."""
 
@@ -34,8 +34,7 @@ class Directory:
 
     def add(self, session: Session) -> None:
         self.open[session.id] = session
-        if session.record.name:
-            self._names[session.record.project_id, session.record.name] = session
+        self._names.update({(session.record.project_id, name): session for name in session.record.names})
         session.on_close = lambda: self._remove(session)
 
     def _remove(self, session: Session) -> None:
@@ -45,11 +44,13 @@ class Directory:
 
         logger.info("session closed", extra={"session": session.id, "reason": session.record.close_reason})
         self._closing[session.id] = self.open.pop(session.id)
-        self._names.pop((session.record.project_id, session.record.name), None)
+        for name in session.record.names:
+            self._names.pop((session.record.project_id, name), None)
         self._facilities.background.spawn(forget_when_stored())
 
-    def named(self, principal: Principal, name: str | None) -> Session | None:
-        return self._names.get((principal.project_id, name))
+    def named(self, principal: Principal, *names: str | None) -> Session | None:
+        found = (self._names.get((principal.project_id, name)) for name in names if name)
+        return next(filter(None, found), None)
 
     async def lookup(self, principal: Principal, id_or_name: str) -> Session | None:
         key, project_id = id_or_name.lower(), principal.project_id

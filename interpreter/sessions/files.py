@@ -65,6 +65,12 @@ class Files:
         async with self._about(path) as supervisor:
             return await supervisor.write_file(path, size, counted())
 
+    async def write_bytes(self, path: str, data: bytes) -> FileEntry:
+        async def whole() -> AsyncIterator[bytes]:
+            yield data
+
+        return await self.write(path, len(data), whole())
+
     def _check_size(self, size: int) -> None:
         if size > self._max_upload_mb * MIB:
             message = f"An upload may have {self._max_upload_mb} MB (max_upload_mb). Send the file in parts."
@@ -81,10 +87,9 @@ class Files:
                 piece = data[start : start + _APPENDED_AT_ONCE]
                 await supervisor.call("append_file", {"path": path}, Done, parts=[piece])
 
-    async def describe(self, path: str) -> FileEntry:
-        """Through any link."""
+    async def describe(self, path: str, *, follow_links: bool = True) -> FileEntry:
         async with self._about(path) as supervisor:
-            return await supervisor.call("stat_file", {"path": path}, FileEntry)
+            return await supervisor.call("stat_file", {"path": path, "follow": follow_links}, FileEntry)
 
     async def make_folder(self, path: str) -> None:
         async with self._about(path) as supervisor:

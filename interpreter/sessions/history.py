@@ -12,6 +12,7 @@ from interpreter.sessions.commands import Command
 from interpreter.sessions.executions import Execution
 from interpreter.sessions.jobs import Job, Scope
 from interpreter.sessions.log import Logged
+from interpreter.sessions.messages import Json
 from interpreter.store.queries import Store
 from interpreter.store.rows import JobRow
 
@@ -74,6 +75,12 @@ class History:
                             job.model.truncated = True
                             job.note(notes.LOG_GAP)
         return list(jobs.values())
+
+    async def events_of(self, job: Job[Any], after: int = 0) -> AsyncGenerator[list[Json], None]:
+        """As `follow`, parsed."""
+        async with aclosing(self.follow(job, after)) as pages:
+            async for page in pages:
+                yield [from_json(event.json) for event in page]
 
     def follow_all(self, after: int) -> AsyncGenerator[list[Logged], None]:
         """Ends after the session's closing event."""

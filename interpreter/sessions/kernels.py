@@ -85,6 +85,10 @@ class Kernels:
     def language(self, kernel_id: str) -> str:
         return self._record.image.kernelspecs[self._record.kernels[kernel_id]].language
 
+    def require_built_in(self, kernel_id: str, in_order_to: str) -> None:
+        if self._record.kernels[kernel_id] not in ("python3", "bash"):
+            raise Invalid("not_supported", f"Only the python and bash kernels can {in_order_to}.")
+
     def _add(self, name: str) -> str:
         if len(self._record.kernels) >= limits.MAX_KERNELS:
             raise Conflict(
@@ -124,8 +128,13 @@ class Kernels:
         return asking[0]
 
     def view(self, kernel_id: str) -> models.Kernel:
-        name, busy = self._record.kernels[kernel_id], bool(self.executions(kernel_id))
-        return models.Kernel(id=kernel_id, name=name, language=self.language(kernel_id), busy=busy)
+        return models.Kernel(
+            id=kernel_id,
+            name=self._record.kernels[kernel_id],
+            language=self.language(kernel_id),
+            cwd=self._record.kernel_folders.get(kernel_id),
+            busy=bool(self.executions(kernel_id)),
+        )
 
     def list_all(self) -> list[models.Kernel]:
         return [self.view(kernel_id) for kernel_id in self._record.kernels]
@@ -153,8 +162,10 @@ class Kernels:
         arguments = self._record.kernel_arguments(self.named(kernel_id))
         await self._call("forward", {**arguments, "channel": channel}, message.encode())
 
-    async def create(self, language: str) -> models.Kernel:
+    async def create(self, language: str, cwd: str | None = None) -> models.Kernel:
         kernel_id = self._add(find_kernelspec(self._record.image, language))
+        if cwd:
+            self._record.kernel_folders[kernel_id] = cwd
         view = self.view(kernel_id)
         try:
             await self._log.commit()
@@ -208,6 +219,7 @@ class Kernels:
 
         removal = self._replace("remove_kernel", kernel_id, forget)
         del self._record.kernels[kernel_id]
+        self._record.kernel_folders.pop(kernel_id, None)
         ties = self._record.jupyter_sessions.items()
         self._record.jupyter_sessions = {key: tie for key, tie in ties if tie.kernel_id != kernel_id}
         self._log.save()
@@ -233,8 +245,7 @@ class Kernels:
 
     async def variables(self, kernel_id: str) -> list[models.Variable]:
         arguments = self._record.kernel_arguments(kernel_id)
-        if self._record.kernels[kernel_id] not in ("python3", "bash"):
-            raise Invalid("not_supported", "Only the python and bash kernels can list their variables.")
+        self.require_built_in(kernel_id, "list their variables")
         async with self._visit() as supervisor:
             try:
                 found = await supervisor.call(

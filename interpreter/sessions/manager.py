@@ -5,8 +5,8 @@ import hashlib
 import logging
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
 
 from interpreter.errors import Conflict, Invalid, RequestError, TooMany
 from interpreter.limits import MAX_ENV_ENTRIES
@@ -15,6 +15,7 @@ from interpreter.models import (
     ForkRequest,
     Limits,
     LimitsRequest,
+    Request,
     RunRequest,
     SandboxRequest,
     SessionRequest,
@@ -27,15 +28,24 @@ from interpreter.sessions.executions import Execution
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.jobs import fingerprint
 from interpreter.sessions.kernels import find_kernelspec
-from interpreter.sessions.record import Likeness, Saved, SessionRecord, now
-from interpreter.sessions.requests import first_difference, resolve_limits, timeout_for
+from interpreter.sessions.record import Lease, Likeness, Saved, SessionRecord, now
+from interpreter.sessions.requests import check_idempotency_key, first_difference, resolve_limits, timeout_for
 from interpreter.sessions.revival import Heritage
 from interpreter.sessions.session import Session
-from interpreter.sessions.snapshots import Snapshots
+from interpreter.sessions.snapshots import Snapshot, Snapshots
 from interpreter.sessions.upkeep import Upkeep
 
 logger = logging.getLogger(__name__)
 _SHUTDOWN_WAIT_S = 20
+
+
+class Outfit(NamedTuple):
+    """What code finds in a session."""
+
+    image: Image
+    packages: Mapping[str, str]
+    limits: Limits
+    saves_memory: bool
 
 
 class SessionManager:
@@ -43,11 +53,10 @@ class SessionManager:
         self._facilities, self._settings, self._backend = facilities, facilities.settings, facilities.backend
         self._background, self.admission = facilities.background, facilities.admission
         self._directory = Directory(facilities)
-        self.find, self.page, self.open_to = (
-            self._directory.find,
-            self._directory.page,
-            self._directory.open_to,
-        )
+        self.find, self.lookup = self._directory.find, self._directory.lookup
+        self.page, self.open_to = self._directory.page, self._directory.open_to
+        self.vouched_for = self._directory.open.get
+        """An open session by its id, for a request that brings a signature in place of a token."""
         self.snapshots = Snapshots(facilities)
         self.stock = facilities.supply.stock
         self._upkeep = Upkeep(facilities, self._directory, self.snapshots)
@@ -105,6 +114,9 @@ class SessionManager:
     def kernel_logos(self, image: Image, kernelspec: str) -> Mapping[str, bytes]:
         return self._backend.kernel_logos(image, kernelspec)
 
+    def outfit(self, image: Image, limits: Limits) -> Outfit:
+        return Outfit(image, self._backend.packages(image), limits, self._facilities.saves_memory)
+
     def image(self, name: str | None) -> Image:
         """None stands for the default."""
         name = name or self._settings.default_image
@@ -116,14 +128,24 @@ class SessionManager:
             "Its operator can add one with `cellblock image build` or `import`.",
         )
 
-    async def create(self, principal: Principal, request: SessionRequest) -> tuple[Session, bool]:
+    async def create(
+        self,
+        principal: Principal,
+        request: SessionRequest,
+        key: str | None = None,
+        lease: Lease | None = None,
+    ) -> tuple[Session, bool]:
         """The session, and whether it is new."""
-        if request.snapshot_id and not self._directory.named(principal, request.name):
-            session, is_new = await self._from_snapshot(principal, request, request.snapshot_id)
-        else:
-            session, is_new = await self._obtain(
-                principal, self._plan(principal, request, request.name, "python")
-            )
+        retry_name, heritage = _retry_name(key, request), None
+        with ExitStack() as held:
+            if request.snapshot_id and not self._directory.named(principal, request.name, retry_name):
+                snapshot = self.snapshots.find(principal, request.snapshot_id)
+                held.enter_context(self._facilities.vault.pinned(*snapshot.saved.blobs))
+                record, heritage = self._plan_from_snapshot(principal, request, snapshot)
+            else:
+                record = self._plan(principal, request, request.name, "python")
+            record.retry_name, record.lease = retry_name, lease
+            session, is_new = await self._obtain(principal, record, heritage)
         record = session.record
         if not is_new and (
             difference := first_difference(request, record.image, record.limits, record.is_ephemeral)
@@ -134,10 +156,9 @@ class SessionManager:
             raise Conflict("session_conflict", message)
         return session, is_new
 
-    async def _from_snapshot(
-        self, principal: Principal, request: SessionRequest, snapshot_id: str
-    ) -> tuple[Session, bool]:
-        snapshot = self.snapshots.find(principal, snapshot_id)
+    def _plan_from_snapshot(
+        self, principal: Principal, request: SessionRequest, snapshot: Snapshot
+    ) -> tuple[SessionRecord, Heritage]:
         likeness = snapshot.likeness
         times = request.limits.model_dump(include={"execution_timeout_s", "ttl_s"}, exclude_none=True)
         limits = resolve_limits(LimitsRequest(**likeness.limits.model_dump() | times), self._settings)
@@ -147,13 +168,21 @@ class SessionManager:
             )
             raise Conflict("snapshot_conflict", message)
         own = {"name": request.name, "metadata": request.metadata, "is_ephemeral": request.ephemeral}
-        with self._facilities.vault.pinned(*snapshot.saved.blobs):
-            heir = _heir(
-                principal, snapshot.saved, likeness, request.env, request.reseed, limits=limits, **own
-            )
-            return await self._obtain(principal, *heir)
+        return _heir(principal, snapshot.saved, likeness, request.env, request.reseed, limits=limits, **own)
 
-    async def fork(self, principal: Principal, parent: Session, request: ForkRequest) -> Session:
+    async def fork(
+        self,
+        principal: Principal,
+        parent: Session,
+        request: ForkRequest,
+        key: str | None = None,
+        lease: Lease | None = None,
+    ) -> Session:
+        retry_name = _retry_name(key, request, parent.id)
+        if earlier := self._directory.named(principal, retry_name):
+            await earlier.has_started.wait()
+            if earlier.record.close_reason != "start_failed":
+                return earlier
         parent.require_usable()
         self._facilities.require_checkpoints("fork a session")
         taken = Conflict(
@@ -165,15 +194,26 @@ class SessionManager:
             "name": request.name,
             "metadata": parent.record.metadata if request.metadata is None else request.metadata,
             "is_ephemeral": request.ephemeral or parent.record.is_ephemeral,
+            "retry_name": retry_name,
+            "lease": lease,
         }
         async with parent.saver.present_state() as (source, likeness):
             heir = _heir(
                 principal, source, likeness, request.env, request.reseed, limits=likeness.limits, **own
             )
             session, is_new = await self._obtain(principal, *heir)
-        if not is_new:
+        if not is_new and (retry_name is None or session.record.retry_name != retry_name):
             raise taken
         return session
+
+    async def cancel(self, principal: Principal, key: str) -> None:
+        """Stop what was started with this Idempotency-Key, for a client that never learnt its id."""
+        jobs = [job for session in self.open_to(principal) for job in session.unfinished()]
+        keyed = [job for job in jobs if job.books.idempotency_key == key]
+        for job in keyed:
+            job.stop("cancel")
+        for job in keyed:
+            await job.settled(until_end=True)
 
     async def create_for_jupyter(
         self, principal: Principal, request: SandboxRequest, kernelspec: str
@@ -228,7 +268,7 @@ class SessionManager:
         """The session that has the record's name, or else a new one."""
 
         def namesake() -> Session | None:
-            return self._directory.named(principal, record.name)
+            return self._directory.named(principal, *record.names)
 
         while True:
             if (existing := namesake()) is None:
@@ -262,6 +302,13 @@ class SessionManager:
             raise TooMany("too_many_sessions", message, retry_after_s=60)
 
 
+def _retry_name(key: str | None, request: Request, parent_id: str = "") -> str | None:
+    if key is None:
+        return None
+    check_idempotency_key(key)
+    return f"retry/{hashlib.sha256(f'{parent_id}{fingerprint(request)}{key}'.encode()).hexdigest()}"
+
+
 def _heir(
     principal: Principal,
     source: Copy | Saved,
@@ -281,6 +328,7 @@ def _heir(
         image=likeness.image,
         env=whole_env,
         kernels={ids[kernel_id]: spec for kernel_id, spec in likeness.kernels.items()},
+        kernel_folders={ids[kernel_id]: folder for kernel_id, folder in likeness.kernel_folders.items()},
         untold={ids[kernel_id]: list(losses) for kernel_id, losses in likeness.untold.items()},
         **own,
     )

@@ -1,6 +1,6 @@
 """What is stored of a session: all that a new server needs to carry on with it."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
@@ -43,6 +43,20 @@ class JupyterSession(BaseModel):
     """It was made under the session's own URL, and shows only there."""
 
 
+class Lease(BaseModel):
+    """A lifetime that can be renewed or suspended, as E2B's timeout can. It ends running work too."""
+
+    length_s: float
+    ends_at: datetime | None = None
+    """None while it is paused."""
+    pauses_at_end: bool = False
+    """Otherwise the session closes."""
+    resumes_on_use: bool = False
+
+    def renewed(self, length_s: float) -> Self:
+        return self.model_copy(update={"length_s": length_s, "ends_at": now() + timedelta(seconds=length_s)})
+
+
 class Imprint(BaseModel):
     """What the host must know of a sandbox in order to talk to it, or to a copy of it."""
 
@@ -77,6 +91,7 @@ class Likeness(BaseModel):
     limits: Limits
     env: dict[str, str]
     kernels: dict[str, str]
+    kernel_folders: dict[str, str] = {}
     untold: dict[str, list[Loss]]
 
 
@@ -93,6 +108,9 @@ class SessionRecord(BaseModel):
     limits: Limits
     env: dict[str, str]
     metadata: dict[str, Any]
+    retry_name: str | None = None
+    """Stands for the request that made it, if that had an Idempotency-Key."""
+    lease: Lease | None = None
     is_one_shot: bool = False
     is_ephemeral: bool = False
     belongs_to_jupyter: bool = False
@@ -106,6 +124,8 @@ class SessionRecord(BaseModel):
     closed_at: datetime | None = None
     kernels: dict[str, str]
     """Kernelspec names by kernel id."""
+    kernel_folders: dict[str, str] = {}
+    """Of those that do not start in the workspace."""
     sandbox_id: str | None = None
     template: str | None = None
     journal_position: int = 0
@@ -127,8 +147,13 @@ class SessionRecord(BaseModel):
             limits=self.limits,
             env=self.env,
             kernels=self.kernels,
+            kernel_folders=self.kernel_folders,
             untold=untold,
         )
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.name, self.retry_name) if name]
 
     def is_past_lifetime(self) -> bool:
         ttl_s = self.limits.ttl_s
@@ -151,7 +176,8 @@ class SessionRecord(BaseModel):
 
     def kernel_arguments(self, kernel_id: str) -> dict[str, Any]:
         """What the supervisor needs to find a kernel, or to start it."""
-        return {"kernel": kernel_id, "spec": self.image.kernelspecs[self.kernels[kernel_id]].model_dump()}
+        spec = self.image.kernelspecs[self.kernels[kernel_id]].model_dump()
+        return {"kernel": kernel_id, "spec": spec | {"cwd": self.kernel_folders.get(kernel_id)}}
 
     def require_open(self) -> None:
         if self.state == "closed":

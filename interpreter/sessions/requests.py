@@ -1,6 +1,7 @@
 """Checks what a request asks for against what the operator allows."""
 
 from interpreter.errors import Invalid
+from interpreter.limits import MAX_IDEMPOTENCY_KEY_CHARS
 from interpreter.models import Limits, LimitsRequest, SandboxRequest
 from interpreter.sandbox.contract import Image
 from interpreter.settings import Settings
@@ -19,6 +20,13 @@ def _check_maximum(field: str, value: float, setting: str, settings: Settings) -
         raise Invalid(
             "limit_exceeded",
             f"{field} is {value}, above this server's {setting} of {maximum:g}. Ask for less.",
+        )
+
+
+def check_idempotency_key(key: str) -> None:
+    if not 0 < len(key) <= MAX_IDEMPOTENCY_KEY_CHARS:
+        raise Invalid(
+            "invalid_request", f"An Idempotency-Key has 1 to {MAX_IDEMPOTENCY_KEY_CHARS} characters."
         )
 
 

@@ -28,6 +28,7 @@ from interpreter.sessions.record import SessionRecord, now
 from interpreter.sessions.revival import Heritage
 from interpreter.sessions.runner import Runner
 from interpreter.sessions.saver import Saver
+from interpreter.sessions.tenancy import Tenancy
 from interpreter.sessions.trials import Trials
 from interpreter.sessions.work import Work, sandbox_faults
 from interpreter.tasks import first_of
@@ -51,7 +52,7 @@ class Session:
         self.relays = Relays(self._jobs, background)
         dispatcher = Dispatcher(scope, self._jobs, self.relays)
         keeper = self._keeper = SandboxKeeper(scope, facilities, dispatcher)
-        self.saver = Saver(scope, facilities, keeper, self._gate, self._unfinished)
+        self.saver = Saver(scope, facilities, keeper, self._gate, self.unfinished)
         self.idleness = Idleness(scope, keeper, self.saver, background, self._is_working)
         trials = Trials(scope, facilities, keeper, self.saver, self._gate, dispatcher)
         runner = Runner(scope, keeper, self._gate, trials)
@@ -59,6 +60,9 @@ class Session:
         self.kernels = Kernels(scope, self._jobs, runner, self.relays, self._visit, background)
         parts = (self.history, self.kernels, self.relays, keeper, runner, facilities)
         self.work = Work(scope, self._jobs, *parts, self.require_usable, self.close)
+        self.tenancy = Tenancy(
+            scope, self.idleness, background, self.unfinished, self.hibernate, self.wake, self.close
+        )
         self.files = Files(self._visit, settings.max_upload_mb)
         self.has_started = asyncio.Event()
         self.on_close: Callable[[], None] = lambda: None
@@ -70,7 +74,7 @@ class Session:
             name=None if record.is_one_shot else record.name,
             state=record.state,
             close_reason=record.close_reason,
-            busy=bool(self._unfinished()),
+            busy=bool(self.unfinished()),
             frozen=self.is_frozen,
             saves_memory=self._facilities.saves_memory,
             ephemeral=record.is_ephemeral,
@@ -85,7 +89,7 @@ class Session:
     def is_frozen(self) -> bool:
         return self._keeper.current is not None and self._keeper.current.is_frozen
 
-    def _unfinished(self) -> list[Job[Any]]:
+    def unfinished(self) -> list[Job[Any]]:
         return unfinished(self._jobs)
 
     def _is_working(self) -> bool:
@@ -98,6 +102,8 @@ class Session:
             await self._keeper.attachment(heritage)
             self.record.require_open()
             self.record.state = "running"
+            if lease := self.record.lease:
+                self.record.lease = lease.renewed(lease.length_s)
             self.log.append("session", state="running", change="started")
             await self.log.commit()
             self.has_started.set()
@@ -131,7 +137,7 @@ class Session:
     def checkpoints(self) -> list[str]:
         """Those that its cells may yet be rolled back to."""
         return [
-            job.books.undo.checkpoint for job in self._unfinished() if job.books.undo and job.model.started_at
+            job.books.undo.checkpoint for job in self.unfinished() if job.books.undo and job.model.started_at
         ]
 
     def carry_on(self) -> None:
@@ -154,7 +160,7 @@ class Session:
         self.log.dismiss_waiters(shutting_down())
 
     def _trials(self) -> list[Execution]:
-        cells = (job for job in self._unfinished() if isinstance(job, Execution))
+        cells = (job for job in self.unfinished() if isinstance(job, Execution))
         return [cell for cell in cells if cell.model.dry_run or cell.model.rollback_on_error]
 
     async def put_away(self) -> None:
@@ -186,7 +192,7 @@ class Session:
             return
         self._keeper.vacate()
         # The newest first, or a notebook's queued cells would be aborted with no reason given.
-        for job in reversed(self._unfinished()):
+        for job in reversed(self.unfinished()):
             job.model.state_lost = True
             job.end("killed" if job.model.started_at else "cancelled", None, notes.session_closed(reason))
         if record.saved:

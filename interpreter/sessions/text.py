@@ -1,11 +1,12 @@
-"""An execution as a model should read it: short, plain, and with all that it cannot see put in words."""
+"""A result as a model should read it: short, plain, and with all that it cannot see put in words."""
 
 import html
 import re
 
 from pydantic_core import to_json
 
-from interpreter.models import Execution, ExecutionError, FileChange
+from interpreter.limits import RESULT_RICH_BYTES
+from interpreter.models import Command, Execution, ExecutionError, FileChange
 from interpreter.sessions.messages import Json
 from interpreter.sessions.outputs import Outputs, omission
 from interpreter.sessions.terminal import Terminal, strip_codes
@@ -35,6 +36,25 @@ def render(execution: Execution, outputs: Outputs, budget: int) -> str:
         _clip_around(head, outputs.omitted_chars, tail, room) if outputs.omitted_chars else clip(head, room)
     )
     return _join(body, error, closing) or "[No output]"
+
+
+def render_command(command: Command, budget: int) -> str:
+    terminal = Terminal()
+    terminal.write("stdout", command.stdout)
+    terminal.write("stderr", command.stderr)
+    remarks = [f"Exit code {command.exit_code}"] * bool(command.exit_code)
+    remarks += [_describe_files(command.files, False)] if command.files else []
+    closing = clip("\n".join(f"[{strip_codes(remark)}]" for remark in remarks + command.notes), budget // 3)
+    return _join(clip(terminal.text(), budget - len(closing) - 1), closing) or "[No output]"
+
+
+def in_full(output: Json) -> str:
+    """One output as `render` words it, with nothing cut and every frame of a progress bar."""
+    if output["output_type"] == "stream":
+        return strip_codes(output["text"])
+    if output["output_type"] == "error":
+        return _describe_error(ExecutionError.model_validate(output)) + "\n"
+    return strip_codes(_describe(output, RESULT_RICH_BYTES)) + "\n"
 
 
 def _join(*parts: str) -> str:

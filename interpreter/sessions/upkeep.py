@@ -60,6 +60,8 @@ class Upkeep:
             ]:
                 if reason := session.idleness.expiry(is_attended=session.relays.has_connections):
                     session.close(reason)
+                elif session.tenancy.is_over:
+                    session.tenancy.end()
                 else:
                     session.idleness.freeze_if_due()
             if self._facilities.admission.spare_bytes() < 0:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from interpreter import limits, models
-from interpreter.errors import Conflict, Invalid, RequestError, TooMany, Unavailable
+from interpreter.errors import Conflict, RequestError, TooMany, Unavailable
 from interpreter.models import CloseReason, CommandRequest, ExecutionRequest
 from interpreter.sandbox.supervisor import Done, LinkLost, Refused
 from interpreter.sessions import notes
@@ -22,7 +22,7 @@ from interpreter.sessions.keeper import SandboxKeeper
 from interpreter.sessions.kernels import Kernels
 from interpreter.sessions.messages import Message
 from interpreter.sessions.record import SessionRecord, now
-from interpreter.sessions.requests import timeout_for
+from interpreter.sessions.requests import check_idempotency_key, timeout_for
 from interpreter.sessions.runner import Runner
 
 SomeJob = TypeVar("SomeJob", bound=Job[Any])
@@ -82,6 +82,9 @@ class Work:
 
         def make(common: dict[str, Any], books: Bookkeeping) -> Execution:
             kernel_id = self._kernels.choose(request.kernel_id, request.language)
+            if request.env:
+                self._kernels.require_built_in(kernel_id, "take env for one cell")
+                books.launch = {"metadata": {"cellblock_env": request.env}}
             own = {
                 "allow_input": request.allow_input,
                 "dry_run": request.dry_run,
@@ -133,9 +136,8 @@ class Work:
         until_stored: bool = True,
     ) -> SomeJob:
         """Whatever runs code gets its id, its limits and its place in the log here."""
-        if key is not None and not 0 < len(key) <= limits.MAX_IDEMPOTENCY_KEY_CHARS:
-            message = f"An Idempotency-Key has 1 to {limits.MAX_IDEMPOTENCY_KEY_CHARS} characters."
-            raise Invalid("invalid_request", message)
+        if key is not None:
+            check_idempotency_key(key)
         # Held for unkeyed requests too, so that they do not overtake one that is looking up its key.
         async with self._submission:
             if key is not None and (earlier := await self._history.by_key(kind, key, asked)):

@@ -64,6 +64,11 @@ class SandboxKernel(Kernel):
         if channel == "shell":
             self.iopub_socket.own(parent, everywhere=True)
 
+    def cell_env(self) -> dict[str, str]:
+        """The environment variables that hold for the present cell only."""
+        env: dict[str, str] = self.get_parent("shell")["metadata"].get("cellblock_env", {})
+        return env
+
     def variables(self) -> list[dict[str, str]] | None:
         """Names, types and previews, or None if they cannot be read now. It must not run user code."""
         raise NotImplementedError

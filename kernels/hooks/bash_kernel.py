@@ -5,6 +5,8 @@ import os
 import shlex
 import subprocess
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from . import app
@@ -22,6 +24,10 @@ def _memory_file(name: bytes) -> int:
     descriptor: int = ctypes.CDLL(None).memfd_create(name, 0)
     os.set_inheritable(descriptor, False)
     return descriptor
+
+
+def _exports(env: dict[str, str]) -> str:
+    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items())
 
 
 class Bash:
@@ -74,6 +80,14 @@ class Bash:
         os.pwrite(self._code, code.encode(), 0)
         return self._type(f"""builtin eval "$(</proc/{os.getpid()}/fd/{self._code})" {self._redirections}""")
 
+    @contextmanager
+    def environment(self, env: dict[str, str]) -> Iterator[None]:
+        if names := " ".join(env):
+            self.run(f"__before=$(declare -p {names} 2>/dev/null)\n{_exports(env)}")
+        yield
+        if names:
+            self.run(f'unset {names}; eval "$__before"')
+
     def variables(self) -> dict[str, tuple[str, str]]:
         with os.fdopen(_memory_file(b"variables"), "rb") as listing:
             self.run(f"(set +ux; {_LIST_VARIABLES}) 2>/dev/null >/proc/{os.getpid()}/fd/{listing.fileno()}")
@@ -100,7 +114,7 @@ class BashKernel(app.SandboxKernel):
         """See `pre_handler_hook`."""
 
     async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
-        with self._in_use:
+        with self._in_use, self._bash.environment(self.cell_env()):
             status = self._bash.run(code.replace("\r\n", "\n"))
         reply = {"execution_count": self.execution_count, "payload": [], "user_expressions": {}}
         if status == 0:
@@ -114,9 +128,8 @@ class BashKernel(app.SandboxKernel):
         return {"has_work": self._in_use.locked(), "helper": self._bash.pid}
 
     def renew(self, env: dict[str, str], *, reseed: bool) -> None:
-        lines = [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
         with self._in_use:
-            self._bash.run("\n".join([*lines, "RANDOM=$SRANDOM" if reseed else ":"]))
+            self._bash.run(_exports(env) + ("RANDOM=$SRANDOM" if reseed else ":"))
 
     def variables(self) -> list[dict[str, str]] | None:
         if not self._in_use.acquire(blocking=False):

@@ -42,6 +42,18 @@ class Shell(ZMQInteractiveShell):
         yield
 
 
+@contextmanager
+def _environment(env: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in env if name in os.environ}
+    try:
+        os.environ.update(env)
+        yield
+    finally:
+        for name in env:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
 class PythonKernel(app.SandboxKernel, IPythonKernel):
     shell_class = Type(Shell)
     _is_interrupt_pending = False
@@ -79,7 +91,8 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 if self._is_interrupt_pending:
                     raise KeyboardInterrupt
-                return await super().do_execute(*args, **kwargs)
+                with _environment(self.cell_env()):
+                    return await super().do_execute(*args, **kwargs)
             finally:
                 self.post_handler_hook()
         except (KeyboardInterrupt, asyncio.CancelledError):

@@ -23,7 +23,7 @@ class FileCalls:
         return {}
 
     async def call_stat_file(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        return files.describe(call["path"])
+        return files.describe(call["path"], follow=call.get("follow", True))
 
     async def call_make_folder(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         files.make_folder(call["path"])

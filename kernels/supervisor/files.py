@@ -14,6 +14,7 @@ from .user import as_user
 
 _CHUNK = 256 * 1024
 _MAX_LISTED_FOLDER = 100_000
+_MAX_LINK_TARGET = 1024
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 
 
@@ -40,7 +41,14 @@ def _open(path: str, flags: int) -> int:
     return descriptor
 
 
+def _link_target(path: str) -> str | None:
+    with suppress(OSError):
+        return os.readlink(os.path.join(WORKSPACE, path))[:_MAX_LINK_TARGET]
+    return None
+
+
 def _entry(path: str, status: os.stat_result) -> dict[str, Any]:
+    is_link = stat.S_ISLNK(status.st_mode)
     return {
         "name": os.path.basename(path),
         "path": path.removeprefix(f"{WORKSPACE}/"),
@@ -48,6 +56,9 @@ def _entry(path: str, status: os.stat_result) -> dict[str, Any]:
         "size": status.st_size,
         # User code can set any time, and the host must be able to represent it.
         "modified_at": min(max(status.st_mtime, 0), 10**10),
+        "mode": stat.S_IMODE(status.st_mode),
+        "uid": status.st_uid,
+        "link_target": _link_target(path) if is_link else None,
     }
 
 
@@ -129,8 +140,8 @@ def append(path: str, data: bytes) -> None:
         _write_all(descriptor, data)
 
 
-def describe(path: str) -> dict[str, Any]:
-    with _opened(path, os.O_PATH) as descriptor:
+def describe(path: str, *, follow: bool) -> dict[str, Any]:
+    with _opened(path, os.O_PATH if follow else os.O_PATH | os.O_NOFOLLOW) as descriptor:
         return _entry(path, os.fstat(descriptor))
 
 

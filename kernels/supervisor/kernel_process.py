@@ -19,6 +19,7 @@ from .messages import Message
 from .output import OutputPipe, TextMerger
 from .processes import kill_family
 from .shell_line import ShellLine
+from .user import as_user
 from .zmtp import Socket
 
 _LAUNCHER = "/opt/cellblock/launch.py"
@@ -59,6 +60,11 @@ class KernelProcess:
         self.has_hooks = _LAUNCHER in spec["argv"]
         """It is one of ours, and answers the supervisor's own questions."""
         self._on_message = on_message
+        cwd = os.path.join(WORKSPACE, spec.get("cwd") or "")
+        with as_user():
+            os.makedirs(cwd, exist_ok=True)
+            if not os.access(cwd, os.X_OK, effective_ids=True):
+                raise PermissionError(f"{cwd} cannot be entered")
         self._connection = ConnectionFile(spec["transport"])
         self._sockets: dict[str, Socket] = {}
         self._requests: OrderedDict[str, bytes] = OrderedDict()
@@ -81,7 +87,7 @@ class KernelProcess:
         self.child = services.launcher.start(
             [argument.replace("{connection_file}", self._connection.path) for argument in spec["argv"]],
             {**env, inband.MARKER_VARIABLE: marker.hex()},
-            WORKSPACE,
+            cwd,
             (stdin, self._stdout.writing, self._stderr.writing),
         )
 

@@ -5,6 +5,7 @@ import aiohttp
 import pytest
 from openapi_spec_validator import validate
 
+from interpreter.api import e2b, mcp, sandbox_fusion
 from interpreter.api.app import JUPYTER_ROUTES, ROUTES
 from tests.support.client import connect
 from tests.support.server import TOKEN
@@ -17,10 +18,13 @@ async def stranger(server):
 
 
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: f"{route.method} {route.path}")
-async def test_every_route_but_health_needs_the_token(stranger, route):
+async def test_every_route_but_health_and_links_needs_the_token(stranger, route):
     path = re.sub(r"\{\w+\}", "shared", route.path)
     if path == "/healthz":
         assert (await stranger.request("GET", path)).json == {"status": "ok"}
+        return
+    if path.startswith("/v1/links/"):
+        assert (await stranger.request("GET", path)).refusal == (403, "link_invalid")
         return
     assert (await stranger.request(route.method, path, {})).refusal == (401, "token_missing")
     assert (await stranger.request(route.method, f"{path}?token=wrong", {})).refusal == (401, "token_invalid")
@@ -36,6 +40,13 @@ async def test_every_jupyter_route_needs_the_token(stranger, route):
     ):
         refused = await stranger.request(route.method, prefix + path, {})
         assert (refused.status, refused.json["reason"]) == (401, reason)
+
+
+async def test_every_other_doors_route_needs_a_credential(stranger):
+    for route in [*mcp.routes, *sandbox_fusion.routes, *e2b.CONTROL_ROUTES, *e2b.SANDBOX_ROUTES]:
+        for headers in ({}, {"X-API-Key": "wrong", "X-Access-Token": TOKEN, "E2b-Sandbox-Id": "shared"}):
+            path = re.sub(r"\{\w+\}", "shared", route.path)
+            assert (await stranger.request(route.method, path, {}, headers=headers)).status == 401, path
 
 
 async def test_the_ways_to_send_a_token(stranger):

@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 import aiohttp
 import pytest
 
-from tests.support.client import SSE, ending, eventually, printed, server_sent
+from tests.support.client import SMALL, SSE, ending, eventually, printed, server_sent
 
 
 async def test_a_name_gets_one_session_however_many_ask(api):
@@ -212,3 +212,21 @@ def size(): return int(open('/proc/self/statm').read().split()[0])
 def growth(depth): return growth(depth - 1) if depth else size()
 growth(800); growth(800) - growth(0)"""
     assert await shared.text(code) == "0"
+
+
+async def test_a_retried_creation_or_fork_makes_one_session(api):
+    async def twice(path, body):
+        replies = [api.request("POST", path, body, headers={"Idempotency-Key": "same"}) for _ in range(2)]
+        [made] = {reply.expect(200, 201)["id"] for reply in await asyncio.gather(*replies)}
+        return made
+
+    parent = await twice("/v1/sessions", {"limits": SMALL})
+    fork = await twice(f"/v1/sessions/{parent}/fork", {"name": "retried"})
+    assert await twice(f"/v1/sessions/{parent}/fork", {"name": "retried"}) == fork != parent
+
+
+async def test_a_cells_env_is_gone_after_it_in_bash_too(shared):
+    await shared.text("export KEPT='it'\\''s'", language="bash")
+    env = {"KEPT": "a b", "ONCE": "$(x)\n"}
+    assert await shared.text('printenv KEPT; echo "${ONCE@Q}"', language="bash", env=env) == "a b\n$'$(x)\\n'"
+    assert await shared.text('printenv KEPT; echo "${ONCE-gone}"', language="bash") == "it's\ngone"

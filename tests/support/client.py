@@ -97,7 +97,7 @@ class Box:
     async def wait(self, job):
         return await self.get(f"/{'commands' if 'argv' in job else 'executions'}/{job['id']}?wait=true")
 
-    async def post(self, path, **body):
+    async def post(self, path, /, **body):
         return (await self.request("POST", path, body)).expect(200, 201)
 
     async def fork(self, **body):

@@ -11,8 +11,9 @@ from interpreter.api.base import SocketHandler
 from interpreter.api.bodies import parse_query
 from interpreter.api.handler import query_arguments
 from interpreter.api.jupyter import framing
-from interpreter.api.jupyter.handler import JupyterErrors, Lenient
+from interpreter.api.jupyter.handler import JupyterErrors
 from interpreter.api.jupyter.site import Site
+from interpreter.api.routing import Lenient
 from interpreter.errors import RequestError
 from interpreter.sessions.jupyter.conversation import Conversation
 from interpreter.sessions.jupyter.letters import Letter, notice

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic_core import from_json, to_json
 
-from interpreter.api.jupyter.handler import Lenient
+from interpreter.api.routing import Lenient
 from interpreter.errors import Invalid
 from interpreter.models import FileEntry
 from interpreter.sessions.messages import Json, timestamp

@@ -1,7 +1,7 @@
 """Jupyter's /api/contents: the pinned session's workspace."""
 
 import posixpath
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
 from typing import Literal
@@ -13,9 +13,8 @@ from interpreter import limits
 from interpreter.api.bodies import Body, parse_json
 from interpreter.api.jupyter import content_models
 from interpreter.api.jupyter.content_models import Kind, Saving
-from interpreter.api.jupyter.handler import Lenient, reply
 from interpreter.api.jupyter.site import Site
-from interpreter.api.routing import Download, Json, Routes
+from interpreter.api.routing import Download, Json, Lenient, Routes, reply
 from interpreter.errors import Forbidden, NotFound, TooLarge
 from interpreter.models import FileEntry, SandboxPath
 from interpreter.sessions.files import Files
@@ -53,10 +52,6 @@ def _inside(path: str) -> str:
 
 async def _files(site: Site) -> Files:
     return (await site.pinned_session()).files
-
-
-async def _once(data: bytes) -> AsyncIterator[bytes]:
-    yield data
 
 
 async def _entries(files: Files, folder: str) -> list[FileEntry]:
@@ -126,13 +121,11 @@ async def save_item(site: Site, path: str, upload: Body) -> Json:
     if saving.type == "directory":
         await files.make_folder(path)
     elif saving.chunk is None:
-        await files.write(path, len(data), _once(data))
+        await files.write_bytes(path, data)
     else:
         # The old file stays whole until the last chunk has come.
         partial = posixpath.join(posixpath.dirname(path), f".~{posixpath.basename(path)}.upload")
-        await (
-            files.write(partial, len(data), _once(data)) if saving.chunk == 1 else files.append(partial, data)
-        )
+        await (files.write_bytes(partial, data) if saving.chunk == 1 else files.append(partial, data))
         if saving.chunk != _LAST_CHUNK:
             return reply(content_models.outline(path, await files.describe(partial)), status)
         await files.move(partial, path, replace=True)
@@ -170,7 +163,7 @@ async def create_item(site: Site, path: str, body: Creation) -> Json:
     elif kind == "directory":
         await files.make_folder(path)
     else:
-        await files.write(path, None, _once(content_models.EMPTY_NOTEBOOK if kind == "notebook" else b""))
+        await files.write_bytes(path, content_models.EMPTY_NOTEBOOK if kind == "notebook" else b"")
     return await _described(site, files, path, 201)
 
 

@@ -8,9 +8,8 @@ from weakref import WeakValueDictionary
 from pydantic import Field
 
 from interpreter import limits
-from interpreter.api.jupyter.handler import Lenient, reply
 from interpreter.api.jupyter.site import Kernel, Site
-from interpreter.api.routing import Json, Routes
+from interpreter.api.routing import Json, Lenient, Routes, reply
 from interpreter.errors import Conflict, NotFound
 from interpreter.models import Identifier, SandboxPath
 from interpreter.sessions.record import JupyterSession

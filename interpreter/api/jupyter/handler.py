@@ -2,22 +2,13 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_json
 
 from interpreter.api.base import BaseHandler
 from interpreter.api.handler import RouteHandler
 from interpreter.api.jupyter.site import Site
-from interpreter.api.routing import Json
+from interpreter.api.routing import Lenient
 from interpreter.errors import NotFound, RequestError
-
-
-class Lenient(BaseModel):
-    model_config = ConfigDict(extra="ignore")
-
-
-def reply(document: object, status: int = 200, location: str | None = None) -> Json:
-    return Json(to_json(document), status, location)
 
 
 class JupyterErrors(BaseHandler):

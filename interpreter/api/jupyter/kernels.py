@@ -1,8 +1,7 @@
 """The server's own state, and its kernels."""
 
-from interpreter.api.jupyter.handler import Lenient, reply
 from interpreter.api.jupyter.site import Site
-from interpreter.api.routing import Json, RequestHeaders, Routes
+from interpreter.api.routing import Json, Lenient, RequestHeaders, Routes, reply
 from interpreter.models import Environment, Identifier
 from interpreter.sessions.messages import timestamp
 

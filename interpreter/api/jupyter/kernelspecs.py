@@ -2,9 +2,8 @@
 
 from urllib.parse import quote
 
-from interpreter.api.jupyter.handler import reply
 from interpreter.api.jupyter.site import Site
-from interpreter.api.routing import Json, Picture, Routes
+from interpreter.api.routing import Json, Picture, Routes, reply
 from interpreter.errors import NotFound
 from interpreter.sessions.kernels import Kernelspec
 

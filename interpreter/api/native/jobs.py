@@ -17,6 +17,7 @@ from interpreter.api.routing import (
 )
 from interpreter.models import (
     UNFINISHED,
+    CancelRequest,
     CommandRequest,
     ExecutionRequest,
     InputRequest,
@@ -81,13 +82,19 @@ async def _cancel(job: Job[Any]) -> Json:
     return Json(await job.settled(until_end=True))
 
 
-@routes.add("POST", "/v1/run", "run", {200: models.Execution}, events=True)
+@routes.add("POST", "/v1/run", "run", _AN_EXECUTION, events=True)
 async def run(
     manager: SessionManager, principal: Principal, body: RunRequest, headers: RequestHeaders
 ) -> Reply:
     """Run code in a fresh sandbox, which is then destroyed."""
     session, execution = await manager.run(principal, body, headers.idempotency_key)
-    return await _reply(session, execution, headers, wait=True)
+    return await _reply(session, execution, headers, wait=body.wait)
+
+
+@routes.add("POST", "/v1/cancel", "run", {204: None})
+async def cancel_by_key(manager: SessionManager, principal: Principal, body: CancelRequest) -> None:
+    """Cancel whatever was started with an Idempotency-Key, when its id is not known. Answers at its end."""
+    await manager.cancel(principal, body.idempotency_key)
 
 
 @routes.add("POST", _EXECUTIONS, "run", _AN_EXECUTION, events=True)

@@ -65,7 +65,7 @@ def _operation(route: Route, content: dict[Any, Json]) -> Json:
         "responses": responses,
     }
     body: Any = bytes if "upload" in route.needs else route.needs.get("body")
-    if body:
+    if body in content:
         is_required = _is_model(body) and any(field.is_required() for field in body.model_fields.values())
         operation["requestBody"] = {"content": content[body], "required": is_required}
     if route.permission == "public":
@@ -81,5 +81,5 @@ def _parameters(route: Route) -> Iterator[Json]:
             yield {"name": name, "in": "query", "schema": schema}
     if route.streams_events:
         yield {"name": "Last-Event-ID", "in": "header", "schema": {"type": "integer", "minimum": 0}}
-        if route.method == "POST":
-            yield {"name": "Idempotency-Key", "in": "header", "schema": {"type": "string"}}
+    if route.method == "POST" and "headers" in route.needs:
+        yield {"name": "Idempotency-Key", "in": "header", "schema": {"type": "string"}}

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from interpreter import models
-from interpreter.api.routing import Json, Paging, Routes
+from interpreter.api.routing import Json, Paging, RequestHeaders, Routes
 from interpreter.models import ForkRequest, Page, SnapshotRequest
 from interpreter.policy.tokens import Principal
 from interpreter.sessions.manager import SessionManager
@@ -33,9 +33,15 @@ async def resume(session: Session) -> Json:
 
 
 @routes.add("POST", _SESSION + "/fork", "run", {201: models.Session})
-async def fork(manager: SessionManager, principal: Principal, session: Session, body: ForkRequest) -> Json:
+async def fork(
+    manager: SessionManager,
+    principal: Principal,
+    session: Session,
+    body: ForkRequest,
+    headers: RequestHeaders,
+) -> Json:
     """Make a new session with this one's variables, processes and files. This one goes on."""
-    child = await manager.fork(principal, session, body)
+    child = await manager.fork(principal, session, body, headers.idempotency_key)
     return Json(child.view(), 201, f"/v1/sessions/{child.id}")
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from interpreter import models
-from interpreter.api.routing import Attachment, Json, Paging, Query, Routes
+from interpreter.api.routing import Attachment, Json, Paging, Query, RequestHeaders, Routes
 from interpreter.models import KernelChoice, KernelRequest, Page, SessionRequest
 from interpreter.policy.tokens import Principal
 from interpreter.sessions.jupyter.export import as_notebook
@@ -25,9 +25,11 @@ class KernelQuery(Query):
 
 
 @routes.add("POST", "/v1/sessions", "run", {201: models.Session, 200: models.Session})
-async def create_session(manager: SessionManager, principal: Principal, body: SessionRequest) -> Json:
+async def create_session(
+    manager: SessionManager, principal: Principal, body: SessionRequest, headers: RequestHeaders
+) -> Json:
     """Create a session, or get the one that has this name."""
-    session, is_new = await manager.create(principal, body)
+    session, is_new = await manager.create(principal, body, headers.idempotency_key)
     return Json(session.view(), 201 if is_new else 200, f"/v1/sessions/{session.id}")
 
 
@@ -58,7 +60,7 @@ async def list_kernels(session: Session) -> Json:
 @routes.add("POST", "/v1/sessions/{session}/kernels", "run", {201: models.Kernel})
 async def create_kernel(session: Session, body: KernelRequest) -> Json:
     """Start another kernel on the same workspace."""
-    return Json(await session.kernels.create(body.language), 201)
+    return Json(await session.kernels.create(body.language, body.cwd), 201)
 
 
 @routes.add("DELETE", "/v1/sessions/{session}/kernels/{kernel_id}", "run", {204: None})

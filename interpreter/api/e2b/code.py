@@ -1,0 +1,150 @@
+"""`run_code` and contexts. A context is a kernel."""
+
+import json
+import re
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from datetime import datetime
+
+from pydantic import Field
+
+from interpreter import limits, models
+from interpreter.api.base import Services
+from interpreter.api.e2b.files import absolute
+from interpreter.api.e2b.handlers import SANDBOX, not_found
+from interpreter.api.routing import Json, Lenient, Routes, Stream, reply
+from interpreter.models import Environment, ExecutionRequest, Identifier, SandboxPath
+from interpreter.sessions import messages
+from interpreter.sessions.executions import Execution
+from interpreter.sessions.session import Session
+from interpreter.sessions.terminal import strip_codes
+
+routes = Routes()
+_CONTEXTS = SANDBOX + "/contexts"
+_FORMATS = {
+    "text/plain": "text",
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "text/latex": "latex",
+    "image/svg+xml": "svg",
+    "image/png": "png",
+    "image/jpeg": "jpeg",
+    "application/pdf": "pdf",
+    "application/json": "json",
+    "application/javascript": "javascript",
+}
+_STOPS = {"timeout": "TimeoutError", "out_of_memory": "MemoryError"}
+_QUOTED = re.compile(r"""(['"])(.*)\1""", re.DOTALL)
+
+
+class Cell(Lenient):
+    code: str = Field(max_length=limits.MAX_CODE_CHARS)
+    context_id: Identifier | None = None
+    language: Identifier | None = None
+    env_vars: Environment | None = None
+
+
+class NewContext(Lenient):
+    language: Identifier = "python"
+    cwd: SandboxPath | None = None
+
+
+@routes.add("GET", SANDBOX + "/health", "read", {})
+async def health(session: Session) -> None:
+    """The handler has refused one that is gone or paused."""
+
+
+@routes.add("POST", SANDBOX + "/execute", "run", {})
+async def execute(services: Services, session: Session, body: Cell) -> Stream:
+    """The SDK keeps the time limit, by hanging up after a silence. So there is no keepalive."""
+    request = ExecutionRequest(
+        code=body.code,
+        kernel_id=body.context_id,
+        language=body.language,
+        env=body.env_vars or {},
+        timeout_s=services.settings.max_execution_timeout_s,
+    )
+    return Stream(session.log, "application/x-ndjson", _run(session, request))
+
+
+async def _run(session: Session, request: ExecutionRequest) -> AsyncGenerator[bytes, None]:
+    job = await session.work.execute(request)
+    try:
+        async with aclosing(session.history.events_of(job)) as pages:
+            async for page in pages:
+                if session.record.state == "closed":
+                    raise not_found(session.id)
+                # ASCII only: the SDK splits lines at U+2028 too.
+                if lines := "".join(f"{json.dumps(line)}\n" for event in page for line in _lines(event, job)):
+                    yield lines.encode()
+    finally:
+        if not session.log.obstacle:
+            job.stop("interrupt")
+
+
+def _lines(event: messages.Json, job: Execution) -> Iterator[messages.Json]:
+    def printed(stream: str, text: str) -> messages.Json:
+        time_ns = int(datetime.fromisoformat(event["time"]).timestamp() * 1e9)
+        return {"type": stream, "text": text, "timestamp": time_ns}
+
+    match event:
+        case {"type": "output", "output": {"output_type": "stream", "name": stream, "text": text}}:
+            yield printed(stream, text)
+        case {"type": "output", "output": {"output_type": "execute_result" | "display_data"} as output}:
+            yield _result(output)
+        case {"type": "gap" | "dropped"}:
+            yield printed("stderr", "[Some output was too large, and was dropped]\n")
+        case {"type": "finished"}:
+            if job.explanation:
+                yield printed("stderr", f"[{job.explanation}]\n")
+            if job.model.status != "ok":
+                yield _error(job.model, job.explanation)
+            yield {"type": "number_of_executions", "execution_count": job.model.execution_count}
+
+
+def _result(output: messages.Json) -> messages.Json:
+    data = output["data"]
+    result = {name: data[kind] for kind, name in _FORMATS.items() if kind in data}
+    # E2B shows a string without its quotes.
+    if quoted := _QUOTED.fullmatch(result.get("text", "")):
+        result["text"] = quoted[2]
+    extra = {kind: value for kind, value in data.items() if kind not in _FORMATS}
+    return {
+        "type": "result",
+        **result,
+        "extra": extra,
+        "is_main_result": output["output_type"] == "execute_result",
+    }
+
+
+def _error(execution: models.Execution, explanation: str) -> messages.Json:
+    """The name and the value stay as they are: smolagents carries its final answer in them."""
+    name, value = _STOPS.get(execution.cause or "", "ExecutionStopped"), explanation
+    if execution.error and execution.status != "timeout":
+        name, value = execution.error.ename, execution.error.evalue
+    traceback = strip_codes("\n".join(execution.error.traceback)) if execution.error else ""
+    return {"type": "error", "name": name, "value": value, "traceback": traceback}
+
+
+def _context(kernel: models.Kernel) -> messages.Json:
+    return {"id": kernel.id, "language": kernel.language, "cwd": absolute(kernel.cwd or "")}
+
+
+@routes.add("POST", _CONTEXTS, "run", {})
+async def create_context(session: Session, body: NewContext) -> Json:
+    return reply(_context(await session.kernels.create(body.language, body.cwd and absolute(body.cwd))))
+
+
+@routes.add("GET", _CONTEXTS, "read", {})
+async def list_contexts(session: Session) -> Json:
+    return reply(list(map(_context, session.kernels.list_all())))
+
+
+@routes.add("DELETE", _CONTEXTS + "/{kernel_id}", "run", {})
+async def remove_context(session: Session, kernel_id: str) -> None:
+    await session.kernels.remove(session.kernels.named(kernel_id))
+
+
+@routes.add("POST", _CONTEXTS + "/{kernel_id}/restart", "run", {})
+async def restart_context(session: Session, kernel_id: str) -> None:
+    await session.kernels.restart(session.kernels.named(kernel_id))

@@ -1,0 +1,272 @@
+"""Creating, finding, pausing, copying and killing sandboxes."""
+
+from datetime import timedelta
+from typing import Annotated, Any, Literal
+from urllib.parse import parse_qsl, unquote
+
+from pydantic import AwareDatetime, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+from pydantic_core import to_json
+
+from interpreter import limits
+from interpreter.api.base import Services
+from interpreter.api.bodies import parse_json
+from interpreter.api.e2b.handlers import ACCESS, API, DEFAULT_TIMEOUT_S, unsupported
+from interpreter.api.routing import Json, Lenient, RequestHeaders, Routes, reply
+from interpreter.errors import Conflict, Invalid, NotFound, RequestError
+from interpreter.models import Environment, ForkRequest, Identifier, Metadata, SessionRequest, SnapshotRequest
+from interpreter.policy.tokens import Principal
+from interpreter.sessions import messages
+from interpreter.sessions.manager import SessionManager
+from interpreter.sessions.record import Lease, now
+from interpreter.sessions.session import Session
+
+routes = Routes()
+_SANDBOX = API + "/sandboxes/{session}"
+_STOCK_TEMPLATES = ("base", "code-interpreter-v1")
+# The SDK itself refuses what later versions added, with a clear error.
+_ENVD_VERSION = "0.5.7"
+_NOT_SUPPORTED = {
+    "allow_internet_access": "internet access: its sandboxes have no network",
+    "network": "network rules: its sandboxes have no network",
+    "mcp": "an MCP gateway inside a sandbox",
+    "iam": "workload identities",
+    "volumeMounts": "volumes",
+    "pausedRetentionSeconds": "a retention for one sandbox: the server's idle_timeout_s holds for all",
+}
+Timeout = Annotated[float, Field(ge=0, le=10**9)]
+
+
+class Body(Lenient):
+    model_config = ConfigDict(alias_generator=to_camel, extra="allow")
+    memory: bool = True
+
+    def require_supported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if value and name in _NOT_SUPPORTED:
+                raise unsupported(_NOT_SUPPORTED[name])
+        if not self.memory:
+            raise unsupported("saving or resuming the files alone: memory is kept where the backend can")
+
+
+class AutoResume(Lenient):
+    enabled: bool
+
+
+class Sizes(Body):
+    cpu_count: float | None = None
+    memory_mb: int | None = Field(None, alias="memoryMB")
+
+
+class NewSandbox(Sizes):
+    template_id: Identifier = Field(alias="templateID")
+    timeout: Timeout = DEFAULT_TIMEOUT_S
+    metadata: Metadata = Field(default_factory=dict)
+    env_vars: Environment = Field(default_factory=dict)
+    auto_pause: bool = False
+    memory: bool = Field(True, alias="autoPauseMemory")
+    auto_resume: AutoResume = AutoResume(enabled=False)
+
+
+class Connection(Sizes):
+    timeout: Timeout = DEFAULT_TIMEOUT_S
+
+
+class NewTimeout(Body):
+    timeout: Timeout
+
+
+class Forking(Body):
+    timeout: Timeout = DEFAULT_TIMEOUT_S
+    count: int = Field(1, ge=1, le=limits.MAX_E2B_FORKS)
+
+
+class NewSnapshot(Body):
+    name: str | None = None
+
+
+class Paging(Lenient):
+    model_config = ConfigDict(alias_generator=to_camel)
+    limit: int = Field(100, ge=1, le=limits.MAX_PAGE_ITEMS)
+    next_token: float | None = None
+
+
+class SandboxFilter(Paging):
+    metadata: str = ""
+    state: str = "running,paused"
+    template: str | None = None
+    started_after: AwareDatetime | None = None
+    order: Literal["asc", "desc"] = "desc"
+
+
+class SnapshotFilter(Paging):
+    sandbox_id: str | None = Field(None, alias="sandboxID")
+    name: str | None = None
+
+
+def _state(session: Session) -> str:
+    """One that hibernates for being idle wakes unnoticed, and so counts as running."""
+    return "paused" if session.tenancy.is_paused else "running"
+
+
+def _listed(session: Session) -> messages.Json:
+    record = session.record
+    ends_at = session.tenancy.lease.ends_at or record.last_activity
+    if record.limits.ttl_s:
+        ends_at = min(ends_at, record.created_at + timedelta(seconds=record.limits.ttl_s))
+    return {
+        "sandboxID": session.id,
+        "templateID": record.image.name,
+        "clientID": "cellblock",
+        "envdVersion": _ENVD_VERSION,
+        "state": _state(session),
+        "startedAt": record.created_at,
+        "endAt": ends_at,
+        "cpuCount": max(1, round(record.limits.cpus)),
+        "memoryMB": record.limits.memory_mb,
+        "diskSizeMB": record.limits.disk_mb,
+        "metadata": record.metadata,
+        "pausedRetentionSeconds": None,
+        "expiresAt": None,
+    }
+
+
+def _with_access(services: Services, session: Session) -> messages.Json:
+    token = services.signer.sign(ACCESS, session.id)
+    return {**_listed(session), "envdAccessToken": token, "trafficAccessToken": token}
+
+
+def _page(items: list[messages.Json], cursor: str | None) -> Json:
+    return Json(to_json(items), headers={"X-Next-Token": cursor} if cursor else {})
+
+
+def _source(manager: SessionManager, principal: Principal, template: str) -> dict[str, str]:
+    images = [image.name for image in manager.images()] if template not in _STOCK_TEMPLATES else []
+    if template in _STOCK_TEMPLATES or template in images:
+        return {"image": template} if images else {}
+    try:
+        return {"snapshot_id": manager.snapshots.find(principal, template).id}
+    except NotFound:
+        message = f"There is no template {template!r}. Name a snapshot, or an image: {', '.join(images)}."
+        raise Invalid("unknown_image", message) from None
+
+
+@routes.add("POST", API + "/v2/sandboxes", "run", {})
+async def create(services: Services, principal: Principal, body: NewSandbox, headers: RequestHeaders) -> Json:
+    body.require_supported()
+    fields: dict[str, Any] = {"env": body.env_vars, "metadata": body.metadata}
+    fields["limits"] = {"cpus": body.cpu_count, "memory_mb": body.memory_mb}
+    fields |= _source(services.sessions, principal, body.template_id)
+    request = parse_json(SessionRequest.model_validate_json, to_json(fields))
+    lease = Lease(
+        length_s=body.timeout, pauses_at_end=body.auto_pause, resumes_on_use=body.auto_resume.enabled
+    )
+    session, _ = await services.sessions.create(principal, request, headers.idempotency_key, lease)
+    return reply(_with_access(services, session), 201)
+
+
+@routes.add("GET", API + "/v2/sandboxes", "read", {})
+async def list_sandboxes(manager: SessionManager, principal: Principal, query: SandboxFilter) -> Json:
+    # The SDK quotes these twice.
+    metadata = {
+        unquote(key): unquote(value) for key, value in parse_qsl(query.metadata, keep_blank_values=True)
+    }
+    template = manager.image(None).name if query.template in _STOCK_TEMPLATES else query.template
+    sign = 1 if query.order == "asc" else -1
+
+    def place(session: Session) -> float:
+        return sign * session.record.created_at.timestamp()
+
+    def is_wanted(session: Session) -> bool:
+        record = session.record
+        return (
+            record.lease is not None
+            and record.state != "starting"
+            and _state(session) in query.state.split(",")
+            and metadata.items() <= record.metadata.items()
+            and template in (None, record.image.name)
+            and (query.started_after is None or record.created_at > query.started_after)
+            and (query.next_token is None or place(session) > query.next_token)
+        )
+
+    found = sorted(filter(is_wanted, manager.open_to(principal)), key=place)
+    cursor = repr(place(found[query.limit - 1])) if len(found) > query.limit else None
+    return _page(list(map(_listed, found[: query.limit])), cursor)
+
+
+@routes.add("GET", _SANDBOX, "read", {})
+async def get_sandbox(session: Session) -> Json:
+    lease = session.tenancy.lease
+    lifecycle = {"onTimeout": "pause" if lease.pauses_at_end else "kill", "autoResume": lease.resumes_on_use}
+    return reply({**_listed(session), "allowInternetAccess": False, "lifecycle": lifecycle})
+
+
+@routes.add("DELETE", _SANDBOX, "run", {})
+async def kill(manager: SessionManager, session: Session) -> None:
+    await manager.delete(session)
+
+
+@routes.add("POST", API + "/v2/sandboxes/{session}/connect", "run", {})
+async def connect(services: Services, session: Session, body: Connection) -> Json:
+    """It never shortens the life of one that is running."""
+    body.require_supported()
+    if body.cpu_count or body.memory_mb:
+        raise unsupported("resizing a sandbox")
+    ends_at = session.tenancy.lease.ends_at
+    if ends_at is None or ends_at < now() + timedelta(seconds=body.timeout):
+        await session.tenancy.renew(body.timeout)
+    return reply(_with_access(services, session), 201 if ends_at is None else 200)
+
+
+@routes.add("POST", _SANDBOX + "/timeout", "run", {})
+async def set_timeout(session: Session, body: NewTimeout) -> None:
+    if session.tenancy.is_paused:
+        raise Conflict("session_conflict", "The sandbox is paused. Resume it with connect(timeout=...).")
+    await session.tenancy.renew(body.timeout)
+
+
+@routes.add("POST", _SANDBOX + "/pause", "run", {})
+async def pause(session: Session, body: Body) -> None:
+    body.require_supported()
+    if session.tenancy.is_paused:
+        raise Conflict("already_paused", "The sandbox is paused already.")
+    await session.tenancy.pause()
+
+
+@routes.add("POST", _SANDBOX + "/fork", "run", {})
+async def fork(services: Services, principal: Principal, session: Session, body: Forking) -> Json:
+    lease = session.tenancy.lease.model_copy(update={"length_s": body.timeout, "ends_at": None})
+
+    async def one() -> messages.Json:
+        try:
+            child = await services.sessions.fork(principal, session, ForkRequest(), None, lease)
+        except RequestError as error:
+            return {"error": {"code": error.status, "message": error.message}}
+        return {"sandbox": _with_access(services, child)}
+
+    return reply([await one() for _ in range(body.count)], 201)
+
+
+@routes.add("POST", _SANDBOX + "/snapshots", "run", {})
+async def take_snapshot(manager: SessionManager, session: Session, body: NewSnapshot) -> Json:
+    body.require_supported()
+    request = parse_json(SnapshotRequest.model_validate_json, to_json({"name": body.name}))
+    snapshot = await manager.snapshots.create(session, request)
+    return reply(_snapshot_info(snapshot.id, snapshot.name), 201)
+
+
+def _snapshot_info(snapshot_id: str, name: str | None) -> messages.Json:
+    return {"snapshotID": snapshot_id, "names": [name] if name else []}
+
+
+@routes.add("GET", API + "/snapshots", "read", {})
+async def list_snapshots(manager: SessionManager, principal: Principal, query: SnapshotFilter) -> Json:
+    page = manager.snapshots.page(principal, query.next_token or 0, query.limit, query.sandbox_id)
+    return _page(
+        [_snapshot_info(s.id, s.name) for s in page.items if query.name in (None, s.name)], page.next
+    )
+
+
+@routes.add("DELETE", API + "/templates/{snapshot}", "run", {})
+async def delete_snapshot(manager: SessionManager, principal: Principal, snapshot: str) -> None:
+    await manager.snapshots.delete(manager.snapshots.find(principal, snapshot))

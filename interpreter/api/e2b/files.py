@@ -1,0 +1,160 @@
+"""`files`. Paths start from /home/user, which is the workspace."""
+
+import posixpath
+import stat
+from contextlib import suppress
+
+from pydantic import Field
+
+from interpreter import limits
+from interpreter.api.bodies import Body
+from interpreter.api.e2b import uploads
+from interpreter.api.e2b.handlers import SANDBOX
+from interpreter.api.routing import Download, Json, Lenient, RequestHeaders, Routes, reply
+from interpreter.errors import Conflict, Forbidden, Invalid, NotFound, TooLarge
+from interpreter.models import CommandRequest, FileEntry, SandboxPath
+from interpreter.sessions import messages
+from interpreter.sessions.session import Session
+
+routes = Routes()
+_SERVICE = SANDBOX + "/filesystem.Filesystem"
+_HOME = "/home/user"
+_TYPES = {
+    "directory": ("FILE_TYPE_DIRECTORY", stat.S_IFDIR),
+    "symlink": ("FILE_TYPE_SYMLINK", stat.S_IFLNK),
+}
+_OWNERS = {0: "root", 1000: "user"}
+
+
+class Place(Lenient):
+    path: SandboxPath = ""
+
+
+class Listing(Place):
+    depth: int = Field(1, ge=0)
+
+
+class Move(Lenient):
+    source: SandboxPath
+    destination: SandboxPath
+
+
+def absolute(path: str) -> str:
+    """`..` is left for the sandbox, which knows the links."""
+    joined = posixpath.join(_HOME, path[2:] if path == "~" or path.startswith("~/") else path)
+    return "/" + "/".join(part for part in joined.split("/") if part not in ("", "."))
+
+
+def _info(path: str, entry: FileEntry) -> messages.Json:
+    kind, bits = _TYPES.get(entry.type, ("FILE_TYPE_FILE", stat.S_IFREG))
+    owner = _OWNERS.get(-1 if entry.uid is None else entry.uid, "nobody")
+    return {
+        "name": posixpath.basename(path),
+        "path": path,
+        "type": kind,
+        "size": entry.size,
+        "mode": entry.mode,
+        "permissions": stat.filemode(bits | entry.mode),
+        "owner": owner,
+        "group": owner,
+        "modifiedTime": entry.modified_at,
+        "isSymlink": entry.type == "symlink",
+        "symlinkTarget": entry.link_target,
+    }
+
+
+async def _described(session: Session, path: str) -> Json:
+    entry = await session.files.describe(path, follow_links=path == _HOME)
+    return reply({"entry": _info(path, entry)})
+
+
+def _too_many() -> TooLarge:
+    return TooLarge("request_too_large", f"One call may be about {limits.MAX_E2B_ENTRIES:,} files at most.")
+
+
+@routes.add("GET", SANDBOX + "/files", "read", {})
+async def download(session: Session, query: Place) -> Download:
+    return Download(session.files.read(absolute(query.path)))
+
+
+@routes.add("POST", SANDBOX + "/files", "run", {})
+async def upload_files(session: Session, query: Place, headers: RequestHeaders, upload: Body) -> Json:
+    content_type, chunks, size = headers.get("Content-Type", ""), upload.chunks(), upload.declared_size
+    if headers.get("Content-Encoding", "").lower() == "gzip":
+        chunks, size = uploads.gunzipped(chunks), None
+    paths: list[str] = []
+    if content_type.lower().startswith("multipart/"):
+        async for name, content in uploads.parts(content_type, chunks):
+            if len(paths) >= limits.MAX_E2B_ENTRIES:
+                raise _too_many()
+            paths.append(absolute(query.path or name))
+            await session.files.write(paths[-1], None, content)
+    else:
+        paths.append(absolute(query.path))
+        await session.files.write(paths[-1], size, chunks)
+    return reply([{"name": posixpath.basename(path), "path": path, "type": "file"} for path in paths])
+
+
+@routes.add("POST", _SERVICE + "/Stat", "read", {})
+async def describe(session: Session, body: Place) -> Json:
+    try:
+        return await _described(session, absolute(body.path))
+    except Invalid as error:
+        raise (NotFound(error.code, error.message) if error.code == "not_a_directory" else error) from None
+
+
+@routes.add("POST", _SERVICE + "/ListDir", "read", {})
+async def list_folder(session: Session, body: Listing) -> Json:
+    entries: list[messages.Json] = []
+    folders = [(absolute(body.path), 1)]
+    for folder, depth in folders:
+        after: str | None = ""
+        while after is not None:
+            page = await session.files.list(folder, after, limits.MAX_PAGE_ITEMS)
+            found = [(posixpath.join(folder, entry.name), entry) for entry in page.items]
+            entries += [_info(path, entry) for path, entry in found]
+            folders += [
+                (path, depth + 1) for path, e in found if e.type == "directory" and depth < body.depth
+            ]
+            if len(entries) > limits.MAX_E2B_ENTRIES:
+                raise _too_many()
+            after = page.next if found else None
+    return reply({"entries": sorted(entries, key=lambda entry: entry["path"].split("/"))})
+
+
+@routes.add("POST", _SERVICE + "/MakeDir", "run", {})
+async def make_folder(session: Session, body: Place) -> Json:
+    path = absolute(body.path)
+    with suppress(NotFound):
+        if (await session.files.describe(path)).type == "directory":
+            raise Conflict("folder_exists", "The folder exists already.")
+    await session.files.make_folder(path)
+    return await _described(session, path)
+
+
+@routes.add("POST", _SERVICE + "/Move", "run", {})
+async def move(session: Session, body: Move) -> Json:
+    source, destination = absolute(body.source), absolute(body.destination)
+    await session.files.describe(source, follow_links=False)
+    await session.files.make_folder(posixpath.dirname(destination))
+    await session.files.move(source, destination, replace=True)
+    return await _described(session, destination)
+
+
+@routes.add("POST", _SERVICE + "/Remove", "run", {})
+async def remove(session: Session, body: Place) -> Json:
+    """With all that is in it. What is not there counts as removed."""
+    path = absolute(body.path)
+    try:
+        with suppress(NotFound):
+            await session.files.delete(path)
+    except Conflict:
+        # A large tree would hold up the supervisor.
+        removal = await (
+            await session.work.run_command(CommandRequest(argv=["rm", "-rf", "--", path]))
+        ).settled()
+        if removal.status != "ok":
+            raise Forbidden(
+                "permission_denied", f"Not all could be removed: {removal.stderr[:500]}"
+            ) from None
+    return reply({})

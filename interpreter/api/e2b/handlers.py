@@ -1,0 +1,106 @@
+"""E2B's credentials, and the statuses from which its SDKs choose an exception."""
+
+import base64
+from typing import Any, ClassVar
+
+from pydantic_core import to_json
+
+from interpreter.api.base import BaseHandler
+from interpreter.api.handler import RouteHandler
+from interpreter.api.routing import Lenient
+from interpreter.errors import NotFound, RequestError, Unauthorized, Unsupported
+from interpreter.policy.tokens import Principal
+from interpreter.sessions.session import Session
+
+API, SANDBOX = "/e2b/api", "/e2b/sandbox"
+# The SDK's download_url and upload_url lose the prefix.
+ANY_PATH = "(?:/e2b/.*|/files)"
+ACCESS = "e2b sandbox"
+DEFAULT_TIMEOUT_S = 300
+_AS_THE_ONLY_USER = f"Basic {base64.b64encode(b'user:').decode()}"
+
+
+def not_found(sandbox_id: str, why: str = "It was killed, or reached its timeout.") -> NotFound:
+    """The SDK looks for the words "was not found"."""
+    return NotFound("session_not_found", f"The sandbox {sandbox_id[:64]} was not found. {why}")
+
+
+def unsupported(what: str) -> Unsupported:
+    return Unsupported("not_supported", f"Cellblock does not support {what}. See its docs/e2b.md.")
+
+
+class E2bErrors(BaseHandler):
+    statuses: ClassVar[dict[str | int, int]] = {}
+    """By code, or else by our status."""
+
+    def refuse(self, error: RequestError) -> None:
+        told = RequestError(error.code, error.message, retry_after_s=error.retry_after_s)
+        told.status = self.statuses.get(error.code) or self.statuses.get(error.status, error.status)
+        super().refuse(told)
+
+    def describe(self, error: RequestError) -> bytes:
+        return to_json({"code": error.status, "message": error.message})
+
+
+class NoE2bRoute(E2bErrors):
+    def prepare(self) -> None:
+        raise unsupported(f"this part of E2B's API, or this version of its SDK: {self._what()}")
+
+    def _what(self) -> str:
+        if self.request.path.endswith("/files"):
+            return "signed file URLs"
+        return f"{self.request.method} /e2b/{self.request.path.partition('/e2b/')[2][:200]}"
+
+
+class ControlHandler(E2bErrors, RouteHandler):
+    plain_query = Lenient
+    # The SDK takes a 409 from `pause` for success.
+    statuses: ClassVar = {"already_paused": 409, 409: 400, 410: 404}
+
+    def token(self) -> str:
+        return self.request.headers.get("X-API-Key") or super().token()
+
+    async def supply(self, given: dict[str, Any]) -> None:
+        """Sessions that were made through another door are not sandboxes, and must not get a timeout."""
+        if (sandbox_id := given.get("session")) is not None:
+            session = given["session"] = await self.services.sessions.lookup(given["principal"], sandbox_id)
+            if session is None or session.record.lease is None or session.record.state == "closed":
+                raise not_found(sandbox_id)
+
+
+class SandboxHandler(E2bErrors, RouteHandler):
+    plain_query = Lenient
+    # And from `make_dir`.
+    statuses: ClassVar = {
+        "folder_exists": 409,
+        "disk_full": 507,
+        "session_not_found": 502,
+        409: 400,
+        410: 502,
+    }
+    _session: Session
+
+    def authenticate(self) -> Principal:
+        self.require_known_origin()
+        headers = self.request.headers
+        sandbox_id = headers.get("E2b-Sandbox-Id", "")
+        signature = headers.get("X-Access-Token") or headers.get("E2B-Traffic-Access-Token", "")
+        if not self.services.signer.has_signed(signature, ACCESS, sandbox_id):
+            raise Unauthorized(
+                "token_invalid", "The sandbox's access token is wrong. Get it with Sandbox.connect."
+            )
+        if (session := self.services.sessions.vouched_for(sandbox_id)) is None:
+            raise not_found(sandbox_id)
+        self._session = session
+        return Principal(session.record.project_id)
+
+    async def supply(self, given: dict[str, Any]) -> None:
+        named = self.request.headers.get("Authorization", "")
+        is_another_user = named.startswith("Basic ") and named != _AS_THE_ONLY_USER
+        if is_another_user or self.get_query_argument("username", "user") != "user":
+            raise unsupported("any user but 'user': there is no root in its sandboxes")
+        session = given["session"] = self._session
+        if (tenancy := session.tenancy).is_paused:
+            if not tenancy.lease.resumes_on_use:
+                raise not_found(session.id, "It is paused: resume it with connect().")
+            await tenancy.renew(max(tenancy.lease.length_s, DEFAULT_TIMEOUT_S))

@@ -1,0 +1,5 @@
+"""The Model Context Protocol over streamable HTTP, with JSON replies and no state but the sessions."""
+
+from interpreter.api.mcp.transport import McpHandler, routes
+
+__all__ = ["McpHandler", "routes"]

@@ -1,0 +1,177 @@
+"""SandboxFusion's /run_code, as its SDK and verl call it: one script, one process, one fresh sandbox."""
+
+import asyncio
+import base64
+import secrets
+from contextlib import suppress
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from interpreter import limits, models
+from interpreter.api.base import Services
+from interpreter.api.bodies import Body, parse_json
+from interpreter.api.routing import Json, Lenient, Routes
+from interpreter.errors import Invalid, NotFound, RequestError, TooLarge, TooMany, Unavailable
+from interpreter.models import CommandRequest, LimitsRequest, SandboxPath, Seconds, SessionRequest
+from interpreter.policy.tokens import Principal
+from interpreter.sessions.commands import Command
+from interpreter.sessions.session import Session
+
+routes = Routes()
+_SUFFIXES = {"python": ".py", "bash": ".sh"}
+_STDIN_FILE = "/tmp/.stdin"
+# Gives the script its memory limit and its input, then becomes it.
+_LAUNCH = '[ "$1" = 0 ] || ulimit -v "$1"; [ -z "$2" ] || exec <"$2"; shift 2; exec "$@"'
+_CROWDING = ("too_many_sessions", "memory_exhausted", "memory_overcommitted", "server_busy")
+_GATEWAY_TIMEOUT = 504
+
+
+def _from_base64(encoded: object) -> object:
+    return base64.b64decode("".join(encoded.split()), validate=True) if isinstance(encoded, str) else encoded
+
+
+class Script(Lenient):
+    code: str = Field(max_length=limits.MAX_CODE_CHARS)
+    language: str = Field("python", max_length=64)
+    stdin: str | None = None
+    run_timeout: Seconds = 10
+    memory_limit_mb: int | None = Field(None, alias="memory_limit_MB", le=10**7)
+    """Address space. None, 0 and -1 mean the session's own limit."""
+    files: dict[SandboxPath, Annotated[bytes | None, BeforeValidator(_from_base64)]] = Field(
+        {}, max_length=limits.MAX_SCRIPT_FILES
+    )
+    fetch_files: list[SandboxPath] = Field([], max_length=limits.MAX_SCRIPT_FILES)
+
+
+class RunResult(BaseModel):
+    status: Literal["Finished", "Error", "TimeLimitExceeded"]
+    execution_time: float
+    cpu_time: float
+    return_code: int | None
+    stdout: str
+    stderr: str
+
+
+class Outcome(BaseModel):
+    status: Literal["Success", "Failed", "SandboxError"]
+    message: str
+    compile_result: None = None
+    run_result: RunResult | None = None
+    executor_pod_name: None = None
+    files: dict[str, str] = {}
+
+
+@routes.add("POST", "/run_code", "run", {})
+async def run_code(services: Services, principal: Principal, upload: Body) -> Json:
+    """The status is 200 whatever happens, but for 504: that is the only one on which verl tries again."""
+    try:
+        data = await upload.read(limits.MAX_SCRIPT_BYTES)
+        script, size = parse_json(Script.model_validate_json, data), len(data)
+        del data
+        if script.language.lower() not in _SUFFIXES:
+            raise Invalid(
+                "unknown_language", f"/run_code has no {script.language!r}. It runs python and bash."
+            )
+        deadline = asyncio.get_running_loop().time() + services.settings.run_code_wait_s
+        async with services.script_queue.turn(size, services.settings.run_code_wait_s):
+            session = await _fresh_session(services, principal, script, deadline)
+            try:
+                return Json(await _run(session, script))
+            finally:
+                await services.sessions.delete(session)
+    except RequestError as error:
+        await upload.drain()
+        may_retry = isinstance(error, TooMany | Unavailable)
+        return Json(
+            Outcome(status="SandboxError", message=error.message), _GATEWAY_TIMEOUT if may_retry else 200
+        )
+
+
+async def _fresh_session(
+    services: Services, principal: Principal, script: Script, deadline: float
+) -> Session:
+    """Any limit but the default would cost a cold start, so it is changed only to raise it."""
+    settings, asked_mb = services.settings, script.memory_limit_mb or 0
+    room = LimitsRequest(memory_mb=asked_mb if asked_mb > settings.default_memory_mb else None)
+    request = SessionRequest(image=settings.run_code_image, limits=room, ephemeral=True)
+    while True:
+        try:
+            return (await services.sessions.create(principal, request))[0]
+        except RequestError as error:
+            if error.code not in _CROWDING or asyncio.get_running_loop().time() >= deadline:
+                raise
+            await asyncio.sleep(1)
+
+
+async def _run(session: Session, script: Script) -> Outcome:
+    language, stdin = script.language.lower(), (script.stdin or "").encode()
+    name = f"script_{secrets.token_hex(4)}{_SUFFIXES[language]}"
+    source = script.code.removeprefix("\ufeff")
+    files = {**script.files, name: (source.replace("\r\n", "\n") if language == "bash" else source).encode()}
+    is_piped = len(stdin) <= limits.MAX_STDIN_BYTES
+    for path, content in (files if is_piped else {**files, _STDIN_FILE: stdin}).items():
+        if content is not None:
+            await session.files.write_bytes(path, content)
+    argv = [session.record.image.python if language == "python" else "/bin/bash", name]
+    if (memory_kb := max(script.memory_limit_mb or 0, 0) * 1024) or not is_piped:
+        argv = ["/bin/sh", "-ec", _LAUNCH, "sh", str(memory_kb), "" if is_piped else _STDIN_FILE, *argv]
+    request = CommandRequest(
+        argv=argv,
+        stdin=script.stdin if is_piped else None,
+        # A write for each print would make a fast solution slow.
+        env={"PYTHONUNBUFFERED": ""},
+        timeout_s=script.run_timeout,
+    )
+    job = await session.work.run_command(request)
+    command = await job.settled()
+    stdout, stderr, losses = (
+        await _streams(session, job) if command.truncated else (command.stdout, command.stderr, "")
+    )
+    result = RunResult(
+        status=_status(command, is_whole=not losses),
+        execution_time=command.usage.wall_ms / 1000,
+        cpu_time=command.usage.cpu_ms / 1000,
+        return_code=None if command.status == "timeout" else command.exit_code,
+        stdout=stdout,
+        stderr=stderr,
+    )
+    is_success = result.status == "Finished" and result.return_code == 0
+    fetched = {} if command.cause == "sandbox_lost" else await _fetch(session, script.fetch_files)
+    message = " ".join(filter(None, (job.explanation, losses)))
+    return Outcome(
+        status="Success" if is_success else "Failed", message=message, run_result=result, files=fetched
+    )
+
+
+def _status(command: models.Command, *, is_whole: bool) -> Literal["Finished", "Error", "TimeLimitExceeded"]:
+    """Code that wrecks its sandbox has failed. Calling that a SandboxError would have it run again."""
+    if command.status == "timeout":
+        return "TimeLimitExceeded"
+    return "Finished" if command.exit_code is not None and is_whole else "Error"
+
+
+async def _streams(session: Session, job: Command) -> tuple[str, str, str]:
+    """A verdict needs all of the output, and a result has only its ends. The third says what is lost."""
+    pieces: dict[str, list[str]] = {"stdout": [], "stderr": []}
+    losses = ""
+    async for page in session.history.events_of(job):
+        for event in page:
+            if event["type"] == "command_output":
+                pieces[event["stream"]].append(event["text"])
+            elif event["type"] in ("gap", "dropped"):
+                losses = "The output was too large to keep whole (ephemeral_log_quota_mb)."
+    return "".join(pieces["stdout"]), "".join(pieces["stderr"]), losses
+
+
+async def _fetch(session: Session, paths: list[str]) -> dict[str, str]:
+    """What is not there, or is no file, is left out."""
+    fetched, room = {}, limits.MAX_SCRIPT_BYTES
+    for path in paths:
+        with suppress(NotFound, Invalid):
+            async with session.files.read(path) as (entry, chunks):
+                if (room := room - max(entry.size, 0)) < 0:
+                    message = f"The files to fetch may have {limits.MAX_SCRIPT_BYTES:,} bytes together."
+                    raise TooLarge("request_too_large", message)
+                fetched[path] = base64.b64encode(b"".join([chunk async for chunk in chunks])).decode()
+    return fetched

@@ -1,0 +1,186 @@
+"""Carries out a tool call in a session, and words its result."""
+
+import asyncio
+import codecs
+import re
+from collections.abc import Awaitable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from interpreter import limits, models
+from interpreter.api.links import Links
+from interpreter.api.tools import catalog, images
+from interpreter.errors import NotFound, RequestError
+from interpreter.models import CommandRequest, ExecutionRequest, FileEntry, Link, ToolResult
+from interpreter.sessions import text
+from interpreter.sessions.commands import Command
+from interpreter.sessions.executions import Execution
+from interpreter.sessions.jobs import Job
+from interpreter.sessions.messages import Json
+from interpreter.sessions.session import Session
+from interpreter.sessions.terminal import strip_codes
+
+Model = TypeVar("Model", bound=models.Job)
+_OMISSION = re.compile(r"\n\[\.\.\. [\d,]+ characters left out \.\.\.\]\n")
+_LISTED_ENTRIES = 200
+
+
+async def with_errors_told(call: Awaitable[ToolResult]) -> ToolResult:
+    """A refusal is for the model to read, but for the one that a client's retry will get past."""
+    try:
+        return await call
+    except RequestError as error:
+        if error.code == "shutting_down":
+            raise
+        return ToolResult(text=error.message, is_error=True)
+
+
+def _with_remarks(body: str, *remarks: str) -> str:
+    lines = [f"[{remark}]" for remark in remarks if remark]
+    return "\n".join([body.removesuffix("\n"), *lines]) if lines else body
+
+
+def _shown(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
+@dataclass(frozen=True)
+class Call:
+    session: Session
+    links: Links
+    budget: int
+    """Characters of output."""
+    key: str | None
+
+    async def carry_out(self, arguments: catalog.Arguments) -> ToolResult:
+        result: ToolResult = await getattr(self, f"_{arguments.name}")(arguments)
+        return result
+
+    async def _result_of(self, job: Job[Model]) -> Model:
+        try:
+            return await job.settled()
+        except asyncio.CancelledError:
+            # With no key, whoever left could never come back for the result.
+            if self.key is None and not self.session.log.obstacle:
+                job.stop("cancel")
+            raise
+
+    def _ending(self, job: models.Job, words: str, *remarks: str) -> ToolResult:
+        changed = [file for file in job.files if file.change != "deleted"]
+        links = [
+            self.links.to(self.session, file.path, file.size) for file in changed[: limits.MAX_TOOL_LINKS]
+        ]
+        cut = _OMISSION.search(words)
+        more = f'For the rest, call read_output with id "{job.id}" and offset {cut.start()}' if cut else ""
+        words = _with_remarks(words, *remarks, more, *map(_download, links))
+        return ToolResult(text=words, is_error=job.status != "ok", links=links)
+
+    async def _run_code(self, arguments: catalog.RunCode) -> ToolResult:
+        request = ExecutionRequest(**dict(arguments))
+        execution = await self._result_of(await self.session.work.execute(request, self.key))
+        shown, left_out = images.among(execution.outputs)
+        unseen = f"Images not shown: {left_out}. {images.RULE}" if left_out else ""
+        return self._ending(execution, execution.text, unseen).model_copy(update={"images": shown})
+
+    async def _run_command(self, arguments: catalog.RunCommand) -> ToolResult:
+        argv = ["/bin/bash", "-c", f"exec 2>&1; {arguments.command}"]
+        request = CommandRequest(argv=argv, timeout_s=arguments.timeout_s)
+        command = await self._result_of(await self.session.work.run_command(request, self.key))
+        return self._ending(command, text.render_command(command, self.budget))
+
+    async def _read_file(self, arguments: catalog.ReadFile) -> ToolResult:
+        entry, data = await self._read(arguments.path, arguments.offset)
+        link = self.links.to(self.session, arguments.path, entry.size)
+        if not arguments.offset and images.type_of(data):
+            image = images.fit_to_show(data) if len(data) == entry.size else None
+            words = "[Image]" if image else f"[The image cannot be shown. {images.RULE}]"
+            return ToolResult(
+                text=_with_remarks(words, _download(link)), images=[*filter(None, [image])], links=[link]
+            )
+        if b"\0" in (data := data[: self.budget]):
+            words = f"[A binary or UTF-16 file of {entry.size:,} bytes. Open it with run_code]"
+            return ToolResult(text=_with_remarks(words, _download(link)), links=[link])
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        content = decoder.decode(data, final=arguments.offset + len(data) >= entry.size).removeprefix(
+            "\ufeff"
+        )
+        end = arguments.offset + len(data) - len(decoder.getstate()[0])
+        if end < entry.size:
+            content += f"\n[The file has {entry.size:,} bytes. To go on, use offset {end}]"
+        return ToolResult(text=content or f"[Nothing to read: the file has {entry.size:,} bytes]")
+
+    async def _read(self, path: str, offset: int) -> tuple[FileEntry, bytes]:
+        """At least a budget's worth, or all of a picture."""
+        data, to_skip = bytearray(), offset
+        async with self.session.files.read(path) as (entry, chunks):
+            async for chunk in chunks:
+                data += chunk[to_skip:]
+                to_skip = max(0, to_skip - len(chunk))
+                if len(data) >= (images.MAX_BYTES if images.type_of(bytes(data[:32])) else self.budget):
+                    break
+        return entry, bytes(data)
+
+    async def _write_file(self, arguments: catalog.WriteFile) -> ToolResult:
+        entry = await self.session.files.write_bytes(arguments.path, arguments.content.encode())
+        link = self.links.to(self.session, arguments.path, entry.size)
+        return ToolResult(text=_with_remarks(f"Wrote {entry.size:,} bytes.", _download(link)), links=[link])
+
+    async def _list_files(self, arguments: catalog.ListFiles) -> ToolResult:
+        def line(entry: FileEntry) -> str:
+            rest = {"directory": "/", "symlink": f" -> {_shown(entry.link_target or '?')}"}
+            return _shown(entry.name) + rest.get(entry.type, f" ({entry.size:,} bytes)")
+
+        page = await self.session.files.list(arguments.path, arguments.after, _LISTED_ENTRIES)
+        listing = text.clip("\n".join(map(line, page.items)), self.budget) or "[The folder is empty]"
+        more = f'There is more. To go on, use after "{page.next[:1024]}"' if page.next else ""
+        return ToolResult(text=_with_remarks(listing, more))
+
+    async def _read_output(self, arguments: catalog.ReadOutput) -> ToolResult:
+        start, end = arguments.offset, arguments.offset + self.budget
+        pieces, position = [], 0
+        async with aclosing(self.session.history.events_of(await self._ended_job(arguments.id))) as pages:
+            async for page in pages:
+                for piece in map(_as_text, page):
+                    pieces.append(piece[max(0, start - position) : max(0, end - position)])
+                    position += len(piece)
+                if position > end:
+                    return ToolResult(text=f"{''.join(pieces)}\n[To go on, use offset {end}]")
+        return ToolResult(text=f"{''.join(pieces)}\n[The output ends here, at {position:,} characters]")
+
+    async def _ended_job(self, job_id: str) -> Job[Any]:
+        kinds: list[type[Job[Any]]] = [Execution, Command]
+        for kind in kinds:
+            with suppress(NotFound):
+                if (job := await self.session.history.find(kind, job_id)).has_ended.is_set():
+                    return job
+        message = f"This session has no finished output {job_id!r}. Copy the id from the result that was cut."
+        raise NotFound("execution_not_found", message)
+
+    async def _reset(self, arguments: catalog.Reset) -> ToolResult:
+        session = self.session
+        for kernel_id in list(session.record.kernels):
+            await session.kernels.restart(kernel_id)
+        if not arguments.delete_files:
+            return ToolResult(text="All variables are gone. The files are as they were.")
+        request = CommandRequest(argv=["find", "/workspace", "-mindepth", "1", "-delete"])
+        removal = await (await session.work.run_command(request)).settled()
+        if removal.status != "ok":
+            words = f"All variables are gone, but not all files:\n{text.render_command(removal, self.budget)}"
+            return ToolResult(text=words, is_error=True)
+        return ToolResult(text="All variables are gone, and /workspace is empty.")
+
+
+def _download(link: Link) -> str:
+    return f"Download {_shown(link.path)[:200]} at {link.url} "
+
+
+def _as_text(event: Json) -> str:
+    match event["type"]:
+        case "output":
+            return text.in_full(event["output"])
+        case "command_output":
+            return strip_codes(event["text"])
+        case "gap" | "dropped":
+            return "\n[Some output was not kept]\n"
+    return ""

@@ -1,0 +1,181 @@
+"""What each tool takes, and what a model is told about it."""
+
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
+
+from interpreter import limits
+from interpreter.api.bodies import name_problems
+from interpreter.errors import Invalid
+from interpreter.models import Identifier, SandboxPath, Seconds, Tool
+from interpreter.sessions.manager import Outfit
+from interpreter.settings import Settings
+
+_LISTED_PACKAGES = 150
+
+
+class Arguments(BaseModel):
+    """A subclass's docstring is its tool's description. OpenAI's APIs have cut those at 1,024 characters."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    name: ClassVar[str]
+    is_read_only: ClassVar[bool] = False
+    can_come_first: ClassVar[bool] = False
+    """Whether it is of any use in an empty session."""
+
+
+class RunCode(Arguments):
+    """Run code in a Jupyter kernel in a Linux sandbox. You get what it prints, the value of its last line,
+    and any figures as images. Variables, imports and files last from call to call{lifetime}. The folder is
+    /workspace; only it and /tmp can be written, {disk_mb} MB each. Files that you change there come back as
+    download links for the user. There is no network, so nothing can be fetched or installed; no root; and no
+    input(). Limits: {memory_mb} MB of memory, {cpus:g} CPU, {timeout_s:g} s a call. Output past
+    {text_chars:,} characters is cut. If variables are ever lost, the result says so.
+    """
+
+    name, can_come_first = "run_code", True
+    code: str = Field(max_length=limits.MAX_CODE_CHARS)
+    """Python {python} has these packages and no others: {packages}."""
+    language: Identifier | None = None
+    """One of: {languages}. The default is python. Each has its own variables, and they share the files."""
+    timeout_s: Seconds | None = None
+    """The default is {timeout_s:g}, and the most is {max_timeout_s:g}."""
+
+
+class RunCommand(Arguments):
+    """Run a Bash command in /workspace, in the sandbox of run_code and with its limits: no network and no
+    root. Each call is a new shell with an empty stdin. You get stdout and stderr together, and the exit code
+    unless it is 0.
+    """
+
+    name, can_come_first = "run_command", True
+    command: str = Field(max_length=limits.MAX_ARGUMENT_CHARS - 100, pattern=r"^[^\x00]*$")
+    timeout_s: Seconds | None = None
+    """The default is {timeout_s:g}, and the most is {max_timeout_s:g}."""
+
+
+class ReadFile(Arguments):
+    """Read a file in the sandbox: UTF-8 text, up to {text_chars:,} bytes at a time, or a PNG, JPEG, GIF or
+    WebP picture. For any other file you get a download link.
+    """
+
+    name, is_read_only = "read_file", True
+    path: SandboxPath
+    """Relative to /workspace, or absolute."""
+    offset: int = Field(0, ge=0)
+    """The byte to start at."""
+
+
+class WriteFile(Arguments):
+    """Write a text file in the sandbox, making its folders and replacing any file of that name."""
+
+    name, can_come_first = "write_file", True
+    path: SandboxPath
+    """Relative to /workspace, or absolute."""
+    content: str
+
+
+class ListFiles(Arguments):
+    """List a folder in the sandbox, with the sizes of its files."""
+
+    name, is_read_only = "list_files", True
+    path: SandboxPath = ""
+    """The default is /workspace."""
+    after: str = Field("", max_length=1024)
+    """Where a long listing said to go on."""
+
+
+class ReadOutput(Arguments):
+    """Read on in a long output of run_code or run_command that was cut."""
+
+    name, is_read_only = "read_output", True
+    id: Identifier
+    """As given at the end of the output that was cut."""
+    offset: int = Field(0, ge=0)
+    """The character to start at."""
+
+
+class Reset(Arguments):
+    """Restart the sandbox's kernels, losing all variables and imports. Files stay, unless you say so."""
+
+    name = "reset"
+    delete_files: bool = False
+    """Also empty /workspace."""
+
+
+KINDS = {kind.name: kind for kind in Arguments.__subclasses__()}
+
+
+def kind_of(name: str) -> type[Arguments]:
+    if name not in KINDS:
+        raise Invalid("unknown_tool", f"There is no tool {name[:80]!r}. The tools are: {', '.join(KINDS)}.")
+    return KINDS[name]
+
+
+def parse(name: str, arguments: object) -> Arguments:
+    """Null stands for an argument that is left out, as models in a strict mode send it."""
+    kind = kind_of(name)
+    usage = f"{name} takes a JSON object with: {', '.join(kind.model_fields)}."
+    try:
+        given = from_json(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    except ValueError as error:
+        raise Invalid("invalid_request", f"The arguments are not valid JSON: {error}. {usage}") from None
+    if not isinstance(given, dict):
+        raise Invalid("invalid_request", f"The arguments are no object. {usage}")
+    try:
+        return kind.model_validate({key: value for key, value in given.items() if value is not None})
+    except ValidationError as error:
+        raise Invalid("invalid_request", f"{name_problems(error, 'argument')} {usage}") from None
+
+
+def describe(outfit: Outfit, settings: Settings) -> list[Tool]:
+    facts = _facts(outfit, settings)
+
+    def worded(text: str) -> str:
+        return " ".join(text.split()).format_map(facts)
+
+    def tool(kind: type[Arguments]) -> Tool:
+        schema = kind.model_json_schema()
+        properties = {name: _plain(field) for name, field in schema["properties"].items()}
+        for field in properties.values():
+            field |= {"description": worded(field["description"])} if "description" in field else {}
+        shape = {
+            "properties": properties,
+            "required": schema.get("required", []),
+            "additionalProperties": False,
+        }
+        return Tool(
+            name=kind.name,
+            description=worded(schema["description"]),
+            input_schema={"type": "object", **shape},
+            is_read_only=kind.is_read_only,
+        )
+
+    return list(map(tool, KINDS.values()))
+
+
+def _plain(field: dict[str, Any]) -> dict[str, Any]:
+    """Only the keywords that every vendor takes."""
+    merged = field | next(iter(field.get("anyOf", [])), {})
+    return {key: merged[key] for key in ("type", "description") if key in merged}
+
+
+def _facts(outfit: Outfit, settings: Settings) -> dict[str, object]:
+    image, granted, packages = outfit.image, outfit.limits, sorted(outfit.packages.items())
+    listed = [f"{name} {'.'.join(version.split('.')[:2])}" for name, version in packages[:_LISTED_PACKAGES]]
+    if len(packages) > _LISTED_PACKAGES:
+        listed.append(f"and {len(packages) - _LISTED_PACKAGES} more, which `pip list` shows")
+    lifetime = f", for {granted.ttl_s:g} s in all" if granted.ttl_s else ""
+    if not outfit.saves_memory:
+        lifetime += f", but variables go after {settings.hibernate_after_s:g} s unused"
+    return {
+        **dict(granted),
+        "timeout_s": granted.execution_timeout_s,
+        "max_timeout_s": settings.max_execution_timeout_s,
+        "text_chars": settings.max_text_chars,
+        "python": image.python_version,
+        "packages": ", ".join(listed),
+        "languages": ", ".join(sorted({spec.language for spec in image.kernelspecs.values()})),
+        "lifetime": lifetime,
+    }

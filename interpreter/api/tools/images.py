@@ -1,0 +1,64 @@
+"""Picks the pictures that a model's API will take. It would refuse a whole conversation for one bad one."""
+
+import base64
+import binascii
+import re
+import struct
+from collections.abc import Iterable
+
+from interpreter import limits
+from interpreter.models import ToolImage
+from interpreter.sessions.messages import Json
+
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n.{4}IHDR.{8}",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a.{4}",
+    "image/webp": rb"RIFF.{4}WEBP",
+}
+MAX_BYTES = limits.MAX_TOOL_IMAGE_CHARS // 4 * 3
+RULE = (
+    f"Up to {limits.MAX_TOOL_IMAGES} are shown, as PNG, JPEG, GIF or WebP, each of up to "
+    f"{MAX_BYTES:,} bytes and {limits.MAX_TOOL_IMAGE_SIDE:,} pixels a side."
+)
+
+
+def type_of(data: bytes) -> str | None:
+    return next((kind for kind, start in _SIGNATURES.items() if re.match(start, data, re.DOTALL)), None)
+
+
+def _sides(kind: str, data: bytes) -> tuple[int, ...]:
+    if kind == "image/png":
+        return struct.unpack_from(">II", data, 16)
+    return struct.unpack_from("<HH", data, 6) if kind == "image/gif" else ()
+
+
+def fit_to_show(data: bytes) -> ToolImage | None:
+    if (kind := type_of(data)) is None or len(data) > MAX_BYTES:
+        return None
+    if not all(0 < side <= limits.MAX_TOOL_IMAGE_SIDE for side in _sides(kind, data)):
+        return None
+    return ToolImage(mime_type=kind, data=base64.b64encode(data).decode())
+
+
+def among(outputs: Iterable[Json]) -> tuple[list[ToolImage], int]:
+    """Those to show, and how many more there are."""
+    shown: list[ToolImage] = []
+    left_out = 0
+    for data in (output.get("data", {}) for output in outputs):
+        # SymPy and the like add a picture of what their text already says.
+        if "text/latex" in data or not any(kind.startswith("image/") for kind in data):
+            continue
+        if len(shown) < limits.MAX_TOOL_IMAGES and (image := _decoded(data)):
+            shown.append(image)
+        else:
+            left_out += 1
+    return shown, left_out
+
+
+def _decoded(data: Json) -> ToolImage | None:
+    encoded = next((data[kind] for kind in _SIGNATURES if kind in data), "")
+    try:
+        return fit_to_show(binascii.a2b_base64(encoded))
+    except ValueError:
+        return None
