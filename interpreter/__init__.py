@@ -3,6 +3,78 @@
 The routes, the command, the settings and the names in ``__all__`` are public. The rest is internal.
 """
 
-__all__ = ["__version__"]
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from interpreter.client.client import AsyncClient
+    from interpreter.client.files import AsyncFiles
+    from interpreter.client.inspect_config import InspectConfig
+    from interpreter.client.jobs import AsyncCell, AsyncProcess
+    from interpreter.client.results import Command, Event, Execution, RunFailed
+    from interpreter.client.session import AsyncSession
+    from interpreter.client.sync import Cell, Client, Files, Process, Session
+    from interpreter.errors import (
+        Conflict,
+        Forbidden,
+        Gone,
+        Invalid,
+        NoConnection,
+        NotFound,
+        RequestError,
+        SetupError,
+        StorageFull,
+        TooLarge,
+        TooMany,
+        Unauthorized,
+        Unavailable,
+    )
+
+__all__ = [
+    "AsyncCell",
+    "AsyncClient",
+    "AsyncFiles",
+    "AsyncProcess",
+    "AsyncSession",
+    "Cell",
+    "Client",
+    "Command",
+    "Conflict",
+    "Event",
+    "Execution",
+    "Files",
+    "Forbidden",
+    "Gone",
+    "InspectConfig",
+    "Invalid",
+    "NoConnection",
+    "NotFound",
+    "Process",
+    "RequestError",
+    "RunFailed",
+    "Session",
+    "SetupError",
+    "StorageFull",
+    "TooLarge",
+    "TooMany",
+    "Unauthorized",
+    "Unavailable",
+    "__version__",
+]
 
 __version__ = "0.1.0"
+
+# A name is taken from the first of these that defines or imports it.
+_HOMES = ("errors", "client.results", "client.inspect_config", "client.sync")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """The server and the image builder import this package too, and need none of the client."""
+        for home in _HOMES if name in __all__ else ():
+            if hasattr(module := import_module(f"interpreter.{home}"), name):
+                return getattr(module, name)
+        raise AttributeError(f"module 'interpreter' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

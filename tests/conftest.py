@@ -7,11 +7,12 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from interpreter import Client
 from interpreter.errors import SetupError
 from interpreter.sandbox.runsc.delegation import claim_cgroup
 from tests.support import docker
 from tests.support.client import SMALL, connect
-from tests.support.server import COMMAND, Server, environment
+from tests.support.server import COMMAND, TOKEN, Server, environment
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=150, deadline=None, database=None
@@ -151,6 +152,19 @@ async def box(api):
 async def shared(api):
     """A session for tests that neither damage it nor mind what others have left in it."""
     return await api.create(name="shared")
+
+
+@pytest.fixture
+def client(api):
+    """The SDK's."""
+    with Client(api.server.url, TOKEN) as own:
+        yield own
+
+
+@pytest.fixture
+def session(client):
+    """`shared`, through the SDK."""
+    return client.session("shared")
 
 
 @pytest.fixture

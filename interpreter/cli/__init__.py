@@ -7,13 +7,14 @@ import sys
 import typer
 
 from interpreter import __version__
-from interpreter.cli import doctor, image, run, serve, sessions
+from interpreter.cli import doctor, image, mcp, run, serve, sessions
 from interpreter.cli.shared import FAILED_TO_ASK, say
 from interpreter.errors import RequestError, SetupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve.serve)
 app.command()(run.run)
+app.command()(mcp.mcp)
 app.command()(doctor.doctor)
 app.add_typer(sessions.app, name="sessions")
 app.add_typer(image.app, name="image")

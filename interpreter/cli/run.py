@@ -1,20 +1,19 @@
-import asyncio
 import os
 import re
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
-from urllib.parse import quote
 
 import typer
 
 from interpreter.cli.shared import Token, Url, connect, defuse, say
-from interpreter.errors import NotFound, RequestError, SetupError
+from interpreter.errors import NotFound, SetupError
 from interpreter.limits import MAX_CODE_CHARS
 
 if TYPE_CHECKING:
-    from interpreter.client.connection import Connection
+    from interpreter.client.sync import Cell, Client, Session
 
 # As timeout(1) and shells report these.
 _EXIT_STATUS = {"ok": 0, "error": 1, "timeout": 124, "interrupted": 130, "cancelled": 130, "killed": 137}
@@ -45,16 +44,13 @@ def run(
         code, is_shell = _read(source)
         language = language or ("bash" if is_shell else None)
 
-    async def run_on_server() -> str:
-        async with connect(url, token) as server:
-            request = {"code": code, "language": language, "timeout_s": timeout}
-            if session is None:
-                return await _stream(server, "/v1/run", {**request, "image": image})
-            return await _stream(
-                server, f"/v1/sessions/{await _session_id(server, session, image)}/executions", request
-            )
-
-    raise typer.Exit(_EXIT_STATUS.get(asyncio.run(run_on_server()), 1))
+    assert code is not None
+    with connect(url, token) as client:
+        if session is None:
+            cell = client.start(code, language=language, timeout_s=timeout, image=image)
+        else:
+            cell = _session(client, session, image).start(code, language=language, timeout_s=timeout)
+        raise typer.Exit(_EXIT_STATUS.get(_follow(cell), 1))
 
 
 def _read(source: str) -> tuple[str, bool]:
@@ -74,46 +70,36 @@ def _read(source: str) -> tuple[str, bool]:
     return code, Path(source).suffix.lower() in (".sh", ".bash")
 
 
-async def _session_id(server: "Connection", id_or_name: str, image: str | None) -> str:
-    try:
-        found = await server.call("GET", f"/v1/sessions/{quote(id_or_name, safe='')}")
-    except RequestError as error:
-        if error.status != NotFound.status:
-            raise
+def _session(client: "Client", id_or_name: str, image: str | None) -> "Session":
+    with suppress(NotFound):
+        found = client.get_session(id_or_name)
+        if found.id == id_or_name or found.info().state == "closed":
+            return found
+    return client.session(id_or_name, image=image)
+
+
+def _follow(cell: "Cell") -> str:
+    """The first Ctrl-C cancels the cell, and the rest of its output is still shown."""
+
+    def cancel(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        cell.cancel()
+
+    signal.signal(signal.SIGINT, cancel)
+    for event in cell:
+        if event.output and event.text:
+            _show(event.output, event.text)
+    result = cell.result()
+    for note in result.notes:
+        say(f"[{note}]")
+    return result.status
+
+
+def _show(output: dict[str, Any], text: str) -> None:
+    if output["output_type"] == "error":
+        _write(sys.stderr, text if sys.stderr.isatty() else _COLOUR.sub("", text))
     else:
-        if found["id"] == id_or_name or found["state"] == "closed":
-            return str(found["id"])
-    return str((await server.call("POST", "/v1/sessions", {"name": id_or_name, "image": image}))["id"])
-
-
-async def _stream(server: "Connection", path: str, request: dict[str, Any]) -> str:
-    async with server.stream(path, request) as (execution, events):
-        cancellations = []
-
-        def cancel() -> None:
-            cancellations.append(asyncio.create_task(server.call("POST", f"{execution}/cancel")))
-            asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
-
-        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, cancel)
-        async for event in events:
-            if event["type"] == "output":
-                _show(event["output"])
-            elif event["type"] == "finished":
-                for note in event["notes"]:
-                    say(f"[{note}]")
-                await asyncio.gather(*cancellations)
-                return str(event["status"])
-    raise SetupError(f"The stream ended early. The result is at {execution}.")
-
-
-def _show(output: dict[str, Any]) -> None:
-    if output["output_type"] == "stream":
-        _write(sys.stderr if output["name"] == "stderr" else sys.stdout, output["text"])
-    elif output["output_type"] == "error":
-        traceback = "\n".join(output["traceback"]) + "\n"
-        _write(sys.stderr, traceback if sys.stderr.isatty() else _COLOUR.sub("", traceback))
-    else:
-        _write(sys.stdout, output["data"].get("text/plain", f"[{', '.join(output['data'])}]") + "\n")
+        _write(sys.stderr if output.get("name") == "stderr" else sys.stdout, text)
 
 
 def _write(stream: TextIO, text: str) -> None:

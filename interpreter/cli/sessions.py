@@ -1,21 +1,11 @@
-import asyncio
 import json
-from typing import Annotated, Any
-from urllib.parse import quote
+from typing import Annotated
 
 import typer
 
 from interpreter.cli.shared import Token, Url, connect, print_table
 
 app = typer.Typer(help="List, create and delete a server's sessions.")
-
-
-def _call(url: str | None, token: str | None, method: str, path: str, body: Any = None, **query: str) -> Any:
-    async def call() -> Any:
-        async with connect(url, token) as server:
-            return await server.call(method, path, body, **query)
-
-    return asyncio.run(call())
 
 
 @app.callback(invoke_without_command=True)
@@ -35,21 +25,18 @@ def list_sessions(
     token: Token = None,
 ) -> None:
     """List sessions, oldest first."""
-    sessions, cursor = [], "0"
-    while cursor:
-        page = _call(url, token, "GET", "/v1/sessions", after=cursor, state="closed" if closed else "open")
-        sessions += page["items"]
-        cursor = page["next"]
+    with connect(url, token) as client:
+        sessions = client.sessions(closed=closed)
     if as_json:
-        print(json.dumps(sessions, indent=2))
+        print(json.dumps([session.model_dump(mode="json") for session in sessions], indent=2))
         return
     rows = (
         (
-            s["id"],
-            s["name"] or "-",
-            s["close_reason"] or ("busy" if s["busy"] else s["state"]),
-            s["image"],
-            s["last_activity"][:19],
+            s.id,
+            s.name or "-",
+            s.close_reason or ("busy" if s.busy else s.state),
+            s.image,
+            s.last_activity.isoformat()[:19],
         )
         for s in sessions
     )
@@ -64,7 +51,8 @@ def create(
     token: Token = None,
 ) -> None:
     """Create a session and print its id."""
-    print(_call(url, token, "POST", "/v1/sessions", {"name": name, "image": image})["id"])
+    with connect(url, token) as client:
+        print(client.session(name, image=image).id)
 
 
 @app.command()
@@ -72,5 +60,6 @@ def delete(
     sessions: Annotated[list[str], typer.Argument(help="Ids or names.")], url: Url = None, token: Token = None
 ) -> None:
     """Destroy sessions, with their files and history."""
-    for session in sessions:
-        _call(url, token, "DELETE", f"/v1/sessions/{quote(session, safe='')}")
+    with connect(url, token) as client:
+        for session in sessions:
+            client.get_session(session).delete()

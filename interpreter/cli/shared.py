@@ -4,22 +4,16 @@ import re
 import sys
 import time
 from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import urlsplit
 
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from interpreter import settings
-from interpreter.errors import SetupError
-from interpreter.policy import tokens
-
 if TYPE_CHECKING:
-    from interpreter.client.connection import Connection
+    from interpreter.client.sync import Client
     from interpreter.sandbox.host import Progress
 
 FAILED_TO_ASK = 2
@@ -62,17 +56,7 @@ def print_table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> No
     Console(width=None if sys.stdout.isatty() else 1000).print(table)
 
 
-def connect(url: str | None, token: str | None) -> AbstractAsyncContextManager["Connection"]:
-    from interpreter.client import connection
+def connect(url: str | None, token: str | None) -> "Client":
+    from interpreter.client.sync import Client
 
-    if url is None or token is None:
-        local = settings.load()
-        origin = "https://localhost" if local.tls_cert_path else "http://127.0.0.1"
-        url = url or f"{origin}:{local.port}"
-    url = url.strip() if "://" in url else f"http://{url.strip()}"
-    # The local server's token is never sent to another machine.
-    if token is None and urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1"):
-        token = tokens.stored_token(local)
-    if not token:
-        raise SetupError("No token. Set CELLBLOCK_TOKEN to the one that `cellblock serve` printed.")
-    return connection.connect(url, token.strip())
+    return Client(url, token)

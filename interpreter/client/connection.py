@@ -1,77 +1,243 @@
-"""Requests to the native API."""
+"""Requests to a server, sent again where that is safe, and event streams that resume."""
 
-import json
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from typing import Any
+import asyncio
+import os
+import socket
+import ssl
+import uuid
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
 
 import aiohttp
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json, to_json
+from yarl import URL
 
-from interpreter.errors import RequestError, Unavailable
+from interpreter import __version__
+from interpreter.client.retries import Patience, is_worth_retrying
+from interpreter.errors import Invalid, NoConnection, RequestError
+from interpreter.models import FROM_ANY_RELEASE
+
+Outcome = TypeVar("Outcome")
+Model = TypeVar("Model", bound=BaseModel)
+_Pools = dict[tuple[int, asyncio.AbstractEventLoop], aiohttp.ClientSession]
 
 _CONNECT_TIMEOUT_S = 10
-# An event can be as large as the largest output.
-_LINE_BUFFER = 32 << 20
+_CANCEL_WAIT_S = 10
+_PROXY_FAILURES = (502, 503, 504)
+_BY_STATUS = {
+    kind.status: kind for kind in RequestError.__subclasses__() if kind.__module__ == Invalid.__module__
+}
+_kept: set[object] = set()
+"""Cancellations under way; and a forked parent's connections, which must not be closed from here."""
+
+
+def parse(model: type[Model], data: bytes) -> Model:
+    try:
+        return model.model_validate_json(data, context=FROM_ANY_RELEASE)
+    except ValidationError:
+        raise _unexpected(200) from None
+
+
+def _unexpected(status: int) -> RequestError:
+    message = f"HTTP {status}, and not from Cellblock. Check CELLBLOCK_URL."
+    if status in _PROXY_FAILURES:
+        return NoConnection(
+            "no_connection", f"A proxy answered HTTP {status} for the server.", retry_after_s=0
+        )
+    error = RequestError("unexpected_reply", message)
+    error.status = status
+    return error
+
+
+def _refusal(body: bytes, status: int, retry_after: str) -> RequestError:
+    try:
+        told = from_json(body)["error"]
+        # MCP has a number for a code, and ours in `data`.
+        code, message = str(told.get("data", told)["code"]), str(told["message"])
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return _unexpected(status)
+    kind = _BY_STATUS.get(status, RequestError)
+    error = kind(code, message, retry_after_s=int(retry_after) if retry_after.isdecimal() else None)
+    error.status = status
+    return error
+
+
+def _socket_that_notices_silence(address: tuple[Any, ...]) -> socket.socket:
+    """A request may wait an hour for its cell, so no timeout could tell that the host is gone."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
+        if hasattr(socket, name):
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return made
+
+
+def _close_forgotten(pools: _Pools) -> None:
+    for (pid, loop), http in pools.items():
+        _kept.add(http)
+        if pid == os.getpid() and loop.is_running():
+            closing = asyncio.run_coroutine_threadsafe(http.close(), loop)
+            closing.add_done_callback(lambda _, http=http: _kept.discard(http))  # type: ignore[misc]
 
 
 class Connection:
-    def __init__(self, http: aiohttp.ClientSession, url: str) -> None:
-        self._http, self._url = http, url.rstrip("/")
+    def __init__(self, url: str, token: str, retry_s: float, tls: ssl.SSLContext | None) -> None:
+        self.url, self._token, self._retry_s, self._tls = str(URL(url)).rstrip("/"), token, retry_s, tls
+        self._pools: _Pools = {}
+        self._has_reached = False
+        weakref.finalize(self, _close_forgotten, self._pools)
+
+    def _http(self) -> aiohttp.ClientSession:
+        if (place := (os.getpid(), asyncio.get_running_loop())) not in self._pools:
+            self._pools[place] = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(
+                    limit=0, ssl=self._tls or True, socket_factory=_socket_that_notices_silence
+                ),
+                headers={"Authorization": f"Bearer {self._token}", "User-Agent": f"cellblock/{__version__}"},
+                timeout=aiohttp.ClientTimeout(total=None, connect=_CONNECT_TIMEOUT_S),
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
+        return self._pools[place]
+
+    async def close(self) -> None:
+        if http := self._pools.pop((os.getpid(), asyncio.get_running_loop()), None):
+            await http.close()
 
     @asynccontextmanager
-    async def _request(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _attempt(
+        self, method: str, path: str, also_fine: Collection[int] = (), **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = URL(self.url + path, encoded=True)
         try:
-            async with self._http.request(method, self._url + path, **options) as response:
-                if not response.ok:
-                    raise _refusal(await response.text(errors="replace"), response.status)
+            async with self._http().request(method, url, allow_redirects=False, **options) as response:
+                self._has_reached = True
+                if response.status >= 300 and response.status not in also_fine:
+                    raise _refusal(
+                        await response.read(), response.status, response.headers.get("Retry-After", "")
+                    )
                 yield response
         except aiohttp.ClientError as error:
-            message = f"No answer from {self._url} ({error}). Start `cellblock serve`, or set CELLBLOCK_URL."
-            raise Unavailable("no_connection", message) from None
+            was_sent = not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            self._has_reached |= was_sent
+            message = f"No answer from {self.url} ({error}). Start `cellblock serve`, or set CELLBLOCK_URL."
+            # A server that was never there is more likely a wrong URL than a restart.
+            wait_s = 0 if self._has_reached else None
+            raise NoConnection(
+                "no_connection" if was_sent else "unreachable", message, retry_after_s=wait_s
+            ) from None
 
-    async def call(
-        self, method: str, path: str, body: Mapping[str, object] | None = None, **query: str
-    ) -> Any:
-        async with self._request(method, path, json=body, params=query) as response:
-            return await response.json() if response.status != 204 else None
+    async def request(
+        self,
+        method: str,
+        path: str,
+        read: Callable[[aiohttp.ClientResponse], Awaitable[Outcome]],
+        *,
+        is_repeatable: bool,
+        data: Callable[[], object] = lambda: None,
+        **options: Any,
+    ) -> Outcome:
+        """`data` gives the body anew for each attempt."""
+        patience = Patience(self._retry_s)
+        while True:
+            try:
+                async with self._attempt(method, path, data=data(), **options) as response:
+                    return await read(response)
+            except RequestError as error:
+                if not is_worth_retrying(
+                    error, is_repeatable=is_repeatable, was_sent=error.code != "unreachable"
+                ):
+                    raise
+                await patience.pause_after(error)
 
-    @asynccontextmanager
-    async def stream(
-        self, path: str, body: Mapping[str, object]
-    ) -> AsyncIterator[tuple[str, AsyncIterator[Any]]]:
-        """Starts a job. Gives its path and its events."""
-        async with self._request(
-            "POST", path, json=body, headers={"Accept": "text/event-stream"}
-        ) as response:
-            # Our URL has the server's base path already.
-            yield "/v1/" + response.headers["Location"].rpartition("/v1/")[2], _events(response)
+    async def get(self, model: type[Model], path: str, /, **query: str | int) -> Model:
+        return parse(model, await self.request("GET", path, _whole, is_repeatable=True, params=query))
+
+    async def pages(self, page: type[Model], path: str, /, **query: str) -> list[Any]:
+        items: list[Any] = []
+        while True:
+            found: Any = await self.get(page, path, limit=1000, **query)
+            items += found.items
+            if found.next is None:
+                return items
+            query["after"] = found.next
+
+    async def send(
+        self, method: str, path: str, body: object = None, *, is_repeatable: bool = False
+    ) -> bytes:
+        encoded = _encode(body)
+        return await self.request(method, path, _whole, is_repeatable=is_repeatable, data=lambda: encoded)
+
+    async def send_once(
+        self, path: str, body: object, headers: Mapping[str, str] = {}, also_fine: Collection[int] = ()
+    ) -> bytes:
+        """However often it has to be sent, it happens once. If the caller is cancelled, so is the work."""
+        key, encoded = uuid.uuid4().hex, _encode(body)
+        options = {"headers": {**headers, "Idempotency-Key": key}, "also_fine": also_fine}
+        try:
+            return await self.request(
+                "POST", path, _whole, is_repeatable=True, data=lambda: encoded, **options
+            )
+        except asyncio.CancelledError:
+            await self.call_off("/v1/cancel", {"idempotency_key": key})
+            raise
+
+    async def call_off(self, path: str, body: object = None) -> None:
+        """One try, which goes on even if the caller is cancelled again."""
+
+        async def attempt() -> None:
+            with suppress(RequestError, TimeoutError):
+                async with asyncio.timeout(_CANCEL_WAIT_S), self._attempt("POST", path, data=_encode(body)):
+                    pass
+
+        _kept.add(task := asyncio.create_task(attempt()))
+        task.add_done_callback(_kept.discard)
+        await asyncio.shield(task)
+
+    async def events(self, model: type[Model], path: str, after: int = 0) -> AsyncGenerator[Model, None]:
+        """Each once, in order, across any break."""
+        patience = Patience(self._retry_s)
+        while True:
+            try:
+                headers = {"Accept": "text/event-stream", "Last-Event-ID": str(after)}
+                async with self._attempt("GET", path, headers=headers) as response:
+                    async for fields in server_sent(response.content.iter_any()):
+                        if b"id" not in fields:
+                            raise _refusal(fields[b"data"], 503, "0")
+                        after = int(fields[b"id"])
+                        yield parse(model, fields[b"data"])
+                        patience.renew()
+                return
+            except RequestError as error:
+                if not is_worth_retrying(error, is_repeatable=True, was_sent=True):
+                    raise
+                await patience.pause_after(error)
 
 
-async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[Any]:
-    async for line in response.content:
-        if line.startswith(b"data: "):
-            event = json.loads(line.removeprefix(b"data: "))
-            if "seq" not in event:
-                raise _refusal(json.dumps(event), 503)
-            yield event
+async def server_sent(chunks: AsyncIterator[bytes]) -> AsyncIterator[dict[bytes, bytes]]:
+    """The fields of each event that has data, as this server writes them."""
+    pending = bytearray()
+    async for chunk in chunks:
+        searched = max(0, len(pending) - 1)
+        pending += chunk
+        if (end := pending.rfind(b"\n\n", searched)) >= 0:
+            for event in bytes(pending[:end]).split(b"\n\n"):
+                fields = dict(line.partition(b": ")[::2] for line in event.split(b"\n"))
+                if b"data" in fields:
+                    yield fields
+            del pending[: end + 2]
 
 
-def _refusal(body: str, status: int) -> RequestError:
+async def _whole(response: aiohttp.ClientResponse) -> bytes:
+    return await response.read()
+
+
+def _encode(body: object) -> bytes | None:
+    if body is None or isinstance(body, bytes):
+        return body
     try:
-        refusal = RequestError(**json.loads(body)["error"])
-    except (ValueError, KeyError, TypeError):
-        refusal = RequestError(
-            "unexpected_reply", f"HTTP {status}, and not from Cellblock. Check CELLBLOCK_URL."
-        )
-    refusal.status = status
-    return refusal
-
-
-@asynccontextmanager
-async def connect(url: str, token: str) -> AsyncIterator[Connection]:
-    async with aiohttp.ClientSession(
-        headers={"Authorization": f"Bearer {token}"},
-        timeout=aiohttp.ClientTimeout(total=None, connect=_CONNECT_TIMEOUT_S),
-        read_bufsize=_LINE_BUFFER,
-    ) as http:
-        yield Connection(http, url)
+        return to_json(body)
+    except ValueError as error:
+        raise Invalid("invalid_request", f"The request cannot be sent as JSON: {error}") from None

@@ -1,0 +1,19 @@
+"""What an Inspect task may ask of its sandbox. It can be imported without Inspect."""
+
+from pydantic import BaseModel, ConfigDict
+
+from interpreter.models import LimitsRequest
+
+
+class InspectConfig(BaseModel):
+    """As in `POST /v1/sessions`. A plain string in its place is an image's name."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    image: str | None = None
+    snapshot_id: str | None = None
+    limits: LimitsRequest = LimitsRequest()
+    env: dict[str, str] = {}
+    ephemeral: bool = False
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())

@@ -1,0 +1,192 @@
+"""The `cellblock` sandbox provider for Inspect AI. Each sample has a session."""
+
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from inspect_ai.util import (
+    ExecResult,
+    OutputLimitExceededError,
+    SandboxEnvironment,
+    SandboxEnvironmentLimits,
+    SandboxTimeoutError,
+    SandboxUnavailableError,
+    SandboxUserUnsupportedError,
+    sandboxenv,
+)
+from pydantic import BaseModel
+
+from interpreter.client.client import AsyncClient
+from interpreter.client.inspect_config import InspectConfig
+from interpreter.client.jobs import AsyncProcess
+from interpreter.client.results import Command
+from interpreter.client.session import AsyncSession
+from interpreter.errors import Gone, NotFound, RequestError, TooLarge, Unavailable
+from interpreter.limits import MIB
+
+_RUN = "inspect_run"
+_THIS_RUN = secrets.token_hex(8)
+_ADMISSION_WAIT_S = 600
+_USERS = (None, "user", "1000")
+# As JSON it may grow sixfold, and must still fit in a request.
+_INLINE_INPUT_CHARS = MIB // 2
+_FROM_FILE = 'exec <"$0" && /bin/rm -f -- "$0" && exec "$@"'
+_ERRNOS = {
+    "file_not_found": errno.ENOENT,
+    "permission_denied": errno.EACCES,
+    "is_a_directory": errno.EISDIR,
+    "not_a_directory": errno.ENOTDIR,
+    "file_exists": errno.EEXIST,
+    "disk_full": errno.ENOSPC,
+}
+_NOT_RUNNABLE = 126
+
+
+@contextmanager
+def _as_inspect_expects(path: str = "") -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if number := _ERRNOS.get(error.code):
+            raise OSError(number, os.strerror(number), path) from None
+        if isinstance(error, Unavailable | Gone | NotFound):
+            raise SandboxUnavailableError(error.message) from error
+        raise
+
+
+def _require_the_only_user(user: str | None) -> None:
+    if user not in _USERS:
+        raise SandboxUserUnsupportedError(f"Cellblock runs everything as 'user', and has no {user!r}.")
+
+
+@sandboxenv(name="cellblock")
+class CellblockSandbox(SandboxEnvironment):
+    def __init__(self, client: AsyncClient, session: AsyncSession) -> None:
+        super().__init__()
+        self._client, self.session = client, session
+
+    @classmethod
+    def default_concurrency(cls) -> int:
+        return 8
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> InspectConfig:
+        return InspectConfig(**config)
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: BaseModel | str | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        if not isinstance(config, InspectConfig | str | None):
+            raise TypeError("The cellblock sandbox takes an image's name or an interpreter.InspectConfig.")
+        chosen = config if isinstance(config, InspectConfig) else InspectConfig(image=config)
+        client = AsyncClient(retry_s=_ADMISSION_WAIT_S)
+        try:
+            labels = {_RUN: _THIS_RUN, "inspect_task": task_name[:1000]}
+            session = await client.session(**chosen.model_dump(), metadata=labels)
+        except BaseException:
+            await client.close()
+            raise
+        return {"default": cls(client, session)}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: BaseModel | str | None,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        for environment in environments.values():
+            own = environment.as_type(cls)
+            async with own._client:
+                await own.session.delete()
+
+    @classmethod
+    async def task_cleanup(cls, task_name: str, config: BaseModel | str | None, cleanup: bool) -> None:
+        """Inspect calls it when all tasks are over, for samples that were interrupted or are to be kept."""
+        async with AsyncClient() as client:
+            for left in [found for found in await client.sessions() if found.metadata.get(_RUN) == _THIS_RUN]:
+                if cleanup:
+                    await (await client.get_session(left.id)).delete()
+                else:
+                    print(f"Kept the session {left.id}. `inspect sandbox cleanup cellblock` deletes it.")
+
+    @classmethod
+    async def cli_cleanup(cls, id: str | None) -> None:
+        async with AsyncClient() as client:
+            for left in await client.sessions():
+                if _RUN in left.metadata and id in (None, left.id):
+                    await (await client.get_session(left.id)).delete()
+                    print(f"Deleted the session {left.id}.")
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        """A command that timed out is never run again."""
+        _require_the_only_user(user)
+        argv, stdin = cmd, input if isinstance(input, str) and len(input) <= _INLINE_INPUT_CHARS else None
+        with _as_inspect_expects():
+            if input and stdin is None:
+                await self.session.files.write(path := f"/tmp/.input-{secrets.token_hex(8)}", input)
+                argv = ["/bin/sh", "-c", _FROM_FILE, path, *cmd]
+            done = await self.session.command(
+                argv, stdin=stdin, cwd=cwd, env=env or {}, timeout_s=timeout or None
+            )
+            stdout, stderr = await self._all_output(done) if done.truncated else (done.stdout, done.stderr)
+        if done.status == "timeout":
+            raise SandboxTimeoutError(
+                " ".join(done.notes), reason="command", truncated_output=stdout + stderr
+            )
+        if done.cause == "output_limit":
+            raise OutputLimitExceededError("the server's max_output_mb", done.stdout + done.stderr)
+        if done.exit_code is None:
+            raise SandboxUnavailableError(" ".join(done.notes))
+        if (done.exit_code, stderr) == (_NOT_RUNNABLE, f"{cmd[0]}: Permission denied\n"):
+            raise PermissionError(errno.EACCES, "Permission denied", cmd[0])
+        if done.cause or done.state_lost:
+            stderr += "".join(f"[{note}]\n" for note in done.notes)
+        code = done.exit_code if done.exit_code >= 0 else 128 - done.exit_code
+        return ExecResult(success=code == 0, returncode=code, stdout=stdout, stderr=stderr)
+
+    async def _all_output(self, done: Command) -> tuple[str, str]:
+        """A result has the two ends of a long output. The log has the rest."""
+        streams = {"stdout": bytearray(), "stderr": bytearray()}
+        async for event in AsyncProcess(self._client._connection, done):
+            if event.type == "command_output":
+                streams[dict(event)["stream"]] += event.text.encode()
+            if (
+                event.type == "gap"
+                or max(map(len, streams.values())) > SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+            ):
+                raise OutputLimitExceededError(
+                    SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, done.stdout + done.stderr
+                )
+        return streams["stdout"].decode(), streams["stderr"].decode()
+
+    async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+        _require_the_only_user(user)
+        with _as_inspect_expects(file):
+            await self.session.files.write(file, contents)
+
+    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> Any:
+        _require_the_only_user(user)
+        try:
+            with _as_inspect_expects(file):
+                data = await self.session.files.read(
+                    file, max_bytes=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+                )
+        except TooLarge:
+            raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from None
+        return data.decode() if text else data

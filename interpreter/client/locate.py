@@ -1,0 +1,39 @@
+"""Where the server is, and its token: as given, else from the environment, else the local server's."""
+
+import os
+from urllib.parse import urlsplit
+
+from interpreter.errors import SetupError
+
+
+def locate(url: str | None, token: str | None) -> tuple[str, str]:
+    url = (url or os.environ.get("CELLBLOCK_URL", "")).strip() or _local_url()
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or parts.query or parts.fragment or parts.username:
+        raise SetupError("The server's URL must look like http://127.0.0.1:8888, with any base path.")
+    token = (token or os.environ.get("CELLBLOCK_TOKEN", "")).strip()
+    # The local server's token is never sent to another machine.
+    if not token and parts.hostname in ("127.0.0.1", "localhost", "::1"):
+        token = _local_token()
+    if not (token and token.isascii() and token.isprintable()):
+        raise SetupError("No token. Set CELLBLOCK_TOKEN to the one that `cellblock serve` printed.")
+    return url.rstrip("/"), token
+
+
+def _local_url() -> str:
+    from interpreter import settings
+
+    local = settings.load()
+    return f"{'https://localhost' if local.tls_cert_path else 'http://127.0.0.1'}:{local.port}"
+
+
+def _local_token() -> str | None:
+    from interpreter import settings
+    from interpreter.policy import tokens
+
+    return tokens.stored_token(settings.load())

@@ -1,0 +1,105 @@
+"""MCP on stdio: each line goes to the server's /mcp, and each reply comes back as a line."""
+
+import asyncio
+import secrets
+import threading
+from typing import Any, BinaryIO
+from urllib.parse import quote, urlencode
+
+from pydantic_core import from_json, to_json
+
+from interpreter.client.connection import Connection
+from interpreter.errors import RequestError
+from interpreter.limits import MAX_JSON_BYTES, MAX_MCP_REQUESTS
+
+_PARSE_ERROR, _REFUSED = -32700, -32000
+
+
+class Bridge:
+    def __init__(
+        self, connection: Connection, output: BinaryIO, session: str | None, image: str | None
+    ) -> None:
+        """With no `session`, it has one of its own, and a call may name others."""
+        self._connection, self._output = connection, output
+        query = {"image": image, "default_session": None if session else f"mcp-{secrets.token_hex(8)}"}
+        prefix = f"/s/{quote(session, safe='')}" if session else ""
+        self._path = f"{prefix}/mcp?{urlencode({name: value for name, value in query.items() if value})}"
+        self._headers: dict[str, str] = {}
+        self._under_way: dict[asyncio.Task[None], object] = {}
+
+    async def serve(self, source: BinaryIO) -> None:
+        """Until the input has ended and all is answered."""
+        loop, lines = asyncio.get_running_loop(), asyncio.Queue[bytes](1)
+
+        def read() -> None:
+            while True:
+                line = rest = source.readline(MAX_JSON_BYTES + 1)
+                while rest and not rest.endswith(b"\n"):
+                    rest = source.readline(MAX_JSON_BYTES)
+                asyncio.run_coroutine_threadsafe(lines.put(line), loop).result()
+                if not line:
+                    return
+
+        threading.Thread(target=read, daemon=True).start()
+        try:
+            while line := await lines.get():
+                if line.strip():
+                    self._take(line.removeprefix(b"\xef\xbb\xbf"))
+            await asyncio.gather(*self._under_way, return_exceptions=True)
+        finally:
+            for task in self._under_way:
+                task.cancel()
+            await asyncio.gather(*self._under_way, return_exceptions=True)
+            await self._connection.close()
+
+    def _take(self, line: bytes) -> None:
+        try:
+            message = from_json(line)
+        except ValueError as error:
+            self._refuse(
+                None, _PARSE_ERROR, f"No JSON of up to {MAX_JSON_BYTES:,} bytes on one line: {error}."
+            )
+            return
+        match message:
+            case {"method": "notifications/cancelled", "params": {"requestId": cancelled}}:
+                for task in [task for task, own_id in self._under_way.items() if own_id == cancelled]:
+                    task.cancel()
+                return
+        request_id = message.get("id") if isinstance(message, dict) else None
+        if len(self._under_way) >= MAX_MCP_REQUESTS:
+            self._refuse(
+                request_id, _REFUSED, f"{MAX_MCP_REQUESTS} requests are under way. Wait for one to end."
+            )
+            return
+        task = asyncio.create_task(self._pass_on(line, message, request_id))
+        self._under_way[task] = request_id
+        task.add_done_callback(self._under_way.pop)
+
+    async def _pass_on(self, line: bytes, message: Any, request_id: object) -> None:
+        try:
+            if isinstance(message, list):
+                reply = await self._connection.send("POST", self._path, line)
+            else:
+                reply = await self._connection.send_once(
+                    self._path, line, self._headers, also_fine=(400, 404)
+                )
+            answer = from_json(reply or b"null")
+        except (RequestError, ValueError) as error:
+            if request_id is not None or isinstance(message, list):
+                self._refuse(request_id, _REFUSED, str(error))
+            return
+        match answer:
+            case {"result": {"protocolVersion": str(agreed)}}:
+                self._headers = {"MCP-Protocol-Version": agreed}
+            case {"error": {"message": why}} if answer.get("id") != request_id:
+                self._refuse(request_id, _REFUSED, why)
+                return
+        if answer:
+            self._write(answer)
+
+    def _refuse(self, request_id: object, code: int, why: str) -> None:
+        self._write({"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": why}})
+
+    def _write(self, message: object) -> None:
+        self._output.write(to_json(message) + b"\n")
+        self._output.flush()

@@ -1,0 +1,58 @@
+"""Keyword arguments. Each means what the native API's field of that name does."""
+
+from collections.abc import Mapping
+from typing import TypedDict
+
+Metadata = Mapping[str, str | int | float | bool | None]
+
+
+class LimitOptions(TypedDict, total=False):
+    memory_mb: int
+    cpus: float
+    pids: int
+    disk_mb: int
+    execution_timeout_s: float
+    ttl_s: float
+
+
+class SandboxOptions(TypedDict, total=False):
+    image: str | None
+    limits: LimitOptions
+    env: Mapping[str, str]
+    metadata: Metadata
+    ephemeral: bool
+
+
+class SessionOptions(SandboxOptions, total=False):
+    snapshot_id: str | None
+    reseed: bool
+
+
+class ForkOptions(TypedDict, total=False):
+    env: Mapping[str, str]
+    metadata: Metadata
+    ephemeral: bool
+    reseed: bool
+
+
+class CodeOptions(TypedDict, total=False):
+    language: str | None
+    timeout_s: float | None
+
+
+class RunOptions(CodeOptions, SandboxOptions, total=False):
+    pass
+
+
+class CellOptions(CodeOptions, total=False):
+    kernel_id: str | None
+    env: Mapping[str, str]
+    dry_run: bool
+    rollback_on_error: bool
+
+
+class CommandOptions(TypedDict, total=False):
+    stdin: str | None
+    cwd: str | None
+    env: Mapping[str, str]
+    timeout_s: float | None

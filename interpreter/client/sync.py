@@ -1,0 +1,121 @@
+"""The blocking face of the client. Every method is the async one of the same name."""
+
+import ssl
+from collections.abc import Generator
+from typing import Self
+
+from interpreter.client.blocking import Blocking, handle, iterator, method, wait
+from interpreter.client.client import RETRY_S, AsyncClient
+from interpreter.client.files import AsyncFiles
+from interpreter.client.jobs import AsyncCell, AsyncProcess
+from interpreter.client.results import Event
+from interpreter.client.session import AsyncSession
+
+
+class Files(Blocking[AsyncFiles]):
+    write = method(AsyncFiles.write)
+    upload = method(AsyncFiles.upload)
+    read = method(AsyncFiles.read)
+    read_text = method(AsyncFiles.read_text)
+    download = method(AsyncFiles.download)
+    list = method(AsyncFiles.list)
+    delete = method(AsyncFiles.delete)
+    link = method(AsyncFiles.link)
+
+
+class Cell(Blocking[AsyncCell]):
+    def __init__(self, inner: AsyncCell) -> None:
+        super().__init__(inner)
+        self.id = inner.id
+
+    def __iter__(self) -> Generator[Event, None, None]:
+        return self.events()
+
+    events = iterator(AsyncCell.events)
+    result = method(AsyncCell.result)
+    cancel = method(AsyncCell.cancel)
+    answer = method(AsyncCell.answer)
+
+
+class Process(Blocking[AsyncProcess]):
+    def __init__(self, inner: AsyncProcess) -> None:
+        super().__init__(inner)
+        self.id = inner.id
+
+    def __iter__(self) -> Generator[Event, None, None]:
+        return self.events()
+
+    events = iterator(AsyncProcess.events)
+    result = method(AsyncProcess.result)
+    cancel = method(AsyncProcess.cancel)
+    feed = method(AsyncProcess.feed)
+    signal = method(AsyncProcess.signal)
+
+
+def _session(inner: AsyncSession) -> "Session":
+    return Session(inner)
+
+
+class Session(Blocking[AsyncSession]):
+    __doc__ = AsyncSession.__doc__
+
+    def __init__(self, inner: AsyncSession) -> None:
+        super().__init__(inner)
+        self.id, self.name, self.files = inner.id, inner.name, Files(inner.files)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        wait(self._inner.__aexit__())
+
+    run = method(AsyncSession.run)
+    start = handle(AsyncSession.start, Cell)
+    stream = iterator(AsyncSession.stream)
+    command = method(AsyncSession.command)
+    start_command = handle(AsyncSession.start_command, Process)
+    tools = method(AsyncSession.tools)
+    call_tools = method(AsyncSession.call_tools)
+    fork = handle(AsyncSession.fork, _session)
+    snapshot = method(AsyncSession.snapshot)
+    info = method(AsyncSession.info)
+    history = method(AsyncSession.history)
+    variables = method(AsyncSession.variables)
+    notebook = method(AsyncSession.notebook)
+    events = iterator(AsyncSession.events)
+    interrupt = method(AsyncSession.interrupt)
+    restart = method(AsyncSession.restart)
+    hibernate = method(AsyncSession.hibernate)
+    delete = method(AsyncSession.delete)
+
+
+class Client(Blocking[AsyncClient]):
+    """Threads may share one."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        retry_s: float = RETRY_S,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        super().__init__(AsyncClient(url, token, retry_s=retry_s, tls=tls))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    close = method(AsyncClient.close)
+    session = handle(AsyncClient.session, Session)
+    get_session = handle(AsyncClient.get_session, Session)
+    sessions = method(AsyncClient.sessions)
+    run = method(AsyncClient.run)
+    start = handle(AsyncClient.start, Cell)
+    snapshots = method(AsyncClient.snapshots)
+    delete_snapshot = method(AsyncClient.delete_snapshot)

@@ -1,0 +1,100 @@
+"""Failures that a real server cannot be made to show on demand."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
+
+from interpreter import Command, NoConnection, RequestError, SetupError, TooMany, Unavailable
+from interpreter.client.connection import Connection, parse, server_sent
+from interpreter.client.locate import locate
+from tests.support.strategies import cuts, split
+
+
+@asynccontextmanager
+async def scripted(*replies):
+    """Gives a connection, and the Idempotency-Key of each request that arrived."""
+    keys, left = [], list(replies)
+
+    async def answer(request):
+        keys.append(request.headers.get("Idempotency-Key"))
+        status, code = left.pop(0) if len(left) > 1 else left[0]
+        if status is None:
+            request.transport.close()
+        body = json.dumps({"error": {"code": code, "message": "why"}}) if code else "<html>"
+        return web.Response(status=status or 500, text=body, headers={"Retry-After": "0"} if code else {})
+
+    runner = web.ServerRunner(web.Server(answer))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    connection = Connection(f"http://127.0.0.1:{runner.addresses[0][1]}", "token", 1, None)
+    yield connection, keys
+    await connection.close()
+    await runner.cleanup()
+
+
+async def test_a_retry_keeps_its_key_through_a_drop_a_proxy_and_a_crowd():
+    async with scripted((None, ""), (502, ""), (429, "queue_full"), (200, "")) as (connection, keys):
+        await connection.send_once("/", {})
+        await connection.send_once("/", {})
+    assert [keys.count(key) for key in dict.fromkeys(keys)] == [4, 1]
+
+
+@pytest.mark.parametrize(
+    ("reply", "error"), [((None, ""), NoConnection), ((503, "sandbox_unresponsive"), Unavailable)]
+)
+async def test_what_may_have_happened_and_has_no_key_is_not_sent_again(reply, error):
+    async with scripted(reply, (200, "")) as (connection, keys):
+        with pytest.raises(error):
+            await connection.send("POST", "/", b"bytes for stdin")
+    assert len(keys) == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "error", "code"),
+    [
+        ((429, "queue_full"), TooMany, "queue_full"),
+        ((503, "sandbox_lost"), Unavailable, "sandbox_lost"),
+        ((302, ""), RequestError, "unexpected_reply"),
+        ((200, ""), RequestError, "unexpected_reply"),
+    ],
+)
+async def test_the_last_refusal_is_raised(reply, error, code):
+    async with scripted(reply) as (connection, keys):
+        with pytest.raises(error) as raised:
+            await connection.get(Command, "/")
+    assert (raised.value.code, len(keys) > 1) == (code, code == "queue_full")
+
+
+def test_a_later_servers_status_is_no_error():
+    fields = {"id": "a", "session_id": "b", "argv": [], "timeout_s": 1, "created_at": 0, "status": "napping"}
+    assert parse(Command, json.dumps(fields)).status == "napping"
+
+
+@given(st.lists(st.none() | st.text()), cuts)
+def test_events_come_whole_wherever_the_stream_is_cut(texts, sizes):
+    events = [{b"id": b"1", b"data": json.dumps(text, ensure_ascii=False).encode()} for text in texts if text]
+    written = iter(events)
+    stream = b"".join(b"id: 1\ndata: %s\n\n" % next(written)[b"data"] if text else b":\n\n" for text in texts)
+
+    async def read():
+        async def chunks():
+            for chunk in split(stream, sizes):
+                yield chunk
+
+        return [event async for event in server_sent(chunks())]
+
+    assert asyncio.run(read()) == events
+
+
+def test_a_url_and_a_token_may_be_typed_loosely_but_not_wrongly(monkeypatch):
+    monkeypatch.setenv("CELLBLOCK_URL", " example.test:9/base/ ")
+    monkeypatch.setenv("CELLBLOCK_TOKEN", "secret\r\n")
+    assert locate(None, None) == ("http://example.test:9/base", "secret")
+    for url in ("ftp://example.test", "http://", "http://a:port", "http://a/?token=1"):
+        with pytest.raises(SetupError, match="URL must look like"):
+            locate(url, None)

@@ -1,0 +1,111 @@
+import asyncio
+
+import pytest
+
+from interpreter import InspectConfig
+from tests.support.client import SMALL
+from tests.support.server import TOKEN
+
+NEED_ROOT = {
+    "test_exec_as_user": "it adds a user as root, and runs whoami as both",
+    "test_read_file_as_user": "it adds a user and changes a file's owner, as root",
+    "test_write_file_as_user": "it adds a user and changes a folder's owner, as root",
+}
+
+
+@pytest.fixture
+def provider(api, monkeypatch):
+    """Found as Inspect finds it, by its entry point."""
+    from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
+
+    monkeypatch.setenv("CELLBLOCK_URL", api.server.url)
+    monkeypatch.setenv("CELLBLOCK_TOKEN", TOKEN)
+    return registry_find_sandboxenv("cellblock")
+
+
+@pytest.fixture
+async def sandbox(provider):
+    environments = await provider.sample_init("checks", None, {})
+    yield environments["default"]
+    await provider.sample_cleanup("checks", None, environments, False)
+
+
+@pytest.mark.timeout(300)
+async def test_inspects_own_checks_pass_but_for_those_that_need_root(sandbox):
+    """One test, not fifty: collecting them would have every worker import Inspect."""
+    from inspect_ai.util import SandboxUserUnsupportedError
+    from inspect_ai.util._sandbox import self_check
+
+    async def outcome(name):
+        try:
+            await getattr(self_check, name)(sandbox)
+        except Exception as error:
+            return error
+
+    # These mostly sleep.
+    waiting = {
+        name: asyncio.create_task(outcome(name)) for name in self_check.__all__ if "timeout_kills" in name
+    }
+    outcomes = {name: await outcome(name) for name in self_check.__all__ if name not in waiting}
+    outcomes |= {name: await task for name, task in waiting.items()}
+    failures = {name: error for name, error in outcomes.items() if error}
+    assert {name: type(error) for name, error in failures.items()} == dict.fromkeys(
+        NEED_ROOT, SandboxUserUnsupportedError
+    ), failures
+    assert len(outcomes) >= 50
+
+
+async def test_long_output_is_whole_up_to_inspects_limit_and_a_lost_session_is_no_failed_command(sandbox):
+    from inspect_ai.util import OutputLimitExceededError, SandboxUnavailableError
+
+    assert (await sandbox.exec(["seq", "300000"])).stdout == "".join(f"{n + 1}\n" for n in range(300_000))
+    with pytest.raises(OutputLimitExceededError):
+        await sandbox.exec(["seq", "1500000"])
+    await sandbox.session.delete()
+    with pytest.raises(SandboxUnavailableError):
+        await sandbox.exec(["true"])
+
+
+def test_an_eval_with_the_mock_model(provider, client, tmp_path):
+    from inspect_ai import Task, eval
+    from inspect_ai.dataset import Sample
+    from inspect_ai.log import read_eval_log
+    from inspect_ai.model import ModelOutput, ModelUsage, get_model
+    from inspect_ai.scorer import includes
+    from inspect_ai.solver import generate, use_tools
+    from inspect_ai.tool import bash, python
+
+    def scripted(messages, *_):
+        """Has one tool make a file and the other read it, then repeats what it was told."""
+        results = [message.text for message in messages if message.role == "tool"]
+        calls = [
+            ("bash", {"command": "cat n start > both"}),
+            ("python", {"code": "print(sum(map(int, open('both'))))"}),
+        ]
+        is_done = len(results) == len(calls)
+        output = (
+            ModelOutput.from_content("mock", results[-1])
+            if is_done
+            else ModelOutput.for_tool_call("mock", *calls[len(results)])
+        )
+        # Otherwise Inspect would fetch a tokenizer to count them.
+        output.usage = ModelUsage(input_tokens=1, output_tokens=1, total_tokens=2)
+        return output
+
+    config = InspectConfig(limits=SMALL, env={"START": "100"})
+    task = Task(
+        dataset=[
+            Sample("Add.", target=str(100 + n), files={"n": f"{n}\n"}, setup="echo $START > start")
+            for n in (1, 2)
+        ],
+        solver=[use_tools(bash(), python()), generate()],
+        scorer=includes(),
+        sandbox=("cellblock", config),
+    )
+    [log] = eval(
+        task, get_model("mockllm/model", custom_outputs=scripted), log_dir=str(tmp_path), display="none"
+    )
+    assert log.status == "success", log.error
+    assert (log.results.completed_samples, log.results.scores[0].metrics["accuracy"].value) == (2, 1)
+    assert read_eval_log(log.location).eval.sandbox.config == config
+    assert [found for found in client.sessions() if "inspect_task" in found.metadata] == []
