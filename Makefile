@@ -22,6 +22,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps human-eval==1.0.3
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/.dev

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import idle, latency, report, starts, transfer
+from benchmarks import doors, humaneval, idle, latency, report, starts, transfer
 from benchmarks.peers import unsandboxed
 
-PARTS = ("starts", "docker", "latency", "throughput", "idle", "transfer")
+PARTS = ("starts", "docker", "latency", "throughput", "humaneval", "doors", "idle", "transfer")
 
 
 def main():
@@ -24,8 +24,12 @@ def main():
             options.chart.write_text(report.chart(rows))
         if "throughput" in parts:
             print(starts.throughput(gateway, bare), flush=True)
+        if "humaneval" in parts:
+            print(humaneval.measure(gateway), flush=True)
         if "idle" in parts:
             print(idle.measure(gateway), flush=True)
+    if "doors" in parts:
+        print(doors.measure(), flush=True)
     if "transfer" in parts:
         transfer.main()
 

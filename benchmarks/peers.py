@@ -28,14 +28,17 @@ class Http:
         self.url, self._own = url, threading.local()
 
     def call(self, method, path, body=None):
+        return json.loads(self.send(method, path, body) or "null")
+
+    def send(self, method, path, body=None, headers=None):
         if not hasattr(self._own, "connection"):
             self._own.connection = http.client.HTTPConnection(self.url.removeprefix("http://"))
         data = None if body is None else json.dumps(body).encode()
-        self._own.connection.request(method, path, data, {"Authorization": f"token {TOKEN}"})
+        self._own.connection.request(method, path, data, headers or {"Authorization": f"token {TOKEN}"})
         response = self._own.connection.getresponse()
         content = response.read()
         assert response.status < 300, content
-        return json.loads(content or "null")
+        return content
 
 
 def shown(outputs):
@@ -77,6 +80,9 @@ class SocketKernel:
         self._socket = connect(f"ws{http.url.removeprefix('http')}{self._path}/channels?token={TOKEN}")
 
     def run(self, code):
+        return shown(message["content"] for message in self.exchange(code) if message["channel"] == "iopub")
+
+    def exchange(self, code):
         """Until both the reply and `idle` have come."""
         sent, exchange = request("execute_request", cell(code)), Exchange()
         self._socket.send(json.dumps(sent))
@@ -84,7 +90,7 @@ class SocketKernel:
             message = json.loads(self._socket.recv())
             if message["parent_header"].get("msg_id") == sent["header"]["msg_id"]:
                 exchange.append(message)
-        return shown(message["content"] for message in exchange if message["channel"] == "iopub")
+        return exchange
 
     def close(self):
         self._socket.close()
