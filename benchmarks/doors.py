@@ -49,9 +49,9 @@ def warm_cells(ours, sandbox, stack):
         return json.loads(bridge.stdout.readline())["result"]["content"][0]["text"]
 
     def as_e2b():
-        return json.loads(ours.send("POST", "/e2b/sandbox/execute", {"code": "1+1"}, access).splitlines()[-2])[
-            "text"
-        ]
+        return json.loads(
+            ours.send("POST", "/e2b/sandbox/execute", {"code": "1+1"}, access).splitlines()[-2]
+        )["text"]
 
     held = {
         "Native API": lambda: ours.call("POST", f"/v1/sessions/{session_id}/executions", {"code": "1+1"})[

@@ -43,12 +43,8 @@ def pytest_generate_tests(metafunc):
 def is_left_out(item):
     if item.get_closest_marker("docker") and docker.why_left_out():
         return True
-    slow = item.get_closest_marker("thorough")
-    return (
-        slow
-        and item.get_closest_marker(slow.kwargs.get("on", "thorough"))
-        and not item.config.option.thorough
-    )
+    marks = (slow.kwargs.get("on", "thorough") for slow in item.iter_markers("thorough"))
+    return any(map(item.get_closest_marker, marks)) and not item.config.option.thorough
 
 
 def pytest_collection_modifyitems(config, items):

@@ -12,7 +12,7 @@ from interpreter import limits, models
 from interpreter.api.base import Services
 from interpreter.api.bodies import Body, parse_json
 from interpreter.api.routing import Json, Lenient, Routes
-from interpreter.errors import Invalid, NotFound, RequestError, TooLarge, TooMany, Unavailable
+from interpreter.errors import Forbidden, Invalid, NotFound, RequestError, TooLarge, TooMany, Unavailable
 from interpreter.models import CommandRequest, LimitsRequest, SandboxPath, Seconds, SessionRequest
 from interpreter.policy.tokens import Principal
 from interpreter.sessions.commands import Command
@@ -125,6 +125,8 @@ async def _run(session: Session, script: Script) -> Outcome:
     )
     job = await session.work.run_command(request)
     command = await job.settled()
+    if session.record.state == "closed" or command.started_at is None:
+        raise Unavailable("sandbox_lost", job.explanation)
     stdout, stderr, losses = (
         await _streams(session, job) if command.truncated else (command.stdout, command.stderr, "")
     )
@@ -165,10 +167,10 @@ async def _streams(session: Session, job: Command) -> tuple[str, str, str]:
 
 
 async def _fetch(session: Session, paths: list[str]) -> dict[str, str]:
-    """What is not there, or is no file, is left out."""
+    """What is not there, or is no readable file, is left out."""
     fetched, room = {}, limits.MAX_SCRIPT_BYTES
     for path in paths:
-        with suppress(NotFound, Invalid):
+        with suppress(NotFound, Invalid, Forbidden):
             async with session.files.read(path) as (entry, chunks):
                 if (room := room - max(entry.size, 0)) < 0:
                     message = f"The files to fetch may have {limits.MAX_SCRIPT_BYTES:,} bytes together."

@@ -114,6 +114,7 @@ async def test_after_a_kill_sessions_are_adopted_and_the_rest_is_removed(own_ser
     assert server.errors() == []
 
 
+@pytest.mark.thorough
 async def test_a_restart_keeps_variables_or_else_files_which_runsc_can_wake_too(own_server):
     api = await own_server()
     server, boxes = api.server, await asyncio.gather(api.create(), api.create())

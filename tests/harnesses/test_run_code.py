@@ -8,6 +8,7 @@ import pytest
 from interpreter import limits
 from interpreter.errors import TooMany
 from interpreter.sessions.queue import FairQueue
+from tests.support.client import eventually
 from tests.support.server import TOKEN
 
 
@@ -78,16 +79,23 @@ async def test_a_bad_request_is_a_sandbox_error_with_its_cause(api, fields, told
     assert (answer["status"], told in answer["message"]) == ("SandboxError", True)
 
 
-async def test_a_crowd_waits_its_turn_where_other_requests_would_be_refused(own_server):
+async def test_a_crowd_waits_its_turn_and_a_shutdown_is_no_verdict(own_server):
     api = await own_server(max_sessions=1, admission_wait_s=0, run_code_concurrency=2)
-    asked = [api.request("POST", "/run_code", as_verl("print(input())", str(n))) for n in range(4)]
+    asked = [api.request("POST", "/run_code", as_verl("print(input())", str(n))) for n in range(3)]
     assert [reply.expect(200)["run_result"]["stdout"] for reply in await asyncio.gather(*asked)] == [
         "0\n",
         "1\n",
         "2\n",
-        "3\n",
     ]
     assert (await api.request("GET", "/v1/sessions")).json["items"] == []
+
+    async def is_running():
+        return any(found["busy"] for found in (await api.request("GET", "/v1/sessions")).json["items"])
+
+    cut_off = asyncio.create_task(api.request("POST", "/run_code", as_verl("sleep 600", language="bash")))
+    await eventually(is_running)
+    await asyncio.to_thread(api.server.stop)
+    assert (await cut_off).expect(504)["status"] == "SandboxError"
 
 
 async def test_the_queue_is_fair_and_has_limits():

@@ -172,6 +172,7 @@ class Call:
 
 
 def _download(link: Link) -> str:
+    """It ends with a space, so that no bracket is taken for a part of the URL."""
     return f"Download {_shown(link.path)[:200]} at {link.url} "
 
 
