@@ -105,7 +105,10 @@ class BaseHandler(RequestHandler):
         self.send_json(error.status, self.describe(error))
 
     def describe(self, error: RequestError) -> str | bytes:
-        return error_body(error).model_dump_json()
+        body = error_body(error)
+        if error.code == "invalid_request":
+            body.error.message += " GET /openapi.json describes each request."
+        return body.model_dump_json()
 
     def write_error(self, status_code: int, **details: Any) -> None:
         error = details.get("exc_info", (None, None))[1]

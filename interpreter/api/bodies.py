@@ -112,4 +112,4 @@ def _explain(error: ValidationError, noun: str) -> RequestError:
     message = name_problems(error, noun)
     if problems[0]["type"] == "string_too_long" and problems[0]["loc"][-1] in ("code", "stdin"):
         return TooLarge("request_too_large", f"{message} Upload large data as a file.")
-    return Invalid("invalid_request", f"{message} GET /openapi.json describes each request.")
+    return Invalid("invalid_request", message)

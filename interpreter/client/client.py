@@ -5,11 +5,12 @@ from typing import Self, Unpack
 from urllib.parse import quote
 
 from interpreter import models
-from interpreter.client.connection import Connection, parse
+from interpreter.client.connection import Connection
 from interpreter.client.jobs import AsyncCell
 from interpreter.client.locate import locate
 from interpreter.client.opening import opening
 from interpreter.client.options import RunOptions, SessionOptions
+from interpreter.client.replies import parse
 from interpreter.client.results import Execution
 from interpreter.client.session import AsyncSession
 from interpreter.models import Page

@@ -11,58 +11,22 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import aiohttp
-from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from yarl import URL
 
 from interpreter import __version__
+from interpreter.client.replies import Model, parse, refusal, server_sent
 from interpreter.client.retries import Patience, is_worth_retrying
 from interpreter.errors import Invalid, NoConnection, RequestError
-from interpreter.models import FROM_ANY_RELEASE
 
 Outcome = TypeVar("Outcome")
-Model = TypeVar("Model", bound=BaseModel)
 _Pools = dict[tuple[int, asyncio.AbstractEventLoop], aiohttp.ClientSession]
 
 _CONNECT_TIMEOUT_S = 10
 _CANCEL_WAIT_S = 10
-_PROXY_FAILURES = (502, 503, 504)
-_BY_STATUS = {
-    kind.status: kind for kind in RequestError.__subclasses__() if kind.__module__ == Invalid.__module__
-}
+_whole = aiohttp.ClientResponse.read
 _kept: set[object] = set()
 """Cancellations under way; and a forked parent's connections, which must not be closed from here."""
-
-
-def parse(model: type[Model], data: bytes) -> Model:
-    try:
-        return model.model_validate_json(data, context=FROM_ANY_RELEASE)
-    except ValidationError:
-        raise _unexpected(200) from None
-
-
-def _unexpected(status: int) -> RequestError:
-    message = f"HTTP {status}, and not from Cellblock. Check CELLBLOCK_URL."
-    if status in _PROXY_FAILURES:
-        return NoConnection(
-            "no_connection", f"A proxy answered HTTP {status} for the server.", retry_after_s=0
-        )
-    error = RequestError("unexpected_reply", message)
-    error.status = status
-    return error
-
-
-def _refusal(body: bytes, status: int, retry_after: str) -> RequestError:
-    try:
-        told = from_json(body)["error"]
-        # MCP has a number for a code, and ours in `data`.
-        code, message = str(told.get("data", told)["code"]), str(told["message"])
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return _unexpected(status)
-    kind = _BY_STATUS.get(status, RequestError)
-    error = kind(code, message, retry_after_s=int(retry_after) if retry_after.isdecimal() else None)
-    error.status = status
-    return error
 
 
 def _socket_that_notices_silence(address: tuple[Any, ...]) -> socket.socket:
@@ -115,7 +79,7 @@ class Connection:
             async with self._http().request(method, url, allow_redirects=False, **options) as response:
                 self._has_reached = True
                 if response.status >= 300 and response.status not in also_fine:
-                    raise _refusal(
+                    raise refusal(
                         await response.read(), response.status, response.headers.get("Retry-After", "")
                     )
                 yield response
@@ -205,7 +169,7 @@ class Connection:
                 async with self._attempt("GET", path, headers=headers) as response:
                     async for fields in server_sent(response.content.iter_any()):
                         if b"id" not in fields:
-                            raise _refusal(fields[b"data"], 503, "0")
+                            raise refusal(fields[b"data"], 503, "0")
                         after = int(fields[b"id"])
                         yield parse(model, fields[b"data"])
                         patience.renew()
@@ -214,24 +178,6 @@ class Connection:
                 if not is_worth_retrying(error, is_repeatable=True, was_sent=True):
                     raise
                 await patience.pause_after(error)
-
-
-async def server_sent(chunks: AsyncIterator[bytes]) -> AsyncIterator[dict[bytes, bytes]]:
-    """The fields of each event that has data, as this server writes them."""
-    pending = bytearray()
-    async for chunk in chunks:
-        searched = max(0, len(pending) - 1)
-        pending += chunk
-        if (end := pending.rfind(b"\n\n", searched)) >= 0:
-            for event in bytes(pending[:end]).split(b"\n\n"):
-                fields = dict(line.partition(b": ")[::2] for line in event.split(b"\n"))
-                if b"data" in fields:
-                    yield fields
-            del pending[: end + 2]
-
-
-async def _whole(response: aiohttp.ClientResponse) -> bytes:
-    return await response.read()
 
 
 def _encode(body: object) -> bytes | None:

@@ -11,7 +11,8 @@ from urllib.parse import quote
 
 import aiohttp
 
-from interpreter.client.connection import Connection, parse
+from interpreter.client.connection import Connection
+from interpreter.client.replies import parse
 from interpreter.errors import Invalid, TooLarge
 from interpreter.models import FileEntry, Link, Page
 

@@ -21,7 +21,6 @@ from pydantic import BaseModel
 
 from interpreter.client.client import AsyncClient
 from interpreter.client.inspect_config import InspectConfig
-from interpreter.client.jobs import AsyncProcess
 from interpreter.client.results import Command
 from interpreter.client.session import AsyncSession
 from interpreter.errors import Gone, NotFound, RequestError, TooLarge, Unavailable
@@ -163,7 +162,7 @@ class CellblockSandbox(SandboxEnvironment):
     async def _all_output(self, done: Command) -> tuple[str, str]:
         """A result has the two ends of a long output. The log has the rest."""
         streams = {"stdout": bytearray(), "stderr": bytearray()}
-        async for event in AsyncProcess(self._client._connection, done):
+        async for event in await self.session.process(done.id):
             if event.type == "command_output":
                 streams[dict(event)["stream"]] += event.text.encode()
             if (

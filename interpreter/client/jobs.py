@@ -4,7 +4,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Generic, TypeVar
 
-from interpreter.client.connection import Connection, parse
+from interpreter.client.connection import Connection
+from interpreter.client.replies import parse
 from interpreter.client.results import Command, Event, Execution
 from interpreter.limits import MAX_STDIN_BYTES
 

@@ -10,11 +10,12 @@ from pydantic import RootModel
 
 from interpreter import models
 from interpreter.client import vendors
-from interpreter.client.connection import Connection, parse
+from interpreter.client.connection import Connection
 from interpreter.client.files import AsyncFiles
 from interpreter.client.jobs import AsyncCell, AsyncProcess
 from interpreter.client.opening import opening
 from interpreter.client.options import CellOptions, CommandOptions, ForkOptions
+from interpreter.client.replies import parse
 from interpreter.client.results import Command, Event, Execution
 from interpreter.errors import NotFound
 from interpreter.models import Page
@@ -76,6 +77,16 @@ class AsyncSession:
         body = {"argv": _argv(command), "keep_stdin_open": keep_stdin_open, "wait": False, **options}
         accepted = await self._connection.send_once(f"{self._path}/commands", body)
         return AsyncProcess(self._connection, parse(Command, accepted))
+
+    async def cell(self, execution_id: str) -> AsyncCell:
+        """One that was started earlier, by anyone."""
+        path = f"{self._path}/executions/{quote(execution_id, safe='')}"
+        return AsyncCell(self._connection, await self._connection.get(Execution, path))
+
+    async def process(self, command_id: str) -> AsyncProcess:
+        """One that was started earlier, by anyone."""
+        path = f"{self._path}/commands/{quote(command_id, safe='')}"
+        return AsyncProcess(self._connection, await self._connection.get(Command, path))
 
     async def tools(self, vendor: vendors.Vendor) -> list[Any]:
         """Tool definitions that describe this session, for the `tools` of a request to a model."""

@@ -77,6 +77,8 @@ class Session(Blocking[AsyncSession]):
     stream = iterator(AsyncSession.stream)
     command = method(AsyncSession.command)
     start_command = handle(AsyncSession.start_command, Process)
+    cell = handle(AsyncSession.cell, Cell)
+    process = handle(AsyncSession.process, Process)
     tools = method(AsyncSession.tools)
     call_tools = method(AsyncSession.call_tools)
     fork = handle(AsyncSession.fork, _session)

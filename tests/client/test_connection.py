@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from interpreter import Command, NoConnection, RequestError, SetupError, TooMany, Unavailable
-from interpreter.client.connection import Connection, parse, server_sent
+from interpreter.client.connection import Connection
 from interpreter.client.locate import locate
+from interpreter.client.replies import parse, server_sent
 from tests.support.strategies import cuts, split
 
 

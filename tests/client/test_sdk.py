@@ -80,7 +80,7 @@ def test_streams_prompts_and_processes(session):
     for event in cell:
         if event.type == "input_request":
             cell.answer(event.prompt + "oslo")
-    assert cell.result().value == "'CITY? OSLO'"
+    assert session.cell(cell.id).result().value == "'CITY? OSLO'"
     assert session.command("echo $A; exit 3", env={"A": "é"}).exit_code == 3
     assert session.command(["echo", "$A; b"]).stdout == "$A; b\n"
     process = session.start_command(["wc", "-c"], keep_stdin_open=True)

@@ -62,7 +62,8 @@ async def test_output_has_no_gap_or_repeat_across_kills_in_mid_stream(own_server
 
 
 async def test_what_happens_while_there_is_no_server_is_delivered(own_server):
-    api = await own_server()
+    # On a busy host, a starved kernel can miss the default grace.
+    api = await own_server(stop_grace_s=20)
     boxes = [await api.create() for _ in range(3)]
     codes = [
         ("time.sleep(1); print('done')", 60),

@@ -5,7 +5,7 @@ import json
 import nbformat
 import pytest
 
-pytestmark = pytest.mark.every_backend
+pytestmark = [pytest.mark.every_backend, pytest.mark.thorough(on="docker")]
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.jupyter import channels
 
-pytestmark = pytest.mark.every_backend
+pytestmark = [pytest.mark.every_backend, pytest.mark.thorough(on="docker")]
 
 
 async def test_the_history_is_a_valid_notebook_with_outputs(api, box):

@@ -9,7 +9,7 @@ import pytest
 from tests.support.client import Box, connect
 from tests.support.jupyter import channels
 
-pytestmark = pytest.mark.every_backend
+pytestmark = [pytest.mark.every_backend, pytest.mark.thorough(on="docker")]
 
 
 async def test_a_kernel_is_a_session_and_ends_with_it(api):

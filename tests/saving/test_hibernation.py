@@ -47,9 +47,12 @@ async def test_five_hibernations_keep_variables_generators_files_and_processes(s
 
 async def test_what_gvisor_could_not_restore_is_not_saved(box):
     await box.text(
-        "import socket; listener = socket.create_server(('127.0.0.1', 0), backlog=1)\n"
-        "callers = [socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK) for _ in range(5)]\n"
-        "for caller in callers: caller.connect_ex(listener.getsockname())"
+        "import select, socket; listener = socket.create_server(('127.0.0.1', 0), backlog=1); callers = []\n"
+        "# One at a time: a burst can all get in before the queue is seen to be full.\n"
+        "for _ in range(5):\n"
+        "    callers.append(socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK))\n"
+        "    callers[-1].connect_ex(listener.getsockname())\n"
+        "    select.select([], callers[-1:], [], 0.5)"
     )
     refused = await box.request("POST", "/hibernate")
     assert (refused.refusal, "TCP connection" in refused.message) == ((503, "save_failed"), True)
