@@ -46,8 +46,10 @@ holds = b"gVisor" in log.value
 seen = log.value.decode().partition("\\n")[0].partition("] ")[2]
 """,
     "Read-only root": """
-result = refusal(lambda: open("/var/tmp/probe", "w"))
-holds, seen = result == "EROFS", f"writing to /var/tmp, which is open to all, gives {result}"
+import os
+folder = "/var/probe" if os.path.islink("/var/tmp") else "/var/tmp"
+result = refusal(lambda: open(f"{folder}/probe", "w"))
+holds, seen = result == "EROFS", f"writing to {folder}, which is open to all, gives {result}"
 """,
     "Unprivileged user": """
 holds = os.getuid() != 0 and int(status["CapEff"], 16) == int(status["CapPrm"], 16) == 0

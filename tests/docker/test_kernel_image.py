@@ -22,7 +22,7 @@ QUIRKS = """FROM cellblock-test-kernel
 RUN python3 -m venv --without-pip --system-site-packages /app/env && chmod u+s /bin/sleep \
     && mkdir -p /home/user && echo theirs > /home/user/notes
 ENV PATH=/app/env/bin:$PATH GREETING=hello HOME=/nowhere
-VOLUME /var/tmp
+VOLUME /var/probe
 USER nobody
 ENTRYPOINT ["false"]
 """
@@ -76,7 +76,7 @@ async def test_it_has_the_recipes_pins_and_runs_on_runsc(assets, base_image, tmp
             script += "; find /bin/ -perm /6000"
             seen = (await box.command("bash", "-c", script))["stdout"].split()
             assert seen == ["hello", "/app/env/bin/python3", "/workspace", "theirs", "user"]
-            assert "Read-only" in (await box.command("touch", "/var/tmp/x"))["stderr"]
+            assert "Read-only" in (await box.command("touch", "/var/probe/x"))["stderr"]
 
 
 @pytest.fixture

@@ -109,3 +109,27 @@ def test_an_eval_with_the_mock_model(provider, client, tmp_path):
     assert (log.results.completed_samples, log.results.scores[0].metrics["accuracy"].value) == (2, 1)
     assert read_eval_log(log.location).eval.sandbox.config == config
     assert [found for found in client.sessions() if "inspect_task" in found.metadata] == []
+
+
+@pytest.mark.thorough
+def test_the_tools_that_inspect_installs_in_a_sandbox(provider, tmp_path):
+    from inspect_ai import Task, eval
+    from inspect_ai.dataset import Sample
+    from inspect_ai.solver import solver
+    from inspect_ai.tool import bash_session, text_editor
+
+    seen = []
+
+    @solver
+    def edit_and_show():
+        async def solve(state, _):
+            await text_editor()(command="create", path="/workspace/a", file_text="edited")
+            seen.append(await bash_session()(action="type_submit", input="cat a"))
+            return state
+
+        return solve
+
+    task = Task([Sample("Edit.")], solver=edit_and_show(), sandbox="cellblock")
+    [log] = eval(task, "mockllm/model", log_dir=str(tmp_path), display="none")
+    assert log.status == "success", log.error
+    assert "edited" in seen[0]

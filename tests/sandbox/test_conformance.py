@@ -94,7 +94,8 @@ async def test_code_runs_on_gvisor_unprivileged(start):
 
 async def test_only_size_limited_mounts_can_be_written(start):
     guest = await start()
-    assert "Read-only file system" in await guest.shell("touch /var/tmp/x")
+    assert "Read-only file system" in await guest.shell("touch /var/probe/x")
+    assert await guest.shell("touch /var/tmp/x; ls /tmp/x") == "/tmp/x"
     for folder in ("/usr", "/opt/cellblock", "/dev", "/sys"):
         assert "cannot touch" in await guest.shell(f"touch {folder}/x")
     assert await guest.shell("find /sys /etc /dev -type f,d -writable -not -path /dev/shm 2>/dev/null") == ""

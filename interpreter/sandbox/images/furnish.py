@@ -14,7 +14,10 @@ _FILES = {
     "etc/hosts": f"127.0.0.1 localhost {confinement.HOSTNAME}\n::1 localhost\n",
 }
 _MOUNT_POINTS = ("workspace", guest_code.MOUNT_POINT, "tmp", "run", "proc", "sys", "dev")
-_WAYS_TO_THE_WORKSPACE = ("home/user", "mnt/data")
+# Programs write to these by habit. Inspect's tools install themselves in /var/tmp.
+_LINKS = {"home/user": "/workspace", "mnt/data": "/workspace", "var/tmp": "/tmp"}
+# Open to all, so that only a read-only root can refuse `doctor` a file there.
+_PROBE = "var/probe"
 
 
 def furnish(root: Path, progress: Progress) -> None:
@@ -35,13 +38,13 @@ def _furnish(root: Path, progress: Progress) -> None:
         _write(root, name, text)
     # It names the network of the host that built the image.
     vacant(root, "etc/resolv.conf")
-    for name in ("workspace", *_WAYS_TO_THE_WORKSPACE):
+    for name in ("workspace", *_LINKS):
         _set_aside(root, name, progress)
-    for name in _WAYS_TO_THE_WORKSPACE:
-        vacant(root, name).symlink_to("/workspace")
-    for name in (*_MOUNT_POINTS, "dev/shm", "var/tmp"):
+    for name, target in _LINKS.items():
+        vacant(root, name).symlink_to(target)
+    for name in (*_MOUNT_POINTS, "dev/shm", _PROBE):
         (folder := vacant(root, name)).mkdir(exist_ok=True)
-        folder.chmod(0o1777 if folder.name == "tmp" else 0o755)
+        folder.chmod(0o1777 if name in ("tmp", _PROBE) else 0o755)
 
 
 def _lines(path: Path) -> list[str]:
@@ -64,7 +67,7 @@ def _set_aside(root: Path, name: str, progress: Progress) -> None:
     if not (path := vacant(root, name)).exists():
         return
     if any(path.iterdir()):
-        progress(f"NOTE: /{name} is the session's workspace. The image's files are at /{name}.image")
+        progress(f"NOTE: /{name} is the session's own. The image's files are at /{name}.image")
         path.rename(vacant(root, f"{name}.image"))
     else:
         path.rmdir()

@@ -10,6 +10,8 @@ from pathlib import Path
 import interpreter
 from interpreter.errors import SetupError
 
+# Raise it when `furnish` changes, and built-in images are built again.
+_LAYOUT = 2
 RECIPES = Path(interpreter.__file__).parent / "images"
 _APT_PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+(=[A-Za-z0-9.+:~-]+)?")
 _MAX_LIST_BYTES = 1 << 20
@@ -36,6 +38,7 @@ class Recipe:
     @property
     def fingerprint(self) -> str:
         inputs = (
+            _LAYOUT,
             self.apt,
             self.pins,
             sorted(self.site_files.items()),
