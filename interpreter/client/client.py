@@ -5,7 +5,6 @@ from typing import Self, Unpack
 from urllib.parse import quote
 
 from interpreter import models
-from interpreter.client.connection import Connection
 from interpreter.client.jobs import AsyncCell
 from interpreter.client.locate import locate
 from interpreter.client.opening import opening
@@ -31,6 +30,9 @@ class AsyncClient:
 
         A request outlasts a server that is away or full for up to `retry_s`.
         """
+        # aiohttp takes as long to import as all the rest.
+        from interpreter.client.connection import Connection
+
         self._connection = Connection(*locate(url, token), retry_s, tls)
 
     async def __aenter__(self) -> Self:

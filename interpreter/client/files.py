@@ -6,21 +6,23 @@ import os
 import secrets
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 from urllib.parse import quote
 
-import aiohttp
-
-from interpreter.client.connection import Connection
 from interpreter.client.replies import parse
 from interpreter.errors import Invalid, TooLarge
 from interpreter.models import FileEntry, Link, Page
+
+if TYPE_CHECKING:
+    import aiohttp
+
+    from interpreter.client.connection import Connection
 
 LocalPath = str | os.PathLike[str]
 
 
 class AsyncFiles:
-    def __init__(self, connection: Connection, session_path: str) -> None:
+    def __init__(self, connection: "Connection", session_path: str) -> None:
         self._connection, self._session_path = connection, session_path
 
     def _url(self, path: str) -> str:
@@ -29,10 +31,11 @@ class AsyncFiles:
         return f"{self._session_path}/files/{quote(path, safe='')}"
 
     async def _put(self, path: str, opened: Callable[[], BinaryIO]) -> FileEntry:
-        read = aiohttp.ClientResponse.read
         return parse(
             FileEntry,
-            await self._connection.request("PUT", self._url(path), read, is_repeatable=True, data=opened),
+            await self._connection.request(
+                "PUT", self._url(path), lambda response: response.read(), is_repeatable=True, data=opened
+            ),
         )
 
     async def write(self, path: str, content: str | bytes) -> FileEntry:
@@ -45,7 +48,7 @@ class AsyncFiles:
         return await self._put(path or Path(source).name, lambda: Path(source).open("rb"))
 
     async def read(self, path: str, *, max_bytes: int | None = None) -> bytes:
-        async def read(response: aiohttp.ClientResponse) -> bytes:
+        async def read(response: "aiohttp.ClientResponse") -> bytes:
             if max_bytes is not None and (size := response.content_length or 0) > max_bytes:
                 raise TooLarge(
                     "file_too_large", f"{path!r} has {size:,} bytes, and max_bytes is {max_bytes:,}."
@@ -62,7 +65,7 @@ class AsyncFiles:
         local = Path(target, Path(path).name) if Path(target).is_dir() else Path(target)
         scratch = local.with_name(f".{secrets.token_hex(8)}.download")
 
-        async def save(response: aiohttp.ClientResponse) -> None:
+        async def save(response: "aiohttp.ClientResponse") -> None:
             with scratch.open("wb") as file:
                 async for chunk in response.content.iter_any():
                     file.write(chunk)

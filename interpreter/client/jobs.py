@@ -2,18 +2,20 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-from interpreter.client.connection import Connection
 from interpreter.client.replies import parse
 from interpreter.client.results import Command, Event, Execution
 from interpreter.limits import MAX_STDIN_BYTES
+
+if TYPE_CHECKING:
+    from interpreter.client.connection import Connection
 
 Result = TypeVar("Result", Execution, Command)
 
 
 class AsyncJob(Generic[Result]):
-    def __init__(self, connection: Connection, accepted: Result) -> None:
+    def __init__(self, connection: "Connection", accepted: Result) -> None:
         self._connection, self.id = connection, accepted.id
         self._model: type[Result] = type(accepted)
         kind = "executions" if isinstance(accepted, Execution) else "commands"

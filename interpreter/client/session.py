@@ -3,14 +3,13 @@
 import os
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 from urllib.parse import quote
 
 from pydantic import RootModel
 
 from interpreter import models
 from interpreter.client import vendors
-from interpreter.client.connection import Connection
 from interpreter.client.files import AsyncFiles
 from interpreter.client.jobs import AsyncCell, AsyncProcess
 from interpreter.client.opening import opening
@@ -19,6 +18,9 @@ from interpreter.client.replies import parse
 from interpreter.client.results import Command, Event, Execution
 from interpreter.errors import NotFound
 from interpreter.models import Page
+
+if TYPE_CHECKING:
+    from interpreter.client.connection import Connection
 
 Argv = str | Sequence[str | os.PathLike[str]]
 
@@ -30,7 +32,7 @@ def _argv(command: Argv) -> list[str]:
 class AsyncSession:
     """Leaving a `with` block deletes a session that was made with no name. Any other lives on."""
 
-    def __init__(self, connection: Connection, found: models.Session, *, is_ours: bool) -> None:
+    def __init__(self, connection: "Connection", found: models.Session, *, is_ours: bool) -> None:
         self._connection, self._is_temporary = connection, is_ours and found.name is None
         self.id, self.name = found.id, found.name
         self._path = f"/v1/sessions/{found.id}"

@@ -77,7 +77,8 @@ class Toolbox:
         async def carry_out() -> ToolResult:
             named = arguments.pop("session", None) if isinstance(arguments, dict) else None
             parsed = catalog.parse(kind.name, arguments or {})
-            session = await self._session(named, kind, key, remarks)
+            session, remark = await self._session(named, kind, key)
+            remarks.extend(filter(None, [remark]))
             call = calls.Call(session, self.links, self.services.settings.max_text_chars, key)
             return await call.carry_out(parsed)
 
@@ -86,22 +87,24 @@ class Toolbox:
         return {"content": content, "isError": result.is_error}
 
     async def _session(
-        self, named: object, kind: type[catalog.Arguments], key: str | None, remarks: list[str]
-    ) -> Session:
+        self, named: object, kind: type[catalog.Arguments], key: str | None
+    ) -> tuple[Session, str]:
+        """With what the model must be told about it, if anything."""
         if not isinstance(named, str | None):
             raise Invalid("invalid_request", "session: it must be a string.")
         if self.pinned and named and named != self.pinned:
             raise Invalid("invalid_request", "These tools have one sandbox only. Leave `session` out.")
         manager, usual = self.services.sessions, self.pinned or self.default
+        remark = ""
         if (name := named or usual) is None:
             if not kind.can_come_first:
                 raise Invalid("invalid_request", "session: give the name that your first call's result had.")
             # A retry must come to the same one.
             name = f"mcp-{hashlib.sha256(key.encode()).hexdigest()[:16] if key else secrets.token_hex(8)}"
-            remarks.append(f'This is a new sandbox. To keep its variables and files, pass session "{name}"')
+            remark = f'This is a new sandbox. To keep its variables and files, pass session "{name}"'
         found = await manager.lookup(self.principal, name)
         if found and found.record.state != "closed":
-            return found
+            return found, remark
         if not (kind.can_come_first or name == usual):
             message = f"The sandbox {name[:128]!r} is unknown or has expired. Start one with run_code."
             raise NotFound("session_not_found", message)
@@ -112,7 +115,5 @@ class Toolbox:
                 "invalid_request", f"No such session can be made. {name_problems(error, 'field')}"
             ) from None
         if found and found.record.close_reason != "start_failed":
-            remarks.append(
-                "The sandbox of this name had ended, with its variables and files. This is a new one"
-            )
-        return (await manager.create(self.principal, request))[0]
+            remark = "The sandbox of this name had ended, with its variables and files. This is a new one"
+        return (await manager.create(self.principal, request))[0], remark
