@@ -153,8 +153,9 @@ def test_every_async_method_has_its_blocking_twin():
 
 def test_a_script_imports_no_server_and_ctrl_c_stops_its_cell(server, session):
     script = f"""
-import sys
+import signal, sys
 from interpreter import Client
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 session = Client().session("shared")
 print([name for name in ("tornado", "sqlalchemy", "typer", "pydantic_settings") if name in sys.modules])
 try:

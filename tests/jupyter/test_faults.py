@@ -46,6 +46,7 @@ async def test_a_kernels_death_ends_its_cell_its_queue_and_its_questions(api, bo
     assert "client's cell ended the kernel (kernel_exited)" in told["text"]
 
 
+@pytest.mark.thorough(on="docker")
 async def test_a_notebook_is_told_of_memory_of_idle_deaths_and_of_a_lost_sandbox(server, api, box):
     async with channels(api, box.id) as kernel:
         assert_explained(await kernel.run("block = b'x' * 2 * 10**9"), "OutOfMemory", "limit of 512 MB")
