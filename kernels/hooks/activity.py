@@ -8,6 +8,7 @@ import threading
 _own_threads: set[int] = set()
 # Every progress bar leaves this behind, and it has nothing to do while no bar moves.
 _HARMLESS_THREADS = ("tqdm._monitor",)
+_TURN_WAIT_S = 0.5
 
 
 def note_own_threads() -> None:
@@ -16,6 +17,15 @@ def note_own_threads() -> None:
 
 def has_work(loop: asyncio.AbstractEventLoop) -> bool:
     """Call it from the control thread, so that the main thread's loop has no task of ours."""
+    if _sees_work(loop):
+        return True
+    # An alarm or a callback that has just fired may be about to set the next.
+    has_turned = threading.Event()
+    loop.call_soon_threadsafe(has_turned.set)
+    return not has_turned.wait(_TURN_WAIT_S) or _sees_work(loop)
+
+
+def _sees_work(loop: asyncio.AbstractEventLoop) -> bool:
     harmless = {
         thread.ident for thread in threading.enumerate() if type(thread).__module__ in _HARMLESS_THREADS
     }
