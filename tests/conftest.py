@@ -85,7 +85,7 @@ def once(tmp_path_factory):
 # Tests that run side by side starve each other, and a starved kernel can miss the default grace.
 SHARED = {
     "cors_origins": "https://chat.example",
-    "stop_grace_s": 8,
+    "stop_grace_s": 12,
     "busy_wait_s": 60,
     "hibernate_after_s": 10**5,
 }
