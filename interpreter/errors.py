@@ -57,6 +57,10 @@ class Unsupported(RequestError):
     status = 501
 
 
+class BadGateway(RequestError):
+    status = 502
+
+
 class Unavailable(RequestError):
     status = 503
 

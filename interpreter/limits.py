@@ -61,6 +61,32 @@ MAX_SCRIPT_FILES = 1000
 MAX_QUEUED_SCRIPTS = 1024
 MAX_QUEUED_SCRIPT_BYTES = 512 * MIB
 
+MAX_PROJECTS = 10_000
+MAX_TOKENS = 10_000
+"""With the next, for each project."""
+MAX_SECRETS = 64
+MIN_SECRET_CHARS = 4
+MAX_SECRET_CHARS = 4096
+MAX_SECRET_HOSTS = 32
+MAX_ANCESTORS = 32
+"""How many of the sessions that a fork descends from have their placeholders honoured in it."""
+MAX_EGRESS_RULES = 500
+MAX_CODE_RULES = 100
+MAX_PATTERN_CHARS = 2000
+MAX_PATTERN_STEPS = 2000
+"""The size of a compiled regular expression."""
+MAX_JUDGE_ANSWER_BYTES = 64 * KIB
+MAX_PENDING_APPROVALS = 32
+"""For each session."""
+PREVIEW_TIMEOUT_S = 30
+PREVIEW_BYTES = 1 * MIB
+
+MAX_EGRESS_CONNECTIONS = 128
+MAX_PORT_CONNECTIONS = 128
+MAX_HTTP_HEAD_BYTES = 64 * KIB
+MAX_RECORDED_URL_CHARS = 2000
+EGRESS_SILENCE_S = 600
+
 MAX_PAGE_ITEMS = 1000
 PAGE_BYTES = 1 * MIB
 """A page of events or executions ends with the item that takes it past this size."""

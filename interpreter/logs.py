@@ -8,7 +8,9 @@ from datetime import UTC, datetime
 
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "taskName"}
 # Our own lines hold no credentials. This is for libraries', which may quote a request.
-_CREDENTIAL = re.compile(r"(token=|/t/|\b(?:bearer|authorization:? token) )[^\s&/'\"\\]+", re.IGNORECASE)
+_CREDENTIAL = re.compile(
+    r"(token=|ticket=|/t/|\b(?:bearer|authorization:? token) )[^\s&/'\"\\]+", re.IGNORECASE
+)
 
 
 class JsonFormatter(logging.Formatter):

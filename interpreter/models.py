@@ -15,6 +15,10 @@ _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE
 def _check_name(name: str) -> str:
     if _UUID.fullmatch(name):
         raise ValueError("a name cannot look like a UUID; add a prefix such as 'chat-'")
+    return name
+
+
+def _check_label(name: str) -> str:
     if not name.isprintable() or "/" in name or name in (".", ".."):
         raise ValueError("a name cannot be '.' or '..', or hold '/' or control characters")
     return name
@@ -34,7 +38,8 @@ FROM_ANY_RELEASE = object()
 """A client's validation context: a later server's enums may have more values."""
 _MAY_GROW = WrapValidator(_allow_new_value)
 _NO_NUL = AfterValidator(_check_no_nul)
-SessionName = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_check_name)]
+Label = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_check_label)]
+SessionName = Annotated[Label, AfterValidator(_check_name)]
 Identifier = Annotated[str, Field(min_length=1, max_length=128)]
 SandboxPath = Annotated[str, Field(max_length=limits.MAX_PATH_CHARS), _NO_NUL]
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
@@ -115,6 +120,8 @@ class SandboxRequest(Request):
     metadata: Metadata = {}
     ephemeral: bool = False
     """Put nothing of it on the host's disk. It then never hibernates, and ends with the server."""
+    egress: bool = True
+    """False lets no request out of it, whatever the project's policy allows."""
 
 
 class SessionRequest(SandboxRequest):
@@ -213,8 +220,27 @@ class LinkRequest(Request):
     """The default is the server's `link_ttl_s`."""
 
 
+class DecisionRequest(Request):
+    comment: str | None = Field(None, max_length=limits.MAX_METADATA_CHARS)
+    """For the audit log, and for whoever sent the code."""
+
+
+class JobDecisionRequest(DecisionRequest):
+    approval_id: Identifier | None = None
+    """Needed if running code has asked for more than the one approval that is pending."""
+    wait: bool = True
+    """Wait until it ends or needs another answer."""
+
+
+class PortRequest(Request):
+    port: int = Field(ge=1, le=65535)
+    ttl_s: float | None = Field(None, gt=0, le=limits.MAX_LINK_TTL_S)
+    """The default is the server's `link_ttl_s`."""
+
+
 class Session(Result):
     id: str
+    project_id: str = "default"
     name: str | None
     state: Annotated[SessionState, _MAY_GROW]
     close_reason: Annotated[CloseReason, _MAY_GROW] | None
@@ -224,6 +250,7 @@ class Session(Result):
     saves_memory: bool
     """False on the docker backend: hibernation keeps only files, and there are no forks or rollbacks."""
     ephemeral: bool
+    egress: bool = True
     image: str
     limits: Limits
     metadata: dict[str, Any]
@@ -288,6 +315,39 @@ class Prompt(Result):
     password: bool
 
 
+class Preview(Result):
+    """What held code did on a throwaway copy of its session, which had no network."""
+
+    status: Annotated[Status, _MAY_GROW] | None
+    """None if no copy could be made. `text` says why."""
+    text: str
+    outputs: list[dict[str, Any]] = Field(default_factory=list)
+    files: list[FileChange] = Field(default_factory=list)
+
+
+ApprovalStatus = Literal["pending", "approved", "rejected", "expired", "withdrawn"]
+
+
+class Approval(Result):
+    id: str
+    project_id: str
+    session_id: str
+    execution_id: str | None
+    """Or a command's id. None for a request that no running code owns."""
+    kind: Literal["execution", "command", "request"]
+    status: Annotated[ApprovalStatus, _MAY_GROW] = "pending"
+    reason: str
+    request: str | None = None
+    """An outbound request's method and URL."""
+    comment: str | None = None
+    created_at: datetime
+    expires_at: datetime
+    code: str | None = None
+    """All that the guards saw. This and the next two are for approvers only, and only while it is pending."""
+    requested_by: dict[str, str | None] | None = None
+    preview: Preview | None = None
+
+
 class Job(Result):
     """What executions and commands have in common."""
 
@@ -303,6 +363,8 @@ class Job(Result):
     """Every stop and loss, in words."""
     files: list[FileChange] = Field(default_factory=list)
     usage: Usage = Field(default_factory=Usage)
+    approval: Approval | None = None
+    """The one that it waits for, or that it needed in order to start."""
     timeout_s: float
     created_at: datetime
     started_at: datetime | None = None
@@ -367,6 +429,18 @@ class Link(Result):
     path: str
     size: int
     url: str
+    expires_at: datetime
+
+
+class PortLink(Result):
+    """Whoever has the ticket can reach this one port."""
+
+    port: int
+    url: str
+    """With the ticket, for a browser."""
+    origin: str
+    ticket: str
+    """For other clients, in the header X-Cellblock-Ticket."""
     expires_at: datetime
 
 

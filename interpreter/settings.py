@@ -71,6 +71,13 @@ def _check_url(url: str) -> str:
     return url.strip().rstrip("/")
 
 
+def _check_domain(domain: str) -> str:
+    domain = domain.strip().lower().removeprefix("*").strip(".")
+    if not re.fullmatch(r"([a-z0-9-]+\.)*[a-z][a-z0-9-]*", domain):
+        raise ValueError("it looks like apps.example.net, with no scheme or port")
+    return domain
+
+
 def _check_token(token: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]{8,512}", token.get_secret_value()):
         raise ValueError("a token is 8 to 512 ASCII characters, with no spaces")
@@ -92,6 +99,7 @@ class Settings(BaseSettings):
     port: int = Field(8888, ge=0, le=65535)
     base_path: Annotated[str, AfterValidator(_check_base_path)] = Field("", max_length=200)
     public_url: Annotated[str, AfterValidator(_check_url)] | None = Field(None, max_length=500)
+    ports_domain: Annotated[str, AfterValidator(_check_domain)] = Field("localhost", max_length=180)
     tls_cert_path: AbsolutePath | None = None
     tls_key_path: AbsolutePath | None = None
     data_dir: AbsolutePath = Field(default_factory=_default_data_dir)
@@ -101,6 +109,11 @@ class Settings(BaseSettings):
     operator_token: Annotated[SecretStr, AfterValidator(_check_token)] | None = None
     cors_origins: Origins = Field(default_factory=list)
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
+    otlp_endpoint: Annotated[str, AfterValidator(_check_url)] | None = Field(None, max_length=500)
+
+    allow_package_index: bool = False
+    egress_ca_path: AbsolutePath | None = None
+    syscall_allowlist: bool = True
 
     backend: Annotated[Literal["runsc", "docker"], _AnyCase] = "runsc"
     runsc_path: AbsolutePath | None = None

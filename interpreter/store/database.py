@@ -3,20 +3,21 @@
 import asyncio
 import logging
 import sqlite3
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Insert, StaticPool, Update, create_engine, event
+from sqlalchemy import URL, Connection, Insert, Select, StaticPool, Update, create_engine, event
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 
 from interpreter.errors import RequestError, SetupError, StorageFull, Unavailable
+from interpreter.limits import PAGE_BYTES
 
 logger = logging.getLogger(__name__)
 Outcome = TypeVar("Outcome")
@@ -26,14 +27,26 @@ _PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL", "journal_size_limit=838860
 
 
 class Prepared:
-    """A write that is compiled once and handed to the driver, which takes a fifth of the usual time."""
+    """A statement that every cell runs. It is compiled once, and handed straight to the driver."""
 
-    def __init__(self, statement: Insert | Update) -> None:
+    def __init__(self, statement: Insert | Update | Select[Any, Any]) -> None:
         self._sql = str(statement.compile(dialect=sqlite.dialect(paramstyle="named")))
 
     def run(self, connection: Connection, rows: Sequence[Mapping[str, object]]) -> int:
         """Returns how many rows it changed."""
         return _driver(connection).executemany(self._sql, rows).rowcount
+
+    def first(self, connection: Connection) -> tuple[Any, ...] | None:
+        return next(iter(_driver(connection).execute(self._sql).fetchall()), None)
+
+
+def within_page(rows: Iterable[Outcome], size: Callable[[Outcome], int]) -> list[Outcome]:
+    page, total = [], 0
+    for row in rows:
+        page.append(row)
+        if (total := total + size(row)) >= PAGE_BYTES:
+            break
+    return page
 
 
 def _driver(connection: Connection) -> sqlite3.Connection:

@@ -1,12 +1,12 @@
-"""Every read and write of the database, in portable SQL."""
+"""The reads and writes of sessions, jobs, events and snapshots, in portable SQL."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, func, insert, select, update
 
-from interpreter.limits import PAGE_BYTES
-from interpreter.store.database import Database, Prepared
+from interpreter.store import audit, chain
+from interpreter.store.database import Database, Prepared, within_page
 from interpreter.store.rows import EventRow, JobRow, SessionRow, SnapshotRow
 from interpreter.store.schema import events, jobs, sessions, snapshots
 
@@ -34,25 +34,26 @@ def _upsert(connection: Connection, table: str, row: SessionRow | JobRow) -> Non
         add.run(connection, [values])
 
 
-def _page(rows: Iterable[Row], size: Callable[[Row], int]) -> list[Row]:
-    page, total = [], 0
-    for row in rows:
-        page.append(row)
-        if (total := total + size(row)) >= PAGE_BYTES:
-            break
-    return page
-
-
 class Store:
-    def __init__(self, database: Database) -> None:
-        self._transact = database.transact
+    def __init__(self, database: Database, audit_elsewhere: audit.AuditTable | None = None) -> None:
+        """A database in memory has its audit records go to the one on the disk."""
+        self._transact, self._audit_elsewhere = database.transact, audit_elsewhere
         self.flush = database.flush
 
     async def _select(self, make: Callable[..., Row], query: Select[Any]) -> list[Row]:
         return await self._transact(lambda connection: [make(*row) for row in connection.execute(query)])
 
-    async def write(self, session: SessionRow, changed: Sequence[JobRow], added: Sequence[EventRow]) -> None:
-        """All or nothing, so that the log, the jobs and the position in the sandbox's journal agree."""
+    async def write(
+        self,
+        session: SessionRow,
+        changed: Sequence[JobRow],
+        added: Sequence[EventRow],
+        acts: Sequence[chain.Record],
+    ) -> None:
+        """All or nothing, so that the logs, the jobs and the position in the sandbox's journal agree."""
+        if acts and self._audit_elsewhere:
+            await self._audit_elsewhere.append(acts)
+            acts = ()
 
         def write(connection: Connection) -> None:
             _upsert(connection, "sessions", session)
@@ -60,6 +61,7 @@ class Store:
                 _upsert(connection, "jobs", job)
             if added:
                 _INSERT_EVENTS.run(connection, [event._asdict() for event in added])
+            audit.append(connection, acts)
 
         await self._transact(write)
 
@@ -67,10 +69,14 @@ class Store:
         return await self._select(SessionRow, select(sessions).where(sessions.c.closed_at.is_(None)))
 
     async def closed_session(self, project_id: str, id_or_name: str) -> SessionRow | None:
-        """For a name, the newest session that had it."""
-        for column in (sessions.c.id, sessions.c.name):
-            query = select(sessions).where(sessions.c.project_id == project_id, column == id_or_name)
-            query = query.where(sessions.c.closed_at.is_not(None)).order_by(sessions.c.created_at.desc())
+        """For an id, of any project. For a name, the newest session of this project that had it."""
+        closed = (
+            select(sessions).where(sessions.c.closed_at.is_not(None)).order_by(sessions.c.created_at.desc())
+        )
+        for query in (
+            closed.filter_by(id=id_or_name),
+            closed.filter_by(project_id=project_id, name=id_or_name),
+        ):
             if rows := await self._select(SessionRow, query.limit(1)):
                 return rows[0]
         return None
@@ -86,11 +92,11 @@ class Store:
     async def snapshots(self) -> list[SnapshotRow]:
         return await self._select(SnapshotRow, select(snapshots))
 
-    async def add_snapshot(self, row: SnapshotRow) -> None:
-        await self._execute(insert(snapshots).values(row._asdict()))
+    async def add_snapshot(self, row: SnapshotRow, act: chain.Record) -> None:
+        await self._execute(insert(snapshots).values(row._asdict()), act)
 
-    async def delete_snapshot(self, snapshot_id: str) -> None:
-        await self._execute(delete(snapshots).where(snapshots.c.id == snapshot_id))
+    async def delete_snapshot(self, snapshot_id: str, act: chain.Record) -> None:
+        await self._execute(delete(snapshots).where(snapshots.c.id == snapshot_id), act)
 
     async def _jobs(self, session_id: str, condition: ColumnElement[bool]) -> list[JobRow]:
         query = select(jobs).where(jobs.c.session_id == session_id, condition).order_by(jobs.c.number)
@@ -116,7 +122,7 @@ class Store:
         def read(connection: Connection) -> tuple[list[JobRow], bool]:
             with connection.execute(query.order_by(jobs.c.number).limit(limit + 1)) as result:
                 rows = (JobRow(*row) for row in result)
-                page = _page(rows, lambda job: len(job.document) + len(job.bulk or ""))
+                page = within_page(rows, lambda job: len(job.document) + len(job.bulk or ""))
                 return page[:limit], len(page) > limit or next(rows, None) is not None
 
         return await self._transact(read)
@@ -126,7 +132,7 @@ class Store:
             with connection.execute(
                 _EVENTS_AFTER, {"session": session_id, "after": after, "count": limit}
             ) as rows:
-                return _page((EventRow(*row) for row in rows), lambda event: len(event.document))
+                return within_page((EventRow(*row) for row in rows), lambda event: len(event.document))
 
         return await self._transact(read)
 
@@ -185,5 +191,9 @@ class Store:
         while times := await self._select(float, batch):
             await self._execute(delete(events).where(condition, events.c.time <= times[-1]))
 
-    async def _execute(self, statement: Any) -> None:
-        await self._transact(lambda connection: connection.execute(statement).close())
+    async def _execute(self, statement: Any, *acts: chain.Record) -> None:
+        def execute(connection: Connection) -> None:
+            connection.execute(statement).close()
+            audit.append(connection, acts)
+
+        await self._transact(execute)

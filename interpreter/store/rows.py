@@ -42,3 +42,12 @@ class SnapshotRow(NamedTuple):
     id: str
     project_id: str
     document: str
+
+
+class AuditRow(NamedTuple):
+    seq: int
+    project_id: str
+    session_id: str | None
+    execution_id: str | None
+    hash: str
+    document: str

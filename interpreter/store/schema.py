@@ -69,3 +69,26 @@ events = Table(
     Column("document", Text, nullable=False),
     Index("events_by_age", "time"),
 )
+
+# Organisations, projects, tokens and secrets. All are read at start and kept in memory.
+registry = Table(
+    "registry",
+    metadata,
+    Column("kind", String(16), primary_key=True),
+    Column("id", String(512), primary_key=True),
+    Column("document", Text, nullable=False),
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("seq", BigInteger, primary_key=True, autoincrement=False),
+    Column("project_id", String(64), nullable=False),
+    Column("session_id", String(36)),
+    Column("execution_id", String(36)),
+    Column("hash", String(64), nullable=False),
+    Column("document", Text, nullable=False),
+    Index("audit_by_project", "project_id", "seq"),
+    Index("audit_by_session", "session_id", "seq"),
+    Index("audit_by_execution", "execution_id", "seq"),
+)

@@ -6,6 +6,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from interpreter.errors import SetupError, Unavailable
+from interpreter.store import chain
+from interpreter.store.audit import AuditTable
 from interpreter.store.database import Database
 from interpreter.store.queries import Store
 from interpreter.store.rows import EventRow, SessionRow
@@ -28,10 +30,11 @@ async def test_the_migrations_arrive_at_the_schema(database):
 
 
 async def test_a_write_is_all_or_nothing(database):
-    event = EventRow("s", 1, None, 0, 2, "{}")
+    session, event = SessionRow("s", "p", None, 0, None, None, 1, "{}"), EventRow("s", 1, None, 0, 2, "{}")
     with pytest.raises(Unavailable):
-        await Store(database).write(SessionRow("s", "p", None, 0, None, None, 1, "{}"), [], [event, event])
+        await Store(database).write(session, [], [event, event], [chain.entry("act", "p")])
     assert await Store(database).open_sessions() == []
+    assert await AuditTable(database).page({}, 0, 1) == ([], False)
 
 
 def test_a_newer_or_damaged_database_is_refused_untouched(tmp_path):

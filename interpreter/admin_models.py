@@ -1,0 +1,123 @@
+"""The native API's requests and results for projects, tokens, secrets and the audit log."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, StringConstraints
+
+from interpreter import limits
+from interpreter.models import Identifier, Label, Request, Result, Seconds
+
+_ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Role = Literal["admin", "approver", "runner", "viewer"]
+Action = Literal["allow", "approve", "deny"]
+Mask = Literal["email", "card", "key"]
+Pattern = Annotated[str, Field(min_length=1, max_length=limits.MAX_PATTERN_CHARS)]
+Method = Annotated[str, StringConstraints(strip_whitespace=True, to_upper=True, pattern=r"^[A-Za-z-]{1,32}$")]
+Count = Annotated[int, Field(ge=0, le=10**9)]
+Rate = Annotated[int, Field(ge=1, le=10**9)]
+
+
+class EgressRule(Request):
+    match: Pattern
+    """A host pattern, such as `*.example.com`, or a URL prefix."""
+    methods: list[Method] | None = Field(None, min_length=1, max_length=32)
+    action: Annotated[Action, _ANY_CASE] = "allow"
+
+
+class Judge(Request):
+    url: Pattern
+    timeout_s: float = Field(10, gt=0, le=60)
+
+
+class Policy(Request):
+    egress: list[EgressRule] = Field([], max_length=limits.MAX_EGRESS_RULES)
+    """Where several rules match a request, the strictest holds."""
+    deny: list[Pattern] = Field([], max_length=limits.MAX_CODE_RULES)
+    """Regular expressions, in RE2's syntax. Code that has a match is rejected."""
+    approve: list[Pattern] = Field([], max_length=limits.MAX_CODE_RULES)
+    """Code that has a match waits for an approver."""
+    judge: Judge | None = None
+    mask: list[Annotated[Mask, _ANY_CASE]] = Field([], max_length=16)
+    approval_timeout_s: float = Field(900, gt=0, le=7 * 24 * 3600)
+    max_sessions: Count | None = None
+    """Open ones, hibernated or not."""
+    total_memory_mb: Count | None = None
+    """The sum of their `memory_mb`."""
+    max_snapshots: Count | None = None
+    requests_per_minute: Rate = 120_000
+    executions_per_minute: Rate = 60_000
+    """Cells and commands."""
+    egress_requests_per_minute: Rate = 6000
+    egress_upload_mb: Rate = 256
+    """For one request, or one tunnel."""
+    egress_download_mb: Rate = 2048
+
+
+class ProjectRequest(Request):
+    org: Label
+    """It is made with its first project."""
+    name: Label
+    policy: Policy = Policy()
+
+
+class Project(Result):
+    id: str
+    org: str
+    name: str
+    policy: Policy
+    created_at: datetime
+
+
+class TokenRequest(Request):
+    project_id: Identifier | None = None
+    """The default is the caller's own."""
+    role: Annotated[Role, _ANY_CASE]
+    ttl_s: Seconds | None = None
+    session_id: Identifier | None = None
+    """An id or a name. The token then reaches this session alone."""
+    name: Label | None = None
+    """Who or what it is for. The audit log shows it."""
+
+
+class Token(Result):
+    id: str
+    project_id: str
+    role: Role
+    name: str | None
+    session_id: str | None
+    created_at: datetime
+    expires_at: datetime | None
+
+
+class NewToken(Token):
+    token: str
+    """Shown only this once."""
+
+
+class SecretRequest(Request):
+    value: str = Field(max_length=limits.MAX_SECRET_CHARS, repr=False)
+    hosts: list[Pattern] = Field(min_length=1, max_length=limits.MAX_SECRET_HOSTS)
+    """Host patterns. The policy must allow them too."""
+
+
+class Secret(Result):
+    name: str
+    hosts: list[str]
+    updated_at: datetime
+
+
+class AuditRecord(Result):
+    """docs/audit.md gives each type's own fields."""
+
+    model_config = ConfigDict(extra="allow")
+
+    format: int
+    seq: int
+    time: datetime
+    type: str
+    project_id: str
+    session_id: str | None
+    execution_id: str | None
+    previous: str
+    hash: str

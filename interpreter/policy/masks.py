@@ -1,0 +1,63 @@
+"""Masks text by its shape. It is never given a real secret: code could then test guesses against one."""
+
+import re
+from collections.abc import Collection
+
+from interpreter.admin_models import Mask
+
+LONGEST = 512
+"""No unfinished match that matters is longer."""
+
+# Each starts only at the start of a word and has bounded parts, so the time is linear.
+_EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]{1,64}+@(?:[\w-]{1,63}+\.){1,6}[^\W\d_]{2,24}+(?![\w-])")
+_CARD = re.compile(
+    r"[2-6](?<![\w.-].)[0-9]{3}(?:[0-9]{9,15}|([ -])(?:[0-9]{4}\1[0-9]{4}\1[0-9]{4}|[0-9]{6}\1[0-9]{4,5}))"
+    r"(?!\w|[.-][0-9])"
+)
+_KEY = re.compile(
+    r"(?=[AsrgxehncG])(?<![\w-])(?:"
+    r"A[KS]IA[0-9A-Z]{16}|AIza[\w-]{35}|sk-[\w-]{20,}+|[sr]k_(?:live|test)_\w{16,}+|gh[pousr]_\w{30,}+"
+    r"|github_pat_\w{30,}+|glpat-[\w-]{20,}+|xox[abeprs]-[\w-]{10,}+|(?:hf|npm|cb)_[0-9A-Za-z]{30,}+"
+    r"|eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]{8,}+)",
+    re.ASCII,
+)
+_PRIVATE_KEY = re.compile(
+    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[A-Za-z0-9+/=\s\\]*+(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?"
+)
+_COLOUR = re.compile(r"(\x1b\[[0-9;]{0,40}m)")
+# Matched against the reversed end of a text: a word, and the groups of digits before it.
+_UNFINISHED = re.compile(r"(?:[\w.+%@-]| (?=[0-9]{4}))*+")
+_KEY_OPENING = re.compile(r"-----BEGIN [A-Z ]{0,31}+(?:-{1,5}+[A-Za-z0-9+/=\s\\]*+(?:-+(?:E[A-Z ]*-*)?)?)?\Z")
+_LONGEST_PRIVATE_KEY = 8192
+
+
+def _mask_card(found: re.Match[str]) -> str:
+    digits = [int(digit) for digit in reversed(found[0]) if digit.isdigit()]
+    luhn = sum(digits[::2]) + sum(sum(divmod(2 * digit, 10)) for digit in digits[1::2])
+    return found[0] if luhn % 10 else "[card number]"
+
+
+def _mask_plain(text: str, kinds: Collection[Mask]) -> str:
+    if "key" in kinds:
+        text = _KEY.sub("[key]", _PRIVATE_KEY.sub("[key]", text))
+    if "email" in kinds and "@" in text:
+        text = _EMAIL.sub("[e-mail]", text)
+    return _CARD.sub(_mask_card, text) if "card" in kinds else text
+
+
+def mask(text: str, kinds: Collection[Mask]) -> str:
+    pieces = _COLOUR.split(text)
+    pieces[::2] = [_mask_plain(piece, kinds) for piece in pieces[::2]]
+    return "".join(pieces)
+
+
+def unfinished_end(text: str) -> int:
+    """Where the part starts that more text could turn into a match."""
+    opening = text.rfind("-----BEGIN ", -_LONGEST_PRIVATE_KEY)
+    if opening >= 0 and _KEY_OPENING.match(text, opening):
+        return opening
+    found = _UNFINISHED.match(text[: -LONGEST - 1 : -1])
+    start = len(text) - (found.end() if found else 0)
+    # Not in the middle of a colour code, whose last letter would then count as a part of the word.
+    escape = text.rfind("\x1b", max(0, start - 42), start)
+    return escape if escape >= 0 and re.fullmatch(r"\x1b\[[0-9;]*", text[escape:start]) else start

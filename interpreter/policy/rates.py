@@ -1,0 +1,22 @@
+"""Rate limits."""
+
+import time
+from collections.abc import Callable
+
+
+class Bucket:
+    """A minute's worth may come at once, and is then given back evenly."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._used, self._at = 0.0, clock()
+
+    def take(self, per_minute: int) -> float:
+        """0 if there was room, or else the seconds until there is."""
+        now = self._clock()
+        self._used = min(per_minute, max(0.0, self._used - (now - self._at) * per_minute / 60))
+        self._at = now
+        if (excess := self._used + 1 - per_minute) > 0:
+            return excess * 60 / per_minute
+        self._used += 1
+        return 0

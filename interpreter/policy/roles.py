@@ -1,0 +1,64 @@
+"""Who a request comes from, and the one table of what each role may do."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from interpreter.admin_models import Role
+from interpreter.errors import Forbidden
+
+DEFAULT_PROJECT = "default"
+Permission = Literal["read", "run", "approve", "administer", "operate"]
+
+PERMISSIONS: dict[Permission, tuple[str, tuple[str, ...]]] = {
+    "read": ("read this", ("viewer", "runner", "approver", "admin", "operator")),
+    "run": ("run code or change a session", ("runner", "admin", "operator")),
+    "approve": ("see or decide approvals", ("approver", "admin", "operator")),
+    "administer": ("manage tokens and secrets", ("admin", "operator")),
+    "operate": ("manage projects and their policies", ("operator",)),
+}
+
+
+@dataclass(frozen=True)
+class Principal:
+    project_id: str
+    """Where its names are looked up, and its new sessions go."""
+    role: Role | Literal["operator"]
+    token_id: str
+    name: str | None = None
+    session_id: str | None = None
+    """The only one that it reaches."""
+
+    @property
+    def is_operator(self) -> bool:
+        return self.role == "operator"
+
+    @property
+    def actor(self) -> dict[str, str | None]:
+        """As the audit log names it."""
+        return {"token_id": self.token_id, "role": self.role, "name": self.name}
+
+    def may(self, permission: Permission) -> bool:
+        return self.role in PERMISSIONS[permission][1]
+
+    def require(self, permission: Permission) -> None:
+        if not self.may(permission):
+            what, roles = PERMISSIONS[permission]
+            message = f"The role {self.role} cannot {what}. Use a token with the role {' or '.join(roles)}."
+            raise Forbidden("permission_denied", message)
+
+    def reaches(self, project_id: str, session_id: str | None = None) -> bool:
+        """Whether a thing of this project, and of this session if any, exists for it."""
+        return self.is_operator or (project_id == self.project_id and self.session_id in (None, session_id))
+
+    def within(self, project_id: str) -> "Principal":
+        """The operator, with another project's names and lists as its own."""
+        assert self.is_operator or project_id == self.project_id
+        return replace(self, project_id=project_id)
+
+    def require_unbound(self, in_order_to: str) -> None:
+        if self.session_id:
+            message = f"This token is bound to the session {self.session_id}, and cannot {in_order_to}."
+            raise Forbidden("permission_denied", message)
+
+
+OPERATOR = Principal(DEFAULT_PROJECT, "operator", "operator")

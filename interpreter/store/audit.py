@@ -1,0 +1,67 @@
+"""The audit table. Nothing changes or deletes a row of it."""
+
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from sqlalchemy import Connection, func, insert, select
+
+from interpreter.errors import SetupError
+from interpreter.store import chain
+from interpreter.store.database import Database, Prepared, within_page
+from interpreter.store.rows import AuditRow
+from interpreter.store.schema import audit
+
+_INSERT = Prepared(insert(audit))
+_NEWEST = select(func.max(audit.c.seq)).correlate(None).scalar_subquery()
+_HEAD = Prepared(select(audit.c.seq, audit.c.hash).where(audit.c.seq == _NEWEST))
+_ROWS_PER_READ = 200
+
+
+def append(connection: Connection, entries: Sequence[chain.Record]) -> None:
+    """In the caller's transaction, so that an act and its record are stored together or not at all."""
+    if entries:
+        head = chain.Head(*_HEAD.first(connection) or chain.START)
+        _INSERT.run(connection, [row._asdict() for row in chain.seal(entries, head)])
+
+
+class AuditTable:
+    def __init__(self, database: Database) -> None:
+        self._transact = database.transact
+
+    async def append(self, entries: Sequence[chain.Record]) -> None:
+        await self._transact(lambda connection: append(connection, entries))
+
+    async def page(
+        self, equal: Mapping[str, str], after: int, limit: int, *, of_sessions_only: bool = False
+    ) -> tuple[list[AuditRow], bool]:
+        """A page of the rows that have these values, and whether there are more."""
+        query = select(audit).filter_by(**equal).where(audit.c.seq > after)
+        if of_sessions_only:
+            query = query.where(audit.c.session_id.is_not(None))
+
+        def read(connection: Connection) -> tuple[list[AuditRow], bool]:
+            with connection.execute(query.order_by(audit.c.seq).limit(limit + 1)) as result:
+                rows = (AuditRow(*row) for row in result)
+                page = within_page(rows, lambda row: len(row.document))
+                return page[:limit], len(page) > limit or next(rows, None) is not None
+
+        return await self._transact(read)
+
+
+def read_file(path: Path) -> Iterator[AuditRow]:
+    """All rows, without the server and whether or not it runs. Short reads do not hold up its checkpoints."""
+    if not path.is_file():
+        raise SetupError(f"There is no database at {path}. Give the server's --data-dir.")
+    query, after = (
+        f"SELECT {', '.join(AuditRow._fields)} FROM audit WHERE seq > ? ORDER BY seq LIMIT ?",
+        -(2**63),
+    )
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
+            while rows := database.execute(query, (after, _ROWS_PER_READ)).fetchall():
+                yield from (AuditRow(*row) for row in rows)
+                after = rows[-1][0]
+    except sqlite3.Error as error:
+        raise SetupError(f"Cannot read the audit log in {path}: {error}.") from None

@@ -1,0 +1,97 @@
+"""The audit log's hash chain: how a record is sealed, and how a run of them is checked. No I/O."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from pydantic_core import to_jsonable_python
+
+from interpreter.store.rows import AuditRow
+
+FORMAT = 1
+Record = dict[str, Any]
+
+
+class Head(NamedTuple):
+    seq: int
+    hash: str
+
+    def __str__(self) -> str:
+        return f"{self.seq}:{self.hash}"
+
+
+START = Head(0, "0" * 64)
+
+
+class Broken(Exception):
+    """The message names the first record that is wrong."""
+
+
+def entry(kind: str, project_id: str, session_id: str | None = None, /, **fields: object) -> Record:
+    """A record that has no place in the chain yet."""
+    common = {"type": kind, "time": datetime.now(UTC), "project_id": project_id, "session_id": session_id}
+    record: Record = to_jsonable_python({"execution_id": None, **fields, **common})
+    return record
+
+
+def _canonical(record: Record) -> str:
+    return json.dumps(record, sort_keys=True, separators=(",", ":"))
+
+
+def _hash(record: Record) -> str:
+    return hashlib.sha256(_canonical({k: v for k, v in record.items() if k != "hash"}).encode()).hexdigest()
+
+
+def as_row(record: Record) -> AuditRow:
+    return AuditRow(*(record[column] for column in AuditRow._fields[:-1]), _canonical(record))  # type: ignore[call-arg]
+
+
+def seal(entries: Iterable[Record], head: Head) -> list[AuditRow]:
+    rows = []
+    for unsealed in entries:
+        record = {**unsealed, "format": FORMAT, "seq": head.seq + 1, "previous": head.hash}
+        record["hash"] = _hash(record)
+        rows.append(as_row(record))
+        head = Head(record["seq"], record["hash"])
+    return rows
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
+    """Of a repeated key, the hash would cover one value and a reader might take the other."""
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError
+    return record
+
+
+def _parse(document: str, seq: int) -> Record:
+    try:
+        record = json.loads(document, object_pairs_hook=_without_repeats)
+    except (ValueError, TypeError, RecursionError):
+        record = None
+    if not isinstance(record, dict) or not {"previous", *AuditRow._fields[:-1]} <= record.keys():
+        raise Broken(f"Record {seq} was edited: it is no audit record.")
+    return record
+
+
+def verify(stored: Iterable[str | AuditRow], earlier: Head | None = None) -> Head:
+    """Takes lines of an export, or rows. Gives the head, or raises `Broken`."""
+    head = START
+    for item in stored:
+        seq = head.seq + 1
+        record = _parse(item if isinstance(item, str) else item.document, seq)
+        if record["hash"] != _hash(record):
+            raise Broken(f"Record {seq} was edited: it does not match its hash.")
+        if record["seq"] != seq:
+            raise Broken(f"Record {seq} was removed or moved: record {record['seq']} is in its place.")
+        if record["previous"] != head.hash:
+            raise Broken(f"Record {head.seq} was edited or replaced: record {seq} follows another.")
+        if isinstance(item, AuditRow) and item != as_row(record):
+            raise Broken(f"Record {seq} was edited or moved: its row does not match it.")
+        head = Head(seq, record["hash"])
+        if earlier and earlier.seq == seq and earlier != head:
+            raise Broken(f"The log was rewritten: record {seq} is not the earlier head.")
+    if earlier and head.seq < earlier.seq:
+        raise Broken(f"The log's tail was cut: it ends at record {head.seq}, and once had {earlier.seq}.")
+    return head

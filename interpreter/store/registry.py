@@ -1,0 +1,33 @@
+"""The documents of organisations, projects, tokens and secrets."""
+
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy import Connection, delete, insert, select
+
+from interpreter.store import audit, chain
+from interpreter.store.database import Database
+from interpreter.store.schema import registry
+
+Key = tuple[str, str]
+"""A kind and an id."""
+
+
+class Registry:
+    def __init__(self, database: Database) -> None:
+        self._transact, self.flush = database.transact, database.flush
+
+    async def documents(self, kind: str) -> list[str]:
+        query = select(registry.c.document).where(registry.c.kind == kind)
+        return await self._transact(lambda connection: list(connection.scalars(query)))
+
+    async def change(self, documents: Mapping[Key, str | None], entries: Sequence[chain.Record]) -> None:
+        """None removes a document."""
+
+        def write(connection: Connection) -> None:
+            for (kind, key), document in documents.items():
+                connection.execute(delete(registry).filter_by(kind=kind, id=key))
+                if document is not None:
+                    connection.execute(insert(registry).values(kind=kind, id=key, document=document))
+            audit.append(connection, entries)
+
+        await self._transact(write)

@@ -1,0 +1,110 @@
+"""Prometheus metrics and OpenTelemetry spans. Neither holds code, outputs, names or a URL's path."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
+
+from interpreter import __version__
+
+tracer = trace.get_tracer("cellblock", __version__)
+
+_W3C = TraceContextTextMapPropagator()
+
+_REGISTRY = CollectorRegistry()
+ProcessCollector(registry=_REGISTRY)
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 60, 300)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"cellblock_{name}", meaning, labels, registry=_REGISTRY)
+
+
+def _histogram(name: str, meaning: str, *labels: str) -> Histogram:
+    return Histogram(f"cellblock_{name}_seconds", meaning, labels, registry=_REGISTRY, buckets=_SECONDS)
+
+
+REQUESTS = _counter("http_requests", "Requests to the API.", "route", "status")
+REQUEST_TIME = _histogram("http_request", "How long requests to the API took.", "route")
+JOBS = _counter("executions", "Cells and commands that have ended.", "project", "kind", "status")
+JOB_TIME = _histogram("execution", "How long cells and commands ran.", "project", "kind")
+EGRESS = _counter("egress_requests", "Outbound requests and tunnels.", "project", "outcome")
+EGRESS_BYTES = _counter("egress_bytes", "What they carried.", "project", "direction")
+APPROVALS = _counter("approvals", "Approvals that have been settled.", "project", "status")
+RATE_LIMITED = _counter("rate_limited", "Refusals by a project's rate limits.", "project", "limit")
+
+
+class _Selection:
+    def __init__(self, metrics: Iterable[Metric], project_id: str | None) -> None:
+        self._metrics, self._project_id = metrics, project_id
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._metrics:
+            own = (s for s in metric.samples if self._project_id in (None, s.labels.get("project")))
+            metric.samples = [sample for sample in own if not sample.name.endswith("_created")]
+            if metric.samples:
+                yield metric
+
+
+def exposition(gauges: Iterable[Metric], project_id: str | None) -> bytes:
+    """One project's series, or with None all."""
+    return generate_latest(_Selection([*gauges, *_REGISTRY.collect()], project_id))
+
+
+def serving(method: str, route: str, parent: str | None, state: str | None) -> AbstractContextManager[object]:
+    """Errors' messages stay out of it, as they may quote a request."""
+    context = (
+        _W3C.extract({"traceparent": parent, "tracestate": state or ""}, Context()) if parent else Context()
+    )
+    attributes = {"http.request.method": method, "http.route": route}
+    return tracer.start_as_current_span(
+        f"{method} {route}",
+        context,
+        trace.SpanKind.SERVER,
+        attributes,
+        record_exception=False,
+        set_status_on_exception=False,
+    )
+
+
+def answered(status: int) -> None:
+    (span := trace.get_current_span()).set_attribute("http.response.status_code", status)
+    if status >= 500:
+        span.set_status(trace.StatusCode.ERROR)
+
+
+def trace_id(span: trace.Span) -> str | None:
+    context = span.get_span_context()
+    return trace.format_trace_id(context.trace_id) if context.is_valid else None
+
+
+@contextmanager
+def exporting(endpoint: str | None) -> Iterator[None]:
+    """Without an endpoint, spans only carry the caller's trace id to the audit log."""
+    if endpoint is None:
+        yield
+        return
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    ours = Resource.create({"service.name": "cellblock", "service.version": __version__})
+    provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
+    exporter = OTLPSpanExporter(endpoint.removesuffix("/v1/traces") + "/v1/traces")
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    trace.set_tracer_provider(provider)
+    try:
+        yield
+    finally:
+        provider.shutdown()
