@@ -1,0 +1,82 @@
+"""TLS from a sandbox: reading its greeting, and answering in the name of the host that it asked for."""
+
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from interpreter import limits
+from interpreter.egress.trips import Refusal
+from interpreter.egress.wire import Stream
+
+HANDSHAKE_RECORD = b"\x16"
+_RECORD_BYTES = 16 * limits.KIB
+Outcome = TypeVar("Outcome")
+
+
+async def read_greeting(stream: Stream) -> tuple[bytes, str | None]:
+    """The bytes read, and the server name in the ClientHello that they hold. OpenSSL does the parsing."""
+    names: list[str | None] = []
+
+    def note(_: object, name: str | None, __: object) -> int:
+        names.append(name)
+        return ssl.ALERT_DESCRIPTION_INTERNAL_ERROR
+
+    context, incoming, seen = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO(), b""
+    context.sni_callback = note
+    parser = context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
+    while len(seen) < limits.MAX_HTTP_HEAD_BYTES:
+        if not (data := await stream.read()):
+            raise ConnectionResetError
+        seen += data
+        incoming.write(data)
+        try:
+            parser.do_handshake()
+        except ssl.SSLWantReadError:
+            continue
+        except ssl.SSLError:
+            break
+    if not names:
+        raise Refusal("it did not begin as TLS 1.2 or later does")
+    return seen, names[0]
+
+
+class TlsServerStream:
+    """The handshake happens in the first read."""
+
+    def __init__(self, stream: Stream, context: ssl.SSLContext) -> None:
+        self._stream, self._incoming, self._outgoing = stream, ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
+
+    async def _flush(self) -> None:
+        if self._outgoing.pending:
+            await self._stream.write(self._outgoing.read())
+
+    async def _pump(self, step: Callable[[], Outcome]) -> Outcome:
+        while True:
+            with suppress(ssl.SSLWantReadError):
+                return step()
+            await self._flush()
+            if data := await self._stream.read():
+                self._incoming.write(data)
+            else:
+                self._incoming.write_eof()
+
+    async def read(self) -> bytes:
+        try:
+            pieces = [await self._pump(lambda: self._tls.read(_RECORD_BYTES))]
+        except (ssl.SSLEOFError, ssl.SSLZeroReturnError):
+            return b""
+        with suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
+            while pieces[-1] and self._incoming.pending:
+                pieces.append(self._tls.read(_RECORD_BYTES))
+        return b"".join(pieces)
+
+    async def write(self, data: bytes) -> None:
+        self._tls.write(data)
+        await self._flush()
+
+    async def end(self) -> None:
+        with suppress(ssl.SSLError):
+            self._tls.unwrap()
+        await self._flush()

@@ -1,0 +1,119 @@
+"""HTTP/1.1 over any byte stream."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import Any, Protocol
+
+import h11
+
+from interpreter import limits
+
+Headers = list[tuple[bytes, bytes]]
+_READ_AHEAD_BYTES = 256 * limits.KIB
+_HOP_BY_HOP = {
+    *(b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"expect", b"http2-settings"),
+    *(b"proxy-connection", b"proxy-authorization", b"proxy-authenticate"),
+    *(b"host", b"content-length", b"transfer-encoding"),
+}
+
+
+class Stream(Protocol):
+    """Both raise `OSError` when it is broken."""
+
+    async def read(self) -> bytes:
+        """`b""` at its end."""
+
+    async def write(self, data: bytes) -> None: ...
+
+
+class Rewound:
+    """A stream with its first bytes put back."""
+
+    def __init__(self, stream: Stream, first: bytes) -> None:
+        self._stream, self._first, self.write = stream, first, stream.write
+
+    async def read(self) -> bytes:
+        first, self._first = self._first, b""
+        return first or await self._stream.read()
+
+
+class Peer:
+    def __init__(self, our_role: type[h11.CLIENT] | type[h11.SERVER], stream: Stream) -> None:
+        self.http = h11.Connection(our_role, max_incomplete_event_size=limits.MAX_HTTP_HEAD_BYTES)
+        self.stream = stream
+
+    async def receive(self) -> object:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await self.stream.read())
+        return event
+
+    async def send(self, *events: h11.Event) -> None:
+        if data := b"".join(self.http.send(event) or b"" for event in events):
+            await self.stream.write(data)
+
+    async def body_chunk(self) -> bytes:
+        """`b""` at the body's end. Trailers are dropped."""
+        while isinstance(event := await self.receive(), h11.Data):
+            if event.data:
+                return bytes(event.data)
+        return b""
+
+    async def until_gone(self) -> None:
+        """Raises when the peer hangs up. What it sends meanwhile is kept for later."""
+        while len(self.http.trailing_data[0]) < _READ_AHEAD_BYTES:
+            if not (data := await self.stream.read()):
+                raise ConnectionResetError
+            self.http.receive_data(data)
+        await asyncio.Event().wait()
+
+    def begin_again(self) -> bool:
+        """Whether the connection can take another request."""
+        if is_done := self.http.our_state is self.http.their_state is h11.DONE:
+            self.http.start_next_cycle()
+        return is_done
+
+    def rest(self) -> Stream:
+        """After a switch of protocol."""
+        return Rewound(self.stream, self.http.trailing_data[0])
+
+
+def values(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> list[bytes]:
+    return [value for name, value in headers if name.lower() == wanted]
+
+
+def tokens(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> list[bytes]:
+    words = (word.strip().lower() for value in values(headers, wanted) for word in value.split(b","))
+    return [word for word in words if word]
+
+
+def without(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:
+    return [(name, value) for name, value in headers if name.lower() not in names]
+
+
+def end_to_end(headers: Headers) -> Headers:
+    """Without those of one connection, and without the host and the framing."""
+    return without(headers, *_HOP_BY_HOP, *tokens(headers, b"connection"))
+
+
+def declared_length(headers: Headers) -> int | None:
+    lengths = values(headers, b"content-length")
+    return int(lengths[0]) if lengths and not values(headers, b"transfer-encoding") else None
+
+
+def framing(headers: Headers) -> Headers:
+    """Never both kinds, which two servers might read differently."""
+    if values(headers, b"transfer-encoding"):
+        return [(b"Transfer-Encoding", b"chunked")]
+    return [(b"Content-Length", value) for value in values(headers, b"content-length")[:1]]
+
+
+async def race(*works: Coroutine[Any, Any, None]) -> None:
+    """Until the first returns or raises. If several have, the earliest in order counts."""
+    tasks = list(map(asyncio.create_task, works))
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    next(task for task in tasks if task in done).result()
