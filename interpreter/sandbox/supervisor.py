@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cache
 from typing import Any, Generic, Self, TypeVar
 
@@ -14,6 +14,7 @@ from interpreter.kernels.link.frames import ProtocolError
 from interpreter.kernels.link.pipe import BytePipe
 from interpreter.models import FileEntry, Limits
 from interpreter.sandbox.journal import Count, Entry, JournalReader
+from interpreter.sandbox.tunnel import Tunnel
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
@@ -66,6 +67,9 @@ class Binding(BaseModel):
     pids: int
     grace_s: float
     start_timeout_s: float
+    syscall_allowlist: bool = True
+    certificate: str = ""
+    """The egress proxy's authority, as PEM."""
     position: int | None = 0
     """How much of the journal the host has stored. With None, the journal is not read yet."""
 
@@ -212,6 +216,25 @@ class Supervisor:
         async with self._open(name, arguments, parts) as channel:
             channel.end()
             return await self._reply(channel, answer, extra_s)
+
+    async def accept(self) -> Tunnel:
+        """The next connection that code makes to the proxy's port, however long that takes."""
+        return await self._tunnel("accept", {}, None)
+
+    async def connect(self, port: int) -> Tunnel:
+        return await self._tunnel("connect", {"port": port}, self._patience_s)
+
+    async def _tunnel(self, name: str, arguments: Mapping[str, object], within_s: float | None) -> Tunnel:
+        """It is no call that `pause` waits for: a checkpoint cuts it."""
+        while self.is_paused:
+            await self._takes_calls.wait()
+        with self._faults(), ExitStack() as unless_open:
+            channel = unless_open.enter_context(self._link.open(name.encode()))
+            channel.send_record(arguments)
+            async with asyncio.timeout(within_s):
+                _parse((await channel.read_record())[0], Done)
+            unless_open.pop_all()
+        return Tunnel(channel)
 
     @asynccontextmanager
     async def read_file(self, path: str) -> AsyncIterator[tuple[FileEntry, AsyncIterator[bytes]]]:

@@ -49,6 +49,7 @@ class SandboxKernel(Kernel):
         super().__init__(**options)
         # The pause lets iopub get ahead of the reply, and in-band output is never behind.
         self._execute_sleep = 0.0
+        self._granted_env = dict(os.environ)
         self.control_handlers["variables_request"] = self._reply_with_variables
         self.control_handlers["activity_request"] = self._reply_with_activity
         self.control_handlers["renew_request"] = self._renew
@@ -68,6 +69,15 @@ class SandboxKernel(Kernel):
         """The environment variables that hold for the present cell only."""
         env: dict[str, str] = self.get_parent("shell")["metadata"].get("cellblock_env", {})
         return env
+
+    def take_granted_env(self) -> None:
+        """What the project gives its sessions may change while one lives. Only the changes are applied."""
+        granted = self.get_parent("shell")["metadata"].get("cellblock_granted_env", {})
+        if changed := {
+            name: value for name, value in granted.items() if self._granted_env.get(name) != value
+        }:
+            self.renew(changed, reseed=False)
+            self._granted_env |= changed
 
     def variables(self) -> list[dict[str, str]] | None:
         """Names, types and previews, or None if they cannot be read now. It must not run user code."""

@@ -114,6 +114,7 @@ class BashKernel(app.SandboxKernel):
         """See `pre_handler_hook`."""
 
     async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
+        self.take_granted_env()
         with self._in_use, self._bash.environment(self.cell_env()):
             status = self._bash.run(code.replace("\r\n", "\n"))
         reply = {"execution_count": self.execution_count, "payload": [], "user_expressions": {}}

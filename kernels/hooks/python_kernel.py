@@ -4,10 +4,13 @@ import asyncio
 import functools
 import os
 import signal
+import site
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import machinery
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
@@ -91,6 +94,7 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 if self._is_interrupt_pending:
                     raise KeyboardInterrupt
+                self.take_granted_env()
                 with _environment(self.cell_env()):
                     return await super().do_execute(*args, **kwargs)
             finally:
@@ -169,7 +173,21 @@ def _remember_signatures() -> None:
         vars(ipkernel)["_accepts_parameters"] = lambda method, names: remembered(method, tuple(names))
 
 
+def _await_installed_packages() -> None:
+    """pip installs into the user's folder. Python would ignore that for good if it is not there at start."""
+    if not site.ENABLE_USER_SITE or (folder := site.getusersitepackages()) in sys.path:
+        return
+    shared = (place for place, path in enumerate(sys.path) if path.endswith("-packages"))
+    sys.path.insert(next(shared, len(sys.path)), folder)
+    sys.path_importer_cache[folder] = machinery.FileFinder(
+        folder,
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+    )
+
+
 def main() -> None:
+    _await_installed_packages()
     _remember_signatures()
     _make_system_interruptible()
     app.launch(PythonKernel)

@@ -46,6 +46,11 @@ class Channel:
         while not self.is_closed and self._multiplexer.backlog(self.number) > WINDOW:
             await self._change()
 
+    async def flush(self) -> None:
+        """Wait until the peer has had room for all that was sent."""
+        while not self.is_closed and self._multiplexer.backlog(self.number):
+            await self._change()
+
     def end(self) -> None:
         self._multiplexer.end(self.number)
         self._channels.on_output()

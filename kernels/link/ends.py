@@ -10,6 +10,9 @@ from .frames import Decoder, Frame, Kind, ProtocolError
 from .multiplexer import Multiplexer
 from .pipe import BytePipe
 
+PROXY_PORT = 3128
+"""Where code inside a sandbox finds the host's proxy."""
+
 
 class _End:
     def __init__(self, pipe: BytePipe) -> None:

@@ -14,6 +14,7 @@ from .user import as_user
 MAX_SCANNED = 20_000
 MAX_REPORTED = 1000
 UPLOAD_PREFIX = ".cellblock-upload-"
+_INSTALLED_PACKAGES = f"{WORKSPACE}/.local"
 _ENTRIES_PER_TURN = 200
 # IN_MODIFY, IN_ATTRIB, IN_CLOSE_WRITE, IN_MOVED_FROM, IN_MOVED_TO, IN_CREATE, IN_DELETE
 _WATCHED_EVENTS = 0x2 | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
@@ -77,7 +78,7 @@ class ChangeTracker:
                 for entry in entries:
                     stamp = None
                     if entry.is_dir(follow_symlinks=False):
-                        if entry.name != "__pycache__":
+                        if entry.name != "__pycache__" and entry.path != _INSTALLED_PACKAGES:
                             folders.append(entry.path)
                     elif not entry.name.startswith(UPLOAD_PREFIX):
                         with suppress(OSError):

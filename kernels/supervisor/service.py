@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ..link.channels import Channel, ChannelClosed
-from . import copies, quiet, user
+from . import copies, quiet, syscalls, tunnels, user
 from .base import Refusal, spawn
 from .cells import Cell
 from .changes import ChangeTracker
@@ -32,6 +32,7 @@ class Service(FileCalls):
 
     def __init__(self) -> None:
         self._session_id: str | None = None
+        self._certificate = ""
         self._journal = Journal()
         self._kernels: dict[str, Kernel] = {}
         self._jobs: dict[str, Job] = {}
@@ -47,7 +48,9 @@ class Service(FileCalls):
             try:
                 if handler is None or (self._session_id is None and name != "bind"):
                     raise Refusal("unknown_call", f"no call {name!r} in this state")
-                if (result := await handler(channel, json.loads(head), parts)) is not None:
+                if granted := (call := json.loads(head)).get("granted_env"):
+                    self._services.launcher.environment.update(granted)
+                if (result := await handler(channel, call, parts)) is not None:
                     channel.send_record({"result": result})
             except Refusal as refusal:
                 channel.send_record({"error": {"code": refusal.code, "message": str(refusal)}})
@@ -56,7 +59,9 @@ class Service(FileCalls):
     async def call_bind(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         """Gives the sandbox its identity, environment and budget. A new server repeats it."""
         if self._session_id is None:
-            self._session_id = call["session"]
+            if call["syscall_allowlist"]:
+                syscalls.confine()
+            self._session_id, self._proxy_port = call["session"], tunnels.ProxyPort()
             self._services = Services(
                 journal=self._journal,
                 launcher=Launcher(user.environment(call["cpus"], call["env"]), call["pids"]),
@@ -69,6 +74,9 @@ class Service(FileCalls):
         if call["session"] != self._session_id or not self._journal.holds(position):
             raise Refusal("not_resumable", "it belongs to another session, or its journal has moved on")
         self._services.grace_s, self._services.start_timeout_s = call["grace_s"], call["start_timeout_s"]
+        if call["certificate"] != self._certificate:
+            self._certificate = call["certificate"]
+            tunnels.trust(self._certificate)
         return {"journal_end": self._journal.end}
 
     async def call_rebind(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
@@ -106,6 +114,13 @@ class Service(FileCalls):
                 call = json.loads((await channel.read_record())[0])
         finally:
             streaming.cancel()
+
+    async def call_accept(self, channel: Channel, _: Arguments, __: list[bytes]) -> None:
+        """Replies when code has connected to the proxy's port. The channel is then that connection."""
+        await tunnels.splice(channel, await self._proxy_port.waiting.get())
+
+    async def call_connect(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
+        await tunnels.splice(channel, await tunnels.connect(call["port"]))
 
     def _kernel(self, call: Arguments) -> Kernel:
         if call["kernel"] not in self._kernels:

@@ -6,7 +6,21 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from ..link.ends import PROXY_PORT
+
 UID = GID = 1000
+TRUSTED_CERTIFICATES = "/run/ca-certificates.crt"
+_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
+_TRUST_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "PIP_CERT",
+    "NODE_EXTRA_CA_CERTS",
+    "DENO_CERT",
+    "AWS_CA_BUNDLE",
+)
 _CACHE = "/tmp/.cache"
 _PREPARED_CACHE = "/usr/share/cellblock/cache"
 _THREAD_COUNTS = (
@@ -33,7 +47,7 @@ def as_user() -> Iterator[None]:
 
 def environment(cpus: float, extra: Mapping[str, str]) -> dict[str, str]:
     return {
-        "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+        "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/home/user/.local/bin",
         "HOME": "/home/user",
         "USER": "user",
         "SHELL": "/bin/bash",
@@ -44,6 +58,11 @@ def environment(cpus: float, extra: Mapping[str, str]) -> dict[str, str]:
         "XDG_CONFIG_HOME": "/tmp/.config",
         "IPYTHONDIR": "/run/ipython",
         **dict.fromkeys(_THREAD_COUNTS, str(math.ceil(cpus))),
+        **dict.fromkeys(_PROXY_VARIABLES, f"http://127.0.0.1:{PROXY_PORT}"),
+        **dict.fromkeys(("NO_PROXY", "no_proxy"), "localhost,127.0.0.1,::1"),
+        **dict.fromkeys(_TRUST_VARIABLES, TRUSTED_CERTIFICATES),
+        "PIP_NO_CACHE_DIR": "1",
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         **extra,
     }
 

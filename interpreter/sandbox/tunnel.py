@@ -1,0 +1,37 @@
+"""A TCP connection inside a sandbox, as the host sees it."""
+
+import asyncio
+from contextlib import suppress
+from typing import Self
+
+from interpreter.kernels.link.channels import Channel, ChannelClosed
+from interpreter.limits import CLIENT_SILENCE_S
+
+
+class Tunnel:
+    """It breaks as a socket does, with `OSError`, also when its link's epoch ends."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    async def read(self) -> bytes:
+        try:
+            return await self._channel.read()
+        except ChannelClosed:
+            raise ConnectionResetError from None
+
+    async def write(self, data: bytes) -> None:
+        try:
+            await self._channel.write(data)
+        except ChannelClosed:
+            raise ConnectionResetError from None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After an orderly end, what was written is delivered, unless no one reads it."""
+        with self._channel, suppress(TimeoutError):
+            if kind is None:
+                await asyncio.wait_for(self._channel.flush(), CLIENT_SILENCE_S)
+                self._channel.end()
