@@ -7,13 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from interpreter.client.admin import AsyncAdmin
     from interpreter.client.client import AsyncClient
     from interpreter.client.files import AsyncFiles
     from interpreter.client.inspect_config import InspectConfig
     from interpreter.client.jobs import AsyncCell, AsyncProcess
     from interpreter.client.results import Command, Event, Execution, RunFailed
     from interpreter.client.session import AsyncSession
-    from interpreter.client.sync import Cell, Client, Files, Process, Session
+    from interpreter.client.sync import Admin, Cell, Client, Files, Process, Session
     from interpreter.errors import (
         Conflict,
         Forbidden,
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Admin",
+    "AsyncAdmin",
     "AsyncCell",
     "AsyncClient",
     "AsyncFiles",

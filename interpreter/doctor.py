@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from interpreter.errors import RequestError
 from interpreter.models import ExecutionRequest, LimitsRequest, SessionRequest
-from interpreter.policy.tokens import DEFAULT_PROJECT, Principal
+from interpreter.policy.roles import OPERATOR
 from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.host import Progress
 from interpreter.sandbox.provision import provision, trial_run
@@ -62,6 +62,11 @@ holds, seen = flag == 1 and bool(refusal(lambda: os.setuid(0))), f"no_new_privs 
     "No network": """
 names = [name for _, name in socket.if_nameindex()]
 holds, seen = set(names) <= {"lo"}, f"interfaces: {', '.join(names)}"
+""",
+    "System call allowlist": """
+libc = ctypes.CDLL(None, use_errno=True)
+holds = libc.prctl(21, 0, 0, 0, 0) == 2 and libc.unshare(0x10000000) == -1
+seen = "making a user namespace " + ("is refused" if holds else "is NOT filtered")
 """,
     "Nothing of the host": """
 holds = canary not in str(os.environ) and not os.path.exists(host_folder)
@@ -139,14 +144,14 @@ async def _findings(settings: Settings, backend: Backend) -> AsyncIterator[Findi
     roomy = settings.model_copy(
         update={**unbounded, "use_templates": False, "pool_size": 0, "keys_dir": None}
     )
-    async with running_core(roomy, backend, settings.data_dir / "doctor") as manager:
-        session, _ = await manager.create(Principal(DEFAULT_PROJECT), SessionRequest(limits=_LIMITS))
+    async with running_core(roomy, backend, settings.data_dir / "doctor", canary) as manager:
+        session, _ = await manager.create(OPERATOR, SessionRequest(limits=_LIMITS))
         facts = f"canary, host_folder = {canary!r}, {str(settings.data_dir / 'doctor')!r}"
-        await (await session.work.execute(ExecutionRequest(code=f"{facts}\n{_PREAMBLE}"))).settled()
+        await (await session.work.execute(OPERATOR, ExecutionRequest(code=f"{facts}\n{_PREAMBLE}"))).settled()
         for protection, code in _PROBES.items():
             yield await _probe(session, protection, code)
         yield await _probe_hibernation(session, saves_memory=backend.capabilities.saves_memory)
-        await manager.delete(session)
+        await manager.delete(OPERATOR, session)
     capped = backend.capabilities.host_caps
     yield Finding("Host cgroup", capped, "memory, CPU and task caps set and read back" if capped else "none")
 
@@ -164,7 +169,9 @@ async def _probe_hibernation(session: Session, *, saves_memory: bool) -> Finding
 
 
 async def _probe(session: Session, protection: str, code: str) -> Finding:
-    execution = await session.work.execute(ExecutionRequest(code=f"{code}\nprint(holds, seen)", timeout_s=60))
+    execution = await session.work.execute(
+        OPERATOR, ExecutionRequest(code=f"{code}\nprint(holds, seen)", timeout_s=60)
+    )
     result = await execution.settled()
     if result.status != "ok":
         return Finding(protection, False, result.text.strip().splitlines()[-1])

@@ -15,12 +15,16 @@ from pathlib import Path
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
-from interpreter import limits, logs
+from interpreter import limits, logs, telemetry
 from interpreter.api.app import make_application
 from interpreter.api.base import Services
+from interpreter.egress import index
+from interpreter.egress.certificates import CertificateAuthority
+from interpreter.egress.gateway import Gateway
+from interpreter.egress.upstream import Dialler
 from interpreter.errors import SetupError
-from interpreter.policy import tokens
-from interpreter.policy.signatures import Signer
+from interpreter.policy import operator_token
+from interpreter.policy.authority import Authority
 from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.host import Progress
 from interpreter.sandbox.provision import provision, trial_run
@@ -51,9 +55,10 @@ def serve(settings: Settings, progress: Progress, on_ready: Callable[[str, str],
             trial.close()
         tls = _tls_context(settings)
         backend = provision(settings, settings.data_dir / "sandboxes", progress)
-        token = tokens.ensure_token(settings)
+        token = operator_token.ensure_token(settings)
         logs.configure(settings.log_level, [token])
-        asyncio.run(_serve(settings, backend, token, tls, on_ready))
+        with telemetry.exporting(settings.otlp_endpoint):
+            asyncio.run(_serve(settings, backend, token, tls, on_ready))
 
 
 def _listen(settings: Settings) -> list[socket.socket]:
@@ -88,15 +93,20 @@ def _tls_context(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-def _keyring(settings: Settings, folder: Path) -> Keyring:
-    return Keyring(settings.keys_dir or folder / "keys")
-
-
 @asynccontextmanager
-async def running_core(settings: Settings, backend: Backend, folder: Path) -> AsyncIterator[SessionManager]:
-    blobs = Blobs(folder / "saved", _keyring(settings, folder), settings.max_saved_mb)
+async def running_core(
+    settings: Settings, backend: Backend, folder: Path, token: str
+) -> AsyncIterator[SessionManager]:
+    keyring = Keyring(settings.keys_dir or folder / "keys")
+    blobs = Blobs(folder / "saved", keyring, settings.max_saved_mb)
+    packages = index.of_this_host() if settings.allow_package_index else index.PackageIndex()
+    dialler = Dialler([*filter(None, [settings.egress_ca_path]), *packages.ca_paths])
     with closing(Database(folder / "cellblock.db")) as database, closing(Database(None)) as in_memory:
-        manager = SessionManager(Facilities(settings, backend, Store(database), Store(in_memory), blobs))
+        authority = Authority(database, keyring, token, packages.rules)
+        await authority.load()
+        gateway = Gateway(CertificateAuthority(keyring.current.secret), dialler, packages, authority.secrets)
+        stores = Store(database), Store(in_memory, authority.audit)
+        manager = SessionManager(Facilities(settings, backend, *stores, blobs, authority, gateway))
         await manager.open()
         try:
             yield manager
@@ -119,12 +129,9 @@ async def _serve(
     # These come first: failing later would hibernate the sessions that had just been adopted.
     await trial_run(backend, settings)
     sockets = _listen(settings)
-    async with running_core(settings, backend, settings.data_dir) as manager:
-        signer = Signer(_keyring(settings, settings.data_dir).current.secret, token)
+    async with running_core(settings, backend, settings.data_dir, token) as manager:
         scripts = FairQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
-        application = make_application(
-            Services(settings, tokens.Authenticator(token), signer, manager, scripts)
-        )
+        application = make_application(Services(settings, manager.authority, manager, scripts))
         http = HTTPServer(
             application, ssl_options=tls, chunk_size=256 * limits.KIB, max_body_size=limits.MAX_JSON_BYTES
         )

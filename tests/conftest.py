@@ -12,6 +12,7 @@ from interpreter.errors import SetupError
 from interpreter.sandbox.runsc.delegation import claim_cgroup
 from tests.support import docker
 from tests.support.client import SMALL, connect
+from tests.support.origin import AUTHORITY
 from tests.support.server import COMMAND, TOKEN, Server, environment
 
 hypothesis.settings.register_profile(
@@ -91,11 +92,16 @@ SHARED = {
 }
 
 
+def shared_server(folder, **settings):
+    (folder / "origins.pem").write_text(AUTHORITY.certificate)
+    return Server(folder, **SHARED, egress_ca_path=folder / "origins.pem", **settings)
+
+
 @pytest.fixture(scope="session")
 def runsc_server(tmp_path_factory, once):
     """The first start on a machine obtains runsc and builds the image."""
-    running = Server(
-        tmp_path_factory.mktemp("server"), **SHARED, pool_size=1, limits_profiles=json.dumps([SMALL])
+    running = shared_server(
+        tmp_path_factory.mktemp("server"), pool_size=1, limits_profiles=json.dumps([SMALL])
     )
     with ExitStack() as stack:
         first = Path(once("templates", lambda: stack.enter_context(running).wait_for_stock().data_dir))
@@ -109,7 +115,7 @@ def runsc_server(tmp_path_factory, once):
 
 @pytest.fixture(scope="session")
 def docker_server(tmp_path_factory, once):
-    running = Server(tmp_path_factory.mktemp("docker"), command=None, **SHARED, backend="docker", pool_size=0)
+    running = shared_server(tmp_path_factory.mktemp("docker"), command=None, backend="docker", pool_size=0)
     once("default-in-docker", lambda: docker.run(*COMMAND, "image", "load", "default", env=environment()))
     with running:
         yield running

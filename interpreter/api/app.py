@@ -7,16 +7,27 @@ from typing import Any
 
 from pydantic_core import to_json
 from tornado.httputil import HTTPServerRequest
-from tornado.routing import PathMatches, Rule
+from tornado.routing import HostMatches, PathMatches, Rule
 from tornado.web import Application, RequestHandler
 
-from interpreter import limits
-from interpreter.api import e2b, mcp, sandbox_fusion
+from interpreter import limits, telemetry
+from interpreter.api import e2b, mcp, metrics, ports, sandbox_fusion
 from interpreter.api.base import NoRoute, Services
 from interpreter.api.handler import RouteHandler
 from interpreter.api.jupyter import channels, contents, documents, kernels, kernelspecs
 from interpreter.api.jupyter.handler import JupyterRouteHandler, NoJupyterRoute
-from interpreter.api.native import events, files, jobs, openapi, saving, sessions, tools
+from interpreter.api.native import (
+    approvals,
+    audit,
+    events,
+    files,
+    jobs,
+    openapi,
+    saving,
+    sessions,
+    tenants,
+    tools,
+)
 from interpreter.api.routing import Json, Route, Routes, pattern
 from interpreter.models import Health
 
@@ -27,7 +38,9 @@ _NATIVE = _TOKEN_PREFIX + "{}"
 _PINNED = _TOKEN_PREFIX + "(?:/s/(?P<pinned>[^/]+))?{}/?"
 
 ROUTES = Routes(
-    [*sessions.routes, *saving.routes, *jobs.routes, *events.routes, *files.routes, *tools.routes]
+    route
+    for module in (sessions, saving, jobs, events, files, tools, tenants, approvals, audit, metrics)
+    for route in module.routes
 )
 JUPYTER_ROUTES = Routes([*kernels.routes, *kernelspecs.routes, *documents.routes, *contents.routes])
 
@@ -55,15 +68,17 @@ class _WebSocketAt(PathMatches):
 
 
 def _log_request(handler: RequestHandler) -> None:
-    status = handler.get_status()
+    status, route, taken_s = (
+        handler.get_status(),
+        getattr(handler, "route_name", None),
+        handler.request.request_time(),
+    )
+    telemetry.REQUESTS.labels(route, status).inc()
+    telemetry.REQUEST_TIME.labels(route).observe(taken_s)
     level = logging.DEBUG if status < 400 else logging.INFO if status < 500 else logging.WARNING
     if logger.isEnabledFor(level):
-        fields = {
-            "method": handler.request.method,
-            "route": getattr(handler, "route_name", None),
-            "status": status,
-        }
-        logger.log(level, "request", extra={**fields, "ms": round(handler.request.request_time() * 1000, 1)})
+        fields = {"method": handler.request.method, "route": route, "status": status}
+        logger.log(level, "request", extra={**fields, "ms": round(taken_s * 1000, 1)})
 
 
 def _rules(routes: Routes, handler: type[RouteHandler], around: str) -> list[Rule]:
@@ -82,6 +97,7 @@ def make_application(services: Services) -> Application:
     native, pinned = base + _NATIVE, base + _PINNED
     return Application(
         [
+            Rule(HostMatches(ports.host_pattern(services.settings.ports_domain)), ports.PortHandler),
             Rule(_WebSocketAt(native.format(pattern(events.PATH))), events.EventSocket),
             Rule(_WebSocketAt(pinned.format(pattern(channels.PATH))), channels.ChannelsSocket),
             *_rules(ROUTES, RouteHandler, native),

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
 from types import TracebackType
@@ -10,28 +11,30 @@ from typing import Any
 from tornado.web import HTTPError, RequestHandler
 from tornado.websocket import WebSocketHandler
 
+from interpreter import telemetry
 from interpreter.errors import Forbidden, NotFound, RequestError
 from interpreter.models import ErrorBody, ErrorDetail
-from interpreter.policy.signatures import Signer
-from interpreter.policy.tokens import Authenticator, Principal
+from interpreter.policy.authority import Authority
+from interpreter.policy.roles import Principal
+from interpreter.policy.tokens import no_longer_valid
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.queue import FairQueue
 from interpreter.sessions.record import now
 from interpreter.settings import Settings
 
 logger = logging.getLogger(__name__)
+_POLICY_VIOLATION = 1008
 _EXPOSED_HEADERS = "Content-Disposition, Location, Mcp-Session-Id, Retry-After, X-Next-Token"
 
 
 @dataclass(frozen=True)
 class Services:
     settings: Settings
-    authenticator: Authenticator
-    signer: Signer
+    authority: Authority
     sessions: SessionManager
     script_queue: FairQueue
     calls: dict[tuple[str, str, str | int], asyncio.Task[dict[str, Any]]] = field(default_factory=dict)
-    """MCP requests under way, by project, connection and id."""
+    """MCP requests under way, by token, connection and id."""
     started_at: datetime = field(default_factory=now)
 
 
@@ -82,7 +85,15 @@ class BaseHandler(RequestHandler):
 
     def authenticate(self) -> Principal:
         self.require_known_origin()
-        return self.services.authenticator.identify(self.token().strip())
+        authority = self.services.authority
+        return authority.admit(authority.tokens.identify(self.token().strip()))
+
+    def span(self) -> AbstractContextManager[object]:
+        """A child of the caller's, if it sent a `traceparent`."""
+        headers = self.request.headers
+        return telemetry.serving(
+            str(self.request.method), self.route_name, headers.get("traceparent"), headers.get("tracestate")
+        )
 
     def token(self) -> str:
         scheme, _, token = self.request.headers.get("Authorization", "").partition(" ")
@@ -137,6 +148,23 @@ def as_refusal(error: object, status: int = 500) -> RequestError:
 
 
 class SocketHandler(BaseHandler, WebSocketHandler):
+    principal: Principal
+    _is_cut_off = False
+
+    async def get(self, *args: str, **kwargs: str) -> None:
+        """Tornado returns from this when the socket has closed, or the handshake has failed."""
+        with self.services.authority.tokens.watching(self.principal, self._cut_off), self.span():
+            await super().get(*args, **kwargs)
+
+    def _cut_off(self) -> None:
+        self._is_cut_off = True
+        self.close(_POLICY_VIOLATION, no_longer_valid().message)
+
+    def require_valid_token(self) -> None:
+        """A client may go on sending after its socket was closed."""
+        if self._is_cut_off:
+            raise no_longer_valid()
+
     def check_origin(self, origin: str) -> bool:
         """`authenticate` has done it, by the same rule as for plain requests."""
         return True

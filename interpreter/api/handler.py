@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, ExitStack, aclosing
 from typing import Any
 from urllib.parse import quote
 
@@ -11,17 +11,17 @@ from tornado.http1connection import HTTP1Connection
 from tornado.iostream import StreamClosedError
 from tornado.web import stream_request_body
 
-from interpreter import limits
+from interpreter import limits, telemetry
 from interpreter.api.base import BaseHandler, as_refusal, error_body
 from interpreter.api.bodies import Body, ClientStalled, parse_json, parse_query
 from interpreter.api.links import Links
 from interpreter.api.routing import (
     Attachment,
+    Document,
     Download,
     Empty,
     EventStream,
     Json,
-    Picture,
     Query,
     Reply,
     RequestHeaders,
@@ -29,12 +29,14 @@ from interpreter.api.routing import (
     Stream,
 )
 from interpreter.errors import RequestError
+from interpreter.policy.roles import Principal
+from interpreter.policy.tokens import no_longer_valid
 from interpreter.sessions.log import Logged
 
 _KEEPALIVE_S = 15
 _CORS_HEADERS = (
     "Authorization, Content-Type, Idempotency-Key, Last-Event-ID, "
-    "Mcp-Method, Mcp-Name, Mcp-Protocol-Version, Mcp-Session-Id"
+    "Mcp-Method, Mcp-Name, Mcp-Protocol-Version, Mcp-Session-Id, traceparent, tracestate"
 )
 
 
@@ -63,7 +65,9 @@ class RouteHandler(BaseHandler):
 
     def initialize(self, routes: Mapping[str, Route]) -> None:
         self._routes = routes
-        self.route_name = next(iter(routes.values())).path
+        self.route_name = next((route.path for route in routes.values()), self.route_name)
+        self._watch = ExitStack()
+        self._is_cut_off = False
         self._work: asyncio.Task[None] | None = None
         self._is_streaming = False
         length = self.request.headers.get("Content-Length", "")
@@ -96,10 +100,36 @@ class RouteHandler(BaseHandler):
         if self._work:
             self._work.cancel()
 
+    def cut_off_with(self, principal: Principal) -> None:
+        """This request ends if the token expires or is revoked."""
+
+        def cut_off() -> None:
+            if self._work and not self._is_cut_off:
+                self._is_cut_off = True
+                self._work.cancel()
+
+        self._watch.enter_context(self.services.authority.tokens.watching(principal, cut_off))
+
+    def _redeem(self, ticket: str, purpose: str, *claims: str) -> Principal:
+        self.cut_off_with(principal := self.services.authority.bearer(ticket, purpose, *claims))
+        return principal
+
+    async def answer(self) -> None:
+        await self._send(await self._call())
+
     async def _serve(self) -> None:
+        with self.span():
+            await self._answer_or_refuse()
+            telemetry.answered(self.get_status())
+
+    async def _answer_or_refuse(self) -> None:
         try:
-            await self._send(await self._call())
+            with self._watch:
+                await self.answer()
         except (StreamClosedError, asyncio.CancelledError):
+            if self._is_cut_off and not self._is_streaming:
+                self.refuse(no_longer_valid())
+                return
             # 499 is nginx's mark for a client that left. Only the log sees it.
             self.set_status(499, "Client Closed Request")
             self._connection.close()
@@ -119,11 +149,16 @@ class RouteHandler(BaseHandler):
             return None
         route = self._routes.get(self.request.method or "")
         given: dict[str, Any] = {**self.path_kwargs, "manager": self.services.sessions, "upload": self._body}
-        if route is None or route.permission != "public":
-            given["principal"] = self.authenticate()
         if route is None:
+            self.authenticate()
             self.set_header("Allow", ", ".join(self._routes))
             raise as_refusal(None, 405)
+        if route.permission != "public":
+            (principal := self.authenticate()).require(route.permission)
+            given["principal"] = principal
+            # A token may revoke itself, and should hear that it has.
+            if route.method != "DELETE":
+                self.cut_off_with(principal)
         needs = route.needs
         if "upload" not in needs:
             data = await self._body.read(
@@ -135,8 +170,8 @@ class RouteHandler(BaseHandler):
                 )
         given["query"] = parse_query(needs.get("query", self.plain_query), query_arguments(self))
         if "links" in needs:
-            given["links"] = Links(self.services, self.request)
-        given["services"] = self.services
+            given["links"] = Links(self.services, given["principal"], self.request)
+        given |= {"services": self.services, "authority": self.services.authority, "redeem": self._redeem}
         given["base_path"] = self.services.settings.base_path
         given["headers"] = RequestHeaders(self.request.headers)
         await self.supply(given)
@@ -179,9 +214,9 @@ class RouteHandler(BaseHandler):
             case Attachment(name, content_type, chunks):
                 await self._send_file(name, content_type, chunks)
                 self.finish()
-            case Picture(png):
-                self.set_header("Content-Type", "image/png")
-                self.finish(png)
+            case Document(content_type, content):
+                self.set_header("Content-Type", content_type)
+                self.finish(content)
 
     async def _send_stream(self, stream: Stream) -> None:
         """Until its first chunk, it can still be refused."""

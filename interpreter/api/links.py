@@ -1,39 +1,62 @@
-"""Signed URLs, each of which downloads one file of one session for a time."""
+"""Signed URLs, each good for one file or one port of one session, for a time."""
 
 import time
 from datetime import UTC, datetime
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from tornado.httputil import HTTPServerRequest
 
 from interpreter.api.base import Services
-from interpreter.errors import Forbidden, Gone
-from interpreter.models import Link
+from interpreter.errors import Gone
+from interpreter.models import Link, PortLink
+from interpreter.policy.roles import Principal
 from interpreter.sessions.session import Session
+from interpreter.settings import Settings
 
 LINK_PATH = "/v1/links/{session_id}/{ticket}/{path}"
+FILE, PORT = "link", "port"
+TICKET_PARAMETER = "cellblock_ticket"
+
+
+def _base(settings: Settings, request: HTTPServerRequest) -> str:
+    return settings.public_url or f"{request.protocol}://{request.host}{settings.base_path}"
+
+
+def port_origin(settings: Settings, request: HTTPServerRequest, session_id: str, port: int) -> str:
+    """With the scheme and the port by which users reach the server."""
+    base = urlsplit(_base(settings, request))
+    own_port = f":{base.port}" if base.port not in (None, 443 if base.scheme == "https" else 80) else ""
+    return f"{base.scheme}://{port}-{session_id}.{settings.ports_domain}{own_port}"
+
+
+def session_of(services: Services, principal: Principal, session_id: str) -> Session:
+    if (session := services.sessions.vouched_for(principal, session_id)) is None:
+        raise Gone("session_closed", "This link's session has ended, and its files are gone.")
+    return session
 
 
 class Links:
-    def __init__(self, services: Services, request: HTTPServerRequest) -> None:
-        self._signer, self._manager, settings = services.signer, services.sessions, services.settings
-        self._base = settings.public_url or f"{request.protocol}://{request.host}{settings.base_path}"
-        self._ttl_s = settings.link_ttl_s
+    """Makes them for one principal, whose token they do not outlast."""
+
+    def __init__(self, services: Services, principal: Principal, request: HTTPServerRequest) -> None:
+        self._authority, self._settings = services.authority, services.settings
+        self._principal, self._request = principal, request
+
+    def _ticket(self, ttl_s: float | None, purpose: str, *claims: str) -> tuple[str, datetime]:
+        expiry = int(time.time() + (ttl_s or self._settings.link_ttl_s)) + 1
+        return self._authority.issue(self._principal, expiry, purpose, *claims), datetime.fromtimestamp(
+            expiry, UTC
+        )
 
     def to(self, session: Session, path: str, size: int, ttl_s: float | None = None) -> Link:
-        expiry = int(time.time() + (ttl_s or self._ttl_s)) + 1
-        ticket = f"{expiry}.{self._signer.sign('link', session.id, str(expiry), path)}"
-        url = self._base + LINK_PATH.format(session_id=session.id, ticket=ticket, path=quote(path, safe=""))
-        return Link(path=path, size=size, url=url, expires_at=datetime.fromtimestamp(expiry, UTC))
+        ticket, expires_at = self._ticket(ttl_s, FILE, session.id, path)
+        rest = LINK_PATH.format(session_id=session.id, ticket=ticket, path=quote(path, safe=""))
+        return Link(
+            path=path, size=size, url=_base(self._settings, self._request) + rest, expires_at=expires_at
+        )
 
-    def session_of(self, session_id: str, ticket: str, path: str) -> Session:
-        expiry, _, signature = ticket.partition(".")
-        if not self._signer.has_signed(signature, "link", session_id, expiry, path):
-            raise Forbidden(
-                "link_invalid", "This link was altered, or is not this server's. Ask for a new one."
-            )
-        if int(expiry) <= time.time():
-            raise Gone("link_expired", "This link has expired. Ask for a new one.")
-        if (session := self._manager.vouched_for(session_id)) is None:
-            raise Gone("session_closed", "This link's session has ended, and its files are gone.")
-        return session
+    def to_port(self, session: Session, port: int, ttl_s: float | None) -> PortLink:
+        ticket, expires_at = self._ticket(ttl_s, PORT, session.id, str(port))
+        origin = port_origin(self._settings, self._request, session.id, port)
+        url = f"{origin}/?{TICKET_PARAMETER}={ticket}"
+        return PortLink(port=port, url=url, origin=origin, ticket=ticket, expires_at=expires_at)

@@ -13,9 +13,10 @@ from tornado.httputil import HTTPHeaders
 from interpreter import limits
 from interpreter.errors import Invalid
 from interpreter.models import FileEntry
+from interpreter.policy import roles
 from interpreter.sessions.log import Logged, SessionLog
 
-Permission = Literal["public", "read", "run"]
+Permission = roles.Permission | Literal["public"]
 MAX_SEQ = 2**62
 
 
@@ -73,11 +74,12 @@ class Attachment:
 
 
 @dataclass(frozen=True)
-class Picture:
-    png: bytes
+class Document:
+    content_type: str
+    content: bytes
 
 
-Reply = Json | Empty | EventStream | Stream | Download | Attachment | Picture | None
+Reply = Json | Empty | EventStream | Stream | Download | Attachment | Document | None
 
 
 class RequestHeaders:
@@ -103,8 +105,8 @@ class Route:
     """The endpoint's parameters say what it needs, by name.
 
     `session`, `body` (a model, or `bytes`), `upload`, `query`, `headers`, `manager`, `principal`,
-    `services`, `links`, `base_path` and Jupyter's `site` are supplied by the handler; any other is a part
-    of the path.
+    `services`, `authority`, `links`, `redeem`, `base_path` and Jupyter's `site` are supplied by the
+    handler; any other is a part of the path.
     """
 
     method: str

@@ -14,7 +14,7 @@ from interpreter.api.bodies import Body, parse_json
 from interpreter.api.routing import Json, Lenient, Routes
 from interpreter.errors import Forbidden, Invalid, NotFound, RequestError, TooLarge, TooMany, Unavailable
 from interpreter.models import CommandRequest, LimitsRequest, SandboxPath, Seconds, SessionRequest
-from interpreter.policy.tokens import Principal
+from interpreter.policy.roles import Principal
 from interpreter.sessions.commands import Command
 from interpreter.sessions.session import Session
 
@@ -23,7 +23,7 @@ _SUFFIXES = {"python": ".py", "bash": ".sh"}
 _STDIN_FILE = "/tmp/.stdin"
 # Gives the script its memory limit and its input, then becomes it.
 _LAUNCH = '[ "$1" = 0 ] || ulimit -v "$1"; [ -z "$2" ] || exec <"$2"; shift 2; exec "$@"'
-_CROWDING = ("too_many_sessions", "memory_exhausted", "memory_overcommitted", "server_busy")
+_CROWDING = ("too_many_sessions", "memory_exhausted", "memory_overcommitted", "server_busy", "quota_exceeded")
 _GATEWAY_TIMEOUT = 504
 
 
@@ -77,9 +77,9 @@ async def run_code(services: Services, principal: Principal, upload: Body) -> Js
         async with services.script_queue.turn(size, services.settings.run_code_wait_s):
             session = await _fresh_session(services, principal, script, deadline)
             try:
-                return Json(await _run(session, script))
+                return Json(await _run(principal, session, script))
             finally:
-                await services.sessions.delete(session)
+                await services.sessions.delete(principal, session)
     except RequestError as error:
         await upload.drain()
         may_retry = isinstance(error, TooMany | Unavailable)
@@ -104,7 +104,7 @@ async def _fresh_session(
             await asyncio.sleep(1)
 
 
-async def _run(session: Session, script: Script) -> Outcome:
+async def _run(principal: Principal, session: Session, script: Script) -> Outcome:
     language, stdin = script.language.lower(), (script.stdin or "").encode()
     name = f"script_{secrets.token_hex(4)}{_SUFFIXES[language]}"
     source = script.code.removeprefix("\ufeff")
@@ -123,9 +123,9 @@ async def _run(session: Session, script: Script) -> Outcome:
         env={"PYTHONUNBUFFERED": ""},
         timeout_s=script.run_timeout,
     )
-    job = await session.work.run_command(request)
+    job = await session.work.run_command(principal, request, script=source)
     command = await job.settled()
-    if session.record.state == "closed" or command.started_at is None:
+    if session.record.state == "closed" or (command.started_at is None and command.status != "rejected"):
         raise Unavailable("sandbox_lost", job.explanation)
     stdout, stderr, losses = (
         await _streams(session, job) if command.truncated else (command.stdout, command.stderr, "")

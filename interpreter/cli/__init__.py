@@ -7,7 +7,7 @@ import sys
 import typer
 
 from interpreter import __version__
-from interpreter.cli import doctor, image, mcp, run, serve, sessions
+from interpreter.cli import audit, doctor, image, mcp, run, serve, sessions, tenants
 from interpreter.cli.shared import FAILED_TO_ASK, say
 from interpreter.errors import RequestError, SetupError
 
@@ -17,6 +17,9 @@ app.command()(run.run)
 app.command()(mcp.mcp)
 app.command()(doctor.doctor)
 app.add_typer(sessions.app, name="sessions")
+app.add_typer(tenants.projects, name="project")
+app.add_typer(tenants.tokens, name="token")
+app.add_typer(audit.app, name="audit")
 app.add_typer(image.app, name="image")
 
 

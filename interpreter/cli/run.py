@@ -16,7 +16,15 @@ if TYPE_CHECKING:
     from interpreter.client.sync import Cell, Client, Session
 
 # As timeout(1) and shells report these.
-_EXIT_STATUS = {"ok": 0, "error": 1, "timeout": 124, "interrupted": 130, "cancelled": 130, "killed": 137}
+_EXIT_STATUS = {
+    "ok": 0,
+    "error": 1,
+    "timeout": 124,
+    "rejected": 126,
+    "interrupted": 130,
+    "cancelled": 130,
+    "killed": 137,
+}
 _SCRIPT_NAME = re.compile(r"[\w ./~-]+\.(py|sh|bash)", re.IGNORECASE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -37,7 +45,7 @@ def run(
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Run code on a server, streaming its output. Exits 0, 1 (error), 124 (timeout), 130 or 137 (stopped)."""
+    """Run code on a server, streaming its output. Exits 0, 1 (error), 124 (timeout), or 126 and up."""
     if (source is None) == (code is None):
         raise SetupError("Give a file, some code, or - for standard input, and only one of them.")
     if source is not None:
@@ -89,6 +97,8 @@ def _follow(cell: "Cell") -> str:
     for event in cell:
         if event.output and event.text:
             _show(event.output, event.text)
+        elif event.type == "approval_requested":
+            say("[Waiting for an approver]")
     result = cell.result()
     for note in result.notes:
         say(f"[{note}]")

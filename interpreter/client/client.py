@@ -5,7 +5,8 @@ from typing import Self, Unpack
 from urllib.parse import quote
 
 from interpreter import models
-from interpreter.client.jobs import AsyncCell
+from interpreter.client.admin import AsyncAdmin
+from interpreter.client.jobs import AsyncCell, past_approval
 from interpreter.client.locate import locate
 from interpreter.client.opening import opening
 from interpreter.client.options import RunOptions, SessionOptions
@@ -34,6 +35,7 @@ class AsyncClient:
         from interpreter.client.connection import Connection
 
         self._connection = Connection(*locate(url, token), retry_s, tls)
+        self.admin = AsyncAdmin(self._connection)
 
     async def __aenter__(self) -> Self:
         return self
@@ -65,7 +67,8 @@ class AsyncClient:
 
     async def run(self, code: str, **options: Unpack[RunOptions]) -> Execution:
         """Run code in a fresh sandbox, which is then destroyed."""
-        return parse(Execution, await self._connection.send_once("/v1/run", {"code": code, **options}))
+        answer = await self._connection.send_once("/v1/run", {"code": code, **options})
+        return await past_approval(self._connection, parse(Execution, answer))
 
     async def start(self, code: str, **options: Unpack[RunOptions]) -> AsyncCell:
         """As `run`, but return once the sandbox has it."""

@@ -150,6 +150,8 @@ class CellblockSandbox(SandboxEnvironment):
             )
         if done.cause == "output_limit":
             raise OutputLimitExceededError("the server's max_output_mb", done.stdout + done.stderr)
+        if done.status == "rejected":
+            raise PermissionError(errno.EACCES, " ".join(done.notes), cmd[0])
         if done.exit_code is None:
             raise SandboxUnavailableError(" ".join(done.notes))
         if (done.exit_code, stderr) == (_NOT_RUNNABLE, f"{cmd[0]}: Permission denied\n"):

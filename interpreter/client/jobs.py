@@ -1,5 +1,6 @@
 """Handles to a cell or a command that has been started. It goes on whether or not anyone holds one."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -48,6 +49,18 @@ class AsyncJob(Generic[Result]):
         finally:
             if not is_over:
                 await self._connection.call_off(f"{self._path}/cancel")
+
+
+async def past_approval(connection: "Connection", first: Result) -> Result:
+    """The server answers early when an approver is needed. If the caller is cancelled, so is the work."""
+    if first.status != "awaiting_approval":
+        return first
+    job = AsyncJob(connection, first)
+    try:
+        return await job.result()
+    except asyncio.CancelledError:
+        await connection.call_off(f"{job._path}/cancel")
+        raise
 
 
 class AsyncCell(AsyncJob[Execution]):

@@ -34,6 +34,6 @@ def _local_url() -> str:
 
 def _local_token() -> str | None:
     from interpreter import settings
-    from interpreter.policy import tokens
+    from interpreter.policy import operator_token
 
-    return tokens.stored_token(settings.load())
+    return operator_token.stored_token(settings.load())

@@ -21,6 +21,7 @@ class SandboxOptions(TypedDict, total=False):
     env: Mapping[str, str]
     metadata: Metadata
     ephemeral: bool
+    egress: bool
 
 
 class SessionOptions(SandboxOptions, total=False):
@@ -33,6 +34,20 @@ class ForkOptions(TypedDict, total=False):
     metadata: Metadata
     ephemeral: bool
     reseed: bool
+
+
+class TokenOptions(TypedDict, total=False):
+    project_id: str | None
+    ttl_s: float | None
+    session_id: str | None
+    name: str | None
+
+
+class AuditOptions(TypedDict, total=False):
+    project_id: str
+    session_id: str
+    execution_id: str
+    after: int
 
 
 class CodeOptions(TypedDict, total=False):

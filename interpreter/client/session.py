@@ -11,7 +11,7 @@ from pydantic import RootModel
 from interpreter import models
 from interpreter.client import vendors
 from interpreter.client.files import AsyncFiles
-from interpreter.client.jobs import AsyncCell, AsyncProcess
+from interpreter.client.jobs import AsyncCell, AsyncProcess, past_approval
 from interpreter.client.opening import opening
 from interpreter.client.options import CellOptions, CommandOptions, ForkOptions
 from interpreter.client.replies import parse
@@ -50,9 +50,8 @@ class AsyncSession:
 
     async def run(self, code: str, **options: Unpack[CellOptions]) -> Execution:
         """Run a cell to its end. An error in the code is a result, not an exception."""
-        return parse(
-            Execution, await self._connection.send_once(f"{self._path}/executions", {"code": code, **options})
-        )
+        answer = await self._connection.send_once(f"{self._path}/executions", {"code": code, **options})
+        return await past_approval(self._connection, parse(Execution, answer))
 
     async def start(
         self, code: str, *, allow_input: bool = False, **options: Unpack[CellOptions]
@@ -71,7 +70,8 @@ class AsyncSession:
     async def command(self, command: Argv, **options: Unpack[CommandOptions]) -> Command:
         """Run a process to its end. A string is for Bash; a list is passed as it is."""
         body = {"argv": _argv(command), **options}
-        return parse(Command, await self._connection.send_once(f"{self._path}/commands", body))
+        answer = await self._connection.send_once(f"{self._path}/commands", body)
+        return await past_approval(self._connection, parse(Command, answer))
 
     async def start_command(
         self, command: Argv, *, keep_stdin_open: bool = False, **options: Unpack[CommandOptions]
@@ -113,6 +113,14 @@ class AsyncSession:
     async def snapshot(self, name: str | None = None) -> models.Snapshot:
         return parse(
             models.Snapshot, await self._connection.send("POST", f"{self._path}/snapshots", {"name": name})
+        )
+
+    async def port(self, port: int, ttl_s: float | None = None) -> models.PortLink:
+        """A URL for an HTTP or WebSocket service that runs in it."""
+        body = {"port": port, "ttl_s": ttl_s}
+        return parse(
+            models.PortLink,
+            await self._connection.send("POST", f"{self._path}/ports", body, is_repeatable=True),
         )
 
     async def info(self) -> models.Session:

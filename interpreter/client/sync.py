@@ -4,6 +4,7 @@ import ssl
 from collections.abc import Generator
 from typing import Self
 
+from interpreter.client.admin import AsyncAdmin
 from interpreter.client.blocking import Blocking, handle, iterator, method, wait
 from interpreter.client.client import RETRY_S, AsyncClient
 from interpreter.client.files import AsyncFiles
@@ -21,6 +22,25 @@ class Files(Blocking[AsyncFiles]):
     list = method(AsyncFiles.list)
     delete = method(AsyncFiles.delete)
     link = method(AsyncFiles.link)
+
+
+class Admin(Blocking[AsyncAdmin]):
+    create_project = method(AsyncAdmin.create_project)
+    projects = method(AsyncAdmin.projects)
+    project = method(AsyncAdmin.project)
+    set_policy = method(AsyncAdmin.set_policy)
+    delete_project = method(AsyncAdmin.delete_project)
+    create_token = method(AsyncAdmin.create_token)
+    tokens = method(AsyncAdmin.tokens)
+    revoke_token = method(AsyncAdmin.revoke_token)
+    set_secret = method(AsyncAdmin.set_secret)
+    secrets = method(AsyncAdmin.secrets)
+    delete_secret = method(AsyncAdmin.delete_secret)
+    approvals = method(AsyncAdmin.approvals)
+    approval = method(AsyncAdmin.approval)
+    approve = method(AsyncAdmin.approve)
+    reject = method(AsyncAdmin.reject)
+    audit = method(AsyncAdmin.audit)
 
 
 class Cell(Blocking[AsyncCell]):
@@ -83,6 +103,7 @@ class Session(Blocking[AsyncSession]):
     call_tools = method(AsyncSession.call_tools)
     fork = handle(AsyncSession.fork, _session)
     snapshot = method(AsyncSession.snapshot)
+    port = method(AsyncSession.port)
     info = method(AsyncSession.info)
     history = method(AsyncSession.history)
     variables = method(AsyncSession.variables)
@@ -106,6 +127,7 @@ class Client(Blocking[AsyncClient]):
         tls: ssl.SSLContext | None = None,
     ) -> None:
         super().__init__(AsyncClient(url, token, retry_s=retry_s, tls=tls))
+        self.admin = Admin(self._inner.admin)
 
     def __enter__(self) -> Self:
         return self

@@ -53,10 +53,16 @@ class Copy:
 
 class Attachment:
     def __init__(
-        self, sandbox: Sandbox, settings: Settings, limits: Limits, session: str, template: str | None
+        self,
+        sandbox: Sandbox,
+        settings: Settings,
+        certificate: str,
+        limits: Limits,
+        session: str,
+        template: str | None,
     ) -> None:
         self.sandbox, self.session, self.template = sandbox, session, template
-        self._settings, self._limits = settings, limits
+        self._settings, self._certificate, self._limits = settings, certificate, limits
         self.supervisor = Supervisor(sandbox.pipe, patience_s=settings.unresponsive_s)
         self.journal_end = 0
         """As of the last `connect` or `rebind`."""
@@ -76,6 +82,8 @@ class Attachment:
             env=env or {},
             grace_s=self._settings.stop_grace_s,
             start_timeout_s=self._settings.start_timeout_s,
+            syscall_allowlist=self._settings.syscall_allowlist,
+            certificate=self._certificate,
             position=position,
         )
         try:
@@ -123,7 +131,11 @@ class Attachment:
 class Launcher:
     """Each way to an attachment is a context: if its body fails, the sandbox is destroyed."""
 
-    def __init__(self, settings: Settings, backend: Backend, background: Background) -> None:
+    def __init__(
+        self, settings: Settings, backend: Backend, background: Background, certificate: str
+    ) -> None:
+        """`certificate` is the egress proxy's authority, which every sandbox is to trust."""
+        self._certificate = certificate
         self._settings, self._backend, self._background = settings, backend, background
 
     @contextmanager
@@ -143,7 +155,9 @@ class Launcher:
         self, image: Image, limits: Limits, session: str, env: dict[str, str], watch: Watch = None
     ) -> AsyncIterator[Attachment]:
         sandbox = await self._backend.start(secrets.token_hex(8), image, limits)
-        with self.on_trial(Attachment(sandbox, self._settings, limits, session, None)) as attachment:
+        with self.on_trial(
+            Attachment(sandbox, self._settings, self._certificate, limits, session, None)
+        ) as attachment:
             if watch:
                 watch(sandbox)
             await attachment.connect(self._settings.start_timeout_s, env=image.env | env, resuming=False)
@@ -155,7 +169,9 @@ class Launcher:
     ) -> AsyncIterator[Attachment]:
         """It has its original's identity still."""
         sandbox = await self._backend.restore(secrets.token_hex(8), checkpoint, limits)
-        restored = Attachment(sandbox, self._settings, limits, imprint.session, imprint.template)
+        restored = Attachment(
+            sandbox, self._settings, self._certificate, limits, imprint.session, imprint.template
+        )
         with self.on_trial(restored) as attachment:
             if watch:
                 watch(sandbox)
@@ -166,7 +182,9 @@ class Launcher:
     @asynccontextmanager
     async def adopt(self, sandbox_id: str, limits: Limits, imprint: Imprint) -> AsyncIterator[Attachment]:
         sandbox = await self._backend.adopt(sandbox_id)
-        adopted = Attachment(sandbox, self._settings, limits, imprint.session, imprint.template)
+        adopted = Attachment(
+            sandbox, self._settings, self._certificate, limits, imprint.session, imprint.template
+        )
         with self.on_trial(adopted) as attachment:
             await attachment.connect(
                 self._settings.unresponsive_s, position=imprint.journal_position, resuming=True

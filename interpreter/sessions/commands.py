@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from interpreter import models
 from interpreter.models import Cause, CommandRequest, Status
-from interpreter.sandbox.journal import JobEnded
+from interpreter.sandbox.journal import CommandOutput, JobEnded
 from interpreter.sessions import notes
 from interpreter.sessions.jobs import Bookkeeping, Job, Scope
 from interpreter.sessions.messages import Json
@@ -38,7 +38,11 @@ class Command(Job[models.Command]):
     def call(self) -> tuple[str, Json, list[bytes]]:
         request = CommandRequest(argv=self.model.argv, **self.books.launch)
         arguments = request.model_dump(include={"argv", "cwd", "env", "keep_stdin_open"})
+        arguments["granted_env"] = self.scope.record.granted_env
         return "run_command", arguments, [(request.stdin or "").encode()]
+
+    def receive(self, output: CommandOutput) -> None:
+        self.emit_output("command_output", {"stream": output.stream, "text": output.text}, len(output.text))
 
     def _fold(self, kind: str, fields: Json, size: int) -> None:
         if kind == "command_output":

@@ -6,7 +6,7 @@ from itertools import islice
 
 from interpreter import models
 from interpreter.errors import NotFound
-from interpreter.policy.tokens import Principal
+from interpreter.policy.roles import Principal
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.record import SessionRecord
 from interpreter.sessions.session import Session
@@ -48,13 +48,22 @@ class Directory:
             self._names.pop((session.record.project_id, name), None)
         self._facilities.background.spawn(forget_when_stored())
 
-    def named(self, principal: Principal, *names: str | None) -> Session | None:
-        found = (self._names.get((principal.project_id, name)) for name in names if name)
+    def named(self, project_id: str, *names: str | None) -> Session | None:
+        found = (self._names.get((project_id, name)) for name in names if name)
         return next(filter(None, found), None)
 
     async def lookup(self, principal: Principal, id_or_name: str) -> Session | None:
+        """Names are those of the principal's project. By id, the operator reaches any."""
+        session = await self._lookup(principal, id_or_name)
+        if session is None or not principal.reaches(session.record.project_id, session.id):
+            return None
+        if session.record.state != "closed":
+            await session.has_started.wait()
+        return session
+
+    async def _lookup(self, principal: Principal, id_or_name: str) -> Session | None:
         key, project_id = id_or_name.lower(), principal.project_id
-        session = self.open.get(key) or self._closing.get(key) or self.named(principal, id_or_name)
+        session = self.open.get(key) or self._closing.get(key) or self.named(project_id, id_or_name)
         if session is None:
             just_closed = (s for s in reversed(self._closing.values()) if s.record.name == id_or_name)
             session = next((s for s in just_closed if s.record.project_id == project_id), None)
@@ -63,9 +72,6 @@ class Directory:
                 row for store in self._stores if (row := await store.closed_session(project_id, id_or_name))
             ]
             return self._from_row(max(rows, key=lambda row: row.created_at)) if rows else None
-        if session.record.project_id != project_id:
-            return None
-        await session.has_started.wait()
         return session
 
     async def find(self, principal: Principal, id_or_name: str) -> Session:
@@ -77,14 +83,16 @@ class Directory:
         return session
 
     def open_to(self, principal: Principal) -> Iterator[Session]:
-        return (
-            session for session in self.open.values() if session.record.project_id == principal.project_id
-        )
+        return (s for s in self.of_project(principal.project_id) if principal.session_id in (None, s.id))
+
+    def of_project(self, project_id: str) -> Iterator[Session]:
+        return (session for session in self.open.values() if session.record.project_id == project_id)
 
     async def page(
         self, principal: Principal, after: float, limit: int, *, closed: bool
     ) -> models.Page[models.Session]:
         if closed:
+            principal.require_unbound("list other sessions")
             found = [
                 await store.closed_sessions(principal.project_id, after, limit + 1) for store in self._stores
             ]

@@ -14,18 +14,20 @@ from interpreter.sessions.messages import Message, to_event
 from interpreter.sessions.record import Loss
 
 
-def apply_to_dry_run(cell: Execution, entry: journal.Entry) -> None:
+def apply_to_dry_run(job: Job[Any], entry: journal.Entry) -> None:
     """Whatever else goes on in a throwaway copy concerns no one."""
-    if not cell.model.started_at or cell.has_ended.is_set():
+    if not job.model.started_at or job.has_ended.is_set():
         return
     match entry:
-        case journal.KernelMessage() if entry.kernel == cell.model.kernel_id:
-            if (message := Message.decode(entry.parts)).parent_id == cell.header["msg_id"]:
-                cell.receive(message, len(entry.parts[3]), entry.dropped_bytes)
-        case journal.InputAnswered() if entry.job == cell.id:
-            cell.take_answer(entry.value)
-        case journal.JobEnded() if entry.job == cell.id:
-            cell.conclude(entry)
+        case journal.KernelMessage() if isinstance(job, Execution) and entry.kernel == job.model.kernel_id:
+            if (message := Message.decode(entry.parts)).parent_id == job.header["msg_id"]:
+                job.receive(message, len(entry.parts[3]), entry.dropped_bytes)
+        case journal.InputAnswered() if isinstance(job, Execution) and entry.job == job.id:
+            job.take_answer(entry.value)
+        case journal.CommandOutput() if isinstance(job, Command) and entry.job == job.id:
+            job.receive(entry)
+        case journal.JobEnded() if entry.job == job.id:
+            job.conclude(entry)
 
 
 class Dispatcher:
@@ -46,9 +48,7 @@ class Dispatcher:
             case journal.KernelMessage() if entry.kernel in self._record.kernels:
                 self._apply_message(entry)
             case journal.CommandOutput() if isinstance(job := self._running(entry.job), Command):
-                job.emit_output(
-                    "command_output", {"stream": entry.stream, "text": entry.text}, len(entry.text)
-                )
+                job.receive(entry)
             case journal.InputAnswered() if isinstance(job := self._running(entry.job), Execution):
                 job.take_answer(entry.value)
             case journal.JobEnded() if job := self._running(entry.job):

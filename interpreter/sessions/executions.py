@@ -60,7 +60,8 @@ class Execution(Job[models.Execution]):
             "stop_on_error": False,
             **self.books.launch.get("options", {}),
         }
-        request = Message(self.header, {}, self.books.launch.get("metadata", {}), content)
+        metadata = {**self.books.launch.get("metadata", {}), "cellblock_granted_env": record.granted_env}
+        request = Message(self.header, {}, metadata, content)
         return "execute", record.kernel_arguments(model.kernel_id), request.encode()
 
     def receive(self, message: Message, size: int, dropped_bytes: int) -> None:

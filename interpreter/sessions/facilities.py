@@ -2,7 +2,9 @@
 
 import math
 
+from interpreter.egress.gateway import Gateway
 from interpreter.errors import Conflict, Unavailable
+from interpreter.policy.authority import Authority
 from interpreter.sandbox.contract import Backend
 from interpreter.sessions.admission import Admission
 from interpreter.sessions.attachment import Launcher
@@ -22,7 +24,14 @@ def shutting_down() -> Unavailable:
 
 class Facilities:
     def __init__(
-        self, settings: Settings, backend: Backend, store: Store, ephemeral_store: Store, blobs: Blobs
+        self,
+        settings: Settings,
+        backend: Backend,
+        store: Store,
+        ephemeral_store: Store,
+        blobs: Blobs,
+        authority: Authority,
+        gateway: Gateway,
     ) -> None:
         self.saves_memory = backend.capabilities.saves_memory
         settings = settings.model_copy(
@@ -33,10 +42,11 @@ class Facilities:
         )
         self.settings, self.backend = settings, backend
         self.store, self.ephemeral_store = store, ephemeral_store
+        self.authority, self.gateway = authority, gateway
         self.background = Background()
         self.admission = Admission(settings, backend.host_memory_bytes())
         self.vault = Vault(blobs, backend)
-        self.launcher = Launcher(settings, backend, self.background)
+        self.launcher = Launcher(settings, backend, self.background, gateway.certificates.certificate)
         self.supply = Supply(settings, backend, self.vault, self.launcher, self.admission, self.background)
         self.is_closing = False
 

@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
+from opentelemetry import trace
 from pydantic import BaseModel, Field
 from pydantic_core import from_json, to_json
 
-from interpreter import models
+from interpreter import models, telemetry
 from interpreter.errors import RequestError
 from interpreter.limits import MIB
-from interpreter.models import UNFINISHED, Cause, Status
+from interpreter.models import UNFINISHED, Approval, Cause, Preview, Status
 from interpreter.sandbox.journal import JobEnded, StopReason
 from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions import notes
@@ -26,8 +27,9 @@ from interpreter.store.rows import JobRow
 Model = TypeVar("Model", bound=models.Job)
 
 _ENDINGS: frozenset[Status] = frozenset({"ok", "error", "timeout", "interrupted", "killed", "cancelled"})
+# `awaiting_approval` is how a queued or a running job is shown while it waits for one.
 TRANSITIONS: dict[Status, frozenset[Status]] = {
-    "queued": frozenset({"running", "cancelled", "killed"}),
+    "queued": frozenset({"running", "cancelled", "killed", "rejected"}),
     "running": _ENDINGS | {"waiting_for_input"},
     "waiting_for_input": _ENDINGS | {"running", "waiting_for_input"},
 }
@@ -39,6 +41,7 @@ _STOPS: dict[StopReason, tuple[Status, Cause | None]] = {
     "output_limit": ("killed", "output_limit"),
 }
 _MAX_NOTES = 12
+_MAX_EGRESS_NOTES = 3
 _ENDING_FIELDS = {
     "status",
     "cause",
@@ -90,6 +93,10 @@ class Bookkeeping(BaseModel):
     discarded_bytes: int = 0
     origin: Origin | None = None
     undo: Undo | None = None
+    actor: dict[str, str | None] | None = None
+    screened_text: str | None = None
+    """With the next, for approvers. Kept only while it is held."""
+    preview: Preview | None = None
     launch: Json = Field(default_factory=dict)
     """What a new server needs in order to start it, beyond the model. Kept only until it is delivered."""
 
@@ -105,7 +112,7 @@ def _in_order(value: Any) -> Any:
 
 
 class Job(ABC, Generic[Model]):
-    kind: ClassVar[str]
+    kind: ClassVar[Literal["execution", "command"]]
     event_prefix: ClassVar[str]
     model_class: type[Model]
     bulk_fields: ClassVar[Json]
@@ -124,6 +131,12 @@ class Job(ABC, Generic[Model]):
         self._is_past_delivery = asyncio.Event()
         self.should_stop = asyncio.Event()
         self.on_end: Callable[[], None] | None = None
+        self.span: trace.Span = trace.INVALID_SPAN
+        self.stands_aside = False
+        """It is in no queue, as it or an earlier cell of its notebook waits for an approver."""
+        self.held_requests: list[Approval] = []
+        self.has_dropped_a_request = False
+        self.egress_notes: list[str] = []
         self.explanation = ""
         """The notes on how it ended, without those on what its result leaves out."""
         self._logged_bytes = 0
@@ -204,11 +217,21 @@ class Job(ABC, Generic[Model]):
     def _judge(self, ended: JobEnded) -> tuple[Status, Cause | None]:
         """How it ended, with the notes for that. A stop on request overrides the answer."""
 
+    @property
+    def is_held(self) -> bool:
+        return self.model.approval is not None and self.model.approval.status == "pending"
+
+    @property
+    def awaited_approval(self) -> Approval | None:
+        return self.model.approval if self.is_held else next(iter(self.held_requests), None)
+
     def view(self) -> Model:
         if self.has_ended.is_set():
             return self.model
         # The stored model of a running job holds no output: that is in the log.
         stored, self.model = self.model, self.model.model_copy(update={"notes": self.model.notes.copy()})
+        if approval := self.awaited_approval:
+            self.model.status, self.model.approval = "awaiting_approval", approval.model_copy()
         try:
             self._summarise()
             return self.model
@@ -218,6 +241,13 @@ class Job(ABC, Generic[Model]):
     def note(self, text: str) -> None:
         if text not in self.model.notes and (len(self.model.notes) < _MAX_NOTES or self.model.finished_at):
             self.model.notes.append(text)
+
+    def note_egress(self, text: str) -> None:
+        if not self.has_ended.is_set() and text not in self.egress_notes:
+            text = text if len(self.egress_notes) < _MAX_EGRESS_NOTES else notes.MORE_EGRESS
+            self.egress_notes += [text] * (text not in self.egress_notes)
+            self.note(text)
+            self.save()
 
     def _move_to(self, status: Status) -> None:
         if status not in TRANSITIONS.get(self.model.status, ()):
@@ -256,11 +286,11 @@ class Job(ABC, Generic[Model]):
         """Wait until the sandbox has it, or it has ended."""
         await self._is_past_delivery.wait()
 
-    async def settled(self, *, until_end: bool = False) -> Model:
-        """The result once it has ended or, unless `until_end`, needs someone's answer."""
+    async def settled(self, *, until_end: bool = False, or_held: bool = False) -> Model:
+        """The result once it has ended; or asks for input, unless `until_end`; or, if so asked, is held."""
         log = self.scope.log
         while self.model.status in UNFINISHED and (until_end or self.model.status != "waiting_for_input"):
-            if log.obstacle:
+            if log.obstacle or (or_held and self.awaited_approval):
                 break
             await log.next_progress.wait()
         return await self.stored_view()
@@ -316,6 +346,9 @@ class Job(ABC, Generic[Model]):
         self._move_to(status)
         self.mark_delivered()
         model.cause, model.finished_at = cause, now()
+        if self.is_held and model.approval:
+            model.approval.status = "withdrawn"
+            self.books.screened_text = self.books.preview = None
         if note:
             self.note(note)
         if model.started_at:
@@ -333,12 +366,32 @@ class Job(ABC, Generic[Model]):
         result_size = len(self._final_row.bulk or "")
         ending = model.model_dump(include=_ENDING_FIELDS)
         log.append(f"{self.event_prefix}finished", **self.identity, **ending, extra_size=result_size)
+        self._audit_end(ending)
         self.scope.record.last_activity = model.finished_at
         self.supervisor = None
         self.has_stopped.set()
         self.has_ended.set()
         if self.on_end:
             self.on_end()
+
+    def _audit_end(self, ending: Json) -> None:
+        facts = {name: value for name, value in ending.items() if name not in ("notes", "truncated", "files")}
+        facts["files_changed"] = len(self.model.files)
+        if not self.scope.record.is_ephemeral:
+            facts["files"] = ending["files"]
+        self.scope.log.audit("execution_finished", execution_id=self.id, actor=self.books.actor, **facts)
+
+    def report(self) -> None:
+        """To the metrics and the trace, once it has ended."""
+        model, project_id = self.model, self.scope.record.project_id
+        telemetry.JOBS.labels(project_id, self.kind, model.status).inc()
+        if model.started_at:
+            telemetry.JOB_TIME.labels(project_id, self.kind).observe(model.usage.wall_ms / 1000)
+        facts = {"project_id": project_id, "session_id": model.session_id, "execution_id": self.id}
+        self.span.set_attributes({f"cellblock.{k}": v for k, v in {**facts, "status": model.status}.items()})
+        if model.status != "ok":
+            self.span.set_status(trace.StatusCode.ERROR)
+        self.span.end()
 
     def _exchange_losses(self) -> None:
         for loss in self.scope.record.take_untold(self.audience):

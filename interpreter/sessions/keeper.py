@@ -16,6 +16,8 @@ from interpreter.sessions.attachment import FAULTS, Attachment, reason
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.jobs import Scope
 from interpreter.sessions.log import SessionLog
+from interpreter.sessions.masking import Masker
+from interpreter.sessions.outlet import Outlet
 from interpreter.sessions.record import Saved, now
 from interpreter.sessions.revival import Arrival, Heritage, revive
 from interpreter.store.database import disk_full
@@ -65,14 +67,16 @@ def start_faults(session_id: str) -> Iterator[None]:
 
 
 class SandboxKeeper:
-    def __init__(self, scope: Scope, facilities: Facilities, listener: Listener) -> None:
+    def __init__(self, scope: Scope, facilities: Facilities, listener: Listener, outlet: Outlet) -> None:
+        self._outlet = outlet
         self._record, self._log, self._settings = scope.record, scope.log, scope.settings
         self._facilities, self._background, self._listener = facilities, facilities.background, listener
         self.current: Attachment | None = None
         self.room: Room | None = None
         self.uses = 0
         """How often the sandbox has been asked for."""
-        self._reader: asyncio.Task[None] | None = None
+        self._readers: list[asyncio.Task[None]] = []
+        """Of its journal, and of its connections to the proxy."""
         self._starting: asyncio.Task[None] | None = None
         self._has_caught_up = asyncio.Event()
         self._wake_timeouts = 0
@@ -106,6 +110,7 @@ class SandboxKeeper:
 
     async def _start(self, heritage: Heritage | None) -> None:
         facilities, record = self._facilities, self._record
+        self._outlet.grant_environment()
         with start_faults(record.id):
             if heritage is None:
                 arrival = Arrival(await facilities.supply.obtain(record))
@@ -214,7 +219,8 @@ class SandboxKeeper:
                 self._has_caught_up.set()
 
         def apply(entry: Entry) -> None:
-            self._listener.apply(entry)
+            for masked in Masker(self._record.held_output, self._outlet.project.policy.mask).apply(entry):
+                self._listener.apply(masked)
             note_position()
 
         async def read() -> None:
@@ -222,14 +228,14 @@ class SandboxKeeper:
 
         self._stop_reading()
         note_position()
-        self.current, self._reader = attachment, self._background.spawn(read())
+        self.current = attachment
+        self._readers = list(map(self._background.spawn, (read(), self._outlet.serve(supervisor))))
         if self.room:
             self.room.meter = self.memory_bytes
 
     def _stop_reading(self) -> None:
-        if self._reader:
-            self._reader.cancel()
-            self._reader = None
+        while self._readers:
+            self._readers.pop().cancel()
 
     @asynccontextmanager
     async def paused(self, attachment: Attachment) -> AsyncIterator[None]:
@@ -270,6 +276,7 @@ class SandboxKeeper:
             "a sandbox was lost", extra={"session": self._record.id, "why": why, "detail": obituary}
         )
         self._record.sandbox_id = self._record.template = None
+        self._record.held_output.clear()
         self._has_caught_up.set()
         self._listener.lose_sandbox(notes.sandbox_lost(why))
 

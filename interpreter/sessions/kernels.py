@@ -2,14 +2,16 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
 from interpreter import limits, models
+from interpreter.admin_models import Mask
 from interpreter.errors import Conflict, Invalid, NotFound, TooMany, Unavailable
+from interpreter.policy.masks import mask
 from interpreter.sandbox.contract import Image
 from interpreter.sandbox.supervisor import Done, Refused, Supervisor
 from interpreter.sessions import notes
@@ -56,10 +58,11 @@ class Kernels:
         relays: Relays,
         visit: Callable[[], AbstractAsyncContextManager[Supervisor]],
         background: Background,
+        masks: Callable[[], Collection[Mask]],
     ) -> None:
         self._record, self._log, self._settings = scope.record, scope.log, scope.settings
         self._jobs, self._runner, self._visit, self._background = jobs, runner, visit, background
-        self._relays = relays
+        self._relays, self._masks = relays, masks
 
     def named(self, kernel_id: str | None) -> str:
         """None stands for the session's first kernel."""
@@ -85,6 +88,13 @@ class Kernels:
     def language(self, kernel_id: str) -> str:
         return self._record.image.kernelspecs[self._record.kernels[kernel_id]].language
 
+    def language_for(self, kernel_id: str | None, language: str | None) -> str:
+        """That of the kernel that `choose` would give."""
+        if kernel_id:
+            return self.language(self.named(kernel_id))
+        image = self._record.image
+        return image.kernelspecs[find_kernelspec(image, language or "python")].language
+
     def require_built_in(self, kernel_id: str, in_order_to: str) -> None:
         if self._record.kernels[kernel_id] not in ("python3", "bash"):
             raise Invalid("not_supported", f"Only the python and bash kernels can {in_order_to}.")
@@ -101,9 +111,10 @@ class Kernels:
         return kernel_id
 
     def executions(self, kernel_id: str) -> list[Execution]:
-        """Those that are running or queued, in order."""
+        """The one that is running, those that are queued, and last those that stand aside."""
         cells = (job for job in unfinished(self._jobs) if isinstance(job, Execution))
-        return [cell for cell in cells if cell.model.kernel_id == kernel_id]
+        own = (cell for cell in cells if cell.model.kernel_id == kernel_id)
+        return sorted(own, key=lambda cell: (cell.model.started_at is None, cell.stands_aside))
 
     def require_room(self, kernel_id: str, code: str) -> None:
         waiting = [len(job.model.code) for job in self.executions(kernel_id)]
@@ -255,7 +266,10 @@ class Kernels:
                 why = refusal.message
             else:
                 if found.items is not None:
-                    return found.items
+                    kinds = self._masks()
+                    return [
+                        item.model_copy(update={"preview": mask(item.preview, kinds)}) for item in found.items
+                    ]
                 why = "a cell is running"
         raise Conflict(
             "kernel_busy", f"The kernel cannot list its variables now: {why}. Wait, or interrupt it."

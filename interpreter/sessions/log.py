@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from interpreter import limits
 from interpreter.errors import Invalid, RequestError, TooMany
 from interpreter.sessions.record import SessionRecord, now
+from interpreter.store import chain
 from interpreter.store.queries import Store
 from interpreter.store.rows import EventRow, JobRow
 from interpreter.tasks import Background
@@ -39,6 +40,7 @@ class SessionLog:
         self._size = 0
         self.last_seq = self.stored_seq = last_seq
         self._events: list[EventRow] = []
+        self._acts: list[chain.Record] = []
         self._jobs: dict[str, Callable[[], JobRow]] = {}
         self._changes = self._stored_changes = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -82,6 +84,10 @@ class SessionLog:
         self.save()
         return row
 
+    def audit(self, kind: str, /, **fields: object) -> None:
+        self._acts.append(chain.entry(kind, self._record.project_id, self._record.id, **fields))
+        self.save()
+
     def save_job(self, job_id: str, to_row: Callable[[], JobRow]) -> None:
         self._jobs[job_id] = to_row
         self.save()
@@ -116,17 +122,18 @@ class SessionLog:
         finally:
             self._is_writing = False
 
+    async def _put(self, jobs: list[JobRow], events: list[EventRow], acts: list[chain.Record]) -> None:
+        await self._store.write(self._record.to_row(self.last_seq), jobs, events, acts)
+
     async def _write(self) -> None:
-        changes, last_seq, events = self._changes, self.last_seq, self._events.copy()
+        changes, last_seq, events, acts = self._changes, self.last_seq, self._events.copy(), self._acts.copy()
         jobs, self._jobs = self._jobs, {}
         try:
-            await self._store.write(
-                self._record.to_row(last_seq), [to_row() for to_row in jobs.values()], events
-            )
+            await self._put([to_row() for to_row in jobs.values()], events, acts)
         except RequestError:
             self._jobs = jobs | self._jobs
             raise
-        del self._events[: len(events)]
+        del self._events[: len(events)], self._acts[: len(acts)]
         self._stored_changes, self.stored_seq, self.failure = changes, last_seq, None
         self._announce()
         self._size += sum(event.size for event in events)

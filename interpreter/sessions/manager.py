@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from interpreter.errors import Conflict, Invalid, RequestError, TooMany
-from interpreter.limits import MAX_ENV_ENTRIES
+from interpreter.limits import MAX_ANCESTORS, MAX_ENV_ENTRIES
 from interpreter.models import (
     ExecutionRequest,
     ForkRequest,
@@ -20,7 +20,7 @@ from interpreter.models import (
     SandboxRequest,
     SessionRequest,
 )
-from interpreter.policy.tokens import Principal
+from interpreter.policy.roles import Principal
 from interpreter.sandbox.contract import Image
 from interpreter.sessions.attachment import Copy
 from interpreter.sessions.directory import Directory
@@ -28,7 +28,7 @@ from interpreter.sessions.executions import Execution
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.jobs import fingerprint
 from interpreter.sessions.kernels import find_kernelspec
-from interpreter.sessions.record import Lease, Likeness, Saved, SessionRecord, now
+from interpreter.sessions.record import Lease, Likeness, Saved, SessionRecord, new_seed, now
 from interpreter.sessions.requests import check_idempotency_key, first_difference, resolve_limits, timeout_for
 from interpreter.sessions.revival import Heritage
 from interpreter.sessions.session import Session
@@ -46,6 +46,10 @@ class Outfit(NamedTuple):
     packages: Mapping[str, str]
     limits: Limits
     saves_memory: bool
+    reachable: list[str]
+    """The matches of the egress rules that allow anything."""
+    can_install: bool
+    secrets: list[str]
 
 
 class SessionManager:
@@ -55,14 +59,22 @@ class SessionManager:
         self._directory = Directory(facilities)
         self.find, self.lookup = self._directory.find, self._directory.lookup
         self.page, self.open_to = self._directory.page, self._directory.open_to
-        self.vouched_for = self._directory.open.get
-        """An open session by its id, for a request that brings a signature in place of a token."""
+        self.authority = facilities.authority
         self.snapshots = Snapshots(facilities)
         self.stock = facilities.supply.stock
         self._upkeep = Upkeep(facilities, self._directory, self.snapshots)
 
     def _open_sessions(self) -> list[Session]:
         return list(self._directory.open.values())
+
+    def reached_by(self, principal: Principal) -> list[Session]:
+        """The open ones. For the operator, those of every project."""
+        return self._open_sessions() if principal.is_operator else list(self.open_to(principal))
+
+    def vouched_for(self, principal: Principal, session_id: str) -> Session | None:
+        """An open session, for a signed credential that this principal was given."""
+        session = self._directory.open.get(session_id)
+        return session if session and principal.reaches(session.record.project_id, session.id) else None
 
     async def open(self) -> None:
         """Adopt what an earlier server left running, and remove whatever else it left."""
@@ -96,9 +108,20 @@ class SessionManager:
         await self._background.finish(_SHUTDOWN_WAIT_S)
         await self._backend.clear_staging({name for s in self._open_sessions() for name in s.checkpoints()})
 
-    async def delete(self, session: Session) -> None:
+    async def delete_project(self, principal: Principal, project_id: str) -> None:
+        def require_empty() -> None:
+            if any(self._directory.of_project(project_id)) or self.snapshots.count(project_id):
+                raise Conflict(
+                    "project_conflict", "The project has sessions or snapshots. Delete those first."
+                )
+
+        await self.authority.delete_project(principal, project_id, require_empty)
+
+    async def delete(self, principal: Principal, session: Session) -> None:
         """The sandbox goes even if the disk is too full to record it."""
-        session.close("deleted")
+        if session.record.state == "closed":
+            session.log.audit("session_closed", reason="deleted", actor=principal.actor)
+        session.close("deleted", principal)
         session.record.close_reason = "deleted"
         session.log.save()
         with suppress(RequestError):
@@ -114,8 +137,21 @@ class SessionManager:
     def kernel_logos(self, image: Image, kernelspec: str) -> Mapping[str, bytes]:
         return self._backend.kernel_logos(image, kernelspec)
 
-    def outfit(self, image: Image, limits: Limits) -> Outfit:
-        return Outfit(image, self._backend.packages(image), limits, self._facilities.saves_memory)
+    def outfit_of(self, session: Session) -> Outfit:
+        record = session.record
+        return self.outfit(record.project_id, record.image, record.limits, has_egress=record.has_egress)
+
+    def outfit(self, project_id: str, image: Image, limits: Limits, *, has_egress: bool = True) -> Outfit:
+        rules = self.authority.projects.get(project_id).policy.egress if has_egress else []
+        return Outfit(
+            image,
+            self._backend.packages(image),
+            limits,
+            self._facilities.saves_memory,
+            reachable=[rule.match for rule in rules if rule.action != "deny"],
+            can_install=has_egress and self._settings.allow_package_index,
+            secrets=[secret.name for secret in self.authority.secrets.of(project_id) if has_egress],
+        )
 
     def image(self, name: str | None) -> Image:
         """None stands for the default."""
@@ -138,18 +174,21 @@ class SessionManager:
         """The session, and whether it is new."""
         retry_name, heritage = _retry_name(key, request), None
         with ExitStack() as held:
-            if request.snapshot_id and not self._directory.named(principal, request.name, retry_name):
+            if request.snapshot_id and not self._directory.named(
+                principal.project_id, request.name, retry_name
+            ):
                 snapshot = self.snapshots.find(principal, request.snapshot_id)
                 held.enter_context(self._facilities.vault.pinned(*snapshot.saved.blobs))
-                record, heritage = self._plan_from_snapshot(principal, request, snapshot)
+                record, heritage = self._plan_from_snapshot(request, snapshot)
             else:
                 record = self._plan(principal, request, request.name, "python")
             record.retry_name, record.lease = retry_name, lease
             session, is_new = await self._obtain(principal, record, heritage)
         record = session.record
-        if not is_new and (
-            difference := first_difference(request, record.image, record.limits, record.is_ephemeral)
-        ):
+        difference = first_difference(request, record.image, record.limits, record.is_ephemeral)
+        if record.has_egress and not request.egress:
+            difference = difference or "egress True, not False"
+        if not is_new and difference:
             message = (
                 f"The session {record.name!r} exists with {difference}. Delete it, or choose another name."
             )
@@ -157,7 +196,7 @@ class SessionManager:
         return session, is_new
 
     def _plan_from_snapshot(
-        self, principal: Principal, request: SessionRequest, snapshot: Snapshot
+        self, request: SessionRequest, snapshot: Snapshot
     ) -> tuple[SessionRecord, Heritage]:
         likeness = snapshot.likeness
         times = request.limits.model_dump(include={"execution_timeout_s", "ttl_s"}, exclude_none=True)
@@ -168,7 +207,10 @@ class SessionManager:
             )
             raise Conflict("snapshot_conflict", message)
         own = {"name": request.name, "metadata": request.metadata, "is_ephemeral": request.ephemeral}
-        return _heir(principal, snapshot.saved, likeness, request.env, request.reseed, limits=limits, **own)
+        own["has_egress"] = likeness.has_egress and request.egress
+        return _heir(
+            snapshot.project_id, snapshot.saved, likeness, request.env, request.reseed, limits=limits, **own
+        )
 
     async def fork(
         self,
@@ -178,8 +220,9 @@ class SessionManager:
         key: str | None = None,
         lease: Lease | None = None,
     ) -> Session:
-        retry_name = _retry_name(key, request, parent.id)
-        if earlier := self._directory.named(principal, retry_name):
+        principal.require_unbound("make another sandbox")
+        retry_name, project_id = _retry_name(key, request, parent.id), parent.record.project_id
+        if earlier := self._directory.named(project_id, retry_name):
             await earlier.has_started.wait()
             if earlier.record.close_reason != "start_failed":
                 return earlier
@@ -188,18 +231,20 @@ class SessionManager:
         taken = Conflict(
             "session_conflict", f"There is a session {request.name!r}. Delete it, or choose another name."
         )
-        if self._directory.named(principal, request.name):
+        if self._directory.named(project_id, request.name):
             raise taken
+        self._require_a_place(project_id, parent.record.limits)
         own = {
             "name": request.name,
             "metadata": parent.record.metadata if request.metadata is None else request.metadata,
             "is_ephemeral": request.ephemeral or parent.record.is_ephemeral,
             "retry_name": retry_name,
             "lease": lease,
+            "has_egress": parent.record.has_egress,
         }
         async with parent.saver.present_state() as (source, likeness):
             heir = _heir(
-                principal, source, likeness, request.env, request.reseed, limits=likeness.limits, **own
+                project_id, source, likeness, request.env, request.reseed, limits=likeness.limits, **own
             )
             session, is_new = await self._obtain(principal, *heir)
         if not is_new and (retry_name is None or session.record.retry_name != retry_name):
@@ -208,7 +253,7 @@ class SessionManager:
 
     async def cancel(self, principal: Principal, key: str) -> None:
         """Stop what was started with this Idempotency-Key, for a client that never learnt its id."""
-        jobs = [job for session in self.open_to(principal) for job in session.unfinished()]
+        jobs = [job for session in self.reached_by(principal) for job in session.unfinished()]
         keyed = [job for job in jobs if job.books.idempotency_key == key]
         for job in keyed:
             job.stop("cancel")
@@ -240,7 +285,7 @@ class SessionManager:
         session, is_new = await self._obtain(principal, record)
         cell = ExecutionRequest(code=request.code, language=language, timeout_s=request.timeout_s)
         try:
-            return session, await session.work.execute(cell, key, asked)
+            return session, await session.work.execute(principal, cell, key, asked)
         except BaseException:
             if is_new and not session.record.jobs_made:
                 session.close("finished")
@@ -259,6 +304,7 @@ class SessionManager:
             env=request.env,
             metadata=request.metadata,
             is_ephemeral=request.ephemeral,
+            has_egress=request.egress,
             kernels={session_id: find_kernelspec(image, language)},
         )
 
@@ -268,11 +314,15 @@ class SessionManager:
         """The session that has the record's name, or else a new one."""
 
         def namesake() -> Session | None:
-            return self._directory.named(principal, *record.names)
+            return self._directory.named(record.project_id, *record.names)
 
+        principal.require("run")
+        if (own := namesake()) is None or own.id != principal.session_id:
+            principal.require_unbound("make or reach another sandbox")
         while True:
             if (existing := namesake()) is None:
-                self._require_a_place()
+                principal.require_unbound("make another sandbox")
+                self._require_a_place(record.project_id, record.limits)
                 expected_bytes = heritage.source.memory_bytes if heritage else 0
                 room = await self.admission.admit(
                     record.limits.memory_mb, expected_bytes, unless=lambda: bool(namesake())
@@ -285,16 +335,33 @@ class SessionManager:
             await existing.has_started.wait()
             if existing.record.close_reason != "start_failed":
                 return existing, False
+        try:
+            # Others may have been admitted meanwhile.
+            self._require_a_place(record.project_id, record.limits)
+        except RequestError:
+            room.leave()
+            raise
         record.created_at = record.last_activity = now()
         session = Session(record, 0, self._facilities)
         self._directory.add(session)
+        facts = {"image": record.image.name, "limits": record.limits, "ephemeral": record.is_ephemeral}
+        session.log.audit("session_created", actor=principal.actor, copy_of=record.copy_of, **facts)
         starting = session.start(room, heritage)
         # If the client leaves, a session that it could never find again is not worth finishing.
         await (asyncio.shield(starting) if record.name and not record.is_one_shot else starting)
         return session, True
 
-    def _require_a_place(self) -> None:
+    def _require_a_place(self, project_id: str, limits: Limits) -> None:
+        def sizes_mb() -> list[int]:
+            return [
+                limits.memory_mb,
+                *(s.record.limits.memory_mb for s in self._directory.of_project(project_id)),
+            ]
+
         self._facilities.require_serving()
+        project = self.authority.projects.get(project_id)
+        project.require_quota("max_sessions", lambda: len(sizes_mb()))
+        project.require_quota("total_memory_mb", lambda: sum(sizes_mb()))
         if len(self._directory.open) >= (maximum := self._settings.max_open_sessions):
             message = (
                 f"The server has its maximum of {maximum} sessions, hibernated ones included. Delete some."
@@ -310,7 +377,7 @@ def _retry_name(key: str | None, request: Request, parent_id: str = "") -> str |
 
 
 def _heir(
-    principal: Principal,
+    project_id: str,
     source: Copy | Saved,
     likeness: Likeness,
     env: dict[str, str],
@@ -324,7 +391,9 @@ def _heir(
         )
     record = SessionRecord(
         id=ids[likeness.session],
-        project_id=principal.project_id,
+        project_id=project_id,
+        copy_of=likeness.session,
+        placeholder_seeds=[new_seed(), *likeness.placeholder_seeds[:MAX_ANCESTORS]],
         image=likeness.image,
         env=whole_env,
         kernels={ids[kernel_id]: spec for kernel_id, spec in likeness.kernels.items()},

@@ -4,6 +4,7 @@ import signal
 
 from interpreter.kernels.link.records import MAX_MESSAGE
 from interpreter.limits import MIB
+from interpreter.models import Approval
 from interpreter.sandbox.journal import Overrun, StopReason
 
 STATE_KEPT = "Variables and files are intact."
@@ -31,6 +32,8 @@ DRY_RUN_LOST = "The server restarted while it ran."
 TRIAL_AT_SHUTDOWN = "The server shut down. Send it again."
 ROLLED_BACK = "Rolled back: variables and files are as they were before this cell."
 FILES_ONLY = "The session was hibernated on a backend that saves files only."
+NO_PREVIEW = "There is no dry run, as this backend cannot copy a session's memory."
+MORE_EGRESS = "More outbound requests were refused or failed. The audit log has them."
 NO_INPUT = "No one can answer input() here. Put the value in the code, or send it with allow_input set."
 
 
@@ -126,6 +129,23 @@ def discarded(size: int) -> str:
 def left_out(chars: int, outputs: int) -> str:
     what = [f"{chars:,} characters"] * bool(chars) + [f"{outputs:,} rich outputs or updates"] * bool(outputs)
     return f"This result leaves out {' and '.join(what)}, which are in the session's event log."
+
+
+def rejected(reason: str) -> str:
+    return f"Rejected by policy: {reason}. Nothing was run."
+
+
+def awaiting_approval(approval: Approval) -> str:
+    what = f" of {approval.request[:200]}" if approval.request else ""
+    return (
+        f"Waiting for an approval{what} until {approval.expires_at:%Y-%m-%d %H:%M:%S} UTC: {approval.reason}."
+    )
+
+
+def not_approved(approval: Approval) -> str:
+    if approval.status == "rejected":
+        return "an approver rejected it" + (f", saying {approval.comment!r}" if approval.comment else "")
+    return f"no approver answered in {(approval.expires_at - approval.created_at).total_seconds():.0f} s"
 
 
 def session_closed(reason: str) -> str:

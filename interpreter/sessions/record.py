@@ -1,5 +1,6 @@
 """What is stored of a session: all that a new server needs to carry on with it."""
 
+import secrets
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, Self
 
@@ -57,6 +58,17 @@ class Lease(BaseModel):
         return self.model_copy(update={"length_s": length_s, "ends_at": now() + timedelta(seconds=length_s)})
 
 
+class HeldOutput(BaseModel):
+    """The end of a stream, which masking keeps back until it is known how the word goes on."""
+
+    source: str
+    """A kernel's id, or a command's."""
+    stream: Literal["stdout", "stderr"]
+    text: str
+    parent: dict[str, Any] | None = None
+    """The header of the request that a kernel's output answers."""
+
+
 class Imprint(BaseModel):
     """What the host must know of a sandbox in order to talk to it, or to a copy of it."""
 
@@ -93,6 +105,12 @@ class Likeness(BaseModel):
     kernels: dict[str, str]
     kernel_folders: dict[str, str] = {}
     untold: dict[str, list[Loss]]
+    has_egress: bool = True
+    placeholder_seeds: list[str] = []
+
+
+def new_seed() -> str:
+    return secrets.token_hex(16)
 
 
 def notebook_audience(kernel_id: str) -> str:
@@ -110,9 +128,17 @@ class SessionRecord(BaseModel):
     metadata: dict[str, Any]
     retry_name: str | None = None
     """Stands for the request that made it, if that had an Idempotency-Key."""
+    copy_of: str | None = None
+    """The session that it was forked from, or that its snapshot was taken of."""
     lease: Lease | None = None
     is_one_shot: bool = False
     is_ephemeral: bool = False
+    has_egress: bool = True
+    placeholder_seeds: list[str] = Field(default_factory=lambda: [new_seed()])
+    """Its own, then those of the sessions that it descends from, whose placeholders its memory may hold."""
+    granted_env: dict[str, str] = Field({}, exclude=True)
+    """What its project gives it now."""
+    held_output: list[HeldOutput] = []
     belongs_to_jupyter: bool = False
     """It was made as a Jupyter kernel, and ends when that is shut down."""
     has_gateway_client: bool = False
@@ -149,6 +175,8 @@ class SessionRecord(BaseModel):
             kernels=self.kernels,
             kernel_folders=self.kernel_folders,
             untold=untold,
+            has_egress=self.has_egress,
+            placeholder_seeds=self.placeholder_seeds,
         )
 
     @property
@@ -177,7 +205,8 @@ class SessionRecord(BaseModel):
     def kernel_arguments(self, kernel_id: str) -> dict[str, Any]:
         """What the supervisor needs to find a kernel, or to start it."""
         spec = self.image.kernelspecs[self.kernels[kernel_id]].model_dump()
-        return {"kernel": kernel_id, "spec": spec | {"cwd": self.kernel_folders.get(kernel_id)}}
+        spec["cwd"] = self.kernel_folders.get(kernel_id)
+        return {"kernel": kernel_id, "spec": spec, "granted_env": self.granted_env}
 
     def require_open(self) -> None:
         if self.state == "closed":

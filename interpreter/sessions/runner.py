@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from interpreter.errors import RequestError
@@ -30,19 +31,32 @@ class Runner:
         """By kernel, the restarts under way. No cell starts before they end."""
 
     async def run(self, job: Job[Any]) -> None:
+        if job.has_ended.is_set():
+            return
         kernel_id = job.model.kernel_id if isinstance(job, Execution) else ""
         async with self.turns[kernel_id] if kernel_id else nullcontext():
             while holds := self.holds.get(kernel_id):
                 await asyncio.wait(holds)
-            if job.has_ended.is_set():
-                return
-            try:
-                await self._run_in_turn(job)
-            except NeverFree:
-                if not job.has_ended.is_set():
-                    job.end("cancelled", None, notes.never_free(job.model.timeout_s))
-            except RequestError as error:
-                self._give_up(job, error)
+            if not job.has_ended.is_set():
+                with self._ending_on_refusal(job):
+                    await self._run_in_turn(job)
+
+    async def preview(self, double: Job[Any]) -> None:
+        """After the cells before it, but it holds up later ones only while the copy is made."""
+        turn = self.turns[double.model.kernel_id] if isinstance(double, Execution) else None
+        if not double.has_ended.is_set():
+            with self._ending_on_refusal(double):
+                await self._trials.dry_run(double, self._deliver, turn)
+
+    @contextmanager
+    def _ending_on_refusal(self, job: Job[Any]) -> Iterator[None]:
+        try:
+            yield
+        except NeverFree:
+            if not job.has_ended.is_set():
+                job.end("cancelled", None, notes.never_free(job.model.timeout_s))
+        except RequestError as error:
+            self._give_up(job, error)
 
     async def _run_in_turn(self, job: Job[Any]) -> None:
         if isinstance(job, Execution) and job.model.dry_run:

@@ -43,6 +43,7 @@ class Saver:
         wait_s = self._settings.busy_wait_s
         deadline = time.monotonic() + wait_s
         cells = [job for job in self._unfinished() if after_cells and isinstance(job, Execution)]
+        cells = [cell for cell in cells if not cell.stands_aside]
         try:
             for cell in cells:
                 await first_of(cell.has_ended, within_s=deadline - time.monotonic())

@@ -9,9 +9,11 @@ from typing import Any
 from interpreter import limits, models
 from interpreter.errors import Gone, RequestError, TooMany
 from interpreter.models import CloseReason
+from interpreter.policy.roles import Principal
 from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions import notes
 from interpreter.sessions.admission import Room
+from interpreter.sessions.approvals import Approvals
 from interpreter.sessions.dispatch import Dispatcher
 from interpreter.sessions.executions import Execution
 from interpreter.sessions.facilities import Facilities, shutting_down
@@ -24,6 +26,10 @@ from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.keeper import SandboxKeeper
 from interpreter.sessions.kernels import Kernels
 from interpreter.sessions.log import SessionLog
+from interpreter.sessions.outlet import Outlet
+from interpreter.sessions.oversight import Oversight
+from interpreter.sessions.ports import Ports
+from interpreter.sessions.previews import Previews
 from interpreter.sessions.record import SessionRecord, now
 from interpreter.sessions.revival import Heritage
 from interpreter.sessions.runner import Runner
@@ -51,19 +57,32 @@ class Session:
         self._gate = Gate()
         self.relays = Relays(self._jobs, background)
         dispatcher = Dispatcher(scope, self._jobs, self.relays)
-        keeper = self._keeper = SandboxKeeper(scope, facilities, dispatcher)
+        self.approvals = Approvals(scope)
+        outlet = self.outlet = Outlet(scope, facilities, self._jobs, self.approvals)
+        keeper = self._keeper = SandboxKeeper(scope, facilities, dispatcher, outlet)
         self.saver = Saver(scope, facilities, keeper, self._gate, self.unfinished)
         self.idleness = Idleness(scope, keeper, self.saver, background, self._is_working)
-        trials = Trials(scope, facilities, keeper, self.saver, self._gate, dispatcher)
+        trials = Trials(scope, facilities, keeper, self.saver, self._gate, dispatcher, outlet)
         runner = Runner(scope, keeper, self._gate, trials)
         self.history = History(scope, store, self._jobs)
-        self.kernels = Kernels(scope, self._jobs, runner, self.relays, self._visit, background)
-        parts = (self.history, self.kernels, self.relays, keeper, runner, facilities)
+        self.kernels = Kernels(
+            scope,
+            self._jobs,
+            runner,
+            self.relays,
+            self._visit,
+            background,
+            lambda: outlet.project.policy.mask,
+        )
+        self.previews = Previews(scope, facilities, runner)
+        oversight = Oversight(outlet, self.previews, self.relays)
+        parts = (self.history, self.kernels, self.relays, keeper, runner, oversight, facilities)
         self.work = Work(scope, self._jobs, *parts, self.require_usable, self.close)
         self.tenancy = Tenancy(
             scope, self.idleness, background, self.unfinished, self.hibernate, self.wake, self.close
         )
         self.files = Files(self._visit, settings.max_upload_mb)
+        self.ports = Ports(record, self._visit)
         self.has_started = asyncio.Event()
         self.on_close: Callable[[], None] = lambda: None
 
@@ -71,6 +90,7 @@ class Session:
         record = self.record
         return models.Session(
             id=self.id,
+            project_id=record.project_id,
             name=None if record.is_one_shot else record.name,
             state=record.state,
             close_reason=record.close_reason,
@@ -78,6 +98,7 @@ class Session:
             frozen=self.is_frozen,
             saves_memory=self._facilities.saves_memory,
             ephemeral=record.is_ephemeral,
+            egress=record.has_egress,
             image=record.image.name,
             limits=record.limits,
             metadata=record.metadata,
@@ -124,6 +145,7 @@ class Session:
     async def reload(self) -> None:
         """Take over what an earlier server had stored, and its sandbox."""
         await self.log.measure()
+        self.outlet.grant_environment()
         for job in await self.history.reload_unfinished():
             self._jobs[job.id] = job
             self.relays.follow(job)
@@ -160,7 +182,7 @@ class Session:
         self.log.dismiss_waiters(shutting_down())
 
     def _trials(self) -> list[Execution]:
-        cells = (job for job in self.unfinished() if isinstance(job, Execution))
+        cells = (job for job in self.unfinished() if isinstance(job, Execution) and not job.stands_aside)
         return [cell for cell in cells if cell.model.dry_run or cell.model.rollback_on_error]
 
     async def put_away(self) -> None:
@@ -186,7 +208,7 @@ class Session:
         async with self._visit():
             pass
 
-    def close(self, reason: CloseReason) -> None:
+    def close(self, reason: CloseReason, principal: Principal | None = None) -> None:
         record = self.record
         if record.state == "closed":
             return
@@ -200,6 +222,8 @@ class Session:
         record.state, record.close_reason, record.closed_at = "closed", reason, now()
         record.sandbox_id, record.saved, record.template, record.env = None, None, None, {}
         self.log.append("session", state="closed", change="closed", close_reason=reason)
+        self.log.audit("session_closed", reason=reason, actor=principal.actor if principal else None)
+        record.held_output.clear()
         for kernel_id in record.kernels:
             self.relays.close(kernel_id)
         self.has_started.set()

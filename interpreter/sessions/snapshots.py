@@ -9,10 +9,11 @@ from pydantic import BaseModel
 
 from interpreter import models
 from interpreter.errors import Conflict, NotFound, TooMany
-from interpreter.policy.tokens import Principal
+from interpreter.policy.roles import Principal
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.record import Likeness, Saved, now
 from interpreter.sessions.session import Session
+from interpreter.store import chain
 from interpreter.store.rows import SnapshotRow
 
 
@@ -25,6 +26,11 @@ class Snapshot(BaseModel):
     created_at: datetime
     saved: Saved
     likeness: Likeness
+
+    def act(self, kind: str, principal: Principal) -> chain.Record:
+        return chain.entry(
+            kind, self.project_id, self.likeness.session, snapshot_id=self.id, actor=principal.actor
+        )
 
     def view(self) -> models.Snapshot:
         return models.Snapshot(
@@ -51,7 +57,8 @@ class Snapshots:
         return next((s for s in own if s.id == id_or_name.lower() or s.name == id_or_name), None)
 
     def find(self, principal: Principal, id_or_name: str) -> Snapshot:
-        if snapshot := self._lookup(principal.project_id, id_or_name):
+        snapshot = self.by_id.get(id_or_name.lower()) or self._lookup(principal.project_id, id_or_name)
+        if snapshot and principal.reaches(snapshot.project_id):
             return snapshot
         message = f"There is no snapshot {id_or_name[:128]!r}. List them with GET /v1/snapshots."
         raise NotFound("snapshot_not_found", message)
@@ -59,7 +66,8 @@ class Snapshots:
     def page(
         self, principal: Principal, after: float, limit: int, session_id: str | None
     ) -> models.Page[models.Snapshot]:
-        own = (s for s in self.by_id.values() if s.project_id == principal.project_id)
+        reached = (s for s in self.by_id.values() if principal.reaches(s.project_id))
+        own = (s for s in reached if session_id or s.project_id == principal.project_id)
         wanted = (
             s for s in own if s.created_at.timestamp() > after and session_id in (None, s.likeness.session)
         )
@@ -67,7 +75,14 @@ class Snapshots:
         cursor = repr(found[limit - 1].created_at.timestamp()) if len(found) > limit else None
         return models.Page(items=[snapshot.view() for snapshot in found[:limit]], next=cursor)
 
-    async def create(self, session: Session, request: models.SnapshotRequest) -> Snapshot:
+    def count(self, project_id: str) -> int:
+        owners = [*(s.project_id for s in self.by_id.values()), *(owner for owner, _ in self._unfinished)]
+        return owners.count(project_id)
+
+    async def create(
+        self, principal: Principal, session: Session, request: models.SnapshotRequest
+    ) -> Snapshot:
+        principal.require_unbound("take a snapshot")
         session.require_usable()
         self._facilities.require_checkpoints("take a snapshot")
         project_id, name, maximum = (
@@ -83,12 +98,15 @@ class Snapshots:
             raise TooMany(
                 "too_many_snapshots", f"The server has its maximum of {maximum} snapshots. Delete some."
             )
+        session.outlet.project.require_quota("max_snapshots", lambda: self.count(project_id) + 1)
         self._unfinished.append((project_id, name))
-        taking = self._facilities.background.spawn(self._take(session, request))
+        taking = self._facilities.background.spawn(self._take(principal, session, request))
         taking.add_done_callback(lambda _: self._unfinished.remove((project_id, name)))
         return await asyncio.shield(taking)
 
-    async def _take(self, session: Session, request: models.SnapshotRequest) -> Snapshot:
+    async def _take(
+        self, principal: Principal, session: Session, request: models.SnapshotRequest
+    ) -> Snapshot:
         async with session.saver.snapshot() as (saved, likeness):
             snapshot = Snapshot(
                 id=str(uuid.uuid4()),
@@ -100,15 +118,16 @@ class Snapshots:
                 likeness=likeness,
             )
             await self._store.add_snapshot(
-                SnapshotRow(snapshot.id, snapshot.project_id, snapshot.model_dump_json())
+                SnapshotRow(snapshot.id, snapshot.project_id, snapshot.model_dump_json()),
+                snapshot.act("snapshot_taken", principal),
             )
             self.by_id[snapshot.id] = snapshot
         await self._store.flush()
         return snapshot
 
-    async def delete(self, snapshot: Snapshot) -> None:
+    async def delete(self, principal: Principal, snapshot: Snapshot) -> None:
         async def remove() -> None:
-            await self._store.delete_snapshot(snapshot.id)
+            await self._store.delete_snapshot(snapshot.id, snapshot.act("snapshot_deleted", principal))
             self.by_id.pop(snapshot.id, None)
             self._facilities.vault.may_hold_garbage.set()
 

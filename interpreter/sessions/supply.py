@@ -146,7 +146,7 @@ class Supply:
         """Of the templates that a new session could use, whether or not one has since the server started."""
         images = filter(None, map(self._backend.find_image, self._backend.image_names()))
         return [
-            blob_prefix(self._backend, self._vault, image, limits)
+            blob_prefix(self._settings, self._backend, self._vault, image, limits)
             for image in images
             for limits in self._profiles.values()
             if self._settings.use_templates

@@ -27,9 +27,9 @@ TEMPLATE_FAULTS = (*FAULTS, RequestError, Damaged, OSError)
 _LONGEST_PAUSE_S = 3600
 
 
-def blob_prefix(backend: Backend, vault: Vault, image: Image, limits: Limits) -> str:
+def blob_prefix(settings: Settings, backend: Backend, vault: Vault, image: Image, limits: Limits) -> str:
     key = (backend.origin(image, limits), image.kernelspecs[KERNELSPEC], limits.sandbox_shape, vault.key_id)
-    return f"template-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}-"
+    return f"template-{hashlib.sha256(repr((*key, settings.syscall_allowlist)).encode()).hexdigest()[:24]}-"
 
 
 class Template:
@@ -46,7 +46,7 @@ class Template:
         self.image, self.limits = image, limits
         self._settings, self._vault, self._launcher, self._background = settings, vault, launcher, background
         self._origin = backend.origin(image, limits)
-        self._prefix = blob_prefix(backend, vault, image, limits)
+        self._prefix = blob_prefix(settings, backend, vault, image, limits)
         self._pin = ExitStack()
         self._name: str | None = None
         self._building: asyncio.Task[None] | None = None

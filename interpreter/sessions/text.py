@@ -7,6 +7,7 @@ from pydantic_core import to_json
 
 from interpreter.limits import RESULT_RICH_BYTES
 from interpreter.models import Command, Execution, ExecutionError, FileChange
+from interpreter.sessions import notes
 from interpreter.sessions.messages import Json
 from interpreter.sessions.outputs import Outputs, omission
 from interpreter.sessions.terminal import Terminal, strip_codes
@@ -151,6 +152,8 @@ def _remarks(execution: Execution) -> list[str]:
     remarks += execution.notes
     if execution.input_request:
         remarks.append(f"Waiting for input. The prompt is: {execution.input_request.prompt[:500]!r}")
+    elif execution.approval and execution.status == "awaiting_approval":
+        remarks.append(notes.awaiting_approval(execution.approval))
     elif execution.status in ("queued", "running"):
         remarks.append(f"Still {execution.status}.")
     return [f"[{strip_codes(remark)}]" for remark in remarks]

@@ -1,11 +1,12 @@
 """Cells that may leave no trace: a dry run, on a copy; and one that is rolled back if it fails."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
-from functools import partial
+from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
+from typing import Any
 
 from interpreter.errors import RequestError
 from interpreter.sandbox.contract import CannotRestore
+from interpreter.sandbox.journal import Entry
 from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions import notes
 from interpreter.sessions.attachment import FAULTS, Attachment, Copy, reason
@@ -13,13 +14,16 @@ from interpreter.sessions.dispatch import Dispatcher, apply_to_dry_run
 from interpreter.sessions.executions import Execution
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.gate import Gate
-from interpreter.sessions.jobs import Scope, Undo
+from interpreter.sessions.jobs import Job, Scope, Undo
 from interpreter.sessions.keeper import SandboxKeeper, follow_journal, start_faults
+from interpreter.sessions.masking import Masker
+from interpreter.sessions.outlet import Outlet
+from interpreter.sessions.record import HeldOutput
 from interpreter.sessions.revival import Arrival, Heritage, revive
 from interpreter.sessions.saver import Saver
 
 Abandon = Callable[[Supervisor, str], None]
-Deliver = Callable[[Execution, Supervisor, Abandon], Awaitable[None]]
+Deliver = Callable[[Job[Any], Supervisor, Abandon], Awaitable[None]]
 
 
 class Trials:
@@ -31,19 +35,28 @@ class Trials:
         saver: Saver,
         gate: Gate,
         dispatcher: Dispatcher,
+        outlet: Outlet,
     ) -> None:
+        self._outlet = outlet
         self._record, self._log, self._facilities = scope.record, scope.log, facilities
         self._keeper, self._saver, self._gate, self._dispatcher = keeper, saver, gate, dispatcher
 
     async def _restore(self, copy: Copy) -> Attachment:
         return (await revive(self._facilities, self._record, Heritage(copy))).attachment
 
-    async def dry_run(self, cell: Execution, deliver: Deliver) -> None:
-        """The copy's link serves this one cell and nothing else, so the copy has no way out."""
+    async def dry_run(
+        self, cell: Job[Any], deliver: Deliver, turn: AbstractAsyncContextManager[object] | None = None
+    ) -> None:
+        """The copy's link serves this one job, and its proxy refuses all. `turn` is held while it is made."""
         if cell.model.started_at:
             cell.lose_sandbox(notes.DRY_RUN_LOST)
             return
-        async with self._gate.enter("copy", within_s=cell.model.timeout_s, unless=cell.has_ended):
+        async with (
+            turn or nullcontext(),
+            self._gate.enter("copy", within_s=cell.model.timeout_s, unless=cell.has_ended),
+        ):
+            if cell.has_ended.is_set():
+                return
             copy = await self._saver.copy()
         with ExitStack() as cleanup:
             with copy, start_faults(self._record.id):
@@ -56,19 +69,27 @@ class Trials:
                 attachment.sandbox.end_with_server(True)
                 attachment.supervisor.open_journal(attachment.journal_end)
             room.meter = attachment.sandbox.memory_bytes
+            await self._run_on_copy(cell, attachment.supervisor, deliver)
 
-            def abandon(_: Supervisor, why: str) -> None:
-                if not cell.has_ended.is_set():
-                    cell.lose_sandbox(notes.sandbox_lost(why))
+    async def _run_on_copy(self, job: Job[Any], supervisor: Supervisor, deliver: Deliver) -> None:
+        held: list[HeldOutput] = []
+        masker = Masker(held, self._outlet.project.policy.mask)
 
-            async def read() -> None:
-                supervisor = attachment.supervisor
-                abandon(
-                    supervisor, await follow_journal(supervisor, self._log, partial(apply_to_dry_run, cell))
-                )
+        def abandon(_: Supervisor, why: str) -> None:
+            if not job.has_ended.is_set():
+                job.lose_sandbox(notes.sandbox_lost(why))
 
-            cleanup.callback(self._facilities.background.spawn(read()).cancel)
-            await deliver(cell, attachment.supervisor, abandon)
+        def apply(entry: Entry) -> None:
+            for masked in masker.apply(entry):
+                apply_to_dry_run(job, masked)
+
+        async def read() -> None:
+            abandon(supervisor, await follow_journal(supervisor, job.scope.log, apply))
+
+        with ExitStack() as cleanup:
+            for work in (read(), self._outlet.for_trial(job).serve(supervisor)):
+                cleanup.callback(self._facilities.background.spawn(work).cancel)
+            await deliver(job, supervisor, abandon)
 
     async def guard(self, cell: Execution, deliver: Deliver) -> None:
         """A new server carries on with the same checkpoint, which is staged outside this process."""

@@ -58,11 +58,12 @@ class Upkeep:
             for session in [
                 s for s in self._sessions.values() if is_full_round or s.record.state == "running"
             ]:
-                if reason := session.idleness.expiry(is_attended=session.relays.has_connections):
+                is_attended = session.relays.has_connections or bool(session.approvals.pending())
+                if reason := session.idleness.expiry(is_attended=is_attended):
                     session.close(reason)
                 elif session.tenancy.is_over:
                     session.tenancy.end()
-                else:
+                elif not session.ports.connections:
                     session.idleness.freeze_if_due()
             if self._facilities.admission.spare_bytes() < 0:
                 self._make_room()

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-from interpreter import limits, models
+from interpreter import limits, models, telemetry
 from interpreter.errors import Conflict, RequestError, TooMany, Unavailable
 from interpreter.models import CloseReason, CommandRequest, ExecutionRequest
+from interpreter.policy.roles import Principal
 from interpreter.sandbox.supervisor import Done, LinkLost, Refused
 from interpreter.sessions import notes
 from interpreter.sessions.commands import Command
@@ -21,6 +22,7 @@ from interpreter.sessions.jupyter.requests import Cell
 from interpreter.sessions.keeper import SandboxKeeper
 from interpreter.sessions.kernels import Kernels
 from interpreter.sessions.messages import Message
+from interpreter.sessions.oversight import Oversight, Submission, assignments
 from interpreter.sessions.record import SessionRecord, now
 from interpreter.sessions.requests import check_idempotency_key, timeout_for
 from interpreter.sessions.runner import Runner
@@ -50,6 +52,7 @@ class Work:
         relays: Relays,
         keeper: SandboxKeeper,
         runner: Runner,
+        oversight: Oversight,
         facilities: Facilities,
         require_usable: Callable[[], None],
         close: Callable[[CloseReason], None],
@@ -57,24 +60,29 @@ class Work:
         self._scope, self._record, self._log, self._settings = scope, scope.record, scope.log, scope.settings
         self._jobs, self._history, self._kernels, self._relays = jobs, history, kernels, relays
         self._keeper, self._runner, self._background = keeper, runner, facilities.background
-        self._require_checkpoints = facilities.require_checkpoints
+        self._oversight, self._require_checkpoints = oversight, facilities.require_checkpoints
         self._require_usable, self._close = require_usable, close
         self._submission = asyncio.Lock()
         self._running: set[asyncio.Task[None]] = set()
 
     @property
     def is_under_way(self) -> bool:
-        return bool(self._jobs) or self._submission.locked()
+        return self._submission.locked() or any(not job.stands_aside for job in self._jobs.values())
 
     async def suspend(self) -> None:
         """Stop following the jobs. They stay as they are, for the next server."""
+        await self._oversight.suspend()
         if running := list(self._running):
             for task in running:
                 task.cancel()
             await asyncio.wait(running)
 
     async def execute(
-        self, request: ExecutionRequest, key: str | None = None, asked: str | None = None
+        self,
+        principal: Principal,
+        request: ExecutionRequest,
+        key: str | None = None,
+        asked: str | None = None,
     ) -> Execution:
         """`asked` is the request's fingerprint, where a front door's own request held more than this one."""
         if request.dry_run or request.rollback_on_error:
@@ -92,9 +100,15 @@ class Work:
             }
             return self._execution(kernel_id, request.code, books, **common, **own)
 
-        return await self._submit(Execution, make, request.timeout_s, key, asked or fingerprint(request))
+        language = self._kernels.language_for(request.kernel_id, request.language)
+        submission = Submission(principal, language, request.code, assignments(request.env))
+        return await self._submit(
+            Execution, make, submission, request.timeout_s, key, asked or fingerprint(request)
+        )
 
-    async def execute_for_jupyter(self, kernel_id: str, client: str, request: Message, cell: Cell) -> None:
+    async def execute_for_jupyter(
+        self, principal: Principal, kernel_id: str, client: str, request: Message, cell: Cell
+    ) -> None:
         """Returns once it is queued, so that a whole notebook is there to abort if its first cell fails."""
 
         def make(common: dict[str, Any], books: Bookkeeping) -> Execution:
@@ -103,8 +117,12 @@ class Work:
             own = {"allow_input": cell.allow_stdin, "silent": cell.silent}
             return self._execution(self._kernels.named(kernel_id), cell.code, books, **common, **own)
 
+        code = "\n".join([cell.code, *(cell.user_expressions or {}).values()])
+        env = request.metadata.get("cellblock_env")
+        inputs = assignments(env) if isinstance(env, dict) else []
+        submission = Submission(principal, self._kernels.language_for(kernel_id, None), code, inputs)
         await self._submit(
-            Execution, make, self._settings.max_execution_timeout_s, None, "", until_stored=False
+            Execution, make, submission, self._settings.max_execution_timeout_s, None, "", until_stored=False
         )
 
     def _execution(self, kernel_id: str, code: str, books: Bookkeeping, **fields: Any) -> Execution:
@@ -113,7 +131,11 @@ class Work:
         model = models.Execution(kernel_id=kernel_id, language=language, code=code, **fields)
         return Execution(self._scope, model, books)
 
-    async def run_command(self, request: CommandRequest, key: str | None = None) -> Command:
+    async def run_command(
+        self, principal: Principal, request: CommandRequest, key: str | None = None, script: str | None = None
+    ) -> Command:
+        """`script` is the source of a file that it runs, for the guards and the audit log."""
+
         def make(common: dict[str, Any], books: Bookkeeping) -> Command:
             if sum(isinstance(job, Command) for job in unfinished(self._jobs)) >= limits.MAX_RUNNING_COMMANDS:
                 message = (
@@ -123,19 +145,21 @@ class Work:
             books.launch = request.model_dump(include={"stdin", "keep_stdin_open", "cwd", "env"})
             return Command(self._scope, models.Command(**common, argv=request.argv), books)
 
-        return await self._submit(Command, make, request.timeout_s, key, fingerprint(request))
+        submission = Submission.of_command(principal, request, script)
+        return await self._submit(Command, make, submission, request.timeout_s, key, fingerprint(request))
 
     async def _submit(
         self,
         kind: type[SomeJob],
         make: Callable[[dict[str, Any], Bookkeeping], SomeJob],
+        submission: Submission,
         timeout_s: float | None,
         key: str | None,
         asked: str,
         *,
         until_stored: bool = True,
     ) -> SomeJob:
-        """Whatever runs code gets its id, its limits and its place in the log here."""
+        """Whatever runs code gets its id, its limits, its verdict and its place in the logs here."""
         if key is not None:
             check_idempotency_key(key)
         # Held for unkeyed requests too, so that they do not overtake one that is looking up its key.
@@ -146,12 +170,14 @@ class Work:
             if self._log.failure:
                 raise self._log.failure.with_traceback(None)
             timeout_s = timeout_for(timeout_s, self._record.limits, self._settings)
-            if self._record.state == "hibernated":
+            job_id = str(uuid.uuid4())
+            verdict = await self._oversight.screen(submission, kind.kind, job_id)
+            if self._record.state == "hibernated" and verdict.action != "deny":
                 # If it cannot wake now, a refusal can be retried, as a stored result could not.
                 await self._keeper.attachment()
-                self._require_usable()
+            self._require_usable()
             common = {
-                "id": str(uuid.uuid4()),
+                "id": job_id,
                 "session_id": self._record.id,
                 "timeout_s": timeout_s,
                 "created_at": now(),
@@ -162,7 +188,9 @@ class Work:
             self._record.jobs_made += 1
             self._jobs[job.id] = job
             self._relays.follow(job)
+            job.span = telemetry.tracer.start_span(job.kind)
             job.save()
+            self._oversight.admit(job, submission, verdict)
             self.begin(job)
         accepted = self._background.spawn(self._accept(job))
         if until_stored:
@@ -180,18 +208,23 @@ class Work:
             raise
 
     def begin(self, job: Job[Any]) -> None:
-        running = self._background.spawn(self._run(job))
+        running = self._background.spawn(self._run(job, self._oversight.line_up(job)))
         self._running.add(running)
         running.add_done_callback(self._running.discard)
 
-    async def _run(self, job: Job[Any]) -> None:
+    async def _run(self, job: Job[Any], ahead: Job[Any] | None) -> None:
+        if job.stands_aside:
+            await self._oversight.wait_aside(job, ahead)
         await self._runner.run(job)
+        job.report()
         if self._record.is_one_shot:
             self._close("finished")
         await self._log.commit(patiently=True)
         del self._jobs[job.id]
 
     async def _tell_job(self, job: Job[Any], name: str, arguments: dict[str, Any], data: bytes = b"") -> None:
+        if job.stands_aside:
+            raise Conflict("awaiting_approval", f"The {job.kind} has not started: it waits for an approver.")
         await job.delivery()
         supervisor = job.supervisor
         if job.has_stopped.is_set() or supervisor is None:

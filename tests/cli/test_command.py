@@ -70,7 +70,7 @@ def test_sessions_are_created_listed_and_deleted(cellblock):
 def test_doctor_finds_every_protection(cellblock, tmp_path):
     done = cellblock("doctor", "--data-dir", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("  ok  ") == 13
+    assert done.stdout.count("  ok  ") == 14
     assert list(tmp_path.iterdir()) == []
 
 

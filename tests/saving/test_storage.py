@@ -165,7 +165,8 @@ async def test_an_ephemeral_session_puts_nothing_on_the_disk_and_ends_with_the_s
         assert (await box.request("POST", path)).refusal == (409, "ephemeral_session")
     await box.becomes(frozen=True, state="running")
     assert printed(await box.events()) == f"{CANARY}\n"
-    assert holding(server, CANARY) == holding(server, box.id) == server.blobs("memory") == []
+    assert holding(server, CANARY) == server.blobs("memory") == []
+    assert [server.query(f"SELECT * FROM {table}") for table in ("sessions", "jobs", "events")] == [[]] * 3
     assert CANARY not in server.log
 
     footprint = Footprint().note(server.sandboxes())

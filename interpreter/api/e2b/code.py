@@ -14,6 +14,7 @@ from interpreter.api.e2b.files import absolute
 from interpreter.api.e2b.handlers import SANDBOX, not_found
 from interpreter.api.routing import Json, Lenient, Routes, Stream, reply
 from interpreter.models import Environment, ExecutionRequest, Identifier, SandboxPath
+from interpreter.policy.roles import Principal
 from interpreter.sessions import messages
 from interpreter.sessions.executions import Execution
 from interpreter.sessions.session import Session
@@ -55,7 +56,7 @@ async def health(session: Session) -> None:
 
 
 @routes.add("POST", SANDBOX + "/execute", "run", {})
-async def execute(services: Services, session: Session, body: Cell) -> Stream:
+async def execute(services: Services, principal: Principal, session: Session, body: Cell) -> Stream:
     """The SDK keeps the time limit, by hanging up after a silence. So there is no keepalive."""
     request = ExecutionRequest(
         code=body.code,
@@ -64,11 +65,13 @@ async def execute(services: Services, session: Session, body: Cell) -> Stream:
         env=body.env_vars or {},
         timeout_s=services.settings.max_execution_timeout_s,
     )
-    return Stream(session.log, "application/x-ndjson", _run(session, request))
+    return Stream(session.log, "application/x-ndjson", _run(principal, session, request))
 
 
-async def _run(session: Session, request: ExecutionRequest) -> AsyncGenerator[bytes, None]:
-    job = await session.work.execute(request)
+async def _run(
+    principal: Principal, session: Session, request: ExecutionRequest
+) -> AsyncGenerator[bytes, None]:
+    job = await session.work.execute(principal, request)
     try:
         async with aclosing(session.history.events_of(job)) as pages:
             async for page in pages:

@@ -15,7 +15,7 @@ from interpreter.api.e2b.handlers import ACCESS, API, DEFAULT_TIMEOUT_S, unsuppo
 from interpreter.api.routing import Json, Lenient, RequestHeaders, Routes, reply
 from interpreter.errors import Conflict, Invalid, NotFound, RequestError
 from interpreter.models import Environment, ForkRequest, Identifier, Metadata, SessionRequest, SnapshotRequest
-from interpreter.policy.tokens import Principal
+from interpreter.policy.roles import Principal
 from interpreter.sessions import messages
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.record import Lease, now
@@ -27,13 +27,13 @@ _STOCK_TEMPLATES = ("base", "code-interpreter-v1")
 # The SDK itself refuses what later versions added, with a clear error.
 _ENVD_VERSION = "0.5.7"
 _NOT_SUPPORTED = {
-    "allow_internet_access": "internet access: its sandboxes have no network",
-    "network": "network rules: its sandboxes have no network",
+    "network": "network rules for one sandbox: its project's policy holds",
     "mcp": "an MCP gateway inside a sandbox",
     "iam": "workload identities",
     "volumeMounts": "volumes",
     "pausedRetentionSeconds": "a retention for one sandbox: the server's idle_timeout_s holds for all",
 }
+_NEVER = 10**11
 Timeout = Annotated[float, Field(ge=0, le=10**9)]
 
 
@@ -63,6 +63,7 @@ class NewSandbox(Sizes):
     timeout: Timeout = DEFAULT_TIMEOUT_S
     metadata: Metadata = Field(default_factory=dict)
     env_vars: Environment = Field(default_factory=dict)
+    allow_internet_access: bool | None = Field(None, alias="allow_internet_access")
     auto_pause: bool = False
     memory: bool = Field(True, alias="autoPauseMemory")
     auto_resume: AutoResume = AutoResume(enabled=False)
@@ -131,8 +132,8 @@ def _listed(session: Session) -> messages.Json:
     }
 
 
-def _with_access(services: Services, session: Session) -> messages.Json:
-    token = services.signer.sign(ACCESS, session.id)
+def _with_access(services: Services, principal: Principal, session: Session) -> messages.Json:
+    token = services.authority.issue(principal, _NEVER, ACCESS, session.id)
     return {**_listed(session), "envdAccessToken": token, "trafficAccessToken": token}
 
 
@@ -155,6 +156,12 @@ def _source(manager: SessionManager, principal: Principal, template: str) -> dic
 async def create(services: Services, principal: Principal, body: NewSandbox, headers: RequestHeaders) -> Json:
     body.require_supported()
     fields: dict[str, Any] = {"env": body.env_vars, "metadata": body.metadata}
+    fields["egress"] = body.allow_internet_access is not False
+    if (
+        body.allow_internet_access
+        and not services.authority.projects.get(principal.project_id).egress.allows_anything
+    ):
+        raise unsupported("internet access without egress rules in the project's policy")
     fields["limits"] = {"cpus": body.cpu_count, "memory_mb": body.memory_mb}
     fields |= _source(services.sessions, principal, body.template_id)
     request = parse_json(SessionRequest.model_validate_json, to_json(fields))
@@ -162,7 +169,7 @@ async def create(services: Services, principal: Principal, body: NewSandbox, hea
         length_s=body.timeout, pauses_at_end=body.auto_pause, resumes_on_use=body.auto_resume.enabled
     )
     session, _ = await services.sessions.create(principal, request, headers.idempotency_key, lease)
-    return reply(_with_access(services, session), 201)
+    return reply(_with_access(services, principal, session), 201)
 
 
 @routes.add("GET", API + "/v2/sandboxes", "read", {})
@@ -198,16 +205,17 @@ async def list_sandboxes(manager: SessionManager, principal: Principal, query: S
 async def get_sandbox(session: Session) -> Json:
     lease = session.tenancy.lease
     lifecycle = {"onTimeout": "pause" if lease.pauses_at_end else "kill", "autoResume": lease.resumes_on_use}
-    return reply({**_listed(session), "allowInternetAccess": False, "lifecycle": lifecycle})
+    has_network = session.record.has_egress and session.outlet.project.egress.allows_anything
+    return reply({**_listed(session), "allowInternetAccess": has_network, "lifecycle": lifecycle})
 
 
 @routes.add("DELETE", _SANDBOX, "run", {})
-async def kill(manager: SessionManager, session: Session) -> None:
-    await manager.delete(session)
+async def kill(manager: SessionManager, principal: Principal, session: Session) -> None:
+    await manager.delete(principal, session)
 
 
 @routes.add("POST", API + "/v2/sandboxes/{session}/connect", "run", {})
-async def connect(services: Services, session: Session, body: Connection) -> Json:
+async def connect(services: Services, principal: Principal, session: Session, body: Connection) -> Json:
     """It never shortens the life of one that is running."""
     body.require_supported()
     if body.cpu_count or body.memory_mb:
@@ -215,7 +223,7 @@ async def connect(services: Services, session: Session, body: Connection) -> Jso
     ends_at = session.tenancy.lease.ends_at
     if ends_at is None or ends_at < now() + timedelta(seconds=body.timeout):
         await session.tenancy.renew(body.timeout)
-    return reply(_with_access(services, session), 201 if ends_at is None else 200)
+    return reply(_with_access(services, principal, session), 201 if ends_at is None else 200)
 
 
 @routes.add("POST", _SANDBOX + "/timeout", "run", {})
@@ -242,16 +250,18 @@ async def fork(services: Services, principal: Principal, session: Session, body:
             child = await services.sessions.fork(principal, session, ForkRequest(), None, lease)
         except RequestError as error:
             return {"error": {"code": error.status, "message": error.message}}
-        return {"sandbox": _with_access(services, child)}
+        return {"sandbox": _with_access(services, principal, child)}
 
     return reply([await one() for _ in range(body.count)], 201)
 
 
 @routes.add("POST", _SANDBOX + "/snapshots", "run", {})
-async def take_snapshot(manager: SessionManager, session: Session, body: NewSnapshot) -> Json:
+async def take_snapshot(
+    manager: SessionManager, principal: Principal, session: Session, body: NewSnapshot
+) -> Json:
     body.require_supported()
     request = parse_json(SnapshotRequest.model_validate_json, to_json({"name": body.name}))
-    snapshot = await manager.snapshots.create(session, request)
+    snapshot = await manager.snapshots.create(principal, session, request)
     return reply(_snapshot_info(snapshot.id, snapshot.name), 201)
 
 
@@ -269,4 +279,4 @@ async def list_snapshots(manager: SessionManager, principal: Principal, query: S
 
 @routes.add("DELETE", API + "/templates/{snapshot}", "run", {})
 async def delete_snapshot(manager: SessionManager, principal: Principal, snapshot: str) -> None:
-    await manager.snapshots.delete(manager.snapshots.find(principal, snapshot))
+    await manager.snapshots.delete(principal, manager.snapshots.find(principal, snapshot))

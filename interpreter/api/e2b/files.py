@@ -13,6 +13,7 @@ from interpreter.api.e2b.handlers import SANDBOX
 from interpreter.api.routing import Download, Json, Lenient, RequestHeaders, Routes, reply
 from interpreter.errors import Conflict, Forbidden, Invalid, NotFound, TooLarge
 from interpreter.models import CommandRequest, FileEntry, SandboxPath
+from interpreter.policy.roles import Principal
 from interpreter.sessions import messages
 from interpreter.sessions.session import Session
 
@@ -142,7 +143,7 @@ async def move(session: Session, body: Move) -> Json:
 
 
 @routes.add("POST", _SERVICE + "/Remove", "run", {})
-async def remove(session: Session, body: Place) -> Json:
+async def remove(principal: Principal, session: Session, body: Place) -> Json:
     """With all that is in it. What is not there counts as removed."""
     path = absolute(body.path)
     try:
@@ -151,10 +152,11 @@ async def remove(session: Session, body: Place) -> Json:
     except Conflict:
         # A large tree would hold up the supervisor.
         removal = await (
-            await session.work.run_command(CommandRequest(argv=["rm", "-rf", "--", path]))
+            await session.work.run_command(principal, CommandRequest(argv=["rm", "-rf", "--", path]))
         ).settled()
         if removal.status != "ok":
             raise Forbidden(
-                "permission_denied", f"Not all could be removed: {removal.stderr[:500]}"
+                "permission_denied",
+                f"Not all could be removed: {removal.stderr[:500] or ' '.join(removal.notes)}",
             ) from None
     return reply({})

@@ -8,8 +8,8 @@ from pydantic_core import to_json
 from interpreter.api.base import BaseHandler
 from interpreter.api.handler import RouteHandler
 from interpreter.api.routing import Lenient
-from interpreter.errors import NotFound, RequestError, Unauthorized, Unsupported
-from interpreter.policy.tokens import Principal
+from interpreter.errors import Forbidden, Gone, NotFound, RequestError, Unauthorized, Unsupported
+from interpreter.policy.roles import Principal
 from interpreter.sessions.session import Session
 
 API, SANDBOX = "/e2b/api", "/e2b/sandbox"
@@ -84,15 +84,18 @@ class SandboxHandler(E2bErrors, RouteHandler):
         self.require_known_origin()
         headers = self.request.headers
         sandbox_id = headers.get("E2b-Sandbox-Id", "")
-        signature = headers.get("X-Access-Token") or headers.get("E2B-Traffic-Access-Token", "")
-        if not self.services.signer.has_signed(signature, ACCESS, sandbox_id):
-            raise Unauthorized(
-                "token_invalid", "The sandbox's access token is wrong. Get it with Sandbox.connect."
+        ticket = headers.get("X-Access-Token") or headers.get("E2B-Traffic-Access-Token", "")
+        try:
+            principal = self.services.authority.bearer(ticket, ACCESS, sandbox_id)
+        except (Forbidden, Gone):
+            message = (
+                "The sandbox's access token is wrong, or its API key has ended. Get one with Sandbox.connect."
             )
-        if (session := self.services.sessions.vouched_for(sandbox_id)) is None:
+            raise Unauthorized("token_invalid", message) from None
+        if (session := self.services.sessions.vouched_for(principal, sandbox_id)) is None:
             raise not_found(sandbox_id)
         self._session = session
-        return Principal(session.record.project_id)
+        return principal
 
     async def supply(self, given: dict[str, Any]) -> None:
         named = self.request.headers.get("Authorization", "")

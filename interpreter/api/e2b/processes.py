@@ -18,6 +18,7 @@ from interpreter.api.e2b.handlers import SANDBOX, not_found, unsupported
 from interpreter.api.routing import Json, Lenient, RequestHeaders, Routes, Stream, reply
 from interpreter.errors import Invalid, NotFound, RequestError
 from interpreter.models import CommandRequest
+from interpreter.policy.roles import Principal
 from interpreter.sessions.commands import Command
 from interpreter.sessions.session import Session
 
@@ -94,7 +95,9 @@ async def _only_message(upload: Body, model: type[Message]) -> Message:
 
 
 @routes.add("POST", _SERVICE + "/Start", "run", {})
-async def start(services: Services, session: Session, upload: Body, headers: RequestHeaders) -> Stream:
+async def start(
+    services: Services, principal: Principal, session: Session, upload: Body, headers: RequestHeaders
+) -> Stream:
     body = await _only_message(upload, Start)
     if body.pty is not None:
         raise unsupported("terminals")
@@ -109,7 +112,7 @@ async def start(services: Services, session: Session, upload: Body, headers: Req
         "timeout_s": min(int(timeout_ms) / 1000 or longest_s, longest_s),
     }
     request = parse_json(CommandRequest.model_validate_json, to_json(fields))
-    return _stream(session, await session.work.run_command(request), 0)
+    return _stream(session, await session.work.run_command(principal, request), 0)
 
 
 @routes.add("POST", _SERVICE + "/Connect", "read", {})
@@ -146,6 +149,8 @@ async def _events(session: Session, command: Command, after: int) -> AsyncGenera
 def _end(session: Session, command: Command) -> bytes:
     if session.record.state == "closed":
         return envelopes.ending("unavailable", not_found(session.id).message)
+    if command.model.status == "rejected":
+        return envelopes.ending("permission_denied", command.explanation)
     if command.model.status == "timeout":
         return envelopes.ending("deadline_exceeded", command.explanation)
     code = command.model.exit_code

@@ -41,12 +41,12 @@ class ChannelsSocket(JupyterErrors, SocketHandler):
         return limits.MAX_JUPYTER_MESSAGE_BYTES
 
     def prepare(self) -> None:
-        self._site = Site(self.services, self.authenticate(), self.path_kwargs["pinned"])
+        self.principal = self.authenticate()
+        self._site = Site(self.services, self.principal, self.path_kwargs["pinned"])
         self._kernel = self._site.kernel(self.path_kwargs["kernel_id"])
         self._client = parse_query(ChannelsQuery, query_arguments(self)).session_id
 
     async def get(self, *args: str, **kwargs: str) -> None:
-        """Tornado returns from this when the socket has closed, or the handshake has failed."""
         with self._kernel.session.log.subscription():
             try:
                 await super().get(*args, **kwargs)
@@ -64,7 +64,7 @@ class ChannelsSocket(JupyterErrors, SocketHandler):
         agent = self.request.headers.get("User-Agent", "Tornado")
         self._is_gateway = self._kernel.session.record.has_gateway_client and agent.startswith("Tornado")
         self._conversation = Conversation(
-            *self._kernel, self._client, partial(self._site.shut_down, self._kernel)
+            self.principal, *self._kernel, self._client, partial(self._site.shut_down, self._kernel)
         )
         self._sending = asyncio.create_task(self._send_letters(self._conversation))
 
@@ -100,6 +100,7 @@ class ChannelsSocket(JupyterErrors, SocketHandler):
     async def on_message(self, message: str | bytes) -> None:
         assert self._conversation is not None
         try:
+            self.require_valid_token()
             await self._conversation.receive(*framing.decode(message, is_v1=self._is_v1))
         except RequestError as error:
             self.close(_INVALID_DATA, error.message.encode()[:_MAX_CLOSE_REASON].decode(errors="ignore"))

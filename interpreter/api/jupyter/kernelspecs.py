@@ -3,7 +3,7 @@
 from urllib.parse import quote
 
 from interpreter.api.jupyter.site import Site
-from interpreter.api.routing import Json, Picture, Routes, reply
+from interpreter.api.routing import Document, Json, Routes, reply
 from interpreter.errors import NotFound
 from interpreter.sessions.kernels import Kernelspec
 
@@ -39,7 +39,7 @@ async def get_kernelspec(site: Site, name: str) -> Json:
 
 
 @routes.add("GET", "/kernelspecs/{name}/{logo}", "read", {200: bytes})
-async def get_logo(site: Site, name: str, logo: str) -> Picture:
+async def get_logo(site: Site, name: str, logo: str) -> Document:
     if (png := site.manager.kernel_logos(*_find(site, name)).get(logo)) is None:
         raise NotFound("file_not_found", "The kernelspec has no such logo. See its resources.")
-    return Picture(png)
+    return Document("image/png", png)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from interpreter.api.base import Services
 from interpreter.errors import Invalid, NotFound
 from interpreter.models import SandboxRequest, SessionRequest
-from interpreter.policy.tokens import Principal
+from interpreter.policy.roles import Principal
 from interpreter.sessions.kernels import Kernelspec, find_kernelspec
 from interpreter.sessions.messages import Json, timestamp
 from interpreter.sessions.session import Session
@@ -45,6 +45,8 @@ class Site:
             await session.has_started.wait()
             if session.record.state != "closed":
                 return session
+        if self.principal.session_id or not self.principal.may("run"):
+            raise NotFound("session_not_found", "There is no such session, and this token cannot make one.")
         try:
             request = SessionRequest(name=self.pinned)
         except ValidationError as error:
@@ -118,7 +120,7 @@ class Site:
 
     async def shut_down(self, kernel: Kernel) -> None:
         if self.owns(kernel):
-            await self.manager.delete(kernel.session)
+            await self.manager.delete(self.principal, kernel.session)
 
     def describe(self, kernel: Kernel) -> Json:
         session, record = kernel.session, kernel.session.record

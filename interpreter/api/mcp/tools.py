@@ -13,7 +13,7 @@ from interpreter.api.mcp import protocol
 from interpreter.api.tools import calls, catalog
 from interpreter.errors import Invalid, NotFound
 from interpreter.models import LimitsRequest, SessionRequest, Tool, ToolResult
-from interpreter.policy.tokens import Principal
+from interpreter.policy.roles import Principal
 from interpreter.sessions.messages import Json
 from interpreter.sessions.requests import resolve_limits
 from interpreter.sessions.session import Session
@@ -42,24 +42,23 @@ class Toolbox:
         manager, usual = self.services.sessions, self.pinned or self.default
         session = await manager.lookup(self.principal, usual) if usual else None
         if session and session.record.state != "closed":
-            image, granted = session.record.image, session.record.limits
+            outfit = manager.outfit_of(session)
         else:
-            image, granted = (
-                manager.image(self.image),
-                resolve_limits(LimitsRequest(), self.services.settings),
-            )
-        return list(
-            map(self._entry, catalog.describe(manager.outfit(image, granted), self.services.settings))
-        )
+            granted = resolve_limits(LimitsRequest(), self.services.settings)
+            outfit = manager.outfit(self.principal.project_id, manager.image(self.image), granted)
+        is_open = bool(outfit.reachable or outfit.can_install)
+        return [
+            self._entry(tool, is_open=is_open) for tool in catalog.describe(outfit, self.services.settings)
+        ]
 
-    def _entry(self, tool: Tool) -> Json:
+    def _entry(self, tool: Tool, *, is_open: bool) -> Json:
         schema = tool.input_schema
         if not self.pinned:
             is_needed = not (self.default or catalog.KINDS[tool.name].can_come_first)
             words = _HAS_DEFAULT if self.default else "The sandbox's name." if is_needed else _TO_BE_GIVEN
             schema["properties"]["session"] = {"type": "string", "description": words}
             schema["required"] += ["session"] * is_needed
-        hints = {"readOnlyHint": tool.is_read_only, "openWorldHint": False}
+        hints = {"readOnlyHint": tool.is_read_only, "openWorldHint": is_open and tool.name.startswith("run_")}
         return {
             "name": tool.name,
             "description": tool.description,
@@ -79,7 +78,7 @@ class Toolbox:
             parsed = catalog.parse(kind.name, arguments or {})
             session, remark = await self._session(named, kind, key)
             remarks.extend(filter(None, [remark]))
-            call = calls.Call(session, self.links, self.services.settings.max_text_chars, key)
+            call = calls.Call(self.principal, session, self.links, self.services.settings.max_text_chars, key)
             return await call.carry_out(parsed)
 
         result = await calls.with_errors_told(carry_out())

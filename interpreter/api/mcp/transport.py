@@ -18,7 +18,7 @@ from interpreter.api.mcp.tools import Toolbox
 from interpreter.api.routing import Empty, Json, Query, Reply, RequestHeaders, Routes, reply
 from interpreter.errors import RequestError
 from interpreter.models import Identifier
-from interpreter.policy.tokens import Principal
+from interpreter.policy.roles import Principal
 from interpreter.sessions import messages
 
 routes = Routes()
@@ -46,7 +46,8 @@ async def post_message(
     headers: RequestHeaders,
     upload: Body,
 ) -> Reply:
-    toolbox = Toolbox(services, principal, links, pinned, query.default_session, query.image)
+    default = query.default_session or principal.session_id
+    toolbox = Toolbox(services, principal, links, pinned, default, query.image)
     exchange = _Exchange(toolbox, headers)
     try:
         document = from_json((await upload.read(limits.MAX_JSON_BYTES)).removeprefix(codecs.BOM_UTF8))
@@ -114,7 +115,7 @@ class _Exchange:
     def _place(self, request_id: object) -> tuple[str, str, str | int] | None:
         connection = self.headers.get("Mcp-Session-Id")
         if connection and isinstance(request_id, str | int):
-            return self.toolbox.principal.project_id, connection, request_id
+            return self.toolbox.principal.token_id, connection, request_id
         return None
 
     def _cancel(self, request_id: object) -> None:

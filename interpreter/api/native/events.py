@@ -71,13 +71,12 @@ class EventSocket(SocketHandler):
         self._cleanup = ExitStack()
 
     async def prepare(self) -> None:
-        principal = self.authenticate()
+        self.principal = self.authenticate()
         query = parse_query(EventsQuery, query_arguments(self))
-        self._session = await self.services.sessions.find(principal, self.path_kwargs["session"])
+        self._session = await self.services.sessions.find(self.principal, self.path_kwargs["session"])
         self._after = RequestHeaders(self.request.headers).cursor(self._session.log, query.after)
 
     async def get(self, *args: str, **kwargs: str) -> None:
-        """Tornado returns from this when the socket has closed, or the handshake has failed."""
         with self._session.log.subscription(), self._cleanup:
             await super().get(*args, **kwargs)
 
@@ -118,12 +117,14 @@ class EventSocket(SocketHandler):
 
     async def _carry_out(self, request: _Request) -> str | None:
         session = self._session
+        self.require_valid_token()
+        self.services.authority.admit(self.principal).require("run")
         if isinstance(request, _Interrupt):
             await session.kernels.interrupt(request.kernel_id)
             return None
         if isinstance(request, _Execute):
             cell = ExecutionRequest(**request.model_dump(include={*ExecutionRequest.model_fields}))
-            return (await session.work.execute(cell, request.idempotency_key)).id
+            return (await session.work.execute(self.principal, cell, request.idempotency_key)).id
         if request.execution_id:
             execution = await session.history.find(Execution, request.execution_id)
         else:

@@ -1,13 +1,17 @@
-"""Files, and links to them."""
+"""Files, and links to them and to ports."""
+
+from collections.abc import Callable
 
 from pydantic import Field
 
+from interpreter.api.base import Services
 from interpreter.api.bodies import Body
-from interpreter.api.links import LINK_PATH, Links
+from interpreter.api.links import FILE, LINK_PATH, Links, session_of
 from interpreter.api.routing import Download, Json, Query, Routes
 from interpreter.errors import Invalid
 from interpreter.limits import MAX_PAGE_ITEMS
-from interpreter.models import FileEntry, Link, LinkRequest, Page
+from interpreter.models import FileEntry, Link, LinkRequest, Page, PortLink, PortRequest
+from interpreter.policy.roles import Principal
 from interpreter.sessions.session import Session
 
 routes = Routes()
@@ -55,6 +59,19 @@ async def create_link(session: Session, body: LinkRequest, links: Links) -> Json
 
 
 @routes.add("GET", LINK_PATH, "public", {200: bytes})
-async def follow_link(links: Links, session_id: str, ticket: str, path: str) -> Download:
+async def follow_link(
+    services: Services, redeem: Callable[..., Principal], session_id: str, ticket: str, path: str
+) -> Download:
     """Download the file of a signed link."""
-    return Download(links.session_of(session_id, ticket, path).files.read(path))
+    return Download(session_of(services, redeem(ticket, FILE, session_id, path), session_id).files.read(path))
+
+
+@routes.add("POST", "/v1/sessions/{session}/ports", "run", {201: PortLink})
+async def open_port(session: Session, principal: Principal, body: PortRequest, links: Links) -> Json:
+    """Make a URL for an HTTP or WebSocket service inside the session, on an origin of its own."""
+    session.require_usable()
+    session.ports.check(body.port)
+    link = links.to_port(session, body.port, body.ttl_s)
+    session.log.audit("port_opened", actor=principal.actor, port=body.port, expires_at=link.expires_at)
+    await session.log.commit()
+    return Json(link, 201)

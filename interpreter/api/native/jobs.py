@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from interpreter import models
+from interpreter.api.native.approvals import as_shown_to
 from interpreter.api.routing import (
     MAX_SEQ,
     EventStream,
@@ -25,7 +26,7 @@ from interpreter.models import (
     RunRequest,
     SignalRequest,
 )
-from interpreter.policy.tokens import Principal
+from interpreter.policy.roles import Principal
 from interpreter.sessions.commands import Command
 from interpreter.sessions.executions import Execution
 from interpreter.sessions.jobs import Job
@@ -44,7 +45,7 @@ class HistoryQuery(Paging):
 
 class JobQuery(Query):
     wait: bool = False
-    """Wait until it ends or asks for input."""
+    """Wait, through any approval, until it ends or asks for input."""
     after: int = Field(0, ge=0, le=MAX_SEQ)
     """With `Accept: text/event-stream`, the last seq already seen."""
 
@@ -54,22 +55,30 @@ class FeedQuery(Query):
     """End the command's input after these bytes."""
 
 
-async def _reply(
-    session: Session,
-    job: Job[Any],
-    headers: RequestHeaders,
-    *,
-    wait: bool,
-    after: int = 0,
-    unfinished: int = 202,
-) -> Reply:
-    location = f"/v1/sessions/{session.id}/{job.kind}s/{job.id}"
+async def _reply(session: Session, job: Job[Any], headers: RequestHeaders, *, wait: bool) -> Reply:
     if headers.wants_events:
-        return EventStream(
-            session.log, session.history.follow(job, headers.cursor(session.log, after)), location
-        )
-    view = await (job.settled() if wait else job.stored_view())
-    return Json(view, unfinished if view.status in UNFINISHED or not wait else 200, location)
+        return _events(session, job, headers, 0)
+    view = await (job.settled(or_held=True) if wait else job.stored_view())
+    return Json(view, 202 if view.status in UNFINISHED or not wait else 200, _location(job))
+
+
+async def _show(
+    session: Session, principal: Principal, job: Job[Any], query: JobQuery, headers: RequestHeaders
+) -> Reply:
+    if headers.wants_events:
+        return _events(session, job, headers, query.after)
+    view = await (job.settled() if query.wait else job.stored_view())
+    return Json(await as_shown_to(principal, session, job, view), 200, _location(job))
+
+
+def _location(job: Job[Any]) -> str:
+    return f"/v1/sessions/{job.model.session_id}/{job.kind}s/{job.id}"
+
+
+def _events(session: Session, job: Job[Any], headers: RequestHeaders, after: int) -> EventStream:
+    return EventStream(
+        session.log, session.history.follow(job, headers.cursor(session.log, after)), _location(job)
+    )
 
 
 async def _page(session: Session, kind: type[Job[Any]], query: HistoryQuery) -> Json:
@@ -98,10 +107,12 @@ async def cancel_by_key(manager: SessionManager, principal: Principal, body: Can
 
 
 @routes.add("POST", _EXECUTIONS, "run", _AN_EXECUTION, events=True)
-async def execute(session: Session, body: ExecutionRequest, headers: RequestHeaders) -> Reply:
+async def execute(
+    session: Session, principal: Principal, body: ExecutionRequest, headers: RequestHeaders
+) -> Reply:
     """Run code in a session. It goes on if the connection drops."""
     return await _reply(
-        session, await session.work.execute(body, headers.idempotency_key), headers, wait=body.wait
+        session, await session.work.execute(principal, body, headers.idempotency_key), headers, wait=body.wait
     )
 
 
@@ -113,11 +124,11 @@ async def list_executions(session: Session, query: HistoryQuery) -> Json:
 
 @routes.add("GET", _EXECUTIONS + "/{execution_id}", "read", {200: models.Execution}, events=True)
 async def get_execution(
-    session: Session, execution_id: str, query: JobQuery, headers: RequestHeaders
+    session: Session, principal: Principal, execution_id: str, query: JobQuery, headers: RequestHeaders
 ) -> Reply:
     """Get an execution as it stands, wait for it, or stream its events."""
     execution = await session.history.find(Execution, execution_id)
-    return await _reply(session, execution, headers, wait=query.wait, after=query.after, unfinished=200)
+    return await _show(session, principal, execution, query, headers)
 
 
 @routes.add("POST", _EXECUTIONS + "/{execution_id}/input", "run", _AN_EXECUTION)
@@ -125,7 +136,7 @@ async def answer_input(session: Session, execution_id: str, body: InputRequest) 
     """Answer `input()` or `getpass()`."""
     execution = await session.history.find(Execution, execution_id)
     await session.work.answer(execution, body.value)
-    view = await (execution.settled() if body.wait else execution.stored_view())
+    view = await (execution.settled(or_held=True) if body.wait else execution.stored_view())
     return Json(view, 202 if view.status in UNFINISHED else 200)
 
 
@@ -136,10 +147,15 @@ async def cancel_execution(session: Session, execution_id: str) -> Json:
 
 
 @routes.add("POST", _COMMANDS, "run", {200: models.Command, 202: models.Command}, events=True)
-async def run_command(session: Session, body: CommandRequest, headers: RequestHeaders) -> Reply:
+async def run_command(
+    session: Session, principal: Principal, body: CommandRequest, headers: RequestHeaders
+) -> Reply:
     """Run a process beside the kernels. No shell is involved."""
     return await _reply(
-        session, await session.work.run_command(body, headers.idempotency_key), headers, wait=body.wait
+        session,
+        await session.work.run_command(principal, body, headers.idempotency_key),
+        headers,
+        wait=body.wait,
     )
 
 
@@ -150,10 +166,12 @@ async def list_commands(session: Session, query: HistoryQuery) -> Json:
 
 
 @routes.add("GET", _COMMANDS + "/{command_id}", "read", {200: models.Command}, events=True)
-async def get_command(session: Session, command_id: str, query: JobQuery, headers: RequestHeaders) -> Reply:
+async def get_command(
+    session: Session, principal: Principal, command_id: str, query: JobQuery, headers: RequestHeaders
+) -> Reply:
     """Get a command as it stands, wait for it, or stream its events."""
     command = await session.history.find(Command, command_id)
-    return await _reply(session, command, headers, wait=query.wait, after=query.after, unfinished=200)
+    return await _show(session, principal, command, query, headers)
 
 
 @routes.add("POST", _COMMANDS + "/{command_id}/stdin", "run", {204: None})

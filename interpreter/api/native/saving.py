@@ -4,8 +4,8 @@ from pydantic import Field
 
 from interpreter import models
 from interpreter.api.routing import Json, Paging, RequestHeaders, Routes
-from interpreter.models import ForkRequest, Page, SnapshotRequest
-from interpreter.policy.tokens import Principal
+from interpreter.models import ForkRequest, Identifier, Page, SnapshotRequest
+from interpreter.policy.roles import Principal
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.session import Session
 
@@ -16,6 +16,11 @@ _SNAPSHOT = "/v1/snapshots/{snapshot}"
 
 class SnapshotsQuery(Paging):
     after: float = Field(0, ge=0)
+
+
+class AllSnapshotsQuery(SnapshotsQuery):
+    project_id: Identifier | None = None
+    """For the operator, who otherwise gets the default project's."""
 
 
 @routes.add("POST", _SESSION + "/hibernate", "run", {200: models.Session})
@@ -46,9 +51,11 @@ async def fork(
 
 
 @routes.add("POST", _SESSION + "/snapshots", "run", {201: models.Snapshot})
-async def take_snapshot(manager: SessionManager, session: Session, body: SnapshotRequest) -> Json:
+async def take_snapshot(
+    manager: SessionManager, principal: Principal, session: Session, body: SnapshotRequest
+) -> Json:
     """Save a session as it is now, for new sessions to start from. It goes on."""
-    snapshot = await manager.snapshots.create(session, body)
+    snapshot = await manager.snapshots.create(principal, session, body)
     return Json(snapshot.view(), 201, f"/v1/snapshots/{snapshot.id}")
 
 
@@ -61,8 +68,10 @@ async def list_own_snapshots(
 
 
 @routes.add("GET", "/v1/snapshots", "read", {200: Page[models.Snapshot]})
-async def list_snapshots(manager: SessionManager, principal: Principal, query: SnapshotsQuery) -> Json:
+async def list_snapshots(manager: SessionManager, principal: Principal, query: AllSnapshotsQuery) -> Json:
     """List snapshots, oldest first."""
+    if query.project_id:
+        principal = principal.within(manager.authority.projects.find(principal, query.project_id).id)
     return Json(manager.snapshots.page(principal, query.after, query.limit, None))
 
 
@@ -75,7 +84,7 @@ async def get_snapshot(manager: SessionManager, principal: Principal, snapshot: 
 @routes.add("DELETE", _SNAPSHOT, "run", {204: None})
 async def delete_snapshot(manager: SessionManager, principal: Principal, snapshot: str) -> None:
     """Delete a snapshot. Sessions that started from it are not affected."""
-    await manager.snapshots.delete(manager.snapshots.find(principal, snapshot))
+    await manager.snapshots.delete(principal, manager.snapshots.find(principal, snapshot))
 
 
 @routes.add("GET", "/v1/pool", "read", {200: Page[models.Stock]})

@@ -6,8 +6,8 @@ from pydantic import Field
 
 from interpreter import models
 from interpreter.api.routing import Attachment, Json, Paging, Query, RequestHeaders, Routes
-from interpreter.models import KernelChoice, KernelRequest, Page, SessionRequest
-from interpreter.policy.tokens import Principal
+from interpreter.models import Identifier, KernelChoice, KernelRequest, Page, SessionRequest
+from interpreter.policy.roles import Principal
 from interpreter.sessions.jupyter.export import as_notebook
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.session import Session
@@ -18,6 +18,8 @@ routes = Routes()
 class SessionsQuery(Paging):
     after: float = Field(0, ge=0)
     state: Literal["open", "closed"] = "open"
+    project_id: Identifier | None = None
+    """For the operator, who otherwise gets the default project's."""
 
 
 class KernelQuery(Query):
@@ -36,6 +38,8 @@ async def create_session(
 @routes.add("GET", "/v1/sessions", "read", {200: Page[models.Session]})
 async def list_sessions(manager: SessionManager, principal: Principal, query: SessionsQuery) -> Json:
     """List sessions, oldest first."""
+    if query.project_id:
+        principal = principal.within(manager.authority.projects.find(principal, query.project_id).id)
     return Json(await manager.page(principal, query.after, query.limit, closed=query.state == "closed"))
 
 
@@ -46,9 +50,9 @@ async def get_session(session: Session) -> Json:
 
 
 @routes.add("DELETE", "/v1/sessions/{session}", "run", {204: None})
-async def delete_session(manager: SessionManager, session: Session) -> None:
+async def delete_session(manager: SessionManager, principal: Principal, session: Session) -> None:
     """Destroy a session, with its files and its history."""
-    await manager.delete(session)
+    await manager.delete(principal, session)
 
 
 @routes.add("GET", "/v1/sessions/{session}/kernels", "read", {200: Page[models.Kernel]})

@@ -7,6 +7,7 @@ from interpreter.api.links import Links
 from interpreter.api.routing import Json, RequestHeaders, Routes
 from interpreter.api.tools import calls, catalog
 from interpreter.models import Page, Tool, ToolResult
+from interpreter.policy.roles import Principal
 from interpreter.sessions.session import Session
 
 routes = Routes()
@@ -16,7 +17,7 @@ _TOOLS = "/v1/sessions/{session}/tools"
 @routes.add("GET", _TOOLS, "read", {200: Page[Tool]})
 async def list_tools(services: Services, session: Session) -> Json:
     """List the tools, as described for this session's image and limits."""
-    outfit = services.sessions.outfit(session.record.image, session.record.limits)
+    outfit = services.sessions.outfit_of(session)
     return Json(Page(items=catalog.describe(outfit, services.settings)))
 
 
@@ -27,6 +28,7 @@ class ToolArguments(RootModel[object]):
 @routes.add("POST", _TOOLS + "/{name}", "run", {200: ToolResult})
 async def call_tool(
     services: Services,
+    principal: Principal,
     session: Session,
     name: str,
     body: ToolArguments,
@@ -35,7 +37,7 @@ async def call_tool(
 ) -> Json:
     """Carry out a model's tool call. What the model got wrong is a result with `is_error`."""
     session.require_usable()
-    call = calls.Call(session, links, services.settings.max_text_chars, headers.idempotency_key)
+    call = calls.Call(principal, session, links, services.settings.max_text_chars, headers.idempotency_key)
 
     async def carry_out() -> ToolResult:
         return await call.carry_out(catalog.parse(name, body.root))

@@ -13,6 +13,7 @@ from interpreter.api.links import Links
 from interpreter.api.tools import catalog, images
 from interpreter.errors import NotFound, RequestError
 from interpreter.models import CommandRequest, ExecutionRequest, FileEntry, Link, ToolResult
+from interpreter.policy.roles import Principal
 from interpreter.sessions import text
 from interpreter.sessions.commands import Command
 from interpreter.sessions.executions import Execution
@@ -47,6 +48,7 @@ def _shown(name: str) -> str:
 
 @dataclass(frozen=True)
 class Call:
+    principal: Principal
     session: Session
     links: Links
     budget: int
@@ -78,7 +80,7 @@ class Call:
 
     async def _run_code(self, arguments: catalog.RunCode) -> ToolResult:
         request = ExecutionRequest(**dict(arguments))
-        execution = await self._result_of(await self.session.work.execute(request, self.key))
+        execution = await self._result_of(await self.session.work.execute(self.principal, request, self.key))
         shown, left_out = images.among(execution.outputs)
         unseen = f"Images not shown: {left_out}. {images.RULE}" if left_out else ""
         return self._ending(execution, execution.text, unseen).model_copy(update={"images": shown})
@@ -86,7 +88,9 @@ class Call:
     async def _run_command(self, arguments: catalog.RunCommand) -> ToolResult:
         argv = ["/bin/bash", "-c", f"exec 2>&1; {arguments.command}"]
         request = CommandRequest(argv=argv, timeout_s=arguments.timeout_s)
-        command = await self._result_of(await self.session.work.run_command(request, self.key))
+        command = await self._result_of(
+            await self.session.work.run_command(self.principal, request, self.key)
+        )
         return self._ending(command, text.render_command(command, self.budget))
 
     async def _read_file(self, arguments: catalog.ReadFile) -> ToolResult:
@@ -164,7 +168,7 @@ class Call:
         if not arguments.delete_files:
             return ToolResult(text="All variables are gone. The files are as they were.")
         request = CommandRequest(argv=["find", "/workspace", "-mindepth", "1", "-delete"])
-        removal = await (await session.work.run_command(request)).settled()
+        removal = await (await session.work.run_command(self.principal, request)).settled()
         if removal.status != "ok":
             words = f"All variables are gone, but not all files:\n{text.render_command(removal, self.budget)}"
             return ToolResult(text=words, is_error=True)

@@ -13,6 +13,7 @@ from interpreter.sessions.manager import Outfit
 from interpreter.settings import Settings
 
 _LISTED_PACKAGES = 150
+_LISTED_PLACES = 30
 
 
 class Arguments(BaseModel):
@@ -29,14 +30,14 @@ class RunCode(Arguments):
     """Run code in a Jupyter kernel in a Linux sandbox. You get what it prints, the value of its last line,
     and any figures as images. Variables, imports and files last from call to call{lifetime}. The folder is
     /workspace; only it and /tmp can be written, {disk_mb} MB each. Files that you change there come back as
-    download links for the user. There is no network, so nothing can be fetched or installed; no root; and no
+    download links for the user. {network} There is no root and no
     input(). Limits: {memory_mb} MB of memory, {cpus:g} CPU, {timeout_s:g} s a call. Output past
     {text_chars:,} characters is cut. If variables are ever lost, the result says so.
     """
 
     name, can_come_first = "run_code", True
     code: str = Field(max_length=limits.MAX_CODE_CHARS)
-    """Python {python} has these packages and no others: {packages}."""
+    """Python {python} has these packages{installing}: {packages}.{reach}"""
     language: Identifier | None = None
     """One of: {languages}. The default is python. Each has its own variables, and they share the files."""
     timeout_s: Seconds | None = None
@@ -44,9 +45,9 @@ class RunCode(Arguments):
 
 
 class RunCommand(Arguments):
-    """Run a Bash command in /workspace, in the sandbox of run_code and with its limits: no network and no
-    root. Each call is a new shell with an empty stdin. You get stdout and stderr together, and the exit code
-    unless it is 0.
+    """Run a Bash command in /workspace, in the sandbox of run_code and with its limits. {network}
+    There is no root. Each call is a new shell with an empty stdin. You get stdout and stderr together, and
+    the exit code unless it is 0.
     """
 
     name, can_come_first = "run_command", True
@@ -178,4 +179,23 @@ def _facts(outfit: Outfit, settings: Settings) -> dict[str, object]:
         "packages": ", ".join(listed),
         "languages": ", ".join(sorted({spec.language for spec in image.kernelspecs.values()})),
         "lifetime": lifetime,
+        **_network_facts(outfit),
     }
+
+
+def _network_facts(outfit: Outfit) -> dict[str, str]:
+    network = "There is no network, so nothing can be fetched or installed."
+    if outfit.reachable or outfit.can_install:
+        ways = ["HTTP and HTTPS to allowed hosts"] * bool(outfit.reachable) + [
+            "`pip install`"
+        ] * outfit.can_install
+        network = f"The network is closed but for {' and '.join(ways)}."
+    reach = ""
+    if outfit.reachable:
+        more = " and others" * (len(outfit.reachable) > _LISTED_PLACES)
+        places = ", ".join(place[:100] for place in outfit.reachable[:_LISTED_PLACES])
+        reach += f" Requests may go to: {places}{more}."
+    if outfit.reachable and outfit.secrets:
+        reach += f" Credentials for request headers are in os.environ: {', '.join(outfit.secrets)}."
+    installing = ", and `%pip install` adds more" if outfit.can_install else " and no others"
+    return {"network": network, "reach": reach, "installing": installing}

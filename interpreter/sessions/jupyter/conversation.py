@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from interpreter.errors import Conflict, RequestError, Unavailable
+from interpreter.policy.roles import Principal
 from interpreter.sessions.executions import Execution
 from interpreter.sessions.jupyter import requests
 from interpreter.sessions.jupyter.letters import Letter, status
@@ -14,11 +15,20 @@ from interpreter.sessions.session import Session
 
 class Conversation:
     def __init__(
-        self, session: Session, kernel_id: str, client: str | None, shut_down: Callable[[], Awaitable[None]]
+        self,
+        principal: Principal,
+        session: Session,
+        kernel_id: str,
+        client: str | None,
+        shut_down: Callable[[], Awaitable[None]],
     ) -> None:
         """A client that gives the same name again gets what it missed, and displaces its old connection."""
         self._session, self._kernel_id, self._shut_down = session, kernel_id, shut_down
-        self._client, self._may_return = client or secrets.token_hex(16), bool(client)
+        self._principal, self._may_return = principal, bool(client)
+        self._client = client or secrets.token_hex(16)
+        # Every reader sees the names in message headers, and must not displace a client by one.
+        if not principal.may("run"):
+            self._client = f"{principal.token_id}/{self._client}"
         self._relay = session.relays.of(kernel_id)
         self._clients = self._relay.clients
         self._mailbox = self._clients.mailbox(self._client)
@@ -56,10 +66,12 @@ class Conversation:
         """Raises only for a message that cannot even be refused. Await each before passing the next."""
         request = requests.with_sound_header(request)
         with self._refusals(channel, request):
+            if request.type != "kernel_info_request":
+                self._principal.require("run")
             match content := requests.check(channel, request):
                 case requests.Cell():
                     await self._session.work.execute_for_jupyter(
-                        self._kernel_id, self._client, request, content
+                        self._principal, self._kernel_id, self._client, request, content
                     )
                 case requests.Answer():
                     await self._answer(content.value)
@@ -79,7 +91,8 @@ class Conversation:
     async def _send_comm(self, request: Message) -> None:
         """It goes ahead of queued cells: the running one may be awaiting a widget."""
         for cell in self._session.kernels.executions(self._kernel_id)[:1]:
-            await cell.delivery()
+            if not cell.stands_aside:
+                await cell.delivery()
         await self._session.kernels.forward(self._kernel_id, "shell", request)
 
     async def _ask(self, channel: str, request: Message, earlier: list[Execution]) -> None:

@@ -33,7 +33,7 @@ def last_messages(cell: Execution, progress: Progress) -> list[tuple[str, Messag
             error = model.error.model_dump()
         told.append(compose("error", parent, error))
         reply = reply_to(parent, {"status": "error", **count, **error})
-    elif (model.cause or model.state_lost) and not model.silent:
+    elif (model.cause or model.state_lost or cell.egress_notes) and not model.silent:
         told.append(notice(cell.explanation, parent))
     idle = progress.idle or status("idle", parent)
     return [*(("iopub", message) for message in told), ("shell", reply), ("iopub", idle)]

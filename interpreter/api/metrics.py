@@ -1,0 +1,52 @@
+"""Prometheus."""
+
+from collections import Counter
+
+from prometheus_client.core import GaugeMetricFamily
+
+from interpreter import telemetry
+from interpreter.api.routing import Document, Routes
+from interpreter.limits import MIB
+from interpreter.policy.roles import Principal
+from interpreter.sessions.manager import SessionManager
+
+routes = Routes()
+
+
+def _gauge(name: str, meaning: str, labels: list[str], counts: Counter[tuple[str, ...]]) -> GaugeMetricFamily:
+    gauge = GaugeMetricFamily(f"cellblock_{name}", meaning, labels=labels)
+    for values, count in counts.items():
+        gauge.add_metric(values, count)
+    return gauge
+
+
+@routes.add("GET", "/metrics", "read", {200: bytes})
+async def get_metrics(manager: SessionManager, principal: Principal) -> Document:
+    """Prometheus metrics: the server's for the operator, and for others their project's."""
+    principal.require_unbound("read its project's metrics")
+    sessions = manager.reached_by(principal)
+    states: Counter[tuple[str, ...]] = Counter({(principal.project_id, "running"): 0})
+    states.update((s.record.project_id, "frozen" if s.is_frozen else s.record.state) for s in sessions)
+    jobs: Counter[tuple[str, ...]] = Counter(
+        (s.record.project_id, "awaiting_approval" if job.awaited_approval else job.model.status)
+        for s in sessions
+        for job in s.unfinished()
+    )
+    ready: Counter[tuple[str, ...]] = Counter()
+    for stock in manager.stock():
+        ready[stock.image,] += stock.ready
+    gauges = [
+        _gauge("sessions", "Open sessions.", ["project", "state"], states),
+        _gauge(
+            "unfinished_executions", "Cells and commands that have not ended.", ["project", "status"], jobs
+        ),
+        _gauge("pool_ready", "Sandboxes waiting in the pool.", ["image"], ready),
+        GaugeMetricFamily(
+            "cellblock_memory_limit_bytes", "total_memory_mb.", manager.admission.total_memory_mb * MIB
+        ),
+        GaugeMetricFamily(
+            "cellblock_memory_spare_bytes", "What is left of it.", manager.admission.spare_bytes()
+        ),
+    ]
+    text = telemetry.exposition(gauges, None if principal.is_operator else principal.project_id)
+    return Document("text/plain; version=0.0.4; charset=utf-8", text)

@@ -1,0 +1,147 @@
+"""Seeing and deciding what waits for an approver."""
+
+from typing import Any
+
+from pydantic import Field
+
+from interpreter import models
+from interpreter.api.routing import Json, Paging, Routes
+from interpreter.errors import NotFound
+from interpreter.limits import PAGE_BYTES
+from interpreter.models import UNFINISHED, Approval, DecisionRequest, JobDecisionRequest, Page
+from interpreter.policy.roles import Principal
+from interpreter.sessions.approvals import Decision, Pending
+from interpreter.sessions.commands import Command
+from interpreter.sessions.executions import Execution
+from interpreter.sessions.jobs import Job
+from interpreter.sessions.manager import SessionManager
+from interpreter.sessions.session import Session
+
+routes = Routes()
+_APPROVAL = "/v1/approvals/{approval_id}"
+_EXECUTION = "/v1/sessions/{session}/executions/{execution_id}"
+_COMMAND = "/v1/sessions/{session}/commands/{command_id}"
+
+
+class ApprovalsQuery(Paging):
+    after: float = Field(0, ge=0)
+
+
+async def as_shown_to(principal: Principal, session: Session, job: Job[Any], view: models.Job) -> models.Job:
+    """An approver gets the dry run too."""
+    pending = view.approval and session.approvals.find(view.approval.id)
+    if not (pending and principal.may("approve")):
+        return view
+    await session.previews.ready(job)
+    if pending.approval.status != "pending":
+        latest: models.Job = await job.stored_view()
+        return latest
+    return view.model_copy(update={"approval": pending.for_approvers()})
+
+
+def _find(manager: SessionManager, principal: Principal, approval_id: str) -> tuple[Session, Pending]:
+    for session in manager.reached_by(principal):
+        if (pending := session.approvals.find(approval_id.lower())) and pending.approval.status == "pending":
+            return session, pending
+    raise NotFound("approval_not_found", "No such approval is pending. List them with GET /v1/approvals.")
+
+
+@routes.add("GET", "/v1/approvals", "approve", {200: Page[Approval]})
+async def list_approvals(manager: SessionManager, principal: Principal, query: ApprovalsQuery) -> Json:
+    """List the pending approvals, oldest first. A `preview` is null until its dry run has ended."""
+    found = (
+        p.for_approvers() for session in manager.reached_by(principal) for p in session.approvals.pending()
+    )
+    later = sorted((a for a in found if a.created_at.timestamp() > query.after), key=lambda a: a.created_at)
+    page, size = [], 0
+    for approval in later[: query.limit]:
+        page.append(approval)
+        if (size := size + len(approval.model_dump_json())) >= PAGE_BYTES:
+            break
+    return Json(
+        Page(items=page, next=repr(page[-1].created_at.timestamp()) if len(later) > len(page) else None)
+    )
+
+
+@routes.add("GET", _APPROVAL, "approve", {200: Approval})
+async def get_approval(manager: SessionManager, principal: Principal, approval_id: str) -> Json:
+    """Get a pending approval, waiting for its dry run."""
+    session, pending = _find(manager, principal, approval_id)
+    if pending.job:
+        await session.previews.ready(pending.job)
+    return Json(pending.for_approvers())
+
+
+async def _decide(
+    manager: SessionManager, principal: Principal, approval_id: str, decision: Decision, body: DecisionRequest
+) -> Json:
+    session, pending = _find(manager, principal, approval_id)
+    session.approvals.decide(principal, pending, decision, body.comment)
+    await session.log.commit()
+    return Json(pending.approval)
+
+
+@routes.add("POST", _APPROVAL + "/approve", "approve", {200: Approval})
+async def approve(
+    manager: SessionManager, principal: Principal, approval_id: str, body: DecisionRequest
+) -> Json:
+    """Let held code run, or a held request leave."""
+    return await _decide(manager, principal, approval_id, "approved", body)
+
+
+@routes.add("POST", _APPROVAL + "/reject", "approve", {200: Approval})
+async def reject(
+    manager: SessionManager, principal: Principal, approval_id: str, body: DecisionRequest
+) -> Json:
+    """Reject held code, or have a held request refused."""
+    return await _decide(manager, principal, approval_id, "rejected", body)
+
+
+async def _decide_for(
+    job: Job[Any], session: Session, principal: Principal, decision: Decision, body: JobDecisionRequest
+) -> Json:
+    session.approvals.decide(
+        principal, session.approvals.of_job(job, body.approval_id), decision, body.comment
+    )
+    view = await (job.settled(or_held=True) if body.wait else job.stored_view())
+    return Json(view, 202 if view.status in UNFINISHED else 200)
+
+
+@routes.add("POST", _EXECUTION + "/approve", "approve", {200: models.Execution, 202: models.Execution})
+async def approve_execution(
+    session: Session, principal: Principal, execution_id: str, body: JobDecisionRequest
+) -> Json:
+    """Approve what an execution waits for."""
+    return await _decide_for(
+        await session.history.find(Execution, execution_id), session, principal, "approved", body
+    )
+
+
+@routes.add("POST", _EXECUTION + "/reject", "approve", {200: models.Execution, 202: models.Execution})
+async def reject_execution(
+    session: Session, principal: Principal, execution_id: str, body: JobDecisionRequest
+) -> Json:
+    """Reject what an execution waits for."""
+    return await _decide_for(
+        await session.history.find(Execution, execution_id), session, principal, "rejected", body
+    )
+
+
+@routes.add("POST", _COMMAND + "/approve", "approve", {200: models.Command, 202: models.Command})
+async def approve_command(
+    session: Session, principal: Principal, command_id: str, body: JobDecisionRequest
+) -> Json:
+    """Approve what a command waits for."""
+    return await _decide_for(
+        await session.history.find(Command, command_id), session, principal, "approved", body
+    )
+
+
+@routes.add("POST", _COMMAND + "/reject", "approve", {200: models.Command, 202: models.Command})
+async def reject_command(
+    session: Session, principal: Principal, command_id: str, body: JobDecisionRequest
+) -> Json:
+    """Reject what a command waits for."""
+    return await _decide_for(
+        await session.history.find(Command, command_id), session, principal, "rejected", body
+    )

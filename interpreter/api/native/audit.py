@@ -1,0 +1,57 @@
+"""The audit log."""
+
+import json
+
+from pydantic import Field
+
+from interpreter.admin_models import AuditRecord
+from interpreter.api.routing import MAX_SEQ, Attachment, Json, Paging, Query, Routes
+from interpreter.models import Identifier, Page
+from interpreter.policy.audit import AuditReader
+from interpreter.policy.roles import Principal
+from interpreter.sessions.manager import SessionManager
+
+routes = Routes()
+
+
+class AuditFilter(Query):
+    project_id: Identifier | None = None
+    session_id: Identifier | None = None
+    """An id, or a name."""
+    execution_id: Identifier | None = None
+    """Or a command's id."""
+    after: int = Field(0, ge=0, le=MAX_SEQ)
+
+
+class AuditQuery(AuditFilter, Paging):
+    pass
+
+
+async def _reader(manager: SessionManager, principal: Principal, query: AuditFilter) -> AuditReader:
+    session = await manager.lookup(principal, query.session_id) if query.session_id else None
+    wanted = {
+        "project_id": query.project_id,
+        "session_id": session.id if session else query.session_id,
+        "execution_id": query.execution_id,
+    }
+    reader = AuditReader(manager.authority.audit, principal, wanted)
+    if session:
+        await session.log.commit()
+    await reader.require_known()
+    return reader
+
+
+@routes.add("GET", "/v1/audit", "read", {200: Page[AuditRecord]})
+async def list_audit_records(manager: SessionManager, principal: Principal, query: AuditQuery) -> Json:
+    """List audit records, oldest first. They outlive their sessions."""
+    records, cursor = await (await _reader(manager, principal, query)).page(query.after, query.limit)
+    return Json(f'{{"items":[{",".join(records)}],"next":{json.dumps(cursor and str(cursor))}}}'.encode())
+
+
+@routes.add("GET", "/v1/audit/export", "read", {200: bytes})
+async def export_audit_records(
+    manager: SessionManager, principal: Principal, query: AuditFilter
+) -> Attachment:
+    """The same records as JSON Lines, all at once."""
+    reader = await _reader(manager, principal, query)
+    return Attachment("audit.jsonl", "application/jsonl", reader.lines(query.after))

@@ -1,0 +1,126 @@
+"""Projects, tokens and secrets."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from interpreter.admin_models import (
+    NewToken,
+    Policy,
+    Project,
+    ProjectRequest,
+    Secret,
+    SecretRequest,
+    Token,
+    TokenRequest,
+)
+from interpreter.api.routing import Json, Paging, Routes
+from interpreter.errors import NotFound
+from interpreter.models import Identifier, Page
+from interpreter.policy.authority import Authority
+from interpreter.policy.roles import Principal
+from interpreter.sessions.manager import SessionManager
+
+routes = Routes()
+_PROJECT = "/v1/projects/{project}"
+Item = TypeVar("Item", Project, Token)
+
+
+class AgeQuery(Paging):
+    after: float | None = None
+
+
+class TokensQuery(AgeQuery):
+    project_id: Identifier | None = None
+
+
+def _page(oldest_first: Sequence[Item], query: AgeQuery) -> Json:
+    later = [
+        item for item in oldest_first if query.after is None or item.created_at.timestamp() > query.after
+    ]
+    cursor = repr(later[query.limit - 1].created_at.timestamp()) if len(later) > query.limit else None
+    return Json(Page(items=later[: query.limit], next=cursor))
+
+
+@routes.add("POST", "/v1/projects", "operate", {201: Project})
+async def create_project(authority: Authority, principal: Principal, body: ProjectRequest) -> Json:
+    """Create a project, and its organisation if need be."""
+    project = await authority.projects.create(principal, body)
+    return Json(project.view(is_for_operator=True), 201, f"/v1/projects/{project.id}")
+
+
+@routes.add("GET", "/v1/projects", "administer", {200: Page[Project]})
+async def list_projects(authority: Authority, principal: Principal, query: AgeQuery) -> Json:
+    """List projects, oldest first. An admin gets its own."""
+    reached = (project for project in authority.projects.by_id.values() if principal.reaches(project.id))
+    return _page([project.view(is_for_operator=principal.is_operator) for project in reached], query)
+
+
+@routes.add("GET", _PROJECT, "administer", {200: Project})
+async def get_project(authority: Authority, principal: Principal, project: str) -> Json:
+    """Get a project by id or name."""
+    return Json(authority.projects.find(principal, project).view(is_for_operator=principal.is_operator))
+
+
+@routes.add("PUT", _PROJECT + "/policy", "operate", {200: Project})
+async def set_policy(authority: Authority, principal: Principal, project: str, body: Policy) -> Json:
+    """Replace a project's policy. It holds at once, for sessions that are running too."""
+    changed = await authority.projects.set_policy(
+        principal, authority.projects.find(principal, project).id, body
+    )
+    return Json(changed.view(is_for_operator=True))
+
+
+@routes.add("DELETE", _PROJECT, "operate", {204: None})
+async def delete_project(manager: SessionManager, principal: Principal, project: str) -> None:
+    """Delete a project that has no sessions or snapshots, with its tokens and secrets."""
+    await manager.delete_project(principal, manager.authority.projects.find(principal, project).id)
+
+
+@routes.add("POST", "/v1/tokens", "administer", {201: NewToken})
+async def create_token(manager: SessionManager, principal: Principal, body: TokenRequest) -> Json:
+    """Make a token. Only its hash is kept."""
+    project_id = manager.authority.projects.find(principal, body.project_id or principal.project_id).id
+    session_id = None
+    if body.session_id:
+        session = await manager.find(principal.within(project_id), body.session_id)
+        if session.record.project_id != project_id:
+            raise NotFound("session_not_found", "That session is in another project. Give its project_id.")
+        session.require_usable()
+        session_id = session.id
+    return Json(await manager.authority.tokens.create(principal, project_id, session_id, body), 201)
+
+
+@routes.add("GET", "/v1/tokens", "administer", {200: Page[Token]})
+async def list_tokens(authority: Authority, principal: Principal, query: TokensQuery) -> Json:
+    """List the tokens that are valid, oldest first."""
+    project_id = query.project_id and authority.projects.find(principal, query.project_id).id
+    return _page(authority.tokens.list_all(principal, project_id), query)
+
+
+@routes.add("DELETE", "/v1/tokens/{token_id}", "administer", {204: None})
+async def revoke_token(authority: Authority, principal: Principal, token_id: str) -> None:
+    """Revoke a token. Its sockets and streams close, and its links stop working."""
+    await authority.tokens.revoke(principal, token_id)
+
+
+@routes.add("PUT", _PROJECT + "/secrets/{name}", "administer", {200: Secret})
+async def set_secret(
+    authority: Authority, principal: Principal, project: str, name: str, body: SecretRequest
+) -> Json:
+    """Set a secret. Its value can never be read back."""
+    return Json(
+        await authority.secrets.put(principal, authority.projects.find(principal, project).stored, name, body)
+    )
+
+
+@routes.add("GET", _PROJECT + "/secrets", "administer", {200: Page[Secret]})
+async def list_secrets(authority: Authority, principal: Principal, project: str) -> Json:
+    """List the names and hosts of a project's secrets."""
+    secrets = authority.secrets.of(authority.projects.find(principal, project).id)
+    return Json(Page(items=sorted((secret.view() for secret in secrets), key=lambda secret: secret.name)))
+
+
+@routes.add("DELETE", _PROJECT + "/secrets/{name}", "administer", {204: None})
+async def delete_secret(authority: Authority, principal: Principal, project: str, name: str) -> None:
+    """Delete a secret. Its placeholders then stand for nothing."""
+    await authority.secrets.delete(principal, authority.projects.find(principal, project).id, name)

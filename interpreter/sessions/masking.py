@@ -1,0 +1,102 @@
+"""Masks a sandbox's journal, before anything of it is stored or shown. Nothing here awaits."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from interpreter.admin_models import Mask
+from interpreter.policy import masks
+from interpreter.sandbox import journal
+from interpreter.sessions.jupyter.letters import compose
+from interpreter.sessions.messages import Message
+from interpreter.sessions.record import HeldOutput
+
+# The content of these is for people to read. Widgets' and completions' is for programs.
+_MASKED_FIELDS = {
+    "display_data": ["data"],
+    "update_display_data": ["data"],
+    "execute_result": ["data"],
+    "inspect_reply": ["data"],
+    "error": ["evalue", "traceback"],
+    "execute_reply": ["evalue", "traceback", "user_expressions", "payload"],
+    "input_request": ["prompt"],
+}
+_BASE64_TYPES = {"image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf"}
+_MAX_HELD = 64
+
+
+def _masked(value: Any, kinds: Collection[Mask]) -> Any:
+    if isinstance(value, str):
+        return masks.mask(value, kinds)
+    if isinstance(value, list):
+        return [_masked(item, kinds) for item in value]
+    if isinstance(value, dict):
+        return {
+            masks.mask(key, kinds): item if key in _BASE64_TYPES else _masked(item, kinds)
+            for key, item in value.items()
+        }
+    return value
+
+
+class Masker:
+    """A stream's pieces may end in mid-word, so that word waits for whatever follows."""
+
+    def __init__(self, held: list[HeldOutput], kinds: Collection[Mask]) -> None:
+        """`held` is stored with the journal's position."""
+        self._held, self._kinds = held, kinds
+
+    def apply(self, entry: journal.Entry) -> Iterator[journal.Entry]:
+        if not (self._kinds or self._held):
+            yield entry
+        elif isinstance(entry, journal.CommandOutput):
+            yield from self._continue(HeldOutput(source=entry.job, stream=entry.stream, text=entry.text))
+        elif isinstance(entry, journal.KernelMessage):
+            yield from self._apply_message(entry, Message.decode(entry.parts))
+        else:
+            yield from self._release(getattr(entry, "kernel", None) or getattr(entry, "job", ""))
+            yield entry
+
+    def _apply_message(self, entry: journal.KernelMessage, message: Message) -> Iterator[journal.Entry]:
+        content = message.content
+        if message.type == "stream" and not entry.dropped_bytes:
+            stream = "stderr" if content.get("name") == "stderr" else "stdout"
+            text, parent = str(content.get("text", "")), message.parent_header
+            yield from self._continue(
+                HeldOutput(source=entry.kernel, stream=stream, text=text, parent=parent)
+            )
+            return
+        yield from self._release(entry.kernel)
+        if fields := [name for name in _MASKED_FIELDS.get(str(message.type), ()) if name in content]:
+            content = content | {name: _masked(content[name], self._kinds) for name in fields}
+            entry = entry.model_copy(update={"parts": replace(message, content=content).encode()})
+        yield entry
+
+    def _continue(self, piece: HeldOutput) -> Iterator[journal.Entry]:
+        place = (piece.source, piece.stream, piece.parent)
+        if earlier := next(
+            (held for held in self._held if (held.source, held.stream, held.parent) == place), None
+        ):
+            self._held.remove(earlier)
+            piece.text = earlier.text + piece.text
+        may_hold = self._kinds and len(self._held) < _MAX_HELD
+        cut = masks.unfinished_end(piece.text) if may_hold else len(piece.text)
+        if piece.text[cut:]:
+            self._held.append(piece.model_copy(update={"text": piece.text[cut:]}))
+        if cut:
+            yield self._as_entry(piece, piece.text[:cut])
+
+    def _release(self, source: str) -> Iterator[journal.Entry]:
+        for held in [held for held in self._held if held.source == source]:
+            self._held.remove(held)
+            yield self._as_entry(held, held.text)
+
+    def _as_entry(self, piece: HeldOutput, text: str) -> journal.Entry:
+        text = masks.mask(text, self._kinds)
+        if piece.parent is None:
+            return journal.CommandOutput(
+                type="command_output", job=piece.source, stream=piece.stream, text=text
+            )
+        parts = compose("stream", piece.parent, {"name": piece.stream, "text": text}).encode()
+        return journal.KernelMessage(
+            type="message", kernel=piece.source, channel="iopub", dropped_bytes=0, parts=parts
+        )
