@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import doors, humaneval, idle, latency, report, starts, transfer
+from benchmarks import doors, humaneval, idle, latency, oversight, report, starts, transfer
 from benchmarks.peers import unsandboxed
 
-PARTS = ("starts", "docker", "latency", "throughput", "humaneval", "doors", "idle", "transfer")
+PARTS = ("starts", "docker", "latency", "throughput", "humaneval", "doors", "idle", "transfer", "oversight")
 
 
 def main():
@@ -32,6 +32,8 @@ def main():
         print(doors.measure(), flush=True)
     if "transfer" in parts:
         transfer.main()
+    if "oversight" in parts:
+        print(oversight.measure(), flush=True)
 
 
 main()

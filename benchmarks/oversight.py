@@ -1,0 +1,144 @@
+"""What tenants, guards, the audit log and the proxy cost."""
+
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from benchmarks.peers import Cellblock, NativeSession
+from benchmarks.report import figures, timed_ms
+from tests.support.docker import ROOT
+from tests.support.origin import AUTHORITY, origin
+from tests.support.server import Server
+
+SESSIONS, ROUNDS, IN_A_ROW, WARM_UP = 3, 60, 10, 50
+MEGABYTES, DOWNLOADS = 200, 5
+POLICY = {
+    "deny": [rf"(?i)\bforbidden_{number}\s*\(" for number in range(10)],
+    "approve": [rf"\b(shutil|os)\.remove_{number}\b" for number in range(10)],
+    "mask": ["email", "card", "key"],
+    "max_sessions": 100,
+}
+
+
+def unpack_baseline(folder):
+    """Cellblock as it was before it had projects."""
+
+    def git(*arguments):
+        return subprocess.run(["git", "-C", ROOT, *arguments], capture_output=True, check=True).stdout
+
+    first = git("log", "--diff-filter=A", "--format=%H", "--", "interpreter/admin_models.py").split()[-1]
+    subprocess.run(["tar", "-x", "-C", folder], input=git("archive", f"{first.decode()}^"), check=True)
+    return ["env", f"PYTHONPATH={folder}", sys.executable, "-m", "interpreter"]
+
+
+class Runner(Cellblock):
+    """A project's client."""
+
+    def __init__(self, operator, name, policy):
+        super().__init__(operator.server)
+        self.operator = operator
+        project = operator.call("POST", "/v1/projects", {"org": "bench", "name": name, "policy": policy})
+        self.path = f"/v1/projects/{project['id']}"
+        self._token = operator.call("POST", "/v1/tokens", {"project_id": project["id"], "role": "runner"})[
+            "token"
+        ]
+        operator.call("PUT", f"{self.path}/secrets/UNUSED", {"value": "x" * 40, "hosts": ["api.example"]})
+
+    def send(self, method, path, body=None, headers=None):
+        return super().send(method, path, body, {"Authorization": f"token {self._token}"})
+
+
+def warm_cells(clients, stack):
+    """Several sessions each, since one sandbox is a few percent faster than the next."""
+    sessions = [(name, client.start()) for name, client in clients.items() for _ in range(SESSIONS)]
+    times = defaultdict(list)
+    for _, session in sessions:
+        stack.callback(session.close)
+        for _ in range(WARM_UP):
+            session.run("1+1")
+    for _ in range(ROUNDS):
+        for name, session in random.sample(sessions, len(sessions)):
+            session.run("1+1")
+            times[name] += [timed_ms(partial(session.run, "1+1"), "2") for _ in range(IN_A_ROW)]
+    base = statistics.median(next(iter(times[name] for name in clients)))
+    rows = (
+        f"| {name} | {figures(times[name])} | {statistics.median(times[name]) / base:.2f}x |"
+        for name in clients
+    )
+    return "\n".join(["| Warm `1+1` | p50 / p95 in ms | Ratio of p50 |", "|---|---|---|", *rows])
+
+
+def downloads(runner, stack):
+    plain, unseen, seen, scrubbed = (
+        stack.enter_context(origin(scheme)) for scheme in ("http", *["https"] * 3)
+    )
+    rules = [{"match": server.place} for server in (plain, unseen, scrubbed)]
+    runner.operator.call("PUT", f"{runner.path}/policy", {"egress": [*rules, {"match": f"{seen.url}/big"}]})
+    runner.operator.call("PUT", f"{runner.path}/secrets/KEY", {"value": "k" * 40, "hosts": [scrubbed.place]})
+    session = NativeSession(runner, runner.call("POST", "/v1/sessions", {}))
+    stack.callback(session.close)
+    session.run(
+        f"import os; open('big', 'wb').write(os.urandom({MEGABYTES} * 10**6))\n"
+        f"open('ca.pem', 'w').write({AUTHORITY.certificate!r} + open(os.environ['SSL_CERT_FILE']).read())"
+    )
+
+    def by_files_api():
+        assert len(runner.send("GET", f"{session.path}/files/big")) == MEGABYTES * 10**6
+
+    def by_proxy(server):
+        argv = ["curl", "-sS", "--cacert", "ca.pem", "-o", "/dev/null", "-w", "%{size_download}"]
+        done = runner.call(
+            "POST", f"{session.path}/commands", {"argv": [*argv, f"{server.url}/big?{MEGABYTES}"]}
+        )
+        assert done["stdout"] == str(MEGABYTES * 10**6), done
+
+    ways = {
+        "The files API": by_files_api,
+        "Proxy, plain HTTP": partial(by_proxy, plain),
+        "Proxy, TLS passed through": partial(by_proxy, unseen),
+        "Proxy, TLS ended for a path rule": partial(by_proxy, seen),
+        "Proxy, TLS ended and scrubbed of a secret": partial(by_proxy, scrubbed),
+    }
+    speeds = defaultdict(list)
+    for name, download in list(ways.items()) * DOWNLOADS:
+        started = time.perf_counter()
+        download()
+        speeds[name].append(MEGABYTES / (time.perf_counter() - started))
+    medians = {name: statistics.median(sample) for name, sample in speeds.items()}
+    rows = (
+        f"| {name} | {speed:.0f} | {speed / medians['The files API']:.2f}x |"
+        for name, speed in medians.items()
+    )
+    return "\n".join(["| A download | MB/s | Ratio |", "|---|---|---|", *rows])
+
+
+def measure():
+    with ExitStack() as stack:
+
+        def folder():
+            return Path(stack.enter_context(tempfile.TemporaryDirectory()))
+
+        def serve(**settings):
+            return Cellblock(stack.enter_context(Server(folder(), pool_size=0, **settings)).wait_for_stock())
+
+        outside = stack.enter_context(origin())
+        outside.pages |= {"/v1/traces": b"", "/judge": b'{"decision": "allow"}'}
+        (trusted := folder() / "origins.pem").write_text(AUTHORITY.certificate)
+        traced = serve(otlp_endpoint=outside.url, egress_ca_path=trusted)
+        guarded = Runner(traced, "guarded", POLICY)
+        clients = {
+            "Before projects, the audit log and the allowlist": serve(command=unpack_baseline(folder())),
+            "With no configuration": serve(),
+            "All on, but for a judge": guarded,
+            "With a judge on loopback too": Runner(
+                traced, "judged", POLICY | {"judge": {"url": f"{outside.url}/judge"}}
+            ),
+        }
+        return f"{warm_cells(clients, stack)}\n\n{downloads(guarded, stack)}"
