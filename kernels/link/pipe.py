@@ -1,11 +1,14 @@
 """The byte pipe under a link, and one made of two descriptors."""
 
 import asyncio
+import fcntl
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 _READ_SIZE = 256 * 1024
+_USUAL_PIPE, _WIDE_PIPE = 64 * 1024, 512 * 1024
 
 
 class BytePipe(Protocol):
@@ -44,7 +47,7 @@ async def write_all(descriptor: int, data: bytes) -> None:
 class DescriptorPipe:
     def __init__(self, reading: int, writing: int) -> None:
         self._reading, self._writing = reading, writing
-        self._closed = False
+        self._closed = self._is_widened = False
         os.set_blocking(reading, False)
         os.set_blocking(writing, False)
 
@@ -69,6 +72,11 @@ class DescriptorPipe:
     async def write(self, data: bytes) -> None:
         if self._closed:
             raise BrokenPipeError
+        # A full frame overflows a usual pipe. Linux rations wide ones, so only bulk traffic asks for one.
+        if len(data) > _USUAL_PIPE and not self._is_widened:
+            self._is_widened = True
+            with suppress(OSError):
+                fcntl.fcntl(self._writing, fcntl.F_SETPIPE_SZ, _WIDE_PIPE)
         await write_all(self._writing, data)
 
     def close(self) -> None:
