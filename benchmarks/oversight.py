@@ -17,8 +17,8 @@ from tests.support.docker import ROOT
 from tests.support.origin import AUTHORITY, origin
 from tests.support.server import Server
 
-SESSIONS, ROUNDS, IN_A_ROW, WARM_UP = 3, 60, 10, 50
-MEGABYTES, DOWNLOADS = 200, 5
+SESSIONS, ROUNDS, IN_A_ROW, WARM_UP = 2, 60, 10, 30
+MEGABYTES, DOWNLOADS = 100, 5
 POLICY = {
     "deny": [rf"(?i)\bforbidden_{number}\s*\(" for number in range(10)],
     "approve": [rf"\b(shutil|os)\.remove_{number}\b" for number in range(10)],
@@ -92,31 +92,37 @@ def downloads(runner, stack):
     def by_files_api():
         assert len(runner.send("GET", f"{session.path}/files/big")) == MEGABYTES * 10**6
 
-    def by_proxy(server):
+    def by_curl(server):
         argv = ["curl", "-sS", "--cacert", "ca.pem", "-o", "/dev/null", "-w", "%{size_download}"]
         done = runner.call(
             "POST", f"{session.path}/commands", {"argv": [*argv, f"{server.url}/big?{MEGABYTES}"]}
         )
         assert done["stdout"] == str(MEGABYTES * 10**6), done
 
+    def by_requests(server):
+        chunks = (
+            f"requests.get('{server.url}/big?{MEGABYTES}', stream=True, verify='ca.pem').iter_content(2**20)"
+        )
+        assert session.run(f"import requests; sum(map(len, {chunks}))") == str(MEGABYTES * 10**6)
+
     ways = {
-        "The files API": by_files_api,
-        "Proxy, plain HTTP": partial(by_proxy, plain),
-        "Proxy, TLS passed through": partial(by_proxy, unseen),
-        "Proxy, TLS ended for a path rule": partial(by_proxy, seen),
-        "Proxy, TLS ended and scrubbed of a secret": partial(by_proxy, scrubbed),
+        "Plain HTTP": plain,
+        "TLS, passed through": unseen,
+        "TLS, ended for a path rule": seen,
+        "TLS, ended and scrubbed of a secret": scrubbed,
     }
+    clients = (by_requests, by_curl)
+    downloaders = {(name, client): partial(client, ways[name]) for name in ways for client in clients}
     speeds = defaultdict(list)
-    for name, download in list(ways.items()) * DOWNLOADS:
+    for key, download in [("files", by_files_api), *downloaders.items()] * DOWNLOADS:
         started = time.perf_counter()
         download()
-        speeds[name].append(MEGABYTES / (time.perf_counter() - started))
-    medians = {name: statistics.median(sample) for name, sample in speeds.items()}
-    rows = (
-        f"| {name} | {speed:.0f} | {speed / medians['The files API']:.2f}x |"
-        for name, speed in medians.items()
-    )
-    return "\n".join(["| A download | MB/s | Ratio |", "|---|---|---|", *rows])
+        speeds[key].append(MEGABYTES / (time.perf_counter() - started))
+    medians = {key: statistics.median(sample) for key, sample in speeds.items()}
+    cells = {key: f"{speed:.0f} MB/s, {speed / medians['files']:.2f}x" for key, speed in medians.items()}
+    rows = (f"| {name} | {' | '.join(cells[name, client] for client in clients)} |" for name in ways)
+    head = f"| Through the proxy, against {medians['files']:.0f} MB/s for the files API | requests | curl |"
+    return "\n".join([head, "|---|---|---|", *rows])
 
 
 def measure():
@@ -126,7 +132,11 @@ def measure():
             return Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
         def serve(**settings):
-            return Cellblock(stack.enter_context(Server(folder(), pool_size=0, **settings)).wait_for_stock())
+            return Cellblock(
+                stack.enter_context(
+                    Server(folder(), pool_size=0, freeze_after_s=600, **settings)
+                ).wait_for_stock()
+            )
 
         outside = stack.enter_context(origin())
         outside.pages |= {"/v1/traces": b"", "/judge": b'{"decision": "allow"}'}
