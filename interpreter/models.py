@@ -119,7 +119,7 @@ class SandboxRequest(Request):
     env: Environment = {}
     metadata: Metadata = {}
     ephemeral: bool = False
-    """Put nothing of it on the host's disk. It then never hibernates, and ends with the server."""
+    """Keep its code, outputs and files off the host's disk. It never hibernates, and ends with the server."""
     egress: bool = True
     """False lets no request out of it, whatever the project's policy allows."""
 

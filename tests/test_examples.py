@@ -75,6 +75,7 @@ def surroundings(api, monkeypatch, tmp_path):
         ("sdk.md", 2, "Oslo\nLima\n"),
         ("agents.md", 3, "Saw a picture: True\n" * 2),
         ("e2b.md", 1, ""),
+        ("tenants.md", 1, "deleted\nok\n"),
         ("harnesses.md", 3, ""),
     ],
     ids=lambda value: value if str(value).endswith(".md") else "",
