@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -23,6 +24,12 @@ _MATCH_WITHIN_S = 10
 _MAX_REASON_CHARS = 500
 
 
+def _compile(source: bytes) -> Any:
+    options = re2.Options()
+    options.log_errors, options.never_capture = False, True
+    return re2.compile(source, options)
+
+
 class CodeRule(NamedTuple):
     label: str
     action: Action
@@ -30,16 +37,24 @@ class CodeRule(NamedTuple):
 
     @classmethod
     def parse(cls, label: str, action: Action, text: str) -> "CodeRule":
-        options = re2.Options()
-        options.log_errors, options.never_capture = False, True
         try:
-            pattern = re2.compile(f"(?m){text}".encode(), options)
+            pattern = _compile(f"(?m){text}".encode())
         except re2.error as error:
             why = error.args[0].decode(errors="replace").replace("(?m)", "")
             raise ValueError(f"{why}. The syntax is RE2's, with no look-around or back-references") from None
         if pattern.programsize > limits.MAX_PATTERN_STEPS:
             raise ValueError("it is too complex. Split it, or use smaller counts in {}")
         return cls(label, action, pattern)
+
+
+def _any_of(rules: list[CodeRule]) -> Any:
+    """One search in place of one for each rule, where the patterns can be joined."""
+    sources = [rule.pattern.pattern for rule in rules]
+    # \Q would quote the brackets that keep them apart.
+    if not any(rb"\Q" in source for source in sources):
+        with suppress(re2.error):
+            return _compile(b"|".join(b"(?:%b)" % source for source in sources))
+    return _compile(b"")
 
 
 class _Ruling(BaseModel):
@@ -59,6 +74,7 @@ class Guards:
     def __init__(self, rules: list[CodeRule], judge: Judge | None) -> None:
         self._rules, self._judge = rules, judge
         self._steps_per_byte = sum(rule.pattern.programsize for rule in rules)
+        self._any = _any_of(rules)
         self._thread = ThreadPoolExecutor(1, "guards")
 
     async def screen(self, text: str, facts: Mapping[str, object]) -> Verdict:
@@ -81,7 +97,7 @@ class Guards:
             return Verdict("allow")
 
         if len(data) * self._steps_per_byte <= _INLINE_STEPS:
-            return match()
+            return match() if self._any.search(data) else Verdict("allow")
         try:
             return await asyncio.wait_for(loop.run_in_executor(self._thread, match), _MATCH_WITHIN_S)
         except TimeoutError:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from interpreter.admin_models import Mask
 
+_SHORTEST = len("a@b.cd")
 LONGEST = 512
 """No unfinished match that matters is longer."""
 
@@ -46,6 +47,8 @@ def _mask_plain(text: str, kinds: Collection[Mask]) -> str:
 
 
 def mask(text: str, kinds: Collection[Mask]) -> str:
+    if len(text) < _SHORTEST:
+        return text
     pieces = _COLOUR.split(text)
     pieces[::2] = [_mask_plain(piece, kinds) for piece in pieces[::2]]
     return "".join(pieces)

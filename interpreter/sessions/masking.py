@@ -1,14 +1,15 @@
 """Masks a sandbox's journal, before anything of it is stored or shown. Nothing here awaits."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from typing import Any
+
+from pydantic_core import to_json
 
 from interpreter.admin_models import Mask
 from interpreter.policy import masks
 from interpreter.sandbox import journal
 from interpreter.sessions.jupyter.letters import compose
-from interpreter.sessions.messages import Message
+from interpreter.sessions.messages import parse_object
 from interpreter.sessions.record import HeldOutput
 
 # The content of these is for people to read. Widgets' and completions' is for programs.
@@ -51,24 +52,35 @@ class Masker:
         elif isinstance(entry, journal.CommandOutput):
             yield from self._continue(HeldOutput(source=entry.job, stream=entry.stream, text=entry.text))
         elif isinstance(entry, journal.KernelMessage):
-            yield from self._apply_message(entry, Message.decode(entry.parts))
+            yield from self._apply_message(entry)
         else:
             yield from self._release(getattr(entry, "kernel", None) or getattr(entry, "job", ""))
             yield entry
 
-    def _apply_message(self, entry: journal.KernelMessage, message: Message) -> Iterator[journal.Entry]:
-        content = message.content
-        if message.type == "stream" and not entry.dropped_bytes:
-            stream = "stderr" if content.get("name") == "stderr" else "stdout"
-            text, parent = str(content.get("text", "")), message.parent_header
-            yield from self._continue(
-                HeldOutput(source=entry.kernel, stream=stream, text=text, parent=parent)
+    def _apply_message(self, entry: journal.KernelMessage) -> Iterator[journal.Entry]:
+        header, parent, metadata, content, *buffers = entry.parts
+        kind = str(parse_object(header).get("msg_type"))
+        if kind == "stream" and not entry.dropped_bytes:
+            fields = parse_object(content)
+            stream = "stderr" if fields.get("name") == "stderr" else "stdout"
+            piece = HeldOutput(
+                source=entry.kernel,
+                stream=stream,
+                text=str(fields.get("text", "")),
+                parent=parse_object(parent),
             )
+            yield from self._continue(piece)
             return
         yield from self._release(entry.kernel)
-        if fields := [name for name in _MASKED_FIELDS.get(str(message.type), ()) if name in content]:
-            content = content | {name: _masked(content[name], self._kinds) for name in fields}
-            entry = entry.model_copy(update={"parts": replace(message, content=content).encode()})
+        if kind in _MASKED_FIELDS:
+            fields = parse_object(content)
+            masked = fields | {
+                key: _masked(fields[key], self._kinds) for key in _MASKED_FIELDS[kind] if key in fields
+            }
+            if masked != fields:
+                entry = entry.model_copy(
+                    update={"parts": [header, parent, metadata, to_json(masked), *buffers]}
+                )
         yield entry
 
     def _continue(self, piece: HeldOutput) -> Iterator[journal.Entry]:

@@ -44,14 +44,14 @@ class Message:
     @classmethod
     def decode(cls, parts: list[bytes]) -> Self:
         """A part that is no JSON object is taken as empty, so that the rest can still be attributed."""
-        header, parent_header, metadata, content = map(_parse_object, parts[:4])
+        header, parent_header, metadata, content = map(parse_object, parts[:4])
         return cls(header, parent_header, metadata, content, tuple(parts[4:]))
 
     def encode(self) -> list[bytes]:
         return [*map(to_json, (self.header, self.parent_header, self.metadata, self.content)), *self.buffers]
 
 
-def _parse_object(part: bytes) -> Json:
+def parse_object(part: bytes) -> Json:
     try:
         value = from_json(part.decode(errors="replace"), allow_inf_nan=False)
     except ValueError:

@@ -36,6 +36,7 @@ class Outlet:
         """With `trial`, it serves that job's throwaway copy, and refuses everything."""
         self.scope, self.approvals = scope, approvals
         self._facilities, self._jobs, self._trial = facilities, jobs, trial
+        self._granted_on: object = None
         self._throttled_at = -float(_THROTTLED_RECORD_EVERY_S)
 
     def for_trial(self, job: Job[Any]) -> "Outlet":
@@ -58,6 +59,10 @@ class Outlet:
     def grant_environment(self) -> None:
         """For the next job. A session's own `env` wins, but not over a secret."""
         record, gateway = self.scope.record, self._facilities.gateway
+        basis = (self.project, gateway.secrets.of(record.project_id))
+        if basis == self._granted_on:
+            return
+        self._granted_on = basis
         offered = {name: value for name, value in gateway.environment(self).items() if name not in record.env}
         record.granted_env = offered | gateway.placeholders(self)
 

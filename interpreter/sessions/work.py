@@ -216,11 +216,11 @@ class Work:
         if job.stands_aside:
             await self._oversight.wait_aside(job, ahead)
         await self._runner.run(job)
-        job.report()
         if self._record.is_one_shot:
             self._close("finished")
         await self._log.commit(patiently=True)
         del self._jobs[job.id]
+        job.report()
 
     async def _tell_job(self, job: Job[Any], name: str, arguments: dict[str, Any], data: bytes = b"") -> None:
         if job.stands_aside:

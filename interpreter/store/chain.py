@@ -36,25 +36,23 @@ def entry(kind: str, project_id: str, session_id: str | None = None, /, **fields
     return record
 
 
-def _canonical(record: Record) -> str:
-    return json.dumps(record, sort_keys=True, separators=(",", ":"))
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
-def _hash(record: Record) -> str:
-    return hashlib.sha256(_canonical({k: v for k, v in record.items() if k != "hash"}).encode()).hexdigest()
-
-
-def as_row(record: Record) -> AuditRow:
-    return AuditRow(*(record[column] for column in AuditRow._fields[:-1]), _canonical(record))  # type: ignore[call-arg]
+def _as_row(unhashed: Record) -> AuditRow:
+    text = _canonical(unhashed)
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    place = (unhashed["seq"], unhashed["project_id"], unhashed["session_id"], unhashed["execution_id"])
+    return AuditRow(*place, digest, f'{text[:-1]},"hash":"{digest}"}}')
 
 
 def seal(entries: Iterable[Record], head: Head) -> list[AuditRow]:
     rows = []
     for unsealed in entries:
-        record = {**unsealed, "format": FORMAT, "seq": head.seq + 1, "previous": head.hash}
-        record["hash"] = _hash(record)
-        rows.append(as_row(record))
-        head = Head(record["seq"], record["hash"])
+        rows.append(
+            row := _as_row({**unsealed, "format": FORMAT, "seq": head.seq + 1, "previous": head.hash})
+        )
+        head = Head(row.seq, row.hash)
     return rows
 
 
@@ -81,15 +79,16 @@ def verify(stored: Iterable[str | AuditRow], earlier: Head | None = None) -> Hea
     for item in stored:
         seq = head.seq + 1
         record = _parse(item if isinstance(item, str) else item.document, seq)
-        if record["hash"] != _hash(record):
+        claimed, row = record.pop("hash"), _as_row(record)
+        if claimed != row.hash:
             raise Broken(f"Record {seq} was edited: it does not match its hash.")
         if record["seq"] != seq:
             raise Broken(f"Record {seq} was removed or moved: record {record['seq']} is in its place.")
         if record["previous"] != head.hash:
             raise Broken(f"Record {head.seq} was edited or replaced: record {seq} follows another.")
-        if isinstance(item, AuditRow) and item != as_row(record):
+        if isinstance(item, AuditRow) and item != row:
             raise Broken(f"Record {seq} was edited or moved: its row does not match it.")
-        head = Head(seq, record["hash"])
+        head = Head(seq, row.hash)
         if earlier and earlier.seq == seq and earlier != head:
             raise Broken(f"The log was rewritten: record {seq} is not the earlier head.")
     if earlier and head.seq < earlier.seq:

@@ -3,7 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Select,
+    Table,
+    bindparam,
+    delete,
+    func,
+    insert,
+    select,
+    update,
+)
 
 from interpreter.store import audit, chain
 from interpreter.store.database import Database, Prepared, within_page
@@ -12,10 +23,19 @@ from interpreter.store.schema import events, jobs, sessions, snapshots
 
 Row = TypeVar("Row")
 
+
+def _update_or_insert(table: Table, *changing: str) -> tuple[Prepared, Prepared]:
+    """Setting a column rewrites its indexes, even if its value stays."""
+    change = update(table).where(table.c.id == bindparam("row_id"))
+    return Prepared(change.values({name: bindparam(name) for name in changing})), Prepared(insert(table))
+
+
 # Built once: these run for every cell.
 _UPSERTS = {
-    table.name: (Prepared(update(table).where(table.c.id == bindparam("row_id"))), Prepared(insert(table)))
-    for table in (sessions, jobs)
+    "sessions": _update_or_insert(sessions, "closed_at", "close_reason", "last_seq", "document"),
+    "jobs": _update_or_insert(
+        jobs, "idempotency_key", "first_seq", "last_seq", "finished_at", "document", "bulk"
+    ),
 }
 _INSERT_EVENTS = Prepared(insert(events))
 _EVENTS_AFTER = (

@@ -82,7 +82,7 @@ registry = Table(
 audit = Table(
     "audit",
     metadata,
-    Column("seq", BigInteger, primary_key=True, autoincrement=False),
+    Column("seq", BigInteger().with_variant(Integer, "sqlite"), primary_key=True, autoincrement=False),
     Column("project_id", String(64), nullable=False),
     Column("session_id", String(36)),
     Column("execution_id", String(36)),

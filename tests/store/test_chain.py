@@ -27,7 +27,9 @@ def test_an_edit_a_removal_a_reordering_and_a_cut_tail_are_found(rows, data):
     before, row, after = rows[:at], rows[at], rows[at + 1 :]
     record = json.loads(row.document)
     field = data.draw(st.sampled_from(sorted(record)))
-    [resealed] = chain.seal([{**record, "code": "another"}], head_of(before) if before else chain.START)
+    [resealed] = chain.seal(
+        [chain.entry("act", "p", "s", code="another")], head_of(before) if before else chain.START
+    )
     for changed, words in (
         ([*before, row._replace(document=json.dumps({**record, field: "edited"})), *after], "edited"),
         ([*before, row._replace(document=row.document[1:]), *after], "edited"),

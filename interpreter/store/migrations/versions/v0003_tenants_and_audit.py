@@ -1,7 +1,7 @@
 """Organisations, projects, tokens and secrets; the audit log."""
 
 from alembic import op
-from sqlalchemy import BigInteger, Column, String, Text
+from sqlalchemy import BigInteger, Column, Integer, String, Text
 
 revision = "0003"
 down_revision = "0002"
@@ -16,7 +16,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "audit",
-        Column("seq", BigInteger, primary_key=True, autoincrement=False),
+        Column("seq", BigInteger().with_variant(Integer, "sqlite"), primary_key=True, autoincrement=False),
         Column("project_id", String(64), nullable=False),
         Column("session_id", String(36)),
         Column("execution_id", String(36)),
