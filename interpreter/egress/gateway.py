@@ -60,10 +60,14 @@ class Gateway:
         seed = patron.placeholder_seeds[0]
         return {secret.name: placeholder(seed, secret.name) for secret in self.secrets.of(patron.project.id)}
 
-    async def clearance(self, patron: Patron, views: Sequence[Destination]) -> Clearance:
+    def by_name(self, patron: Patron, views: Sequence[Destination]) -> Verdict:
         if patron.bar:
             raise Refusal(patron.bar)
-        _require_by_name(patron.project.egress, views)
+        return _require_by_name(patron.project.egress, views)
+
+    async def clearance(self, patron: Patron, views: Sequence[Destination]) -> Clearance:
+        """It looks the name up, which tells that name to whoever serves it."""
+        self.by_name(patron, views)
         addresses = await self.dialler.resolve(views[0].host)
         return clear(patron.project.egress, views, addresses)
 

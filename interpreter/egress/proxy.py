@@ -100,11 +100,7 @@ class Connection:
             raise Refusal(error.message[0].lower() + error.message[1:-1], error.status) from None
 
     @asynccontextmanager
-    async def _under_way(
-        self, trip: Trip, witness: Witness, addresses: Sequence[Address]
-    ) -> AsyncIterator[Meter]:
-        trip.addresses = list(map(str, addresses))
-        await witness.departure()
+    async def _metered(self, trip: Trip) -> AsyncIterator[Meter]:
         try:
             async with asyncio.timeout(None) as silence:
                 yield Meter(trip, self._patron.project, silence)
@@ -114,11 +110,14 @@ class Connection:
     async def _forward(
         self, client: Peer, request: h11.Request, to: Destination, trip: Trip, witness: Witness
     ) -> None:
-        gateway, patron, views = self._gateway, self._patron, requests.views(request, to)
-        addresses, verdict = await gateway.clearance(patron, views)
-        given = request.headers.raw_items()
+        gateway, patron, given = self._gateway, self._patron, request.headers.raw_items()
+        views = requests.views(request, to)
+        by_name = gateway.by_name(patron, views)
         require_room(patron.project.policy, sent=wire.declared_length(given) or 0)
-        if verdict.action == "approve":
+        if by_name.action == "approve":
+            await wire.race(witness.approval(by_name.reason), client.until_gone())
+        addresses, verdict = await gateway.clearance(patron, views)
+        if verdict.action == "approve" and by_name.action != "approve":
             await wire.race(witness.approval(verdict.reason), client.until_gone())
             # The policy may have changed meanwhile.
             addresses = clear(patron.project.egress, views, addresses).addresses
@@ -131,7 +130,8 @@ class Connection:
         outgoing = h11.Request(
             method=request.method, target=str(to.target).encode("latin-1"), headers=headers
         )
-        async with self._under_way(trip, witness, addresses) as meter:
+        await witness.departure(addresses)
+        async with self._metered(trip) as meter:
             kept = await self._connect(to, addresses)
             await Exchange(client, kept.peer, trip, meter, swap.scrubber()).carry(outgoing)
         self._kept = kept._replace(since=time.monotonic())
@@ -155,7 +155,13 @@ class Connection:
     async def _open_tunnel(
         self, client: Peer, to: Destination, trip: Trip, witness: Witness
     ) -> tuple[Stream, Destination] | None:
-        addresses = (await self._gateway.clearance(self._patron, [to])).addresses
+        gateway, patron = self._gateway, self._patron
+        gateway.by_name(patron, [to])
+        addresses: list[Address] = []
+        # Otherwise each request inside is judged, and only then is the name looked up.
+        if not gateway.must_look_into(patron, to, []):
+            addresses = (await gateway.clearance(patron, [to])).addresses
+            await witness.departure(addresses)
         async with asyncio.timeout(limits.CLIENT_SILENCE_S):
             if await client.body_chunk():
                 raise Refusal("CONNECT has no body", 400)
@@ -166,14 +172,13 @@ class Connection:
             greeting, server_name = await tls.read_greeting(Rewound(stream, first))
         requests.require_same_name(server_name, to)
         stream, to = Rewound(stream, greeting), replace(to, scheme="https")
-        if self._gateway.must_look_into(self._patron, to, addresses):
-            return tls.TlsServerStream(stream, self._gateway.certificates.context_for(to.host)), to
-        trip.destination = to
-        await self._pass_unseen(stream, to, addresses, trip, witness)
+        if not addresses or gateway.must_look_into(patron, to, addresses):
+            return tls.TlsServerStream(stream, gateway.certificates.context_for(to.host)), to
+        await self._pass_unseen(stream, to, addresses, trip)
         return None
 
     async def _pass_unseen(
-        self, stream: Stream, to: Destination, addresses: Sequence[Address], trip: Trip, witness: Witness
+        self, stream: Stream, to: Destination, addresses: Sequence[Address], trip: Trip
     ) -> None:
         project = self._patron.project
         addresses = clear(project.egress, [to], addresses).addresses
@@ -198,7 +203,7 @@ class Connection:
                 meter.count(received=len(data))
                 await stream.write(data)
 
-        async with self._under_way(trip, witness, addresses) as meter:
+        async with self._metered(trip) as meter:
             with closing(await self._gateway.dialler.dial(to, addresses, with_tls=False)) as socket:
                 await wire.race(inward(), outward())
 

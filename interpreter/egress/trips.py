@@ -9,6 +9,7 @@ from typing import Protocol
 
 from interpreter import limits
 from interpreter.admin_models import Policy
+from interpreter.policy.addresses import Address
 from interpreter.policy.destinations import Destination
 from interpreter.policy.projects import Project
 
@@ -27,7 +28,6 @@ class Trip:
     destination: Destination | None = None
     """None if the request made no sense."""
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
-    addresses: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
     """The names of those that were swapped in."""
     status: int | None = None
@@ -46,7 +46,7 @@ class Witness(Protocol):
     async def approval(self, reason: str) -> None:
         """Waits for one, or raises `Refusal`."""
 
-    async def departure(self) -> None:
+    async def departure(self, addresses: Sequence[Address]) -> None:
         """Returns when the trip is on record, or raises `Refusal`."""
 
     def remark(self, text: str) -> None: ...

@@ -12,6 +12,7 @@ from interpreter import limits, telemetry
 from interpreter.egress.proxy import Connection
 from interpreter.egress.trips import Refusal, Trip
 from interpreter.errors import RequestError
+from interpreter.policy.addresses import Address
 from interpreter.policy.projects import Project
 from interpreter.sandbox.supervisor import LinkLost, Refused, Supervisor
 from interpreter.sandbox.tunnel import Tunnel
@@ -160,9 +161,8 @@ class _Witness:
         finally:
             approvals.settle(pending, "withdrawn")
 
-    async def departure(self) -> None:
-        trip = self._trip
-        self.record("egress_request", addresses=trip.addresses, secrets=trip.secrets)
+    async def departure(self, addresses: Sequence[Address]) -> None:
+        self.record("egress_request", addresses=list(map(str, addresses)), secrets=self._trip.secrets)
         self.has_left = True
         parent = trace.set_span_in_context(self._job.span if self._job else trace.INVALID_SPAN)
         self._span = telemetry.tracer.start_span("egress", parent, trace.SpanKind.CLIENT)

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from ipaddress import ip_address
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,14 +38,21 @@ class Script:
         pass
 
 
-def serve(sent, answered):
+RULE = {"match": "https://a.example", "methods": ["GET", "HEAD", "POST"]}
+
+
+def serve(sent, answered, rule=RULE, steps=None):
     client, servers = Script(sent, pause=200), []
 
-    async def nothing(*_):
-        pass
+    def step(name, outcome=None):
+        async def take(*_):
+            if steps is not None:
+                steps.append(name)
+            return outcome
 
-    async def resolve(_):
-        return [ip_address(PUBLIC)]
+        return take
+
+    resolve = step("lookup", [ip_address(PUBLIC)])
 
     async def dial(to, *_, **__):
         servers.append((to.host, Script(answered)))
@@ -53,9 +61,11 @@ def serve(sent, answered):
     secret = SimpleNamespace(name="KEY", is_about=lambda _: True, is_for=lambda _: True)
     secrets = SimpleNamespace(of=lambda _: [secret], value=lambda _: SECRET)
     gateway = Gateway(AUTHORITY, SimpleNamespace(resolve=resolve, dial=dial), PackageIndex(), secrets)
-    egress = rules({"match": "https://a.example", "methods": ["GET", "HEAD", "POST"]})
+    egress = rules(rule)
     project = SimpleNamespace(id="p", egress=egress, policy=Policy(), spend=lambda _: None)
-    witness = nullcontext(SimpleNamespace(departure=nothing, remark=lambda _: None))
+    witness = nullcontext(
+        SimpleNamespace(departure=step("record"), approval=step("approval"), remark=lambda _: None)
+    )
     patron = SimpleNamespace(project=project, placeholder_seeds=["s"], bar=None, witness=lambda _: witness)
     asyncio.run(Connection(gateway, patron).serve(client))
     return client.written, servers
@@ -110,6 +120,19 @@ def test_a_request_is_carried_with_its_secret_and_answered_without():
     request = b"GET https://a.example/ HTTP/1.0\r\nKey: %b\r\n\r\n" % placeholder("s", "KEY").encode()
     answer, [(_, server)] = serve([request], [b"HTTP/1.1 200 OK\r\n\r\n", SECRET])
     assert (SECRET in server.written, answer.endswith(placeholder("s", "KEY").encode())) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("action", "line", "expected"),
+    [
+        ("deny", b"GET http://a.example/", []),
+        ("approve", b"GET http://a.example/", ["approval", "lookup", "record"]),
+        ("approve", b"CONNECT a.example:443", []),
+    ],
+)
+def test_a_name_is_not_looked_up_before_its_request_is_allowed(action, line, expected):
+    serve([line + b" HTTP/1.0\r\n\r\n"], [], {"match": "*", "action": action}, steps := [])
+    assert steps == expected
 
 
 @given(st.lists(requests, min_size=1, max_size=2), st.lists(replies, min_size=1, max_size=2))
