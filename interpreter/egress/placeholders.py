@@ -5,8 +5,11 @@ import binascii
 import hmac
 import re
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 
+from interpreter import limits
 from interpreter.egress.scrubbing import Scrubber, spellings
+from interpreter.egress.trips import Refusal
 from interpreter.egress.wire import Headers, without
 
 _PREFIX = "cellblock_secret_"
@@ -31,17 +34,24 @@ class Swap:
             for name, value in secrets.items()
             for spelling in spellings(value)
         }
+        self._swaps = 0
         self.used: set[str] = set()
         self.was_withheld = False
         """A placeholder went out as it was."""
 
+    @cached_property
+    def _names(self) -> dict[bytes, str]:
+        return {placeholder(seed, name).encode(): name for name in self._allowed for seed in self._seeds}
+
     def _value_for(self, match: re.Match[bytes]) -> bytes:
-        for name in self._allowed:
-            if any(placeholder(seed, name).encode() == match[0] for seed in self._seeds):
-                self.used.add(name)
-                return self._secrets[name]
-        self.was_withheld = True
-        return match[0]
+        if (name := self._names.get(match[0])) is None:
+            self.was_withheld = True
+            return match[0]
+        self._swaps += 1
+        if self._swaps > limits.MAX_SECRETS:
+            raise Refusal(f"it has over {limits.MAX_SECRETS} placeholders", 400)
+        self.used.add(name)
+        return self._secrets[name]
 
     def _swap(self, value: bytes) -> bytes:
         if not (basic := _BASIC.fullmatch(value)):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import h11
 
+from interpreter import limits
 from interpreter.egress import wire
 from interpreter.egress.trips import Refusal
 from interpreter.policy.addresses import parse_host
@@ -16,6 +17,8 @@ _MAX_OVERRIDES = 3
 
 def destination(request: h11.Request, tunnel: Destination | None) -> Destination:
     method, target = request.method.decode(), request.target.decode("latin-1")
+    if len(target) > limits.MAX_URL_CHARS:
+        raise Refusal(f"its URL has over {limits.MAX_URL_CHARS:,} characters", 414)
     try:
         if method == "CONNECT" and tunnel is None:
             return Destination.of_tunnel(target)

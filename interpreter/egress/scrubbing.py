@@ -1,11 +1,13 @@
 """Takes secrets out of a reply. No I/O."""
 
 import base64
+import heapq
 import html
 import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from urllib.parse import quote, quote_plus
 
 from interpreter import limits
@@ -16,7 +18,8 @@ _INFLATED_AT_ONCE = 256 * limits.KIB
 _SHORTEST_FRAGMENT = 8
 
 
-def spellings(value: bytes) -> set[bytes]:
+@lru_cache(256)
+def spellings(value: bytes) -> frozenset[bytes]:
     """As a server may repeat it: plain, in JSON, in HTML, in a URL, or anywhere inside base64."""
     text = value.decode()
     in_json, in_html = json.dumps(text)[1:-1], html.escape(text)
@@ -34,7 +37,7 @@ def spellings(value: bytes) -> set[bytes]:
         core = base64.b64encode(bytes(shift) + value)[(shift * 8 + 5) // 6 : (shift + len(value)) * 8 // 6]
         if len(core) >= _SHORTEST_FRAGMENT:
             forms |= {core, core.replace(b"+", b"-").replace(b"/", b"_")}
-    return forms
+    return frozenset(forms)
 
 
 class Scrubber:
@@ -42,27 +45,31 @@ class Scrubber:
 
     def __init__(self, stand_ins: Mapping[bytes, bytes]) -> None:
         self._stand_ins = stand_ins
-        longest_first = sorted(stand_ins, key=len, reverse=True)
-        self._pattern = re.compile(b"|".join(map(re.escape, longest_first)))
-        self._held = -(-len(longest_first[0]) // _HELD_IN_STEPS_OF) * _HELD_IN_STEPS_OF
+        self._held = -(-max(map(len, stand_ins)) // _HELD_IN_STEPS_OF) * _HELD_IN_STEPS_OF
         self._pending = b""
 
+    def _replace(self, data: bytes, before: int) -> tuple[bytes, bytes]:
+        """Replaces those that start before this place, the longest first. Gives that, and the rest."""
+        pieces, position = [], 0
+        found = [(-1, -len(spelling), spelling) for spelling in self._stand_ins if spelling in data]
+        heapq.heapify(found)
+        while found and found[0][0] < before:
+            start, order, spelling = heapq.heappop(found)
+            if start >= position:
+                pieces += [data[position:start], self._stand_ins[spelling]]
+                position = start + len(spelling)
+            if (start := data.find(spelling, position)) >= 0:
+                heapq.heappush(found, (start, order, spelling))
+        cut = max(position, before)
+        return b"".join([*pieces, data[position:cut]]), data[cut:]
+
     def whole(self, data: bytes) -> bytes:
-        return self._pattern.sub(lambda match: self._stand_ins[match[0]], data)
+        return self._replace(data, len(data))[0]
 
     def feed(self, data: bytes) -> bytes:
         data = self._pending + data
-        pieces, position, safe = [], 0, len(data) - self._held
-        # The plain search is many times faster, and nearly always finds nothing.
-        if any(spelling in data for spelling in self._stand_ins):
-            for match in self._pattern.finditer(data):
-                if match.start() >= safe:
-                    break
-                pieces += [data[position : match.start()], self._stand_ins[match[0]]]
-                position = match.end()
-        cut = max(position, safe)
-        self._pending = data[cut:]
-        return b"".join([*pieces, data[position:cut]])
+        scrubbed, self._pending = self._replace(data, len(data) - self._held)
+        return scrubbed
 
     def finish(self) -> bytes:
         rest, self._pending = self._pending, b""

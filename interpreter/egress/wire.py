@@ -10,6 +10,7 @@ from interpreter import limits
 
 Headers = list[tuple[bytes, bytes]]
 _READ_AHEAD_BYTES = 256 * limits.KIB
+_EVENTS_PER_TURN = 32
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"expect", b"http2-settings"),
     *(b"proxy-connection", b"proxy-authorization", b"proxy-authenticate"),
@@ -41,8 +42,13 @@ class Peer:
     def __init__(self, our_role: type[h11.CLIENT] | type[h11.SERVER], stream: Stream) -> None:
         self.http = h11.Connection(our_role, max_incomplete_event_size=limits.MAX_HTTP_HEAD_BYTES)
         self.stream = stream
+        self._events = 0
 
     async def receive(self) -> object:
+        # One read can hold tens of thousands of tiny chunks.
+        self._events += 1
+        if not self._events % _EVENTS_PER_TURN:
+            await asyncio.sleep(0)
         while (event := self.http.next_event()) is h11.NEED_DATA:
             self.http.receive_data(await self.stream.read())
         return event

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 from urllib.parse import quote, unquote, unquote_to_bytes
 
@@ -22,6 +22,8 @@ def split_authority(authority: str) -> tuple[str, int | None]:
     return found[1], int(found[2]) if found[2] else None
 
 
+# A request is judged for each of its addresses and methods, and its path may be long.
+@lru_cache(8)
 def _loosely(path: str) -> list[str]:
     """Its parts, as the most forgiving server would read them."""
     for _ in range(_DECODINGS):
@@ -30,6 +32,7 @@ def _loosely(path: str) -> list[str]:
     return [part for part in parts if part]
 
 
+@lru_cache(8)
 def _strictly(path: str) -> list[bytes]:
     return list(map(unquote_to_bytes, path.split("/")))
 
@@ -131,14 +134,14 @@ class Place:
         if self.scheme and to.scheme not in (None, self.scheme):
             return False
         prefix = self._paths[0]
-        return to.target is None or to.strict_path[: len(prefix)] == prefix
+        return to.target is None or not self.path or to.strict_path[: len(prefix)] == prefix
 
     def may_hold(self, to: Destination) -> bool:
         """For restricting: in any spelling of the path, and under either scheme."""
         if not self.has_host(to.host) or self.port not in (None, to.port):
             return False
         prefix = self._paths[1]
-        return to.target is None or to.loose_path[: len(prefix)] == prefix
+        return to.target is None or not self.path or to.loose_path[: len(prefix)] == prefix
 
 
 def _host_pattern(authority: str) -> tuple[Host, int | None]:

@@ -98,7 +98,7 @@ class EgressRules:
 
 def _restriction(rules: Sequence[Rule], to: Destination) -> Verdict:
     whole_host = replace(to, target=None)
-    if to.has_dot_segments and any(rule.place.path and rule.place.may_hold(whole_host) for rule in rules):
+    if any(rule.place.path and rule.place.may_hold(whole_host) for rule in rules) and to.has_dot_segments:
         return Verdict("deny", "its path has . or .. in it, and so cannot be checked against the rules")
     words = {"deny": "forbids it", "approve": "needs an approval for it"}
     return strictest(

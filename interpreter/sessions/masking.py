@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from interpreter import limits
 from interpreter.admin_models import Mask
 from interpreter.policy import masks
 from interpreter.sandbox import journal
@@ -24,19 +25,30 @@ _MASKED_FIELDS = {
 }
 _BASE64_TYPES = {"image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf"}
 _MAX_HELD = 64
+_CHARS_PER_ITEM = 20
+_TOO_LARGE = "[too large to be masked]"
 
 
-def _masked(value: Any, kinds: Collection[Mask]) -> Any:
-    if isinstance(value, str):
-        return masks.mask(value, kinds)
-    if isinstance(value, list):
-        return [_masked(item, kinds) for item in value]
-    if isinstance(value, dict):
+class _Pass:
+    """Over one output. What is past its allowance would hold up the server, and is left out."""
+
+    def __init__(self, kinds: Collection[Mask]) -> None:
+        self._kinds, self._allowance = kinds, limits.MAX_MASKED_CHARS
+
+    def over(self, value: Any) -> Any:
+        if not (self._kinds and isinstance(value, str | list | dict)):
+            return value
+        cost = len(value) * (1 if isinstance(value, str) else _CHARS_PER_ITEM)
+        if cost > self._allowance:
+            return _TOO_LARGE
+        self._allowance -= cost
+        if isinstance(value, str):
+            return masks.mask(value, self._kinds)
+        if isinstance(value, list):
+            return list(map(self.over, value))
         return {
-            masks.mask(key, kinds): item if key in _BASE64_TYPES else _masked(item, kinds)
-            for key, item in value.items()
+            self.over(key): item if key in _BASE64_TYPES else self.over(item) for key, item in value.items()
         }
-    return value
 
 
 class Masker:
@@ -73,9 +85,9 @@ class Masker:
             return
         yield from self._release(entry.kernel)
         if kind in _MASKED_FIELDS:
-            fields = parse_object(content)
+            fields, masking = parse_object(content), _Pass(self._kinds)
             masked = fields | {
-                key: _masked(fields[key], self._kinds) for key in _MASKED_FIELDS[kind] if key in fields
+                key: masking.over(fields[key]) for key in _MASKED_FIELDS[kind] if key in fields
             }
             if masked != fields:
                 entry = entry.model_copy(
@@ -103,7 +115,7 @@ class Masker:
             yield self._as_entry(held, held.text)
 
     def _as_entry(self, piece: HeldOutput, text: str) -> journal.Entry:
-        text = masks.mask(text, self._kinds)
+        text = _Pass(self._kinds).over(text)
         if piece.parent is None:
             return journal.CommandOutput(
                 type="command_output", job=piece.source, stream=piece.stream, text=text

@@ -18,6 +18,7 @@ from interpreter.policy.masks import mask
 from interpreter.policy.rates import Bucket
 from interpreter.sandbox import journal
 from interpreter.sessions.masking import Masker
+from interpreter.sessions.messages import Message
 
 SECRET = b'k3y/"<+>&-0123456789'
 KINDS = ["email", "card", "key"]
