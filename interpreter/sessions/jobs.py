@@ -11,7 +11,7 @@ from opentelemetry import trace
 from pydantic import BaseModel, Field
 from pydantic_core import from_json, to_json
 
-from interpreter import models, telemetry
+from interpreter import models
 from interpreter.errors import RequestError
 from interpreter.limits import MIB
 from interpreter.models import UNFINISHED, Approval, Cause, Preview, Status
@@ -380,18 +380,6 @@ class Job(ABC, Generic[Model]):
         if not self.scope.record.is_ephemeral:
             facts["files"] = ending["files"]
         self.scope.log.audit("execution_finished", execution_id=self.id, actor=self.books.actor, **facts)
-
-    def report(self) -> None:
-        """To the metrics and the trace, once it has ended."""
-        model, project_id = self.model, self.scope.record.project_id
-        telemetry.JOBS.labels(project_id, self.kind, model.status).inc()
-        if model.started_at:
-            telemetry.JOB_TIME.labels(project_id, self.kind).observe(model.usage.wall_ms / 1000)
-        facts = {"project_id": project_id, "session_id": model.session_id, "execution_id": self.id}
-        self.span.set_attributes({f"cellblock.{k}": v for k, v in {**facts, "status": model.status}.items()})
-        if model.status != "ok":
-            self.span.set_status(trace.StatusCode.ERROR)
-        self.span.end()
 
     def _exchange_losses(self) -> None:
         for loss in self.scope.record.take_untold(self.audience):

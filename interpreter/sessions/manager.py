@@ -6,7 +6,7 @@ import logging
 import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from interpreter.errors import Conflict, Invalid, RequestError, TooMany
 from interpreter.limits import MAX_ANCESTORS, MAX_ENV_ENTRIES
@@ -28,6 +28,7 @@ from interpreter.sessions.executions import Execution
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.jobs import fingerprint
 from interpreter.sessions.kernels import find_kernelspec
+from interpreter.sessions.outfit import Outfit
 from interpreter.sessions.record import Lease, Likeness, Saved, SessionRecord, new_seed, now
 from interpreter.sessions.requests import check_idempotency_key, first_difference, resolve_limits, timeout_for
 from interpreter.sessions.revival import Heritage
@@ -37,19 +38,6 @@ from interpreter.sessions.upkeep import Upkeep
 
 logger = logging.getLogger(__name__)
 _SHUTDOWN_WAIT_S = 20
-
-
-class Outfit(NamedTuple):
-    """What code finds in a session."""
-
-    image: Image
-    packages: Mapping[str, str]
-    limits: Limits
-    saves_memory: bool
-    reachable: list[str]
-    """The matches of the egress rules that allow anything."""
-    can_install: bool
-    secrets: list[str]
 
 
 class SessionManager:
@@ -139,19 +127,11 @@ class SessionManager:
 
     def outfit_of(self, session: Session) -> Outfit:
         record = session.record
-        return self.outfit(record.project_id, record.image, record.limits, has_egress=record.has_egress)
+        return Outfit.of(self._facilities, record.project_id, record.image, record.limits, record.has_egress)
 
-    def outfit(self, project_id: str, image: Image, limits: Limits, *, has_egress: bool = True) -> Outfit:
-        rules = self.authority.projects.get(project_id).policy.egress if has_egress else []
-        return Outfit(
-            image,
-            self._backend.packages(image),
-            limits,
-            self._facilities.saves_memory,
-            reachable=[rule.match for rule in rules if rule.action != "deny"],
-            can_install=has_egress and self._settings.allow_package_index,
-            secrets=[secret.name for secret in self.authority.secrets.of(project_id) if has_egress],
-        )
+    def outfit_of_new(self, principal: Principal, image: str | None) -> Outfit:
+        limits = resolve_limits(LimitsRequest(), self._settings)
+        return Outfit.of(self._facilities, principal.project_id, self.image(image), limits, True)
 
     def image(self, name: str | None) -> Image:
         """None stands for the default."""
@@ -253,8 +233,14 @@ class SessionManager:
 
     async def cancel(self, principal: Principal, key: str) -> None:
         """Stop what was started with this Idempotency-Key, for a client that never learnt its id."""
-        jobs = [job for session in self.reached_by(principal) for job in session.unfinished()]
-        keyed = [job for job in jobs if job.books.idempotency_key == key]
+        keyed = [
+            job
+            for session in self.reached_by(principal)
+            for job in session.unfinished()
+            if job.books.idempotency_key == key
+            # Another project may happen to use the operator's key.
+            and (session.record.project_id == principal.project_id or job.books.actor == principal.actor)
+        ]
         for job in keyed:
             job.stop("cancel")
         for job in keyed:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from opentelemetry import trace
+
 from interpreter import telemetry
 from interpreter.models import CommandRequest
 from interpreter.policy.egress_rules import Verdict
@@ -121,6 +123,18 @@ class Oversight:
         if ahead:
             await first_of(ahead.has_ended, job.has_ended)
         job.stands_aside = False
+
+    def report(self, job: Job[Any]) -> None:
+        """To the metrics and the trace, once it has ended."""
+        model, project_id = job.model, self._record.project_id
+        telemetry.JOBS.labels(project_id, job.kind, model.status).inc()
+        if model.started_at:
+            telemetry.JOB_TIME.labels(project_id, job.kind).observe(model.usage.wall_ms / 1000)
+        facts = {"project_id": project_id, "session_id": model.session_id, "execution_id": job.id}
+        job.span.set_attributes({f"cellblock.{k}": v for k, v in {**facts, "status": model.status}.items()})
+        if model.status != "ok":
+            job.span.set_status(trace.StatusCode.ERROR)
+        job.span.end()
 
     async def suspend(self) -> None:
         await self._previews.stop_all()

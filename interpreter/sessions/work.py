@@ -220,7 +220,7 @@ class Work:
             self._close("finished")
         await self._log.commit(patiently=True)
         del self._jobs[job.id]
-        job.report()
+        self._oversight.report(job)
 
     async def _tell_job(self, job: Job[Any], name: str, arguments: dict[str, Any], data: bytes = b"") -> None:
         if job.stands_aside:

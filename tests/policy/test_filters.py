@@ -118,3 +118,16 @@ def test_a_bucket_lets_through_a_minutes_worth_and_then_its_rate(per_minute, pau
             clock[0] += wait_s + 1e-6
             assert bucket.take(per_minute) == 0
         assert taken <= per_minute * (1 + clock[0] / 60) + 1e-6
+
+
+def test_what_is_too_large_to_mask_is_left_out():
+    data = {
+        "text/plain": "ann@example.com",
+        "text/html": "ann@example.com " * 200_000,
+        "image/png": "A" * 3 * 10**6,
+    }
+    parts = Message({"msg_type": "display_data"}, {}, {}, {"data": data}).encode()
+    entry = journal.KernelMessage(type="message", kernel="k", channel="iopub", dropped_bytes=0, parts=parts)
+    [masked] = Masker([], KINDS).apply(entry)
+    changes = {"text/plain": "[e-mail]", "text/html": "[too large to be masked]"}
+    assert Message.decode(masked.parts).content["data"] == data | changes

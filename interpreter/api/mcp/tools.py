@@ -12,10 +12,9 @@ from interpreter.api.links import Links
 from interpreter.api.mcp import protocol
 from interpreter.api.tools import calls, catalog
 from interpreter.errors import Invalid, NotFound
-from interpreter.models import LimitsRequest, SessionRequest, Tool, ToolResult
+from interpreter.models import SessionRequest, Tool, ToolResult
 from interpreter.policy.roles import Principal
 from interpreter.sessions.messages import Json
-from interpreter.sessions.requests import resolve_limits
 from interpreter.sessions.session import Session
 
 _TO_BE_GIVEN = (
@@ -44,8 +43,7 @@ class Toolbox:
         if session and session.record.state != "closed":
             outfit = manager.outfit_of(session)
         else:
-            granted = resolve_limits(LimitsRequest(), self.services.settings)
-            outfit = manager.outfit(self.principal.project_id, manager.image(self.image), granted)
+            outfit = manager.outfit_of_new(self.principal, self.image)
         is_open = bool(outfit.reachable or outfit.can_install)
         return [
             self._entry(tool, is_open=is_open) for tool in catalog.describe(outfit, self.services.settings)
