@@ -63,4 +63,4 @@ def unfinished_end(text: str) -> int:
     start = len(text) - (found.end() if found else 0)
     # Not in the middle of a colour code, whose last letter would then count as a part of the word.
     escape = text.rfind("\x1b", max(0, start - 42), start)
-    return escape if escape >= 0 and re.fullmatch(r"\x1b\[[0-9;]*", text[escape:start]) else start
+    return escape if escape >= 0 and re.fullmatch(r"\x1b(\[[0-9;]*)?", text[escape:start]) else start
