@@ -6,17 +6,19 @@ from collections.abc import Collection
 from interpreter.admin_models import Mask
 
 _SHORTEST = len("a@b.cd")
-LONGEST = 512
+_LONGEST = 512
 """No unfinished match that matters is longer."""
 
 # Each starts only at the start of a word and has bounded parts, so the time is linear.
+# In a string's repr, a word also starts after \n or \t.
 _EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]{1,64}+@(?:[\w-]{1,63}+\.){1,6}[^\W\d_]{2,24}+(?![\w-])")
 _CARD = re.compile(
-    r"[2-6](?<![\w.-].)[0-9]{3}(?:[0-9]{9,15}|([ -])(?:[0-9]{4}\1[0-9]{4}\1[0-9]{4}|[0-9]{6}\1[0-9]{4,5}))"
+    r"[2-6](?:(?<![\w.-].)|(?<=\\[nt].))"
+    r"[0-9]{3}(?:[0-9]{9,15}|([ -])(?:[0-9]{4}\1[0-9]{4}\1[0-9]{4}|[0-9]{6}\1[0-9]{4,5}))"
     r"(?!\w|[.-][0-9])"
 )
 _KEY = re.compile(
-    r"(?=[AsrgxehncG])(?<![\w-])(?:"
+    r"(?=[Asrgxehnc])(?:(?<![\w-])|(?<=\\[nt]))(?:"
     r"A[KS]IA[0-9A-Z]{16}|AIza[\w-]{35}|sk-[\w-]{20,}+|[sr]k_(?:live|test)_\w{16,}+|gh[pousr]_\w{30,}+"
     r"|github_pat_\w{30,}+|glpat-[\w-]{20,}+|xox[abeprs]-[\w-]{10,}+|(?:hf|npm|cb)_[0-9A-Za-z]{30,}+"
     r"|eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]{8,}+)",
@@ -27,7 +29,7 @@ _PRIVATE_KEY = re.compile(
 )
 _COLOUR = re.compile(r"(\x1b\[[0-9;]{0,40}m)")
 # Matched against the reversed end of a text: a word, and the groups of digits before it.
-_UNFINISHED = re.compile(r"(?:[\w.+%@-]| (?=[0-9]{4}))*+")
+_UNFINISHED = re.compile(r"(?:[\w.+%@\\-]| (?=[0-9]{4}))*+")
 _KEY_OPENING = re.compile(r"-----BEGIN [A-Z ]{0,31}+(?:-{1,5}+[A-Za-z0-9+/=\s\\]*+(?:-+(?:E[A-Z ]*-*)?)?)?\Z")
 _LONGEST_PRIVATE_KEY = 8192
 
@@ -59,7 +61,7 @@ def unfinished_end(text: str) -> int:
     opening = text.rfind("-----BEGIN ", -_LONGEST_PRIVATE_KEY)
     if opening >= 0 and _KEY_OPENING.match(text, opening):
         return opening
-    found = _UNFINISHED.match(text[: -LONGEST - 1 : -1])
+    found = _UNFINISHED.match(text[: -_LONGEST - 1 : -1])
     start = len(text) - (found.end() if found else 0)
     # Not in the middle of a colour code, whose last letter would then count as a part of the word.
     escape = text.rfind("\x1b", max(0, start - 42), start)

@@ -78,6 +78,7 @@ SAMPLES = {
     "3782 822463 10005": "[card number]",
     "5555555555554444": "[card number]",
     "AKIAIOSFODNN7EXAMPLE": "[key]",
+    r"'a\n5555555555554444\tAKIAIOSFODNN7EXAMPLE'": r"'a\n[card number]\t[key]'",
     f"ghp_{'a1' * 18}": "[key]",
     f"sk-proj-{'Ab_' * 10}": "[key]",
     PRIVATE_KEY: "[key]",
