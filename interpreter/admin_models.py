@@ -95,6 +95,16 @@ class NewToken(Token):
     """Shown only this once."""
 
 
+class Identity(Result):
+    project_id: str
+    role: Role | Literal["operator"]
+    name: str | None
+    session_id: str | None
+    """The one that the token is bound to."""
+    permissions: list[str]
+    """Of `read`, `run`, `approve`, `administer` and `operate`."""
+
+
 class SecretRequest(Request):
     value: str = Field(max_length=limits.MAX_SECRET_CHARS, repr=False)
     hosts: list[Pattern] = Field(min_length=1, max_length=limits.MAX_SECRET_HOSTS)

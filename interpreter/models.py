@@ -238,6 +238,16 @@ class PortRequest(Request):
     """The default is the server's `link_ttl_s`."""
 
 
+class SandboxUsage(Result):
+    """What a sandbox costs the host."""
+
+    memory_mb: int
+    """Its processes, its files and gVisor's own, so it can pass `limits.memory_mb`."""
+    cpu_ms: int | None
+    """Since it started or woke. None on a host without cgroups."""
+    measured_at: datetime
+
+
 class Session(Result):
     id: str
     project_id: str = "default"
@@ -256,6 +266,16 @@ class Session(Result):
     metadata: dict[str, Any]
     created_at: datetime
     last_activity: datetime
+    last_seq: int = 0
+    """Of the last event in its log."""
+    usage: SandboxUsage | None = None
+    """Only if it was asked for, and the session has a sandbox."""
+
+
+class Image(Result):
+    name: str
+    languages: list[str]
+    is_default: bool
 
 
 class Snapshot(Result):

@@ -12,8 +12,9 @@ from interpreter.errors import SetupError
 from interpreter.sandbox.runsc.delegation import claim_cgroup
 from tests.support import docker
 from tests.support.client import SMALL, connect
-from tests.support.origin import AUTHORITY
+from tests.support.origin import AUTHORITY, origin
 from tests.support.server import COMMAND, TOKEN, Server, environment
+from tests.support.tenants import new_tenant
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=150, deadline=None, database=None
@@ -182,3 +183,21 @@ async def own_server(server, backend_name, tmp_path):
             return await stack.enter_async_context(connect(stack.enter_context(own)))
 
         yield start
+
+
+@pytest.fixture
+async def tenant(api):
+    async with new_tenant(api) as made:
+        yield made
+
+
+@pytest.fixture
+def plain():
+    with origin() as server:
+        yield server
+
+
+@pytest.fixture
+def secure():
+    with origin("https") as server:
+        yield server

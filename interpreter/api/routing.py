@@ -28,6 +28,15 @@ class Paging(Query):
     limit: int = Field(100, ge=1, le=limits.MAX_PAGE_ITEMS)
 
 
+class Look(Query):
+    wake: bool = True
+    """With false, this does not count as use: a hibernated session stays so, and the answer is a 409."""
+
+
+class AgePaging(Paging):
+    after: float | None = Field(None, ge=0)
+
+
 @dataclass(frozen=True)
 class Json:
     document: BaseModel | bytes

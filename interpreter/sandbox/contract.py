@@ -7,7 +7,7 @@ from typing import BinaryIO, Literal, Protocol
 from pydantic import BaseModel
 
 from interpreter.kernels.link.pipe import BytePipe
-from interpreter.models import Limits
+from interpreter.models import Limits, SandboxUsage
 
 
 class KernelSpec(BaseModel):
@@ -33,6 +33,10 @@ class Image(Runtime):
     name: str
     digest: str
     kernelspecs: Mapping[str, KernelSpec]
+
+    @property
+    def languages(self) -> list[str]:
+        return sorted({spec.language for spec in self.kernelspecs.values()})
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,9 @@ class Sandbox(Protocol):
 
     def memory_bytes(self) -> int:
         """What the sandbox costs the host: processes, files and the runtime. It may be seconds old."""
+
+    def usage(self) -> SandboxUsage:
+        """That, and its CPU time. It may cost milliseconds, so it is for people who watch."""
 
     def reached_memory_cap(self) -> bool:
         """Whether the host has killed any of it for want of memory."""

@@ -1,10 +1,10 @@
 """Finds and lists sessions. Open ones are in memory; closed ones are read when asked for."""
 
 import logging
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
-from interpreter import models
+from interpreter import models, paging
 from interpreter.errors import NotFound
 from interpreter.policy.roles import Principal
 from interpreter.sessions.facilities import Facilities
@@ -89,17 +89,26 @@ class Directory:
         return (session for session in self.open.values() if session.record.project_id == project_id)
 
     async def page(
-        self, principal: Principal, after: float, limit: int, *, closed: bool
+        self,
+        principal: Principal,
+        after: float | None,
+        limit: int,
+        view: Callable[[Session], models.Session],
+        *,
+        closed: bool,
+        newest_first: bool,
     ) -> models.Page[models.Session]:
+        sessions: Iterable[Session]
         if closed:
             principal.require_unbound("list other sessions")
             found = [
-                await store.closed_sessions(principal.project_id, after, limit + 1) for store in self._stores
+                await store.closed_sessions(principal.project_id, after, limit + 1, newest_first=newest_first)
+                for store in self._stores
             ]
-            rows = sorted((row for rows in found for row in rows), key=lambda row: row.created_at)
-            sessions = list(map(self._from_row, rows[: limit + 1]))
+            rows = sorted(chain(*found), key=lambda row: row.created_at, reverse=newest_first)
+            sessions = map(self._from_row, rows)
         else:
-            later = (s for s in self.open_to(principal) if s.record.created_at.timestamp() > after)
-            sessions = list(islice(later, limit + 1))
-        cursor = repr(sessions[limit - 1].record.created_at.timestamp()) if len(sessions) > limit else None
-        return models.Page(items=[session.view() for session in sessions[:limit]], next=cursor)
+            sessions = reversed([*self.open_to(principal)]) if newest_first else self.open_to(principal)
+        return paging.by_age(
+            sessions, lambda session: session.record.created_at, view, after, limit, newest_first=newest_first
+        )

@@ -1,11 +1,14 @@
 """What all of a server's sessions share."""
 
 import math
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
 
 from interpreter.egress.gateway import Gateway
 from interpreter.errors import Conflict, Unavailable
 from interpreter.policy.authority import Authority
 from interpreter.sandbox.contract import Backend
+from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions.admission import Admission
 from interpreter.sessions.attachment import Launcher
 from interpreter.sessions.supply import Supply
@@ -20,6 +23,12 @@ def shutting_down() -> Unavailable:
     return Unavailable(
         "shutting_down", "The server is shutting down. Try again when it is back.", retry_after_s=5
     )
+
+
+class Visit(Protocol):
+    """Lends a session's sandbox, for what runs no code."""
+
+    def __call__(self, *, wake: bool = True) -> AbstractAsyncContextManager[Supervisor]: ...
 
 
 class Facilities:

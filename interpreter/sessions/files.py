@@ -1,12 +1,13 @@
 """A session's files."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from interpreter import errors
 from interpreter.limits import MAX_PATH_CHARS, MIB
 from interpreter.models import FileEntry, Page
 from interpreter.sandbox.supervisor import Done, Refused, Supervisor
+from interpreter.sessions.facilities import Visit
 
 _REFUSALS: dict[str, tuple[type[errors.RequestError], str, str]] = {
     "ENOENT": (errors.NotFound, "file_not_found", "List the folder to see what is there."),
@@ -32,16 +33,14 @@ def _check_path(path: str) -> None:
 
 
 class Files:
-    def __init__(
-        self, visit: Callable[[], AbstractAsyncContextManager[Supervisor]], max_upload_mb: int
-    ) -> None:
+    def __init__(self, visit: Visit, max_upload_mb: int) -> None:
         self._visit = visit
         self._max_upload_mb = max_upload_mb
 
     @asynccontextmanager
-    async def _about(self, path: str) -> AsyncIterator[Supervisor]:
+    async def _about(self, path: str, *, wake: bool = True) -> AsyncIterator[Supervisor]:
         _check_path(path)
-        async with self._visit() as supervisor:
+        async with self._visit(wake=wake) as supervisor:
             try:
                 yield supervisor
             except Refused as refusal:
@@ -100,7 +99,9 @@ class Files:
         async with self._about(path) as supervisor:
             await supervisor.call("move_file", {"path": path, "to": to, "replace": replace}, Done)
 
-    async def list(self, path: str, after: str, limit: int, *, follow_links: bool = False) -> Page[FileEntry]:
+    async def list(
+        self, path: str, after: str, limit: int, *, follow_links: bool = False, wake: bool = True
+    ) -> Page[FileEntry]:
         arguments = {"path": path, "after": after, "limit": limit, "follow": follow_links}
-        async with self._about(path) as supervisor:
+        async with self._about(path, wake=wake) as supervisor:
             return await supervisor.call("list_files", arguments, Page[FileEntry])

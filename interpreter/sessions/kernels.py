@@ -3,7 +3,6 @@
 import asyncio
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
@@ -13,9 +12,10 @@ from interpreter.admin_models import Mask
 from interpreter.errors import Conflict, Invalid, NotFound, TooMany, Unavailable
 from interpreter.policy.masks import mask
 from interpreter.sandbox.contract import Image
-from interpreter.sandbox.supervisor import Done, Refused, Supervisor
+from interpreter.sandbox.supervisor import Done, Refused
 from interpreter.sessions import notes
 from interpreter.sessions.executions import Execution
+from interpreter.sessions.facilities import Visit
 from interpreter.sessions.jobs import Job, Scope, unfinished
 from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.messages import Message
@@ -43,7 +43,7 @@ def find_kernelspec(image: Image, language: str) -> str:
         by_language = [name for name, spec in image.kernelspecs.items() if spec.language == "typescript"]
     if found := by_name or sorted(by_language, key=lambda name: name != "python3"):
         return found[0]
-    offered = ", ".join(sorted({spec.language for spec in image.kernelspecs.values()}))
+    offered = ", ".join(image.languages)
     raise Invalid(
         "unknown_language", f"The image {image.name!r} has no language {language!r}. It has: {offered}."
     )
@@ -56,7 +56,7 @@ class Kernels:
         jobs: Mapping[str, Job[Any]],
         runner: Runner,
         relays: Relays,
-        visit: Callable[[], AbstractAsyncContextManager[Supervisor]],
+        visit: Visit,
         background: Background,
         masks: Callable[[], Collection[Mask]],
     ) -> None:
@@ -254,10 +254,10 @@ class Kernels:
         task.add_done_callback(holds.discard)
         return asyncio.shield(task)
 
-    async def variables(self, kernel_id: str) -> list[models.Variable]:
+    async def variables(self, kernel_id: str, *, wake: bool = True) -> list[models.Variable]:
         arguments = self._record.kernel_arguments(kernel_id)
         self.require_built_in(kernel_id, "list their variables")
-        async with self._visit() as supervisor:
+        async with self._visit(wake=wake) as supervisor:
             try:
                 found = await supervisor.call(
                     "variables", arguments, _Variables, extra_s=self._settings.start_timeout_s

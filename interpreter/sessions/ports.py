@@ -1,14 +1,15 @@
 """Connections from outside to a service that runs inside a session."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from interpreter import limits
 from interpreter.egress.wire import Stream
 from interpreter.errors import BadGateway, Invalid, TooMany
 from interpreter.kernels.link.ends import PROXY_PORT
-from interpreter.sandbox.supervisor import Refused, Supervisor
+from interpreter.sandbox.supervisor import Refused
 from interpreter.sandbox.tunnel import Tunnel
+from interpreter.sessions.facilities import Visit
 from interpreter.sessions.record import SessionRecord, now
 
 
@@ -24,9 +25,7 @@ class _InUse:
 
 
 class Ports:
-    def __init__(
-        self, record: SessionRecord, visit: Callable[[], AbstractAsyncContextManager[Supervisor]]
-    ) -> None:
+    def __init__(self, record: SessionRecord, visit: Visit) -> None:
         self._record, self._visit = record, visit
         self.connections = 0
 

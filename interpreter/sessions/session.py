@@ -7,7 +7,7 @@ from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
 from interpreter import limits, models
-from interpreter.errors import Gone, RequestError, TooMany
+from interpreter.errors import Conflict, Gone, RequestError, TooMany
 from interpreter.models import CloseReason
 from interpreter.policy.roles import Principal
 from interpreter.sandbox.supervisor import Supervisor
@@ -86,8 +86,8 @@ class Session:
         self.has_started = asyncio.Event()
         self.on_close: Callable[[], None] = lambda: None
 
-    def view(self) -> models.Session:
-        record = self.record
+    def view(self, *, with_usage: bool = False) -> models.Session:
+        record, attached = self.record, self._keeper.current
         return models.Session(
             id=self.id,
             project_id=record.project_id,
@@ -104,6 +104,8 @@ class Session:
             metadata=record.metadata,
             created_at=record.created_at,
             last_activity=record.last_activity,
+            last_seq=self.log.stored_seq,
+            usage=attached.sandbox.usage() if with_usage and attached else None,
         )
 
     @property
@@ -236,8 +238,8 @@ class Session:
             raise Gone("session_expired", "The session has expired: its ttl_s is over. Create a new one.")
 
     @asynccontextmanager
-    async def _visit(self) -> AsyncIterator[Supervisor]:
-        """For all that needs the sandbox but runs no code. It counts as work."""
+    async def _visit(self, *, wake: bool = True) -> AsyncIterator[Supervisor]:
+        """It counts as work; without `wake`, only while it lasts."""
         self.require_usable()
         if self._visitors >= limits.MAX_SANDBOX_REQUESTS:
             message = (
@@ -247,7 +249,10 @@ class Session:
         self._visitors += 1
         try:
             async with self._gate.enter("visit"), sandbox_faults(self.record):
+                if not wake and self.record.state == "hibernated":
+                    raise Conflict("session_hibernated", "The session is hibernated. Resume it to see this.")
                 yield (await self._keeper.attachment()).supervisor
         finally:
             self._visitors -= 1
-            self.record.last_activity = now()
+            if wake:
+                self.record.last_activity = now()

@@ -3,11 +3,12 @@
 import asyncio
 import uuid
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from interpreter import models
+from interpreter import models, paging
 from interpreter.errors import Conflict, NotFound, TooMany
 from interpreter.policy.roles import Principal
 from interpreter.sessions.facilities import Facilities
@@ -64,16 +65,18 @@ class Snapshots:
         raise NotFound("snapshot_not_found", message)
 
     def page(
-        self, principal: Principal, after: float, limit: int, session_id: str | None
+        self,
+        principal: Principal,
+        after: float | None,
+        limit: int,
+        session_id: str | None,
+        name: str | None = None,
     ) -> models.Page[models.Snapshot]:
         reached = (s for s in self.by_id.values() if principal.reaches(s.project_id))
         own = (s for s in reached if session_id or s.project_id == principal.project_id)
-        wanted = (
-            s for s in own if s.created_at.timestamp() > after and session_id in (None, s.likeness.session)
-        )
-        found = sorted(wanted, key=lambda snapshot: snapshot.created_at)
-        cursor = repr(found[limit - 1].created_at.timestamp()) if len(found) > limit else None
-        return models.Page(items=[snapshot.view() for snapshot in found[:limit]], next=cursor)
+        made_at = attrgetter("created_at")
+        wanted = (s for s in own if session_id in (None, s.likeness.session) and name in (None, s.name))
+        return paging.by_age(sorted(wanted, key=made_at), made_at, Snapshot.view, after, limit)
 
     def count(self, project_id: str) -> int:
         owners = [*(s.project_id for s in self.by_id.values()), *(owner for owner, _ in self._unfinished)]

@@ -101,13 +101,18 @@ class Store:
                 return rows[0]
         return None
 
-    async def closed_sessions(self, project_id: str, after: float, limit: int) -> list[SessionRow]:
+    async def closed_sessions(
+        self, project_id: str, after: float | None, limit: int, *, newest_first: bool
+    ) -> list[SessionRow]:
+        age = sessions.c.created_at
         query = select(sessions).where(
-            sessions.c.project_id == project_id,
-            sessions.c.created_at > after,
-            sessions.c.close_reason != "deleted",
+            sessions.c.project_id == project_id, sessions.c.close_reason != "deleted"
         )
-        return await self._select(SessionRow, query.order_by(sessions.c.created_at).limit(limit))
+        if after is not None:
+            query = query.where(age < after if newest_first else age > after)
+        return await self._select(
+            SessionRow, query.order_by(age.desc() if newest_first else age).limit(limit)
+        )
 
     async def snapshots(self) -> list[SnapshotRow]:
         return await self._select(SnapshotRow, select(snapshots))

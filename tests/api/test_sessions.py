@@ -53,6 +53,37 @@ async def test_sessions_share_nothing_and_are_listed_in_pages(api, box, shared):
         listed, cursor = listed + [session["id"] for session in page["items"]], page["next"]
     assert len(listed) == len(set(listed))
     assert {box.id, shared.id} <= set(listed)
+    newest = (await api.request("GET", "/v1/sessions?order=newest&limit=1")).json
+    rest = (await api.request("GET", f"/v1/sessions?order=newest&after={newest['next']}")).json
+    assert [session["id"] for session in newest["items"] + rest["items"]] == listed[::-1]
+
+
+async def test_ended_sessions_are_listed_in_either_order(tenant):
+    api = await tenant.client()
+    ended = [(await api.request("POST", "/v1/run", {"code": "", "ephemeral": n == 1})).json for n in range(3)]
+
+    async def listed(order):
+        found, query = [], ""
+        while query is not None:
+            page = (await api.request("GET", f"/v1/sessions?state=closed&limit=1&order={order}{query}")).json
+            found, query = found + [s["id"] for s in page["items"]], page["next"] and f"&after={page['next']}"
+        return len(found) == len(ended) and found
+
+    assert await eventually(lambda: listed("oldest")) == [run["session_id"] for run in ended]
+    assert await listed("newest") == [run["session_id"] for run in reversed(ended)]
+
+
+async def test_looking_at_a_session_need_not_count_as_use(box):
+    await box.text("k = 7")
+    before = await box.get("?usage=true")
+    assert before["last_seq"] == (await box.events())[-1]["seq"]
+    assert 20 < before["usage"]["memory_mb"] < 512
+    assert (await box.get("/variables?wake=false"))["items"][0]["name"] == "k"
+    assert (await box.get())["last_activity"] == before["last_activity"]
+    await box.post("/hibernate")
+    for path in ("/variables?wake=false", "/files?wake=false"):
+        assert (await box.request("GET", path)).refusal == (409, "session_hibernated")
+    assert (await box.get("?usage=true"))["usage"] is None
 
 
 async def test_environment_folders_and_thread_counts(api):

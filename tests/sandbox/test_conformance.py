@@ -139,6 +139,8 @@ async def test_the_host_caps_memory_even_if_the_supervisor_does_not(backend, sta
     assert backend.capabilities.host_caps
     guest, neighbour = await start(memory_mb=10**6), await start()
     await eventually(lambda: 10 << 20 < guest.sandbox.memory_bytes() < 200 << 20)
+    await neighbour.python("import time\nwhile time.process_time() < 1: pass")
+    await eventually(lambda: 900 < neighbour.sandbox.usage().cpu_ms < 60_000)
     with pytest.raises(LinkLost):
         await guest.python("blocks = [b'x' * 10**7 for _ in range(150)]")
     assert guest.sandbox.reached_memory_cap()

@@ -1,6 +1,7 @@
 """Creating, finding, pausing, copying and killing sandboxes."""
 
 from datetime import timedelta
+from operator import attrgetter
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, unquote
 
@@ -8,7 +9,7 @@ from pydantic import AwareDatetime, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 from pydantic_core import to_json
 
-from interpreter import limits
+from interpreter import limits, paging
 from interpreter.api.base import Services
 from interpreter.api.bodies import parse_json
 from interpreter.api.e2b.handlers import ACCESS, API, DEFAULT_TIMEOUT_S, unsupported
@@ -179,10 +180,6 @@ async def list_sandboxes(manager: SessionManager, principal: Principal, query: S
         unquote(key): unquote(value) for key, value in parse_qsl(query.metadata, keep_blank_values=True)
     }
     template = manager.image(None).name if query.template in _STOCK_TEMPLATES else query.template
-    sign = 1 if query.order == "asc" else -1
-
-    def place(session: Session) -> float:
-        return sign * session.record.created_at.timestamp()
 
     def is_wanted(session: Session) -> bool:
         record = session.record
@@ -193,12 +190,12 @@ async def list_sandboxes(manager: SessionManager, principal: Principal, query: S
             and metadata.items() <= record.metadata.items()
             and template in (None, record.image.name)
             and (query.started_after is None or record.created_at > query.started_after)
-            and (query.next_token is None or place(session) > query.next_token)
         )
 
-    found = sorted(filter(is_wanted, manager.open_to(principal)), key=place)
-    cursor = repr(place(found[query.limit - 1])) if len(found) > query.limit else None
-    return _page(list(map(_listed, found[: query.limit])), cursor)
+    made_at, newest_first = attrgetter("record.created_at"), query.order != "asc"
+    found = sorted(filter(is_wanted, manager.open_to(principal)), key=made_at, reverse=newest_first)
+    page = paging.by_age(found, made_at, _listed, query.next_token, query.limit, newest_first=newest_first)
+    return _page(page.items, page.next)
 
 
 @routes.add("GET", _SANDBOX, "read", {})
@@ -271,10 +268,8 @@ def _snapshot_info(snapshot_id: str, name: str | None) -> messages.Json:
 
 @routes.add("GET", API + "/snapshots", "read", {})
 async def list_snapshots(manager: SessionManager, principal: Principal, query: SnapshotFilter) -> Json:
-    page = manager.snapshots.page(principal, query.next_token or 0, query.limit, query.sandbox_id)
-    return _page(
-        [_snapshot_info(s.id, s.name) for s in page.items if query.name in (None, s.name)], page.next
-    )
+    page = manager.snapshots.page(principal, query.next_token, query.limit, query.sandbox_id, query.name)
+    return _page([_snapshot_info(snapshot.id, snapshot.name) for snapshot in page.items], page.next)
 
 
 @routes.add("DELETE", API + "/templates/{snapshot}", "run", {})

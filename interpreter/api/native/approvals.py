@@ -1,11 +1,10 @@
 """Seeing and deciding what waits for an approver."""
 
+from operator import attrgetter
 from typing import Any
 
-from pydantic import Field
-
-from interpreter import models
-from interpreter.api.routing import Json, Paging, Routes
+from interpreter import models, paging
+from interpreter.api.routing import AgePaging, Json, Routes
 from interpreter.errors import NotFound
 from interpreter.limits import PAGE_BYTES
 from interpreter.models import UNFINISHED, Approval, DecisionRequest, JobDecisionRequest, Page
@@ -21,10 +20,6 @@ routes = Routes()
 _APPROVAL = "/v1/approvals/{approval_id}"
 _EXECUTION = "/v1/sessions/{session}/executions/{execution_id}"
 _COMMAND = "/v1/sessions/{session}/commands/{command_id}"
-
-
-class ApprovalsQuery(Paging):
-    after: float = Field(0, ge=0)
 
 
 async def as_shown_to(principal: Principal, session: Session, job: Job[Any], view: models.Job) -> models.Job:
@@ -47,20 +42,16 @@ def _find(manager: SessionManager, principal: Principal, approval_id: str) -> tu
 
 
 @routes.add("GET", "/v1/approvals", "approve", {200: Page[Approval]})
-async def list_approvals(manager: SessionManager, principal: Principal, query: ApprovalsQuery) -> Json:
+async def list_approvals(manager: SessionManager, principal: Principal, query: AgePaging) -> Json:
     """List the pending approvals, oldest first. A `preview` is null until its dry run has ended."""
-    found = (
-        p.for_approvers() for session in manager.reached_by(principal) for p in session.approvals.pending()
-    )
-    later = sorted((a for a in found if a.created_at.timestamp() > query.after), key=lambda a: a.created_at)
-    page, size = [], 0
-    for approval in later[: query.limit]:
-        page.append(approval)
+    made_at = attrgetter("approval.created_at")
+    found = sorted((p for s in manager.reached_by(principal) for p in s.approvals.pending()), key=made_at)
+    page = paging.by_age(found, made_at, Pending.for_approvers, query.after, query.limit)
+    size = 0
+    for count, approval in enumerate(page.items[:-1], 1):
         if (size := size + len(approval.model_dump_json())) >= PAGE_BYTES:
-            break
-    return Json(
-        Page(items=page, next=repr(page[-1].created_at.timestamp()) if len(later) > len(page) else None)
-    )
+            return Json(Page(items=page.items[:count], next=paging.cursor_at(approval.created_at)))
+    return Json(page)
 
 
 @routes.add("GET", _APPROVAL, "approve", {200: Approval})

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import re
 from contextlib import ExitStack, aclosing, suppress
 from typing import Annotated, Literal
+from urllib.parse import unquote
 
 from pydantic import Field, TypeAdapter
 from tornado.websocket import WebSocketClosedError
@@ -20,6 +22,8 @@ from interpreter.sessions.session import Session
 
 routes = Routes()
 PATH = "/v1/sessions/{session}/events"
+_PROTOCOL = "cellblock"
+_TOKEN_PROTOCOL = re.compile(r"cellblock\.token\.([^,\s]+)")
 _NORMAL_CLOSURE, _TRY_AGAIN_LATER = 1000, 1013
 
 
@@ -69,6 +73,14 @@ class EventSocket(SocketHandler):
 
     def initialize(self) -> None:
         self._cleanup = ExitStack()
+
+    def token(self) -> str:
+        """A browser can set no other header, and a URL ends up in proxies' logs."""
+        offered = _TOKEN_PROTOCOL.search(self.request.headers.get("Sec-WebSocket-Protocol", ""))
+        return unquote(offered[1]) if offered else super().token()
+
+    def select_subprotocol(self, subprotocols: list[str]) -> str | None:
+        return _PROTOCOL if _PROTOCOL in subprotocols else None
 
     async def prepare(self) -> None:
         self.principal = self.authenticate()

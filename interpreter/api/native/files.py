@@ -7,7 +7,7 @@ from pydantic import Field
 from interpreter.api.base import Services
 from interpreter.api.bodies import Body
 from interpreter.api.links import FILE, LINK_PATH, Links, session_of
-from interpreter.api.routing import Download, Json, Query, Routes
+from interpreter.api.routing import Download, Json, Look, Routes
 from interpreter.errors import Invalid
 from interpreter.limits import MAX_PAGE_ITEMS
 from interpreter.models import FileEntry, Link, LinkRequest, Page, PortLink, PortRequest
@@ -18,7 +18,7 @@ routes = Routes()
 _FILE = "/v1/sessions/{session}/files/{path}"
 
 
-class FolderQuery(Query):
+class FolderQuery(Look):
     path: str = ""
     """Relative to the workspace, or absolute."""
     after: str = Field("", max_length=1024)
@@ -28,7 +28,7 @@ class FolderQuery(Query):
 @routes.add("GET", "/v1/sessions/{session}/files", "read", {200: Page[FileEntry]})
 async def list_files(session: Session, query: FolderQuery) -> Json:
     """List a folder, by name."""
-    return Json(await session.files.list(query.path, query.after, query.limit))
+    return Json(await session.files.list(query.path, query.after, query.limit, wake=query.wake))
 
 
 @routes.add("GET", _FILE, "read", {200: bytes})

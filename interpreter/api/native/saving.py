@@ -1,9 +1,7 @@
 """Hibernation, forks, snapshots and the pool."""
 
-from pydantic import Field
-
 from interpreter import models
-from interpreter.api.routing import Json, Paging, RequestHeaders, Routes
+from interpreter.api.routing import AgePaging, Json, RequestHeaders, Routes
 from interpreter.models import ForkRequest, Identifier, Page, SnapshotRequest
 from interpreter.policy.roles import Principal
 from interpreter.sessions.manager import SessionManager
@@ -14,11 +12,7 @@ _SESSION = "/v1/sessions/{session}"
 _SNAPSHOT = "/v1/snapshots/{snapshot}"
 
 
-class SnapshotsQuery(Paging):
-    after: float = Field(0, ge=0)
-
-
-class AllSnapshotsQuery(SnapshotsQuery):
+class AllSnapshotsQuery(AgePaging):
     project_id: Identifier | None = None
     """For the operator, who otherwise gets the default project's."""
 
@@ -61,7 +55,7 @@ async def take_snapshot(
 
 @routes.add("GET", _SESSION + "/snapshots", "read", {200: Page[models.Snapshot]})
 async def list_own_snapshots(
-    manager: SessionManager, principal: Principal, session: Session, query: SnapshotsQuery
+    manager: SessionManager, principal: Principal, session: Session, query: AgePaging
 ) -> Json:
     """List the snapshots that were taken of a session, oldest first."""
     return Json(manager.snapshots.page(principal, query.after, query.limit, session.id))

@@ -2,10 +2,8 @@
 
 from typing import Literal
 
-from pydantic import Field
-
 from interpreter import models
-from interpreter.api.routing import Attachment, Json, Paging, Query, RequestHeaders, Routes
+from interpreter.api.routing import AgePaging, Attachment, Json, Look, Query, RequestHeaders, Routes
 from interpreter.models import Identifier, KernelChoice, KernelRequest, Page, SessionRequest
 from interpreter.policy.roles import Principal
 from interpreter.sessions.jupyter.export import as_notebook
@@ -15,8 +13,16 @@ from interpreter.sessions.session import Session
 routes = Routes()
 
 
-class SessionsQuery(Paging):
-    after: float = Field(0, ge=0)
+class SessionQuery(Query):
+    usage: bool = False
+    """Also measure what each sandbox uses."""
+
+    def view(self, session: Session) -> models.Session:
+        return session.view(with_usage=self.usage)
+
+
+class SessionsQuery(AgePaging, SessionQuery):
+    order: Literal["oldest", "newest"] = "oldest"
     state: Literal["open", "closed"] = "open"
     project_id: Identifier | None = None
     """For the operator, who otherwise gets the default project's."""
@@ -24,6 +30,21 @@ class SessionsQuery(Paging):
 
 class KernelQuery(Query):
     kernel_id: str | None = None
+
+
+class VariablesQuery(KernelQuery, Look):
+    pass
+
+
+@routes.add("GET", "/v1/images", "read", {200: Page[models.Image]})
+async def list_images(manager: SessionManager) -> Json:
+    """List the images that a session can have."""
+    default = manager.image(None).name
+    items = [
+        models.Image(name=image.name, languages=image.languages, is_default=image.name == default)
+        for image in manager.images()
+    ]
+    return Json(Page(items=items))
 
 
 @routes.add("POST", "/v1/sessions", "run", {201: models.Session, 200: models.Session})
@@ -37,16 +58,17 @@ async def create_session(
 
 @routes.add("GET", "/v1/sessions", "read", {200: Page[models.Session]})
 async def list_sessions(manager: SessionManager, principal: Principal, query: SessionsQuery) -> Json:
-    """List sessions, oldest first."""
+    """List sessions."""
     if query.project_id:
         principal = principal.within(manager.authority.projects.find(principal, query.project_id).id)
-    return Json(await manager.page(principal, query.after, query.limit, closed=query.state == "closed"))
+    which = {"closed": query.state == "closed", "newest_first": query.order == "newest"}
+    return Json(await manager.page(principal, query.after, query.limit, query.view, **which))
 
 
 @routes.add("GET", "/v1/sessions/{session}", "read", {200: models.Session})
-async def get_session(session: Session) -> Json:
+async def get_session(session: Session, query: SessionQuery) -> Json:
     """Get a session by id or name."""
-    return Json(session.view())
+    return Json(query.view(session))
 
 
 @routes.add("DELETE", "/v1/sessions/{session}", "run", {204: None})
@@ -97,6 +119,7 @@ async def export_notebook(manager: SessionManager, session: Session, query: Kern
 
 
 @routes.add("GET", "/v1/sessions/{session}/variables", "read", {200: Page[models.Variable]})
-async def list_variables(session: Session, query: KernelQuery) -> Json:
+async def list_variables(session: Session, query: VariablesQuery) -> Json:
     """List a kernel's variables, by default the first's, without running any of the user's code."""
-    return Json(Page(items=await session.kernels.variables(session.kernels.named(query.kernel_id))))
+    kernel_id = session.kernels.named(query.kernel_id)
+    return Json(Page(items=await session.kernels.variables(kernel_id, wake=query.wake)))

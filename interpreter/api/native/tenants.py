@@ -1,9 +1,11 @@
 """Projects, tokens and secrets."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from dataclasses import asdict
 
+from interpreter import paging
 from interpreter.admin_models import (
+    Identity,
     NewToken,
     Policy,
     Project,
@@ -13,32 +15,32 @@ from interpreter.admin_models import (
     Token,
     TokenRequest,
 )
-from interpreter.api.routing import Json, Paging, Routes
+from interpreter.api.routing import AgePaging, Json, Routes
 from interpreter.errors import NotFound
 from interpreter.models import Identifier, Page
 from interpreter.policy.authority import Authority
-from interpreter.policy.roles import Principal
+from interpreter.policy.roles import PERMISSIONS, Principal
 from interpreter.sessions.manager import SessionManager
 
 routes = Routes()
 _PROJECT = "/v1/projects/{project}"
-Item = TypeVar("Item", Project, Token)
 
 
-class AgeQuery(Paging):
-    after: float | None = None
-
-
-class TokensQuery(AgeQuery):
+class TokensQuery(AgePaging):
     project_id: Identifier | None = None
 
 
-def _page(oldest_first: Sequence[Item], query: AgeQuery) -> Json:
-    later = [
-        item for item in oldest_first if query.after is None or item.created_at.timestamp() > query.after
-    ]
-    cursor = repr(later[query.limit - 1].created_at.timestamp()) if len(later) > query.limit else None
-    return Json(Page(items=later[: query.limit], next=cursor))
+def _page(oldest_first: Sequence[Project | Token], query: AgePaging) -> Json:
+    return Json(
+        paging.by_age(oldest_first, lambda item: item.created_at, lambda item: item, query.after, query.limit)
+    )
+
+
+@routes.add("GET", "/v1/identity", "read", {200: Identity})
+async def get_identity(principal: Principal) -> Json:
+    """Say whose this token is, and what it may do."""
+    permissions = list(filter(principal.may, PERMISSIONS))
+    return Json(Identity.model_validate({**asdict(principal), "permissions": permissions}))
 
 
 @routes.add("POST", "/v1/projects", "operate", {201: Project})
@@ -49,7 +51,7 @@ async def create_project(authority: Authority, principal: Principal, body: Proje
 
 
 @routes.add("GET", "/v1/projects", "administer", {200: Page[Project]})
-async def list_projects(authority: Authority, principal: Principal, query: AgeQuery) -> Json:
+async def list_projects(authority: Authority, principal: Principal, query: AgePaging) -> Json:
     """List projects, oldest first. An admin gets its own."""
     reached = (project for project in authority.projects.by_id.values() if principal.reaches(project.id))
     return _page([project.view(is_for_operator=principal.is_operator) for project in reached], query)

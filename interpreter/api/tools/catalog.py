@@ -177,7 +177,7 @@ def _facts(outfit: Outfit, settings: Settings) -> dict[str, object]:
         "text_chars": settings.max_text_chars,
         "python": image.python_version,
         "packages": ", ".join(listed),
-        "languages": ", ".join(sorted({spec.language for spec in image.kernelspecs.values()})),
+        "languages": ", ".join(image.languages),
         "lifetime": lifetime,
         **_network_facts(outfit),
     }

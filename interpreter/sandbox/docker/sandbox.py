@@ -3,9 +3,12 @@
 import asyncio
 import time
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from interpreter.kernels.link.pipe import BytePipe
+from interpreter.limits import MIB
+from interpreter.models import SandboxUsage
 from interpreter.sandbox.contract import Checkpoint, SandboxError
 from interpreter.sandbox.docker.attach import AttachedPipe
 from interpreter.sandbox.docker.containers import Containers, name_of
@@ -27,16 +30,24 @@ class DockerSandbox:
         self._removal: asyncio.Task[None] | None = None
         self._measuring: asyncio.Task[None] | None = None
         self._memory_bytes = 0
+        self._usage = SandboxUsage(memory_mb=0, cpu_ms=0, measured_at=datetime.now(UTC))
         self._born_at = self._measured_at = time.monotonic()
         self._was_out_of_memory, self._verdict = False, ""
 
     def memory_bytes(self) -> int:
-        """As last measured. A young sandbox is measured more often."""
+        self._measure_if_due()
+        return self._memory_bytes
+
+    def usage(self) -> SandboxUsage:
+        self._measure_if_due()
+        return self._usage
+
+    def _measure_if_due(self) -> None:
+        """A young sandbox is measured more often."""
         now = time.monotonic()
         is_due = now - self._measured_at >= min(_MEASURE_EVERY_S, (now - self._born_at) / 2)
         if is_due and self._removal is None and (self._measuring is None or self._measuring.done()):
             self._measuring = asyncio.create_task(self._measure())
-        return self._memory_bytes
 
     async def _measure(self) -> None:
         with suppress(SandboxError, KeyError):
@@ -48,6 +59,10 @@ class DockerSandbox:
             # The page cache is shared, and can be reclaimed.
             self._memory_bytes = (
                 memory["usage"] - memory["stats"]["active_file"] - memory["stats"]["inactive_file"]
+            )
+            cpu_ms = stats["cpu_stats"]["cpu_usage"]["total_usage"] // 10**6
+            self._usage = SandboxUsage(
+                memory_mb=self._memory_bytes // MIB, cpu_ms=cpu_ms, measured_at=datetime.now(UTC)
             )
         self._measured_at = time.monotonic()
 

@@ -149,6 +149,17 @@ class Cgroup:
         lines = (line.split() for line in (self.folders["memory"] / "memory.stat").read_text().splitlines())
         return sum(int(size) for name, size in lines if name in counted)
 
+    def cpu_ms(self) -> int:
+        """By its processes, as v1 keeps the total in a controller that we do not join."""
+        ticks = 0
+        for pid in (self.folders["cpu"] / "cgroup.procs").read_text().split():
+            with suppress(OSError):
+                # Its own user and system time, and that of the children that it has reaped.
+                ticks += sum(
+                    map(int, Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:15])
+                )
+        return ticks * 1000 // os.sysconf("SC_CLK_TCK")
+
     def reached_memory_cap(self) -> bool:
         events = self.folders["memory"] / ("memory.oom_control" if self.version == 1 else "memory.events")
         return dict(line.split() for line in events.read_text().splitlines()).get("oom_kill", "0") != "0"

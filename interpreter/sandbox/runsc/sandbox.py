@@ -6,15 +6,19 @@ import signal
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from interpreter.kernels.link.pipe import BytePipe, DescriptorPipe, ready
+from interpreter.limits import MIB
+from interpreter.models import SandboxUsage
 from interpreter.sandbox.contract import Checkpoint, SandboxError
 from interpreter.sandbox.runsc.folder import Description, SandboxFolder
 from interpreter.sandbox.runsc.lifeline import Lifeline
 from interpreter.sandbox.runsc.staging import Staging
 
 _STDERR_TAIL = 4096
+_USAGE_LASTS = timedelta(seconds=1)
 _BURST_S = 0.8
 
 
@@ -34,6 +38,7 @@ class RunscSandbox:
         self._removal: asyncio.Task[None] | None = None
         self._lifeline: Lifeline | None = None
         self._frozen_bytes: int | None = None
+        self._usage: SandboxUsage | None = None
         self.launcher: subprocess.Popen[bytes] | None = None
         with ExitStack() as undo:
             descriptors = []
@@ -54,6 +59,15 @@ class RunscSandbox:
         with suppress(OSError, ValueError):
             return self._cgroup.memory_in_use() if self._cgroup else self._folder.sentry_resident_bytes()
         return 0
+
+    def usage(self) -> SandboxUsage:
+        now = datetime.now(UTC)
+        if self._usage is None or now - self._usage.measured_at >= _USAGE_LASTS:
+            cpu_ms = None
+            with suppress(OSError):
+                cpu_ms = self._cgroup.cpu_ms() if self._cgroup else None
+            self._usage = SandboxUsage(memory_mb=self.memory_bytes() // MIB, cpu_ms=cpu_ms, measured_at=now)
+        return self._usage
 
     def reached_memory_cap(self) -> bool:
         with suppress(OSError):
