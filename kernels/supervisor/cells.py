@@ -57,7 +57,8 @@ class Cell(Job):
             return {"start_error": self._start_error}
         before = family(process.child.pid)
         self._elders = {member.pid for member in before} | {process.child.pid}
-        kernel.memory_baseline = sum(member.resident for member in before if member.pid == process.child.pid)
+        itself = [member for member in before if member.pid == process.child.pid]
+        kernel.memory_baseline = sum(member.resident for member in itself)
         process.drain()
         self._process, self.leader, process.running_cell = process, process.child, self._request_id
         kernel.on_message, kernel.on_exit, kernel.has_state = self._observe, self._on_kernel_exit, True
@@ -66,7 +67,8 @@ class Cell(Job):
         kernel.on_message = kernel.on_exit = None
         process.is_stopping = False
         if self._kernel_died:
-            return {"exit_code": process.child.exit_code, "was_forced": self._was_forced}
+            cpu_ms = process.child.cpu_ms - sum(member.cpu_ms for member in itself)
+            return {"cpu_ms": cpu_ms, "exit_code": process.child.exit_code, "was_forced": self._was_forced}
         after = family(process.child.pid)
         kernel.memory_baseline = sum(member.resident for member in after if member.pid == process.child.pid)
         if self.stop_reason:

@@ -78,7 +78,8 @@ async def test_a_background_process_that_is_killed_is_told_too(box):
     [("os._exit(3)", "exited with code 3"), ("import ctypes; ctypes.string_at(0)", "SIGSEGV")],
 )
 async def test_a_kernel_that_exits_is_reported_with_its_last_words(box, code, told):
-    result = await box.run(f"import os; print('last words', end=''); {code}")
+    result = await box.run(f"import os; sum(range(10**7)); print('last words', end=''); {code}")
+    assert result["usage"]["cpu_ms"] > 0
     assert ending(result) == ("killed", "kernel_exited", True)
     assert printed(result["outputs"]) == "last words"
     assert told in result["text"]
