@@ -31,14 +31,15 @@ async def test_the_wheel_serves_the_main_job_from_an_empty_data_folder(server, t
     run(uv, "venv", f"--python={sys.executable}", venv)
     run(uv, "pip", "install", f"--python={venv}", f"--constraint={ROOT / 'constraints.txt'}", wheel)
     [package] = venv.glob("lib/*/site-packages/interpreter")
-    for folder in ("kernels", "images"):
-        assert [
-            name for name in run("git", "ls-files", folder).split() if not (package / name).is_file()
-        ] == []
+    for folder in ("kernels", "images", "api/console"):
+        names = run("git", "ls-files", folder, f"interpreter/{folder}/").replace("interpreter/", "").split()
+        assert names
+        assert [name for name in names if not (package / name).is_file()] == []
 
     with Server(tmp_path, command=[venv / "bin/cellblock"], pool_size=0, use_templates=False) as installed:
         async with connect(installed) as api:
             await analyse_the_penguins(api)
+            assert (await api.request("GET", "/console/plotly.js")).status == 200
     assert installed.errors() == []
 
 

@@ -11,7 +11,7 @@ from tornado.routing import HostMatches, PathMatches, Rule
 from tornado.web import Application, RequestHandler
 
 from interpreter import limits, telemetry
-from interpreter.api import e2b, mcp, metrics, ports, sandbox_fusion
+from interpreter.api import console, e2b, mcp, metrics, ports, sandbox_fusion
 from interpreter.api.base import NoRoute, Services
 from interpreter.api.handler import RouteHandler
 from interpreter.api.jupyter import channels, contents, documents, kernels, kernelspecs
@@ -106,6 +106,8 @@ def make_application(services: Services) -> Application:
             *_rules(e2b.SANDBOX_ROUTES, e2b.SandboxHandler, native),
             *_rules(sandbox_fusion.routes, RouteHandler, native),
             *_rules(JUPYTER_ROUTES, JupyterRouteHandler, pinned),
+            *_rules(console.routes, RouteHandler, native),
+            Rule(PathMatches(base + console.FILES), console.ConsoleFile),
             Rule(PathMatches(pinned.format("/(?:api|kernelspecs)/.*")), NoJupyterRoute),
             Rule(PathMatches(native.format(e2b.ANY_PATH)), e2b.NoE2bRoute),
         ],

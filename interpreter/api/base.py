@@ -170,6 +170,10 @@ class SocketHandler(BaseHandler, WebSocketHandler):
         return True
 
 
+def no_such_route() -> NotFound:
+    return NotFound("route_not_found", "There is no such route. See GET /openapi.json.")
+
+
 class NoRoute(BaseHandler):
     def prepare(self) -> None:
-        raise NotFound("route_not_found", "There is no such route. See GET /openapi.json.")
+        raise no_such_route()

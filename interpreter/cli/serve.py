@@ -2,6 +2,7 @@ import gc
 import shlex
 import sys
 from typing import Annotated
+from urllib.parse import quote
 
 import typer
 
@@ -19,7 +20,7 @@ def serve(
     allow_uncapped: AllowUncapped = False,
 ) -> None:
     """Serve sessions, first obtaining runsc and building the default image if they are missing."""
-    # Loading makes no garbage, and looking for it takes a fifth of the time. The server turns this back on.
+    # Loading makes no garbage, so looking for it is wasted. The server turns this back on.
     gc.disable()
     from interpreter import server
 
@@ -36,7 +37,18 @@ def serve(
     show_token = sys.stdout.isatty() or not path.exists()
 
     def announce(url: str, token: str) -> None:
-        lines = ["", f"Cellblock is serving at {url}", "", f"  export CELLBLOCK_URL={url}"]
+        link = f"{chosen.public_url or url}/"
+        if chosen.operator_token is None and show_token:
+            # A fragment is sent to no server.
+            link += f"#token={quote(token, safe='')}"
+        lines = [
+            "",
+            f"Cellblock is serving at {url}",
+            "",
+            f"  Console: {link}",
+            "",
+            f"  export CELLBLOCK_URL={url}",
+        ]
         if chosen.operator_token is None:
             lines.append(
                 f"  export CELLBLOCK_TOKEN={token if show_token else f'$(cat {shlex.quote(str(path))})'}"

@@ -5,7 +5,7 @@ import aiohttp
 import pytest
 from openapi_spec_validator import validate
 
-from interpreter.api import e2b, mcp, sandbox_fusion
+from interpreter.api import console, e2b, mcp, sandbox_fusion
 from interpreter.api.app import JUPYTER_ROUTES, ROUTES
 from tests.support.client import connect
 from tests.support.server import TOKEN
@@ -43,7 +43,13 @@ async def test_every_jupyter_route_needs_the_token(stranger, route):
 
 
 async def test_every_other_doors_route_needs_a_credential(stranger):
-    for route in [*mcp.routes, *sandbox_fusion.routes, *e2b.CONTROL_ROUTES, *e2b.SANDBOX_ROUTES]:
+    for route in [
+        *mcp.routes,
+        *sandbox_fusion.routes,
+        *e2b.CONTROL_ROUTES,
+        *e2b.SANDBOX_ROUTES,
+        *console.routes,
+    ]:
         for headers in ({}, {"X-API-Key": "wrong", "X-Access-Token": TOKEN, "E2b-Sandbox-Id": "shared"}):
             path = re.sub(r"\{\w+\}", "shared", route.path)
             assert (await stranger.request(route.method, path, {}, headers=headers)).status == 401, path
@@ -71,6 +77,22 @@ async def test_the_socket_checks_token_and_origin(stranger, shared, query, origi
         with pytest.raises(aiohttp.WSServerHandshakeError) as refusal:
             await stranger.http.ws_connect(stranger.url(path + query), origin=origin)
         assert refusal.value.status == status
+
+
+async def test_the_socket_takes_its_token_as_a_subprotocol(stranger, shared):
+    url, encoded = stranger.url(f"{shared.path}/events"), TOKEN.replace("-", "%2D")
+    async with stranger.http.ws_connect(url, protocols=["cellblock", f"cellblock.token.{encoded}"]) as socket:
+        assert (socket.protocol, (await socket.receive_json())["seq"]) == ("cellblock", 1)
+    with pytest.raises(aiohttp.WSServerHandshakeError, match="401"):
+        await stranger.http.ws_connect(url, protocols=["cellblock", "cellblock.token.%ff"])
+
+
+async def test_the_console_serves_its_own_files_and_no_others(stranger):
+    page = await stranger.request("GET", "/")
+    assert "unsafe" not in page.headers["Content-Security-Policy"]
+    assert (await stranger.request("GET", "/", headers={"If-None-Match": page.headers["Etag"]})).status == 304
+    for name in ("../files.py", "%2e%2e/files.py", "/etc/passwd", "app", "index.html"):
+        assert (await stranger.request("GET", f"/console/{name}")).refusal == (404, "route_not_found")
 
 
 async def test_only_our_own_and_listed_origins_may_call(server, api, stranger):
@@ -108,7 +130,9 @@ async def test_a_made_token_is_private_shown_once_and_never_logged(own_server):
             assert (await client.request("GET", f"{target}token={token}")).status == status
     server.stop()
     assert server.log.count('"message": "request"') == 5
-    assert server.log.count(token) == 1
+    assert f"Console: {server.url}/#token={token}\n" in server.log
+    assert f"Console: {server.url}/\n" in server.log
+    assert server.log.count(token) == 2
 
 
 async def test_openapi_is_valid_and_has_every_route(api):

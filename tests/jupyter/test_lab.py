@@ -1,18 +1,15 @@
 """JupyterLab in a real browser, with Cellblock as its gateway."""
 
-import shutil
-from contextlib import asynccontextmanager
-
 import nbformat
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
+from tests.support.browser import browser_page
 from tests.support.peers import LAB, peer
 from tests.support.server import TOKEN
 
 pytestmark = pytest.mark.every_backend
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 CELLS = [
     "from_model + 1",
     "import matplotlib.pyplot as plt\nplt.figure(figsize=(4, 1.5)); plt.bar(['a', 'b'], [3, from_model]);",
@@ -23,18 +20,6 @@ CELLS = [
     "'from_model' in dir()",
     "import os; os._exit(3)",
 ]
-
-
-@asynccontextmanager
-async def browser_page():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "This test needs Chromium on PATH."
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page = await browser.new_page(viewport={"width": 1200, "height": 1500})
-        page.set_default_timeout(90_000)
-        expect.set_options(timeout=90_000)
-        yield page
 
 
 @pytest.mark.timeout(300)

@@ -1,10 +1,11 @@
 import asyncio
-import shutil
 
 import aiohttp
 import pytest
+from playwright.async_api import expect
 from yarl import URL
 
+from tests.support.browser import browser_page
 from tests.support.client import connect
 
 SERVICE = """
@@ -80,18 +81,10 @@ async def test_a_ticket_opens_one_port_on_its_own_origin_and_the_service_never_s
 
 
 async def test_a_browser_opens_the_link_of_a_hibernated_service(tenant):
-    from playwright.async_api import async_playwright, expect
-
-    from tests.jupyter.test_lab import QUIET
-
     box = await tenant.box()
     await box.text(SERVICE)
     link = await box.post("/ports", port=8000)
     await box.post("/hibernate")
-    async with async_playwright() as playwright:
-        program = shutil.which("chromium") or shutil.which("chromium-browser")
-        browser = await playwright.chromium.launch(executable_path=program, args=QUIET)
-        page = await browser.new_page()
-        await page.goto(link["url"], timeout=90_000)
-        await expect(page.locator("body")).to_have_text("HI||", timeout=60_000)
-        await browser.close()
+    async with browser_page() as page:
+        await page.goto(link["url"])
+        await expect(page.locator("body")).to_have_text("HI||")

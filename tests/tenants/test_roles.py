@@ -4,7 +4,7 @@ import re
 import aiohttp
 import pytest
 
-from interpreter.api import e2b, mcp, sandbox_fusion
+from interpreter.api import console, e2b, mcp, sandbox_fusion
 from interpreter.api.app import JUPYTER_ROUTES, ROUTES
 from tests.support.client import SMALL, Box
 from tests.support.jupyter import channels
@@ -13,6 +13,7 @@ EVERY_ROUTE = [
     *ROUTES,
     *JUPYTER_ROUTES,
     *mcp.routes,
+    *console.routes,
     *sandbox_fusion.routes,
     *e2b.CONTROL_ROUTES,
     *e2b.SANDBOX_ROUTES,
@@ -35,7 +36,7 @@ def fitting_permission(route):
         is_operators = route.method != "GET" and not re.search("tokens|secrets", route.path)
         return "operate" if is_operators else "administer"
     only_reads = route.method == "GET" or route.path.endswith(
-        ("/links", "/Stat", "/ListDir", "/List", "/Connect")
+        ("/links", "/Stat", "/ListDir", "/List", "/Connect", "/markdown")
     )
     return "read" if only_reads else "run"
 

@@ -1,0 +1,58 @@
+"""Serves the console's files. They hold no data, and so need no token."""
+
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+
+from interpreter.api.base import BaseHandler, no_such_route
+
+FILES = r"(?:/|/console/(?P<name>[\w./-]+))?"
+_STATIC = Path(__file__).parent / "static"
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_NOTHING_ELSE = "default-src 'none'; base-uri 'none'; form-action 'none'"
+_POLICIES = {
+    "index.html": (
+        f"{_NOTHING_ELSE}; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+        "frame-src 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    # No script of an output can run in it. Plotly comes as a blob, and compiles its WebGL plots with eval.
+    "frame/index.html": (
+        f"{_NOTHING_ELSE}; script-src 'self' blob: 'unsafe-eval'; style-src 'unsafe-inline'; "
+        "img-src data: blob:; media-src data:; font-src data:; sandbox allow-scripts"
+    ),
+}
+
+
+@cache
+def _files() -> dict[str, Path]:
+    own = {str(path.relative_to(_STATIC)): path for path in _STATIC.rglob("*") if path.suffix in _TYPES}
+    plotly = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
+    return own | {"plotly.js": Path(str(plotly))}
+
+
+class ConsoleFile(BaseHandler):
+    route_name = "/console"
+
+    def get(self, name: str | None) -> None:
+        if name is None and self.request.path == self.services.settings.base_path:
+            # The page's links are relative.
+            self.redirect(f"{self.request.path}/")
+            return
+        if name == "index.html" or (path := _files().get(name := name or "index.html")) is None:
+            raise no_such_route()
+        self.set_header("Content-Type", f"{_TYPES[path.suffix]}; charset=utf-8")
+        self.set_header("Cache-Control", "no-cache")
+        self.set_header("Referrer-Policy", "no-referrer")
+        self.set_header("X-DNS-Prefetch-Control", "off")
+        # For pages that embed the transcript, and for the frames, which have no origin.
+        self.set_header("Access-Control-Allow-Origin", "*")
+        if name in _POLICIES:
+            self.set_header("Content-Security-Policy", _POLICIES[name])
+        stat = path.stat()
+        self.set_header("Etag", f'"{stat.st_mtime_ns:x}-{stat.st_size:x}"')
+        if self.check_etag_header():
+            self.set_status(304)
+        else:
+            self.write(path.read_bytes())
+
+    head = get

@@ -1,0 +1,29 @@
+"""Turns a Markdown output into HTML, which is as untrusted as its source."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from pydantic import Field
+
+from interpreter.api.routing import Json, Routes, reply
+from interpreter.limits import MAX_MARKDOWN_CHARS
+from interpreter.models import Request
+
+routes = Routes()
+# A thread of its own, so that many slow texts delay nothing but each other.
+_WORKER = ThreadPoolExecutor(1, "markdown")
+
+
+class MarkdownRequest(Request):
+    text: str = Field(max_length=MAX_MARKDOWN_CHARS)
+
+
+def _as_html(text: str) -> str:
+    from markdown_it import MarkdownIt
+
+    return str(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(text))
+
+
+@routes.add("POST", "/console/markdown", "read", {200: dict})
+async def render_markdown(body: MarkdownRequest) -> Json:
+    return reply({"html": await asyncio.get_running_loop().run_in_executor(_WORKER, _as_html, body.text)})
