@@ -13,7 +13,7 @@ from tests.test_examples import blocks
 RICH = """
 import matplotlib.pyplot as plt, pandas as pd, plotly.express as px
 from IPython.display import HTML, SVG, Markdown, clear_output
-display(pd.DataFrame({'city': ['Oslo'], 'mm': [763]}), Markdown('| a |\\n|---|\\n| **bold** |'))
+display(pd.DataFrame({'mm': [763]}).style, Markdown(pd.DataFrame({'a': ['**bold**']}).to_markdown()))
 display(SVG('<svg width="40" height="30"><circle r="9"/></svg>'))
 px.line(y=[4, 1, 7], title='Lines', height=250).show()
 plt.figure(figsize=(2, 1)); plt.bar(['a'], [3]); plt.show()
@@ -145,8 +145,9 @@ async def test_a_flood_of_output_leaves_the_page_small_and_usable(box, console):
         await console.press("Save as text")
     assert (await (await saving.value).path()).read_text() == "".join(f"line {n}\n" for n in range(100_000))
 
-    await box.text("print('x' * 5_000_000); [display(n) for n in range(1000)];")
-    await expect(cells.last).to_contain_text(re.compile("801 more outputs.*999", re.S))
+    await box.text("print('x' * 5_000_000)\nfor n in range(1000): display({'text/html': f'{n}'}, raw=True)")
+    await expect(cells.last).to_contain_text("801 more outputs")
+    await expect(cells.last.locator(".framed").last.frame_locator("iframe").locator("body")).to_have_text("999")
     await console.code.fill("6 * 7")
     await console.press("Run")
     await expect(cells.nth(2).locator(".outputs")).to_have_text(re.compile("^42\n"))

@@ -4,6 +4,7 @@ import { h } from "../shared/dom.js";
 
 const MAX_HEIGHT = 640;
 const RETRY_MS = 15_000;
+const NEAR = { rootMargin: "800px", scrollMargin: "800px" };
 const WHITE = "rgb(255, 255, 255)";
 const FRAME = new URL("../frame/index.html", import.meta.url);
 let plotly;
@@ -27,23 +28,24 @@ export class Framed {
   #waiting;
   #isBusy = false;
   #retry;
-  element = h("iframe.framed", {
-    sandbox: "allow-scripts",
-    loading: "lazy",
-    title: "Output",
-    src: FRAME,
-    onload: () => this.#connect(),
-    ontransitionend: () => this.#sendScheme(),
-  });
+  #shown;
+  #frame = h("iframe", { sandbox: "allow-scripts", title: "Output", src: FRAME, onload: () => this.#connect() });
+  element = h("div.framed", { ontransitionend: () => this.#sendScheme() });
 
   constructor(api, onFailure) {
     this.#api = api;
     this.#onFailure = onFailure;
+    // Even an empty frame costs milliseconds, so it is put in only when it comes near the view.
+    const watcher = new IntersectionObserver((changes) => {
+      if (!changes.at(-1).isIntersecting) return;
+      watcher.disconnect();
+      this.element.append(this.#frame);
+    }, NEAR);
+    watcher.observe(this.element);
   }
 
   show(kind, content) {
-    this.#waiting = this.shown = [kind, content];
-    this.element.dataset.kind = kind;
+    this.#waiting = this.#shown = [kind, content];
     this.#send();
   }
 
@@ -52,12 +54,12 @@ export class Framed {
     this.#port?.close();
     this.#port = port1;
     port1.onmessage = ({ data }) => this.#hear(data);
-    this.element.contentWindow.postMessage(null, "*", [port2]);
+    this.#frame.contentWindow.postMessage(null, "*", [port2]);
     // It loads an error page if the server is away.
     clearTimeout(this.#retry);
-    this.#retry = setTimeout(() => (this.element.src = FRAME), RETRY_MS);
+    this.#retry = setTimeout(() => (this.#frame.src = FRAME), RETRY_MS);
     this.#sendScheme();
-    this.show(...this.shown);
+    this.show(...this.#shown);
   }
 
   /** No event tells of a change in `color-scheme`, so the style sheet makes the frame's colour follow it. */
