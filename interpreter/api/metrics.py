@@ -20,7 +20,7 @@ def _gauge(name: str, meaning: str, labels: list[str], counts: Counter[tuple[str
     return gauge
 
 
-@routes.add("GET", "/metrics", "read", {200: bytes})
+@routes.add("GET", "/metrics", "read", {200: "text/plain"})
 async def get_metrics(manager: SessionManager, principal: Principal) -> Document:
     """Prometheus metrics: the server's for the operator, and for others their project's."""
     principal.require_unbound("read its project's metrics")

@@ -122,6 +122,7 @@ class Route:
     path: str
     permission: Permission
     responses: Mapping[int, Any]
+    """By status: a model, `bytes`, the media type of a text, or None."""
     endpoint: Callable[..., Awaitable[Reply]]
     streams_events: bool = False
     needs: dict[str, Any] = field(default_factory=dict)

@@ -48,7 +48,7 @@ async def list_audit_records(manager: SessionManager, principal: Principal, quer
     return Json(f'{{"items":[{",".join(records)}],"next":{json.dumps(cursor and str(cursor))}}}'.encode())
 
 
-@routes.add("GET", "/v1/audit/export", "read", {200: bytes})
+@routes.add("GET", "/v1/audit/export", "read", {200: "application/jsonl"})
 async def export_audit_records(
     manager: SessionManager, principal: Principal, query: AuditFilter
 ) -> Attachment:

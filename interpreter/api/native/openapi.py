@@ -53,7 +53,9 @@ def document(routes: Iterable[Route]) -> Json:
 def _operation(route: Route, content: dict[Any, Json]) -> Json:
     responses: Json = {"default": {"description": "An error.", "content": content[ErrorBody]}}
     for status, model in route.responses.items():
-        kinds = {**content.get(model, {}), **(_EVENTS if route.streams_events and status == 200 else {})}
+        kinds = {model: {"schema": {"type": "string"}}} if isinstance(model, str) else content.get(model, {})
+        if route.streams_events and status == 200:
+            kinds = kinds | _EVENTS
         responses[str(status)] = {
             "description": HTTPStatus(status).phrase,
             **({"content": kinds} if kinds else {}),
