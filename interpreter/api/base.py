@@ -33,8 +33,8 @@ class Services:
     authority: Authority
     sessions: SessionManager
     script_queue: FairQueue
-    calls: dict[tuple[str, str, str | int], asyncio.Task[dict[str, Any]]] = field(default_factory=dict)
-    """MCP requests under way, by token, connection and id."""
+    mcp_calls: dict[tuple[str, str, str | int], asyncio.Task[dict[str, Any]]] = field(default_factory=dict)
+    """Those under way, by token, connection and id."""
     started_at: datetime = field(default_factory=now)
 
 

@@ -15,7 +15,7 @@ from interpreter.api.routing import Json, Lenient, Routes
 from interpreter.errors import Forbidden, Invalid, NotFound, RequestError, TooLarge, TooMany, Unavailable
 from interpreter.models import CommandRequest, LimitsRequest, SandboxPath, Seconds, SessionRequest
 from interpreter.policy.roles import Principal
-from interpreter.sessions.commands import Command
+from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.session import Session
 
 routes = Routes()

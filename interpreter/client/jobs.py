@@ -38,17 +38,18 @@ class AsyncJob(Generic[Result]):
             self._model, await self._connection.send("POST", f"{self._path}/cancel", is_repeatable=True)
         )
 
-    async def events_or_cancel(self) -> AsyncGenerator[Event, None]:
-        """Its events. Leaving before their end cancels it."""
-        is_over = False
-        try:
-            async with aclosing(self.events()) as events:
-                async for event in events:
-                    is_over = event.type.endswith("finished")
-                    yield event
-        finally:
-            if not is_over:
-                await self._connection.call_off(f"{self._path}/cancel")
+
+async def events_or_cancel(job: AsyncJob[Result]) -> AsyncGenerator[Event, None]:
+    """Its events. Leaving before their end cancels it."""
+    is_over = False
+    try:
+        async with aclosing(job.events()) as events:
+            async for event in events:
+                is_over = event.type.endswith("finished")
+                yield event
+    finally:
+        if not is_over:
+            await job._connection.call_off(f"{job._path}/cancel")
 
 
 async def past_approval(connection: "Connection", first: Result) -> Result:

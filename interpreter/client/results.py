@@ -2,7 +2,7 @@
 
 import base64
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pydantic import model_validator
 
@@ -21,17 +21,19 @@ class RunFailed(Exception):
         return f"It ended with the status {self.result.status}:\n{self.result}"
 
 
-class Execution(models.Execution):
+class _Checkable(models.Job):
     @property
     def ok(self) -> bool:
         return self.status == "ok"
 
     def check(self) -> Self:
-        """Raise `RunFailed` unless it ended well."""
+        """Raise `RunFailed` unless it ended well: for a command, with the exit code 0."""
         if not self.ok:
-            raise RunFailed(self)
+            raise RunFailed(cast("Execution | Command", self))
         return self
 
+
+class Execution(models.Execution, _Checkable):
     def _printed(self, stream: str) -> str:
         return "".join(output["text"] for output in self.outputs if output.get("name") == stream)
 
@@ -72,17 +74,7 @@ class Execution(models.Execution):
         printer.text(self.text)
 
 
-class Command(models.Command):
-    @property
-    def ok(self) -> bool:
-        return self.status == "ok"
-
-    def check(self) -> Self:
-        """Raise `RunFailed` unless it exited with 0."""
-        if not self.ok:
-            raise RunFailed(self)
-        return self
-
+class Command(models.Command, _Checkable):
     def __str__(self) -> str:
         return self.stdout + self.stderr + "".join(f"[{note}]\n" for note in self.notes)
 

@@ -11,7 +11,7 @@ from pydantic import RootModel
 from interpreter import models
 from interpreter.client import vendors
 from interpreter.client.files import AsyncFiles
-from interpreter.client.jobs import AsyncCell, AsyncProcess, past_approval
+from interpreter.client.jobs import AsyncCell, AsyncProcess, events_or_cancel, past_approval
 from interpreter.client.opening import opening
 from interpreter.client.options import CellOptions, CommandOptions, ForkOptions
 from interpreter.client.replies import parse
@@ -63,7 +63,7 @@ class AsyncSession:
 
     async def stream(self, code: str, **options: Unpack[CellOptions]) -> AsyncGenerator[Event, None]:
         """Run a cell, giving its events as they come. Leaving the loop early cancels it."""
-        async with aclosing((await self.start(code, **options)).events_or_cancel()) as events:
+        async with aclosing(events_or_cancel(await self.start(code, **options))) as events:
             async for event in events:
                 yield event
 

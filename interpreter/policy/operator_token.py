@@ -1,9 +1,9 @@
 """The operator's token, in its setting or its file. Clients read it too, so this knows no database."""
 
-import os
 import secrets
 from pathlib import Path
 
+from interpreter.durable import write_secret
 from interpreter.errors import SetupError
 from interpreter.settings import Settings
 
@@ -30,10 +30,5 @@ def ensure_token(settings: Settings) -> str:
     if token := stored_token(settings):
         return token
     token = f"cb_{secrets.token_hex(24)}"
-    scratch = token_path(settings).with_suffix(".new")
-    with open(scratch, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        file.write(f"{token}\n")
-        file.flush()
-        os.fsync(file.fileno())
-    scratch.replace(token_path(settings))
+    write_secret(token_path(settings), token)
     return token

@@ -6,9 +6,9 @@ from typing import Any
 from interpreter.limits import MIB
 from interpreter.sandbox import journal
 from interpreter.sessions import notes
-from interpreter.sessions.commands import Command
-from interpreter.sessions.executions import Execution
-from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.jobs.commands import Command
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.messages import Message, to_event
 from interpreter.sessions.record import Loss

@@ -9,10 +9,10 @@ from interpreter.errors import Conflict, Unavailable
 from interpreter.policy.authority import Authority
 from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.supervisor import Supervisor
-from interpreter.sessions.admission import Admission
 from interpreter.sessions.attachment import Launcher
-from interpreter.sessions.supply import Supply
-from interpreter.sessions.vault import Vault
+from interpreter.sessions.saving.vault import Vault
+from interpreter.sessions.stock.admission import Admission
+from interpreter.sessions.stock.supply import Supply
 from interpreter.settings import Settings
 from interpreter.store.blobs import Blobs
 from interpreter.store.queries import Store

@@ -11,15 +11,15 @@ from interpreter.sandbox.contract import HostDiskFull
 from interpreter.sandbox.journal import Entry
 from interpreter.sandbox.supervisor import Done, LinkLost, Supervisor
 from interpreter.sessions import notes
-from interpreter.sessions.admission import Room
 from interpreter.sessions.attachment import FAULTS, Attachment, reason
 from interpreter.sessions.facilities import Facilities
-from interpreter.sessions.jobs import Scope
+from interpreter.sessions.jobs.job import Scope
 from interpreter.sessions.log import SessionLog
-from interpreter.sessions.masking import Masker
-from interpreter.sessions.outlet import Outlet
+from interpreter.sessions.oversight.masking import Masker
+from interpreter.sessions.oversight.outlet import Outlet
 from interpreter.sessions.record import Saved, now
-from interpreter.sessions.revival import Arrival, Heritage, revive
+from interpreter.sessions.saving.revival import Arrival, Heritage, revive
+from interpreter.sessions.stock.admission import Room
 from interpreter.store.database import disk_full
 from interpreter.tasks import first_of
 

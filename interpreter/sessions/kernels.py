@@ -14,9 +14,9 @@ from interpreter.policy.masks import mask
 from interpreter.sandbox.contract import Image
 from interpreter.sandbox.supervisor import Done, Refused
 from interpreter.sessions import notes
-from interpreter.sessions.executions import Execution
 from interpreter.sessions.facilities import Visit
-from interpreter.sessions.jobs import Job, Scope, unfinished
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.job import Job, Scope, unfinished
 from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.messages import Message
 from interpreter.sessions.record import Loss, notebook_audience

@@ -1,4 +1,9 @@
-"""Checks what a request asks for against what the operator allows."""
+"""Checks what a request asks for against what the operator allows, and against an earlier request."""
+
+import hashlib
+from typing import Any
+
+from pydantic import BaseModel
 
 from interpreter.errors import Invalid
 from interpreter.limits import MAX_IDEMPOTENCY_KEY_CHARS
@@ -42,3 +47,13 @@ def timeout_for(asked: float | None, limits: Limits, settings: Settings) -> floa
         return limits.execution_timeout_s
     _check_maximum("timeout_s", asked, "max_execution_timeout_s", settings)
     return asked
+
+
+def fingerprint(request: BaseModel) -> str:
+    """Whether a retry waits is no part of what it asks to run."""
+    asked = request.model_dump(mode="json", exclude={"wait"}, exclude_defaults=True)
+    return hashlib.sha256(repr((type(request).__name__, _in_order(asked))).encode()).hexdigest()
+
+
+def _in_order(value: Any) -> Any:
+    return sorted((key, _in_order(item)) for key, item in value.items()) if isinstance(value, dict) else value

@@ -10,11 +10,11 @@ from interpreter.errors import RequestError
 from interpreter.sandbox.supervisor import Done, LinkLost, Refused, Supervisor
 from interpreter.sessions import notes
 from interpreter.sessions.attachment import UNRESPONSIVE, Attachment
-from interpreter.sessions.executions import Execution
 from interpreter.sessions.gate import Gate, NeverFree
-from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.keeper import SandboxKeeper
-from interpreter.sessions.trials import Abandon, Trials
+from interpreter.sessions.saving.trials import Abandon, Trials
 from interpreter.tasks import first_of
 
 # The supervisor keeps the deadline. Ours comes a little later, and matters only if the sandbox is stuck.

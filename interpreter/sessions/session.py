@@ -12,30 +12,30 @@ from interpreter.models import CloseReason
 from interpreter.policy.roles import Principal
 from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions import notes
-from interpreter.sessions.admission import Room
-from interpreter.sessions.approvals import Approvals
 from interpreter.sessions.dispatch import Dispatcher
-from interpreter.sessions.executions import Execution
 from interpreter.sessions.facilities import Facilities, shutting_down
 from interpreter.sessions.files import Files
 from interpreter.sessions.gate import Gate
-from interpreter.sessions.history import History
-from interpreter.sessions.idleness import Idleness
-from interpreter.sessions.jobs import Job, Scope, unfinished
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.history import History
+from interpreter.sessions.jobs.job import Job, Scope, unfinished
 from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.keeper import SandboxKeeper
 from interpreter.sessions.kernels import Kernels
+from interpreter.sessions.lifetime.idleness import Idleness
+from interpreter.sessions.lifetime.tenancy import Tenancy
 from interpreter.sessions.log import SessionLog
-from interpreter.sessions.outlet import Outlet
-from interpreter.sessions.oversight import Oversight
+from interpreter.sessions.oversight.approvals import Approvals
+from interpreter.sessions.oversight.outlet import Outlet
+from interpreter.sessions.oversight.previews import Previews
+from interpreter.sessions.oversight.screening import Oversight
 from interpreter.sessions.ports import Ports
-from interpreter.sessions.previews import Previews
 from interpreter.sessions.record import SessionRecord, now
-from interpreter.sessions.revival import Heritage
 from interpreter.sessions.runner import Runner
-from interpreter.sessions.saver import Saver
-from interpreter.sessions.tenancy import Tenancy
-from interpreter.sessions.trials import Trials
+from interpreter.sessions.saving.revival import Heritage
+from interpreter.sessions.saving.saver import Saver
+from interpreter.sessions.saving.trials import Trials
+from interpreter.sessions.stock.admission import Room
 from interpreter.sessions.work import Work, sandbox_faults
 from interpreter.tasks import first_of
 

@@ -12,19 +12,20 @@ from interpreter.models import CloseReason, CommandRequest, ExecutionRequest
 from interpreter.policy.roles import Principal
 from interpreter.sandbox.supervisor import Done, LinkLost, Refused
 from interpreter.sessions import notes
-from interpreter.sessions.commands import Command
-from interpreter.sessions.executions import Execution
 from interpreter.sessions.facilities import Facilities
-from interpreter.sessions.history import History
-from interpreter.sessions.jobs import Bookkeeping, Job, Origin, Scope, fingerprint, unfinished
+from interpreter.sessions.jobs.books import Bookkeeping, Origin
+from interpreter.sessions.jobs.commands import Command
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.history import History
+from interpreter.sessions.jobs.job import Job, Scope, unfinished
 from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.jupyter.requests import Cell
 from interpreter.sessions.keeper import SandboxKeeper
 from interpreter.sessions.kernels import Kernels
 from interpreter.sessions.messages import Message
-from interpreter.sessions.oversight import Oversight, Submission, assignments
+from interpreter.sessions.oversight.screening import Oversight, Submission, assignments
 from interpreter.sessions.record import SessionRecord, now
-from interpreter.sessions.requests import check_idempotency_key, timeout_for
+from interpreter.sessions.requests import check_idempotency_key, fingerprint, timeout_for
 from interpreter.sessions.runner import Runner
 
 SomeJob = TypeVar("SomeJob", bound=Job[Any])

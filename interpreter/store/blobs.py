@@ -9,9 +9,10 @@ from typing import BinaryIO, cast
 
 import zstandard
 
+from interpreter.durable import sync_folder
 from interpreter.errors import StorageFull
 from interpreter.limits import MIB
-from interpreter.store.keys import Keyring, sync_folder
+from interpreter.store.keys import Keyring
 from interpreter.store.sealing import CHUNK, Damaged, Sealer, Unsealer
 
 _UNFINISHED = ".unfinished-"

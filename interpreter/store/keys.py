@@ -1,13 +1,13 @@
 """The keys that blobs are encrypted with: files of 64 hex digits. The last by name encrypts new blobs."""
 
 import hashlib
-import os
 import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from interpreter.durable import write_secret
 from interpreter.errors import SetupError
 
 KEY_ID_BYTES = 8
@@ -45,13 +45,7 @@ class Keyring:
 
     def _create_first(self) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        scratch = self._folder / ".new"
-        with open(scratch, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(f"{secrets.token_hex(32)}\n")
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(self._folder / "1.key")
-        sync_folder(self._folder)
+        write_secret(self._folder / "1.key", secrets.token_hex(32))
 
     def find(self, key_id: bytes) -> Key:
         """One that is put back in the folder is found at once."""
@@ -69,11 +63,3 @@ def _read(path: Path) -> Key:
     if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
         raise SetupError(f"{path} is no key. A key is 64 hex digits, as `openssl rand -hex 32` gives.")
     return Key(bytes.fromhex(text))
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

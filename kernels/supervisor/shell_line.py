@@ -1,4 +1,4 @@
-"""The shell channel of our own kernels, which ZeroMQ's threads and polls would make a fifth slower.
+"""The shell channel of our own kernels, without ZeroMQ, whose threads and polls are slow under gVisor.
 
 Requests go down a socket, as records. Replies come in-band with the rest of the output, and a byte back up
 the socket says that a request is over and its output should be read at once.

@@ -144,7 +144,7 @@ async def test_the_async_client_does_the_same_and_cancelling_a_task_stops_its_ce
 def test_every_async_method_has_its_blocking_twin():
     for name in ("Client", "Session", "Files", "Cell", "Process"):
         blocking, original = getattr(interpreter, name), getattr(interpreter, f"Async{name}")
-        for method in {name for name in dir(original) if not name.startswith("_")} - {"events_or_cancel"}:
+        for method in (name for name in dir(original) if not name.startswith("_")):
             assert inspect.signature(getattr(blocking, method)) == inspect.signature(
                 getattr(original, method)
             )

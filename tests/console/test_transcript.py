@@ -147,7 +147,9 @@ async def test_a_flood_of_output_leaves_the_page_small_and_usable(box, console):
 
     await box.text("print('x' * 5_000_000)\nfor n in range(1000): display({'text/html': f'{n}'}, raw=True)")
     await expect(cells.last).to_contain_text("801 more outputs")
-    await expect(cells.last.locator(".framed").last.frame_locator("iframe").locator("body")).to_have_text("999")
+    await expect(cells.last.locator(".framed").last.frame_locator("iframe").locator("body")).to_have_text(
+        "999"
+    )
     await console.code.fill("6 * 7")
     await console.press("Run")
     await expect(cells.nth(2).locator(".outputs")).to_have_text(re.compile("^42\n"))

@@ -13,9 +13,10 @@ from interpreter import models
 from interpreter.sandbox import guest_code, journal
 from interpreter.sandbox.contract import Image
 from interpreter.sessions.dispatch import Dispatcher
-from interpreter.sessions.executions import Execution
-from interpreter.sessions.history import History
-from interpreter.sessions.jobs import Bookkeeping, Origin, Scope
+from interpreter.sessions.jobs.books import Bookkeeping, Origin
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.history import History
+from interpreter.sessions.jobs.job import Scope
 from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.log import SessionLog
 from interpreter.sessions.messages import Message

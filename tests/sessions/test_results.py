@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from interpreter.models import Execution, ExecutionError, FileChange
-from interpreter.sessions import text
 from interpreter.sessions.messages import Message, to_event
-from interpreter.sessions.outputs import Outputs
 from interpreter.sessions.record import now
-from interpreter.sessions.terminal import Terminal
+from interpreter.sessions.results import text
+from interpreter.sessions.results.outputs import Outputs
+from interpreter.sessions.results.terminal import Terminal
 from tests.support.client import printed
 from tests.support.strategies import cuts, split
 

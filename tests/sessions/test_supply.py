@@ -1,7 +1,7 @@
 from collections import deque
 from types import SimpleNamespace
 
-from interpreter.sessions.supply import Supply
+from interpreter.sessions.stock.supply import Supply
 from interpreter.settings import Settings
 
 

@@ -16,9 +16,9 @@ from interpreter.api.routing import Json, Lenient, Routes, Stream, reply
 from interpreter.models import Environment, ExecutionRequest, Identifier, SandboxPath
 from interpreter.policy.roles import Principal
 from interpreter.sessions import messages
-from interpreter.sessions.executions import Execution
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.results.terminal import strip_codes
 from interpreter.sessions.session import Session
-from interpreter.sessions.terminal import strip_codes
 
 routes = Routes()
 _CONTEXTS = SANDBOX + "/contexts"

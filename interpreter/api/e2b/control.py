@@ -143,7 +143,7 @@ def _page(items: list[messages.Json], cursor: str | None) -> Json:
 
 
 def _source(manager: SessionManager, principal: Principal, template: str) -> dict[str, str]:
-    images = [image.name for image in manager.images()] if template not in _STOCK_TEMPLATES else []
+    images = [image.name for image in manager.catalog.images()] if template not in _STOCK_TEMPLATES else []
     if template in _STOCK_TEMPLATES or template in images:
         return {"image": template} if images else {}
     try:
@@ -179,7 +179,7 @@ async def list_sandboxes(manager: SessionManager, principal: Principal, query: S
     metadata = {
         unquote(key): unquote(value) for key, value in parse_qsl(query.metadata, keep_blank_values=True)
     }
-    template = manager.image(None).name if query.template in _STOCK_TEMPLATES else query.template
+    template = manager.catalog.image(None).name if query.template in _STOCK_TEMPLATES else query.template
 
     def is_wanted(session: Session) -> bool:
         record = session.record

@@ -19,7 +19,7 @@ from interpreter.api.routing import Json, Lenient, RequestHeaders, Routes, Strea
 from interpreter.errors import Invalid, NotFound, RequestError
 from interpreter.models import CommandRequest
 from interpreter.policy.roles import Principal
-from interpreter.sessions.commands import Command
+from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.session import Session
 
 routes = Routes()

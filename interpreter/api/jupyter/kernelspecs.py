@@ -22,7 +22,7 @@ def _describe(site: Site, name: str, kernelspec: Kernelspec) -> dict[str, object
         spec["display_name"] += f" ({kernelspec.image.name})"
     resources = {
         logo.removesuffix(".png"): site.base_path + site.url(quote(f"/kernelspecs/{name}/{logo}"))
-        for logo in site.manager.kernel_logos(*kernelspec)
+        for logo in site.manager.catalog.kernel_logos(*kernelspec)
     }
     return {"name": name, "spec": {**spec, "metadata": {"debugger": False}}, "resources": resources}
 
@@ -40,6 +40,6 @@ async def get_kernelspec(site: Site, name: str) -> Json:
 
 @routes.add("GET", "/kernelspecs/{name}/{logo}", "read", {200: bytes})
 async def get_logo(site: Site, name: str, logo: str) -> Document:
-    if (png := site.manager.kernel_logos(*_find(site, name)).get(logo)) is None:
+    if (png := site.manager.catalog.kernel_logos(*_find(site, name)).get(logo)) is None:
         raise NotFound("file_not_found", "The kernelspec has no such logo. See its resources.")
     return Document("image/png", png)

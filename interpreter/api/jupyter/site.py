@@ -58,15 +58,14 @@ class Site:
 
     def kernelspecs(self) -> dict[str, Kernelspec]:
         """By Jupyter's name for each. Those of the default image, or the pinned session's, come first."""
+        catalog = self.manager.catalog
         if self.pinned is not None:
-            image = next((session.record.image for session in self.sessions()), None) or self.manager.image(
-                None
-            )
+            image = next((session.record.image for session in self.sessions()), None) or catalog.image(None)
             return {name: Kernelspec(image, name) for name in image.kernelspecs}
         found: dict[str, Kernelspec] = {}
-        for image in (self.manager.image(None), *self.manager.images()):
+        for image in (catalog.image(None), *catalog.images()):
             for name in image.kernelspecs:
-                found.setdefault(self.manager.kernelspec_name(image, name), Kernelspec(image, name))
+                found.setdefault(catalog.kernelspec_name(image, name), Kernelspec(image, name))
         return found
 
     def _kernelspec(self, name: str) -> Kernelspec:
@@ -127,7 +126,7 @@ class Site:
         name, relay = record.kernels[session.kernels.named(kernel.id)], session.relays.of(kernel.id)
         return {
             "id": kernel.id,
-            "name": self.manager.kernelspec_name(record.image, name) if self.pinned is None else name,
+            "name": self.manager.catalog.kernelspec_name(record.image, name) if self.pinned is None else name,
             "last_activity": timestamp(record.last_activity),
             "execution_state": "busy" if relay.is_busy or session.kernels.executions(kernel.id) else "idle",
             "connections": relay.clients.connections,

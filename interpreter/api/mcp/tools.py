@@ -41,9 +41,9 @@ class Toolbox:
         manager, usual = self.services.sessions, self.pinned or self.default
         session = await manager.lookup(self.principal, usual) if usual else None
         if session and session.record.state != "closed":
-            outfit = manager.outfit_of(session)
+            outfit = manager.catalog.outfit_of(session.record)
         else:
-            outfit = manager.outfit_of_new(self.principal, self.image)
+            outfit = manager.catalog.outfit_of_new(self.principal, self.image)
         is_open = bool(outfit.reachable or outfit.can_install)
         return [
             self._entry(tool, is_open=is_open) for tool in catalog.describe(outfit, self.services.settings)

@@ -119,7 +119,7 @@ class _Exchange:
         return None
 
     def _cancel(self, request_id: object) -> None:
-        if (place := self._place(request_id)) and (task := self.toolbox.services.calls.get(place)):
+        if (place := self._place(request_id)) and (task := self.toolbox.services.mcp_calls.get(place)):
             task.cancel()
 
     async def _call(self, message: Message, version: str) -> messages.Json:
@@ -127,7 +127,7 @@ class _Exchange:
         call = self.toolbox.call(name, arguments, self.headers.idempotency_key, version)
         if (place := self._place(message.id)) is None:
             return await call
-        under_way = self.toolbox.services.calls
+        under_way = self.toolbox.services.mcp_calls
         task = under_way[place] = asyncio.create_task(call)
         try:
             return await task

@@ -9,11 +9,11 @@ from interpreter.errors import NotFound
 from interpreter.limits import PAGE_BYTES
 from interpreter.models import UNFINISHED, Approval, DecisionRequest, JobDecisionRequest, Page
 from interpreter.policy.roles import Principal
-from interpreter.sessions.approvals import Decision, Pending
-from interpreter.sessions.commands import Command
-from interpreter.sessions.executions import Execution
-from interpreter.sessions.jobs import Job
+from interpreter.sessions.jobs.commands import Command
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.manager import SessionManager
+from interpreter.sessions.oversight.approvals import Decision, Pending
 from interpreter.sessions.session import Session
 
 routes = Routes()
@@ -89,8 +89,14 @@ async def reject(
 
 
 async def _decide_for(
-    job: Job[Any], session: Session, principal: Principal, decision: Decision, body: JobDecisionRequest
+    kind: type[Job[Any]],
+    job_id: str,
+    session: Session,
+    principal: Principal,
+    decision: Decision,
+    body: JobDecisionRequest,
 ) -> Json:
+    job = await session.history.find(kind, job_id)
     session.approvals.decide(
         principal, session.approvals.of_job(job, body.approval_id), decision, body.comment
     )
@@ -103,9 +109,7 @@ async def approve_execution(
     session: Session, principal: Principal, execution_id: str, body: JobDecisionRequest
 ) -> Json:
     """Approve what an execution waits for."""
-    return await _decide_for(
-        await session.history.find(Execution, execution_id), session, principal, "approved", body
-    )
+    return await _decide_for(Execution, execution_id, session, principal, "approved", body)
 
 
 @routes.add("POST", _EXECUTION + "/reject", "approve", {200: models.Execution, 202: models.Execution})
@@ -113,9 +117,7 @@ async def reject_execution(
     session: Session, principal: Principal, execution_id: str, body: JobDecisionRequest
 ) -> Json:
     """Reject what an execution waits for."""
-    return await _decide_for(
-        await session.history.find(Execution, execution_id), session, principal, "rejected", body
-    )
+    return await _decide_for(Execution, execution_id, session, principal, "rejected", body)
 
 
 @routes.add("POST", _COMMAND + "/approve", "approve", {200: models.Command, 202: models.Command})
@@ -123,9 +125,7 @@ async def approve_command(
     session: Session, principal: Principal, command_id: str, body: JobDecisionRequest
 ) -> Json:
     """Approve what a command waits for."""
-    return await _decide_for(
-        await session.history.find(Command, command_id), session, principal, "approved", body
-    )
+    return await _decide_for(Command, command_id, session, principal, "approved", body)
 
 
 @routes.add("POST", _COMMAND + "/reject", "approve", {200: models.Command, 202: models.Command})
@@ -133,6 +133,4 @@ async def reject_command(
     session: Session, principal: Principal, command_id: str, body: JobDecisionRequest
 ) -> Json:
     """Reject what a command waits for."""
-    return await _decide_for(
-        await session.history.find(Command, command_id), session, principal, "rejected", body
-    )
+    return await _decide_for(Command, command_id, session, principal, "rejected", body)

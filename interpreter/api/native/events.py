@@ -17,7 +17,7 @@ from interpreter.api.handler import query_arguments
 from interpreter.api.routing import MAX_SEQ, EventStream, Json, Query, Reply, RequestHeaders, Routes
 from interpreter.errors import RequestError
 from interpreter.models import ExecutionRequest, Identifier, InputRequest, KernelChoice, Page, Request
-from interpreter.sessions.executions import Execution
+from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.session import Session
 
 routes = Routes()

@@ -27,9 +27,9 @@ from interpreter.models import (
     SignalRequest,
 )
 from interpreter.policy.roles import Principal
-from interpreter.sessions.commands import Command
-from interpreter.sessions.executions import Execution
-from interpreter.sessions.jobs import Job
+from interpreter.sessions.jobs.commands import Command
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.session import Session
 

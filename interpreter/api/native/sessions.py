@@ -39,10 +39,10 @@ class VariablesQuery(KernelQuery, Look):
 @routes.add("GET", "/v1/images", "read", {200: Page[models.Image]})
 async def list_images(manager: SessionManager) -> Json:
     """List the images that a session can have."""
-    default = manager.image(None).name
+    default = manager.catalog.image(None).name
     items = [
         models.Image(name=image.name, languages=image.languages, is_default=image.name == default)
-        for image in manager.images()
+        for image in manager.catalog.images()
     ]
     return Json(Page(items=items))
 
@@ -114,7 +114,7 @@ async def export_notebook(manager: SessionManager, session: Session, query: Kern
     """The history as a notebook with outputs: the cells of one kernel, or of all."""
     record = session.record
     kernelspec = record.kernels[session.kernels.named(query.kernel_id)]
-    cells = as_notebook(session, query.kernel_id, manager.kernelspec_name(record.image, kernelspec))
+    cells = as_notebook(session, query.kernel_id, manager.catalog.kernelspec_name(record.image, kernelspec))
     return Attachment(f"{session.view().name or session.id}.ipynb", "application/x-ipynb+json", cells)
 
 

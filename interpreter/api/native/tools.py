@@ -17,7 +17,7 @@ _TOOLS = "/v1/sessions/{session}/tools"
 @routes.add("GET", _TOOLS, "read", {200: Page[Tool]})
 async def list_tools(services: Services, session: Session) -> Json:
     """List the tools, as described for this session's image and limits."""
-    outfit = services.sessions.outfit_of(session)
+    outfit = services.sessions.catalog.outfit_of(session.record)
     return Json(Page(items=catalog.describe(outfit, services.settings)))
 
 

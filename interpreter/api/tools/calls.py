@@ -14,13 +14,13 @@ from interpreter.api.tools import catalog, images
 from interpreter.errors import NotFound, RequestError
 from interpreter.models import CommandRequest, ExecutionRequest, FileEntry, Link, ToolResult
 from interpreter.policy.roles import Principal
-from interpreter.sessions import text
-from interpreter.sessions.commands import Command
-from interpreter.sessions.executions import Execution
-from interpreter.sessions.jobs import Job
+from interpreter.sessions.jobs.commands import Command
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.messages import Json
+from interpreter.sessions.results import text
+from interpreter.sessions.results.terminal import strip_codes
 from interpreter.sessions.session import Session
-from interpreter.sessions.terminal import strip_codes
 
 Model = TypeVar("Model", bound=models.Job)
 _OMISSION = re.compile(r"\n\[\.\.\. [\d,]+ characters left out \.\.\.\]\n")

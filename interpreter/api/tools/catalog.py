@@ -9,7 +9,7 @@ from interpreter import limits
 from interpreter.api.bodies import name_problems
 from interpreter.errors import Invalid
 from interpreter.models import Identifier, SandboxPath, Seconds, Tool
-from interpreter.sessions.outfit import Outfit
+from interpreter.sessions.catalog import Outfit
 from interpreter.settings import Settings
 
 _LISTED_PACKAGES = 150

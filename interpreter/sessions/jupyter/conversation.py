@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from interpreter.errors import Conflict, RequestError, Unavailable
 from interpreter.policy.roles import Principal
-from interpreter.sessions.executions import Execution
+from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jupyter import requests
 from interpreter.sessions.jupyter.letters import Letter, status
 from interpreter.sessions.messages import Message

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from interpreter.sessions import notes
-from interpreter.sessions.executions import Execution
+from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jupyter.letters import compose, failure, notice, reply_to, status
 from interpreter.sessions.messages import Message
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from pydantic_core import to_json
 
 from interpreter import limits, models
-from interpreter.sessions.executions import Execution
+from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.messages import Json
 from interpreter.sessions.session import Session
 

@@ -9,8 +9,8 @@ from typing import Any
 from interpreter import limits
 from interpreter.errors import TooMany
 from interpreter.sessions import notes
-from interpreter.sessions.executions import Execution
-from interpreter.sessions.jobs import Job
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.jupyter.clients import Clients
 from interpreter.sessions.jupyter.endings import Progress, last_messages
 from interpreter.sessions.jupyter.letters import compose, failure, notice, reply_to, status

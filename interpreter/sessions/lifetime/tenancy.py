@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from interpreter.models import CloseReason
-from interpreter.sessions.idleness import Idleness
-from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.jobs.job import Job, Scope
+from interpreter.sessions.lifetime.idleness import Idleness
 from interpreter.sessions.record import Lease, now
 from interpreter.tasks import Background
 

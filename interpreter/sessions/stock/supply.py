@@ -9,13 +9,13 @@ from interpreter.errors import SetupError, Unavailable
 from interpreter.models import Limits, LimitsRequest
 from interpreter.sandbox.contract import Backend, Image
 from interpreter.sandbox.supervisor import Done, Rebinding, Refused
-from interpreter.sessions.admission import SMALL_SESSION, Admission
 from interpreter.sessions.attachment import FAULTS, Attachment, Launcher
-from interpreter.sessions.pool import Pool
 from interpreter.sessions.record import SessionRecord
 from interpreter.sessions.requests import resolve_limits
-from interpreter.sessions.templates import KERNELSPEC, NOBODY, TEMPLATE_FAULTS, Template, blob_prefix
-from interpreter.sessions.vault import Vault
+from interpreter.sessions.saving.vault import Vault
+from interpreter.sessions.stock.admission import SMALL_SESSION, Admission
+from interpreter.sessions.stock.pool import Pool
+from interpreter.sessions.stock.templates import KERNELSPEC, NOBODY, TEMPLATE_FAULTS, Template, blob_prefix
 from interpreter.settings import Settings
 from interpreter.tasks import Background, first_of
 

@@ -6,10 +6,11 @@ from interpreter import models
 from interpreter.models import Cause, CommandRequest, Status
 from interpreter.sandbox.journal import CommandOutput, JobEnded
 from interpreter.sessions import notes
-from interpreter.sessions.jobs import Bookkeeping, Job, Scope
+from interpreter.sessions.jobs.books import Bookkeeping
+from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.messages import Json
-from interpreter.sessions.outputs import Outputs
 from interpreter.sessions.record import COMMANDS
+from interpreter.sessions.results.outputs import Outputs
 
 
 class Command(Job[models.Command]):

@@ -7,12 +7,13 @@ from pydantic_core import to_json
 
 from interpreter import limits
 from interpreter.models import Preview
-from interpreter.sessions import notes, text
-from interpreter.sessions.commands import Command
-from interpreter.sessions.executions import Execution
+from interpreter.sessions import notes
 from interpreter.sessions.facilities import Facilities
-from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.jobs.commands import Command
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.log import SessionLog
+from interpreter.sessions.results import text
 from interpreter.sessions.runner import Runner
 
 

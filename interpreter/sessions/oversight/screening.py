@@ -13,12 +13,12 @@ from interpreter.models import CommandRequest
 from interpreter.policy.egress_rules import Verdict
 from interpreter.policy.roles import Principal
 from interpreter.sessions import notes
-from interpreter.sessions.executions import Execution
-from interpreter.sessions.jobs import Job
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.jupyter.letters import notice
 from interpreter.sessions.jupyter.relay import Relays
-from interpreter.sessions.outlet import Outlet
-from interpreter.sessions.previews import Previews
+from interpreter.sessions.oversight.outlet import Outlet
+from interpreter.sessions.oversight.previews import Previews
 from interpreter.tasks import first_of
 
 

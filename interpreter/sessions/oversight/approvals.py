@@ -11,7 +11,7 @@ from interpreter.errors import Conflict, TooMany
 from interpreter.models import Approval, ApprovalStatus
 from interpreter.policy.roles import Principal
 from interpreter.sessions import notes
-from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.record import now
 from interpreter.tasks import first_of
 

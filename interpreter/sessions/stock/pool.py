@@ -7,7 +7,7 @@ from collections import deque
 
 from interpreter.sandbox.contract import Sandbox
 from interpreter.sessions.attachment import Attachment, Launcher, reason
-from interpreter.sessions.templates import NOBODY, TEMPLATE_FAULTS, Template
+from interpreter.sessions.stock.templates import NOBODY, TEMPLATE_FAULTS, Template
 from interpreter.settings import Settings
 from interpreter.tasks import Background
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 from interpreter.errors import RequestError
 from interpreter.models import CloseReason
 from interpreter.sessions.attachment import FAULTS, Attachment
-from interpreter.sessions.jobs import Scope
+from interpreter.sessions.jobs.job import Scope
 from interpreter.sessions.keeper import SandboxKeeper
 from interpreter.sessions.record import now
-from interpreter.sessions.saver import Occasion, Saver
+from interpreter.sessions.saving.saver import Occasion, Saver
 from interpreter.tasks import Background
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from interpreter.sandbox.contract import Backend, Image
 from interpreter.sandbox.supervisor import Done, Rebinding
 from interpreter.sessions.attachment import FAULTS, Attachment, Launcher, Watch, reason
 from interpreter.sessions.record import Imprint
-from interpreter.sessions.vault import Vault
+from interpreter.sessions.saving.vault import Vault
 from interpreter.settings import Settings
 from interpreter.store.sealing import Damaged
 from interpreter.tasks import Background

@@ -11,16 +11,17 @@ from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions import notes
 from interpreter.sessions.attachment import FAULTS, Attachment, Copy, reason
 from interpreter.sessions.dispatch import Dispatcher, apply_to_dry_run
-from interpreter.sessions.executions import Execution
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.gate import Gate
-from interpreter.sessions.jobs import Job, Scope, Undo
+from interpreter.sessions.jobs.books import Undo
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.keeper import SandboxKeeper, follow_journal, start_faults
-from interpreter.sessions.masking import Masker
-from interpreter.sessions.outlet import Outlet
+from interpreter.sessions.oversight.masking import Masker
+from interpreter.sessions.oversight.outlet import Outlet
 from interpreter.sessions.record import HeldOutput
-from interpreter.sessions.revival import Arrival, Heritage, revive
-from interpreter.sessions.saver import Saver
+from interpreter.sessions.saving.revival import Arrival, Heritage, revive
+from interpreter.sessions.saving.saver import Saver
 
 Abandon = Callable[[Supervisor, str], None]
 Deliver = Callable[[Job[Any], Supervisor, Abandon], Awaitable[None]]

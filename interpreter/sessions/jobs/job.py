@@ -1,26 +1,25 @@
 """What executions and commands share: their states, their storage, and how their ends are explained."""
 
 import asyncio
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from opentelemetry import trace
-from pydantic import BaseModel, Field
 from pydantic_core import from_json, to_json
 
 from interpreter import models
 from interpreter.errors import RequestError
 from interpreter.limits import MIB
-from interpreter.models import UNFINISHED, Approval, Cause, Preview, Status
+from interpreter.models import UNFINISHED, Approval, Cause, Status
 from interpreter.sandbox.journal import JobEnded, StopReason
 from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions import notes
+from interpreter.sessions.jobs.books import Bookkeeping
 from interpreter.sessions.log import SessionLog
 from interpreter.sessions.messages import Json
-from interpreter.sessions.record import Imprint, Loss, SessionRecord, now
+from interpreter.sessions.record import SessionRecord, now
 from interpreter.settings import Settings
 from interpreter.store.rows import JobRow
 
@@ -62,53 +61,6 @@ class Scope:
     record: SessionRecord
     log: SessionLog
     settings: Settings
-
-
-class Origin(BaseModel):
-    """The Jupyter request that an execution came from."""
-
-    client: str
-    header: Json
-    stop_on_error: bool
-
-
-class Undo(BaseModel):
-    """The way back to before a cell."""
-
-    checkpoint: str
-    imprint: Imprint
-    untold: dict[str, list[Loss]]
-    failure: tuple[Status, Cause | None] | None = None
-    """How the cell ended. It is shown only when the rollback is over."""
-
-
-class Bookkeeping(BaseModel):
-    format: Literal[1] = 1
-    number: int
-    idempotency_key: str | None
-    fingerprint: str
-    first_seq: int | None = None
-    last_seq: int | None = None
-    stop_reason: StopReason | None = None
-    discarded_bytes: int = 0
-    origin: Origin | None = None
-    undo: Undo | None = None
-    actor: dict[str, str | None] | None = None
-    screened_text: str | None = None
-    """With the next, for approvers. Kept only while it is held."""
-    preview: Preview | None = None
-    launch: Json = Field(default_factory=dict)
-    """What a new server needs in order to start it, beyond the model. Kept only until it is delivered."""
-
-
-def fingerprint(request: BaseModel) -> str:
-    """Whether a retry waits is no part of what it asks to run."""
-    asked = request.model_dump(mode="json", exclude={"wait"}, exclude_defaults=True)
-    return hashlib.sha256(repr((type(request).__name__, _in_order(asked))).encode()).hexdigest()
-
-
-def _in_order(value: Any) -> Any:
-    return sorted((key, _in_order(item)) for key, item in value.items()) if isinstance(value, dict) else value
 
 
 class Job(ABC, Generic[Model]):

@@ -9,11 +9,13 @@ from pydantic import ValidationError
 from interpreter import models
 from interpreter.models import Cause, ExecutionError, Prompt, Status
 from interpreter.sandbox.journal import JobEnded
-from interpreter.sessions import notes, text
-from interpreter.sessions.jobs import Bookkeeping, Job, Scope
+from interpreter.sessions import notes
+from interpreter.sessions.jobs.books import Bookkeeping
+from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.messages import Json, Message, new_header, page_event, to_event
-from interpreter.sessions.outputs import Outputs
 from interpreter.sessions.record import Loss, notebook_audience
+from interpreter.sessions.results import text
+from interpreter.sessions.results.outputs import Outputs
 
 
 class Execution(Job[models.Execution]):

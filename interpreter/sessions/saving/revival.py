@@ -12,8 +12,8 @@ from interpreter.sessions import notes
 from interpreter.sessions.attachment import Attachment, Copy
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.record import Imprint, Saved, SessionRecord
-from interpreter.sessions.templates import KERNELSPEC
-from interpreter.sessions.vault import Vault
+from interpreter.sessions.saving.vault import Vault
+from interpreter.sessions.stock.templates import KERNELSPEC
 from interpreter.store.sealing import Damaged
 
 logger = logging.getLogger(__name__)

@@ -17,9 +17,9 @@ from interpreter.policy.projects import Project
 from interpreter.sandbox.supervisor import LinkLost, Refused, Supervisor
 from interpreter.sandbox.tunnel import Tunnel
 from interpreter.sessions import notes
-from interpreter.sessions.approvals import Approvals
 from interpreter.sessions.facilities import Facilities
-from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.jobs.job import Job, Scope
+from interpreter.sessions.oversight.approvals import Approvals
 
 # Past the rate limit, a record for each refusal would let a loop fill the host's disk.
 _THROTTLED_RECORD_EVERY_S = 10

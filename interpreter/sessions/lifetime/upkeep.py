@@ -10,8 +10,8 @@ from interpreter.errors import RequestError, SetupError
 from interpreter.sessions.directory import Directory
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.record import Saved
-from interpreter.sessions.saver import Occasion
-from interpreter.sessions.snapshots import Snapshots
+from interpreter.sessions.saving.saver import Occasion
+from interpreter.sessions.saving.snapshots import Snapshots
 from interpreter.tasks import first_of
 
 logger = logging.getLogger(__name__)

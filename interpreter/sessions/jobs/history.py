@@ -8,9 +8,9 @@ from pydantic_core import from_json
 
 from interpreter.errors import Conflict, NotFound
 from interpreter.sessions import notes
-from interpreter.sessions.commands import Command
-from interpreter.sessions.executions import Execution
-from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.jobs.commands import Command
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.log import Logged
 from interpreter.sessions.messages import Json
 from interpreter.store.queries import Store

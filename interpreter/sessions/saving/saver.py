@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 from interpreter.errors import Conflict, RequestError, Unavailable
 from interpreter.sessions.attachment import FAULTS, Attachment, Copy, reason
-from interpreter.sessions.executions import Execution
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.gate import Gate, NeverFree, Use
-from interpreter.sessions.jobs import Job, Scope
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.keeper import SandboxKeeper
 from interpreter.sessions.record import Likeness, Saved, now
-from interpreter.sessions.vault import new_name
+from interpreter.sessions.saving.vault import new_name
 from interpreter.tasks import first_of
 
 logger = logging.getLogger(__name__)

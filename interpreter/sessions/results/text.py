@@ -9,8 +9,8 @@ from interpreter.limits import RESULT_RICH_BYTES
 from interpreter.models import Command, Execution, ExecutionError, FileChange
 from interpreter.sessions import notes
 from interpreter.sessions.messages import Json
-from interpreter.sessions.outputs import Outputs, omission
-from interpreter.sessions.terminal import Terminal, strip_codes
+from interpreter.sessions.results.outputs import Outputs, omission
+from interpreter.sessions.results.terminal import Terminal, strip_codes
 
 _PLOTLY = "application/vnd.plotly.v1+json"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -26,7 +26,7 @@ _CHARS_OF_DISPLAYS = 1_000_000
 def render(execution: Execution, outputs: Outputs, budget: int) -> str:
     before, after = outputs.sections()
     images = sum(_image_type(output) is not None for output in before + after)
-    closing = clip("\n".join(_remarks(execution)), budget // 3)
+    closing = _in_brackets(_remarks(execution), budget)
     error = clip(_describe_error(execution.error), budget // 3) if execution.error else ""
     head, tail = (_as_seen(section, execution.error) for section in (before, after))
     room = budget - len(closing) - len(error) - 2
@@ -45,7 +45,7 @@ def render_command(command: Command, budget: int) -> str:
     terminal.write("stderr", command.stderr)
     remarks = [f"Exit code {command.exit_code}"] * bool(command.exit_code)
     remarks += [_describe_files(command.files, False)] if command.files else []
-    closing = clip("\n".join(f"[{strip_codes(remark)}]" for remark in remarks + command.notes), budget // 3)
+    closing = _in_brackets(remarks + command.notes, budget)
     return _join(clip(terminal.text(), budget - len(closing) - 1), closing) or "[No output]"
 
 
@@ -156,7 +156,11 @@ def _remarks(execution: Execution) -> list[str]:
         remarks.append(notes.awaiting_approval(execution.approval))
     elif execution.status in ("queued", "running"):
         remarks.append(f"Still {execution.status}.")
-    return [f"[{strip_codes(remark)}]" for remark in remarks]
+    return remarks
+
+
+def _in_brackets(remarks: list[str], budget: int) -> str:
+    return clip("\n".join(f"[{strip_codes(remark)}]" for remark in remarks), budget // 3)
 
 
 def _describe_files(files: list[FileChange], is_dry_run: bool) -> str:

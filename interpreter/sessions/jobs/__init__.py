@@ -1,0 +1,1 @@
+"""Executions and commands: their states, what is stored of them, and finding them again."""

@@ -1,0 +1,1 @@
+"""What time and memory pressure do to a session, unasked."""

@@ -1,0 +1,1 @@
+"""From output events to a result of bounded size, and to text for a model. Nothing here does I/O."""
