@@ -159,9 +159,10 @@ class Kernels:
             except Refused as refusal:
                 if refusal.code == "kernel_busy":
                     raise Conflict("kernel_busy", f"The kernel is busy. {refusal.message}") from None
-                raise Unavailable(
-                    "kernel_start_failed", f"The kernel could not start. {refusal.message}"
-                ) from None
+                message = f"The kernel could not start. {refusal.message}"
+                if refusal.code == "unusable_folder":
+                    raise Invalid("invalid_path", message) from None
+                raise Unavailable("kernel_start_failed", message) from None
 
     async def start(self, kernel_id: str) -> None:
         await self._call("start_kernel", self._record.kernel_arguments(kernel_id))

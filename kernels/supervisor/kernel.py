@@ -15,7 +15,7 @@ class Kernel:
     def __init__(self, services: Services, kernel_id: str, spec: Mapping[str, Any]) -> None:
         self.id = kernel_id
         self._services, self._spec = services, spec
-        self._launch: asyncio.Task[KernelProcess | str] | None = None
+        self._launch: asyncio.Task[KernelProcess | Refusal] | None = None
         self._is_retired = False
         self._dismissed: KernelProcess | None = None
         self.process: KernelProcess | None = None
@@ -38,21 +38,23 @@ class Kernel:
             if self._launch is None:
                 self._launch = spawn(self._start())
             launch = self._launch
-            if isinstance(result := await asyncio.shield(launch), str):
+            if isinstance(result := await asyncio.shield(launch), Refusal):
                 if self._launch is launch:
                     self._launch = None
-                raise Refusal("kernel_start_failed", result)
+                raise result
             if not result.child.exited.is_set():
                 return result
             self._bury(result)
 
-    async def _start(self) -> KernelProcess | str:
+    async def _start(self) -> KernelProcess | Refusal:
         """A process that is ready, or why there is none."""
         self.overrun, self.memory_baseline = None, 0
         try:
             process = self.process = KernelProcess(self._services, self.id, self._spec, self._deliver)
+        except Refusal as refusal:
+            return refusal
         except OSError as error:
-            return str(error)
+            return Refusal("kernel_start_failed", str(error))
         connected, exited = spawn(process.connect()), spawn(process.child.exited.wait())
         limit_s = self._services.start_timeout_s
         await asyncio.wait([connected, exited], timeout=limit_s, return_when=asyncio.FIRST_COMPLETED)
@@ -67,7 +69,7 @@ class Kernel:
             why = f"It was killed when the session passed its {self.overrun.limit_mb} MB of memory."
         process.clean_up()
         self.process = None
-        return f"{why}\n{process.start_up_output}".strip()
+        return Refusal("kernel_start_failed", f"{why}\n{process.start_up_output}".strip())
 
     def _deliver(self, channel: str, message: Message) -> None:
         if self.on_message:

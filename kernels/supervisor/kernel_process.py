@@ -1,6 +1,7 @@
 """One run of a kernel: its process, its sockets and its output."""
 
 import asyncio
+import errno
 import os
 import signal
 import socket
@@ -47,6 +48,20 @@ def _stdin(has_hooks: bool) -> tuple[int, socket.socket | None]:
     return theirs.detach(), ours
 
 
+def _working_folder(path: str) -> str:
+    folder = os.path.join(WORKSPACE, path)
+    try:
+        with as_user():
+            os.makedirs(folder, exist_ok=True)
+            if not os.access(folder, os.X_OK, effective_ids=True):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        raise Refusal(
+            "unusable_folder", f"Its cwd {path[:200]!r} cannot be used: {error.strerror}."
+        ) from None
+    return folder
+
+
 class KernelProcess:
     def __init__(
         self,
@@ -55,16 +70,12 @@ class KernelProcess:
         spec: Mapping[str, Any],
         on_message: Callable[[str, Message], None],
     ) -> None:
-        """Starts the process, or raises `OSError`."""
+        """Starts the process, or raises `Refusal` or `OSError`."""
         self._services, self.kernel_id, self._spec = services, kernel_id, spec
         self.has_hooks = _LAUNCHER in spec["argv"]
         """It is one of ours, and answers the supervisor's own questions."""
         self._on_message = on_message
-        cwd = os.path.join(WORKSPACE, spec.get("cwd") or "")
-        with as_user():
-            os.makedirs(cwd, exist_ok=True)
-            if not os.access(cwd, os.X_OK, effective_ids=True):
-                raise PermissionError(f"{cwd} cannot be entered")
+        cwd = _working_folder(spec.get("cwd") or "")
         self._connection = ConnectionFile(spec["transport"])
         self._sockets: dict[str, Socket] = {}
         self._requests: OrderedDict[str, bytes] = OrderedDict()

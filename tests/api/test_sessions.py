@@ -183,6 +183,16 @@ async def test_more_kernels_have_their_own_variables_and_queues(box):
     assert (await box.get(f"/executions/{blocked['id']}"))["status"] == "running"
 
 
+async def test_a_kernel_with_an_unusable_folder_is_refused_with_the_cause(box):
+    await box.text("import os; os.mkdir('shut', 0); open('file', 'w').close()")
+    causes = {"x" * 300: "too long", "file/x": "Not a directory", "shut": "Permission denied"}
+    for cwd, cause in causes.items():
+        refused = await box.request("POST", "/kernels", {"cwd": cwd})
+        assert refused.refusal == (400, "invalid_path")
+        assert cause in refused.message
+    assert await box.text("6 * 7") == "42"
+
+
 async def test_variables_are_listed_without_running_user_code(box):
     code = """
 import pandas as pd, time
