@@ -1,0 +1,51 @@
+"""schemathesis, against the server's own OpenAPI document."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.client import SMALL
+from tests.support.server import TOKEN
+
+CHECKS = "not_a_server_error,response_schema_conformance,content_type_conformance"
+# Most paths name things that exist, so that requests get past the 404.
+CONFIGURATION = """
+[parameters]
+"path.session" = "{session}"
+"path.execution_id" = "{execution}"
+"path.command_id" = "{command}"
+"path.project" = "default"
+[generation]
+database = "none"
+"""
+# The others need the session. And no code may run under a made-up policy, whose judge would be called.
+LAST = "^(delete_session|set_policy)$"
+BRIEFLY, AT_LENGTH = ["--phases=fuzzing", "--max-examples=5"], ["--max-examples=60"]
+
+
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize(
+    "effort", [BRIEFLY, pytest.param(AT_LENGTH, marks=pytest.mark.thorough)], ids=["briefly", "at length"]
+)
+async def test_no_request_gets_a_5xx_or_an_answer_outside_the_document(own_server, tmp_path, effort):
+    # Whatever it makes up runs in small sandboxes, a few at a time, and for seconds.
+    caps = {f"max_{name}": value for name, value in SMALL.items()}
+    api = await own_server(
+        **caps, max_cpus=1, max_execution_timeout_s=5, max_open_sessions=12, max_snapshots=3
+    )
+    document = (await api.request("GET", "/openapi.json")).json
+    assert document["paths"]["/v1/projects/{project}/policy"]["put"]["operationId"] in LAST
+    box = await api.create()
+    things = {"execution": (await box.run("1"))["id"], "command": (await box.command("true"))["id"]}
+    (tmp_path / "schemathesis.toml").write_text(CONFIGURATION.format(session=box.id, **things))
+    argv = [Path(sys.executable).with_name("schemathesis"), "run", f"{api.server.url}/openapi.json", *effort]
+    argv += [f"--header=Authorization: Bearer {TOKEN}", f"--checks={CHECKS}", "--seed=1"]
+    # A session may ask for a tenth of a core, and then starts slowly.
+    argv += ["--request-timeout=240"]
+
+    subprocess.run([*argv, f"--exclude-operation-id-regex={LAST}"], cwd=tmp_path, check=True)
+    assert len((await box.get("/executions"))["items"]) > 1
+    subprocess.run([*argv, f"--include-operation-id-regex={LAST}"], cwd=tmp_path, check=True)
+    assert api.server.errors() == []
