@@ -122,8 +122,8 @@ async def test_files_are_dropped_browsed_downloaded_and_never_replaced_unasked(b
     await eventually(is_replaced)
     await console.press("data/")
     await expect(console.panel.locator(".name")).to_have_text(["<b>deep.txt"])
-    too_large = {"name": "big.bin", "mimeType": "text/plain", "buffer": bytes(33 << 20)}
-    await page.locator("input[type=file]").set_input_files(too_large)
+    (tmp_path / "big.bin").write_bytes(bytes(33 << 20))
+    await page.locator("input[type=file]").set_input_files(tmp_path / "big.bin")
     await expect(page.locator(".alerts")).to_contain_text(re.compile("stopped at data/big.bin.*disk_mb"))
     await console.press("Delete <b>deep.txt")
     await console.confirm("Delete")

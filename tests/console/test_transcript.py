@@ -136,7 +136,8 @@ async def test_markup_in_outputs_runs_nothing_reaches_nothing_and_cannot_see_the
 async def test_a_flood_of_output_leaves_the_page_small_and_usable(box, console):
     page, cells = console.page, console.cells
     await console.open(box)
-    await box.text("for n in range(100_000): print(f'\\x1b[3{n % 7}mline\\x1b[0m', n, flush=n % 50 == 0)")
+    lines = "[f'\\x1b[3{n % 7}mline\\x1b[0m {n}\\n' for n in range(100_000)]"
+    await box.text(f"L = {lines}\nfor n in range(0, len(L), 50): print(end=''.join(L[n:n + 50]), flush=True)")
     await expect(cells.first).to_have_attribute("data-status", "ok")
     await expect(cells.first).to_contain_text(re.compile("line 0\n.*99,950 more lines.*line 99999\n", re.S))
     await console.press("Show more")

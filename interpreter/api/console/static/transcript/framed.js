@@ -29,7 +29,12 @@ export class Framed {
   #isBusy = false;
   #retry;
   #shown;
-  #frame = h("iframe", { sandbox: "allow-scripts", title: "Output", src: FRAME, onload: () => this.#connect() });
+  #frame = h("iframe", {
+    sandbox: "allow-scripts",
+    title: "Output",
+    src: FRAME,
+    onload: () => this.#connect(),
+  });
   element = h("div.framed", { ontransitionend: () => this.#sendScheme() });
 
   constructor(api, onFailure) {
