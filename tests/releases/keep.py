@@ -25,7 +25,7 @@ from tests.support.server import Server
 from tests.support.tenants import Tenant
 
 SECRET = "kept-secret"
-SETTINGS = {"pool_size": 0, "use_templates": False, "default_image": "slim"}
+SETTINGS = {"pool_size": 0, "use_templates": False}
 WORKSPACE = """
 import os
 os.makedirs('a folder/empty'); os.symlink('rain.csv', 'link')

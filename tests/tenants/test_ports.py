@@ -19,7 +19,8 @@ class Echo(tornado.web.RequestHandler):
     post = get
 class Page(tornado.web.RequestHandler):
     def get(self):
-        self.write('''<body><script>
+        # With an icon, or the browser would ask Echo for one, and might get its cookie in time.
+        self.write('''<link rel="icon" href="data:,"><body><script>
         const s = new WebSocket(`ws://${location.host}/socket`);
         s.onopen = () => s.send("hi");
         s.onmessage = e => document.body.textContent = [e.data, location.search, document.cookie].join("|");
