@@ -2,6 +2,7 @@
 
 import { Api } from "../shared/api.js";
 import { fill, h } from "../shared/dom.js";
+import { field } from "./dialogs.js";
 import { brand, shell } from "./shell.js";
 import { applyTheme } from "./theme.js";
 
@@ -38,7 +39,7 @@ function askForToken(why) {
     "form.card.sign-in",
     { onsubmit },
     brand("h1"),
-    h("label.field", {}, "Token", token),
+    field("Token", token),
     why ? h("p.note.bad", { role: "alert" }, why) : null,
     h("button.primary", {}, "Sign in"),
     h("small", {}, "The operator's is in the file operator-token, in the server's data folder."),

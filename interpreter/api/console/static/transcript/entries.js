@@ -99,7 +99,10 @@ export class Entries {
     } else if (event.type === "clear_output") {
       if (this.#last?.isBackground) this.#last.outputs.clear(event.wait);
       if (this.#last) this.#changed.add(this.#last);
-    } else if (noticeText(event)) this.#append(notice(noticeText(event), event));
+    } else {
+      const text = noticeText(event);
+      if (text) this.#append(notice(text, event));
+    }
   }
 
   paint() {
