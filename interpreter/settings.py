@@ -23,7 +23,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.errors import SetupError
 from interpreter.models import Limits, LimitsRequest
 

@@ -13,9 +13,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from uv import find_uv_bin
 
-from interpreter import server as serving
 from interpreter import settings
 from interpreter.errors import SetupError
+from interpreter.server import main as serving
 from tests.support.client import connect
 from tests.support.docker import ROOT, run
 from tests.support.jupyter import channels

@@ -10,7 +10,6 @@ from tornado.httputil import HTTPServerRequest
 from tornado.routing import HostMatches, PathMatches, Rule
 from tornado.web import Application, RequestHandler
 
-from interpreter import limits, telemetry
 from interpreter.api import console, e2b, mcp, metrics, ports, sandbox_fusion
 from interpreter.api.base import NoRoute, Services
 from interpreter.api.handler import RouteHandler
@@ -29,7 +28,9 @@ from interpreter.api.native import (
     tools,
 )
 from interpreter.api.routing import Json, Route, Routes, pattern
+from interpreter.common import limits
 from interpreter.models import Health
+from interpreter.observability import telemetry
 
 logger = logging.getLogger(__name__)
 _PING_EVERY_S = 30

@@ -11,9 +11,9 @@ from typing import Any
 from tornado.web import HTTPError, RequestHandler
 from tornado.websocket import WebSocketHandler
 
-from interpreter import telemetry
 from interpreter.errors import Forbidden, NotFound, RequestError
 from interpreter.models import ErrorBody, ErrorDetail
+from interpreter.observability import telemetry
 from interpreter.policy.authority import Authority
 from interpreter.policy.roles import Principal
 from interpreter.policy.tokens import no_longer_valid

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.errors import Invalid, RequestError, TooLarge
 
 Parsed = TypeVar("Parsed")

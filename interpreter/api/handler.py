@@ -11,7 +11,6 @@ from tornado.http1connection import HTTP1Connection
 from tornado.iostream import StreamClosedError
 from tornado.web import stream_request_body
 
-from interpreter import limits, telemetry
 from interpreter.api.base import BaseHandler, as_refusal, error_body
 from interpreter.api.bodies import Body, ClientStalled, parse_json, parse_query
 from interpreter.api.links import Links
@@ -28,7 +27,9 @@ from interpreter.api.routing import (
     Route,
     Stream,
 )
+from interpreter.common import limits
 from interpreter.errors import RequestError
+from interpreter.observability import telemetry
 from interpreter.policy.roles import Principal
 from interpreter.policy.tokens import no_longer_valid
 from interpreter.sessions.log import Logged

@@ -4,9 +4,9 @@ from collections import Counter
 
 from prometheus_client.core import GaugeMetricFamily
 
-from interpreter import telemetry
 from interpreter.api.routing import Document, Routes
-from interpreter.limits import MIB
+from interpreter.common.limits import MIB
+from interpreter.observability import telemetry
 from interpreter.policy.roles import Principal
 from interpreter.sessions.manager import SessionManager
 

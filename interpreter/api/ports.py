@@ -14,9 +14,9 @@ import h11
 from tornado.httputil import HTTPInputError
 from tornado.iostream import IOStream, StreamClosedError
 
-from interpreter import limits
 from interpreter.api.handler import RouteHandler
 from interpreter.api.links import PORT, TICKET_PARAMETER, port_origin, session_of
+from interpreter.common import limits
 from interpreter.egress import wire
 from interpreter.egress.wire import Peer, Stream
 from interpreter.errors import BadGateway, Forbidden, Invalid, Unauthorized

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_json
 from tornado.httputil import HTTPHeaders
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.errors import Invalid
 from interpreter.models import FileEntry
 from interpreter.policy import roles

@@ -8,10 +8,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from interpreter import limits, models
+from interpreter import models
 from interpreter.api.base import Services
 from interpreter.api.bodies import Body, parse_json
 from interpreter.api.routing import Json, Lenient, Routes
+from interpreter.common import limits
 from interpreter.errors import Forbidden, Invalid, NotFound, RequestError, TooLarge, TooMany, Unavailable
 from interpreter.models import CommandRequest, LimitsRequest, SandboxPath, Seconds, SessionRequest
 from interpreter.policy.roles import Principal

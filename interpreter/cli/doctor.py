@@ -12,7 +12,7 @@ def doctor(
     allow_uncapped: AllowUncapped = False,
 ) -> None:
     """Start a real sandbox and report each protection as seen from inside. Exits 1 if one fails."""
-    from interpreter.doctor import examine
+    from interpreter.server.doctor import examine
 
     chosen = settings.load(config, data_dir=data_dir, backend=backend, allow_uncapped=allow_uncapped or None)
     findings = examine(chosen, progress_lines())

@@ -6,8 +6,8 @@ import typer
 
 from interpreter import settings
 from interpreter.cli.shared import Config, DataDir, print_table, progress_lines
+from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
-from interpreter.limits import MIB
 
 app = typer.Typer(no_args_is_help=True, help="Build, import and list the images that sessions run in.")
 

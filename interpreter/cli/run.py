@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from interpreter.cli.shared import Token, Url, connect, defuse, say
+from interpreter.common.limits import MAX_CODE_CHARS
 from interpreter.errors import NotFound, SetupError
-from interpreter.limits import MAX_CODE_CHARS
 
 if TYPE_CHECKING:
     from interpreter.client.sync import Cell, Client, Session

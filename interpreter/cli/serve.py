@@ -22,7 +22,7 @@ def serve(
     """Serve sessions, first obtaining runsc and building the default image if they are missing."""
     # Loading makes no garbage, so looking for it is wasted. The server turns this back on.
     gc.disable()
-    from interpreter import server
+    from interpreter.server import main as server
 
     chosen = settings.load(
         config,

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from interpreter.cli.shared import Token, Url, connect, print_table, say
+from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
-from interpreter.limits import MIB
 
 projects = typer.Typer(help="Create and list projects, and set their policies.", no_args_is_help=True)
 tokens = typer.Typer(help="Create, list and revoke tokens.", no_args_is_help=True)

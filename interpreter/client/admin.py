@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Unpack
 from urllib.parse import quote
 
-from interpreter.admin_models import AuditRecord, NewToken, Project, Secret, Token
 from interpreter.client.options import AuditOptions, TokenOptions
 from interpreter.client.replies import parse
 from interpreter.models import Approval, Page
+from interpreter.models.admin import AuditRecord, NewToken, Project, Secret, Token
 
 if TYPE_CHECKING:
     from interpreter.client.connection import Connection

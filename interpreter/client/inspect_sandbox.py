@@ -23,8 +23,8 @@ from interpreter.client.client import AsyncClient
 from interpreter.client.inspect_config import InspectConfig
 from interpreter.client.results import Command
 from interpreter.client.session import AsyncSession
+from interpreter.common.limits import MIB
 from interpreter.errors import Gone, NotFound, RequestError, TooLarge, Unavailable
-from interpreter.limits import MIB
 
 _RUN = "inspect_run"
 _THIS_RUN = secrets.token_hex(8)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from interpreter.client.replies import parse
 from interpreter.client.results import Command, Event, Execution
-from interpreter.limits import MAX_STDIN_BYTES
+from interpreter.common.limits import MAX_STDIN_BYTES
 
 if TYPE_CHECKING:
     from interpreter.client.connection import Connection

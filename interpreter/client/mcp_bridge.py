@@ -9,8 +9,8 @@ from urllib.parse import quote, urlencode
 from pydantic_core import from_json, to_json
 
 from interpreter.client.connection import Connection
+from interpreter.common.limits import MAX_JSON_BYTES, MAX_MCP_REQUESTS
 from interpreter.errors import RequestError
-from interpreter.limits import MAX_JSON_BYTES, MAX_MCP_REQUESTS
 
 _PARSE_ERROR, _REFUSED = -32700, -32000
 

@@ -5,8 +5,8 @@ import asyncio
 import h11
 
 from interpreter.egress import wire
+from interpreter.egress.request_record import Meter, Refusal, RequestRecord
 from interpreter.egress.scrubbing import Inflater, Scrubber
-from interpreter.egress.trips import Meter, Refusal, Trip
 from interpreter.egress.wire import Peer
 
 _PARTIAL_CONTENT = 206
@@ -16,7 +16,7 @@ _OF_THE_RAW_BODY = (b"content-encoding", b"accept-ranges", b"content-md5", b"dig
 
 class Exchange:
     def __init__(
-        self, client: Peer, server: Peer, trip: Trip, meter: Meter, scrubber: Scrubber | None
+        self, client: Peer, server: Peer, trip: RequestRecord, meter: Meter, scrubber: Scrubber | None
     ) -> None:
         self._client, self._server = client, server
         self._trip, self._meter, self._scrubber = trip, meter, scrubber

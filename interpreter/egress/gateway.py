@@ -8,8 +8,8 @@ from typing import NamedTuple
 from interpreter.egress.certificates import CertificateAuthority
 from interpreter.egress.index import PackageIndex
 from interpreter.egress.placeholders import Swap, placeholder
-from interpreter.egress.trips import Patron, Refusal
-from interpreter.egress.upstream import Dialler
+from interpreter.egress.request_record import EgressContext, Refusal
+from interpreter.egress.upstream import Dialer
 from interpreter.errors import RequestError
 from interpreter.policy.addresses import Address
 from interpreter.policy.destinations import Destination
@@ -45,43 +45,45 @@ def clear(rules: EgressRules, views: Sequence[Destination], addresses: Sequence[
 @dataclass(frozen=True)
 class Gateway:
     certificates: CertificateAuthority
-    dialler: Dialler
+    dialer: Dialer
     index: PackageIndex
     secrets: Secrets
 
-    def environment(self, patron: Patron) -> dict[str, str]:
+    def environment(self, context: EgressContext) -> dict[str, str]:
         """Beyond the proxy's address. A sandbox's loopback is its own, unless a rule names the host's."""
-        rules = patron.project.egress.rules
+        rules = context.project.egress.rules
         named = {rule.place.host for rule in rules if rule.may_be_private or rule.place.is_literal}
-        direct = ",".join(str(host) for host in _LOOPBACK if patron.bar or host not in named)
+        direct = ",".join(str(host) for host in _LOOPBACK if context.why_blocked or host not in named)
         return {"NO_PROXY": direct, "no_proxy": direct, **self.index.env}
 
-    def placeholders(self, patron: Patron) -> dict[str, str]:
-        seed = patron.placeholder_seeds[0]
-        return {secret.name: placeholder(seed, secret.name) for secret in self.secrets.of(patron.project.id)}
+    def placeholders(self, context: EgressContext) -> dict[str, str]:
+        seed = context.placeholder_seeds[0]
+        return {secret.name: placeholder(seed, secret.name) for secret in self.secrets.of(context.project.id)}
 
-    def by_name(self, patron: Patron, views: Sequence[Destination]) -> Verdict:
-        if patron.bar:
-            raise Refusal(patron.bar)
-        return _require_by_name(patron.project.egress, views)
+    def by_name(self, context: EgressContext, views: Sequence[Destination]) -> Verdict:
+        if context.why_blocked:
+            raise Refusal(context.why_blocked)
+        return _require_by_name(context.project.egress, views)
 
-    async def clearance(self, patron: Patron, views: Sequence[Destination]) -> Clearance:
+    async def clearance(self, context: EgressContext, views: Sequence[Destination]) -> Clearance:
         """It looks the name up, which tells that name to whoever serves it."""
-        self.by_name(patron, views)
-        addresses = await self.dialler.resolve(views[0].host)
-        return clear(patron.project.egress, views, addresses)
+        self.by_name(context, views)
+        addresses = await self.dialer.resolve(views[0].host)
+        return clear(context.project.egress, views, addresses)
 
-    def must_look_into(self, patron: Patron, tunnel: Destination, addresses: Sequence[Address]) -> bool:
-        project = patron.project
+    def must_look_into(
+        self, context: EgressContext, tunnel: Destination, addresses: Sequence[Address]
+    ) -> bool:
+        project = context.project
         has_secret = any(secret.is_about(tunnel) for secret in self.secrets.of(project.id))
         return has_secret or project.egress.must_look_into(tunnel, addresses)
 
-    def swap_for(self, patron: Patron, to: Destination, addresses: Sequence[Address]) -> Swap:
-        project = patron.project
+    def swap_for(self, context: EgressContext, to: Destination, addresses: Sequence[Address]) -> Swap:
+        project = context.project
         try:
             own = {s.name: self.secrets.value(s) for s in self.secrets.of(project.id) if s.is_about(to)}
         except RequestError as error:
             raise Refusal(f"its host has a secret. {error.message}".rstrip("."), 502) from None
         is_protected = to.scheme == "https" or all(map(project.egress.names, addresses))
         allowed = {s.name for s in self.secrets.of(project.id) if s.is_for(to)} if is_protected else set()
-        return Swap(patron.placeholder_seeds, own, allowed)
+        return Swap(context.placeholder_seeds, own, allowed)

@@ -7,9 +7,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
-from interpreter import limits
+from interpreter.common import limits
+from interpreter.egress.request_record import Refusal
 from interpreter.egress.scrubbing import Scrubber, spellings
-from interpreter.egress.trips import Refusal
 from interpreter.egress.wire import Headers, without
 
 _PREFIX = "cellblock_secret_"

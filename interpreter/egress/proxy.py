@@ -10,11 +10,18 @@ from typing import NamedTuple
 
 import h11
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.egress import requests, tls, wire
 from interpreter.egress.exchange import Exchange
 from interpreter.egress.gateway import Gateway, clear
-from interpreter.egress.trips import Meter, Patron, Refusal, Trip, Witness, require_room
+from interpreter.egress.request_record import (
+    EgressAuditor,
+    EgressContext,
+    Meter,
+    Refusal,
+    RequestRecord,
+    require_room,
+)
 from interpreter.egress.upstream import Socket
 from interpreter.egress.wire import Peer, Rewound, Stream
 from interpreter.errors import RequestError
@@ -35,8 +42,8 @@ class _Kept(NamedTuple):
 
 
 class Connection:
-    def __init__(self, gateway: Gateway, patron: Patron) -> None:
-        self._gateway, self._patron = gateway, patron
+    def __init__(self, gateway: Gateway, context: EgressContext) -> None:
+        self._gateway, self._context = gateway, context
         self._kept: _Kept | None = None
 
     async def serve(self, stream: Stream) -> None:
@@ -59,10 +66,10 @@ class Connection:
                         return
             except h11.RemoteProtocolError:
                 request = None
-            trip = Trip(request.method.decode()[:32] if request else "")
+            trip = RequestRecord(request.method.decode()[:32] if request else "")
             try:
-                with self._patron.witness(trip) as witness:
-                    inside = await self._serve_one(client, request, tunnel, trip, witness)
+                with self._context.audit(trip) as auditor:
+                    inside = await self._serve_one(client, request, tunnel, trip, auditor)
             except Refusal as refusal:
                 await _refuse(client, trip, refusal)
                 return
@@ -79,8 +86,8 @@ class Connection:
         client: Peer,
         request: h11.Request | None,
         tunnel: Destination | None,
-        trip: Trip,
-        witness: Witness,
+        trip: RequestRecord,
+        auditor: EgressAuditor,
     ) -> tuple[Stream, Destination] | None:
         """Gives a tunnel whose requests are to be served in their turn."""
         self._spend()
@@ -89,48 +96,48 @@ class Connection:
         to = trip.destination = requests.destination(request, tunnel)
         requests.require_agreement(request, to, tunnel)
         if to.scheme is None:
-            return await self._open_tunnel(client, to, trip, witness)
-        await self._forward(client, request, to, trip, witness)
+            return await self._open_tunnel(client, to, trip, auditor)
+        await self._forward(client, request, to, trip, auditor)
         return None
 
     def _spend(self) -> None:
         try:
-            self._patron.project.spend("egress_requests_per_minute")
+            self._context.project.spend("egress_requests_per_minute")
         except RequestError as error:
             raise Refusal(error.message[0].lower() + error.message[1:-1], error.status) from None
 
     @asynccontextmanager
-    async def _metered(self, trip: Trip) -> AsyncIterator[Meter]:
+    async def _metered(self, trip: RequestRecord) -> AsyncIterator[Meter]:
         try:
             async with asyncio.timeout(None) as silence:
-                yield Meter(trip, self._patron.project, silence)
+                yield Meter(trip, self._context.project, silence)
         except TimeoutError:
             raise Refusal(f"it stood still for {limits.EGRESS_SILENCE_S} s", 504) from None
 
     async def _forward(
-        self, client: Peer, request: h11.Request, to: Destination, trip: Trip, witness: Witness
+        self, client: Peer, request: h11.Request, to: Destination, trip: RequestRecord, auditor: EgressAuditor
     ) -> None:
-        gateway, patron, given = self._gateway, self._patron, request.headers.raw_items()
+        gateway, context, given = self._gateway, self._context, request.headers.raw_items()
         views = requests.views(request, to)
-        by_name = gateway.by_name(patron, views)
-        require_room(patron.project.policy, sent=wire.declared_length(given) or 0)
+        by_name = gateway.by_name(context, views)
+        require_room(context.project.policy, sent=wire.declared_length(given) or 0)
         if by_name.action == "approve":
-            await wire.race(witness.approval(by_name.reason), client.until_gone())
-        addresses, verdict = await gateway.clearance(patron, views)
+            await wire.race(auditor.wait_for_approval(by_name.reason), client.until_gone())
+        addresses, verdict = await gateway.clearance(context, views)
         if verdict.action == "approve" and by_name.action != "approve":
-            await wire.race(witness.approval(verdict.reason), client.until_gone())
+            await wire.race(auditor.wait_for_approval(verdict.reason), client.until_gone())
             # The policy may have changed meanwhile.
-            addresses = clear(patron.project.egress, views, addresses).addresses
-        swap = gateway.swap_for(patron, to, addresses)
+            addresses = clear(context.project.egress, views, addresses).addresses
+        swap = gateway.swap_for(context, to, addresses)
         headers = swap.apply(wire.end_to_end(given), gateway.index.login_for(to))
         trip.secrets = sorted(swap.used)
         if swap.was_withheld:
-            witness.remark(f"A request to {to.origin} {_WITHHELD}")
+            auditor.add_note(f"A request to {to.origin} {_WITHHELD}")
         headers = [(b"Host", to.authority.encode()), *headers, *wire.framing(given)]
         outgoing = h11.Request(
             method=request.method, target=str(to.target).encode("latin-1"), headers=headers
         )
-        await witness.departure(addresses)
+        await auditor.record_start(addresses)
         async with self._metered(trip) as meter:
             kept = await self._connect(to, addresses)
             await Exchange(client, kept.peer, trip, meter, swap.scrubber()).carry(outgoing)
@@ -148,20 +155,20 @@ class Connection:
         ):
             return kept
         self._hang_up()
-        socket = await self._gateway.dialler.dial(to, addresses, with_tls=to.scheme == "https")
+        socket = await self._gateway.dialer.dial(to, addresses, with_tls=to.scheme == "https")
         self._kept = _Kept(route, socket, Peer(h11.CLIENT, socket), time.monotonic())
         return self._kept
 
     async def _open_tunnel(
-        self, client: Peer, to: Destination, trip: Trip, witness: Witness
+        self, client: Peer, to: Destination, trip: RequestRecord, auditor: EgressAuditor
     ) -> tuple[Stream, Destination] | None:
-        gateway, patron = self._gateway, self._patron
-        gateway.by_name(patron, [to])
+        gateway, context = self._gateway, self._context
+        gateway.by_name(context, [to])
         addresses: list[Address] = []
         # Otherwise each request inside is judged, and only then is the name looked up.
-        if not gateway.must_look_into(patron, to, []):
-            addresses = (await gateway.clearance(patron, [to])).addresses
-            await witness.departure(addresses)
+        if not gateway.must_look_into(context, to, []):
+            addresses = (await gateway.clearance(context, [to])).addresses
+            await auditor.record_start(addresses)
         async with asyncio.timeout(limits.CLIENT_SILENCE_S):
             if await client.body_chunk():
                 raise Refusal("CONNECT has no body", 400)
@@ -172,21 +179,21 @@ class Connection:
             greeting, server_name = await tls.read_greeting(Rewound(stream, first))
         requests.require_same_name(server_name, to)
         stream, to = Rewound(stream, greeting), replace(to, scheme="https")
-        if not addresses or gateway.must_look_into(patron, to, addresses):
+        if not addresses or gateway.must_look_into(context, to, addresses):
             return tls.TlsServerStream(stream, gateway.certificates.context_for(to.host)), to
         await self._pass_unseen(stream, to, addresses, trip)
         return None
 
     async def _pass_unseen(
-        self, stream: Stream, to: Destination, addresses: Sequence[Address], trip: Trip
+        self, stream: Stream, to: Destination, addresses: Sequence[Address], trip: RequestRecord
     ) -> None:
-        project = self._patron.project
+        project = self._context.project
         addresses = clear(project.egress, [to], addresses).addresses
 
         def require_still_allowed() -> None:
             nonlocal project
-            if project is not self._patron.project:
-                project = self._patron.project
+            if project is not self._context.project:
+                project = self._context.project
                 is_cleared = clear(project.egress, [to], addresses).addresses == addresses
                 if not is_cleared or project.egress.must_look_into(to, addresses):
                     raise Refusal("the project's policy has changed. Connect again")
@@ -204,15 +211,15 @@ class Connection:
                 await stream.write(data)
 
         async with self._metered(trip) as meter:
-            with closing(await self._gateway.dialler.dial(to, addresses, with_tls=False)) as socket:
+            with closing(await self._gateway.dialer.dial(to, addresses, with_tls=False)) as socket:
                 await wire.race(inward(), outward())
 
 
-async def _refuse(client: Peer, trip: Trip, refusal: Refusal) -> None:
+async def _refuse(client: Peer, trip: RequestRecord, refusal: Refusal) -> None:
     """Once a reply or a tunnel has begun, hanging up is all that is left."""
     if client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
         return
-    body = f"{trip.in_words(refusal)}\n".encode(errors="replace")
+    body = f"{trip.describe_refusal(refusal)}\n".encode(errors="replace")
     headers = [
         ("Content-Type", "text/plain; charset=utf-8"),
         ("Content-Length", str(len(body))),

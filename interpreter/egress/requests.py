@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import h11
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.egress import wire
-from interpreter.egress.trips import Refusal
+from interpreter.egress.request_record import Refusal
 from interpreter.policy.addresses import parse_host
 from interpreter.policy.destinations import DEFAULT_PORTS, Destination, split_authority
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from urllib.parse import quote, quote_plus
 
-from interpreter import limits
-from interpreter.egress.trips import Refusal
+from interpreter.common import limits
+from interpreter.egress.request_record import Refusal
 
 _HELD_IN_STEPS_OF = 64
 _INFLATED_AT_ONCE = 256 * limits.KIB

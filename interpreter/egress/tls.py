@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from interpreter import limits
-from interpreter.egress.trips import Refusal
+from interpreter.common import limits
+from interpreter.egress.request_record import Refusal
 from interpreter.egress.wire import Stream
 
 HANDSHAKE_RECORD = b"\x16"

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
 
-from interpreter import limits
-from interpreter.egress.trips import Refusal
+from interpreter.common import limits
+from interpreter.egress.request_record import Refusal
 from interpreter.errors import SetupError
 from interpreter.policy.addresses import Address, Host, parse_address
 from interpreter.policy.destinations import Destination
@@ -39,7 +39,7 @@ class Socket:
         self._writer.transport.abort()
 
 
-class Dialler:
+class Dialer:
     def __init__(self, ca_paths: Sequence[Path]) -> None:
         # Slow name servers must not take the threads that saving sessions needs.
         self._lookups = ThreadPoolExecutor(_LOOKUP_THREADS, "lookup")

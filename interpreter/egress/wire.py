@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import h11
 
-from interpreter import limits
+from interpreter.common import limits
 
 Headers = list[tuple[bytes, bytes]]
 _READ_AHEAD_BYTES = 256 * limits.KIB

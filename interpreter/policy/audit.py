@@ -2,8 +2,8 @@
 
 from collections.abc import AsyncIterator
 
+from interpreter.common.limits import MAX_PAGE_ITEMS
 from interpreter.errors import NotFound
-from interpreter.limits import MAX_PAGE_ITEMS
 from interpreter.policy.roles import Principal
 from interpreter.store.audit import AuditTable
 

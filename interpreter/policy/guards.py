@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 import re2
 from pydantic import BaseModel, ValidationError
 
-from interpreter import limits
-from interpreter.admin_models import Action, Judge
+from interpreter.common import limits
+from interpreter.models.admin import Action, Judge
 from interpreter.policy.egress_rules import Verdict, strictest
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from interpreter.admin_models import Mask
+from interpreter.models.admin import Mask
 
 _SHORTEST = len("a@b.cd")
 _LONGEST = 512

@@ -3,7 +3,7 @@
 import secrets
 from pathlib import Path
 
-from interpreter.durable import write_secret
+from interpreter.common.durable_files import write_secret
 from interpreter.errors import SetupError
 from interpreter.settings import Settings
 

@@ -9,9 +9,11 @@ from datetime import UTC, datetime
 from typing import Literal
 from urllib.parse import urlsplit
 
-from interpreter import admin_models, limits, telemetry
-from interpreter.admin_models import Policy, ProjectRequest
+from interpreter.common import limits
 from interpreter.errors import Conflict, Invalid, NotFound, TooMany
+from interpreter.models import admin as admin_models
+from interpreter.models.admin import Policy, ProjectRequest
+from interpreter.observability import telemetry
 from interpreter.policy.egress_rules import EgressRules, Rule
 from interpreter.policy.guards import CodeRule, Guards, check_judge
 from interpreter.policy.ledger import Ledger

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from interpreter.admin_models import Role
 from interpreter.errors import Forbidden
+from interpreter.models.admin import Role
 
 DEFAULT_PROJECT = "default"
 Permission = Literal["read", "run", "approve", "administer", "operate"]

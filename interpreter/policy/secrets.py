@@ -14,9 +14,10 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pydantic import BaseModel
 
-from interpreter import admin_models, limits
-from interpreter.admin_models import SecretRequest
+from interpreter.common import limits
 from interpreter.errors import Invalid, NotFound, TooMany, Unavailable
+from interpreter.models import admin as admin_models
+from interpreter.models.admin import SecretRequest
 from interpreter.policy.destinations import Destination, Place
 from interpreter.policy.ledger import Ledger
 from interpreter.policy.roles import Principal

@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from interpreter import limits
-from interpreter.admin_models import NewToken, Token, TokenRequest
+from interpreter.common import limits
 from interpreter.errors import Invalid, NotFound, TooMany, Unauthorized
+from interpreter.models.admin import NewToken, Token, TokenRequest
 from interpreter.policy.ledger import Ledger
 from interpreter.policy.roles import OPERATOR, Principal
 from interpreter.store import chain

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from interpreter.limits import MIB
+from interpreter.common.limits import MIB
 from interpreter.models import Limits
 
 HOSTNAME = "sandbox"

@@ -93,7 +93,7 @@ class Sandbox(Protocol):
     def reached_memory_cap(self) -> bool:
         """Whether the host has killed any of it for want of memory."""
 
-    def obituary(self) -> str:
+    def stderr_tail(self) -> str:
         """Why it ended, as far as the host can tell, for the operator's log. Untrusted text."""
 
     def freeze(self) -> None:

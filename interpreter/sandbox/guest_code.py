@@ -8,8 +8,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from interpreter import kernels
+from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
-from interpreter.limits import MIB
 from interpreter.sandbox import host
 from interpreter.sandbox.contract import Image, KernelSpec
 

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from interpreter.common.limits import KIB
 from interpreter.kernels.link.channels import Channel
 from interpreter.kernels.link.frames import ProtocolError
-from interpreter.limits import KIB
 from interpreter.models import FileChange, Usage
 
 _ACKNOWLEDGE_EVERY = 256 * KIB

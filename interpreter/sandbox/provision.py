@@ -89,7 +89,7 @@ async def trial_run(backend: Backend, settings: Settings) -> None:
     try:
         await supervisor.bind(binding, resuming=False)
     except (LinkLost, TimeoutError):
-        raise SetupError(f"A trial sandbox did not start. {sandbox.obituary()}\n{advice}") from None
+        raise SetupError(f"A trial sandbox did not start. {sandbox.stderr_tail()}\n{advice}") from None
     finally:
         await supervisor.close()
         await sandbox.destroy()

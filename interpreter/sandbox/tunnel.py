@@ -4,8 +4,8 @@ import asyncio
 from contextlib import suppress
 from typing import Self
 
+from interpreter.common.limits import CLIENT_SILENCE_S
 from interpreter.kernels.link.channels import Channel, ChannelClosed
-from interpreter.limits import CLIENT_SILENCE_S
 
 
 class Tunnel:

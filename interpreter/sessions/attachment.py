@@ -5,13 +5,13 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-from interpreter.limits import MIB
+from interpreter.common.limits import MIB
+from interpreter.common.tasks import Background
 from interpreter.models import Limits
 from interpreter.sandbox.contract import Backend, Checkpoint, Image, Sandbox, SandboxError
 from interpreter.sandbox.supervisor import Binding, LinkLost, Rebinding, Refused, Supervisor
 from interpreter.sessions.record import Imprint
 from interpreter.settings import Settings
-from interpreter.tasks import Background
 
 FAULTS = (SandboxError, LinkLost, Refused, TimeoutError)
 UNRESPONSIVE = "it stopped answering"
@@ -89,8 +89,8 @@ class Attachment:
         try:
             self.journal_end = await self.supervisor.bind(binding, resuming=resuming, within_s=within_s)
         except LinkLost as error:
-            if obituary := self.sandbox.obituary():
-                error.args = (f"{error} ({obituary})",)
+            if stderr_tail := self.sandbox.stderr_tail():
+                error.args = (f"{error} ({stderr_tail})",)
             raise
 
     async def rebind(self, rebinding: Rebinding) -> None:

@@ -6,8 +6,8 @@ import uuid
 from contextlib import ExitStack
 from typing import Any
 
+from interpreter.common.limits import MAX_ANCESTORS, MAX_ENV_ENTRIES
 from interpreter.errors import Conflict, Invalid, RequestError, TooMany
-from interpreter.limits import MAX_ANCESTORS, MAX_ENV_ENTRIES
 from interpreter.models import (
     ExecutionRequest,
     ForkRequest,

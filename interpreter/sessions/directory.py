@@ -4,8 +4,9 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
-from interpreter import models, paging
+from interpreter import models
 from interpreter.errors import NotFound
+from interpreter.models import paging
 from interpreter.policy.roles import Principal
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.record import SessionRecord

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from interpreter.limits import MIB
+from interpreter.common.limits import MIB
 from interpreter.sandbox import journal
 from interpreter.sessions import notes
 from interpreter.sessions.jobs.commands import Command

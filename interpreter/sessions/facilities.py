@@ -4,6 +4,7 @@ import math
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from interpreter.common.tasks import Background
 from interpreter.egress.gateway import Gateway
 from interpreter.errors import Conflict, Unavailable
 from interpreter.policy.authority import Authority
@@ -16,7 +17,6 @@ from interpreter.sessions.stock.supply import Supply
 from interpreter.settings import Settings
 from interpreter.store.blobs import Blobs
 from interpreter.store.queries import Store
-from interpreter.tasks import Background
 
 
 def shutting_down() -> Unavailable:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from interpreter import errors
-from interpreter.limits import MAX_PATH_CHARS, MIB
+from interpreter.common.limits import MAX_PATH_CHARS, MIB
 from interpreter.models import FileEntry, Page
 from interpreter.sandbox.supervisor import Done, Refused, Supervisor
 from interpreter.sessions.facilities import Visit

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal
 
-from interpreter.tasks import first_of
+from interpreter.common.tasks import first_of
 
 Use = Literal["visit", "command", "copy", "sole"]
 """A cell or a file transfer; a command; a checkpoint; hibernation, or a cell that may be rolled back."""

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Protocol
 
+from interpreter.common.tasks import first_of
 from interpreter.errors import RequestError, Unavailable
 from interpreter.sandbox.contract import HostDiskFull
 from interpreter.sandbox.journal import Entry
@@ -21,7 +22,6 @@ from interpreter.sessions.record import Saved, now
 from interpreter.sessions.saving.revival import Arrival, Heritage, revive
 from interpreter.sessions.stock.admission import Room
 from interpreter.store.database import disk_full
-from interpreter.tasks import first_of
 
 logger = logging.getLogger(__name__)
 _ENTRIES_PER_TURN = 32
@@ -265,15 +265,15 @@ class SandboxKeeper:
     def abandon(self, supervisor: Supervisor, why: str) -> None:
         """Give up on the sandbox that this supervisor belongs to, if it is still the session's."""
         if self.current and self.current.supervisor is supervisor:
-            obituary = self.current.sandbox.obituary()
+            stderr_tail = self.current.sandbox.stderr_tail()
             if self.current.sandbox.reached_memory_cap():
                 why = "it reached the host's memory cap, which very many small files can cause"
             self._destroy()
-            self._report_loss(why, obituary)
+            self._report_loss(why, stderr_tail)
 
-    def _report_loss(self, why: str, obituary: str = "") -> None:
+    def _report_loss(self, why: str, stderr_tail: str = "") -> None:
         logger.warning(
-            "a sandbox was lost", extra={"session": self._record.id, "why": why, "detail": obituary}
+            "a sandbox was lost", extra={"session": self._record.id, "why": why, "detail": stderr_tail}
         )
         self._record.sandbox_id = self._record.template = None
         self._record.held_output.clear()

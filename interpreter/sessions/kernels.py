@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from interpreter import limits, models
-from interpreter.admin_models import Mask
+from interpreter import models
+from interpreter.common import limits
+from interpreter.common.tasks import Background
 from interpreter.errors import Conflict, Invalid, NotFound, TooMany, Unavailable
+from interpreter.models.admin import Mask
 from interpreter.policy.masks import mask
 from interpreter.sandbox.contract import Image
 from interpreter.sandbox.supervisor import Done, Refused
@@ -21,7 +23,6 @@ from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.messages import Message
 from interpreter.sessions.record import Loss, notebook_audience
 from interpreter.sessions.runner import Runner
-from interpreter.tasks import Background
 
 _ALIASES = {"py": "python", "sh": "bash", "shell": "bash", "js": "javascript", "ts": "typescript"}
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from interpreter import limits
+from interpreter.common import limits
+from interpreter.common.tasks import Background
 from interpreter.errors import Invalid, RequestError, TooMany
 from interpreter.sessions.record import SessionRecord, now
 from interpreter.store import chain
 from interpreter.store.queries import Store
 from interpreter.store.rows import EventRow, JobRow
-from interpreter.tasks import Background
 
 logger = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 import signal
 
+from interpreter.common.limits import MIB
 from interpreter.kernels.link.records import MAX_MESSAGE
-from interpreter.limits import MIB
 from interpreter.models import Approval
 from interpreter.sandbox.journal import Overrun, StopReason
 

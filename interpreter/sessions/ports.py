@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.egress.wire import Stream
 from interpreter.errors import BadGateway, Invalid, TooMany
 from interpreter.kernels.link.ends import PROXY_PORT

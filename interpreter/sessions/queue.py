@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.errors import TooMany
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from interpreter.common.limits import MAX_IDEMPOTENCY_KEY_CHARS
 from interpreter.errors import Invalid
-from interpreter.limits import MAX_IDEMPOTENCY_KEY_CHARS
 from interpreter.models import Limits, LimitsRequest, SandboxRequest
 from interpreter.sandbox.contract import Image
 from interpreter.settings import Settings

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
+from interpreter.common.tasks import first_of
 from interpreter.errors import RequestError
 from interpreter.sandbox.supervisor import Done, LinkLost, Refused, Supervisor
 from interpreter.sessions import notes
@@ -15,7 +16,6 @@ from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.keeper import SandboxKeeper
 from interpreter.sessions.saving.trials import Abandon, Trials
-from interpreter.tasks import first_of
 
 # The supervisor keeps the deadline. Ours comes a little later, and matters only if the sandbox is stuck.
 _BACKSTOP_S = 1.0

@@ -6,7 +6,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
-from interpreter import limits, models
+from interpreter import models
+from interpreter.common import limits
+from interpreter.common.tasks import first_of
 from interpreter.errors import Conflict, Gone, RequestError, TooMany
 from interpreter.models import CloseReason
 from interpreter.policy.roles import Principal
@@ -37,7 +39,6 @@ from interpreter.sessions.saving.saver import Saver
 from interpreter.sessions.saving.trials import Trials
 from interpreter.sessions.stock.admission import Room
 from interpreter.sessions.work import Work, sandbox_faults
-from interpreter.tasks import first_of
 
 logger = logging.getLogger(__name__)
 

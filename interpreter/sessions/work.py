@@ -6,9 +6,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-from interpreter import limits, models, telemetry
+from interpreter import models
+from interpreter.common import limits
 from interpreter.errors import Conflict, RequestError, TooMany, Unavailable
 from interpreter.models import CloseReason, CommandRequest, ExecutionRequest
+from interpreter.observability import telemetry
 from interpreter.policy.roles import Principal
 from interpreter.sandbox.supervisor import Done, LinkLost, Refused
 from interpreter.sessions import notes

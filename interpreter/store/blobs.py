@@ -9,9 +9,9 @@ from typing import BinaryIO, cast
 
 import zstandard
 
-from interpreter.durable import sync_folder
+from interpreter.common.durable_files import sync_folder
+from interpreter.common.limits import MIB
 from interpreter.errors import StorageFull
-from interpreter.limits import MIB
 from interpreter.store.keys import Keyring
 from interpreter.store.sealing import CHUNK, Damaged, Sealer, Unsealer
 

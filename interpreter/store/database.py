@@ -16,8 +16,8 @@ from sqlalchemy import URL, Connection, Insert, Select, StaticPool, Update, crea
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 
+from interpreter.common.limits import PAGE_BYTES
 from interpreter.errors import RequestError, SetupError, StorageFull, Unavailable
-from interpreter.limits import PAGE_BYTES
 
 logger = logging.getLogger(__name__)
 Outcome = TypeVar("Outcome")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from interpreter.durable import write_secret
+from interpreter.common.durable_files import write_secret
 from interpreter.errors import SetupError
 
 KEY_ID_BYTES = 8

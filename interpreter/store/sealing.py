@@ -14,7 +14,7 @@ from typing import BinaryIO
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from interpreter.limits import KIB
+from interpreter.common.limits import KIB
 from interpreter.store.keys import KEY_ID_BYTES, Key
 
 FORMAT = 1

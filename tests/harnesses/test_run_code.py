@@ -5,7 +5,7 @@ import base64
 
 import pytest
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.errors import TooMany
 from interpreter.sessions.queue import FairQueue
 from tests.support.client import eventually

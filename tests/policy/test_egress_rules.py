@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interpreter.admin_models import EgressRule
 from interpreter.egress.gateway import Gateway, clear
 from interpreter.egress.index import PackageIndex
 from interpreter.egress.placeholders import placeholder
-from interpreter.egress.trips import Refusal
+from interpreter.egress.request_record import Refusal
+from interpreter.models.admin import EgressRule
 from interpreter.policy.addresses import parse_host
 from interpreter.policy.destinations import Destination, Place
 from interpreter.policy.egress_rules import EgressRules, Rule

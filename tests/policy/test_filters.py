@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from interpreter.egress.request_record import Refusal
 from interpreter.egress.scrubbing import Inflater, Scrubber, spellings
-from interpreter.egress.trips import Refusal
 from interpreter.policy.masks import mask
 from interpreter.policy.rates import Bucket
 from interpreter.sandbox import journal

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interpreter.admin_models import Policy
 from interpreter.egress.gateway import Gateway
 from interpreter.egress.index import PackageIndex
 from interpreter.egress.placeholders import placeholder
 from interpreter.egress.proxy import Connection
+from interpreter.models.admin import Policy
 from tests.policy.test_egress_rules import PUBLIC, rules
 from tests.support.origin import AUTHORITY
 
@@ -63,11 +63,15 @@ def serve(sent, answered, rule=RULE, steps=None):
     gateway = Gateway(AUTHORITY, SimpleNamespace(resolve=resolve, dial=dial), PackageIndex(), secrets)
     egress = rules(rule)
     project = SimpleNamespace(id="p", egress=egress, policy=Policy(), spend=lambda _: None)
-    witness = nullcontext(
-        SimpleNamespace(departure=step("record"), approval=step("approval"), remark=lambda _: None)
+    auditor = nullcontext(
+        SimpleNamespace(
+            record_start=step("record"), wait_for_approval=step("approval"), add_note=lambda _: None
+        )
     )
-    patron = SimpleNamespace(project=project, placeholder_seeds=["s"], bar=None, witness=lambda _: witness)
-    asyncio.run(Connection(gateway, patron).serve(client))
+    context = SimpleNamespace(
+        project=project, placeholder_seeds=["s"], why_blocked=None, audit=lambda _: auditor
+    )
+    asyncio.run(Connection(gateway, context).serve(client))
     return client.written, servers
 
 

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.errors import SetupError
 from interpreter.sandbox.images.furnish import furnish
 from interpreter.sandbox.images.library import ImageLibrary, Source

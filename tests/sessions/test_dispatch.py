@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from interpreter import models
+from interpreter.common.tasks import Background
 from interpreter.sandbox import guest_code, journal
 from interpreter.sandbox.contract import Image
 from interpreter.sessions.dispatch import Dispatcher
@@ -24,7 +25,6 @@ from interpreter.sessions.record import SessionRecord, now
 from interpreter.settings import Settings
 from interpreter.store.database import Database
 from interpreter.store.queries import Store
-from interpreter.tasks import Background
 
 
 def message(kind, channel="iopub", **content):

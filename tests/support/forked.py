@@ -5,7 +5,7 @@ import os
 import sys
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "interpreter.cli", "interpreter.server"])
+_CONTEXT.set_forkserver_preload([__name__, "interpreter.cli", "interpreter.server.main"])
 
 
 def _run(arguments, log_path, env, cwd):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pydantic import Field
 
 from interpreter.api.routing import Json, Routes, reply
-from interpreter.limits import MAX_MARKDOWN_CHARS
+from interpreter.common.limits import MAX_MARKDOWN_CHARS
 from interpreter.models import Request
 
 routes = Routes()

@@ -8,11 +8,12 @@ from datetime import datetime
 
 from pydantic import Field
 
-from interpreter import limits, models
+from interpreter import models
 from interpreter.api.base import Services
 from interpreter.api.e2b.files import absolute
 from interpreter.api.e2b.handlers import SANDBOX, not_found
 from interpreter.api.routing import Json, Lenient, Routes, Stream, reply
+from interpreter.common import limits
 from interpreter.models import Environment, ExecutionRequest, Identifier, SandboxPath
 from interpreter.policy.roles import Principal
 from interpreter.sessions import messages

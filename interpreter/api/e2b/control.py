@@ -9,13 +9,21 @@ from pydantic import AwareDatetime, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 from pydantic_core import to_json
 
-from interpreter import limits, paging
 from interpreter.api.base import Services
 from interpreter.api.bodies import parse_json
 from interpreter.api.e2b.handlers import ACCESS, API, DEFAULT_TIMEOUT_S, unsupported
 from interpreter.api.routing import Json, Lenient, RequestHeaders, Routes, reply
+from interpreter.common import limits
 from interpreter.errors import Conflict, Invalid, NotFound, RequestError
-from interpreter.models import Environment, ForkRequest, Identifier, Metadata, SessionRequest, SnapshotRequest
+from interpreter.models import (
+    Environment,
+    ForkRequest,
+    Identifier,
+    Metadata,
+    SessionRequest,
+    SnapshotRequest,
+    paging,
+)
 from interpreter.policy.roles import Principal
 from interpreter.sessions import messages
 from interpreter.sessions.manager import SessionManager

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from pydantic_core import to_json
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.errors import Invalid, TooLarge
 
 CONTENT_TYPE = "application/connect+json"

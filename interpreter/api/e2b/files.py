@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from pydantic import Field
 
-from interpreter import limits
 from interpreter.api.bodies import Body
 from interpreter.api.e2b import uploads
 from interpreter.api.e2b.handlers import SANDBOX
 from interpreter.api.routing import Download, Json, Lenient, RequestHeaders, Routes, reply
+from interpreter.common import limits
 from interpreter.errors import Conflict, Forbidden, Invalid, NotFound, TooLarge
 from interpreter.models import CommandRequest, FileEntry, SandboxPath
 from interpreter.policy.roles import Principal

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from interpreter.common.limits import KIB
 from interpreter.errors import Invalid
-from interpreter.limits import KIB
 
 _CHUNK = 256 * KIB
 _GZIP = 16 + zlib.MAX_WBITS

@@ -6,7 +6,6 @@ from functools import partial
 from pydantic import Field
 from tornado.websocket import WebSocketClosedError
 
-from interpreter import limits
 from interpreter.api.base import SocketHandler
 from interpreter.api.bodies import parse_query
 from interpreter.api.handler import query_arguments
@@ -14,6 +13,7 @@ from interpreter.api.jupyter import framing
 from interpreter.api.jupyter.handler import JupyterErrors
 from interpreter.api.jupyter.site import Site
 from interpreter.api.routing import Lenient
+from interpreter.common import limits
 from interpreter.errors import RequestError
 from interpreter.sessions.jupyter.conversation import Conversation
 from interpreter.sessions.jupyter.letters import Letter, notice

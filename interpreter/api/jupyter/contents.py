@@ -9,12 +9,12 @@ from urllib.parse import quote
 
 from pydantic import Field
 
-from interpreter import limits
 from interpreter.api.bodies import Body, parse_json
 from interpreter.api.jupyter import content_models
 from interpreter.api.jupyter.content_models import Kind, Saving
 from interpreter.api.jupyter.site import Site
 from interpreter.api.routing import Download, Json, Lenient, Routes, reply
+from interpreter.common import limits
 from interpreter.errors import Forbidden, NotFound, TooLarge
 from interpreter.models import FileEntry, SandboxPath
 from interpreter.sessions.files import Files

@@ -7,9 +7,9 @@ from weakref import WeakValueDictionary
 
 from pydantic import Field
 
-from interpreter import limits
 from interpreter.api.jupyter.site import Kernel, Site
 from interpreter.api.routing import Json, Lenient, Routes, reply
+from interpreter.common import limits
 from interpreter.errors import Conflict, NotFound
 from interpreter.models import Identifier, SandboxPath
 from interpreter.sessions.record import JupyterSession

@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 
 from pydantic_core import from_json, to_json
 
+from interpreter.common.limits import MAX_JUPYTER_BUFFERS
 from interpreter.errors import Invalid
-from interpreter.limits import MAX_JUPYTER_BUFFERS
 from interpreter.sessions.jupyter.letters import Letter
 from interpreter.sessions.messages import Json, Message
 

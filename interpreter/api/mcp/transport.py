@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from pydantic_core import from_json, to_json
 
-from interpreter import limits
 from interpreter.api.base import Services
 from interpreter.api.bodies import Body
 from interpreter.api.handler import RouteHandler
@@ -16,6 +15,7 @@ from interpreter.api.mcp import protocol
 from interpreter.api.mcp.protocol import Fault, Message
 from interpreter.api.mcp.tools import Toolbox
 from interpreter.api.routing import Empty, Json, Query, Reply, RequestHeaders, Routes, reply
+from interpreter.common import limits
 from interpreter.errors import RequestError
 from interpreter.models import Identifier
 from interpreter.policy.roles import Principal

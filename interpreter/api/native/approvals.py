@@ -3,11 +3,11 @@
 from operator import attrgetter
 from typing import Any
 
-from interpreter import models, paging
+from interpreter import models
 from interpreter.api.routing import AgePaging, Json, Routes
+from interpreter.common.limits import PAGE_BYTES
 from interpreter.errors import NotFound
-from interpreter.limits import PAGE_BYTES
-from interpreter.models import UNFINISHED, Approval, DecisionRequest, JobDecisionRequest, Page
+from interpreter.models import UNFINISHED, Approval, DecisionRequest, JobDecisionRequest, Page, paging
 from interpreter.policy.roles import Principal
 from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.jobs.executions import Execution

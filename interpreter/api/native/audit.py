@@ -4,9 +4,9 @@ import json
 
 from pydantic import Field
 
-from interpreter.admin_models import AuditRecord
 from interpreter.api.routing import MAX_SEQ, Attachment, Json, Paging, Query, Routes
 from interpreter.models import Identifier, Page
+from interpreter.models.admin import AuditRecord
 from interpreter.policy.audit import AuditReader
 from interpreter.policy.roles import Principal
 from interpreter.sessions.manager import SessionManager

@@ -10,11 +10,12 @@ from urllib.parse import unquote
 from pydantic import Field, TypeAdapter
 from tornado.websocket import WebSocketClosedError
 
-from interpreter import limits, models
+from interpreter import models
 from interpreter.api.base import SocketHandler, as_refusal, error_body
 from interpreter.api.bodies import parse_json, parse_query
 from interpreter.api.handler import query_arguments
 from interpreter.api.routing import MAX_SEQ, EventStream, Json, Query, Reply, RequestHeaders, Routes
+from interpreter.common import limits
 from interpreter.errors import RequestError
 from interpreter.models import ExecutionRequest, Identifier, InputRequest, KernelChoice, Page, Request
 from interpreter.sessions.jobs.executions import Execution

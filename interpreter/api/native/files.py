@@ -8,8 +8,8 @@ from interpreter.api.base import Services
 from interpreter.api.bodies import Body
 from interpreter.api.links import FILE, LINK_PATH, Links, session_of
 from interpreter.api.routing import Download, Json, Look, Routes
+from interpreter.common.limits import MAX_PAGE_ITEMS
 from interpreter.errors import Invalid
-from interpreter.limits import MAX_PAGE_ITEMS
 from interpreter.models import FileEntry, Link, LinkRequest, Page, PortLink, PortRequest
 from interpreter.policy.roles import Principal
 from interpreter.sessions.session import Session

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from interpreter import paging
-from interpreter.admin_models import (
+from interpreter.api.routing import AgePaging, Json, Routes
+from interpreter.errors import NotFound
+from interpreter.models import Identifier, Page, paging
+from interpreter.models.admin import (
     Identity,
     NewToken,
     Policy,
@@ -15,9 +17,6 @@ from interpreter.admin_models import (
     Token,
     TokenRequest,
 )
-from interpreter.api.routing import AgePaging, Json, Routes
-from interpreter.errors import NotFound
-from interpreter.models import Identifier, Page
 from interpreter.policy.authority import Authority
 from interpreter.policy.roles import PERMISSIONS, Principal
 from interpreter.sessions.manager import SessionManager

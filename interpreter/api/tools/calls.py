@@ -8,9 +8,10 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from interpreter import limits, models
+from interpreter import models
 from interpreter.api.links import Links
 from interpreter.api.tools import catalog, images
+from interpreter.common import limits
 from interpreter.errors import NotFound, RequestError
 from interpreter.models import CommandRequest, ExecutionRequest, FileEntry, Link, ToolResult
 from interpreter.policy.roles import Principal

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
-from interpreter import limits
 from interpreter.api.bodies import name_problems
+from interpreter.common import limits
 from interpreter.errors import Invalid
 from interpreter.models import Identifier, SandboxPath, Seconds, Tool
 from interpreter.sessions.catalog import Outfit

@@ -6,7 +6,7 @@ import re
 import struct
 from collections.abc import Iterable
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.models import ToolImage
 from interpreter.sessions.messages import Json
 

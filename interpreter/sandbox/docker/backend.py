@@ -9,9 +9,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from interpreter.common.tasks import in_thread
 from interpreter.errors import SetupError
 from interpreter.models import Limits
 from interpreter.sandbox import guest_code
+from interpreter.sandbox.base_backend import BaseBackend
 from interpreter.sandbox.contract import CannotRestore, Capabilities, Checkpoint, Image, Sandbox, SandboxError
 from interpreter.sandbox.docker import images as docker_images
 from interpreter.sandbox.docker import spec
@@ -23,15 +25,13 @@ from interpreter.sandbox.docker.sandbox import DockerSandbox
 from interpreter.sandbox.host import Progress
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.origin import Origin
-from interpreter.sandbox.stocked import StockedBackend
 from interpreter.settings import Settings
-from interpreter.tasks import in_thread
 
 logger = logging.getLogger(__name__)
 _NO_MEMORY = "this server now runs on the docker backend, which restores files only"
 
 
-class DockerBackend(StockedBackend):
+class DockerBackend(BaseBackend):
     def __init__(
         self,
         settings: Settings,

@@ -11,10 +11,10 @@ import docker
 from docker.errors import APIError, DockerException, NotFound
 from urllib3.exceptions import HTTPError
 
+from interpreter.common.tasks import in_thread
 from interpreter.errors import SetupError
 from interpreter.sandbox.contract import SandboxError
 from interpreter.sandbox.host import Progress
-from interpreter.tasks import in_thread
 
 Parameters = ParamSpec("Parameters")
 Outcome = TypeVar("Outcome")

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 
 from docker.errors import APIError, ImageNotFound, NotFound
 
+from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
-from interpreter.limits import MIB
 from interpreter.sandbox import guest_code
 from interpreter.sandbox.docker.attach import Streams
 from interpreter.sandbox.docker.engine import Engine, during_setup

@@ -6,8 +6,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from interpreter.common.limits import MIB
 from interpreter.kernels.link.pipe import BytePipe
-from interpreter.limits import MIB
 from interpreter.models import SandboxUsage
 from interpreter.sandbox.contract import Checkpoint, SandboxError
 from interpreter.sandbox.docker.attach import AttachedPipe
@@ -82,7 +82,7 @@ class DockerSandbox:
     def reached_memory_cap(self) -> bool:
         return self._was_out_of_memory
 
-    def obituary(self) -> str:
+    def stderr_tail(self) -> str:
         return self._attached.streams.stderr.decode(errors="replace").strip() or self._verdict
 
     def freeze(self) -> None:

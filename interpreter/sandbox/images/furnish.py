@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
-from interpreter.limits import MIB
 from interpreter.sandbox import confinement, guest_code
 from interpreter.sandbox.host import Progress
 from interpreter.sandbox.images.unpack import inside, vacant

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
-from interpreter.limits import MIB
 from interpreter.sandbox.contract import KernelSpec
 from interpreter.sandbox.images.unpack import inside
 

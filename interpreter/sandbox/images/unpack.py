@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.errors import SetupError
 
 _MAX_LINKS = 40

@@ -10,9 +10,11 @@ from collections.abc import Collection
 from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 
+from interpreter.common.tasks import in_thread
 from interpreter.errors import SetupError
 from interpreter.models import Limits
 from interpreter.sandbox import guest_code
+from interpreter.sandbox.base_backend import BaseBackend
 from interpreter.sandbox.confinement import HostCaps
 from interpreter.sandbox.contract import (
     CannotRestore,
@@ -32,9 +34,7 @@ from interpreter.sandbox.runsc.folder import Description, SandboxFolder
 from interpreter.sandbox.runsc.sandbox import RunscSandbox
 from interpreter.sandbox.runsc.spec import oci_spec, with_paths
 from interpreter.sandbox.runsc.staging import Staging
-from interpreter.sandbox.stocked import StockedBackend
 from interpreter.settings import Settings
-from interpreter.tasks import in_thread
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ _FLAGS = [
 _LAUNCH = 'echo $$ > "$1"; shift; while [ "$1" != -- ]; do echo 0 > "$1"; shift; done; shift; exec "$@"'
 
 
-class RunscBackend(StockedBackend):
+class RunscBackend(BaseBackend):
     def __init__(
         self, settings: Settings, images: ImageLibrary, folder: Path, runsc: Runsc, cgroup: Cgroup | None
     ) -> None:

@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from interpreter.common.limits import MIB
 from interpreter.kernels.link.pipe import BytePipe, DescriptorPipe, ready
-from interpreter.limits import MIB
 from interpreter.models import SandboxUsage
 from interpreter.sandbox.contract import Checkpoint, SandboxError
 from interpreter.sandbox.runsc.folder import Description, SandboxFolder
@@ -74,7 +74,7 @@ class RunscSandbox:
             return self._cgroup is not None and self._cgroup.reached_memory_cap()
         return False
 
-    def obituary(self) -> str:
+    def stderr_tail(self) -> str:
         with suppress(OSError):
             if self._removal is None:
                 return os.read(self._stderr, 1 << 16)[-_STDERR_TAIL:].decode(errors="replace").strip()

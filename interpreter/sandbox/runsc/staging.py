@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from interpreter.common.tasks import in_thread
 from interpreter.errors import SetupError
 from interpreter.sandbox.contract import SandboxError
-from interpreter.tasks import in_thread
 
 _ORIGIN = ".origin"
 

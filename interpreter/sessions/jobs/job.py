@@ -10,8 +10,8 @@ from opentelemetry import trace
 from pydantic_core import from_json, to_json
 
 from interpreter import models
+from interpreter.common.limits import MIB
 from interpreter.errors import RequestError
-from interpreter.limits import MIB
 from interpreter.models import UNFINISHED, Approval, Cause, Status
 from interpreter.sandbox.journal import JobEnded, StopReason
 from interpreter.sandbox.supervisor import Supervisor

@@ -1,6 +1,6 @@
 """A kernel's Jupyter clients, present or expected back, each known by the session_id that it gave."""
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.errors import RequestError
 from interpreter.sessions.jupyter.letters import Letter, compose, failure, reply_to, status
 from interpreter.sessions.jupyter.mailbox import Mailbox

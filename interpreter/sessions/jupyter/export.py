@@ -4,7 +4,8 @@ from collections.abc import AsyncIterator
 
 from pydantic_core import to_json
 
-from interpreter import limits, models
+from interpreter import models
+from interpreter.common import limits
 from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.messages import Json
 from interpreter.sessions.session import Session

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from interpreter.limits import MAX_JUPYTER_ID_BYTES
+from interpreter.common.limits import MAX_JUPYTER_ID_BYTES
 from interpreter.sessions.messages import Json, Message, new_header
 
 _OVERHEAD_BYTES = 1024

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.sessions.jupyter.letters import Letter, notice
 from interpreter.sessions.messages import Message
 

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from interpreter import limits
+from interpreter.common import limits
+from interpreter.common.tasks import Background
 from interpreter.errors import TooMany
 from interpreter.sessions import notes
 from interpreter.sessions.jobs.executions import Execution
@@ -15,7 +16,6 @@ from interpreter.sessions.jupyter.clients import Clients
 from interpreter.sessions.jupyter.endings import Progress, last_messages
 from interpreter.sessions.jupyter.letters import compose, failure, notice, reply_to, status
 from interpreter.sessions.messages import Json, Message
-from interpreter.tasks import Background
 
 # A handler that fails makes the kernel go idle with no reply.
 _REPLY_WAIT_S = 5

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.errors import Invalid, TooLarge
 from interpreter.sessions.messages import Json, Message
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from interpreter.common.tasks import Background
 from interpreter.errors import RequestError
 from interpreter.models import CloseReason
 from interpreter.sessions.attachment import FAULTS, Attachment
@@ -13,7 +14,6 @@ from interpreter.sessions.jobs.job import Scope
 from interpreter.sessions.keeper import SandboxKeeper
 from interpreter.sessions.record import now
 from interpreter.sessions.saving.saver import Occasion, Saver
-from interpreter.tasks import Background
 
 logger = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from interpreter.common.tasks import Background
 from interpreter.models import CloseReason
 from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.lifetime.idleness import Idleness
 from interpreter.sessions.record import Lease, now
-from interpreter.tasks import Background
 
 
 class Tenancy:

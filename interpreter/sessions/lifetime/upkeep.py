@@ -6,13 +6,13 @@ import logging
 import time
 from contextlib import suppress
 
+from interpreter.common.tasks import first_of
 from interpreter.errors import RequestError, SetupError
 from interpreter.sessions.directory import Directory
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.record import Saved
 from interpreter.sessions.saving.saver import Occasion
 from interpreter.sessions.saving.snapshots import Snapshots
-from interpreter.tasks import first_of
 
 logger = logging.getLogger(__name__)
 

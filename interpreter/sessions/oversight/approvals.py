@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal
 
-from interpreter import limits, telemetry
+from interpreter.common import limits
+from interpreter.common.tasks import first_of
 from interpreter.errors import Conflict, TooMany
 from interpreter.models import Approval, ApprovalStatus
+from interpreter.observability import telemetry
 from interpreter.policy.roles import Principal
 from interpreter.sessions import notes
 from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.record import now
-from interpreter.tasks import first_of
 
 Decision = Literal["approved", "rejected"]
 

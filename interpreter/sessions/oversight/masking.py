@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from interpreter import limits
-from interpreter.admin_models import Mask
+from interpreter.common import limits
+from interpreter.models.admin import Mask
 from interpreter.policy import masks
 from interpreter.sandbox import journal
 from interpreter.sessions.jupyter.letters import compose

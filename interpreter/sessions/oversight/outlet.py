@@ -8,10 +8,11 @@ from typing import Any
 
 from opentelemetry import trace
 
-from interpreter import limits, telemetry
+from interpreter.common import limits
 from interpreter.egress.proxy import Connection
-from interpreter.egress.trips import Refusal, Trip
+from interpreter.egress.request_record import Refusal, RequestRecord
 from interpreter.errors import RequestError
+from interpreter.observability import telemetry
 from interpreter.policy.addresses import Address
 from interpreter.policy.projects import Project
 from interpreter.sandbox.supervisor import LinkLost, Refused, Supervisor
@@ -52,7 +53,7 @@ class Outlet:
         return self.scope.record.placeholder_seeds
 
     @property
-    def bar(self) -> str | None:
+    def why_blocked(self) -> str | None:
         if self._trial:
             return "a dry run has no network"
         return None if self.scope.record.has_egress else "this session was made with egress set to false"
@@ -102,33 +103,33 @@ class Outlet:
         return is_due
 
     @contextmanager
-    def witness(self, trip: Trip) -> Iterator["_Witness"]:
-        witness, problem = _Witness(self, trip, self.running()), "it was cut off"
+    def audit(self, trip: RequestRecord) -> Iterator["_Witness"]:
+        auditor, problem = _Witness(self, trip, self.running()), "it was cut off"
         try:
-            yield witness
+            yield auditor
             problem = ""
         except Refusal as refusal:
             problem = str(refusal)
-            witness.remark(trip.in_words(refusal))
-            if not witness.has_left:
-                witness.count("refused")
+            auditor.add_note(trip.describe_refusal(refusal))
+            if not auditor.has_left:
+                auditor.count("refused")
                 if self._is_worth_a_record(refusal):
-                    witness.record("egress_refused", status=refusal.status, **witness.explained(problem))
+                    auditor.record("egress_refused", status=refusal.status, **auditor.explained(problem))
             raise
         finally:
-            if witness.has_left:
-                witness.note_return(problem)
+            if auditor.has_left:
+                auditor.note_return(problem)
 
 
 class _Witness:
-    def __init__(self, outlet: Outlet, trip: Trip, jobs: list[Job[Any]]) -> None:
+    def __init__(self, outlet: Outlet, trip: RequestRecord, jobs: list[Job[Any]]) -> None:
         self._outlet, self._trip, self._jobs = outlet, trip, jobs
         self._record, self._log = outlet.scope.record, outlet.scope.log
         self._job = jobs[0] if jobs else None
         self._span: trace.Span = trace.INVALID_SPAN
         self.has_left = False
 
-    def remark(self, text: str) -> None:
+    def add_note(self, text: str) -> None:
         """To those that run now: a tunnel may have been opened by an earlier one."""
         for job in self._outlet.running():
             job.note_egress(text)
@@ -148,7 +149,7 @@ class _Witness:
         others = {"also_running": [other.id for other in self._jobs[1:]]} if self._jobs[1:] else {}
         self._log.audit(kind, request_id=trip.id, method=trip.method, url=url, **owner, **others, **fields)
 
-    async def approval(self, reason: str) -> None:
+    async def wait_for_approval(self, reason: str) -> None:
         approvals, timeout_s = self._outlet.approvals, self._outlet.project.policy.approval_timeout_s
         try:
             approvals.require_room()
@@ -161,7 +162,7 @@ class _Witness:
         finally:
             approvals.settle(pending, "withdrawn")
 
-    async def departure(self, addresses: Sequence[Address]) -> None:
+    async def record_start(self, addresses: Sequence[Address]) -> None:
         self.record("egress_request", addresses=list(map(str, addresses)), secrets=self._trip.secrets)
         self.has_left = True
         parent = trace.set_span_in_context(self._job.span if self._job else trace.INVALID_SPAN)

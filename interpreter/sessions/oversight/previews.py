@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.models import Preview
 from interpreter.sessions import notes
 from interpreter.sessions.facilities import Facilities

@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from opentelemetry import trace
 
-from interpreter import telemetry
+from interpreter.common.tasks import first_of
 from interpreter.models import CommandRequest
+from interpreter.observability import telemetry
 from interpreter.policy.egress_rules import Verdict
 from interpreter.policy.roles import Principal
 from interpreter.sessions import notes
@@ -19,7 +20,6 @@ from interpreter.sessions.jupyter.letters import notice
 from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.oversight.outlet import Outlet
 from interpreter.sessions.oversight.previews import Previews
-from interpreter.tasks import first_of
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-from interpreter import limits
+from interpreter.common import limits
 from interpreter.sessions.messages import Json
 
 

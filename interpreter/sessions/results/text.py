@@ -5,7 +5,7 @@ import re
 
 from pydantic_core import to_json
 
-from interpreter.limits import RESULT_RICH_BYTES
+from interpreter.common.limits import RESULT_RICH_BYTES
 from interpreter.models import Command, Execution, ExecutionError, FileChange
 from interpreter.sessions import notes
 from interpreter.sessions.messages import Json

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from typing import Any, Literal
 
+from interpreter.common.tasks import first_of
 from interpreter.errors import Conflict, RequestError, Unavailable
 from interpreter.sessions.attachment import FAULTS, Attachment, Copy, reason
 from interpreter.sessions.facilities import Facilities
@@ -16,7 +17,6 @@ from interpreter.sessions.jobs.job import Job, Scope
 from interpreter.sessions.keeper import SandboxKeeper
 from interpreter.sessions.record import Likeness, Saved, now
 from interpreter.sessions.saving.vault import new_name
-from interpreter.tasks import first_of
 
 logger = logging.getLogger(__name__)
 Occasion = Literal["request", "idle", "memory_pressure", "shutdown"]

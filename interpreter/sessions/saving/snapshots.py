@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from interpreter import models, paging
+from interpreter import models
 from interpreter.errors import Conflict, NotFound, TooMany
+from interpreter.models import paging
 from interpreter.policy.roles import Principal
 from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.record import Likeness, Saved, now

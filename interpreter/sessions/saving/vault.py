@@ -12,8 +12,9 @@ from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
+from interpreter.common.limits import KIB, MIB
+from interpreter.common.tasks import in_thread
 from interpreter.errors import Unavailable
-from interpreter.limits import KIB, MIB
 from interpreter.sandbox.contract import Backend, Checkpoint, SandboxError
 from interpreter.sandbox.supervisor import Supervisor
 from interpreter.store import difference
@@ -21,7 +22,6 @@ from interpreter.store.blobs import Blobs, BlobWriter
 from interpreter.store.database import disk_full
 from interpreter.store.keys import KeyMissing
 from interpreter.store.sealing import Damaged, NewerFormat
-from interpreter.tasks import in_thread
 
 logger = logging.getLogger(__name__)
 

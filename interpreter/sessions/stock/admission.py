@@ -6,9 +6,9 @@ import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from interpreter import limits
+from interpreter.common import limits
+from interpreter.common.limits import MIB
 from interpreter.errors import Invalid, RequestError, TooMany, Unavailable
-from interpreter.limits import MIB
 from interpreter.settings import Settings
 
 SMALL_SESSION = 150 * MIB

@@ -5,11 +5,11 @@ import logging
 import time
 from collections import deque
 
+from interpreter.common.tasks import Background
 from interpreter.sandbox.contract import Sandbox
 from interpreter.sessions.attachment import Attachment, Launcher, reason
 from interpreter.sessions.stock.templates import NOBODY, TEMPLATE_FAULTS, Template
 from interpreter.settings import Settings
-from interpreter.tasks import Background
 
 logger = logging.getLogger(__name__)
 _PAUSE_AFTER_FAILURE_S = 10

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 
 from interpreter import models
+from interpreter.common.tasks import Background, first_of
 from interpreter.errors import SetupError, Unavailable
 from interpreter.models import Limits, LimitsRequest
 from interpreter.sandbox.contract import Backend, Image
@@ -17,7 +18,6 @@ from interpreter.sessions.stock.admission import SMALL_SESSION, Admission
 from interpreter.sessions.stock.pool import Pool
 from interpreter.sessions.stock.templates import KERNELSPEC, NOBODY, TEMPLATE_FAULTS, Template, blob_prefix
 from interpreter.settings import Settings
-from interpreter.tasks import Background, first_of
 
 # Python, its C libraries or the preloaded ones read these once, at start. A warm kernel would ignore them.
 _READ_AT_START = re.compile(

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 
+from interpreter.common.tasks import Background
 from interpreter.errors import RequestError
 from interpreter.models import Limits
 from interpreter.sandbox.contract import Backend, Image
@@ -16,7 +17,6 @@ from interpreter.sessions.record import Imprint
 from interpreter.sessions.saving.vault import Vault
 from interpreter.settings import Settings
 from interpreter.store.sealing import Damaged
-from interpreter.tasks import Background
 
 logger = logging.getLogger(__name__)
 

@@ -15,14 +15,15 @@ from pathlib import Path
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
-from interpreter import limits, logs, telemetry
 from interpreter.api.app import make_application
 from interpreter.api.base import Services
+from interpreter.common import limits
 from interpreter.egress import index
 from interpreter.egress.certificates import CertificateAuthority
 from interpreter.egress.gateway import Gateway
-from interpreter.egress.upstream import Dialler
+from interpreter.egress.upstream import Dialer
 from interpreter.errors import SetupError
+from interpreter.observability import logs, telemetry
 from interpreter.policy import operator_token
 from interpreter.policy.authority import Authority
 from interpreter.sandbox.contract import Backend
@@ -100,11 +101,11 @@ async def running_core(
     keyring = Keyring(settings.keys_dir or folder / "keys")
     blobs = Blobs(folder / "saved", keyring, settings.max_saved_mb)
     packages = index.of_this_host() if settings.allow_package_index else index.PackageIndex()
-    dialler = Dialler([*filter(None, [settings.egress_ca_path]), *packages.ca_paths])
+    dialer = Dialer([*filter(None, [settings.egress_ca_path]), *packages.ca_paths])
     with closing(Database(folder / "cellblock.db")) as database, closing(Database(None)) as in_memory:
         authority = Authority(database, keyring, token, packages.rules)
         await authority.load()
-        gateway = Gateway(CertificateAuthority(keyring.current.secret), dialler, packages, authority.secrets)
+        gateway = Gateway(CertificateAuthority(keyring.current.secret), dialer, packages, authority.secrets)
         stores = Store(database), Store(in_memory, authority.audit)
         manager = SessionManager(Facilities(settings, backend, *stores, blobs, authority, gateway))
         await manager.open()
@@ -114,20 +115,12 @@ async def running_core(
             await manager.close()
 
 
-async def _serve(
-    settings: Settings,
-    backend: Backend,
-    token: str,
-    tls: ssl.SSLContext | None,
-    on_ready: Callable[[str, str], None],
-) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # Under nohup, a hang-up is not a request to stop.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    # These come first: failing later would hibernate the sessions that had just been adopted.
-    await trial_run(backend, settings)
+@asynccontextmanager
+async def running_server(
+    settings: Settings, backend: Backend, token: str, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[str]:
+    """Serve HTTP on top of the core, and yield the URL. Leaving the context shuts down cleanly."""
+    # This comes first: failing later would hibernate the sessions that had just been adopted.
     sockets = _listen(settings)
     async with running_core(settings, backend, settings.data_dir, token) as manager:
         scripts = FairQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
@@ -143,13 +136,33 @@ async def _serve(
             "total_memory_mb": manager.admission.total_memory_mb,
         }
         logger.info("serving", extra={"url": url, **ceilings})
+        try:
+            yield url
+        finally:
+            logger.info("shutting down")
+            http.stop()
+            manager.turn_away()
+            await asyncio.sleep(_LAST_REPLIES_S)
+            await http.close_all_connections()
+
+
+async def _serve(
+    settings: Settings,
+    backend: Backend,
+    token: str,
+    tls: ssl.SSLContext | None,
+    on_ready: Callable[[str, str], None],
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Under nohup, a hang-up is not a request to stop.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    # Before any session is adopted: a failure after that would hibernate them all.
+    await trial_run(backend, settings)
+    async with running_server(settings, backend, token, tls) as url:
         # All that is loaded by now stays, and need not be searched for garbage during requests.
         gc.freeze()
         gc.enable()
         on_ready(url, token)
         await stop.wait()
-        logger.info("shutting down")
-        http.stop()
-        manager.turn_away()
-        await asyncio.sleep(_LAST_REPLIES_S)
-        await http.close_all_connections()

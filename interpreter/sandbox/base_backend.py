@@ -11,7 +11,7 @@ from interpreter.sandbox.origin import Origin
 from interpreter.settings import Settings
 
 
-class StockedBackend:
+class BaseBackend:
     def __init__(self, settings: Settings, images: ImageLibrary, folder: Path) -> None:
         """`folder` is this data folder's place for sandboxes, and stands for it in claims."""
         self._settings, self._images, self._folder = settings, images, folder

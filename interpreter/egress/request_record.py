@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from interpreter import limits
-from interpreter.admin_models import Policy
+from interpreter.common import limits
+from interpreter.models.admin import Policy
 from interpreter.policy.addresses import Address
 from interpreter.policy.destinations import Destination
 from interpreter.policy.projects import Project
@@ -23,7 +23,7 @@ class Refusal(Exception):
 
 
 @dataclass
-class Trip:
+class RequestRecord:
     method: str
     destination: Destination | None = None
     """None if the request made no sense."""
@@ -37,22 +37,22 @@ class Trip:
     def __str__(self) -> str:
         return f"{self.method} {self.destination.url}" if self.destination else "A request"
 
-    def in_words(self, refusal: Refusal) -> str:
+    def describe_refusal(self, refusal: Refusal) -> str:
         outcome = "failed" if refusal.status >= 500 else "was refused by the egress proxy"
         return f"{str(self)[:200]} {outcome}: {refusal}."
 
 
-class Witness(Protocol):
-    async def approval(self, reason: str) -> None:
+class EgressAuditor(Protocol):
+    async def wait_for_approval(self, reason: str) -> None:
         """Waits for one, or raises `Refusal`."""
 
-    async def departure(self, addresses: Sequence[Address]) -> None:
+    async def record_start(self, addresses: Sequence[Address]) -> None:
         """Returns when the trip is on record, or raises `Refusal`."""
 
-    def remark(self, text: str) -> None: ...
+    def add_note(self, text: str) -> None: ...
 
 
-class Patron(Protocol):
+class EgressContext(Protocol):
     @property
     def project(self) -> Project: ...
 
@@ -60,10 +60,10 @@ class Patron(Protocol):
     def placeholder_seeds(self) -> Sequence[str]: ...
 
     @property
-    def bar(self) -> str | None:
+    def why_blocked(self) -> str | None:
         """Why nothing at all may leave."""
 
-    def witness(self, trip: Trip) -> AbstractContextManager[Witness]:
+    def audit(self, trip: RequestRecord) -> AbstractContextManager[EgressAuditor]:
         """Records how the trip ended, if it left or was refused."""
 
 
@@ -76,7 +76,7 @@ def require_room(policy: Policy, sent: int = 0, received: int = 0) -> None:
 class Meter:
     """Counts a trip's bytes against its limits, and ends one that stands still."""
 
-    def __init__(self, trip: Trip, project: Project, silence: asyncio.Timeout) -> None:
+    def __init__(self, trip: RequestRecord, project: Project, silence: asyncio.Timeout) -> None:
         self._trip, self._policy, self._silence = trip, project.policy, silence
         self._put_off()
 

@@ -13,7 +13,7 @@ from interpreter.policy.roles import OPERATOR
 from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.host import Progress
 from interpreter.sandbox.provision import provision, trial_run
-from interpreter.server import running_core
+from interpreter.server.main import running_core
 from interpreter.sessions.session import Session
 from interpreter.settings import Settings
 from interpreter.store import lock

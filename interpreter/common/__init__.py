@@ -1,0 +1,1 @@
+"""Small helpers that the server and the SDK may both use. Nothing here knows of sessions or HTTP."""

@@ -1,0 +1,1 @@
+"""What the server tells its operator: log lines, Prometheus metrics and OpenTelemetry spans."""

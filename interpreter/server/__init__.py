@@ -1,0 +1,1 @@
+"""Assembles the layers into a running server, or into the checks of `cellblock doctor`."""
