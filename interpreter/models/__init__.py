@@ -495,6 +495,14 @@ class Health(Result):
     status: Literal["ok"] = "ok"
 
 
+class Readiness(Result):
+    """Whether the server can take work. `GET /readyz` sends it with 200 when ready, and with 503 when not."""
+
+    status: Literal["ready", "failing"]
+    failing: list[str]
+    """The names of the parts that are failing."""
+
+
 class ErrorDetail(Result):
     code: str
     message: str
