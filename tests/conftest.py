@@ -10,6 +10,8 @@ import pytest
 from interpreter import Client
 from interpreter.errors import SetupError
 from interpreter.sandbox.runsc.delegation import claim_cgroup
+from tests.fakes.clock import movable_clock
+from tests.fakes.server import MemoryServer
 from tests.support import docker
 from tests.support.client import SMALL, connect
 from tests.support.origin import AUTHORITY, origin
@@ -39,7 +41,10 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "backend_name" in metafunc.fixturenames and metafunc.definition.get_closest_marker("every_backend"):
-        metafunc.parametrize("backend_name", ["runsc", pytest.param("docker", marks=pytest.mark.docker)])
+        backends = ["runsc", pytest.param("docker", marks=pytest.mark.docker)]
+        if metafunc.definition.get_closest_marker("also_in_memory"):
+            backends.append(pytest.param("memory", marks=pytest.mark.in_memory))
+        metafunc.parametrize("backend_name", backends)
 
 
 def is_left_out(item):
@@ -125,9 +130,22 @@ def docker_server(tmp_path_factory, once):
 
 
 @pytest.fixture
-def backend_name():
+async def clock():
+    with movable_clock() as movable:
+        yield movable
+
+
+@pytest.fixture
+async def memory_server(tmp_path, clock):
+    """Each test has its own, with the default settings."""
+    async with MemoryServer(tmp_path / "server", clock) as running:
+        yield running
+
+
+@pytest.fixture
+def backend_name(request):
     """Tests that are marked `every_backend` get each in turn."""
-    return "runsc"
+    return "memory" if request.node.get_closest_marker("in_memory") else "runsc"
 
 
 @pytest.fixture
@@ -139,6 +157,8 @@ def server(request, backend_name):
 async def api(server):
     async with connect(server) as client:
         yield client
+        if isinstance(server, MemoryServer):
+            return
         # Even an idle sandbox takes CPU from the tests that follow.
         for session in (await client.request("GET", "/v1/sessions")).json["items"]:
             if session["name"] not in ("shared", "interrupted"):
@@ -171,8 +191,24 @@ def session(client):
 
 
 @pytest.fixture
-async def own_server(server, backend_name, tmp_path):
+def own_server(request, backend_name):
     """Starts a server with other settings, or one that the test will kill. Gives its client."""
+    return request.getfixturevalue("own_memory_server" if backend_name == "memory" else "own_real_server")
+
+
+@pytest.fixture
+async def own_memory_server(tmp_path, clock):
+    async with AsyncExitStack() as stack:
+
+        async def start(**settings):
+            own = await stack.enter_async_context(MemoryServer(tmp_path, clock, **settings))
+            return await stack.enter_async_context(connect(own))
+
+        yield start
+
+
+@pytest.fixture
+async def own_real_server(server, backend_name, tmp_path):
     async with AsyncExitStack() as stack:
 
         async def start(before_start=lambda server: None, **settings):

@@ -1,4 +1,7 @@
-"""What every backend must do. These use only the Backend contract and the link."""
+"""What every backend must do. These use only the Backend contract and the link.
+
+The in-memory backend confines nothing, and is held to all the other checks.
+"""
 
 import asyncio
 import secrets
@@ -14,6 +17,7 @@ from interpreter.sandbox.contract import CannotRestore, SandboxError
 from interpreter.sandbox.journal import CommandOutput, JobEnded
 from interpreter.sandbox.provision import provision
 from interpreter.sandbox.supervisor import Binding, Done, LinkLost, Refused, Supervisor
+from tests.fakes.backend import FakeBackend
 from tests.support import docker
 from tests.support.client import eventually
 from tests.support.server import ASSETS
@@ -27,7 +31,11 @@ pytestmark = pytest.mark.every_backend
 @pytest.fixture
 async def backend(backend_name, server, tmp_path, monkeypatch):
     monkeypatch.setenv("HOST_SECRET", "host-secret")
-    ready = provision(settings.load(backend=backend_name, assets_dir=ASSETS), tmp_path / "sandboxes", print)
+    if backend_name == "memory":
+        ready = FakeBackend()
+    else:
+        chosen = settings.load(backend=backend_name, assets_dir=ASSETS)
+        ready = provision(chosen, tmp_path / "sandboxes", print)
     yield ready
     for sandbox_id in ready.existing():
         await ready.remove(sandbox_id)
@@ -147,6 +155,7 @@ async def test_the_host_caps_memory_even_if_the_supervisor_does_not(backend, sta
     assert await neighbour.shell("echo alive") == "alive"
 
 
+@pytest.mark.also_in_memory
 async def test_a_sandbox_is_adopted_and_a_repeated_job_runs_once(backend, start):
     first = await start()
     job = await first.begin("echo ran >> count; sleep .5; cat count")
@@ -165,6 +174,7 @@ async def test_a_sandbox_is_adopted_and_a_repeated_job_runs_once(backend, start)
     await second.sandbox.destroy()
 
 
+@pytest.mark.also_in_memory
 async def test_a_checkpoint_restores_many_times_and_its_original_goes_on(backend, start):
     original = await start()
     await original.shell("echo before > file")
@@ -185,6 +195,7 @@ async def test_a_checkpoint_restores_many_times_and_its_original_goes_on(backend
     assert await guest.shell("echo alive") == "alive"
 
 
+@pytest.mark.also_in_memory
 async def test_a_frozen_sandbox_answers_when_it_is_thawed(backend, start):
     guest = await start()
     guest.sandbox.freeze()
@@ -198,6 +209,7 @@ async def test_a_frozen_sandbox_answers_when_it_is_thawed(backend, start):
     guest.sandbox.freeze()
 
 
+@pytest.mark.also_in_memory
 async def test_removal_ends_the_pipe_and_leaves_nothing(backend, start):
     guest = await start()
     assert backend.existing() == [guest.sandbox.id]
@@ -211,6 +223,7 @@ async def test_removal_ends_the_pipe_and_leaves_nothing(backend, start):
 
 
 @pytest.mark.parametrize("delay_s", [0, 0.02, 0.1])
+@pytest.mark.also_in_memory
 async def test_it_can_be_destroyed_while_it_starts(backend, backend_name, delay_s):
     sandbox = await backend.start(secrets.token_hex(8), backend.find_image("default"), LIMITS)
     await asyncio.sleep(delay_s)
@@ -231,6 +244,7 @@ def processes_naming(word):
     return found
 
 
+@pytest.mark.also_in_memory
 async def test_a_broken_image_ends_the_pipe_or_fails_the_start(backend):
     image = backend.find_image("default").model_copy(update={"digest": "0" * 64})
     guest = None

@@ -57,7 +57,9 @@ class Api:
 async def connect(server, token=TOKEN):
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=getattr(server, "trust", None) or True)
-    async with aiohttp.ClientSession(headers=headers, connector=connector, read_bufsize=1 << 20) as http:
+    # pytest has the time limit. The client's own would be tripped by a test that moves the clock.
+    options = {"timeout": aiohttp.ClientTimeout(), "read_bufsize": 1 << 20}
+    async with aiohttp.ClientSession(headers=headers, connector=connector, **options) as http:
         yield Api(http, server)
 
 
@@ -162,10 +164,10 @@ def ending(result):
     return result["status"], result["cause"], result["state_lost"]
 
 
-async def eventually(check, within_s=60):
+async def eventually(check, within_s=60, every_s=0.05):
     """The limit only keeps a failure from hanging; it measures nothing."""
-    deadline = time.monotonic() + within_s
+    deadline = time.perf_counter() + within_s
     while not (outcome := await found if asyncio.iscoroutine(found := check()) else found):
-        assert time.monotonic() < deadline, "it never happened"
-        await asyncio.sleep(0.05)
+        assert time.perf_counter() < deadline, "it never happened"
+        await asyncio.sleep(every_s)
     return outcome

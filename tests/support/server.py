@@ -36,7 +36,22 @@ def environment(**overrides):
     return inherited | {f"CELLBLOCK_{name.upper()}": str(value) for name, value in chosen.items()}
 
 
-class Server:
+class DataFolder:
+    """Reads what a server has stored in its `data_dir`."""
+
+    def blobs(self, kind):
+        return sorted((self.data_dir / "saved").glob(f"{kind}-*"))
+
+    def query(self, sql, *parameters):
+        with closing(sqlite3.connect(self.data_dir / "cellblock.db")) as database:
+            return database.execute(sql, parameters).fetchall()
+
+    def record(self, session_id):
+        [(document,)] = self.query("SELECT document FROM sessions WHERE id = ?", session_id)
+        return json.loads(document)
+
+
+class Server(DataFolder):
     def __init__(self, folder, data_dir=None, wrapper=(), command=COMMAND, **overrides):
         """With no `command`, it is forked."""
         self.data_dir = data_dir or folder / "data"
@@ -111,9 +126,6 @@ class Server:
         for template in other.blobs("template"):
             shutil.copy(template, self.data_dir / "saved")
 
-    def blobs(self, kind):
-        return sorted((self.data_dir / "saved").glob(f"{kind}-*"))
-
     def leftovers(self):
         """Blobs and checkpoints, but for templates."""
         blobs = [path for path in (self.data_dir / "saved").iterdir() if path not in self.blobs("template")]
@@ -160,14 +172,6 @@ class Server:
 
     def descriptors(self):
         return psutil.Process(self.process.pid).num_fds()
-
-    def query(self, sql, *parameters):
-        with closing(sqlite3.connect(self.data_dir / "cellblock.db")) as database:
-            return database.execute(sql, parameters).fetchall()
-
-    def record(self, session_id):
-        [(document,)] = self.query("SELECT document FROM sessions WHERE id = ?", session_id)
-        return json.loads(document)
 
     def sandbox_of(self, session_id):
         return SandboxFolder(self.data_dir / "sandboxes" / self.record(session_id)["sandbox_id"])

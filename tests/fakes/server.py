@@ -1,0 +1,110 @@
+"""The real server on the in-memory backend, inside the test's own process and event loop."""
+
+import logging
+import shutil
+from contextlib import AsyncExitStack
+
+from interpreter.server.main import running_server
+from interpreter.settings import Settings
+from tests.fakes.backend import FakeBackend
+from tests.support.client import connect
+from tests.support.server import TOKEN, DataFolder
+
+# With no pool or template, the next operation that a hold catches is the test's own.
+_DEFAULTS = {"pool_size": 0, "use_templates": False}
+
+
+class _ErrorLog(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.ERROR)
+        self.lines = []
+
+    def emit(self, record):
+        self.lines.append(self.format(record))
+
+
+class _OwnSettings(Settings):
+    @classmethod
+    def settings_customise_sources(cls, settings_cls, init_settings, **_):
+        """The environment's settings are for the developer's own server."""
+        return (init_settings,)
+
+
+class MemoryServer(DataFolder):
+    """As a context, it fails the test if an error was logged, or a sandbox or checkpoint is left over."""
+
+    def __init__(self, folder, clock, saves_memory=True, **settings):
+        self.data_dir, self._clock = folder / "data", clock
+        self.backend, self.overrides = FakeBackend(saves_memory), _DEFAULTS | settings
+        self.url, self.port = None, 0
+        self._running, self._log = None, _ErrorLog()
+
+    async def start(self, **settings):
+        """A later start has the same port, data and backend, and any new settings."""
+        self.overrides |= settings
+        self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.settings = _OwnSettings(data_dir=self.data_dir, port=self.port, **self.overrides)
+        running = AsyncExitStack()
+        self.url = await running.enter_async_context(running_server(self.settings, self.backend, TOKEN))
+        self._running, self.port = running, int(self.url.split("/")[2].rpartition(":")[2])
+
+    async def stop(self):
+        """Shut down cleanly, which hibernates the sessions."""
+        running, self._running = self._running, None
+        await running.aclose()
+
+    async def restart(self, **settings):
+        await self.stop()
+        await self.start(**settings)
+
+    async def crash(self):
+        """Leave the data and the sandboxes as kill -9 would now. Requests under way get an error."""
+        await self._clock.settle()
+        at_crash, errors = self.data_dir.with_name("data-at-crash"), self._log.lines.copy()
+        shutil.copytree(self.data_dir, at_crash)
+        with self.backend.cut_off():
+            await self.stop()
+            await self._clock.settle()
+        shutil.rmtree(self.data_dir)
+        at_crash.rename(self.data_dir)
+        self._log.lines = errors
+
+    def sandbox_of(self, session_id):
+        return self.backend.sandboxes[self.record(session_id)["sandbox_id"]]
+
+    def sandboxes(self):
+        return list(self.backend.sandboxes.values())
+
+    def leftovers(self):
+        """Blobs and checkpoints, but for templates."""
+        templates = self.blobs("template")
+        blobs = [path for path in (self.data_dir / "saved").iterdir() if path not in templates]
+        return blobs + list(self.backend.checkpoints)[len(templates) :]
+
+    def errors(self):
+        return self._log.lines
+
+    def expect_error(self, words):
+        """Check that an error with these words was logged, and forget those that have them."""
+        assert any(words in line for line in self._log.lines), self._log.lines
+        self._log.lines = [line for line in self._log.lines if words not in line]
+
+    async def __aenter__(self):
+        await self.start()
+        logging.getLogger().addHandler(self._log)
+        return self
+
+    async def __aexit__(self, *_):
+        try:
+            self.backend.release_all()
+            if self._running is None:
+                await self.start()
+            async with connect(self) as api:
+                while left := (await api.request("GET", "/v1/sessions")).expect(200)["items"]:
+                    for session in left:
+                        (await api.request("DELETE", f"/v1/sessions/{session['id']}")).expect(204)
+            await self.stop()
+        finally:
+            logging.getLogger().removeHandler(self._log)
+        assert self.errors() == [], "\n".join(self.errors())
+        assert self.backend.sandboxes == self.backend.checkpoints == {}
