@@ -1,38 +1,20 @@
 """The operator's settings. A flag beats the environment, which beats the TOML file."""
 
-import difflib
 import json
 import os
 import re
-import tomllib
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    SecretStr,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
-from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic_settings import NoDecode
 
 from interpreter.common import limits
-from interpreter.errors import SetupError
+from interpreter.common.config_sources import load_settings
+from interpreter.common.shared_settings import AbsolutePath, SharedSettings
 from interpreter.models import Limits, LimitsRequest
 
-ENV_PREFIX = "CELLBLOCK_"
 _DEFAULT = Limits()
-
-
-def _default_data_dir() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "cellblock")
 
 
 def _default_docker_host() -> str:
@@ -78,35 +60,27 @@ def _check_domain(domain: str) -> str:
     return domain
 
 
-def _check_token(token: SecretStr) -> SecretStr:
-    if not re.fullmatch(r"[!-~]{8,512}", token.get_secret_value()):
-        raise ValueError("a token is 8 to 512 ASCII characters, with no spaces")
-    return token
-
-
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Origins = Annotated[
     list[Annotated[str, AfterValidator(_check_origin)]], NoDecode, BeforeValidator(_split_list)
 ]
 Profiles = Annotated[list[LimitsRequest], NoDecode, BeforeValidator(_parse_profiles)]
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True, allow_inf_nan=False)
+class Settings(SharedSettings):
+    """All of a server's settings. docs/configuration.md explains each.
+
+    `port`, `tls_cert_path`, `data_dir` and `operator_token` are inherited, as the SDK reads them too.
+    """
 
     host: str = Field("127.0.0.1", min_length=1)
-    port: int = Field(8888, ge=0, le=65535)
     base_path: Annotated[str, AfterValidator(_check_base_path)] = Field("", max_length=200)
     public_url: Annotated[str, AfterValidator(_check_url)] | None = Field(None, max_length=500)
     ports_domain: Annotated[str, AfterValidator(_check_domain)] = Field("localhost", max_length=180)
-    tls_cert_path: AbsolutePath | None = None
     tls_key_path: AbsolutePath | None = None
-    data_dir: AbsolutePath = Field(default_factory=_default_data_dir)
     assets_dir: AbsolutePath | None = None
     keys_dir: AbsolutePath | None = None
     staging_dir: AbsolutePath = Path("/dev/shm")
-    operator_token: Annotated[SecretStr, AfterValidator(_check_token)] | None = None
     cors_origins: Origins = Field(default_factory=list)
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
     otlp_endpoint: Annotated[str, AfterValidator(_check_url)] | None = Field(None, max_length=500)
@@ -171,13 +145,6 @@ class Settings(BaseSettings):
     ephemeral_log_quota_mb: PositiveInt = 32
     log_retention_s: PositiveFloat = 7 * 24 * 3600
 
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_stray_booleans(cls, value: object, info: ValidationInfo) -> object:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            raise ValueError("cannot be true or false")
-        return value
-
     @model_validator(mode="after")
     def _fit_defaults_under_maxima(self) -> Self:
         for name in Limits.model_fields:
@@ -209,59 +176,5 @@ class Settings(BaseSettings):
 
 
 def load(config: Path | None = None, **flags: object) -> Settings:
-    if config is None and (named := os.environ.get(f"{ENV_PREFIX}CONFIG")):
-        config = Path(named)
-    from_file = _read_toml(config) if config else {}
-    from_environment = EnvSettingsSource(Settings)()
-    from_flags = {name: value for name, value in flags.items() if value is not None}
-    sources = {
-        **{name: f"{config}, key {name}" for name in from_file},
-        **{name: f"{ENV_PREFIX}{name.upper()}" for name in from_environment},
-        **{name: f"--{name.replace('_', '-')}" for name in from_flags},
-    }
-    values: dict[str, Any] = from_file | from_environment | from_flags
-    try:
-        return Settings(**values)
-    except ValidationError as error:
-        raise SetupError("\n".join(_describe(problem, sources) for problem in error.errors())) from None
-
-
-def _describe(problem: Mapping[str, Any], sources: Mapping[str, str]) -> str:
-    message = problem["msg"].removeprefix("Value error, ")
-    names = problem["loc"][:1] or [name for name in sources if name in message]
-    inner = "".join(f", {part}" for part in problem["loc"][1:] if isinstance(part, str))
-    return f"{' and '.join(sources.get(name, name) for name in names)}{inner}: {message}."
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(limits.MIB + 1)
-        if len(text) > limits.MIB:
-            raise SetupError(f"{path} is over 1 MiB, too large for a configuration file.")
-        document = tomllib.loads(text)
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"{path} is not valid TOML: {error}{_key_on_line(text, str(error))}.") from None
-    values: dict[str, Any] = {}
-    for key, value in document.items():
-        name = key.lower().replace("-", "_")
-        if name not in Settings.model_fields:
-            similar = difflib.get_close_matches(name, Settings.model_fields, n=1)
-            hint = f"Did you mean {similar[0]}?" if similar else "docs/configuration.md lists the settings."
-            raise SetupError(f"{path}, key {key}: there is no such setting. {hint}")
-        if name in values:
-            raise SetupError(f"{path}, key {key}: {name} is set twice.")
-        is_relative_path = name.endswith(("_dir", "_path")) and name != "base_path" and isinstance(value, str)
-        values[name] = path.parent / Path(value).expanduser() if is_relative_path else value
-    return values
-
-
-def _key_on_line(text: str, error: str) -> str:
-    lines = text.split("\n")
-    number = int(found[1]) if (found := re.search(r"line (\d+)", error)) else len(lines)
-    key = re.match(r"\s*([\w-]+)\s*[=:]", lines[min(number, len(lines)) - 1])
-    return f", key {key[1]}" if key else ""
+    """Load the settings from flags, the environment and a TOML file, or raise `SetupError`."""
+    return load_settings(Settings, config, flags)

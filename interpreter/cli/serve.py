@@ -8,7 +8,7 @@ import typer
 
 from interpreter import settings
 from interpreter.cli.shared import AllowUncapped, Backend, Config, DataDir, progress_lines
-from interpreter.policy import operator_token
+from interpreter.common.shared_settings import token_path
 
 
 def serve(
@@ -32,7 +32,7 @@ def serve(
         backend=backend,
         allow_uncapped=allow_uncapped or None,
     )
-    path = operator_token.token_path(chosen)
+    path = token_path(chosen)
     # Output that is not a terminal probably ends up in a log, so there a token is shown only once.
     show_token = sys.stdout.isatty() or not path.exists()
 

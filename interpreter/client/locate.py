@@ -26,14 +26,14 @@ def locate(url: str | None, token: str | None) -> tuple[str, str]:
 
 
 def _local_url() -> str:
-    from interpreter import settings
+    # pydantic_settings is slow to import, and a client that is given a URL and a token never needs it.
+    from interpreter.common import shared_settings
 
-    local = settings.load()
+    local = shared_settings.load()
     return f"{'https://localhost' if local.tls_cert_path else 'http://127.0.0.1'}:{local.port}"
 
 
 def _local_token() -> str | None:
-    from interpreter import settings
-    from interpreter.policy import operator_token
+    from interpreter.common import shared_settings
 
-    return operator_token.stored_token(settings.load())
+    return shared_settings.stored_token(shared_settings.load())

@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import os
+import subprocess
+import sys
 from contextlib import asynccontextmanager
 
 import pytest
@@ -99,3 +102,50 @@ def test_a_url_and_a_token_may_be_typed_loosely_but_not_wrongly(monkeypatch):
     for url in ("ftp://example.test", "http://", "http://a:port", "http://a/?token=1"):
         with pytest.raises(SetupError, match="URL must look like"):
             locate(url, None)
+
+
+@pytest.fixture
+def local_data_dir(tmp_path, monkeypatch):
+    """The default data folder, with a token in it, and no setting in the environment."""
+    for name in [name for name in os.environ if name.startswith("CELLBLOCK_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    (tmp_path / "cellblock").mkdir()
+    (tmp_path / "cellblock/operator-token").write_text("the-stored-token\n")
+    return tmp_path / "cellblock"
+
+
+def test_the_local_server_is_found_by_its_defaults_then_its_file_then_the_environment(
+    local_data_dir, tmp_path, monkeypatch
+):
+    assert locate(None, None) == ("http://127.0.0.1:8888", "the-stored-token")
+
+    local_data_dir.rename(tmp_path / "data")
+    config = tmp_path / "c.toml"
+    config.write_text("PORT = 9\ndata-dir = 'data'\ntls_cert_path = 'c.pem'\nmax_sessions = 3")
+    monkeypatch.setenv("CELLBLOCK_CONFIG", str(config))
+    assert locate(None, None) == ("https://localhost:9", "the-stored-token")
+
+    monkeypatch.setenv("CELLBLOCK_PORT", "10")
+    monkeypatch.setenv("CELLBLOCK_OPERATOR_TOKEN", "the-configured-token")
+    assert locate(None, None) == ("https://localhost:10", "the-configured-token")
+
+    monkeypatch.setenv("CELLBLOCK_PORT", "ten")
+    with pytest.raises(SetupError, match="CELLBLOCK_PORT: Input should be a valid integer"):
+        locate(None, None)
+
+
+def test_the_sdk_loads_nothing_of_the_server_even_to_find_a_local_one(local_data_dir):
+    script = """
+import sys, interpreter
+for name in interpreter.__all__:
+    getattr(interpreter, name)
+interpreter.Client(), interpreter.AsyncClient()
+print(*sys.modules)
+"""
+    loaded = [
+        name.split(".") for name in subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    ]
+    assert not {parts[0] for parts in loaded} & {"tornado", "sqlalchemy"}
+    ours = {parts[1] for parts in loaded if parts[0] == "interpreter" and parts[1:]}
+    assert ours == {"client", "common", "errors", "models"}
