@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, StringConstraints
 
 from interpreter.common import limits
-from interpreter.models import Identifier, Label, Request, Result, Seconds
+from interpreter.models.base import Identifier, Label, Request, Result, Seconds
 
 _ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Role = Literal["admin", "approver", "runner", "viewer"]

@@ -5,7 +5,7 @@ from datetime import datetime
 from itertools import islice
 from typing import TypeVar
 
-from interpreter.models import Item, Page
+from interpreter.models.base import Item, Page
 
 Thing = TypeVar("Thing")
 

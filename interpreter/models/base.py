@@ -1,0 +1,74 @@
+"""The base classes and field types that all of the API's models are built from."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Generic, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, WrapValidator
+
+from interpreter.common import limits
+
+_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
+
+
+def _check_name(name: str) -> str:
+    if _UUID.fullmatch(name):
+        raise ValueError("a name cannot look like a UUID; add a prefix such as 'chat-'")
+    return name
+
+
+def _check_label(name: str) -> str:
+    if not name.isprintable() or "/" in name or name in (".", ".."):
+        raise ValueError("a name cannot be '.' or '..', or hold '/' or control characters")
+    return name
+
+
+def _check_no_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("cannot hold a NUL character")
+    return text
+
+
+def _allow_new_value(value: object, check: Callable[[object], object], info: ValidationInfo) -> object:
+    return value if info.context is FROM_ANY_RELEASE and isinstance(value, str) else check(value)
+
+
+FROM_ANY_RELEASE = object()
+"""A client's validation context: a later server's enums may have more values."""
+OPEN_ENUM = WrapValidator(_allow_new_value)
+NO_NUL = AfterValidator(_check_no_nul)
+Label = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_check_label)]
+SessionName = Annotated[Label, AfterValidator(_check_name)]
+Identifier = Annotated[str, Field(min_length=1, max_length=128)]
+SandboxPath = Annotated[str, Field(max_length=limits.MAX_PATH_CHARS), NO_NUL]
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
+Environment = Annotated[
+    dict[
+        Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=256)],
+        Annotated[str, Field(max_length=limits.MAX_ENV_VALUE_CHARS), NO_NUL],
+    ],
+    Field(max_length=limits.MAX_ENV_ENTRIES),
+]
+Metadata = Annotated[
+    dict[Identifier, Annotated[str, Field(max_length=limits.MAX_METADATA_CHARS)] | int | float | bool | None],
+    Field(max_length=limits.MAX_METADATA_ENTRIES),
+]
+
+
+class Request(BaseModel):
+    """A body. An unknown or mistyped field is an error, never a guess."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True, json_schema_serialization_defaults_required=True)
+
+
+Item = TypeVar("Item")
+
+
+class Page(Result, Generic[Item]):
+    items: list[Item]
+    next: str | None = None
+    """Pass it as `after` for the next page."""
