@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Unpack
 from urllib.parse import quote
 
 from interpreter.client.options import AuditOptions, TokenOptions
-from interpreter.client.replies import parse
-from interpreter.models import Approval, Page
+from interpreter.client.replies import parse, refusal
+from interpreter.errors import RequestError
+from interpreter.models import Approval, Page, Readiness
 from interpreter.models.admin import AuditRecord, NewToken, Project, Secret, Token
 
 if TYPE_CHECKING:
+    import aiohttp
+
     from interpreter.client.connection import Connection
 
 
@@ -17,9 +20,24 @@ def _path(*parts: str) -> str:
     return "/".join(["/v1", *(quote(part or " ", safe="") for part in parts)])
 
 
+async def _read_readiness(response: "aiohttp.ClientResponse") -> Readiness:
+    body = await response.read()
+    try:
+        return parse(Readiness, body)
+    except RequestError:
+        # A 503 with another body is an ordinary error, such as a reverse proxy's.
+        raise refusal(body, response.status, response.headers.get("Retry-After", "")) from None
+
+
 class AsyncAdmin:
     def __init__(self, connection: "Connection") -> None:
         self._connection = connection
+
+    async def ready(self) -> Readiness:
+        """Return whether the server is ready. A failing server is a result, and is not asked again."""
+        return await self._connection.request(
+            "GET", "/readyz", _read_readiness, is_repeatable=False, also_fine=(503,)
+        )
 
     async def create_project(self, org: str, name: str, policy: Mapping[str, object] = {}) -> Project:
         body = {"org": org, "name": name, "policy": policy}

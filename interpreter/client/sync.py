@@ -25,6 +25,7 @@ class Files(Blocking[AsyncFiles]):
 
 
 class Admin(Blocking[AsyncAdmin]):
+    ready = method(AsyncAdmin.ready)
     create_project = method(AsyncAdmin.create_project)
     projects = method(AsyncAdmin.projects)
     project = method(AsyncAdmin.project)

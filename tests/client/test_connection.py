@@ -12,7 +12,7 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interpreter import Command, NoConnection, RequestError, SetupError, TooMany, Unavailable
+from interpreter import AsyncAdmin, Command, NoConnection, RequestError, SetupError, TooMany, Unavailable
 from interpreter.client.connection import Connection
 from interpreter.client.locate import locate
 from interpreter.client.replies import parse, server_sent
@@ -29,6 +29,8 @@ async def scripted(*replies):
         status, code = left.pop(0) if len(left) > 1 else left[0]
         if status is None:
             request.transport.close()
+        if isinstance(code, dict):
+            return web.json_response(code, status=status, headers={"Retry-After": "0"})
         body = json.dumps({"error": {"code": code, "message": "why"}}) if code else "<html>"
         return web.Response(status=status or 500, text=body, headers={"Retry-After": "0"} if code else {})
 
@@ -72,6 +74,23 @@ async def test_the_last_refusal_is_raised(reply, error, code):
         with pytest.raises(error) as raised:
             await connection.get(Command, "/")
     assert (raised.value.code, len(keys) > 1) == (code, code == "queue_full")
+
+
+@pytest.mark.parametrize(
+    ("status", "body"),
+    [(200, {"status": "ready", "failing": []}), (503, {"status": "failing", "failing": ["log writer"]})],
+)
+async def test_readiness_is_a_result_either_way_and_is_asked_once(status, body):
+    async with scripted((status, body)) as (connection, keys):
+        assert (await AsyncAdmin(connection).ready()).model_dump() == body
+    assert len(keys) == 1
+
+
+async def test_a_proxys_503_is_not_taken_for_readiness():
+    async with scripted((503, "")) as (connection, keys):
+        with pytest.raises(NoConnection, match="A proxy answered HTTP 503"):
+            await AsyncAdmin(connection).ready()
+    assert len(keys) == 1
 
 
 def test_a_later_servers_status_is_no_error():
