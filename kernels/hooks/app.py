@@ -1,4 +1,4 @@
-"""What the Python and Bash kernels share."""
+"""The base kernel class and the ipykernel application that the Python and Bash kernels share."""
 
 import logging
 import os
@@ -22,17 +22,18 @@ from traitlets.config import Config  # noqa: E402
 
 from .. import inband  # noqa: E402
 from . import randomness  # noqa: E402
-from .frugal import FrugalSession, ShellStream  # noqa: E402
-from .streams import Stream, Wire  # noqa: E402
+from .ipykernel_patches import FastSession, ShellStream  # noqa: E402
+from .streams import InbandTextStream, InbandWriter  # noqa: E402
 
 MAX_VARIABLES = 1000
 MAX_PREVIEW_CHARS = 200
 
 
 class _NoShellThread:
-    """Without the thread that routes requests to subshells, a cell is two thread switches shorter.
+    """A stand-in for ipykernel's thread that routes requests to subshells.
 
-    ipykernel supports its absence, but for one look at `parent_thread`.
+    Without that thread, a cell is two thread switches shorter. ipykernel supports its absence, except for one
+    read of `parent_thread`.
     """
 
     parent_thread = threading.main_thread()
@@ -42,20 +43,25 @@ class _NoShellThread:
 
 
 class SandboxKernel(Kernel):
+    """The base of the built-in kernels, which also answers the supervisor's own control requests."""
+
     # A subshell would also run code outside the kernel's queue.
     _supports_kernel_subshells = False
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        # The pause lets iopub get ahead of the reply, and in-band output is never behind.
+        # ipykernel pauses so that iopub gets ahead of the reply. In-band output is never behind it.
         self._execute_sleep = 0.0
         self._granted_env = dict(os.environ)
         self.control_handlers["variables_request"] = self._reply_with_variables
         self.control_handlers["activity_request"] = self._reply_with_activity
-        self.control_handlers["renew_request"] = self._renew
+        self.control_handlers["renew_request"] = self._handle_renew_request
 
     def _publish_status(self, status: str, channel: str, parent: Any = None) -> None:
-        """Not for the supervisor's questions: one of them changes the marker that output carries."""
+        """Publish a status, except for the supervisor's control requests.
+
+        One of those changes the marker that in-band output carries.
+        """
         if channel == "shell" or self.get_parent(channel)["header"].get("session") != "supervisor":
             super()._publish_status(status, channel, parent)
 
@@ -63,24 +69,27 @@ class SandboxKernel(Kernel):
         super().set_parent(ident, parent, channel)
         # Not through sys.stdout, which user code may have replaced.
         if channel == "shell":
-            self.iopub_socket.own(parent, everywhere=True)
+            self.iopub_socket.set_owner(parent, is_default=True)
 
     def cell_env(self) -> dict[str, str]:
-        """The environment variables that hold for the present cell only."""
+        """Return the environment variables that apply to the current cell only."""
         env: dict[str, str] = self.get_parent("shell")["metadata"].get("cellblock_env", {})
         return env
 
-    def take_granted_env(self) -> None:
-        """What the project gives its sessions may change while one lives. Only the changes are applied."""
+    def apply_granted_env(self) -> None:
+        """Apply the changes in the project's environment variables, which may change during a session."""
         granted = self.get_parent("shell")["metadata"].get("cellblock_granted_env", {})
         if changed := {
             name: value for name, value in granted.items() if self._granted_env.get(name) != value
         }:
-            self.renew(changed, reseed=False)
+            self.reinitialize(changed, reseed=False)
             self._granted_env |= changed
 
     def variables(self) -> list[dict[str, str]] | None:
-        """Names, types and previews, or None if they cannot be read now. It must not run user code."""
+        """Return the variables' names, types and previews, or None if they cannot be read now.
+
+        It must not run user code.
+        """
         raise NotImplementedError
 
     async def _reply_with_variables(self, stream: Any, identity: Any, request: Any) -> None:
@@ -88,33 +97,36 @@ class SandboxKernel(Kernel):
         self.session.send(stream, "variables_reply", {"items": self.variables()}, request, identity)
 
     def activity(self) -> dict[str, object]:
-        """`has_work`, and as `helper` the id of any process that is a part of the kernel."""
+        """Return `has_work` and, as `helper`, the id of any other process that is part of the kernel."""
         raise NotImplementedError
 
     async def _reply_with_activity(self, stream: Any, identity: Any, request: Any) -> None:
         assert self.session is not None
         self.session.send(stream, "activity_reply", self.activity(), request, identity)
 
-    def renew(self, env: dict[str, str], *, reseed: bool) -> None:
-        """What this kind of kernel must do when it finds itself a copy."""
+    def reinitialize(self, env: dict[str, str], *, reseed: bool) -> None:
+        """Apply `env` and, if asked, reseed random numbers, as a cloned kernel must."""
         raise NotImplementedError
 
-    async def _renew(self, stream: Any, identity: Any, request: Any) -> None:
-        assert isinstance(self.session, FrugalSession)
+    async def _handle_renew_request(self, stream: Any, identity: Any, request: Any) -> None:
+        """Give a cloned kernel its own signing key, output marker, environment and random state."""
+        assert isinstance(self.session, FastSession)
         content = request["content"]
         randomness.reseed_openssl()
-        self.renew(content["env"], reseed=content["reseed"])
+        self.reinitialize(content["env"], reseed=content["reseed"])
         if content["marker"]:
             self.iopub_socket.marker = bytes.fromhex(content["marker"])
             randomness.renew_multiprocessing_key()
-        self.session.renew(content["key"])
+        self.session.rekey(content["key"])
         self.session.send(stream, "renew_reply", {}, request, identity)
 
 
 class SandboxApp(IPKernelApp):
-    def _session_default(self) -> FrugalSession:
+    """ipykernel's application, with the shell and iopub sockets and the standard streams replaced."""
+
+    def _session_default(self) -> FastSession:
         # With a history, a client's repeated message would be dropped unanswered.
-        return FrugalSession(parent=self, check_pid=False, digest_history_size=0)
+        return FastSession(parent=self, check_pid=False, digest_history_size=0)
 
     def init_kernel(self) -> None:
         # Otherwise each debug line is built, only for the handler to drop it.
@@ -125,7 +137,7 @@ class SandboxApp(IPKernelApp):
 
     def init_iopub(self, context: zmq.Context[Any]) -> None:
         super().init_iopub(context)
-        self.iopub_socket = Wire()
+        self.iopub_socket = InbandWriter()
 
     def init_control(self, context: zmq.Context[Any]) -> None:
         super().init_control(context)
@@ -133,8 +145,8 @@ class SandboxApp(IPKernelApp):
 
     def init_io(self) -> None:
         self.outstream_class = None  # type: ignore[assignment]
-        sys.stdout = Stream(self.iopub_socket, inband.Kind.STDOUT, 1, "<stdout>")
-        sys.stderr = Stream(self.iopub_socket, inband.Kind.STDERR, 2, "<stderr>")
+        sys.stdout = InbandTextStream(self.iopub_socket, inband.PacketKind.STDOUT, 1, "<stdout>")
+        sys.stderr = InbandTextStream(self.iopub_socket, inband.PacketKind.STDERR, 2, "<stderr>")
         super().init_io()
 
     def init_signal(self) -> None:
@@ -143,17 +155,18 @@ class SandboxApp(IPKernelApp):
             signal.signal(number, lambda *_: None)
 
     def init_heartbeat(self) -> None:
-        """The supervisor watches the process itself."""
+        """Start no heartbeat: the supervisor watches the process itself."""
 
     def write_connection_file(self, **_: Any) -> None:
-        """The supervisor has written it."""
+        """Write nothing: the supervisor has written the connection file."""
 
     def log_connection_info(self) -> None:
-        """No one else connects."""
+        """Log nothing: only the supervisor connects."""
 
 
 def launch(kernel_class: type[SandboxKernel]) -> None:
-    # Python would find the folder by writing to it, so every cell would fail while the disks are full.
+    """Run a kernel of this class until its process ends."""
+    # tempfile would probe for its folder by writing, so every cell would fail while the disks are full.
     tempfile.tempdir = os.environ.get("TMPDIR", "/tmp")
     config = Config()
     config.HistoryManager.hist_file = ":memory:"

@@ -11,16 +11,16 @@ from typing import Any
 
 from . import app
 
-# Each variable's name, attributes and value, apart by NULs.
+# Each variable's name, attributes and value, separated by NULs.
 _LIST_VARIABLES = (
     "for __name in $(compgen -v); do declare -n __value=$__name; "
     """printf '%s\\0%s\\0%.200s\\0' "$__name" "${__value@a}" "${__value[*]-}"; unset -n __value; done"""
 )
-_SHELL_OWN = ("_", "BASH", "PIPESTATUS", "OLDPWD", "FUNCNAME")
+_BUILTIN_VARIABLE_PREFIXES = ("_", "BASH", "PIPESTATUS", "OLDPWD", "FUNCNAME")
 
 
-def _memory_file(name: bytes) -> int:
-    """Conda's builds of Python lack `os.memfd_create`."""
+def _memfd_create(name: bytes) -> int:
+    """Create an in-memory file and return its descriptor. Conda's Pythons lack `os.memfd_create`."""
     descriptor: int = ctypes.CDLL(None).memfd_create(name, 0)
     os.set_inheritable(descriptor, False)
     return descriptor
@@ -31,7 +31,7 @@ def _exports(env: dict[str, str]) -> str:
 
 
 class Bash:
-    """An interactive shell, since only that kind abandons a command on an interrupt and lives on.
+    """An interactive bash process, since only that kind abandons a command on an interrupt and lives on.
 
     Its own stdin carries our commands and its own stderr, where prompts go, is discarded.
     """
@@ -39,7 +39,7 @@ class Bash:
     def __init__(self) -> None:
         reading, writing = os.pipe()
         self._statuses = os.fdopen(reading)
-        self._code = _memory_file(b"cell")
+        self._code = _memfd_create(b"cell")
         self._serial = 0
         stderr = os.dup(2)
         self._redirections = f"</dev/null 2>&{stderr} {stderr}>&- {writing}>&-"
@@ -53,17 +53,18 @@ class Bash:
         self.pid = self._process.pid
         os.close(writing)
         os.close(stderr)
-        threading.Thread(target=self._follow_shell_out, daemon=True).start()
+        threading.Thread(target=self._exit_with_shell, daemon=True).start()
         # `set -e` ends with its cell, or any later failure would cost the shell and its variables.
         report = f"""builtin echo "$__serial $?" >&{writing}; builtin set +e"""
-        self._type(f"unset HISTFILE; readonly PROMPT_COMMAND='{report}'")
+        self._send_line(f"unset HISTFILE; readonly PROMPT_COMMAND='{report}'")
 
-    def _follow_shell_out(self) -> None:
-        """The shell is the kernel's state: when it exits, so does the kernel, with the same code."""
+    def _exit_with_shell(self) -> None:
+        """Exit the kernel when the shell exits, with the same code: the shell is the kernel's state."""
         exit_code = self._process.wait()
         os._exit(exit_code if exit_code >= 0 else 128 - exit_code)
 
-    def _type(self, line: str) -> int:
+    def _send_line(self, line: str) -> int:
+        """Send a line to the shell, wait for its next prompt, and return the line's exit status."""
         assert self._process.stdin is not None
         self._serial += 1
         self._process.stdin.write(f"__serial={self._serial}; {line}\n".encode())
@@ -76,12 +77,16 @@ class Bash:
         raise AssertionError("the kernel exits with its shell")
 
     def run(self, code: str) -> int:
+        """Run a cell's code in the shell and return its exit status."""
         os.ftruncate(self._code, 0)
         os.pwrite(self._code, code.encode(), 0)
-        return self._type(f"""builtin eval "$(</proc/{os.getpid()}/fd/{self._code})" {self._redirections}""")
+        return self._send_line(
+            f"""builtin eval "$(</proc/{os.getpid()}/fd/{self._code})" {self._redirections}"""
+        )
 
     @contextmanager
     def environment(self, env: dict[str, str]) -> Iterator[None]:
+        """Export `env` for the duration of the block, then restore the earlier values."""
         if names := " ".join(env):
             self.run(f"__before=$(declare -p {names} 2>/dev/null)\n{_exports(env)}")
         yield
@@ -89,13 +94,16 @@ class Bash:
             self.run(f'unset {names}; eval "$__before"')
 
     def variables(self) -> dict[str, tuple[str, str]]:
-        with os.fdopen(_memory_file(b"variables"), "rb") as listing:
+        """Return each shell variable's attribute flags and the start of its value, by name."""
+        with os.fdopen(_memfd_create(b"variables"), "rb") as listing:
             self.run(f"(set +ux; {_LIST_VARIABLES}) 2>/dev/null >/proc/{os.getpid()}/fd/{listing.fileno()}")
             fields = listing.read().decode(errors="replace").split("\0")
         return {name: (flags, value) for name, flags, value in zip(*[iter(fields)] * 3, strict=False)}
 
 
 class BashKernel(app.SandboxKernel):
+    """A Jupyter kernel that runs every cell in the same shell."""
+
     implementation = "cellblock-bash"
     implementation_version = "1"
     banner = "Bash"
@@ -104,18 +112,18 @@ class BashKernel(app.SandboxKernel):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._bash = Bash()
-        self._in_use = threading.Lock()
+        self._shell_lock = threading.Lock()
         self._initial_names = set(self._bash.variables())
 
     def pre_handler_hook(self) -> None:
-        """An interrupt is for the shell, which gets it too. This process only waits for the outcome."""
+        """Leave SIGINT ignored: the shell gets it too, and this process only waits for the outcome."""
 
     def post_handler_hook(self) -> None:
-        """See `pre_handler_hook`."""
+        """Leave the SIGINT handler as it is. See `pre_handler_hook`."""
 
     async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
-        self.take_granted_env()
-        with self._in_use, self._bash.environment(self.cell_env()):
+        self.apply_granted_env()
+        with self._shell_lock, self._bash.environment(self.cell_env()):
             status = self._bash.run(code.replace("\r\n", "\n"))
         reply = {"execution_count": self.execution_count, "payload": [], "user_expressions": {}}
         if status == 0:
@@ -126,23 +134,23 @@ class BashKernel(app.SandboxKernel):
         return {**reply, **error, "status": "error"}
 
     def activity(self) -> dict[str, object]:
-        return {"has_work": self._in_use.locked(), "helper": self._bash.pid}
+        return {"has_work": self._shell_lock.locked(), "helper": self._bash.pid}
 
-    def renew(self, env: dict[str, str], *, reseed: bool) -> None:
-        with self._in_use:
+    def reinitialize(self, env: dict[str, str], *, reseed: bool) -> None:
+        with self._shell_lock:
             self._bash.run(_exports(env) + ("RANDOM=$SRANDOM" if reseed else ":"))
 
     def variables(self) -> list[dict[str, str]] | None:
-        if not self._in_use.acquire(blocking=False):
+        if not self._shell_lock.acquire(blocking=False):
             return None
         try:
             found = self._bash.variables()
         finally:
-            self._in_use.release()
+            self._shell_lock.release()
         return [
             {"name": name, "type": "array" if "a" in flags.lower() else "string", "preview": value}
             for name, (flags, value) in found.items()
-            if name not in self._initial_names and not name.startswith(_SHELL_OWN)
+            if name not in self._initial_names and not name.startswith(_BUILTIN_VARIABLE_PREFIXES)
         ][: app.MAX_VARIABLES]
 
 

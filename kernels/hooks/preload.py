@@ -1,4 +1,4 @@
-"""Imports and exercises an image's libraries in a kernel that has no user yet."""
+"""The warm-up of a kernel that has no user yet: importing and exercising the image's libraries."""
 
 import ctypes
 import gc
@@ -11,11 +11,15 @@ from IPython.core.getipython import get_ipython
 
 from . import activity, randomness
 
-_RECIPE = Path("/usr/share/cellblock/preload.json")
+_PRELOAD_FILE = Path("/usr/share/cellblock/preload.json")
 
 
-def _format_a_traceback(shell: Any) -> None:
-    """The first one looks up every module's file: seconds, which an interrupt's grace may not have."""
+def _warm_up_tracebacks(shell: Any) -> None:
+    """Format one traceback, to fill IPython's caches.
+
+    The first one looks up every module's file. That takes seconds, which an interrupt's grace period may not
+    have.
+    """
     try:
         exec(compile("loads('')", "<warm-up>", "exec"), {"loads": json.loads})
     except ValueError as error:
@@ -24,16 +28,17 @@ def _format_a_traceback(shell: Any) -> None:
 
 
 def run() -> None:
-    recipe = json.loads(_RECIPE.read_bytes()) if _RECIPE.exists() else {}
+    """Import the recipe's modules, run its warm-up code, and make the heap ready to be a template."""
+    recipe = json.loads(_PRELOAD_FILE.read_bytes()) if _PRELOAD_FILE.exists() else {}
     shell: Any = get_ipython()
     for module in recipe.get("modules", ()):
         importlib.import_module(module)
     exec(recipe.get("warm_up", ""), {"render": shell.display_formatter.format})
-    _format_a_traceback(shell)
+    _warm_up_tracebacks(shell)
     shell.user_ns.pop("__warningregistry__", None)
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    randomness.note_generators()
-    activity.note_own_threads()
+    randomness.record_library_generators()
+    activity.record_kernel_threads()
     # A collection would write to every object, and each saved session would then differ in all their pages.
     gc.freeze()

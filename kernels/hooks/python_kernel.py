@@ -21,12 +21,14 @@ from ipykernel.ipkernel import IPythonKernel
 from ipykernel.zmqshell import ZMQInteractiveShell
 from traitlets import Type
 
-from . import activity, previews, randomness, threads
+from . import activity, randomness, thread_output, variable_previews
 
 
 class Shell(ZMQInteractiveShell):
+    """IPython's shell, adapted to a sandbox that has no terminal."""
+
     def system_piped(self, cmd: str) -> None:
-        """`!command`, with no terminal: it starts at once, and one that reads stdin sees its end."""
+        """Run `!command` with no terminal: it starts at once, and one that reads stdin sees its end."""
         command = self.var_expand(cmd, depth=1)
         exit_code = subprocess.call(command, shell=True, executable="/bin/bash", stdin=subprocess.DEVNULL)
         self.user_ns["_exit_code"] = exit_code
@@ -36,17 +38,18 @@ class Shell(ZMQInteractiveShell):
     system = system_piped
 
     def ask_exit(self) -> None:
-        """`exit()` ends the cell, as it would end a script, and not the kernel under the next cell."""
+        """Make `exit()` end the cell, as it would end a script, and not the kernel under the next cell."""
         raise SystemExit
 
     @contextmanager
     def _tee(self, channel: str) -> Iterator[None]:
-        """IPython would keep a copy of all output for ever, in the session's memory."""
+        """Keep no copy of the output. IPython would keep it all for ever, in the session's memory."""
         yield
 
 
 @contextmanager
 def _environment(env: dict[str, str]) -> Iterator[None]:
+    """Set environment variables for the duration of the block."""
     before = {name: os.environ[name] for name in env if name in os.environ}
     try:
         os.environ.update(env)
@@ -58,6 +61,8 @@ def _environment(env: dict[str, str]) -> Iterator[None]:
 
 
 class PythonKernel(app.SandboxKernel, IPythonKernel):
+    """IPython's kernel, changed so that an interrupt always stops the cell and never the kernel."""
+
     shell_class = Type(Shell)
     _is_interrupt_pending = False
 
@@ -66,22 +71,29 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
         # With any such handler set, every signal wakes the loop, whichever thread receives it.
         self._loop = asyncio.get_event_loop()
         self._loop.add_signal_handler(signal.SIGRTMAX, lambda: None)
-        activity.note_own_threads()
+        activity.record_kernel_threads()
         assert self.shell is not None
-        threads.attribute_to_cells(self.shell)
+        thread_output.attribute_to_cells(self.shell)
 
     def set_parent(self, ident: Any, parent: Any, channel: str = "shell") -> None:
-        """It comes before `busy`, so an interrupt that is pending by now was for an earlier request."""
+        """Begin a request, and drop any pending interrupt.
+
+        This comes before `busy`, so an interrupt that is pending by now was for an earlier request.
+        """
         if channel == "shell":
             self._is_interrupt_pending = False
         super().set_parent(ident, parent, channel)
 
     def pre_handler_hook(self) -> None:
-        """ipykernel would allow KeyboardInterrupt from here on, where one can end the whole kernel."""
+        """Allow KeyboardInterrupt, except in an execute request, for which `do_execute` does it.
+
+        ipykernel would allow it from here on, where one can end the whole kernel.
+        """
         if self.get_parent("shell")["header"]["msg_type"] != "execute_request":
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def post_handler_hook(self) -> None:
+        """Defer interrupts again."""
         if signal.getsignal(signal.SIGINT) != self._defer_interrupt:
             signal.signal(signal.SIGINT, self._defer_interrupt)
 
@@ -94,13 +106,13 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 if self._is_interrupt_pending:
                     raise KeyboardInterrupt
-                self.take_granted_env()
+                self.apply_granted_env()
                 with _environment(self.cell_env()):
                     return await super().do_execute(*args, **kwargs)
             finally:
                 self.post_handler_hook()
         except (KeyboardInterrupt, asyncio.CancelledError):
-            # It came just before or after the user's code.
+            # The interrupt came just before or after the user's code.
             self.post_handler_hook()
             error = {"ename": "KeyboardInterrupt", "evalue": "", "traceback": ["KeyboardInterrupt"]}
             self.send_response(self.iopub_socket, "error", error)
@@ -108,7 +120,7 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
 
     @contextmanager
     def _cancel_on_sigint(self, future: asyncio.Future[Any]) -> Iterator[None]:
-        """Stops a cell that uses `await`, whether it is waiting or running, and so never yielding."""
+        """Make SIGINT stop a cell that uses `await`, whether it is waiting or running without yielding."""
         loop, waiting = future.get_loop(), asyncio.current_task()
 
         def on_interrupt(_: int, frame: FrameType | None) -> None:
@@ -129,7 +141,7 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
     def activity(self) -> dict[str, object]:
         return {"has_work": activity.has_work(self._loop)}
 
-    def renew(self, env: dict[str, str], *, reseed: bool) -> None:
+    def reinitialize(self, env: dict[str, str], *, reseed: bool) -> None:
         os.environ.update(env)
         if reseed:
             randomness.reseed()
@@ -145,15 +157,18 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
         return [
             {
                 "name": name[: app.MAX_PREVIEW_CHARS],
-                "type": previews.type_name(type(named[name]))[: app.MAX_PREVIEW_CHARS],
-                "preview": previews.preview(named[name])[: app.MAX_PREVIEW_CHARS],
+                "type": variable_previews.type_name(type(named[name]))[: app.MAX_PREVIEW_CHARS],
+                "preview": variable_previews.preview(named[name])[: app.MAX_PREVIEW_CHARS],
             }
             for name in sorted(named)[: app.MAX_VARIABLES]
         ]
 
 
 def _make_system_interruptible() -> None:
-    """`os.system` ignores an interrupt while it waits, so a loop around it could never be stopped."""
+    """Make `os.system` raise KeyboardInterrupt when its command is interrupted.
+
+    It ignores an interrupt while it waits, so a loop around it could never be stopped.
+    """
     system = os.system
 
     def interruptible_system(command: str) -> int:
@@ -166,19 +181,22 @@ def _make_system_interruptible() -> None:
     os.system = interruptible_system  # type: ignore[assignment]
 
 
-def _remember_signatures() -> None:
-    """ipykernel inspects the same method anew for every cell."""
+def _cache_signature_checks() -> None:
+    """Cache ipykernel's signature check, which inspects the same method anew for every cell."""
     if inspect_parameters := getattr(ipkernel, "_accepts_parameters", None):
-        remembered = functools.lru_cache(16)(inspect_parameters)
-        vars(ipkernel)["_accepts_parameters"] = lambda method, names: remembered(method, tuple(names))
+        cached = functools.lru_cache(16)(inspect_parameters)
+        vars(ipkernel)["_accepts_parameters"] = lambda method, names: cached(method, tuple(names))
 
 
-def _await_installed_packages() -> None:
-    """pip installs into the user's folder. Python would ignore that for good if it is not there at start."""
+def _add_user_site_to_path() -> None:
+    """Put the user's site-packages, where pip installs, on `sys.path` even before it exists.
+
+    Python would ignore that folder for good if it is not there at start.
+    """
     if not site.ENABLE_USER_SITE or (folder := site.getusersitepackages()) in sys.path:
         return
-    shared = (place for place, path in enumerate(sys.path) if path.endswith("-packages"))
-    sys.path.insert(next(shared, len(sys.path)), folder)
+    site_indexes = (index for index, path in enumerate(sys.path) if path.endswith("-packages"))
+    sys.path.insert(next(site_indexes, len(sys.path)), folder)
     sys.path_importer_cache[folder] = machinery.FileFinder(
         folder,
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
@@ -187,7 +205,7 @@ def _await_installed_packages() -> None:
 
 
 def main() -> None:
-    _await_installed_packages()
-    _remember_signatures()
+    _add_user_site_to_path()
+    _cache_signature_checks()
     _make_system_interruptible()
     app.launch(PythonKernel)

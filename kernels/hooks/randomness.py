@@ -1,4 +1,4 @@
-"""Gives a copy of a kernel random numbers of its own."""
+"""Reseeding of random number generators, so that a cloned kernel does not repeat its original's numbers."""
 
 import gc
 import os
@@ -6,18 +6,24 @@ import random
 import sys
 
 _SEED_BYTES = 32
-_libraries_generators: list[random.Random] = []
+_library_generators: list[random.Random] = []
 
 
-def note_generators() -> None:
-    """Those that exist before any user does belong to libraries: one names temporary files."""
-    _libraries_generators[:] = (thing for thing in gc.get_objects() if issubclass(type(thing), random.Random))
+def record_library_generators() -> None:
+    """Record the generators that exist before any user code has run.
+
+    They belong to libraries: one of them names temporary files.
+    """
+    _library_generators[:] = (obj for obj in gc.get_objects() if issubclass(type(obj), random.Random))
 
 
 def reseed() -> None:
-    """Generators that the user's code made are its variables, and stay as they are."""
+    """Reseed the global generators of `random`, NumPy and PyTorch, and those that libraries made.
+
+    Generators that the user's code made are its variables, and stay as they are.
+    """
     random.seed()
-    for generator in _libraries_generators:
+    for generator in _library_generators:
         generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
@@ -26,7 +32,7 @@ def reseed() -> None:
 
 
 def reseed_openssl() -> None:
-    """No one wants its numbers repeated, so a fork gets its own whether it asks or not."""
+    """Reseed OpenSSL. No one wants its numbers repeated, so this is done for every clone, asked or not."""
     if ssl := sys.modules.get("ssl"):
         ssl.RAND_add(os.urandom(_SEED_BYTES), _SEED_BYTES)
 

@@ -1,4 +1,4 @@
-"""Sends a kernel's output in-band, from the thread that produces it."""
+"""A kernel's stdout, stderr and iopub, written in-band from the thread that produces the output."""
 
 import io
 import itertools
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 _MAX_TAG = 255
 
 
-class Wire:
-    """Stands in for the iopub socket."""
+class InbandWriter:
+    """A stand-in for the iopub socket, which writes in-band packets to the kernel's stdout pipe."""
 
     def __init__(self) -> None:
         self.marker = bytes.fromhex(os.environ.pop(inband.MARKER_VARIABLE))
@@ -25,7 +25,7 @@ class Wire:
         self._descriptor = os.dup(1)
         self._serials = itertools.count()
         self._thread_owner: ContextVar[bytes] = ContextVar("owner")
-        self._latest_owner = b""
+        self._default_owner = b""
         self._is_forked = False
         self._pid = os.getpid()
         os.register_at_fork(after_in_child=self._on_fork)
@@ -35,37 +35,43 @@ class Wire:
         self._is_forked = True
         self._pid = os.getpid()
 
-    def _send(self, kind: inband.Kind, tag: bytes, data: bytes) -> None:
+    def _send(self, kind: inband.PacketKind, tag: bytes, data: bytes) -> None:
         for packet in inband.encode(self.marker, kind, tag, data):
             os.write(self._descriptor, packet)
 
-    def send_text(self, kind: inband.Kind, data: bytes) -> None:
-        self._send(kind, b"" if self._is_forked else self._thread_owner.get(self._latest_owner), data)
+    def send_text(self, kind: inband.PacketKind, data: bytes) -> None:
+        """Send stdout or stderr text, tagged with the request that it belongs to."""
+        self._send(kind, b"" if self._is_forked else self._thread_owner.get(self._default_owner), data)
 
     def send_multipart(self, parts: Sequence["ReadableBuffer"], is_reply: bool = False, **_: object) -> None:
+        """Send a Jupyter message, for iopub or, with `is_reply`, for the shell channel."""
         tag = b"%b%d.%d" % (inband.REPLY_TAG * is_reply, self._pid, next(self._serials))
-        self._send(inband.Kind.MESSAGE_END, tag, pack_parts([bytes(part) for part in parts]))
+        self._send(inband.PacketKind.MESSAGE_END, tag, pack_parts([bytes(part) for part in parts]))
 
-    def own(self, request: Mapping[str, Any], *, everywhere: bool) -> Token[bytes]:
+    def set_owner(self, request: Mapping[str, Any], *, is_default: bool) -> Token[bytes]:
+        """Attribute this thread's output to `request`. With `is_default`, other output goes there too."""
         owner = str(request.get("header", request).get("msg_id", "")).encode()
         if len(owner) > _MAX_TAG:
             owner = b""
-        if everywhere:
-            self._latest_owner = owner
+        if is_default:
+            self._default_owner = owner
         return self._thread_owner.set(owner)
 
-    def disown(self, token: Token[bytes]) -> None:
+    def reset_owner(self, token: Token[bytes]) -> None:
+        """Undo a `set_owner` in this thread."""
         self._thread_owner.reset(token)
 
 
-class _Bytes(io.BufferedIOBase):
-    def __init__(self, wire: Wire, kind: inband.Kind, descriptor: int, name: str) -> None:
-        self._wire, self._kind, self._descriptor = wire, kind, descriptor
+class _InbandBuffer(io.BufferedIOBase):
+    """The binary buffer under an `InbandTextStream`."""
+
+    def __init__(self, writer: InbandWriter, kind: inband.PacketKind, descriptor: int, name: str) -> None:
+        self._writer, self._kind, self._descriptor = writer, kind, descriptor
         self.name = name
 
     def write(self, data: "ReadableBuffer") -> int:
         data = bytes(data)
-        self._wire.send_text(self._kind, data)
+        self._writer.send_text(self._kind, data)
         return len(data)
 
     def writable(self) -> bool:
@@ -75,19 +81,19 @@ class _Bytes(io.BufferedIOBase):
         return self._descriptor
 
     def close(self) -> None:
-        """Stays open: code often wraps `sys.stdout.buffer` anew, and the old wrapper then closes it."""
+        """Stay open: code often wraps `sys.stdout.buffer` anew, and the old wrapper then closes it."""
 
 
-class Stream(io.TextIOWrapper):
-    """`sys.stdout` or `sys.stderr`. The methods about parents are those that ipykernel's shell calls."""
+class InbandTextStream(io.TextIOWrapper):
+    """A replacement for `sys.stdout` or `sys.stderr`. ipykernel's shell calls the `*_parent` methods."""
 
-    def __init__(self, wire: Wire, kind: inband.Kind, descriptor: int, name: str) -> None:
-        buffer: Any = _Bytes(wire, kind, descriptor, name)
+    def __init__(self, writer: InbandWriter, kind: inband.PacketKind, descriptor: int, name: str) -> None:
+        buffer: Any = _InbandBuffer(writer, kind, descriptor, name)
         super().__init__(buffer, encoding="utf-8", errors="backslashreplace", write_through=True)
-        self._wire = wire
+        self._writer = writer
 
     def set_thread_parent(self, request: Mapping[str, Any]) -> Token[bytes]:
-        return self._wire.own(request, everywhere=False)
+        return self._writer.set_owner(request, is_default=False)
 
     def reset_thread_parent(self, token: Token[bytes]) -> None:
-        self._wire.disown(token)
+        self._writer.reset_owner(token)

@@ -1,4 +1,4 @@
-"""The multiplexer's channels, for asyncio code."""
+"""An asyncio interface to the multiplexer's channels."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +14,13 @@ class ChannelClosed(Exception):
 
 
 class Channel:
+    """One two-way, flow-controlled stream of bytes and records. Leaving its `with` block closes it."""
+
     def __init__(self, channels: "Channels", number: int) -> None:
         self._channels = channels
         self._multiplexer = channels.multiplexer
         self.number = number
-        self._inbox = bytearray()
+        self._receive_buffer = bytearray()
         self._ended = False
         self._changed = asyncio.Event()
         self.records = RecordDecoder()
@@ -39,27 +41,31 @@ class Channel:
         self._channels.on_output()
 
     def send_record(self, fields: Mapping[str, object], parts: Sequence[bytes] = ()) -> None:
+        """Queue a record without waiting."""
         self.send(encode_record(fields, parts))
 
     async def write(self, data: bytes) -> None:
+        """Queue bytes, then wait until the queue holds no more than one window."""
         self.send(data)
         while not self.is_closed and self._multiplexer.backlog(self.number) > WINDOW:
-            await self._change()
+            await self._wait_for_change()
 
     async def flush(self) -> None:
         """Wait until the peer has had room for all that was sent."""
         while not self.is_closed and self._multiplexer.backlog(self.number):
-            await self._change()
+            await self._wait_for_change()
 
     def end(self) -> None:
+        """Half-close the channel: nothing more will be sent, but reading goes on."""
         self._multiplexer.end(self.number)
         self._channels.on_output()
 
     async def read(self) -> bytes:
-        """The next bytes after the last record that was read, or `b""` at the channel's end."""
+        """Return the next bytes after the last record that was read, or `b""` at the channel's end."""
         return self.records.take_rest() or await self._receive()
 
     async def read_record(self) -> tuple[bytes, list[bytes]]:
+        """Return the next record's JSON, not yet parsed, and its binary parts."""
         while (record := self.records.next_record()) is None:
             if not (data := await self._receive()):
                 raise ProtocolError("a channel ended where a record was due")
@@ -67,29 +73,32 @@ class Channel:
         return record
 
     async def _receive(self) -> bytes:
-        while not self._inbox and not self._ended:
+        while not self._receive_buffer and not self._ended:
             if self.is_closed:
                 raise ChannelClosed
-            await self._change()
-        data, self._inbox = bytes(self._inbox), bytearray()
+            await self._wait_for_change()
+        data, self._receive_buffer = bytes(self._receive_buffer), bytearray()
         self._multiplexer.consume(self.number, len(data))
         self._channels.on_output()
         return data
 
-    async def _change(self) -> None:
+    async def _wait_for_change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
 
     def deliver(self, frame: Frame) -> None:
+        """Take a DATA or END frame from the peer."""
         if frame.kind is Kind.DATA:
-            self._inbox += frame.payload
+            self._receive_buffer += frame.payload
         self._ended |= frame.kind is Kind.END
         self._changed.set()
 
     def wake(self) -> None:
+        """Wake the tasks that wait on this channel, so that they check its state again."""
         self._changed.set()
 
     def mark_closed(self) -> None:
+        """Record that the peer or the epoch's end closed the channel, and call `on_close`."""
         self.is_closed = True
         self._changed.set()
         self.on_close()
@@ -108,10 +117,10 @@ class Channels:
         self.on_output = on_output
         self._on_open = on_open
         self._open: dict[int, Channel] = {}
-        self._over = False
+        self._is_epoch_over = False
 
     def open(self, purpose: bytes) -> Channel:
-        if self._over:
+        if self._is_epoch_over:
             raise ChannelClosed
         return self._add(self.multiplexer.open(purpose))
 
@@ -127,11 +136,13 @@ class Channels:
         self.on_output()
 
     def close_all(self) -> None:
-        self._over = True
+        """Close every channel and refuse new ones, as the epoch has ended."""
+        self._is_epoch_over = True
         while self._open:
             self._open.popitem()[1].mark_closed()
 
     def receive(self, frame: Frame) -> None:
+        """Apply a frame from the peer to its channel."""
         if not self.multiplexer.receive(frame):
             return
         if frame.kind in (Kind.CREDIT, Kind.QUIESCE):
@@ -144,7 +155,7 @@ class Channels:
             channel.deliver(frame)
 
     def output(self) -> bytes:
-        """About a frame's worth of bytes, so that a control frame never waits behind much."""
+        """Return the next bytes to send: about a frame's worth, so no control frame waits behind much."""
         encoded = bytearray()
         while len(encoded) < MAX_PAYLOAD and (frame := self.multiplexer.next_frame()):
             encoded += frame.encode()

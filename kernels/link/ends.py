@@ -1,4 +1,4 @@
-"""The two ends of a link: a byte pipe, a handshake, and channels on top."""
+"""The host's and the sandbox's endpoints of a link: a byte pipe, a handshake, and channels on top."""
 
 import asyncio
 import os
@@ -11,19 +11,21 @@ from .multiplexer import Multiplexer
 from .pipe import BytePipe
 
 PROXY_PORT = 3128
-"""Where code inside a sandbox finds the host's proxy."""
+"""The loopback port on which code inside a sandbox reaches the host's proxy."""
 
 
-class _End:
+class _Endpoint:
+    """What both endpoints share: the pipe's listener, the writer task and closing."""
+
     def __init__(self, pipe: BytePipe) -> None:
         self._pipe = pipe
         self._decoder = Decoder()
         self._channels: Channels | None = None
-        self._greeting = b""
+        self._handshake_bytes = b""
         self._has_output = asyncio.Event()
         self.closed = asyncio.Event()
         self.failure: ProtocolError | None = None
-        self._writer = asyncio.create_task(self._write_forever())
+        self._writer = asyncio.create_task(self._write_loop())
         pipe.listen(self._on_data)
 
     def _on_data(self, data: bytes) -> None:
@@ -35,21 +37,22 @@ class _End:
     def _receive(self, data: bytes) -> None:
         raise NotImplementedError
 
-    async def _write_forever(self) -> None:
+    async def _write_loop(self) -> None:
         try:
             while await self._has_output.wait():
                 self._has_output.clear()
-                while data := self._greeting or (self._channels and self._channels.output()):
-                    self._greeting = b""
+                while data := self._handshake_bytes or (self._channels and self._channels.output()):
+                    self._handshake_bytes = b""
                     await self._pipe.write(data)
         except OSError:
             self.close()
 
-    def _greet(self, greeting: bytes) -> None:
-        self._greeting = greeting
+    def _send_handshake(self, data: bytes) -> None:
+        self._handshake_bytes = data
         self._has_output.set()
 
     def close(self, failure: ProtocolError | None = None) -> None:
+        """Stop writing and close every channel. The pipe stays open."""
         if not self.closed.is_set():
             self.failure = failure
             self.closed.set()
@@ -63,18 +66,19 @@ class _End:
         await asyncio.wait([self._writer])
 
 
-class HostEnd(_End):
-    """One epoch, seen from the host. It is strict: the first fault closes it for good."""
+class HostEnd(_Endpoint):
+    """The host's endpoint, for one epoch. It is strict: the first protocol error closes it for good."""
 
     def __init__(self, pipe: BytePipe, *, resuming: bool) -> None:
         super().__init__(pipe)
         self._epoch = int.from_bytes(os.urandom(8))
-        self._stale = handshake.StaleBytes(self._epoch)
-        self._welcomed = asyncio.Event()
-        self._greet(handshake.hello(self._epoch, resuming=resuming))
+        self._stale_filter = handshake.StaleBytes(self._epoch)
+        self._handshake_over = asyncio.Event()
+        self._send_handshake(handshake.hello(self._epoch, resuming=resuming))
 
     async def connect(self) -> None:
-        await self._welcomed.wait()
+        """Wait for the handshake to finish. Raise if the link closes first."""
+        await self._handshake_over.wait()
         if self.closed.is_set():
             raise self.failure or ChannelClosed()
 
@@ -89,16 +93,16 @@ class HostEnd(_End):
             self._channels.multiplexer.quiesce()
             self._has_output.set()
         await self.closed.wait()
-        if not (self._channels and self._channels.multiplexer.peer_is_silent):
+        if not (self._channels and self._channels.multiplexer.peer_has_quiesced):
             raise self.failure or ChannelClosed()
 
     def close(self, failure: ProtocolError | None = None) -> None:
         super().close(failure)
-        self._welcomed.set()
+        self._handshake_over.set()
 
     def _receive(self, data: bytes) -> None:
         try:
-            self._decoder.feed(self._stale.skip(data))
+            self._decoder.feed(self._stale_filter.skip(data))
             while frame := self._decoder.next_frame():
                 self._handle(frame)
         except ProtocolError as error:
@@ -107,20 +111,25 @@ class HostEnd(_End):
     def _handle(self, frame: Frame) -> None:
         if self._channels is None:
             handshake.check_version(frame)
-            self._channels = Channels(Multiplexer(self._epoch, is_host=True), self._has_output.set, _refuse)
-            self._welcomed.set()
+            self._channels = Channels(
+                Multiplexer(self._epoch, is_host=True), self._has_output.set, _reject_channel
+            )
+            self._handshake_over.set()
             return
         self._channels.receive(frame)
         if frame.kind is Kind.QUIESCE:
             self.close()
 
 
-def _refuse(_channel: Channel, _purpose: bytes) -> None:
+def _reject_channel(_channel: Channel, _purpose: bytes) -> None:
     raise ProtocolError("the sandbox opened a channel")
 
 
-class SandboxEnd(_End):
-    """All epochs, seen from inside. A broken frame means that the host died, and another will call."""
+class SandboxEnd(_Endpoint):
+    """The sandbox's endpoint, for all epochs.
+
+    A broken frame means that the host died, and another will connect.
+    """
 
     def __init__(self, pipe: BytePipe, on_open: Callable[[Channel, bytes], None]) -> None:
         super().__init__(pipe)
@@ -141,7 +150,7 @@ class SandboxEnd(_End):
             self._end_epoch()
             multiplexer = Multiplexer(frame.epoch, is_host=False)
             self._channels = Channels(multiplexer, self._has_output.set, self._on_open)
-            self._greet(handshake.welcome(frame).encode())
+            self._send_handshake(handshake.welcome(frame).encode())
         elif self._channels:
             self._channels.receive(frame)
 

@@ -1,4 +1,4 @@
-"""Frames as bytes, and bytes as frames."""
+"""The encoding and decoding of the link's frames."""
 
 import struct
 import zlib
@@ -16,6 +16,8 @@ class ProtocolError(Exception):
 
 
 class Kind(IntEnum):
+    """A frame's type."""
+
     # Zero is padding, which may stand between frames.
     HELLO = 1
     WELCOME = 2
@@ -28,6 +30,8 @@ class Kind(IntEnum):
 
 
 class Frame(NamedTuple):
+    """The link's unit of transfer, sent with a header and a CRC-32."""
+
     kind: Kind
     epoch: int
     channel: int = 0
@@ -39,10 +43,13 @@ class Frame(NamedTuple):
 
 
 def frame_prefix(kind: Kind, epoch: int) -> bytes:
+    """Return the bytes that begin every frame of this kind and epoch."""
     return struct.pack(">BQ", kind, epoch)
 
 
 class Decoder:
+    """An incremental parser of frames."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
 
@@ -50,7 +57,10 @@ class Decoder:
         self._buffer += data
 
     def next_frame(self) -> Frame | None:
-        """The next whole frame. A bad one is consumed before the error is raised, so decoding can go on."""
+        """Return the next whole frame, or None.
+
+        A bad frame is consumed before the error is raised, so decoding can go on.
+        """
         buffer = self._buffer
         if buffer[:1] == b"\0":
             del buffer[: len(buffer) - len(buffer.lstrip(b"\0"))]

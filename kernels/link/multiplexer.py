@@ -1,4 +1,4 @@
-"""The channels of one epoch: credit, ordering and priority. Frames in, frames out."""
+"""The state machine for one epoch's channels: credit, ordering and priority. Frames in, frames out."""
 
 import struct
 from collections import OrderedDict, deque
@@ -12,52 +12,55 @@ _CREDIT = struct.Struct(">I")
 
 
 @dataclass
-class _Channel:
-    outbox: bytearray = field(default_factory=bytearray)
-    may_send: int = WINDOW
-    may_receive: int = WINDOW
+class _ChannelState:
+    """One channel's send buffer, credit and half-close flags."""
+
+    send_buffer: bytearray = field(default_factory=bytearray)
+    send_credit: int = WINDOW
+    receive_credit: int = WINDOW
     consumed: int = 0
     ending: bool = False
     sent_end: bool = False
-    got_end: bool = False
+    received_end: bool = False
     closing: bool = False
 
 
 class Multiplexer:
-    """The host opens odd channels and the sandbox even ones, each in rising order."""
+    """One side's channels in an epoch. The host opens odd ones and the sandbox even, in rising order."""
 
     def __init__(self, epoch: int, *, is_host: bool) -> None:
         self.epoch = epoch
         self._next_own = 1 if is_host else 2
         self._next_peer = 2 if is_host else 1
-        self._channels: dict[int, _Channel] = {}
+        self._channels: dict[int, _ChannelState] = {}
         self._control: deque[Frame] = deque()
-        self._turns: OrderedDict[int, None] = OrderedDict()
+        self._send_order: OrderedDict[int, None] = OrderedDict()
         self._quiescing = False
-        self._silent = False
-        self.peer_is_silent = False
+        self._has_quiesced = False
+        self.peer_has_quiesced = False
 
     def open(self, purpose: bytes) -> int:
+        """Open a channel and return its number."""
         number, self._next_own = self._next_own, self._next_own + 2
-        self._channels[number] = _Channel()
+        self._channels[number] = _ChannelState()
         self._control.append(Frame(Kind.OPEN, self.epoch, number, purpose))
         # A new channel goes first, so that a short call overtakes bulk transfers.
-        self._turns[number] = None
-        self._turns.move_to_end(number, last=False)
+        self._send_order[number] = None
+        self._send_order.move_to_end(number, last=False)
         return number
 
     def send(self, number: int, data: bytes) -> None:
-        self._channels[number].outbox += data
-        self._turns.setdefault(number)
+        self._channels[number].send_buffer += data
+        self._send_order.setdefault(number)
 
     def end(self, number: int) -> None:
-        """Say, after all that was sent, that nothing more will be."""
+        """Half-close a channel: queue an END after all that was sent."""
         if channel := self._channels.get(number):
             channel.ending = True
-            self._turns.setdefault(number)
+            self._send_order.setdefault(number)
 
     def close(self, number: int) -> None:
-        """Stop listening. What was sent is still delivered if `end` came first, and abandoned if not."""
+        """Close a channel. What was sent is still delivered if `end` came first, and abandoned if not."""
         channel = self._channels.get(number)
         if channel is None:
             return
@@ -65,7 +68,7 @@ class Multiplexer:
             channel.closing = True
             return
         del self._channels[number]
-        if not (channel.sent_end and channel.got_end):
+        if not (channel.sent_end and channel.received_end):
             self._control.append(Frame(Kind.RESET, self.epoch, number))
 
     def consume(self, number: int, count: int) -> None:
@@ -73,41 +76,45 @@ class Multiplexer:
         if (channel := self._channels.get(number)) is None:
             return
         channel.consumed += count
-        if channel.consumed >= WINDOW // 4 and not channel.got_end:
+        if channel.consumed >= WINDOW // 4 and not channel.received_end:
             self._control.append(Frame(Kind.CREDIT, self.epoch, number, _CREDIT.pack(channel.consumed)))
-            channel.may_receive += channel.consumed
+            channel.receive_credit += channel.consumed
             channel.consumed = 0
 
     def backlog(self, number: int) -> int:
-        return len(self._channels[number].outbox)
+        """Return how many bytes a channel has queued and not yet sent."""
+        return len(self._channels[number].send_buffer)
 
     def quiesce(self) -> None:
         """Make the next frame this end's last of the epoch. The peer answers with its own last."""
         self._quiescing = True
 
     def next_frame(self) -> Frame | None:
-        """Control frames first; then the channels that have data and credit, a frame each in turn."""
-        if self._silent:
+        """Return the next frame to send, or None.
+
+        Control frames go first; then the channels that have data and credit, a frame each in turn.
+        """
+        if self._has_quiesced:
             return None
         if self._quiescing:
-            self._silent = True
+            self._has_quiesced = True
             return Frame(Kind.QUIESCE, self.epoch)
         if self._control:
             return self._control.popleft()
-        while self._turns:
-            number, _ = self._turns.popitem(last=False)
-            if (channel := self._channels.get(number)) and (frame := self._take_turn(number, channel)):
+        while self._send_order:
+            number, _ = self._send_order.popitem(last=False)
+            if (channel := self._channels.get(number)) and (frame := self._next_frame_of(number, channel)):
                 return frame
         return None
 
-    def _take_turn(self, number: int, channel: _Channel) -> Frame | None:
-        if size := min(len(channel.outbox), channel.may_send, MAX_PAYLOAD):
-            payload = bytes(channel.outbox[:size])
-            del channel.outbox[:size]
-            channel.may_send -= size
-            self._turns[number] = None
+    def _next_frame_of(self, number: int, channel: _ChannelState) -> Frame | None:
+        if size := min(len(channel.send_buffer), channel.send_credit, MAX_PAYLOAD):
+            payload = bytes(channel.send_buffer[:size])
+            del channel.send_buffer[:size]
+            channel.send_credit -= size
+            self._send_order[number] = None
             return Frame(Kind.DATA, self.epoch, number, payload)
-        if channel.outbox or not channel.ending or channel.sent_end:
+        if channel.send_buffer or not channel.ending or channel.sent_end:
             return None
         channel.sent_end = True
         if channel.closing:
@@ -115,11 +122,11 @@ class Multiplexer:
         return Frame(Kind.END, self.epoch, number)
 
     def receive(self, frame: Frame) -> bool:
-        """Check a frame and apply it. False means that its channel was closed while it travelled."""
-        if frame.epoch != self.epoch or self.peer_is_silent or frame.kind in (Kind.HELLO, Kind.WELCOME):
+        """Check a frame and apply it. Return False if its channel was closed while it was in flight."""
+        if frame.epoch != self.epoch or self.peer_has_quiesced or frame.kind in (Kind.HELLO, Kind.WELCOME):
             raise ProtocolError(f"a {frame.kind.name} frame outside its epoch")
         if frame.kind is Kind.QUIESCE:
-            self.peer_is_silent = self._quiescing = True
+            self.peer_has_quiesced = self._quiescing = True
         elif frame.kind is Kind.OPEN:
             self._accept(frame.channel)
         elif channel := self._channels.get(frame.channel):
@@ -137,23 +144,23 @@ class Multiplexer:
         if len(self._channels) >= MAX_CHANNELS:
             raise ProtocolError(f"more than {MAX_CHANNELS} open channels")
         self._next_peer += 2
-        self._channels[number] = _Channel()
+        self._channels[number] = _ChannelState()
 
-    def _apply(self, frame: Frame, channel: _Channel) -> None:
+    def _apply(self, frame: Frame, channel: _ChannelState) -> None:
         if frame.kind is Kind.RESET:
             del self._channels[frame.channel]
         elif frame.kind is Kind.CREDIT:
             if len(frame.payload) != _CREDIT.size:
                 raise ProtocolError("a malformed CREDIT frame")
-            channel.may_send += _CREDIT.unpack(frame.payload)[0]
-            if channel.may_send > WINDOW:
+            channel.send_credit += _CREDIT.unpack(frame.payload)[0]
+            if channel.send_credit > WINDOW:
                 raise ProtocolError("credit for more than was sent")
-            self._turns.setdefault(frame.channel)
-        elif channel.got_end:
+            self._send_order.setdefault(frame.channel)
+        elif channel.received_end:
             raise ProtocolError(f"a {frame.kind.name} frame after its channel's end")
         elif frame.kind is Kind.END:
-            channel.got_end = True
+            channel.received_end = True
         else:
-            channel.may_receive -= len(frame.payload)
-            if channel.may_receive < 0:
+            channel.receive_credit -= len(frame.payload)
+            if channel.receive_credit < 0:
                 raise ProtocolError("data beyond the channel's credit")

@@ -1,4 +1,4 @@
-"""The byte pipe under a link, and one made of two descriptors."""
+"""The interface of the byte pipe under a link, and its implementation on two file descriptors."""
 
 import asyncio
 import fcntl
@@ -8,21 +8,24 @@ from contextlib import suppress
 from typing import Protocol
 
 _READ_SIZE = 256 * 1024
-_USUAL_PIPE, _WIDE_PIPE = 64 * 1024, 512 * 1024
+_DEFAULT_PIPE_SIZE, _LARGE_PIPE_SIZE = 64 * 1024, 512 * 1024
 
 
 class BytePipe(Protocol):
+    """A two-way byte stream between the host and a supervisor."""
+
     def listen(self, on_data: Callable[[bytes], None]) -> None:
         """Deliver bytes as they come, then `b""` once at the end. A later call replaces the listener."""
 
     async def write(self, data: bytes) -> None:
-        """Return once all is written. Raises `OSError` if the other end is gone."""
+        """Write all of `data`. Raise `OSError` if the other end is gone."""
 
     def close(self) -> None:
-        """Let go of this end, leaving the other alive. No write may be under way."""
+        """Close this end, leaving the other alive. No write may be under way."""
 
 
 async def ready(descriptor: int, *, writing: bool = False) -> None:
+    """Wait until a descriptor is readable or, with `writing`, writable."""
     loop = asyncio.get_running_loop()
     watch, unwatch = (
         (loop.add_writer, loop.remove_writer) if writing else (loop.add_reader, loop.remove_reader)
@@ -36,6 +39,7 @@ async def ready(descriptor: int, *, writing: bool = False) -> None:
 
 
 async def write_all(descriptor: int, data: bytes) -> None:
+    """Write all of `data` to a non-blocking descriptor."""
     view = memoryview(data)
     while view:
         try:
@@ -45,9 +49,11 @@ async def write_all(descriptor: int, data: bytes) -> None:
 
 
 class DescriptorPipe:
+    """A `BytePipe` that owns one descriptor for reading and one for writing."""
+
     def __init__(self, reading: int, writing: int) -> None:
         self._reading, self._writing = reading, writing
-        self._closed = self._is_widened = False
+        self._closed = self._is_enlarged = False
         os.set_blocking(reading, False)
         os.set_blocking(writing, False)
 
@@ -72,11 +78,11 @@ class DescriptorPipe:
     async def write(self, data: bytes) -> None:
         if self._closed:
             raise BrokenPipeError
-        # A full frame overflows a usual pipe. Linux rations wide ones, so only bulk traffic asks for one.
-        if len(data) > _USUAL_PIPE and not self._is_widened:
-            self._is_widened = True
+        # A full frame overflows a default pipe. Linux rations large ones, so only bulk traffic gets one.
+        if len(data) > _DEFAULT_PIPE_SIZE and not self._is_enlarged:
+            self._is_enlarged = True
             with suppress(OSError):
-                fcntl.fcntl(self._writing, fcntl.F_SETPIPE_SZ, _WIDE_PIPE)
+                fcntl.fcntl(self._writing, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_SIZE)
         await write_all(self._writing, data)
 
     def close(self) -> None:

@@ -14,11 +14,15 @@ _LENGTH = struct.Struct(">I")
 
 
 def pack_parts(parts: Sequence[bytes]) -> bytes:
+    """Join byte strings, each prefixed with its length."""
     return b"".join(piece for part in parts for piece in (_LENGTH.pack(len(part)), part))
 
 
 def unpack_parts(data: bytes | bytearray, *, whole: bool = True) -> list[bytes]:
-    """With `whole` false, `data` may be cut short, and the parts that are complete are returned."""
+    """Split what `pack_parts` joined.
+
+    With `whole` false, `data` may be cut short, and the parts that are complete are returned.
+    """
     parts: list[bytes] = []
     start = 0
     with memoryview(data) as view:
@@ -40,16 +44,18 @@ def encode_record(fields: Mapping[str, object], parts: Sequence[bytes] = ()) -> 
 
 
 class RecordDecoder:
+    """An incremental parser of records."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
         self.position = 0
-        """How many bytes the records returned so far took up."""
+        """The total size in bytes of the records returned so far."""
 
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
     def next_record(self) -> tuple[bytes, list[bytes]] | None:
-        """The next whole record's JSON, not yet parsed, and its parts."""
+        """Return the next whole record's JSON, not yet parsed, and its parts; or None."""
         if len(self._buffer) < _LENGTH.size:
             return None
         (length,) = _LENGTH.unpack_from(self._buffer)
@@ -64,6 +70,6 @@ class RecordDecoder:
         return head, parts
 
     def take_rest(self) -> bytes:
-        """The bytes after the last record, for a channel that goes on with raw data."""
+        """Take the bytes after the last record, for a channel that goes on with raw data."""
         rest, self._buffer = bytes(self._buffer), bytearray()
         return rest

@@ -1,4 +1,4 @@
-"""The workspace as a tar stream, which depends on no runtime, image or CPU."""
+"""Packing and unpacking of the workspace as a tar stream, which depends on no runtime, image or CPU."""
 
 import os
 import stat
@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from ..link.channels import Channel
 from ..link.pipe import write_all
-from .base import WORKSPACE, Refusal
-from .changes import UPLOAD_PREFIX
+from .base import WORKSPACE, CallError
+from .file_changes import UPLOAD_PREFIX
 from .processes import Launcher
 from .user import as_user
 
@@ -18,11 +18,13 @@ _TYPES = {stat.S_IFREG: tarfile.REGTYPE, stat.S_IFDIR: tarfile.DIRTYPE, stat.S_I
 
 
 class _Packer:
+    """A generator of the workspace's tar archive, within a size limit."""
+
     def __init__(self, max_bytes: int) -> None:
-        self._room = max_bytes - 2 * tarfile.BLOCKSIZE
-        self._first_names: dict[int, str] = {}
-        self.left_out = 0
-        """What the user cannot read, and what does not fit, as a huge sparse file would not."""
+        self._bytes_left = max_bytes - 2 * tarfile.BLOCKSIZE
+        self._names_by_inode: dict[int, str] = {}
+        self.skipped = 0
+        """The count of entries that the user cannot read or that do not fit, like a huge sparse file."""
 
     def pieces(self) -> Iterator[bytes]:
         folders = [WORKSPACE]
@@ -30,17 +32,17 @@ class _Packer:
             try:
                 names = os.listdir(folder)
             except OSError:
-                self.left_out += 1
+                self.skipped += 1
                 continue
             for path in (f"{folder}/{name}" for name in names if not name.startswith(UPLOAD_PREFIX)):
                 try:
                     yield from self._member(path, folders)
                 except OSError:
-                    self.left_out += 1
+                    self.skipped += 1
         yield bytes(2 * tarfile.BLOCKSIZE)
 
     def _member(self, path: str, folders: list[str]) -> Iterator[bytes]:
-        """Raises only before its first piece."""
+        """Yield one file's header and contents. Any error is raised before the first piece."""
         status = os.lstat(path)
         if (kind := _TYPES.get(stat.S_IFMT(status.st_mode))) is None:
             return
@@ -50,24 +52,24 @@ class _Packer:
             member.linkname = os.readlink(path)
         elif member.isdir():
             folders.append(path)
-        elif status.st_ino in self._first_names:
-            member.type, member.linkname = tarfile.LNKTYPE, self._first_names[status.st_ino]
+        elif status.st_ino in self._names_by_inode:
+            member.type, member.linkname = tarfile.LNKTYPE, self._names_by_inode[status.st_ino]
         else:
             member.size = status.st_size
         header = member.tobuf(tarfile.PAX_FORMAT, "utf-8")
         padding = -member.size % tarfile.BLOCKSIZE
-        if (size := len(header) + member.size + padding) > self._room:
+        if (size := len(header) + member.size + padding) > self._bytes_left:
             raise OSError("no room")
         if not member.isreg():
-            self._room -= size
+            self._bytes_left -= size
             yield header
             return
         # A running process may have put a link or a FIFO in its place.
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
-            self._room -= size
+            self._bytes_left -= size
             if status.st_nlink > 1:
-                self._first_names[status.st_ino] = member.name
+                self._names_by_inode[status.st_ino] = member.name
             yield header
             for start in range(0, member.size, _CHUNK):
                 length, data = min(_CHUNK, member.size - start), b""
@@ -80,7 +82,7 @@ class _Packer:
 
 
 async def pack(channel: Channel, max_bytes: int) -> None:
-    """Sends replies that each hold a part of the archive, until one says that it is the last."""
+    """Send the workspace's archive in replies that each hold a part, until one says that it is the last."""
     packer = _Packer(max_bytes)
     pieces = packer.pieces()
     is_last = False
@@ -93,16 +95,16 @@ async def pack(channel: Channel, max_bytes: int) -> None:
                     break
             else:
                 is_last = True
-        channel.send_record({"result": {"is_last": is_last, "left_out": packer.left_out}}, [bytes(batch)])
+        channel.send_record({"result": {"is_last": is_last, "left_out": packer.skipped}}, [bytes(batch)])
         await channel.write(b"")
 
 
 async def unpack(channel: Channel, launcher: Launcher) -> None:
-    """By a process of the user's, since the archive came from a sandbox."""
+    """Extract an archive into the workspace. tar runs as the user, since the archive came from a sandbox."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     try:
-        silence = (os.open(os.devnull, os.O_WRONLY), os.open(os.devnull, os.O_WRONLY))
+        devnull = (os.open(os.devnull, os.O_WRONLY), os.open(os.devnull, os.O_WRONLY))
         argv = [
             "/usr/bin/tar",
             "--extract",
@@ -110,15 +112,15 @@ async def unpack(channel: Channel, launcher: Launcher) -> None:
             "--delay-directory-restore",
             "--file=-",
         ]
-        tar = launcher.start(argv, {"TAR_OPTIONS": ""}, WORKSPACE, (reading, *silence))
+        tar = launcher.start(argv, {"TAR_OPTIONS": ""}, WORKSPACE, (reading, *devnull))
         channel.send_record({"result": {}})
         with suppress(BrokenPipeError):
             while data := await channel.read():
                 await write_all(writing, data)
     except OSError as error:
-        raise Refusal("not_unpacked", f"tar could not be run: {error.strerror}") from None
+        raise CallError("not_unpacked", f"tar could not be run: {error.strerror}") from None
     finally:
         os.close(writing)
     await tar.exited.wait()
     if tar.exit_code:
-        raise Refusal("not_unpacked", f"tar ended with code {tar.exit_code}")
+        raise CallError("not_unpacked", f"tar ended with code {tar.exit_code}")

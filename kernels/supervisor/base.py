@@ -1,4 +1,4 @@
-"""What all parts of the supervisor use."""
+"""Constants, the error class and the task helpers that all parts of the supervisor use."""
 
 import asyncio
 import ctypes
@@ -11,8 +11,8 @@ libc = ctypes.CDLL(None, use_errno=True)
 _background: set[asyncio.Task[Any]] = set()
 
 
-class Refusal(Exception):
-    """A call cannot be carried out. The host gets the code and the message."""
+class CallError(Exception):
+    """A failure of a call. The host gets the code and the message in the reply."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
@@ -20,16 +20,17 @@ class Refusal(Exception):
 
 
 def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-    """Run work that goes on even if the call that asked for it is abandoned."""
+    """Start a background task, which goes on even if the call that asked for it is abandoned."""
     task = asyncio.create_task(work)
     _background.add(task)
     task.add_done_callback(_background.discard)
     return task
 
 
-async def happens(event: asyncio.Event, within_s: float) -> bool:
+async def wait_for_event(event: asyncio.Event, timeout_s: float) -> bool:
+    """Wait for an event, and return whether it was set in time."""
     try:
-        async with asyncio.timeout(within_s):
+        async with asyncio.timeout(timeout_s):
             return await event.wait()
     except TimeoutError:
         return False

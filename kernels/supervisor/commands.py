@@ -1,4 +1,4 @@
-"""A command: a plain process beside the kernels."""
+"""The job that runs a command."""
 
 import asyncio
 import os
@@ -8,24 +8,26 @@ from contextlib import suppress
 from typing import Any
 
 from ..link.pipe import ready
-from .base import WORKSPACE, Refusal, happens, spawn
+from .base import WORKSPACE, CallError, spawn, wait_for_event
 from .jobs import Job, Services
 from .output import OutputPipe, TextMerger, user_pipe
-from .processes import kill_family
+from .processes import kill_process_tree
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # as a shell reports them
-_FEED_POLL_S = 0.25
+_STDIN_POLL_S = 0.25
 
 
 class Command(Job):
+    """A plain process beside the kernels, whose output goes to the journal."""
+
     def __init__(self, services: Services, call: dict[str, Any], stdin: bytes) -> None:
         super().__init__(services, call["job"], call["timeout_s"])
         self._call = call
         self._first_input = stdin
         self._text = TextMerger(self._emit)
         self._stdin: int | None = None
-        self._feeding = asyncio.Lock()
-        self._attempted = asyncio.Event()
+        self._stdin_lock = asyncio.Lock()
+        self._start_attempted = asyncio.Event()
 
     def _emit(self, stream: str, _owner: str, text: str) -> None:
         self.services.journal.append(
@@ -34,66 +36,71 @@ class Command(Job):
 
     def _pipe(self, stream: str) -> OutputPipe:
         def on_data(data: bytes) -> None:
-            # What it left in the background is still drained, so as not to die of a broken pipe.
+            # Processes left in the background are still drained, or they would die of a broken pipe.
             if not self.code_ended.is_set():
                 self._text.add(stream, "", data)
 
-        return OutputPipe(on_data, lambda: self.services.journal.room(lambda: self.stop_reason is not None))
+        return OutputPipe(
+            on_data, lambda: self.services.journal.wait_for_room(lambda: self.stop_reason is not None)
+        )
 
-    async def perform(self) -> dict[str, Any]:
+    async def execute(self) -> dict[str, Any]:
         argv, cwd = self._call["argv"], os.path.join(WORKSPACE, self._call["cwd"] or "")
         stdout, stderr = self._pipe("stdout"), self._pipe("stderr")
         reading, self._stdin = user_pipe()
         os.set_blocking(self._stdin, False)
-        spawn(self._feed_first_input())
+        spawn(self._write_first_input())
         try:
             stdio = (reading, stdout.writing, stderr.writing)
             self.leader = self.services.launcher.start(argv, self._call["env"], cwd, stdio)
         except subprocess.SubprocessError:
-            return self._failed(_NOT_RUNNABLE, f"{cwd}: not a folder that can be entered")
+            return self._report_start_failure(_NOT_RUNNABLE, f"{cwd}: not a folder that can be entered")
         except OSError as error:
             exit_code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
-            return self._failed(exit_code, f"{argv[0]}: {error.strerror}")
+            return self._report_start_failure(exit_code, f"{argv[0]}: {error.strerror}")
         finally:
-            self._attempted.set()
+            self._start_attempted.set()
             spawn(self._close_stdin_at_end())
         await self.leader.exited.wait()
         if self.stop_reason:
-            kill_family(self.leader.pid)
+            kill_process_tree(self.leader.pid)
         stdout.drain()
         stderr.drain()
         self._text.finish("")
         return {"exit_code": self.leader.exit_code, "cpu_ms": self.leader.cpu_ms}
 
-    def _failed(self, exit_code: int, message: str) -> dict[str, Any]:
+    def _report_start_failure(self, exit_code: int, message: str) -> dict[str, Any]:
         self._emit("stderr", "", f"{message}\n")
         return {"exit_code": exit_code}
 
-    async def escalate(self) -> None:
+    async def force_stop(self) -> None:
+        """Send SIGTERM to the process group, and kill the process tree after the grace period."""
         if self.leader:
             self.leader.signal_group(signal.SIGTERM)
-            if not await happens(self.leader.exited, self.services.grace_s):
-                kill_family(self.leader.pid)
+            if not await wait_for_event(self.leader.exited, self.services.grace_s):
+                kill_process_tree(self.leader.pid)
 
     async def signal(self, name: str) -> None:
-        await self._attempted.wait()
+        """Send the named signal to the command's process group, if it still runs."""
+        await self._start_attempted.wait()
         if self.leader and not self.leader.exited.is_set():
             self.leader.signal_group(signal.Signals[name])
 
-    async def feed(self, data: bytes, *, close: bool) -> None:
-        await self._attempted.wait()
+    async def write_stdin(self, data: bytes, *, close: bool) -> None:
+        """Write to the command's stdin and, with `close`, then close it."""
+        await self._start_attempted.wait()
         await self._write(data, close=close)
 
-    async def _feed_first_input(self) -> None:
-        with suppress(Refusal):
+    async def _write_first_input(self) -> None:
+        with suppress(CallError):
             await self._write(self._first_input, close=not self._call["keep_stdin_open"])
 
     async def _write(self, data: bytes, *, close: bool) -> None:
-        async with self._feeding:
+        async with self._stdin_lock:
             view = memoryview(data)
             while view:
                 if self._stdin is None or self.code_ended.is_set():
-                    raise Refusal("stdin_closed", "its input is closed")
+                    raise CallError("stdin_closed", "its input is closed")
                 try:
                     view = view[os.write(self._stdin, view) :]
                 except BrokenPipeError:
@@ -101,7 +108,7 @@ class Command(Job):
                 except BlockingIOError:
                     # A child may hold the pipe unread after the command has ended.
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(ready(self._stdin, writing=True), _FEED_POLL_S)
+                        await asyncio.wait_for(ready(self._stdin, writing=True), _STDIN_POLL_S)
             if close:
                 self._close_stdin()
 

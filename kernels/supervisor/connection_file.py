@@ -1,4 +1,4 @@
-"""Where a kernel is to listen, and the file that tells it so."""
+"""Jupyter connection files, which tell a kernel where to listen."""
 
 import json
 import os
@@ -19,15 +19,21 @@ def _free_ports() -> list[int]:
 
 
 def new_key() -> str:
+    """Return a random key for signing Jupyter messages."""
     return os.urandom(16).hex()
 
 
 class ConnectionFile:
+    """One kernel's addresses and signing key, and the file that holds them."""
+
     def __init__(self, transport: str) -> None:
-        """Every kernel can do `tcp`, here on the sandbox's own loopback. `ipc` is faster."""
+        """Choose the addresses and write the file.
+
+        Every kernel can do `tcp`, here on the sandbox's own loopback. `ipc` is faster.
+        """
         self._folder = f"/run/kernel-{os.urandom(6).hex()}"
         self._is_ipc = transport == "ipc"
-        self._place = f"{self._folder}/socket" if self._is_ipc else _LOOPBACK
+        self._ip = f"{self._folder}/socket" if self._is_ipc else _LOOPBACK
         self._ports = dict(zip(_CHANNELS, range(1, 6) if self._is_ipc else _free_ports(), strict=True))
         self.path = f"{self._folder}/connection.json"
         self.key = new_key()
@@ -38,7 +44,7 @@ class ConnectionFile:
     def _write(self) -> None:
         fields = {
             "transport": "ipc" if self._is_ipc else "tcp",
-            "ip": self._place,
+            "ip": self._ip,
             "key": self.key,
             "signature_scheme": "hmac-sha256",
         }
@@ -55,7 +61,7 @@ class ConnectionFile:
 
     def address(self, channel: str) -> Address:
         port = self._ports[channel]
-        return f"{self._place}-{port}" if self._is_ipc else (self._place, port)
+        return f"{self._ip}-{port}" if self._is_ipc else (self._ip, port)
 
     def remove(self) -> None:
         with as_user():

@@ -1,4 +1,4 @@
-"""The calls that concern files."""
+"""The handlers of the host's calls that concern files."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ Arguments = dict[str, Any]
 
 
 class FileCalls:
+    """The part of `Service` that answers calls about files and workspace archives."""
+
     _services: Services
 
     async def call_read_file(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:

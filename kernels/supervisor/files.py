@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..link.channels import Channel
-from .base import WORKSPACE, Refusal
-from .changes import UPLOAD_PREFIX
+from .base import WORKSPACE, CallError
+from .file_changes import UPLOAD_PREFIX
 from .user import as_user
 
 _CHUNK = 256 * 1024
@@ -20,14 +20,15 @@ _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlin
 
 @contextmanager
 def user_access() -> Iterator[None]:
+    """Act with the user's rights, and turn an `OSError` into a `CallError` named after its errno."""
     try:
         with as_user():
             yield
     except OSError as error:
-        raise Refusal(errno.errorcode.get(error.errno or 0, "EIO"), error.strerror or str(error)) from None
+        raise CallError(errno.errorcode.get(error.errno or 0, "EIO"), error.strerror or str(error)) from None
 
 
-def _fail(number: int, message: str | None = None) -> OSError:
+def _os_error(number: int, message: str | None = None) -> OSError:
     return OSError(number, message or os.strerror(number))
 
 
@@ -37,7 +38,7 @@ def _open(path: str, flags: int) -> int:
     # To us /proc/self is the supervisor, which no check of the user's rights would protect.
     if os.fstat(descriptor).st_dev == os.stat("/proc").st_dev:
         os.close(descriptor)
-        raise _fail(errno.EACCES, "Files under /proc are not served")
+        raise _os_error(errno.EACCES, "Files under /proc are not served")
     return descriptor
 
 
@@ -64,13 +65,13 @@ def _entry(path: str, status: os.stat_result) -> dict[str, Any]:
 
 def _require_regular(status: os.stat_result) -> None:
     if stat.S_ISDIR(status.st_mode):
-        raise _fail(errno.EISDIR)
+        raise _os_error(errno.EISDIR)
     if not stat.S_ISREG(status.st_mode):
-        raise _fail(errno.EINVAL, "Not a regular file")
+        raise _os_error(errno.EINVAL, "Not a regular file")
 
 
 async def send_file(channel: Channel, path: str) -> None:
-    """Replies with the file's entry, then exactly that many bytes, unless the file shrinks meanwhile."""
+    """Reply with a file's entry, then send exactly that many bytes, unless the file shrinks meanwhile."""
     with user_access():
         descriptor = _open(path, os.O_RDONLY)
     try:
@@ -87,11 +88,14 @@ async def send_file(channel: Channel, path: str) -> None:
 
 
 async def receive_file(channel: Channel, path: str, size: int | None) -> dict[str, Any]:
-    """Replies once it is ready for the bytes. The old file is replaced only when all have come."""
+    """Store an upload and return its entry.
+
+    A first reply says that the bytes may come. The old file is replaced only when all have come.
+    """
     with user_access():
         target = os.path.realpath(os.path.join(WORKSPACE, path))
         if path.endswith("/"):
-            raise _fail(errno.EISDIR)
+            raise _os_error(errno.EISDIR)
         mode = 0o644
         with suppress(FileNotFoundError):
             _require_regular(existing := os.stat(target))
@@ -105,7 +109,7 @@ async def receive_file(channel: Channel, path: str, size: int | None) -> dict[st
         with user_access():
             space = os.fstatvfs(descriptor)
             if size and size > (free := space.f_bavail * space.f_frsize):
-                raise _fail(errno.ENOSPC, f"No space left: the file has {size} bytes and {free} are free")
+                raise _os_error(errno.ENOSPC, f"No space left: the file has {size} bytes and {free} are free")
         channel.send_record({"result": {}})
         while data := await channel.read():
             with user_access():
@@ -141,6 +145,7 @@ def append(path: str, data: bytes) -> None:
 
 
 def describe(path: str, *, follow: bool) -> dict[str, Any]:
+    """Return a path's entry: its name, type, size and so on."""
     with _opened(path, os.O_PATH if follow else os.O_PATH | os.O_NOFOLLOW) as descriptor:
         return _entry(path, os.fstat(descriptor))
 
@@ -154,19 +159,22 @@ def move(path: str, to: str, *, replace: bool) -> None:
     source, target = os.path.join(WORKSPACE, path), os.path.join(WORKSPACE, to)
     with user_access():
         if not replace and os.path.lexists(target):
-            raise _fail(errno.EEXIST, "The new name is taken")
+            raise _os_error(errno.EEXIST, "The new name is taken")
         os.rename(source, target)
 
 
 def delete(path: str) -> None:
-    """A file, a link or an empty folder."""
+    """Delete a file, a link or an empty folder."""
     path = os.path.join(WORKSPACE, path)
     with user_access():
         (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
 
 
 def list_folder(path: str, after: str, limit: int, *, follow: bool) -> dict[str, Any]:
-    """With `follow`, a link stands for what it leads to, and a broken one is left out."""
+    """Return a page of a folder's entries, and the cursor of the next page.
+
+    With `follow`, a link stands for what it leads to, and a broken one is left out.
+    """
     folder, items = os.path.normpath(os.path.join(WORKSPACE, path)), []
     with _opened(path, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
         names = _names_after(descriptor, after)
@@ -178,12 +186,15 @@ def list_folder(path: str, after: str, limit: int, *, follow: bool) -> dict[str,
 
 
 def _names_after(descriptor: int, after: str) -> list[tuple[str, str]]:
-    """Cursors and names. A cursor is a name's bytes in hex, since a name need not be text."""
+    """Return the sorted cursors and names that follow `after`.
+
+    A cursor is a name's bytes in hex, since a name need not be text.
+    """
     names = []
     with os.scandir(descriptor) as entries:
         for count, entry in enumerate(entries):
             if count >= _MAX_LISTED_FOLDER:
-                raise _fail(errno.EINVAL, f"The folder has more than {_MAX_LISTED_FOLDER} entries")
+                raise _os_error(errno.EINVAL, f"The folder has more than {_MAX_LISTED_FOLDER} entries")
             cursor = os.fsencode(entry.name).hex()
             if cursor > after and not entry.name.startswith(UPLOAD_PREFIX):
                 names.append((cursor, entry.name))

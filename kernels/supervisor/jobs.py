@@ -1,4 +1,4 @@
-"""What cells and commands share: a deadline, a way to be stopped, and one closing record."""
+"""What cells and commands share: a deadline, a way to be stopped, and one `job_ended` entry."""
 
 import asyncio
 import time
@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from .base import spawn
-from .changes import ChangeTracker, compare
+from .file_changes import ChangeTracker, compare
 from .journal import Journal
-from .memory import MemoryGuard, Overrun
+from .memory_guard import MemoryGuard, Overrun
 from .processes import Child, Launcher
 
 
 @dataclass
 class Services:
+    """The parts and settings of the supervisor that jobs and kernels share."""
+
     journal: Journal
     launcher: Launcher
     changes: ChangeTracker
@@ -23,6 +25,8 @@ class Services:
 
 
 class Job:
+    """The base of `Cell` and `Command`."""
+
     def __init__(self, services: Services, job_id: str, timeout_s: float) -> None:
         self.id = job_id
         self.services = services
@@ -30,28 +34,29 @@ class Job:
         self.stop_reason: str | None = None
         self.overrun: Overrun | None = None
         self.leader: Child | None = None
-        """The process whose family does the job's work, once it has begun."""
+        """The root of the process tree that does the job's work, once it has begun."""
         self.code_ended = asyncio.Event()
         self.reported = asyncio.Event()
 
     async def prepare(self) -> None:
-        """Whatever must come first, and is not charged to the job's time."""
+        """Do whatever must come first and is not charged to the job's time."""
 
-    async def perform(self) -> dict[str, Any]:
-        """Run to the end, and return this kind's own fields of the closing record."""
+    async def execute(self) -> dict[str, Any]:
+        """Run the code to its end, and return this kind of job's own fields of the `job_ended` entry."""
         raise NotImplementedError
 
-    async def escalate(self) -> None:
-        """Make `perform` return within the grace period, by force if need be."""
+    async def force_stop(self) -> None:
+        """Make `execute` return within the grace period, by force if need be."""
         raise NotImplementedError
 
     async def run(self) -> None:
+        """Run the job under its deadline, then write its outcome, usage and file changes to the journal."""
         services = self.services
         await self.prepare()
-        before = await services.changes.snapshot()
+        before = await services.changes.current_scan()
         peak, started = services.memory.begin_peak(), time.monotonic()
         deadline = asyncio.get_running_loop().call_later(self._timeout_s, self.stop, "timeout")
-        outcome = await self.perform() if self.stop_reason is None else {}
+        outcome = await self.execute() if self.stop_reason is None else {}
         self.code_ended.set()
         deadline.cancel()
         usage = {
@@ -59,7 +64,7 @@ class Job:
             "cpu_ms": max(0, outcome.pop("cpu_ms", 0)),
             "peak_memory_mb": services.memory.end_peak(peak),
         }
-        files, files_complete = compare(before, await services.changes.snapshot())
+        files, files_complete = compare(before, await services.changes.current_scan())
         services.journal.append(
             {
                 "type": "job_ended",
@@ -76,7 +81,8 @@ class Job:
         self.reported.set()
 
     def stop(self, reason: str) -> None:
+        """Begin to stop the job, unless it is already stopping or has ended."""
         if self.stop_reason is None and not self.code_ended.is_set():
             self.stop_reason = reason
             self.services.journal.wake_producers()
-            spawn(self.escalate())
+            spawn(self.force_stop())

@@ -12,31 +12,37 @@ from typing import Any
 from ..link.ends import SandboxEnd
 from ..link.pipe import DescriptorPipe
 from . import user
-from .base import Refusal, libc
+from .base import CallError, libc
 from .service import Service
 
 _PR_SET_DUMPABLE = 4
 _SYSLOG_READ_ALL = 3
-_FRESH_POLL_S = 0.002
+_MIN_POLL_INTERVAL_S = 0.002
 
 
-class _FrugalSelector(selectors.EpollSelector):
-    """asyncio polls between any two steps of a task, and under gVisor a poll costs more than most steps."""
+class _ThrottledSelector(selectors.EpollSelector):
+    """An epoll selector that skips a non-blocking poll if the last poll was very recent.
+
+    asyncio polls between any two steps of a task, and under gVisor a poll costs more than most steps.
+    """
 
     _polled_at = 0.0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if timeout == 0 and time.monotonic() - self._polled_at < _FRESH_POLL_S:
+        if timeout == 0 and time.monotonic() - self._polled_at < _MIN_POLL_INTERVAL_S:
             return []
         events = super().select(timeout)
         self._polled_at = time.monotonic()
         return events
 
 
-def _die_of_bug(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """A supervisor in an unknown state might leave a job without an end. The host replaces a dead one."""
+def _exit_on_unhandled_error(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Print an unhandled exception and exit.
+
+    A supervisor in an unknown state might leave a job without an end. The host replaces a dead one.
+    """
     error = context.get("exception")
-    if isinstance(error, Refusal):
+    if isinstance(error, CallError):
         # The reply to a call whose host has gone.
         return
     print(
@@ -46,7 +52,7 @@ def _die_of_bug(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
 
 
 async def _supervise() -> None:
-    asyncio.get_running_loop().set_exception_handler(_die_of_bug)
+    asyncio.get_running_loop().set_exception_handler(_exit_on_unhandled_error)
     pipe = DescriptorPipe(os.dup(0), os.dup(1))
     # Nothing that is printed by mistake may reach the link.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -61,10 +67,11 @@ def _is_on_gvisor() -> bool:
 
 
 def main() -> None:
+    """Serve the link on stdin and stdout until it closes."""
     if "CELLBLOCK_REQUIRE_GVISOR" in os.environ and not _is_on_gvisor():
         sys.exit("The container's runtime is not gVisor.")
     libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     os.umask(0o022)
     user.seed_cache()
-    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(_FrugalSelector())) as runner:
+    with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(_ThrottledSelector())) as runner:
         runner.run(_supervise())

@@ -15,12 +15,14 @@ _MAX_UNFINISHED = 8
 
 
 class Message(NamedTuple):
+    """A Jupyter message, with its type and its parent's id parsed out."""
+
     type: str
     parent_id: str
     parts: list[bytes]
     """Header, parent header, metadata, content and buffers."""
     dropped_bytes: int = 0
-    """Its size, if it was too large, and has lost all but its headers."""
+    """The original size of a message that was too large and has lost all but its headers; else 0."""
 
     @property
     def content(self) -> dict[str, Any]:
@@ -36,10 +38,12 @@ def _parse(data: bytes) -> dict[str, Any]:
 
 
 def request_id(header: bytes) -> str:
+    """Return the `msg_id` of an encoded header, or "" if it has none."""
     return str(_parse(header).get("msg_id", ""))
 
 
 def from_wire(frames: Sequence[bytes], size: int) -> Message | None:
+    """Parse ZeroMQ frames into a message, or return None. An oversized one keeps only its headers."""
     if _DELIMITER not in frames:
         return None
     parts = list(frames[frames.index(_DELIMITER) + 2 :])
@@ -52,10 +56,12 @@ def from_wire(frames: Sequence[bytes], size: int) -> Message | None:
 
 
 def to_wire(parts: Sequence[bytes], key: bytes) -> list[bytes]:
+    """Return a message's ZeroMQ frames, signed with `key`."""
     return [_DELIMITER, hmac.digest(key, b"".join(parts[:4]), "sha256").hex().encode(), *parts]
 
 
 def compose(message_type: str, content: Mapping[str, object], parent: bytes = b"{}") -> list[bytes]:
+    """Return the parts of a new message from the supervisor."""
     header = {
         "msg_id": os.urandom(16).hex(),
         "msg_type": message_type,
@@ -68,7 +74,7 @@ def compose(message_type: str, content: Mapping[str, object], parent: bytes = b"
 
 
 class Assembler:
-    """Joins the pieces of in-band messages. An interrupt may leave one unfinished for ever."""
+    """A buffer that joins the pieces of in-band messages. An interrupt may leave one unfinished for ever."""
 
     def __init__(self) -> None:
         self._unfinished: dict[bytes, tuple[bytearray, int]] = {}
@@ -85,6 +91,7 @@ class Assembler:
             del self._unfinished[next(iter(self._unfinished))]
 
     def finish(self, tag: bytes, data: bytes) -> Message | None:
+        """Add a message's last piece, and return the message if it is well formed."""
         self.add(tag, data)
         kept, size = self._unfinished.pop(tag)
         frames = unpack_parts(kept, whole=False)

@@ -1,4 +1,4 @@
-"""Drains output pipes, and turns their bytes into merged chunks of valid text."""
+"""Reading of output pipes, and merging of their bytes into chunks of valid text."""
 
 import asyncio
 import codecs
@@ -14,40 +14,45 @@ from .user import as_user
 
 _PIPE_SIZE = 256 * 1024
 _CHUNK_CHARS = 32 * 1024
-_GATHER_S = 0.015
+_BATCH_DELAY_S = 0.015
 _MERGE_WINDOW_S = 0.01
 
 
 def user_pipe() -> tuple[int, int]:
-    """A pipe that the user owns, which opening /dev/stdout needs."""
+    """Create a pipe that the user owns, which opening /dev/stdout needs."""
     with as_user():
         return os.pipe()
 
 
 class OutputPipe:
-    """Read until its last writer is gone, which may be long after the process that it was made for."""
+    """A pipe for a process's output, read in the background.
 
-    def __init__(self, on_data: Callable[[bytes], None], room: Callable[[], Awaitable[None]]) -> None:
+    It is read until its last writer is gone, which may be long after the process that it was made for.
+    """
+
+    def __init__(
+        self, on_data: Callable[[bytes], None], wait_for_room: Callable[[], Awaitable[None]]
+    ) -> None:
         self._reading, self.writing = user_pipe()
         fcntl.fcntl(self._reading, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
         os.set_blocking(self._reading, False)
         self.on_data = on_data
         self._at_end = False
         self._last_read = 0
-        spawn(self._follow(room))
+        spawn(self._read_loop(wait_for_room))
 
-    async def _follow(self, room: Callable[[], Awaitable[None]]) -> None:
+    async def _read_loop(self, wait_for_room: Callable[[], Awaitable[None]]) -> None:
         while not self._at_end:
             await ready(self._reading)
-            # Each wake-up is dear under gVisor, so a trickle is left to gather. A cell's end does not wait.
+            # Each wake-up is costly under gVisor, so small writes are batched. A cell's end does not wait.
             if self._last_read < _PIPE_SIZE // 8:
-                await asyncio.sleep(_GATHER_S)
-            await room()
+                await asyncio.sleep(_BATCH_DELAY_S)
+            await wait_for_room()
             self.drain()
         os.close(self._reading)
 
     def drain(self) -> None:
-        """Take what the pipe holds now, and no more: a writer may never stop."""
+        """Read what the pipe holds now, and no more: a writer may never stop."""
         if self._at_end:
             return
         self._last_read = 0
@@ -60,7 +65,7 @@ class OutputPipe:
 
 
 class TextMerger:
-    """Calls `emit(stream, owner, text)`, keeping the order of all that was added."""
+    """A buffer that merges small writes and calls `emit(stream, owner, text)`, keeping their order."""
 
     def __init__(self, emit: Callable[[str, str, str], None]) -> None:
         self._emit = emit
@@ -92,7 +97,7 @@ class TextMerger:
                 self._emit(*self._key, text[start : start + _CHUNK_CHARS])
 
     def finish(self, owner: str) -> None:
-        """Also give up on characters that were never completed."""
+        """Flush, and emit replacement characters for UTF-8 sequences that were never completed."""
         self.flush()
         for stream, decoder in self._decoders.items():
             if text := decoder.decode(b"", final=True):

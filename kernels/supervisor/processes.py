@@ -1,4 +1,4 @@
-"""Starts, finds, signals and reaps the user's processes."""
+"""Starting, finding, signalling and reaping the user's processes."""
 
 import asyncio
 import os
@@ -18,16 +18,18 @@ _FREEZE_ROUNDS = 20
 
 
 class Process(NamedTuple):
+    """A process as /proc/PID/stat shows it."""
+
     pid: int
     name: str
     parent: int
     session: int
     cpu_ms: int
-    resident: int
+    resident_bytes: int
 
 
 def read_process(pid: int) -> Process | None:
-    """None if it is gone, or has ended and only waits to be reaped."""
+    """Read a process from /proc. Return None if it is gone, or is a zombie."""
     try:
         descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
@@ -45,13 +47,14 @@ def read_process(pid: int) -> Process | None:
 
 
 def all_processes() -> list[Process]:
+    """Return every live process but the supervisor."""
     pids = (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1")
     return [process for pid in pids if (process := read_process(pid))]
 
 
-def family(leader: int, everyone: Iterable[Process] | None = None) -> list[Process]:
-    """A session's leader, the session's members, and all their descendants."""
-    others = list(all_processes() if everyone is None else everyone)
+def process_tree(leader: int, processes: Iterable[Process] | None = None) -> list[Process]:
+    """Return a Unix session's leader, the session's members, and all their descendants."""
+    others = list(all_processes() if processes is None else processes)
     members: dict[int, Process] = {}
     while found := [p for p in others if p.session == leader or p.parent in members]:
         members.update((process.pid, process) for process in found)
@@ -60,29 +63,31 @@ def family(leader: int, everyone: Iterable[Process] | None = None) -> list[Proce
 
 
 def send_signal(pid: int, number: int) -> None:
+    """Signal a process, unless it is gone."""
     with suppress(ProcessLookupError):
         os.kill(pid, number)
 
 
-def kill_family(leader: int, *, spare: Collection[int] = ()) -> None:
-    """A family that breeds as fast as it is killed is frozen first.
+def kill_process_tree(leader: int, *, spare: Collection[int] = ()) -> None:
+    """Kill a process tree, except the ids in `spare`.
 
-    That is the last resort: when a frozen process dies, gVisor sends SIGHUP to the rest of its group.
+    A tree that forks as fast as it is killed is stopped first. That is the last resort: when a stopped
+    process dies, gVisor sends SIGHUP to the rest of its group.
     """
-    reached: set[int] = set()
+    signalled: set[int] = set()
     for number in [signal.SIGKILL] * _KILL_ROUNDS + [signal.SIGSTOP] * _FREEZE_ROUNDS:
-        found = {process.pid for process in family(leader) if process.pid not in spare} - reached
+        found = {process.pid for process in process_tree(leader) if process.pid not in spare} - signalled
         if not found:
             break
         for pid in found:
             send_signal(pid, number)
-        reached |= found
-    for pid in reached:
+        signalled |= found
+    for pid in signalled:
         send_signal(pid, signal.SIGKILL)
 
 
 class Child:
-    """A process that leads a session of its own, so that its family can be found."""
+    """A process that the supervisor started. It leads its own Unix session, so that its tree can be found."""
 
     def __init__(self, popen: subprocess.Popen[bytes]) -> None:
         self._popen = popen
@@ -95,13 +100,16 @@ class Child:
         with suppress(ProcessLookupError):
             os.killpg(self.pid, number)
 
-    def reaped(self, status: int, usage: resource.struct_rusage) -> None:
+    def mark_exited(self, status: int, usage: resource.struct_rusage) -> None:
+        """Record the exit status and CPU time, and wake those who wait for the exit."""
         self.exit_code = self._popen.returncode = os.waitstatus_to_exitcode(status)
         self.cpu_ms = round((usage.ru_utime + usage.ru_stime) * 1000)
         self.exited.set()
 
 
 class Launcher:
+    """The starter of the user's processes, which also reaps every child of PID 1."""
+
     def __init__(self, environment: Mapping[str, str], max_processes: int) -> None:
         self.environment = dict(environment)
         self._max_processes = max_processes
@@ -142,4 +150,4 @@ class Launcher:
             while (result := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = result
                 if child := self._children.pop(pid, None):
-                    child.reaped(status, usage)
+                    child.mark_exited(status, usage)

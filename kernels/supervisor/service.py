@@ -8,27 +8,31 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ..link.channels import Channel, ChannelClosed
-from . import copies, quiet, syscalls, tunnels, user
-from .base import Refusal, spawn
+from . import cloning, idle_check, syscalls, tunnels, user
+from .base import CallError, spawn
 from .cells import Cell
-from .changes import ChangeTracker
 from .commands import Command
 from .file_calls import Arguments, FileCalls
+from .file_changes import ChangeTracker
 from .jobs import Job, Services
 from .journal import Journal
 from .kernel import Kernel
-from .memory import MemoryGuard, Overrun
-from .processes import Launcher, Process, family
+from .memory_guard import MemoryGuard, Overrun
+from .processes import Launcher, Process, process_tree
 
 Handler = Callable[[Channel, Arguments, list[bytes]], Awaitable[Arguments | None]]
 SomeJob = TypeVar("SomeJob", bound=Job)
 
 _REMEMBERED_JOBS = 1024
-_QUESTION_TIMEOUT_S = 5
+_VARIABLES_TIMEOUT_S = 5
 
 
 class Service(FileCalls):
-    """`call_<name>` answers the call `<name>`. It returns the reply, or None if it has sent its own."""
+    """The handlers of the host's calls, and the kernels and jobs that they act on.
+
+    `call_<name>` answers the call `<name>`, so these methods' names are part of the protocol. Each returns
+    the reply, or None if it has sent its own.
+    """
 
     def __init__(self) -> None:
         self._session_id: str | None = None
@@ -39,6 +43,7 @@ class Service(FileCalls):
         self._ended_jobs: deque[str] = deque(maxlen=_REMEMBERED_JOBS)
 
     def on_open(self, channel: Channel, purpose: bytes) -> None:
+        """Serve the call on a new channel, until it ends or the host closes the channel."""
         channel.on_close = spawn(self._serve(channel, purpose.decode())).cancel
 
     async def _serve(self, channel: Channel, name: str) -> None:
@@ -47,20 +52,20 @@ class Service(FileCalls):
             handler: Handler | None = getattr(self, f"call_{name}", None)
             try:
                 if handler is None or (self._session_id is None and name != "bind"):
-                    raise Refusal("unknown_call", f"no call {name!r} in this state")
+                    raise CallError("unknown_call", f"no call {name!r} in this state")
                 if granted := (call := json.loads(head)).get("granted_env"):
                     self._services.launcher.environment.update(granted)
                 if (result := await handler(channel, call, parts)) is not None:
                     channel.send_record({"result": result})
-            except Refusal as refusal:
-                channel.send_record({"error": {"code": refusal.code, "message": str(refusal)}})
+            except CallError as error:
+                channel.send_record({"error": {"code": error.code, "message": str(error)}})
             channel.end()
 
     async def call_bind(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        """Gives the sandbox its identity, environment and budget. A new server repeats it."""
+        """Give the sandbox its identity, environment and budget. A new server repeats this call."""
         if self._session_id is None:
             if call["syscall_allowlist"]:
-                syscalls.confine()
+                syscalls.install_filter()
             self._session_id, self._proxy_port = call["session"], tunnels.ProxyPort()
             self._services = Services(
                 journal=self._journal,
@@ -72,15 +77,15 @@ class Service(FileCalls):
             )
         position = self._journal.end if call["position"] is None else call["position"]
         if call["session"] != self._session_id or not self._journal.holds(position):
-            raise Refusal("not_resumable", "it belongs to another session, or its journal has moved on")
+            raise CallError("not_resumable", "it belongs to another session, or its journal has moved on")
         self._services.grace_s, self._services.start_timeout_s = call["grace_s"], call["start_timeout_s"]
         if call["certificate"] != self._certificate:
             self._certificate = call["certificate"]
-            tunnels.trust(self._certificate)
+            tunnels.write_ca_bundle(self._certificate)
         return {"journal_end": self._journal.end}
 
     async def call_rebind(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        """Gives a copy an identity of its own. `kernels` maps each kernel's id to its new one."""
+        """Give a clone an identity of its own. `kernels` maps each kernel's id to its new one."""
         self._session_id = call["session"]
         self._services.launcher.environment.update(call["env"])
         for kernel in self._kernels.values():
@@ -88,25 +93,27 @@ class Service(FileCalls):
         self._kernels = {kernel.id: kernel for kernel in self._kernels.values()}
         if call["renew"] or call["env"]:
             for kernel in list(self._kernels.values()):
-                await copies.renew(
+                await cloning.reinitialize(
                     self._services, kernel, call["env"], reseed=call["reseed"], is_unused=call["is_unused"]
                 )
         return {"journal_end": self._journal.end}
 
     async def call_warm_up(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        await copies.warm_up(self._services, self._kernel(call), preload=call["preload"])
+        await cloning.warm_up(self._services, self._kernel(call), preload=call["preload"])
         return {}
 
     async def call_before_save(self, _: Channel, __: Arguments, ___: list[bytes]) -> Arguments:
-        await copies.require_restorable()
+        """Check that a checkpoint taken now could be restored."""
+        await cloning.require_restorable()
         return {}
 
     async def call_is_quiet(self, _: Channel, __: Arguments, ___: list[bytes]) -> Arguments:
-        is_quiet = not self._jobs and await quiet.is_quiet(list(self._kernels.values()))
-        return {"is_quiet": is_quiet, "journal_end": self._journal.end}
+        """Report whether no job or other user code is running, and where the journal ends."""
+        is_idle = not self._jobs and await idle_check.is_idle(list(self._kernels.values()))
+        return {"is_quiet": is_idle, "journal_end": self._journal.end}
 
     async def call_journal(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
-        """Streams the journal from a position. The host sends back each position that it has stored."""
+        """Stream the journal from a position. The host sends back each position that it has stored."""
         streaming = spawn(self._journal.stream(channel, call["position"]))
         try:
             while True:
@@ -116,13 +123,15 @@ class Service(FileCalls):
             streaming.cancel()
 
     async def call_accept(self, channel: Channel, _: Arguments, __: list[bytes]) -> None:
-        """Replies when code has connected to the proxy's port. The channel is then that connection."""
+        """Reply when code has connected to the proxy's port. The channel is then that connection."""
         await tunnels.splice(channel, await self._proxy_port.waiting.get())
 
     async def call_connect(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
+        """Connect to a port inside the sandbox. The channel is then that connection."""
         await tunnels.splice(channel, await tunnels.connect(call["port"]))
 
     def _kernel(self, call: Arguments) -> Kernel:
+        """Return the kernel that a call names, creating it from the call's kernelspec if it is new."""
         if call["kernel"] not in self._kernels:
             self._kernels[call["kernel"]] = Kernel(self._services, call["kernel"], call["spec"])
         return self._kernels[call["kernel"]]
@@ -137,19 +146,19 @@ class Service(FileCalls):
 
     async def call_remove_kernel(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         if kernel := self._kernels.pop(call["kernel"], None):
-            await asyncio.shield(spawn(kernel.retire()))
+            await asyncio.shield(spawn(kernel.shut_down()))
         return {}
 
     async def call_variables(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         process = await self._kernel(call).ready()
         try:
-            async with asyncio.timeout(_QUESTION_TIMEOUT_S):
-                return (await process.ask("control", "variables_request", {})).content
+            async with asyncio.timeout(_VARIABLES_TIMEOUT_S):
+                return (await process.send_request("control", "variables_request", {})).content
         except TimeoutError:
-            raise Refusal("kernel_busy", f"it did not answer in {_QUESTION_TIMEOUT_S} s") from None
+            raise CallError("kernel_busy", f"it did not answer in {_VARIABLES_TIMEOUT_S} s") from None
 
     async def call_forward(self, _: Channel, call: Arguments, message: list[bytes]) -> Arguments:
-        """A message that is no cell. It must not overtake one that is on its way to the kernel."""
+        """Pass a kernel a message that is not a cell. It must not overtake a cell that is on its way."""
         kernel = self._kernel(call)
         for cell in [job for job in self._jobs.values() if isinstance(job, Cell) and job.kernel is kernel]:
             await cell.was_sent.wait()
@@ -157,19 +166,22 @@ class Service(FileCalls):
         return {}
 
     async def call_interrupt_kernel(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        """For code that runs outside any cell, such as a widget's callback."""
+        """Interrupt code that runs outside any cell, such as a widget's callback."""
         if (process := self._kernel(call).process) and process.is_ready:
             process.interrupt()
         return {}
 
     async def call_execute(self, _: Channel, call: Arguments, request: list[bytes]) -> Arguments:
-        return self._begin(Cell(self._services, self._kernel(call), call, request))
+        return self._start_job(Cell(self._services, self._kernel(call), call, request))
 
     async def call_run_command(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:
-        return self._begin(Command(self._services, call, parts[0]))
+        return self._start_job(Command(self._services, call, parts[0]))
 
-    def _begin(self, job: Job) -> Arguments:
-        """A server that died cannot know whether its call arrived, so the next one repeats it."""
+    def _start_job(self, job: Job) -> Arguments:
+        """Start a job, unless its id is known.
+
+        A server that died cannot know whether its call arrived, so the next one repeats it.
+        """
         if job.id not in self._jobs and job.id not in self._ended_jobs:
             self._jobs[job.id] = job
             spawn(self._run(job))
@@ -180,41 +192,43 @@ class Service(FileCalls):
         del self._jobs[job.id]
         self._ended_jobs.append(job.id)
 
-    def _running(self, call: Arguments, kind: type[SomeJob]) -> SomeJob:
+    def _running_job(self, call: Arguments, kind: type[SomeJob]) -> SomeJob:
         if not isinstance(job := self._jobs.get(call["job"]), kind):
-            raise Refusal("already_finished", "it has finished")
+            raise CallError("already_finished", "it has finished")
         return job
 
     async def call_stop(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        """Replies when the job's closing record is in the journal."""
+        """Stop a job, and reply when its `job_ended` entry is in the journal."""
         if job := self._jobs.get(call["job"]):
             job.stop(call["reason"])
             await job.reported.wait()
         return {}
 
     async def call_answer(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        self._running(call, Cell).answer(call["value"])
+        """Answer a cell's `input()` prompt."""
+        self._running_job(call, Cell).answer(call["value"])
         return {}
 
     async def call_feed(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:
-        await self._running(call, Command).feed(parts[0], close=call["close"])
+        """Write to a command's stdin."""
+        await self._running_job(call, Command).write_stdin(parts[0], close=call["close"])
         return {}
 
     async def call_signal(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        await self._running(call, Command).signal(call["signal"])
+        await self._running_job(call, Command).signal(call["signal"])
         return {}
 
     def _memory_baselines(self) -> dict[int, int]:
         return {k.process.child.pid: k.memory_baseline for k in self._kernels.values() if k.process}
 
-    def _on_overrun(self, victim: Process, everyone: list[Process], overrun: Overrun) -> None:
-        """Tell whoever will report it: the victim's job, the victim if it is a kernel, or else the host."""
-        is_claimed = False
+    def _on_overrun(self, victim: Process, processes: list[Process], overrun: Overrun) -> None:
+        """Attribute a kill for memory to the victim's job or kernel, or else write it to the journal."""
+        is_attributed = False
         for kernel in self._kernels.values():
             if kernel.process and kernel.process.child.pid == victim.pid:
-                kernel.overrun, is_claimed = overrun, True
+                kernel.overrun, is_attributed = overrun, True
         for job in self._jobs.values():
-            if job.leader and victim in family(job.leader.pid, everyone):
-                job.overrun, is_claimed = overrun, True
-        if not is_claimed:
+            if job.leader and victim in process_tree(job.leader.pid, processes):
+                job.overrun, is_attributed = overrun, True
+        if not is_attributed:
             self._journal.append({"type": "process_killed", "overrun": overrun._asdict()})

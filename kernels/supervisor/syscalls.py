@@ -87,46 +87,57 @@ _NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16
 _PR_SET_SECCOMP, _MODE_FILTER = 22, 2
 
 Instruction = tuple[int, int, int, int]
-"""An operation, how many to skip if it holds and if not, and its operand."""
+"""A BPF instruction: the operation, how many to skip if true and if false, and the operand."""
 _ALLOW: Instruction = (_RETURN, 0, 0, 0x7FFF0000)
-_FORBID: Instruction = (_RETURN, 0, 0, 0x50000 | errno.EPERM)
-_DISOWN: Instruction = (_RETURN, 0, 0, 0x50000 | errno.ENOSYS)
+_DENY_EPERM: Instruction = (_RETURN, 0, 0, 0x50000 | errno.EPERM)
+_DENY_ENOSYS: Instruction = (_RETURN, 0, 0, 0x50000 | errno.ENOSYS)
 
 
 def numbers(machine: str) -> dict[str, int]:
+    """Return the numbers of the allowed system calls on an architecture, by name."""
     entries = [word.split(":") for word in _ALLOWED.split() if ":" in word]
     column = _MACHINES[machine][0]
     return {entry[0]: int(entry[column]) for entry in entries if entry[column] != "-"}
 
 
-def _when(value: int, then: list[Instruction]) -> list[Instruction]:
+def _if_equal(value: int, then: list[Instruction]) -> list[Instruction]:
+    """Return instructions that run `then` only if the loaded word equals `value`."""
     return [(_IF_EQUAL, 0, len(then), value), *then]
 
 
 def program(machine: str) -> list[Instruction]:
+    """Return the filter's BPF program for an architecture."""
     allowed, first_argument = numbers(machine), (_LOAD, 0, 0, _FIRST_ARGUMENT)
-    families = [step for family in _FAMILIES for step in _when(family, [_ALLOW])]
+    families = [step for family in _FAMILIES for step in _if_equal(family, [_ALLOW])]
     return [
-        *((_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, _MACHINES[machine][1]), _DISOWN),
+        *((_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, _MACHINES[machine][1]), _DENY_ENOSYS),
         (_LOAD, 0, 0, _NUMBER),
-        *_when(allowed.pop("clone"), [first_argument, (_IF_ANY_BIT, 0, 1, _NEW_NAMESPACES), _FORBID, _ALLOW]),
-        *_when(allowed.pop("socket"), [first_argument, *families, _FORBID]),
-        *(step for first, last in _runs(sorted(allowed.values())) for step in _within(first, last)),
-        *((_IF_AT_LEAST, 0, 1, _FIRST_RECENT), _DISOWN, _FORBID),
+        *_if_equal(
+            allowed.pop("clone"), [first_argument, (_IF_ANY_BIT, 0, 1, _NEW_NAMESPACES), _DENY_EPERM, _ALLOW]
+        ),
+        *_if_equal(allowed.pop("socket"), [first_argument, *families, _DENY_EPERM]),
+        *(
+            step
+            for first, last in _consecutive_ranges(sorted(allowed.values()))
+            for step in _allow_range(first, last)
+        ),
+        *((_IF_AT_LEAST, 0, 1, _FIRST_RECENT), _DENY_ENOSYS, _DENY_EPERM),
     ]
 
 
-def _runs(ascending: list[int]) -> list[tuple[int, int]]:
+def _consecutive_ranges(ascending: list[int]) -> list[tuple[int, int]]:
+    """Return the first and last number of each run of consecutive numbers."""
     firsts = [number for number in ascending if number - 1 not in ascending]
     return list(zip(firsts, (number for number in ascending if number + 1 not in ascending), strict=True))
 
 
-def _within(first: int, last: int) -> list[Instruction]:
+def _allow_range(first: int, last: int) -> list[Instruction]:
+    """Return instructions that allow the system calls from `first` to `last`."""
     return [(_IF_AT_LEAST, 0, 2, first), (_IF_AT_LEAST, 1, 0, last + 1), _ALLOW]
 
 
-def confine() -> None:
-    """Before any thread or child is started. It cannot be undone."""
+def install_filter() -> None:
+    """Install the filter. Call it before any thread or child is started. It cannot be undone."""
     steps = program(os.uname().machine)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     header = struct.pack("HP", len(steps), ctypes.addressof(code))

@@ -1,4 +1,4 @@
-"""Joins TCP connections to channels: the code's to the proxy's port, and the host's to a service."""
+"""TCP connections carried over channels: user code's to the proxy's port, and the host's to a service."""
 
 import asyncio
 import os
@@ -7,18 +7,21 @@ from contextlib import suppress
 
 from ..link.channels import Channel, ChannelClosed
 from ..link.ends import PROXY_PORT
-from .base import Refusal, spawn
+from .base import CallError, spawn
 from .user import TRUSTED_CERTIFICATES, as_user
 
 _IMAGE_CERTIFICATES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _MAX_WAITING = 512
 _READ_SIZE = 256 * 1024
-_CONNECT_S = 5
-_LAST_BYTES_S = 60
+_CONNECT_TIMEOUT_S = 5
+_DRAIN_TIMEOUT_S = 60
 
 
-def trust(certificate: str) -> None:
-    """Besides the image's own authorities. If the user's code has spoilt the place, only it suffers."""
+def write_ca_bundle(certificate: str) -> None:
+    """Write the user's CA bundle: the proxy's certificate, and the image's own authorities.
+
+    Errors are ignored: if user code has made the path unusable, only that code suffers.
+    """
     with suppress(OSError), as_user():
         scratch = f"{TRUSTED_CERTIFICATES}.{os.urandom(4).hex()}"
         with open(scratch, "xb") as bundle:
@@ -30,7 +33,10 @@ def trust(certificate: str) -> None:
 
 
 class ProxyPort:
-    """Connections wait here until the host asks for one, so the sandbox still opens no channel."""
+    """The listener on the proxy's port.
+
+    Connections wait here until the host asks for one, so the sandbox still opens no channel.
+    """
 
     def __init__(self) -> None:
         self._listener = socket.create_server(("127.0.0.1", PROXY_PORT), backlog=_MAX_WAITING)
@@ -48,23 +54,27 @@ class ProxyPort:
 
 
 async def connect(port: int) -> socket.socket:
+    """Connect to a loopback port, over IPv4 or else IPv6."""
     for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
         with suppress(OSError), socket.socket(family) as attempt:
             attempt.setblocking(False)
             await asyncio.wait_for(
-                asyncio.get_running_loop().sock_connect(attempt, (address, port)), _CONNECT_S
+                asyncio.get_running_loop().sock_connect(attempt, (address, port)), _CONNECT_TIMEOUT_S
             )
             return socket.socket(fileno=attempt.detach())
-    raise Refusal("port_closed", "nothing accepts connections there")
+    raise CallError("port_closed", "nothing accepts connections there")
 
 
 async def splice(channel: Channel, connection: socket.socket) -> None:
-    """Until the host ends the channel or abandons it. What it had sent is still delivered."""
-    loop, own = asyncio.get_running_loop(), asyncio.current_task()
-    assert own is not None
-    channel.on_close = lambda: loop.call_later(_LAST_BYTES_S, own.cancel)
+    """Copy bytes both ways between a channel and a socket, until the host ends or abandons the channel.
 
-    async def outward() -> None:
+    What the host had sent is still delivered.
+    """
+    loop, this_task = asyncio.get_running_loop(), asyncio.current_task()
+    assert this_task is not None
+    channel.on_close = lambda: loop.call_later(_DRAIN_TIMEOUT_S, this_task.cancel)
+
+    async def copy_to_host() -> None:
         with suppress(OSError, ChannelClosed):
             while data := await loop.sock_recv(connection, _READ_SIZE):
                 await channel.write(data)
@@ -75,7 +85,7 @@ async def splice(channel: Channel, connection: socket.socket) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         channel.send_record({"result": {}})
-        reading = spawn(outward())
+        reading = spawn(copy_to_host())
         try:
             while data := await channel.read():
                 # If the reader has left, what it wrote before that must still get out.

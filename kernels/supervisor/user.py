@@ -35,7 +35,10 @@ _THREAD_COUNTS = (
 
 @contextmanager
 def as_user() -> Iterator[None]:
-    """Never await inside this. The real and saved ids stay root's, so the user still cannot signal us."""
+    """Take the user's effective ids for the duration of the block. Never await inside it.
+
+    The real and saved ids stay root's, so the user still cannot signal us.
+    """
     os.setegid(GID)
     os.seteuid(UID)
     try:
@@ -46,6 +49,7 @@ def as_user() -> Iterator[None]:
 
 
 def environment(cpus: float, extra: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment variables of the user's processes."""
     return {
         "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/home/user/.local/bin",
         "HOME": "/home/user",
@@ -68,6 +72,7 @@ def environment(cpus: float, extra: Mapping[str, str]) -> dict[str, str]:
 
 
 def seed_cache() -> None:
+    """Copy the image's prebuilt caches, such as matplotlib's font list, to the user's cache folder."""
     if os.path.isdir(_PREPARED_CACHE):
         with as_user():
             shutil.copytree(_PREPARED_CACHE, _CACHE, copy_function=shutil.copyfile)

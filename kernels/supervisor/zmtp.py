@@ -35,12 +35,14 @@ def _ready_command(properties: dict[bytes, bytes]) -> bytes:
 
 
 class Socket:
+    """A DEALER or SUB connection to one of a kernel's ports."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
     @classmethod
     async def connect(cls, address: Address, *, subscriber: bool) -> "Socket":
-        """Waits for the kernel to listen. All dealers share an identity, as input requests need."""
+        """Connect once the kernel listens. All dealers share an identity, as input requests need."""
         while (streams := await _try_connect(address)) is None:
             await asyncio.sleep(_RETRY_S)
         self = cls(*streams)
@@ -71,7 +73,7 @@ class Socket:
         return b"".join([*(_frame(_MORE, part) for part in parts[:-1]), _frame(0, parts[-1])])
 
     async def receive(self) -> tuple[list[bytes], int]:
-        """A message's leading parts that fit the limit, and its full size."""
+        """Return the next message's leading parts that fit the limit, and its full size."""
         parts: list[bytes] = []
         size = 0
         while True:
@@ -86,11 +88,12 @@ class Socket:
             if not flags & _MORE:
                 return parts, size
 
-    async def _read_frame(self, room: int) -> tuple[int, int, bytes]:
+    async def _read_frame(self, max_bytes: int) -> tuple[int, int, bytes]:
+        """Return a frame's flags, length and body. A body over `max_bytes` is skipped."""
         flags, length = await self._reader.readexactly(2)
         if flags & _LONG:
             length = int.from_bytes(bytes([length]) + await self._reader.readexactly(7))
-        if length <= room:
+        if length <= max_bytes:
             return flags, length, await self._reader.readexactly(length)
         for skipped in range(0, length, 1 << 16):
             await self._reader.readexactly(min(1 << 16, length - skipped))

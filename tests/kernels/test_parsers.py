@@ -15,8 +15,8 @@ from tests.support.strategies import cuts, split
 MARKER = b"\xff\x9e\x37\x79\xb9\x7f\x4a\x7c"
 raw = st.binary(min_size=1, max_size=30) | st.sampled_from([MARKER[:1], MARKER[:7] + b"!"])
 large = st.builds(bytes.__mul__, st.binary(min_size=1, max_size=9), st.integers(1, 1500))
-writes = st.tuples(st.just(inband.Kind.RAW), raw) | st.tuples(
-    st.sampled_from([inband.Kind.STDOUT, inband.Kind.STDERR]), large
+writes = st.tuples(st.just(inband.PacketKind.RAW), raw) | st.tuples(
+    st.sampled_from([inband.PacketKind.STDOUT, inband.PacketKind.STDERR]), large
 )
 
 
@@ -31,7 +31,7 @@ def joined(pairs):
 @given(st.lists(writes, max_size=6), cuts)
 def test_packets_and_raw_bytes_come_apart_in_order(written, sizes):
     atoms = [
-        [data] if kind is inband.Kind.RAW else list(inband.encode(MARKER, kind, b"tag", data))
+        [data] if kind is inband.PacketKind.RAW else list(inband.encode(MARKER, kind, b"tag", data))
         for kind, data in written
     ]
     assert all(len(atom) <= 4096 for write in atoms for atom in write)
@@ -41,7 +41,7 @@ def test_packets_and_raw_bytes_come_apart_in_order(written, sizes):
         for piece in split(b"".join(map(b"".join, atoms)), sizes)
         for p in splitter.split(piece)
     ]
-    found += [(inband.Kind.RAW, rest) for rest in [splitter.rest()] if rest]
+    found += [(inband.PacketKind.RAW, rest) for rest in [splitter.rest()] if rest]
     assert joined(found) == joined(written)
 
 

@@ -1,4 +1,4 @@
-"""Makes a thread's output belong to the cell that gave it its work, not to the cell that runs later."""
+"""Attribution of a thread's output to the cell that gave it its work, not to a cell that runs later."""
 
 import functools
 import threading
@@ -13,6 +13,8 @@ from ..stack import with_deep_stack
 
 
 def attribute_to_cells(shell: ZMQInteractiveShell) -> None:
+    """Patch threads and thread pools to remember the cell that started or submitted their work."""
+
     def for_this_cell(work: Callable[..., Any]) -> Callable[..., Any]:
         request = shell.get_parent()
 

@@ -1,4 +1,4 @@
-"""Whether nothing of the user's is running, so that freezing the sandbox would hold nothing up."""
+"""The check that no user code is running, so that freezing the sandbox would hold nothing up."""
 
 import asyncio
 import os
@@ -11,8 +11,11 @@ from .processes import all_processes
 _ANSWER_WAIT_S = 1
 
 
-def _has_a_running_thread(pid: int) -> bool:
-    """Python cannot see the threads of C libraries. Those that only wait for work do not matter."""
+def _has_running_thread(pid: int) -> bool:
+    """Return whether any thread of a process is running, according to /proc.
+
+    Python cannot see the threads of C libraries. Those that only wait for work do not matter.
+    """
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             with suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb", buffering=0) as status:
@@ -21,16 +24,19 @@ def _has_a_running_thread(pid: int) -> bool:
     return False
 
 
-async def is_quiet(kernels: Collection[Kernel]) -> bool:
-    """In doubt it is not, as with another project's kernel, which cannot be asked."""
+async def is_idle(kernels: Collection[Kernel]) -> bool:
+    """Return whether the kernels have no work and no other process exists.
+
+    In doubt the answer is no, as with a third-party kernel, which cannot be asked.
+    """
     processes = [kernel.process for kernel in kernels if kernel.process]
-    if any(not p.is_ready or not p.has_hooks or _has_a_running_thread(p.child.pid) for p in processes):
+    if any(not p.is_ready or not p.is_builtin or _has_running_thread(p.child.pid) for p in processes):
         return False
     known = {process.child.pid for process in processes}
     for process in processes:
         try:
             async with asyncio.timeout(_ANSWER_WAIT_S):
-                answer = (await process.ask("control", "activity_request", {})).content
+                answer = (await process.send_request("control", "activity_request", {})).content
         except TimeoutError:
             return False
         if answer.get("has_work") is not False:

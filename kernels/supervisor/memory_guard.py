@@ -1,4 +1,4 @@
-"""Kills the process that overruns the memory budget, before the host's cap would kill the sandbox."""
+"""The memory guard, which kills a process over the budget before the host's cap would kill the sandbox."""
 
 import asyncio
 import os
@@ -19,6 +19,8 @@ _DEATH_WAIT_S = 2.0
 
 
 class Overrun(NamedTuple):
+    """The report of a kill for memory: the process's name, the memory in use, and the limit."""
+
     process: str
     used_mb: int
     limit_mb: int
@@ -32,6 +34,8 @@ class Peak:
 
 
 class MemoryGuard:
+    """A timer that polls memory use, tracks each job's peak, and kills a process past the limit."""
+
     def __init__(
         self,
         limit_mb: int,
@@ -51,6 +55,7 @@ class MemoryGuard:
         self._timer = self._loop.call_later(0, self._check)
 
     def begin_peak(self) -> Peak:
+        """Start tracking the peak of memory use, for one job."""
         peak = Peak(self._used)
         self._peaks.add(peak)
         if self._timer.when() > self._loop.time() + _BUSY_INTERVAL_S:
@@ -59,10 +64,12 @@ class MemoryGuard:
         return peak
 
     def end_peak(self, peak: Peak) -> int:
+        """Stop tracking a peak, and return it in MB."""
         self._peaks.discard(peak)
         return peak.used >> 20
 
     def _measure(self) -> int:
+        """Return the bytes in use that count towards the budget."""
         lines = (line.split() for line in os.pread(self._meminfo, 4096, 0).splitlines())
         sizes = {line[0]: int(line[1]) * 1024 for line in lines}
         # gVisor counts tmpfs as anonymous memory. Files in the mounts have limits of their own; the rest
@@ -90,15 +97,21 @@ class MemoryGuard:
         if time.monotonic() > deadline:
             return False
         if read_process(pid) is None:
-            # Its memory may have been freed since the last reading, so that one must not condemn another.
+            # Its memory may have been freed since the last reading, so that reading must not kill another.
             self._dying = (0, 0.0)
         return True
 
     def _kill_offender(self) -> None:
-        """A kernel is judged by its growth in the present cell, so a child's greed costs no variables."""
+        """Kill the process that uses the most memory.
+
+        A kernel is judged by its growth in the current cell, so a child that uses too much costs no
+        variables.
+        """
         baselines = self._baselines()
-        if everyone := all_processes():
-            victim = max(everyone, key=lambda process: process.resident - baselines.get(process.pid, 0))
-            self._on_kill(victim, everyone, Overrun(victim.name, self._used >> 20, self._limit >> 20))
+        if processes := all_processes():
+            victim = max(
+                processes, key=lambda process: process.resident_bytes - baselines.get(process.pid, 0)
+            )
+            self._on_kill(victim, processes, Overrun(victim.name, self._used >> 20, self._limit >> 20))
             send_signal(victim.pid, signal.SIGKILL)
             self._dying = (victim.pid, time.monotonic() + _DEATH_WAIT_S)

@@ -1,4 +1,4 @@
-"""Describes Python values without running user code: no `__repr__` of an unknown class is called."""
+"""Short descriptions of Python values, made without running user code such as an unknown `__repr__`."""
 
 import reprlib
 import sys
@@ -15,6 +15,7 @@ _SHOWN_CHARS = 80
 
 
 def type_name(kind: type) -> str:
+    """Return a class's name without running its metaclass's code."""
     # Through `type` itself, since a metaclass can override attribute access.
     return str(type.__dict__["__name__"].__get__(kind))
 
@@ -35,6 +36,7 @@ def _is_numpy_number(value: object) -> bool:
 
 
 def preview(value: Any, depth: int = 2) -> str:
+    """Return a short description of a value, showing containers `depth` levels deep."""
     kind = type(value)
     if kind is int:
         return reprlib.repr(value) if value.bit_length() < 4096 else f"<int of {value.bit_length()} bits>"
