@@ -1,4 +1,4 @@
-"""Removes the images, supervisors and copies of runsc that nothing needs.
+"""Garbage collection of assets: the images, supervisors and copies of runsc that nothing needs.
 
 Servers may share their assets, and a stopped one still has saved sessions. So each data folder leaves a
 claim, and an asset goes only when it has stood unclaimed for a while.
@@ -22,6 +22,7 @@ _UNCLAIMED = ".unclaimed-"
 
 
 def claim(assets: Path, owner: Path, digests: Collection[str]) -> None:
+    """Record the digests that one data folder needs, replacing its earlier claim."""
     path = assets / "claims" / hashlib.sha256(bytes(owner)).hexdigest()
     text = json.dumps({"format": 1, "owner": str(owner), "digests": sorted(digests)})
     if not path.exists() or path.read_text() != text:
@@ -31,7 +32,10 @@ def claim(assets: Path, owner: Path, digests: Collection[str]) -> None:
 
 
 def _claimed(assets: Path) -> set[str]:
-    """Raises for a claim that cannot be read, and then nothing is removed."""
+    """Return every digest that is named or claimed, dropping the claims of folders that are gone.
+
+    A claim that cannot be read raises, and then nothing is removed.
+    """
     digests = {link.readlink().name for link in assets.glob("images/names/*")}
     for path in assets.glob("claims/*"):
         if _DIGEST.fullmatch(path.name):
@@ -44,16 +48,18 @@ def _claimed(assets: Path) -> set[str]:
 
 
 def collect(assets: Path, after_s: float) -> None:
+    """Remove the assets that have been unclaimed for `after_s` seconds. Blocking."""
     for kind in filter(lambda kind: (assets / kind).exists(), _KINDS):
-        with host.staging_if_free(assets / kind) as scratch:
+        with host.try_locked_scratch(assets / kind) as scratch:
             if scratch:
                 claimed = _claimed(assets)
                 for path in (assets / kind).iterdir():
                     if _DIGEST.fullmatch(path.name):
-                        _consider(path, path.name in claimed, after_s, scratch)
+                        _mark_or_remove(path, path.name in claimed, after_s, scratch)
 
 
-def _consider(path: Path, is_claimed: bool, after_s: float, scratch: Path) -> None:
+def _mark_or_remove(path: Path, is_claimed: bool, after_s: float, scratch: Path) -> None:
+    """Mark or unmark an asset as unclaimed, and remove it once its mark is old enough."""
     mark = path.with_name(f"{_UNCLAIMED}{path.name}")
     if is_claimed:
         mark.unlink(missing_ok=True)

@@ -12,8 +12,10 @@ from interpreter.settings import Settings
 
 
 class BaseBackend:
+    """The base of the runsc and Docker backends, which looks up images and looks after assets."""
+
     def __init__(self, settings: Settings, images: ImageLibrary, folder: Path) -> None:
-        """`folder` is this data folder's place for sandboxes, and stands for it in claims."""
+        """Create `folder`, which holds this data folder's sandboxes and identifies it in asset claims."""
         self._settings, self._images, self._folder = settings, images, folder
         self._supervisors = settings.assets / "supervisors"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -37,10 +39,11 @@ class BaseBackend:
         return guest_code.install(self._supervisors, image, run_once, progress)
 
     def _claim_and_collect(
-        self, origins: Iterable[Origin], images: Collection[Image], more: Collection[str] = ()
+        self, origins: Iterable[Origin], images: Collection[Image], extra_digests: Collection[str] = ()
     ) -> None:
+        """Claim the assets that these origins and images need, then remove unclaimed ones. Blocking."""
         startable = {*self._images.named_digests(), *(image.digest for image in images)}
-        digests = {*more, *(image.digest for image in images), *map(guest_code.digest, startable)}
+        digests = {*extra_digests, *(image.digest for image in images), *map(guest_code.digest, startable)}
         digests.update(digest for o in origins for digest in (o.runsc, o.image, o.supervisor))
         assets.claim(self._settings.assets, self._folder, digests)
         assets.collect(self._settings.assets, self._settings.collect_after_s)

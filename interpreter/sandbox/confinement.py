@@ -1,4 +1,4 @@
-"""What a sandbox may have, whichever backend runs it."""
+"""The mounts, capabilities and resource caps of a sandbox, whichever backend runs it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -19,6 +19,8 @@ _USER = ["uid=1000", "gid=1000"]
 
 
 class Tmpfs(NamedTuple):
+    """A writable, size-limited mount."""
+
     destination: str
     size_mb: int
     ownership: list[str]
@@ -39,15 +41,21 @@ def writable_mounts(limits: Limits) -> list[Tmpfs]:
 
 @dataclass(frozen=True)
 class HostCaps:
+    """The cgroup limits that the host puts on a whole sandbox."""
+
     memory_bytes: int
     cpu_quota_us: int
     tasks: int
 
     @classmethod
     def around(cls, limits: Limits) -> Self:
-        """Backstops, above what the supervisor enforces: reaching one of them can cost the whole sandbox."""
+        """Return the caps for a session's limits.
+
+        They are backstops, above what the supervisor enforces: reaching one of them can cost the whole
+        sandbox.
+        """
         tmpfs_mb = sum(mount.size_mb for mount in writable_mounts(limits))
-        # gVisor itself, a stub for each process, page tables, and what grows between two looks at memory.
+        # gVisor itself, a stub for each process, page tables, and what grows between two memory checks.
         headroom_mb = 256 + limits.pids + limits.memory_mb // 16
         return cls(
             memory_bytes=(limits.memory_mb + tmpfs_mb + headroom_mb) * MIB,

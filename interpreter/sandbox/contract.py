@@ -1,4 +1,4 @@
-"""What the core asks of a backend. No host path or process id crosses this contract."""
+"""The interface between the core and a backend. No host path or process id crosses it."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class KernelSpec(BaseModel):
 
 
 class Runtime(BaseModel):
-    """How an image's code is run."""
+    """An image's Python and its environment variables."""
 
     python: str = "/usr/bin/python3"
     python_version: str = "3.13"
@@ -30,6 +30,8 @@ class Runtime(BaseModel):
 
 
 class Image(Runtime):
+    """An image as the core sees it: its name, digest, runtime and kernelspecs."""
+
     name: str
     digest: str
     kernelspecs: Mapping[str, KernelSpec]
@@ -41,24 +43,26 @@ class Image(Runtime):
 
 @dataclass(frozen=True)
 class Capabilities:
+    """The optional features that a backend has."""
+
     host_caps: bool
     """Whether the host enforces memory, CPU and process caps, besides the supervisor."""
     saves_memory: bool
-    """Whether it has checkpoints. If not, `checkpoint` raises `SandboxError`, and `stage` `CannotRestore`."""
+    """Whether checkpoints work. If not, `checkpoint` raises `SandboxError`, and `stage` `CannotRestore`."""
     freezes: bool
-    """If not, `freeze` and `thaw` do nothing."""
+    """Whether sandboxes can be frozen. If not, `freeze` and `thaw` do nothing."""
 
 
 class SandboxError(Exception):
-    """A sandbox could not be started or found. Nothing of it is left behind."""
+    """A failure to start or find a sandbox. Nothing of the sandbox is left behind."""
 
 
 class HostDiskFull(SandboxError):
-    pass
+    """A failure to start a sandbox because the host's disk is full."""
 
 
 class CannotRestore(SandboxError):
-    """Something that a checkpoint needs is gone, and trying again will not help."""
+    """A permanent failure to restore: something that the checkpoint needs is gone."""
 
 
 class Checkpoint(Protocol):
@@ -66,72 +70,89 @@ class Checkpoint(Protocol):
 
     id: str
     origin: str
-    """What the sandbox was made from, in the backend's own words."""
+    """What the sandbox was made from, in a format that only the backend reads."""
 
     def parts(self) -> dict[str, int]:
-        """Sizes by name."""
+        """Return the size of each of the checkpoint's files, by name."""
 
     def read(self, part: str) -> BinaryIO: ...
 
     def write(self, part: str) -> BinaryIO: ...
 
     async def discard(self) -> None:
-        """Sandboxes that have answered since they were restored from it do not need it. Safe to repeat."""
+        """Delete the checkpoint. Safe to repeat.
+
+        Sandboxes that have answered since they were restored from it do not need it.
+        """
 
 
 class Sandbox(Protocol):
+    """A handle on one running sandbox."""
+
     id: str
     pipe: BytePipe
     """The supervisor's stdin and stdout. It reports its end when the sandbox dies, for any reason."""
 
     def memory_bytes(self) -> int:
-        """What the sandbox costs the host: processes, files and the runtime. It may be seconds old."""
+        """Return the host memory in use: processes, files and the runtime. It may be seconds old."""
 
     def usage(self) -> SandboxUsage:
-        """That, and its CPU time. It may cost milliseconds, so it is for people who watch."""
+        """Return the memory and CPU time used. It may take milliseconds, so call it only for display."""
 
     def reached_memory_cap(self) -> bool:
-        """Whether the host has killed any of it for want of memory."""
+        """Return whether the host has killed any of the sandbox's processes for want of memory."""
 
     def stderr_tail(self) -> str:
-        """Why it ended, as far as the host can tell, for the operator's log. Untrusted text."""
+        """Return why the sandbox ended, as far as the host can tell. Untrusted text, for the log."""
 
     def freeze(self) -> None:
-        """Stop all of it, so that it costs no CPU. It can still die, and be destroyed."""
+        """Pause the whole sandbox, so that it costs no CPU. It can still die, and be destroyed."""
 
-    def thaw(self) -> None: ...
+    def thaw(self) -> None:
+        """Resume a frozen sandbox."""
 
     def use_spare_cpu_only(self, spare_only: bool) -> None:
-        """On a busy host it then gets next to none. A backend may ignore this."""
+        """Set or clear idle CPU priority, at which a busy host gives the sandbox next to no CPU.
 
-    def end_with_server(self, ends: bool) -> None:
-        """Whether it dies with this process, even by kill -9. Only for one that this process started."""
+        A backend may ignore this.
+        """
+
+    def end_with_server(self, enabled: bool) -> None:
+        """Set whether the sandbox dies with this process, even by kill -9.
+
+        Only for a sandbox that this process started.
+        """
 
     async def checkpoint(self) -> Checkpoint:
-        """The link must be quiesced. The sandbox goes on, whether this succeeds or not."""
+        """Save the sandbox's memory and files. The link must be quiesced.
+
+        The sandbox goes on, whether this succeeds or not.
+        """
 
     async def destroy(self) -> None:
-        """End it at once and remove every trace. Safe on a dead sandbox, and safe to repeat."""
+        """End the sandbox at once and remove every trace. Safe on a dead one, and safe to repeat."""
 
 
 class Backend(Protocol):
+    """A way to run sandboxes, such as runsc or Docker."""
+
     capabilities: Capabilities
 
     def find_image(self, name: str) -> Image | None: ...
 
     def has_image(self, image: Image) -> bool:
-        """By its digest, whether or not its name has gone to a newer one."""
+        """Return whether an image's digest is still present, even if its name has gone to a newer one."""
 
     def image_names(self) -> list[str]: ...
 
     def kernel_logos(self, image: Image, kernelspec: str) -> Mapping[str, bytes]:
-        """PNG files by name."""
+        """Return a kernelspec's PNG files, by name."""
 
     def packages(self, image: Image) -> Mapping[str, str]:
-        """The versions of its Python packages, by name."""
+        """Return the versions of an image's Python packages, by name."""
 
     def host_memory_bytes(self) -> int:
-        """The memory that all sandboxes share."""
+        """Return the size of the memory that all sandboxes share."""
 
     async def start(self, sandbox_id: str, image: Image, limits: Limits) -> Sandbox:
         """Start an anonymous sandbox, which outlives this process.
@@ -141,30 +162,36 @@ class Backend(Protocol):
         """
 
     async def restore(self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits) -> Sandbox:
-        """As `start`, with the limits that the original had. Any number can be restored from one."""
+        """Start a sandbox from a checkpoint, with the limits that the original had.
+
+        The guarantees are those of `start`. Any number of sandboxes can be restored from one checkpoint.
+        """
 
     def origin(self, image: Image, limits: Limits) -> str:
-        """That of a sandbox started now. It changes with anything that a restore depends on."""
+        """Return the origin of a sandbox started now. It changes with all that a restore depends on."""
 
     def stage(self, origin: str) -> Checkpoint:
-        """An empty checkpoint, for the caller to fill with the parts of an earlier one."""
+        """Create an empty checkpoint, for the caller to fill with the parts of an earlier one."""
 
     def staged(self, checkpoint_id: str) -> Checkpoint | None:
-        """One that an earlier server left."""
+        """Find a checkpoint by its id, such as one that an earlier server left."""
 
     async def clear_staging(self, keep: Collection[str] = ()) -> None:
-        """Discard every checkpoint of this data folder, but for these ids."""
+        """Discard every checkpoint of this data folder, except those whose ids are in `keep`."""
 
     async def collect(self, origins: Collection[str], images: Collection[Image]) -> None:
-        """Remove what neither these, nor a sandbox that exists, nor a new one would need."""
+        """Remove the assets that are not needed by these origins and images, or by any sandbox.
+
+        That includes the sandboxes that exist, and those that could be started now.
+        """
 
     def existing(self) -> list[str]:
-        """The ids of all sandboxes of this data folder, alive or not, whichever process started them."""
+        """Return the ids of this data folder's sandboxes, alive or not, whichever process started them."""
 
     async def adopt(self, sandbox_id: str) -> Sandbox:
-        """Reconnect. The pipe may hold part of a frame in either direction. Raises if it is dead.
+        """Reconnect to a running sandbox, thawing it if it is frozen. Raise `SandboxError` if it is dead.
 
-        One that was frozen is thawed.
+        The pipe may hold part of a frame in either direction.
         """
 
     async def remove(self, sandbox_id: str) -> None:

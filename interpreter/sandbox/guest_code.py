@@ -17,7 +17,7 @@ _SOURCE = Path(kernels.__file__).parent
 MOUNT_POINT = "/opt/cellblock"
 MAX_OUTPUT = 16 * MIB
 RunOnce = Callable[[Image, list[str]], bytes]
-"""Runs a program of an image on gVisor. Gives up to `MAX_OUTPUT` of its stdout, or raises `SetupError`."""
+"""Run an image's program on gVisor. Return up to `MAX_OUTPUT` of its stdout, or raise `SetupError`."""
 
 # Its arguments are paths and sources in turn. The flag 1 marks a .pyc as never to be checked.
 _COMPILE = """
@@ -38,11 +38,13 @@ def _python(image: Image) -> list[str]:
 
 
 def supervisor_argv(image: Image) -> list[str]:
+    """Return the command line of a sandbox's PID 1."""
     return [*_python(image), f"{MOUNT_POINT}/launch.py", "supervisor.main"]
 
 
 @cache
 def kernelspecs(python: str) -> dict[str, KernelSpec]:
+    """Return the built-in kernelspecs, set to run on this Python."""
     paths = sorted(_SOURCE.glob("specs/*/kernel.json"))
     specs = {path.parent.name: KernelSpec.model_validate_json(path.read_bytes()) for path in paths}
     return {name: spec.model_copy(update={"argv": [python, *spec.argv[1:]]}) for name, spec in specs.items()}
@@ -55,16 +57,23 @@ def _sources() -> dict[Path, bytes]:
 
 @cache
 def digest(compiled_by: str) -> str:
-    """Code that one image has compiled must never run in another, which may trust it less."""
+    """Return the digest of the guest code as compiled by the image whose digest is `compiled_by`.
+
+    The image is part of it, since code that one image has compiled must never run in another, which may trust
+    it less.
+    """
     return hashlib.sha256(repr((_sources(), compiled_by)).encode()).hexdigest()
 
 
 def install(folder: Path, image: Image, run_once: RunOnce, progress: host.Progress) -> Path:
-    """A copy named by digest, so that upgrading the server changes nothing under a running sandbox."""
+    """Install the guest code for an image, and return its folder. Blocking.
+
+    The copy is named by digest, so that upgrading the server changes nothing under a running sandbox.
+    """
     target = folder / digest(image.digest)
     if target.exists():
         return target
-    with host.staging(folder, progress) as scratch:
+    with host.locked_scratch(folder, progress) as scratch:
         if not target.exists():
             copy = scratch / "copy"
             for name, content in [*_sources().items(), *_byte_compiled(image, run_once)]:
@@ -78,7 +87,10 @@ def install(folder: Path, image: Image, run_once: RunOnce, progress: host.Progre
 
 
 def _byte_compiled(image: Image, run_once: RunOnce) -> Iterator[tuple[Path, bytes]]:
-    """By the image's Python, which need not be the host's. It saves time and memory in every sandbox."""
+    """Yield the .pyc files, compiled by the image's Python, which need not be the host's.
+
+    They save time and memory in every sandbox.
+    """
     arguments = [
         word for name, source in _sources().items() for word in (f"{MOUNT_POINT}/{name}", source.decode())
     ]

@@ -1,4 +1,4 @@
-"""Runs the host's own tools during set-up."""
+"""The host's own tools, as set-up uses them: commands, locked scratch folders and mmdebstrap."""
 
 import fcntl
 import os
@@ -14,13 +14,13 @@ from interpreter.errors import SetupError
 
 Progress = Callable[[str], None]
 
-_STAGING_PREFIX = ".staging-"
+_SCRATCH_PREFIX = ".staging-"
 _DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 DEBIAN_SUITE = "trixie"
 
 
 def run(
-    doing: str, argv: Sequence[str | Path], *, env: Mapping[str, str] | None = None, cwd: Path | None = None
+    action: str, argv: Sequence[str | Path], *, env: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> str:
     """Run a tool to its end and return its output. An interrupt ends the tool and all that it started."""
     # The tool stops when this process dies, however it dies.
@@ -46,13 +46,16 @@ def run(
             raise
     if process.returncode:
         tail = "\n".join(output.splitlines()[-25:])
-        raise SetupError(f"Could not {doing}. {Path(argv[0]).name} said:\n{tail}")
+        raise SetupError(f"Could not {action}. {Path(argv[0]).name} said:\n{tail}")
     return output
 
 
 @contextmanager
-def staging(parent: Path, progress: Progress) -> Iterator[Path]:
-    """A scratch folder under `parent`, held by one process at a time. Callers rename what is complete."""
+def locked_scratch(parent: Path, progress: Progress) -> Iterator[Path]:
+    """Lock `parent`, waiting for any other process, and yield a scratch folder under it.
+
+    Callers rename what is complete out of the scratch folder.
+    """
     parent.mkdir(parents=True, exist_ok=True)
     with (parent / ".lock").open("w") as lock:
         try:
@@ -65,7 +68,8 @@ def staging(parent: Path, progress: Progress) -> Iterator[Path]:
 
 
 @contextmanager
-def staging_if_free(parent: Path) -> Iterator[Path | None]:
+def try_locked_scratch(parent: Path) -> Iterator[Path | None]:
+    """Yield a scratch folder as `locked_scratch` does, or None if another process holds the lock."""
     with (parent / ".lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -78,9 +82,9 @@ def staging_if_free(parent: Path) -> Iterator[Path | None]:
 
 @contextmanager
 def _scratch(parent: Path) -> Iterator[Path]:
-    for abandoned in parent.glob(f"{_STAGING_PREFIX}*"):
+    for abandoned in parent.glob(f"{_SCRATCH_PREFIX}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    folder = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=parent))
+    folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
     try:
         yield folder
     finally:
@@ -88,7 +92,7 @@ def _scratch(parent: Path) -> Iterator[Path]:
 
 
 def bootstrap_debian(
-    doing: str, variant: str, packages: Sequence[str], target: Path, progress: Progress
+    action: str, variant: str, packages: Sequence[str], target: Path, progress: Progress
 ) -> None:
     """Unpack a Debian system with these packages into `target`, with signatures checked."""
     _install_missing_tools(progress)
@@ -102,11 +106,11 @@ def bootstrap_debian(
         "--dpkgopt=force-unsafe-io",
     ]
     # As root, the unshare mode keeps the build's mounts out of the host's namespace, even if it is killed.
-    run(doing, ["mmdebstrap", "--mode=unshare", *options, DEBIAN_SUITE, archive])
+    run(action, ["mmdebstrap", "--mode=unshare", *options, DEBIAN_SUITE, archive])
     target.mkdir()
     # Every file becomes the server's own, which a sandbox sees as root's; set-uid bits are dropped.
     unpack = ["tar", "--extract", "--no-same-owner", "--no-same-permissions", "--exclude=./dev/*"]
-    run(doing, [*unpack, "--file", archive, "--directory", target])
+    run(action, [*unpack, "--file", archive, "--directory", target])
     archive.unlink()
 
 

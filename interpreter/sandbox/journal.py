@@ -18,12 +18,16 @@ StopReason = Literal["timeout", "interrupt", "cancel", "restart", "output_limit"
 
 
 class Overrun(BaseModel):
+    """The report of a kill for memory: the process's name, the memory in use, and the limit."""
+
     process: str = Field(max_length=256)
     used_mb: Count
     limit_mb: Count
 
 
 class KernelMessage(BaseModel):
+    """A Jupyter message from a kernel."""
+
     type: Literal["message"]
     kernel: Id
     channel: Literal["shell", "iopub", "stdin", "control"]
@@ -33,6 +37,8 @@ class KernelMessage(BaseModel):
 
 
 class CommandOutput(BaseModel):
+    """A chunk of a command's stdout or stderr."""
+
     type: Literal["command_output"]
     job: Id
     stream: Literal["stdout", "stderr"]
@@ -40,13 +46,17 @@ class CommandOutput(BaseModel):
 
 
 class InputAnswered(BaseModel):
+    """The answer that a cell's `input()` prompt was given."""
+
     type: Literal["input_answered"]
     job: Id
     value: str | None
-    """None for a password."""
+    """The answer, or None for a password."""
 
 
 class JobEnded(BaseModel):
+    """The last entry of a cell or a command: its outcome, usage and file changes."""
+
     type: Literal["job_ended"]
     job: Id
     stopped: StopReason | None
@@ -55,24 +65,28 @@ class JobEnded(BaseModel):
     files: list[FileChange] = Field(max_length=1000)
     files_complete: bool
     exit_code: ExitCode | None = None
-    """A command's; or the kernel's, if it died during the cell."""
+    """The command's exit code; or the kernel's, if it died during the cell."""
     was_forced: bool = False
     was_answered: bool = False
     start_error: str | None = Field(None, max_length=8 * KIB)
 
 
 class KernelExited(BaseModel):
+    """The exit of a kernel's process."""
+
     type: Literal["kernel_exited"]
     kernel: Id
     exit_code: ExitCode
     overrun: Overrun | None
     is_unreported_loss: bool
-    """It had variables, and no cell was running whose result could tell of their loss."""
+    """Whether the kernel had variables, and no cell was running whose result could report their loss."""
     is_unexpected: bool = False
-    """No cell was running, and no one had asked for it."""
+    """Whether the kernel exited while no cell was running, without being asked to."""
 
 
 class ProcessKilled(BaseModel):
+    """A kill for memory of a process that is no kernel and belongs to no running job."""
+
     type: Literal["process_killed"]
     overrun: Overrun
 
@@ -94,6 +108,8 @@ def _parse(head: bytes, parts: list[bytes]) -> Entry:
 
 
 class JournalReader:
+    """A reader of validated entries from a journal's channel."""
+
     def __init__(self, channel: Channel, position: int) -> None:
         self._channel = channel
         self._start = self._acknowledged = position
@@ -101,7 +117,7 @@ class JournalReader:
 
     @property
     def position(self) -> int:
-        """Just past the last entry that was read."""
+        """The offset just past the last entry that was read."""
         return self._start + self._channel.records.position
 
     async def read(self) -> Entry:
@@ -109,6 +125,7 @@ class JournalReader:
 
     @property
     def owes_acknowledgement(self) -> bool:
+        """Whether enough has been read since the last acknowledgement to send another."""
         return self.position - self._acknowledged >= _ACKNOWLEDGE_EVERY
 
     def acknowledge(self) -> None:

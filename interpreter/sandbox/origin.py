@@ -1,4 +1,4 @@
-"""All that a sandbox was made from. Its checkpoint restores only where each of these is the same."""
+"""The record of what a sandbox was made from. Its checkpoint restores only where all of that is the same."""
 
 import hashlib
 import os
@@ -11,20 +11,23 @@ from pydantic import BaseModel
 
 
 class Origin(BaseModel):
+    """The runsc, image, supervisor, flags and OCI spec that a sandbox was started with."""
+
     format: Literal[1] = 1
     runsc: str
     image: str
     supervisor: str
-    """These three are digests, which name folders among the assets."""
+    """`runsc`, `image` and `supervisor` are digests, which name folders among the assets."""
     flags: list[str]
     spec: dict[str, Any]
-    """Without host paths. It is kept, since a later release may write another."""
+    """The OCI spec, without host paths. It is kept, since a later release may write another."""
     cpu: str
-    """Only to tell templates apart: runsc itself decides whether another CPU will do."""
+    """A fingerprint, only to tell templates apart: runsc itself decides whether another CPU will do."""
 
 
 @cache
 def this_cpu() -> str:
+    """Return a fingerprint of this host's architecture, CPU count and CPU features."""
     features = re.search(r"^(flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     described = f"{os.uname().machine} {len(os.sched_getaffinity(0))} {features[0] if features else ''}"
     return hashlib.sha256(described.encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Makes the configured backend ready, obtaining whatever it lacks."""
+"""Setting up the configured backend, and obtaining whatever it lacks."""
 
 import secrets
 from datetime import date
@@ -26,24 +26,29 @@ def image_library(settings: Settings) -> ImageLibrary:
 
 
 def provision(settings: Settings, sandboxes: Path, progress: Progress) -> Backend:
-    """May start the whole program again, in a cgroup of its own. `sandboxes` holds the running ones."""
-    return (_on_docker if settings.backend == "docker" else _on_runsc)(settings, sandboxes, progress)
+    """Set up and return the configured backend. `sandboxes` is the folder of the running ones.
+
+    It may re-execute the whole program, in a cgroup of its own.
+    """
+    return (_provision_docker if settings.backend == "docker" else _provision_runsc)(
+        settings, sandboxes, progress
+    )
 
 
-def _on_runsc(settings: Settings, sandboxes: Path, progress: Progress) -> Backend:
+def _provision_runsc(settings: Settings, sandboxes: Path, progress: Progress) -> Backend:
     cgroup = delegation.claim_cgroup(allow_uncapped=settings.allow_uncapped, progress=progress)
     images = image_library(settings)
     runsc = binary.obtain(settings.runsc_path, settings.assets / "runsc", progress)
     if warning := runsc.age_warning(date.today()):
         progress(f"NOTE: {warning}")
     image = images.ensure(settings.default_image, progress)
-    runsc = binary.keep(runsc, settings.assets / "runsc", progress)
+    runsc = binary.copy_to_assets(runsc, settings.assets / "runsc", progress)
     backend = RunscBackend(settings, images, sandboxes, runsc, cgroup)
     backend.prepare(image, progress)
     return backend
 
 
-def _on_docker(settings: Settings, sandboxes: Path, progress: Progress) -> Backend:
+def _provision_docker(settings: Settings, sandboxes: Path, progress: Progress) -> Backend:
     # The SDK is slow to import, and most servers never need it.
     from interpreter.sandbox.docker.backend import DockerBackend
     from interpreter.sandbox.docker.engine import Engine, during_setup, enforces_caps, require_runtime
@@ -55,16 +60,16 @@ def _on_docker(settings: Settings, sandboxes: Path, progress: Progress) -> Backe
         )
     engine = Engine(settings.docker_host, settings.start_timeout_s)
     with during_setup("ask the Docker engine"):
-        facts = engine.api.info()
-    require_runtime(facts, settings.docker_runtime)
+        info = engine.api.info()
+    require_runtime(info, settings.docker_runtime)
     is_capped = enforces_caps(
-        facts, settings.docker_runtime, allow_uncapped=settings.allow_uncapped, progress=progress
+        info, settings.docker_runtime, allow_uncapped=settings.allow_uncapped, progress=progress
     )
     images = image_library(settings)
     image = images.ensure(settings.default_image, progress)
     with during_setup("list the containers"):
         backend = DockerBackend(
-            settings, images, sandboxes, engine, host_caps=is_capped, host_memory_bytes=facts["MemTotal"]
+            settings, images, sandboxes, engine, host_caps=is_capped, host_memory_bytes=info["MemTotal"]
         )
     try:
         backend.prepare(image, progress)
@@ -74,7 +79,10 @@ def _on_docker(settings: Settings, sandboxes: Path, progress: Progress) -> Backe
 
 
 async def trial_run(backend: Backend, settings: Settings) -> None:
-    """Only a real start shows that this runtime works on this host, with these settings."""
+    """Start a sandbox, bind it and destroy it. Raise `SetupError` if that fails.
+
+    Only a real start shows that this runtime works on this host, with these settings.
+    """
     image = backend.find_image(settings.default_image)
     assert image is not None
     limits, trial_id, advice = Limits(), secrets.token_hex(8), _ADVICE[settings.backend]

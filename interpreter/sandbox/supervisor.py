@@ -20,11 +20,11 @@ Answer = TypeVar("Answer", bound=BaseModel)
 
 
 class LinkLost(Exception):
-    """The sandbox died, or broke the protocol. The link is closed."""
+    """The loss of a link, because the sandbox died or broke the protocol. The link is closed."""
 
 
 class Refused(Exception):
-    """The supervisor could not do what was asked. The code and the message are the sandbox's words."""
+    """An error reply from the supervisor. The code and the message come from the sandbox."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
@@ -33,33 +33,45 @@ class Refused(Exception):
 
 
 class Done(BaseModel):
-    pass
+    """The reply to a call that returns nothing."""
 
 
-class _Bound(BaseModel):
+class _BindReply(BaseModel):
+    """The reply to `bind` and `rebind`."""
+
     journal_end: Count
 
 
-class _Quiet(_Bound):
+class _IdleReply(_BindReply):
+    """The reply to `is_quiet`."""
+
     is_quiet: bool
 
 
 class _ArchivePart(BaseModel):
+    """One of the replies to `pack`."""
+
     is_last: bool
     left_out: Count
 
 
-class _Refusal(BaseModel):
+class _ErrorReply(BaseModel):
+    """The error in a reply."""
+
     code: str = Field(max_length=64)
     message: str = Field(max_length=8192)
 
 
 class _Reply(BaseModel, Generic[Answer]):
+    """The envelope of every reply: a result or an error."""
+
     result: Answer | None = None
-    error: _Refusal | None = None
+    error: _ErrorReply | None = None
 
 
 class Binding(BaseModel):
+    """The arguments of `bind`: a sandbox's identity, environment and budget."""
+
     session: str
     env: Mapping[str, str]
     memory_mb: int
@@ -75,29 +87,33 @@ class Binding(BaseModel):
 
     @classmethod
     def within(cls, limits: Limits, **fields: object) -> Self:
+        """Return a binding with the budget from `limits`, and these other fields."""
         return cls.model_validate({**limits.model_dump(), **fields})
 
 
 class Rebinding(BaseModel):
-    """What makes a restored copy differ from its original."""
+    """The arguments of `rebind`: what makes a restored clone differ from its original."""
 
     session: str
     kernels: Mapping[str, str]
-    """New ids by old."""
+    """Each kernel's new id, by its old one."""
     env: Mapping[str, str] = {}
     renew: bool = True
-    """Give its kernels new keys."""
+    """Whether to give the kernels new signing keys."""
     reseed: bool = False
     is_unused: bool = False
 
 
 class Supervisor:
-    """Every wait for the sandbox is bounded by `patience_s`, and raises `TimeoutError` past it."""
+    """The client of one sandbox's supervisor.
+
+    Every wait for the sandbox is bounded by the timeout that it is given, and raises `TimeoutError` past it.
+    """
 
     def __init__(self, pipe: BytePipe, *, patience_s: float) -> None:
-        self._pipe, self._patience_s = pipe, patience_s
+        self._pipe, self._timeout_s = pipe, patience_s
         self._epoch: HostEnd | None = None
-        self._takes_calls, self._has_no_calls = asyncio.Event(), asyncio.Event()
+        self._accepts_calls, self._has_no_calls = asyncio.Event(), asyncio.Event()
         self._has_no_calls.set()
         self._calls = 0
         self._is_closed = False
@@ -114,66 +130,69 @@ class Supervisor:
 
     @property
     def is_paused(self) -> bool:
-        return not self._takes_calls.is_set()
+        return not self._accepts_calls.is_set()
 
     async def bind(self, binding: Binding, *, resuming: bool, within_s: float | None = None) -> int:
-        """Shake hands and give the sandbox its identity. Returns how long its journal is."""
+        """Shake hands and give the sandbox its identity. Return the position of its journal's end."""
         if self._epoch:
             await self._epoch.aclose()
         if self._is_closed:
             raise LinkLost("it was let go")
         self._epoch = HostEnd(self._pipe, resuming=resuming)
         try:
-            with self._faults():
+            with self._translate_errors():
                 await asyncio.wait_for(self._link.connect(), within_s or binding.start_timeout_s)
                 with self._link.open(b"bind") as channel:
                     channel.send_record(binding.model_dump())
                     channel.end()
-                    bound = await self._reply(channel, _Bound)
+                    bound = await self._reply(channel, _BindReply)
             if binding.position is not None:
                 self.open_journal(binding.position)
         finally:
-            self._takes_calls.set()
+            self._accepts_calls.set()
         return bound.journal_end
 
     async def rebind(self, rebinding: Rebinding, extra_s: float) -> int:
-        return (await self.call("rebind", rebinding.model_dump(), _Bound, extra_s=extra_s)).journal_end
+        """Give a restored clone its own identity. Return the position of its journal's end."""
+        return (await self.call("rebind", rebinding.model_dump(), _BindReply, extra_s=extra_s)).journal_end
 
     def open_journal(self, position: int) -> None:
-        with self._faults():
+        with self._translate_errors():
             self.journal = JournalReader(self._link.open(b"journal"), position)
 
     async def pause(self) -> None:
-        """Wait for the calls under way. New ones wait until the next `bind`."""
-        self._takes_calls.clear()
+        """Hold back new calls until the next `bind`, and wait for those under way."""
+        self._accepts_calls.clear()
         try:
-            await asyncio.wait_for(self._has_no_calls.wait(), self._patience_s)
+            await asyncio.wait_for(self._has_no_calls.wait(), self._timeout_s)
         except BaseException:
-            self._takes_calls.set()
+            self._accepts_calls.set()
             raise
 
     async def quiesce(self) -> None:
         """Empty both pipes, as a checkpoint needs. `bind` starts a new epoch."""
-        with self._faults():
-            await asyncio.wait_for(self._link.quiesce(), self._patience_s)
+        with self._translate_errors():
+            await asyncio.wait_for(self._link.quiesce(), self._timeout_s)
 
     async def is_quiet(self) -> bool:
-        """Whether nothing of the user's is running, and the journal has been read to its end."""
-        answer = await self.call("is_quiet", {}, _Quiet)
+        """Return whether no user code is running, and the journal has been read to its end."""
+        answer = await self.call("is_quiet", {}, _IdleReply)
         return answer.is_quiet and self.journal.position >= answer.journal_end
 
     async def next_entry(self) -> Entry:
-        with self._faults():
+        """Wait for the journal's next entry, however long that takes."""
+        with self._translate_errors():
             return await self.journal.read()
 
     async def close(self) -> None:
         self._is_closed = True
-        self._takes_calls.set()
+        self._accepts_calls.set()
         if self._epoch:
             await self._epoch.aclose()
 
     @contextmanager
-    def _faults(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Turn a closed channel or a protocol error into `LinkLost`, and close the link."""
         link = self._link
         try:
             yield
@@ -183,7 +202,7 @@ class Supervisor:
             raise LinkLost(f"it broke the link's protocol ({failure})" if failure else "it died") from None
 
     async def _reply(self, channel: Channel, answer: type[Answer], extra_s: float = 0) -> Answer:
-        async with asyncio.timeout(self._patience_s + extra_s):
+        async with asyncio.timeout(self._timeout_s + extra_s):
             head, _ = await channel.read_record()
         return _parse(head, answer)
 
@@ -192,11 +211,11 @@ class Supervisor:
         self, name: str, arguments: Mapping[str, object], parts: Sequence[bytes] = ()
     ) -> AsyncIterator[Channel]:
         while self.is_paused:
-            await self._takes_calls.wait()
+            await self._accepts_calls.wait()
         self._calls += 1
         self._has_no_calls.clear()
         try:
-            with self._faults(), self._link.open(name.encode()) as channel:
+            with self._translate_errors(), self._link.open(name.encode()) as channel:
                 channel.send_record(arguments, parts)
                 yield channel
         finally:
@@ -213,31 +232,34 @@ class Supervisor:
         parts: Sequence[bytes] = (),
         extra_s: float = 0,
     ) -> Answer:
+        """Make a call and return its validated reply. `extra_s` is added to the timeout."""
         async with self._open(name, arguments, parts) as channel:
             channel.end()
             return await self._reply(channel, answer, extra_s)
 
     async def accept(self) -> Tunnel:
-        """The next connection that code makes to the proxy's port, however long that takes."""
+        """Return the next connection that code makes to the proxy's port, however long that takes."""
         return await self._tunnel("accept", {}, None)
 
     async def connect(self, port: int) -> Tunnel:
-        return await self._tunnel("connect", {"port": port}, self._patience_s)
+        """Connect to a port inside the sandbox."""
+        return await self._tunnel("connect", {"port": port}, self._timeout_s)
 
     async def _tunnel(self, name: str, arguments: Mapping[str, object], within_s: float | None) -> Tunnel:
-        """It is no call that `pause` waits for: a checkpoint cuts it."""
+        """Open a tunnel. Unlike a call, it is not waited for by `pause`: a checkpoint cuts it."""
         while self.is_paused:
-            await self._takes_calls.wait()
-        with self._faults(), ExitStack() as unless_open:
-            channel = unless_open.enter_context(self._link.open(name.encode()))
+            await self._accepts_calls.wait()
+        with self._translate_errors(), ExitStack() as close_on_error:
+            channel = close_on_error.enter_context(self._link.open(name.encode()))
             channel.send_record(arguments)
             async with asyncio.timeout(within_s):
                 _parse((await channel.read_record())[0], Done)
-            unless_open.pop_all()
+            close_on_error.pop_all()
         return Tunnel(channel)
 
     @asynccontextmanager
     async def read_file(self, path: str) -> AsyncIterator[tuple[FileEntry, AsyncIterator[bytes]]]:
+        """Yield a file's entry and an iterator of its bytes."""
         async with self._open("read_file", {"path": path}) as channel:
             channel.end()
             entry = await self._reply(channel, FileEntry)
@@ -245,7 +267,7 @@ class Supervisor:
 
     async def _chunks(self, channel: Channel, size: int) -> AsyncIterator[bytes]:
         while size > 0:
-            async with asyncio.timeout(self._patience_s):
+            async with asyncio.timeout(self._timeout_s):
                 data = await channel.read()
             if not data:
                 raise Refused("file_changed", "It shrank while it was read")
@@ -255,18 +277,22 @@ class Supervisor:
             yield data
 
     async def write_file(self, path: str, size: int | None, chunks: AsyncIterator[bytes]) -> FileEntry:
-        """Leaving early, by any exception, abandons the upload and keeps the old file."""
+        """Upload a file and return its entry.
+
+        Leaving early, by any exception, abandons the upload and keeps the old file.
+        """
         return await self._upload("write_file", {"path": path, "size": size}, chunks, FileEntry)
 
     async def unpack_workspace(self, chunks: AsyncIterator[bytes]) -> None:
+        """Extract a tar archive into the workspace."""
         await self._upload("unpack", {}, chunks, Done)
 
     async def pack_workspace(self, max_bytes: int, write: Callable[[bytes], Awaitable[None]]) -> int:
-        """Passes on a tar archive. Returns how many files it lacks."""
+        """Pass the workspace to `write` as a tar archive. Return how many files were left out."""
         async with self._open("pack", {"max_bytes": max_bytes}) as channel:
             channel.end()
             while True:
-                async with asyncio.timeout(self._patience_s):
+                async with asyncio.timeout(self._timeout_s):
                     head, parts = await channel.read_record()
                 answer, data = _parse(head, _ArchivePart), b"".join(parts)
                 if not data or (max_bytes := max_bytes - len(data)) < 0:
@@ -283,7 +309,7 @@ class Supervisor:
             # If the supervisor gives up midway, its reply says why.
             with suppress(ChannelClosed):
                 async for chunk in chunks:
-                    async with asyncio.timeout(self._patience_s):
+                    async with asyncio.timeout(self._timeout_s):
                         await channel.write(chunk)
                 channel.end()
             return await self._reply(channel, answer)
@@ -298,7 +324,7 @@ def _parse(head: bytes, answer: type[Answer]) -> Answer:
     try:
         reply: _Reply[Answer] = _reply_model(answer).model_validate_json(head)
     except ValidationError:
-        # Not a breach: some replies pass on what user code said.
+        # Not a protocol error: some replies pass on what user code said.
         raise Refused("malformed_reply", "its reply was malformed") from None
     if reply.error:
         raise Refused(reply.error.code, reply.error.message)

@@ -1,4 +1,4 @@
-"""Brings images in from archives and from Docker, and takes them to Docker."""
+"""Importing images from archives and from Docker, and loading them into Docker."""
 
 import sys
 from contextlib import nullcontext
@@ -16,7 +16,7 @@ from interpreter.settings import Settings
 
 
 def find_source(settings: Settings, named: str) -> Source:
-    """Standard input for `-`, else the file of that name, else Docker's image of that name."""
+    """Return what to import: standard input for `-`, else the file of that name, else Docker's image."""
     if named == "-":
         return Source("standard input", lambda: nullcontext(sys.stdin.buffer))
     path = Path(named)
@@ -37,7 +37,7 @@ def find_source(settings: Settings, named: str) -> Source:
 
 
 def load_into_docker(settings: Settings, name: str, progress: Progress) -> str:
-    """Returns Docker's name for it."""
+    """Load an image into Docker, and return Docker's name for it."""
     engine, library = Engine(settings.docker_host, None), image_library(settings)
     digest = library.ensure(name, progress).digest
     loaded = docker_images.load_root(

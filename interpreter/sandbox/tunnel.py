@@ -9,7 +9,7 @@ from interpreter.kernels.link.channels import Channel, ChannelClosed
 
 
 class Tunnel:
-    """It breaks as a socket does, with `OSError`, also when its link's epoch ends."""
+    """A byte stream over a channel. It breaks as a socket does, with `OSError`, also when the epoch ends."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -30,7 +30,7 @@ class Tunnel:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """After an orderly end, what was written is delivered, unless no one reads it."""
+        """Close the tunnel. After an orderly end, what was written is delivered, unless no one reads it."""
         with self._channel, suppress(TimeoutError):
             if kind is None:
                 await asyncio.wait_for(self._channel.flush(), CLIENT_SILENCE_S)

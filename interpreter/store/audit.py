@@ -9,24 +9,29 @@ from sqlalchemy import Connection, func, insert, select
 
 from interpreter.errors import SetupError
 from interpreter.store import chain
-from interpreter.store.database import Database, Prepared, within_page
+from interpreter.store.database import Database, PreparedStatement, take_page
 from interpreter.store.rows import AuditRow
 from interpreter.store.schema import audit
 
-_INSERT = Prepared(insert(audit))
+_INSERT = PreparedStatement(insert(audit))
 _NEWEST = select(func.max(audit.c.seq)).correlate(None).scalar_subquery()
-_HEAD = Prepared(select(audit.c.seq, audit.c.hash).where(audit.c.seq == _NEWEST))
+_HEAD = PreparedStatement(select(audit.c.seq, audit.c.hash).where(audit.c.seq == _NEWEST))
 _ROWS_PER_READ = 200
 
 
 def append(connection: Connection, entries: Sequence[chain.Record]) -> None:
-    """In the caller's transaction, so that an act and its record are stored together or not at all."""
+    """Append audit records in the caller's transaction.
+
+    An action and its record are thus stored together or not at all.
+    """
     if entries:
         head = chain.Head(*_HEAD.first(connection) or chain.START)
-        _INSERT.run(connection, [row._asdict() for row in chain.seal(entries, head)])
+        _INSERT.run(connection, [row._asdict() for row in chain.link_records(entries, head)])
 
 
 class AuditTable:
+    """Appending to the audit log, and paging through it."""
+
     def __init__(self, database: Database) -> None:
         self._transact = database.transact
 
@@ -36,7 +41,7 @@ class AuditTable:
     async def page(
         self, equal: Mapping[str, str], after: int, limit: int, *, of_sessions_only: bool = False
     ) -> tuple[list[AuditRow], bool]:
-        """A page of the rows that have these values, and whether there are more."""
+        """Return a page of the rows whose columns have the values in `equal`, and whether there are more."""
         query = select(audit).filter_by(**equal).where(audit.c.seq > after)
         if of_sessions_only:
             query = query.where(audit.c.session_id.is_not(None))
@@ -44,14 +49,17 @@ class AuditTable:
         def read(connection: Connection) -> tuple[list[AuditRow], bool]:
             with connection.execute(query.order_by(audit.c.seq).limit(limit + 1)) as result:
                 rows = (AuditRow(*row) for row in result)
-                page = within_page(rows, lambda row: len(row.document))
+                page = take_page(rows, lambda row: len(row.document))
                 return page[:limit], len(page) > limit or next(rows, None) is not None
 
         return await self._transact(read)
 
 
 def read_file(path: Path) -> Iterator[AuditRow]:
-    """All rows, without the server and whether or not it runs. Short reads do not hold up its checkpoints."""
+    """Yield every audit row from a database file, whether or not its server runs.
+
+    The reads are short, so that they do not hold up the server's WAL checkpoints.
+    """
     if not path.is_file():
         raise SetupError(f"There is no database at {path}. Give the server's --data-dir.")
     query, after = (

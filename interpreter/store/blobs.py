@@ -13,13 +13,15 @@ from interpreter.common.durable_files import sync_folder
 from interpreter.common.limits import MIB
 from interpreter.errors import StorageFull
 from interpreter.store.keys import Keyring
-from interpreter.store.sealing import CHUNK, Damaged, Sealer, Unsealer
+from interpreter.store.sealing import CHUNK, Damaged, Decryptor, Encryptor
 
 _UNFINISHED = ".unfinished-"
 _COMPRESSION_LEVEL = 1
 
 
 class BlobWriter:
+    """A blob being written. It appears only on `finish`, and `close` without that discards it."""
+
     def __init__(self, blobs: "Blobs", name: str) -> None:
         self._blobs, self._name = blobs, name
         self._scratch = blobs.folder / f"{_UNFINISHED}{name}"
@@ -27,24 +29,26 @@ class BlobWriter:
         self._is_finished = False
         self._file = os.fdopen(os.open(self._scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
         self._compressor = zstandard.ZstdCompressor(_COMPRESSION_LEVEL).compressobj()
-        self._sealer: Sealer | None = None
+        self._encryptor: Encryptor | None = None
 
-    def _put(self, sealed: bytes) -> None:
-        self._blobs.charge(len(sealed))
-        self._size += len(sealed)
-        self._file.write(sealed)
+    def _write_encrypted(self, encrypted: bytes) -> None:
+        self._blobs.charge(len(encrypted))
+        self._size += len(encrypted)
+        self._file.write(encrypted)
 
-    def _seal(self, compressed: bytes) -> Sealer:
-        self._sealer = self._sealer or Sealer(self._put, self._blobs.keyring.current, self._name)
-        self._sealer.write(compressed)
-        return self._sealer
+    def _encrypt(self, compressed: bytes) -> Encryptor:
+        self._encryptor = self._encryptor or Encryptor(
+            self._write_encrypted, self._blobs.keyring.current, self._name
+        )
+        self._encryptor.write(compressed)
+        return self._encryptor
 
     def write(self, data: bytes) -> None:
-        self._seal(self._compressor.compress(data))
+        self._encrypt(self._compressor.compress(data))
 
     def finish(self) -> int:
-        """Returns its size on the disk."""
-        self._seal(self._compressor.flush()).finish()
+        """Make the blob durable and visible, and return its size on the disk."""
+        self._encrypt(self._compressor.flush()).finish()
         self._file.flush()
         os.fsync(self._file.fileno())
         self._scratch.rename(self._blobs.folder / self._name)
@@ -61,16 +65,19 @@ class BlobWriter:
 
 
 class Blobs:
+    """The folder of blobs, with a limit on their total size."""
+
     def __init__(self, folder: Path, keyring: Keyring, limit_mb: int) -> None:
         self.folder, self.keyring, self._limit_mb = folder, keyring, limit_mb
         folder.mkdir(mode=0o700, exist_ok=True)
         for abandoned in folder.glob(f"{_UNFINISHED}*"):
             abandoned.unlink()
         self._size = sum(path.stat().st_size for path in folder.iterdir())
-        self._accounting = threading.Lock()
+        self._size_lock = threading.Lock()
 
     def charge(self, size: int) -> None:
-        with self._accounting:
+        """Add `size`, which may be negative, to the total. Raise `StorageFull` if that passes the limit."""
+        with self._size_lock:
             if size > 0 and self._size + size > self._limit_mb * MIB:
                 raise StorageFull(
                     "saved_storage_full",
@@ -91,12 +98,15 @@ class Blobs:
 
     @contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
-        """Raises `Damaged`, now or on reading, or else `KeyMissing` or `NewerFormat`."""
+        """Yield a blob's plain contents as a stream.
+
+        Raises `Damaged`, now or on reading, or else `KeyMissing` or `NewerFormat`.
+        """
         path = self.folder / name
         if not path.exists():
             raise Damaged("it is missing")
         with path.open("rb") as file:
-            plain = cast(BinaryIO, Unsealer(file, self.keyring.find, name))
+            plain = cast(BinaryIO, Decryptor(file, self.keyring.find, name))
             yield zstandard.ZstdDecompressor().stream_reader(plain, CHUNK, read_across_frames=True)
 
     def delete(self, name: str) -> None:

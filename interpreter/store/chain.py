@@ -1,4 +1,4 @@
-"""The audit log's hash chain: how a record is sealed, and how a run of them is checked. No I/O."""
+"""The audit log's hash chain: how records are linked by their hashes, and how that is checked. No I/O."""
 
 import hashlib
 import json
@@ -15,6 +15,8 @@ Record = dict[str, Any]
 
 
 class Head(NamedTuple):
+    """The number and hash of a chain's last record."""
+
     seq: int
     hash: str
 
@@ -26,11 +28,11 @@ START = Head(0, "0" * 64)
 
 
 class Broken(Exception):
-    """The message names the first record that is wrong."""
+    """A failed check of the chain. The message names the first record that is wrong."""
 
 
 def entry(kind: str, project_id: str, session_id: str | None = None, /, **fields: object) -> Record:
-    """A record that has no place in the chain yet."""
+    """Return a new audit record, which has no place in the chain yet."""
     common = {"type": kind, "time": datetime.now(UTC), "project_id": project_id, "session_id": session_id}
     record: Record = to_jsonable_python({"execution_id": None, **fields, **common})
     return record
@@ -42,22 +44,24 @@ _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 def _as_row(unhashed: Record) -> AuditRow:
     text = _canonical(unhashed)
     digest = hashlib.sha256(text.encode()).hexdigest()
-    place = (unhashed["seq"], unhashed["project_id"], unhashed["session_id"], unhashed["execution_id"])
-    return AuditRow(*place, digest, f'{text[:-1]},"hash":"{digest}"}}')
+    columns = (unhashed["seq"], unhashed["project_id"], unhashed["session_id"], unhashed["execution_id"])
+    return AuditRow(*columns, digest, f'{text[:-1]},"hash":"{digest}"}}')
 
 
-def seal(entries: Iterable[Record], head: Head) -> list[AuditRow]:
+def link_records(entries: Iterable[Record], head: Head) -> list[AuditRow]:
+    """Number and hash records so that they follow `head`, and return their rows."""
     rows = []
-    for unsealed in entries:
-        rows.append(
-            row := _as_row({**unsealed, "format": FORMAT, "seq": head.seq + 1, "previous": head.hash})
-        )
+    for record in entries:
+        rows.append(row := _as_row({**record, "format": FORMAT, "seq": head.seq + 1, "previous": head.hash}))
         head = Head(row.seq, row.hash)
     return rows
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
-    """Of a repeated key, the hash would cover one value and a reader might take the other."""
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> Record:
+    """Build a JSON object, rejecting a repeated key.
+
+    The hash would cover one of its values, and a reader might take the other.
+    """
     if len(record := dict(pairs)) < len(pairs):
         raise ValueError
     return record
@@ -65,7 +69,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
 
 def _parse(document: str, seq: int) -> Record:
     try:
-        record = json.loads(document, object_pairs_hook=_without_repeats)
+        record = json.loads(document, object_pairs_hook=_reject_duplicate_keys)
     except (ValueError, TypeError, RecursionError):
         record = None
     if not isinstance(record, dict) or not {"previous", *AuditRow._fields[:-1]} <= record.keys():
@@ -74,7 +78,10 @@ def _parse(document: str, seq: int) -> Record:
 
 
 def verify(stored: Iterable[str | AuditRow], earlier: Head | None = None) -> Head:
-    """Takes lines of an export, or rows. Gives the head, or raises `Broken`."""
+    """Check a whole chain, given as an export's lines or as rows. Return its head, or raise `Broken`.
+
+    `earlier` is a head noted before, which the chain must still contain.
+    """
     head = START
     for item in stored:
         seq = head.seq + 1

@@ -26,21 +26,23 @@ Outcome = TypeVar("Outcome")
 _PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL", "journal_size_limit=8388608", "temp_store=MEMORY")
 
 
-class Prepared:
-    """A statement that every cell runs. It is compiled once, and handed straight to the driver."""
+class PreparedStatement:
+    """A statement that is compiled once and handed straight to the driver, as every cell runs it."""
 
     def __init__(self, statement: Insert | Update | Select[Any, Any]) -> None:
         self._sql = str(statement.compile(dialect=sqlite.dialect(paramstyle="named")))
 
     def run(self, connection: Connection, rows: Sequence[Mapping[str, object]]) -> int:
-        """Returns how many rows it changed."""
+        """Execute the statement once for each row, and return how many rows it changed."""
         return _driver(connection).executemany(self._sql, rows).rowcount
 
     def first(self, connection: Connection) -> tuple[Any, ...] | None:
+        """Execute the query, and return its first row or None."""
         return next(iter(_driver(connection).execute(self._sql).fetchall()), None)
 
 
-def within_page(rows: Iterable[Outcome], size: Callable[[Outcome], int]) -> list[Outcome]:
+def take_page(rows: Iterable[Outcome], size: Callable[[Outcome], int]) -> list[Outcome]:
+    """Take rows until their total size reaches `PAGE_BYTES`."""
     page, total = [], 0
     for row in rows:
         page.append(row)
@@ -56,8 +58,10 @@ def _driver(connection: Connection) -> sqlite3.Connection:
 
 
 class Database:
+    """One SQLite connection, used from one thread of its own."""
+
     def __init__(self, path: Path | None) -> None:
-        """With no path, it is in memory only."""
+        """Open and migrate the database. With no path, it is in memory only."""
         if path:
             path.touch(mode=0o600)
         self._engine = create_engine(
@@ -80,6 +84,7 @@ class Database:
         self._thread = ThreadPoolExecutor(1, "database")
 
     async def transact(self, work: Callable[[Connection], Outcome]) -> Outcome:
+        """Run `work` in one transaction, on the database's thread."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work)
 
     def _transact(self, work: Callable[[Connection], Outcome]) -> Outcome:
@@ -87,16 +92,16 @@ class Database:
             with self._connection.begin():
                 return work(self._connection)
         except DBAPIError as error:
-            raise _explain(error.orig) from error
+            raise _as_request_error(error.orig) from error
         except sqlite3.Error as error:
-            raise _explain(error) from error
+            raise _as_request_error(error) from error
 
     async def flush(self) -> None:
         """Make all commits so far safe from a power cut."""
         await asyncio.get_running_loop().run_in_executor(self._thread, self._flush)
 
     def _flush(self) -> None:
-        # The log is synced first. Only the copying that follows can fail for want of space.
+        # The write-ahead log is synced first. Only the copying that follows can fail for want of space.
         with suppress(sqlite3.OperationalError):
             _driver(self._connection).execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
@@ -122,7 +127,8 @@ def _migrate(connection: Connection) -> None:
     command.upgrade(config, "head")
 
 
-def _explain(error: BaseException | None) -> RequestError:
+def _as_request_error(error: BaseException | None) -> RequestError:
+    """Return the API error for a failure of SQLite."""
     if getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE):
         return disk_full()
     return Unavailable("storage_failed", f"The server's database failed: {error}.", retry_after_s=5)

@@ -1,4 +1,4 @@
-"""A file as its difference from a base, by pages: steps that copy a run of the base, or carry new bytes.
+"""Delta encoding of a file against a base, by pages: steps that copy a run of the base, or carry new bytes.
 
 Pages are matched by content, since a checkpoint's pages shift whenever memory is mapped or freed.
 """
@@ -21,11 +21,15 @@ Index = dict[int, int]
 
 
 def index_of(base: Base) -> Index:
+    """Return the offset of each of the base's pages, by its CRC-32."""
     return {zlib.crc32(base[at : at + PAGE]): at for at in range(0, len(base), PAGE)}
 
 
 def _runs(batch: bytes, base: Base, index: Index, expected: int) -> list[list[int]]:
-    """Offsets and lengths. Most pages follow the one before, and are found without being hashed."""
+    """Return a batch as runs, each an offset in the base (or `_NEW`) and a length.
+
+    Most pages follow the one before, and are found without being hashed.
+    """
     runs: list[list[int]] = []
     for at in range(0, len(batch), PAGE):
         page, found = batch[at : at + PAGE], expected
@@ -44,6 +48,7 @@ def _runs(batch: bytes, base: Base, index: Index, expected: int) -> list[list[in
 
 
 def encode(source: BinaryIO, base: Base, index: Index, write: Callable[[bytes], object]) -> None:
+    """Write `source` as a delta against `base`. With an empty index, all of it is written as new."""
     expected = 0
     while batch := source.read(_BATCH):
         pieces, at = [], 0
@@ -56,12 +61,14 @@ def encode(source: BinaryIO, base: Base, index: Index, write: Callable[[bytes], 
 
 
 def read_exactly(source: BinaryIO, size: int) -> bytes:
+    """Read `size` bytes, or raise `Damaged`."""
     if len(data := source.read(size)) != size:
         raise Damaged("it ends too soon")
     return data
 
 
 def decode(source: BinaryIO, base: Base, target: BinaryIO) -> None:
+    """Rebuild a file into `target`, from the delta in `source` and its base."""
     with memoryview(base) as pages:
         while True:
             offset, length = _STEP.unpack(read_exactly(source, _STEP.size))

@@ -14,10 +14,12 @@ KEY_ID_BYTES = 8
 
 
 class KeyMissing(Exception):
-    """A blob is whole as far as can be told, but its key is not in the folder."""
+    """A failure to find a blob's key in the folder. The blob is whole as far as can be told."""
 
 
 class Key(NamedTuple):
+    """A 256-bit master key. A blob names it by its `id`."""
+
     secret: bytes
 
     @property
@@ -26,6 +28,8 @@ class Key(NamedTuple):
 
 
 class Keyring:
+    """The keys in a folder. A first one is created if there is none."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         try:
@@ -48,7 +52,10 @@ class Keyring:
         write_secret(self._folder / "1.key", secrets.token_hex(32))
 
     def find(self, key_id: bytes) -> Key:
-        """One that is put back in the folder is found at once."""
+        """Return the key with this id, or raise `KeyMissing`.
+
+        A key that is put back in the folder is found at once.
+        """
         for path in self._paths() if key_id not in self._by_id else ():
             with suppress(SetupError, OSError):
                 key = _read(path)

@@ -1,4 +1,4 @@
-"""One server to a data folder."""
+"""The lock that lets only one server use a data folder."""
 
 import fcntl
 import os
@@ -11,7 +11,10 @@ from interpreter.errors import SetupError
 
 @contextmanager
 def exclusive(data_dir: Path) -> Iterator[None]:
-    """The kernel lets go of the lock when its holder dies, so there is never a stale one."""
+    """Hold a data folder's lock for the block, or raise `SetupError` if another server holds it.
+
+    The kernel releases the lock when its holder dies, so there is never a stale one.
+    """
     try:
         data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor = os.open(data_dir / "server.lock", os.O_RDWR | os.O_CREAT, 0o600)
@@ -25,7 +28,7 @@ def exclusive(data_dir: Path) -> Iterator[None]:
             raise SetupError(
                 f"Another server (process {holder}) is using {data_dir}. Stop it, or change --data-dir."
             ) from None
-        # Only a courtesy to the next caller, and not worth failing for on a full disk.
+        # The pid is only for the next caller's error message, and not worth failing for on a full disk.
         with suppress(OSError):
             os.write(descriptor, b"%-15d\n" % os.getpid())
         yield

@@ -17,17 +17,22 @@ from sqlalchemy import (
 )
 
 from interpreter.store import audit, chain
-from interpreter.store.database import Database, Prepared, within_page
+from interpreter.store.database import Database, PreparedStatement, take_page
 from interpreter.store.rows import EventRow, JobRow, SessionRow, SnapshotRow
 from interpreter.store.schema import events, jobs, sessions, snapshots
 
 Row = TypeVar("Row")
 
 
-def _update_or_insert(table: Table, *changing: str) -> tuple[Prepared, Prepared]:
-    """Setting a column rewrites its indexes, even if its value stays."""
+def _update_or_insert(table: Table, *changing: str) -> tuple[PreparedStatement, PreparedStatement]:
+    """Return a table's UPDATE, of the `changing` columns only, and its INSERT.
+
+    Setting a column rewrites its indexes, even if its value stays.
+    """
     change = update(table).where(table.c.id == bindparam("row_id"))
-    return Prepared(change.values({name: bindparam(name) for name in changing})), Prepared(insert(table))
+    return PreparedStatement(change.values({name: bindparam(name) for name in changing})), PreparedStatement(
+        insert(table)
+    )
 
 
 # Built once: these run for every cell.
@@ -37,7 +42,7 @@ _UPSERTS = {
         jobs, "idempotency_key", "first_seq", "last_seq", "finished_at", "document", "bulk"
     ),
 }
-_INSERT_EVENTS = Prepared(insert(events))
+_INSERT_EVENTS = PreparedStatement(insert(events))
 _EVENTS_AFTER = (
     select(events)
     .where(events.c.session_id == bindparam("session"), events.c.seq > bindparam("after"))
@@ -55,9 +60,11 @@ def _upsert(connection: Connection, table: str, row: SessionRow | JobRow) -> Non
 
 
 class Store:
-    def __init__(self, database: Database, audit_elsewhere: audit.AuditTable | None = None) -> None:
-        """A database in memory has its audit records go to the one on the disk."""
-        self._transact, self._audit_elsewhere = database.transact, audit_elsewhere
+    """The queries on one database."""
+
+    def __init__(self, database: Database, disk_audit: audit.AuditTable | None = None) -> None:
+        """Wrap a database. One in memory passes `disk_audit`, so that its audit records reach the disk."""
+        self._transact, self._disk_audit = database.transact, disk_audit
         self.flush = database.flush
 
     async def _select(self, make: Callable[..., Row], query: Select[Any]) -> list[Row]:
@@ -66,22 +73,25 @@ class Store:
     async def write(
         self,
         session: SessionRow,
-        changed: Sequence[JobRow],
-        added: Sequence[EventRow],
-        acts: Sequence[chain.Record],
+        changed_jobs: Sequence[JobRow],
+        new_events: Sequence[EventRow],
+        audit_records: Sequence[chain.Record],
     ) -> None:
-        """All or nothing, so that the logs, the jobs and the position in the sandbox's journal agree."""
-        if acts and self._audit_elsewhere:
-            await self._audit_elsewhere.append(acts)
-            acts = ()
+        """Store a session's row, changed jobs, new events and audit records in one transaction.
+
+        The logs, the jobs and the position in the sandbox's journal thus always agree.
+        """
+        if audit_records and self._disk_audit:
+            await self._disk_audit.append(audit_records)
+            audit_records = ()
 
         def write(connection: Connection) -> None:
             _upsert(connection, "sessions", session)
-            for job in changed:
+            for job in changed_jobs:
                 _upsert(connection, "jobs", job)
-            if added:
-                _INSERT_EVENTS.run(connection, [event._asdict() for event in added])
-            audit.append(connection, acts)
+            if new_events:
+                _INSERT_EVENTS.run(connection, [event._asdict() for event in new_events])
+            audit.append(connection, audit_records)
 
         await self._transact(write)
 
@@ -89,7 +99,7 @@ class Store:
         return await self._select(SessionRow, select(sessions).where(sessions.c.closed_at.is_(None)))
 
     async def closed_session(self, project_id: str, id_or_name: str) -> SessionRow | None:
-        """For an id, of any project. For a name, the newest session of this project that had it."""
+        """Find a closed session: by id in any project, or else this project's newest of that name."""
         closed = (
             select(sessions).where(sessions.c.closed_at.is_not(None)).order_by(sessions.c.created_at.desc())
         )
@@ -104,6 +114,10 @@ class Store:
     async def closed_sessions(
         self, project_id: str, after: float | None, limit: int, *, newest_first: bool
     ) -> list[SessionRow]:
+        """Return a page of a project's closed sessions, without the deleted ones.
+
+        `after` is the creation time of the previous page's last session.
+        """
         age = sessions.c.created_at
         query = select(sessions).where(
             sessions.c.project_id == project_id, sessions.c.close_reason != "deleted"
@@ -117,11 +131,11 @@ class Store:
     async def snapshots(self) -> list[SnapshotRow]:
         return await self._select(SnapshotRow, select(snapshots))
 
-    async def add_snapshot(self, row: SnapshotRow, act: chain.Record) -> None:
-        await self._execute(insert(snapshots).values(row._asdict()), act)
+    async def add_snapshot(self, row: SnapshotRow, audit_record: chain.Record) -> None:
+        await self._execute(insert(snapshots).values(row._asdict()), audit_record)
 
-    async def delete_snapshot(self, snapshot_id: str, act: chain.Record) -> None:
-        await self._execute(delete(snapshots).where(snapshots.c.id == snapshot_id), act)
+    async def delete_snapshot(self, snapshot_id: str, audit_record: chain.Record) -> None:
+        await self._execute(delete(snapshots).where(snapshots.c.id == snapshot_id), audit_record)
 
     async def _jobs(self, session_id: str, condition: ColumnElement[bool]) -> list[JobRow]:
         query = select(jobs).where(jobs.c.session_id == session_id, condition).order_by(jobs.c.number)
@@ -139,7 +153,7 @@ class Store:
     async def jobs_after(
         self, session_id: str, kind: str, after: int, limit: int
     ) -> tuple[list[JobRow], bool]:
-        """A page, and whether there are more."""
+        """Return a page of a session's jobs of one kind, and whether there are more."""
         query = select(jobs).where(
             jobs.c.session_id == session_id, jobs.c.kind == kind, jobs.c.number > after
         )
@@ -147,22 +161,24 @@ class Store:
         def read(connection: Connection) -> tuple[list[JobRow], bool]:
             with connection.execute(query.order_by(jobs.c.number).limit(limit + 1)) as result:
                 rows = (JobRow(*row) for row in result)
-                page = within_page(rows, lambda job: len(job.document) + len(job.bulk or ""))
+                page = take_page(rows, lambda job: len(job.document) + len(job.bulk or ""))
                 return page[:limit], len(page) > limit or next(rows, None) is not None
 
         return await self._transact(read)
 
     async def events_after(self, session_id: str, after: int, limit: int) -> list[EventRow]:
+        """Return a page of the events that follow a sequence number."""
+
         def read(connection: Connection) -> list[EventRow]:
             with connection.execute(
                 _EVENTS_AFTER, {"session": session_id, "after": after, "count": limit}
             ) as rows:
-                return within_page((EventRow(*row) for row in rows), lambda event: len(event.document))
+                return take_page((EventRow(*row) for row in rows), lambda event: len(event.document))
 
         return await self._transact(read)
 
     async def trim_log(self, session_id: str, to_bytes: int) -> int:
-        """Drop the oldest events, and the outputs of the jobs that they end. Returns the size left."""
+        """Drop the oldest events, and the outputs of the jobs that they end. Return the size left."""
         in_session = events.c.session_id == session_id
 
         def trim(connection: Connection) -> int:
@@ -189,15 +205,18 @@ class Store:
     async def sweep(self, older_than: float, deleted_before: float) -> None:
         """Remove what retention no longer keeps, in steps that let live sessions write in between."""
         was_deleted = (sessions.c.close_reason == "deleted") & (sessions.c.closed_at < deleted_before)
-        doomed = select(sessions.c.id).where(was_deleted | (sessions.c.closed_at < older_than))
-        for session_id in await self._select(str, doomed):
+        expired = select(sessions.c.id).where(was_deleted | (sessions.c.closed_at < older_than))
+        for session_id in await self._select(str, expired):
             await self._delete_history(session_id)
             await self._execute(delete(sessions).where(sessions.c.id == session_id))
         await self._delete_events(events.c.time < older_than)
         await self._execute(delete(jobs).where(jobs.c.finished_at < older_than))
 
     async def drop_histories(self, closed_before: float, forget_before: float) -> None:
-        """The sessions' own rows stay longer, so that a late caller learns how they ended."""
+        """Delete the jobs and events of sessions closed before a time, and later their rows too.
+
+        The sessions' own rows stay until `forget_before`, so that a late caller learns how they ended.
+        """
         closed = select(sessions.c.id).where(sessions.c.closed_at < closed_before)
         for session_id in await self._select(
             str, closed.where(sessions.c.id.in_(select(events.c.session_id)))
@@ -216,9 +235,9 @@ class Store:
         while times := await self._select(float, batch):
             await self._execute(delete(events).where(condition, events.c.time <= times[-1]))
 
-    async def _execute(self, statement: Any, *acts: chain.Record) -> None:
+    async def _execute(self, statement: Any, *audit_records: chain.Record) -> None:
         def execute(connection: Connection) -> None:
             connection.execute(statement).close()
-            audit.append(connection, acts)
+            audit.append(connection, audit_records)
 
         await self._transact(execute)

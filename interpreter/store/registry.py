@@ -9,19 +9,22 @@ from interpreter.store.database import Database
 from interpreter.store.schema import registry
 
 Key = tuple[str, str]
-"""A kind and an id."""
+"""A document's kind and id."""
 
 
 class Registry:
+    """A table of JSON documents, by kind and id."""
+
     def __init__(self, database: Database) -> None:
         self._transact, self.flush = database.transact, database.flush
 
     async def documents(self, kind: str) -> list[str]:
+        """Return all the documents of one kind."""
         query = select(registry.c.document).where(registry.c.kind == kind)
         return await self._transact(lambda connection: list(connection.scalars(query)))
 
     async def change(self, documents: Mapping[Key, str | None], entries: Sequence[chain.Record]) -> None:
-        """None removes a document."""
+        """Write documents and their audit records in one transaction. None removes a document."""
 
         def write(connection: Connection) -> None:
             for (kind, key), document in documents.items():

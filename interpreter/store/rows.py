@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class SessionRow(NamedTuple):
+    """A row of `sessions`."""
+
     id: str
     project_id: str
     name: str | None
@@ -15,6 +17,8 @@ class SessionRow(NamedTuple):
 
 
 class JobRow(NamedTuple):
+    """A row of `jobs`: an execution or a command."""
+
     id: str
     session_id: str
     kind: str
@@ -29,22 +33,28 @@ class JobRow(NamedTuple):
 
 
 class EventRow(NamedTuple):
+    """A row of `events`: one entry of a session's log."""
+
     session_id: str
     seq: int
     job_id: str | None
     time: float
     size: int
-    """What it counts towards the log's quota."""
+    """The bytes that the event counts towards the log's quota."""
     document: str
 
 
 class SnapshotRow(NamedTuple):
+    """A row of `snapshots`."""
+
     id: str
     project_id: str
     document: str
 
 
 class AuditRow(NamedTuple):
+    """A row of `audit`: one record of the hash chain."""
+
     seq: int
     project_id: str
     session_id: str | None

@@ -44,7 +44,7 @@ jobs = Table(
     Column("last_seq", BigInteger),
     Column("finished_at", Double),
     Column("document", Text, nullable=False),
-    # The bulky fields, apart, so that the log's quota can drop them and keep the outcome.
+    # The large fields are kept apart, so that the log's quota can drop them and keep the outcome.
     Column("bulk", Text),
     UniqueConstraint("session_id", "idempotency_key", name="jobs_by_key"),
     Index("jobs_in_order", "session_id", "number"),

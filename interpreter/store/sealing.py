@@ -21,21 +21,24 @@ FORMAT = 1
 CHUNK = 256 * KIB
 _MAGIC = b"CELLBLOB"
 _HEADER = struct.Struct(f">8sH{KEY_ID_BYTES}s32s")  # magic, format, the key's id, salt
-_CHECK_BYTES = 8
+_CHECKSUM_BYTES = 8
 _TAG_BYTES = 16
 
 
 class Damaged(Exception):
-    """What was stored is missing, altered or cut short."""
+    """A failure to read stored data, which is missing, altered or cut short."""
 
 
 class NewerFormat(Exception):
-    pass
+    """A failure to read a blob that a newer release wrote."""
 
 
-def _check(header: bytes) -> bytes:
-    """Tells a damaged header from one that names a missing key, which must not be given up on."""
-    return hashlib.sha256(header).digest()[:_CHECK_BYTES]
+def _checksum(header: bytes) -> bytes:
+    """Return a header's checksum.
+
+    It tells a damaged header from one that names a missing key, which must not be given up on.
+    """
+    return hashlib.sha256(header).digest()[:_CHECKSUM_BYTES]
 
 
 def _cipher(key: Key, header: bytes, name: str) -> AESGCM:
@@ -46,10 +49,12 @@ def _nonce(number: int, is_last: bool) -> bytes:
     return number.to_bytes(11) + bytes([is_last])
 
 
-class Sealer:
+class Encryptor:
+    """A writer that encrypts a stream, and passes the header and each chunk to `put`."""
+
     def __init__(self, put: Callable[[bytes], object], key: Key, name: str) -> None:
         header = _HEADER.pack(_MAGIC, FORMAT, key.id, os.urandom(32))
-        put(header + _check(header))
+        put(header + _checksum(header))
         self._put, self._cipher = put, _cipher(key, header, name)
         self._pending = bytearray()
         self._number = 0
@@ -57,40 +62,40 @@ class Sealer:
     def write(self, data: bytes) -> None:
         self._pending += data
         while len(self._pending) >= CHUNK:
-            self._seal(is_last=False)
+            self._encrypt_chunk(is_last=False)
 
     def finish(self) -> None:
-        """The last chunk is the only short one, and may be empty."""
-        self._seal(is_last=True)
+        """Encrypt the last chunk, which is the only short one and may be empty."""
+        self._encrypt_chunk(is_last=True)
 
-    def _seal(self, *, is_last: bool) -> None:
+    def _encrypt_chunk(self, *, is_last: bool) -> None:
         self._put(self._cipher.encrypt(_nonce(self._number, is_last), self._pending[:CHUNK], None))
         del self._pending[:CHUNK]
         self._number += 1
 
 
-class Unsealer:
-    """Gives out no byte before its chunk is verified."""
+class Decryptor:
+    """A reader that decrypts a stream. It gives out no byte before its chunk is verified."""
 
     def __init__(self, file: BinaryIO, find_key: Callable[[bytes], Key], name: str) -> None:
         header = file.read(_HEADER.size)
-        if file.read(_CHECK_BYTES) != _check(header):
+        if file.read(_CHECKSUM_BYTES) != _checksum(header):
             raise Damaged("its header is damaged")
         _, version, key_id, _ = _HEADER.unpack(header)
         if version != FORMAT:
             raise NewerFormat(f"it has format {version}, and this release reads only {FORMAT}")
         self._file, self._cipher = file, _cipher(find_key(key_id), header, name)
         self._number = 0
-        self._is_over = False
+        self._is_at_end = False
 
     def read(self, _size: int = CHUNK) -> bytes:
-        """The next chunk, or `b""` at the end."""
-        if self._is_over:
+        """Return the next chunk, or `b""` at the end."""
+        if self._is_at_end:
             return b""
-        sealed = self._file.read(CHUNK + _TAG_BYTES)
-        self._is_over = len(sealed) < CHUNK + _TAG_BYTES
+        encrypted = self._file.read(CHUNK + _TAG_BYTES)
+        self._is_at_end = len(encrypted) < CHUNK + _TAG_BYTES
         try:
-            chunk = self._cipher.decrypt(_nonce(self._number, self._is_over), sealed, None)
+            chunk = self._cipher.decrypt(_nonce(self._number, self._is_at_end), encrypted, None)
         except InvalidTag:
             raise Damaged("it is damaged") from None
         self._number += 1

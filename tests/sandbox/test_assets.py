@@ -34,7 +34,7 @@ def test_an_asset_goes_when_no_name_and_no_data_folder_has_claimed_it_for_a_whil
 
     for after_s in (0, 1000):
         assets.collect(shared, after_s)
-    with host.staging(shared / "images", print):
+    with host.locked_scratch(shared / "images", print):
         assets.collect(shared, 0)
     assert digests(shared) == {NAMED, OURS, THEIRS, UNUSED}
     assets.collect(shared, 0)
@@ -52,7 +52,9 @@ def test_runsc_is_kept_with_its_helpers_under_a_digest_of_both(tmp_path):
     kept = []
     for version in ("one", "two"):
         (tmp_path / "gvisor-bin/helper").write_text(version)
-        kept.append(binary.keep(binary.Runsc(tmp_path / "runsc", version), tmp_path / "kept", print).path)
+        kept.append(
+            binary.copy_to_assets(binary.Runsc(tmp_path / "runsc", version), tmp_path / "kept", print).path
+        )
     assert [(path.parent / "gvisor-bin/helper").read_text() for path in kept] == ["one", "two"]
 
 

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 from interpreter.common import limits
 from interpreter.errors import SetupError
-from interpreter.sandbox.images.furnish import furnish
 from interpreter.sandbox.images.library import ImageLibrary, Source
+from interpreter.sandbox.images.rootfs import prepare_rootfs
 from interpreter.sandbox.images.unpack import unpack
 from tests.support.server import COMMAND, environment
 
@@ -72,21 +72,21 @@ def test_no_archive_reads_or_changes_anything_outside_its_root(data):
         for name in ("a", "passwd"):
             (outside / name).write_text("the host's")
 
-        def survey():
+        def inspection():
             return {
                 path: (path.stat().st_ctime_ns, path.stat().st_nlink)
                 for path in (outside, *outside.iterdir())
             }
 
-        before = survey()
+        before = inspection()
         names = st.sampled_from(
             ["a", "b", "a/a", "a/b", "b/a", "/a", "etc", "etc/passwd", "home", "../outside/a"]
         )
         entry = st.just(b"theirs") | st.tuples(st.sampled_from([LINK, LINK, HARD, FOLDER]), paths(outside))
         with suppress(SetupError):
             unpack(io.BytesIO(archive(data.draw(st.lists(st.tuples(names, entry), max_size=6)))), root)
-            furnish(root, print)
-        assert survey() == before
+            prepare_rootfs(root, print)
+        assert inspection() == before
         assert sorted(path.name for path in Path(scratch).iterdir()) == ["outside", "root"]
         files = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
         assert not any("host's" in path.read_text() for path in files if not path.is_symlink())

@@ -12,7 +12,7 @@ from interpreter.errors import SetupError, StorageFull
 from interpreter.store import difference, sealing
 from interpreter.store.blobs import Blobs
 from interpreter.store.keys import Key, KeyMissing, Keyring
-from interpreter.store.sealing import CHUNK, Damaged, NewerFormat, Sealer, Unsealer
+from interpreter.store.sealing import CHUNK, Damaged, Decryptor, Encryptor, NewerFormat
 
 KEY = Key(bytes(range(32)))
 PAGE = difference.PAGE
@@ -27,15 +27,15 @@ FORMAT_1 = bytes.fromhex(
 
 def sealed(content, name="a"):
     pieces = []
-    sealer = Sealer(pieces.append, KEY, name)
+    sealer = Encryptor(pieces.append, KEY, name)
     sealer.write(content[: len(content) // 3])
     sealer.write(content[len(content) // 3 :])
     sealer.finish()
     return b"".join(pieces)
 
 
-def unsealed(data, name="a"):
-    return b"".join(iter(Unsealer(io.BytesIO(data), lambda _: KEY, name).read, b""))
+def record(data, name="a"):
+    return b"".join(iter(Decryptor(io.BytesIO(data), lambda _: KEY, name).read, b""))
 
 
 SIZES = st.sampled_from([0, 1, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK])
@@ -45,21 +45,21 @@ SIZES = st.sampled_from([0, 1, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK])
 def test_any_change_or_cut_is_found(size, data):
     content = random.Random(size).randbytes(size)
     whole = sealed(content)
-    assert unsealed(whole) == content
+    assert record(whole) == content
     edges = [min(HEADER + n * (CHUNK + 16), len(whole) - 1) for n in range(3)]
     at = data.draw(st.integers(0, HEADER) | st.sampled_from(edges) | st.integers(0, len(whole) - 1))
     for spoilt in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :], whole + b"x"):
         with pytest.raises(Damaged):
-            unsealed(spoilt)
+            record(spoilt)
 
 
 def test_chunks_cannot_trade_places_nor_blobs_names():
     whole, step = sealed(os.urandom(2 * CHUNK)), CHUNK + 16
     header, first, second, last = whole[:HEADER], *(whole[HEADER + n * step :][:step] for n in range(3))
     with pytest.raises(Damaged):
-        unsealed(header + second + first + last)
+        record(header + second + first + last)
     with pytest.raises(Damaged):
-        unsealed(whole, name="b")
+        record(whole, name="b")
 
 
 def test_a_newer_format_is_not_taken_for_damage(monkeypatch):
@@ -67,7 +67,7 @@ def test_a_newer_format_is_not_taken_for_damage(monkeypatch):
         patch.setattr(sealing, "FORMAT", 2)
         newer = sealed(b"")
     with pytest.raises(NewerFormat):
-        unsealed(newer)
+        record(newer)
 
 
 def pages(numbers, tail):

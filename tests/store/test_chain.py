@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from interpreter.store import chain
 
 logs = st.lists(st.text(max_size=5), min_size=2, max_size=6).map(
-    lambda codes: chain.seal([chain.entry("act", "p", "s", code=code) for code in codes], chain.START)
+    lambda codes: chain.link_records([chain.entry("act", "p", "s", code=code) for code in codes], chain.START)
 )
 
 
@@ -27,7 +27,7 @@ def test_an_edit_a_removal_a_reordering_and_a_cut_tail_are_found(rows, data):
     before, row, after = rows[:at], rows[at], rows[at + 1 :]
     record = json.loads(row.document)
     field = data.draw(st.sampled_from(sorted(record)))
-    [resealed] = chain.seal(
+    [resealed] = chain.link_records(
         [chain.entry("act", "p", "s", code="another")], head_of(before) if before else chain.START
     )
     for changed, words in (

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 
 from interpreter.kernels.link.pipe import DescriptorPipe
 from interpreter.sandbox.contract import SandboxError
-from interpreter.sandbox.docker.engine import Engine, EngineAway
+from interpreter.sandbox.docker.engine import Engine, EngineUnreachable
 
 _HEADER = struct.Struct(">B3xI")  # stream, length
 _STDOUT = 1
@@ -20,20 +20,24 @@ _MAX_REPLY_HEAD = 8192
 
 
 class Streams:
-    """Parts the engine's packets into stdout and the end of stderr. It holds back only part of a header."""
+    """A parser that splits the engine's multiplexed stream into stdout and the tail of stderr.
+
+    It holds back only part of a header.
+    """
 
     def __init__(self) -> None:
         self.stderr = b""
         self._header = b""
-        self._stream = self._left = 0
+        self._stream = self._payload_left = 0
 
     def stdout_in(self, data: bytes) -> bytes:
+        """Take more of the stream, and return the stdout in it."""
         stdout, at = [], 0
         while at < len(data):
-            piece = data[at : at + (self._left or _HEADER.size - len(self._header))]
+            piece = data[at : at + (self._payload_left or _HEADER.size - len(self._header))]
             at += len(piece)
-            if self._left:
-                self._left -= len(piece)
+            if self._payload_left:
+                self._payload_left -= len(piece)
                 if self._stream == _STDOUT:
                     stdout.append(piece)
                 else:
@@ -41,13 +45,15 @@ class Streams:
             else:
                 self._header += piece
                 if len(self._header) == _HEADER.size:
-                    (self._stream, self._left), self._header = _HEADER.unpack(self._header), b""
+                    (self._stream, self._payload_left), self._header = _HEADER.unpack(self._header), b""
         return b"".join(stdout)
 
 
 class AttachedPipe(DescriptorPipe):
+    """A container's stdin and stdout, as a `BytePipe`."""
+
     def __init__(self, descriptor: int, before_end: Callable[[], Awaitable[None]]) -> None:
-        """The listener hears of the end only when `before_end` has found out why it came."""
+        """Wrap a descriptor. The listener hears of the end only once `before_end` has found its cause."""
         super().__init__(descriptor, os.dup(descriptor))
         self.streams = Streams()
         self._before_end = before_end
@@ -64,8 +70,8 @@ class AttachedPipe(DescriptorPipe):
         super().listen(receive)
 
 
-async def attach(engine: Engine, container: str, within_s: float) -> int:
-    """Returns a descriptor, at the first byte after the engine's reply."""
+async def attach(engine: Engine, container: str, timeout_s: float) -> int:
+    """Attach to a container, and return a descriptor at the first byte after the engine's reply."""
     loop = asyncio.get_running_loop()
     request = (
         f"POST /v{engine.api.api_version}/containers/{container}/attach?stream=1&stdin=1&stdout=1&stderr=1 "
@@ -75,15 +81,15 @@ async def attach(engine: Engine, container: str, within_s: float) -> int:
         connection.setblocking(False)
         head = b""
         try:
-            async with asyncio.timeout(within_s):
+            async with asyncio.timeout(timeout_s):
                 await loop.sock_connect(connection, engine.socket_path)
                 await loop.sock_sendall(connection, request.encode())
                 while not head.endswith(b"\r\n\r\n"):
                     if not (byte := await loop.sock_recv(connection, 1)) or len(head) > _MAX_REPLY_HEAD:
-                        raise EngineAway
+                        raise EngineUnreachable
                     head += byte
         except OSError as error:
-            raise EngineAway from error
+            raise EngineUnreachable from error
         if not (status := head.splitlines()[0].decode(errors="replace")).startswith("HTTP/1.1 101"):
             raise SandboxError(f"Docker would not attach to it: {status}")
         return connection.detach()

@@ -1,4 +1,4 @@
-"""Runs sandboxes as containers."""
+"""The Docker backend."""
 
 import asyncio
 import logging
@@ -18,8 +18,8 @@ from interpreter.sandbox.contract import CannotRestore, Capabilities, Checkpoint
 from interpreter.sandbox.docker import images as docker_images
 from interpreter.sandbox.docker import spec
 from interpreter.sandbox.docker.attach import attach
-from interpreter.sandbox.docker.containers import Containers, identity, name_of
-from interpreter.sandbox.docker.engine import Engine, EngineAway, Missing, during_setup
+from interpreter.sandbox.docker.containers import Containers, container_name, identity
+from interpreter.sandbox.docker.engine import Engine, EngineUnreachable, NotInEngine, during_setup
 from interpreter.sandbox.docker.reaper import Reaper
 from interpreter.sandbox.docker.sandbox import DockerSandbox
 from interpreter.sandbox.host import Progress
@@ -28,10 +28,12 @@ from interpreter.sandbox.origin import Origin
 from interpreter.settings import Settings
 
 logger = logging.getLogger(__name__)
-_NO_MEMORY = "this server now runs on the docker backend, which restores files only"
+_CANNOT_RESTORE = "this server now runs on the docker backend, which restores files only"
 
 
 class DockerBackend(BaseBackend):
+    """A `Backend` that runs each sandbox as a container."""
+
     def __init__(
         self,
         settings: Settings,
@@ -42,7 +44,7 @@ class DockerBackend(BaseBackend):
         host_caps: bool,
         host_memory_bytes: int,
     ) -> None:
-        """Blocks."""
+        """List this data folder's containers and start the reaper. Blocking."""
         super().__init__(settings, images, folder)
         self.capabilities = Capabilities(host_caps=host_caps, saves_memory=False, freezes=False)
         self._engine, self._host_memory_bytes = engine, host_memory_bytes
@@ -55,7 +57,7 @@ class DockerBackend(BaseBackend):
         return self._host_memory_bytes
 
     def prepare(self, image: Image, progress: Progress) -> None:
-        """Gives the engine the image, with the supervisor in it. Blocks."""
+        """Load an image into the engine, with the supervisor added. Blocking: call it in a thread."""
         engine = self._engine
         with during_setup(f"prepare the image {image.name} in Docker"):
             if docker_images.inspect(engine, _reference(image)):
@@ -80,33 +82,38 @@ class DockerBackend(BaseBackend):
     def _scratch_container(
         self, docker_image: str, argv: list[str], *, is_writable: bool = False
     ) -> Iterator[str]:
-        """Confined and labelled as a sandbox is, so that the next server finds it if this one dies."""
+        """Create a container for the duration of the block.
+
+        It is confined and labelled as a sandbox is, so that the next server finds it if this one dies.
+        """
         scratch_id = secrets.token_hex(8)
         config = self._config(scratch_id, docker_image, argv, Limits())
         config["HostConfig"]["ReadonlyRootfs"] = not is_writable
         self._containers.ids.add(scratch_id)
         try:
-            with docker_images.scratch_container(self._engine, config, name_of(scratch_id)) as container:
+            with docker_images.scratch_container(
+                self._engine, config, container_name(scratch_id)
+            ) as container:
                 yield container
         finally:
             self._containers.ids.discard(scratch_id)
 
     def _run_once(self, docker_image: str, argv: list[str]) -> bytes:
         with self._scratch_container(docker_image, argv) as container:
-            return docker_images.output_of(self._engine, container, self._settings.start_timeout_s)
+            return docker_images.run_to_completion(self._engine, container, self._settings.start_timeout_s)
 
     async def start(self, sandbox_id: str, image: Image, limits: Limits) -> Sandbox:
         config = self._config(sandbox_id, _reference(image), guest_code.supervisor_argv(image), limits)
         self._containers.ids.add(sandbox_id)
         sandbox = None
         try:
-            await self._create(name_of(sandbox_id), config, image)
+            await self._create(container_name(sandbox_id), config, image)
             sandbox = await self._attach(sandbox_id)
-            await self._engine.call(self._engine.api.start, name_of(sandbox_id))
+            await self._engine.call(self._engine.api.start, container_name(sandbox_id))
         except BaseException as error:
             if sandbox:
                 sandbox.pipe.close()
-            if isinstance(error, EngineAway):
+            if isinstance(error, EngineUnreachable):
                 self._containers.remove_later(sandbox_id)
             else:
                 await asyncio.shield(self._containers.remove(sandbox_id))
@@ -114,11 +121,12 @@ class DockerBackend(BaseBackend):
         return sandbox
 
     async def _create(self, name: str, config: dict[str, Any], image: Image) -> None:
+        """Create a container, loading its image if need be, and check that the engine kept its caps."""
         call, api = self._engine.call, self._engine.api
         try:
             await call(api.create_container_from_config, config, name)
-        except Missing:
-            # It is new, or someone has pruned it.
+        except NotInEngine:
+            # The image is new, or someone has pruned it.
             await self._load(image)
             await call(api.create_container_from_config, config, name)
         actual = (await call(api.inspect_container, name))["HostConfig"]
@@ -134,14 +142,14 @@ class DockerBackend(BaseBackend):
             raise SandboxError(str(error)) from error
 
     async def _attach(self, sandbox_id: str) -> DockerSandbox:
-        descriptor = await attach(self._engine, name_of(sandbox_id), self._settings.start_timeout_s)
+        descriptor = await attach(self._engine, container_name(sandbox_id), self._settings.start_timeout_s)
         return DockerSandbox(sandbox_id, descriptor, self._engine, self._containers, self._reaper)
 
     def existing(self) -> list[str]:
         return list(self._containers.ids)
 
     async def adopt(self, sandbox_id: str) -> Sandbox:
-        call, api, name = self._engine.call, self._engine.api, name_of(sandbox_id)
+        call, api, name = self._engine.call, self._engine.api, container_name(sandbox_id)
         if sandbox_id not in self._containers.ids:
             raise SandboxError("its container is gone")
         state = (await call(api.inspect_container, name))["State"]
@@ -164,6 +172,7 @@ class DockerBackend(BaseBackend):
             await self._engine.call(self._unload_collected)
 
     def _unload_collected(self) -> None:
+        """Remove from the engine the images whose assets have been collected. Blocking."""
         folders = {docker_images.SANDBOXES: self._supervisors, docker_images.ROOTS: self._images.folder}
         for repository, folder in folders.items():
             docker_images.unload(self._engine, repository, self._assets_id, unless_in=folder)
@@ -172,10 +181,10 @@ class DockerBackend(BaseBackend):
         return _reference(image)
 
     async def restore(self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits) -> Sandbox:
-        raise CannotRestore(_NO_MEMORY)
+        raise CannotRestore(_CANNOT_RESTORE)
 
     def stage(self, origin: str) -> Checkpoint:
-        raise CannotRestore(_NO_MEMORY)
+        raise CannotRestore(_CANNOT_RESTORE)
 
     def staged(self, checkpoint_id: str) -> Checkpoint | None:
         return None
@@ -185,4 +194,5 @@ class DockerBackend(BaseBackend):
 
 
 def _reference(image: Image) -> str:
+    """Return Docker's name for an image with the current supervisor in it."""
     return f"{docker_images.SANDBOXES}:{guest_code.digest(image.digest)}"

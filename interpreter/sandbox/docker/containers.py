@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from interpreter.sandbox.contract import SandboxError
-from interpreter.sandbox.docker.engine import Engine, Missing
+from interpreter.sandbox.docker.engine import Engine, NotInEngine
 
 logger = logging.getLogger(__name__)
 
@@ -16,12 +16,15 @@ OWNER, SANDBOX, FORMAT = "cellblock.owner", "cellblock.sandbox", "cellblock.form
 _RETRY_S = 2
 
 
-def name_of(sandbox_id: str) -> str:
+def container_name(sandbox_id: str) -> str:
     return f"cellblock-{sandbox_id}"
 
 
 def identity(folder: Path) -> str:
-    """Not a path, which repeats between containers. The inode tells a restored backup from its original."""
+    """Return an id for a folder, to label what it owns in Docker.
+
+    It is not the path, which repeats between containers. The inode tells a restored backup from its original.
+    """
     path = folder / "docker-owner"
     if not path.exists():
         scratch = path.with_suffix(f".{secrets.token_hex(4)}")
@@ -33,26 +36,28 @@ def identity(folder: Path) -> str:
 
 
 class Containers:
+    """The set of containers that a data folder owns, and their removal."""
+
     def __init__(self, engine: Engine, owner: str) -> None:
-        """Blocks."""
+        """List the containers that exist. Blocking."""
         self._engine, self._owner = engine, owner
-        self.ids = self._listed()
-        """Add an id before its container is made, or a sweep will take that for an orphan."""
-        self._retrying: asyncio.Task[None] | None = None
+        self.ids = self._list_ids()
+        """The live sandboxes. Add an id before its container is made, or a sweep will remove it."""
+        self._sweep_task: asyncio.Task[None] | None = None
 
     def labels(self, sandbox_id: str) -> dict[str, str]:
         return {OWNER: self._owner, SANDBOX: sandbox_id, FORMAT: "1"}
 
-    def _listed(self) -> set[str]:
+    def _list_ids(self) -> set[str]:
         found = self._engine.api.containers(all=True, filters={"label": f"{OWNER}={self._owner}"})
         return {container["Labels"][SANDBOX] for container in found}
 
     async def _remove(self, sandbox_id: str) -> None:
-        with suppress(Missing):
-            await self._engine.call(self._engine.api.remove_container, name_of(sandbox_id), force=True)
+        with suppress(NotInEngine):
+            await self._engine.call(self._engine.api.remove_container, container_name(sandbox_id), force=True)
 
     async def remove(self, sandbox_id: str) -> None:
-        """What the engine will not remove now is removed as soon as it will."""
+        """Remove a container. If the engine will not do it now, it is removed as soon as the engine will."""
         try:
             await self._remove(sandbox_id)
         except SandboxError as error:
@@ -62,10 +67,11 @@ class Containers:
             self.ids.discard(sandbox_id)
 
     def remove_later(self, sandbox_id: str) -> None:
+        """Forget a container, and sweep in the background until the engine has removed it."""
         self.ids.discard(sandbox_id)
-        if self._retrying:
-            self._retrying.cancel()
-        self._retrying = asyncio.create_task(self._sweep_until_clean())
+        if self._sweep_task:
+            self._sweep_task.cancel()
+        self._sweep_task = asyncio.create_task(self._sweep_until_clean())
 
     async def _sweep_until_clean(self) -> None:
         while True:
@@ -74,5 +80,6 @@ class Containers:
                 return await self.sweep()
 
     async def sweep(self) -> None:
-        for orphan in await self._engine.call(self._listed) - self.ids:
+        """Remove this data folder's containers that are not in `ids`."""
+        for orphan in await self._engine.call(self._list_ids) - self.ids:
             await self._remove(orphan)

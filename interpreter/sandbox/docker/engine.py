@@ -1,4 +1,4 @@
-"""A Docker engine. The SDK blocks, so the event loop reaches it only through threads."""
+"""The client of a Docker engine. The SDK blocks, so the event loop reaches it only through threads."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -26,36 +26,42 @@ _CAPS = {"MemoryLimit": "memory", "CpuCfsQuota": "CPU", "PidsLimit": "processes"
 _UNCAPPING_FLAGS = {"ignore-cgroups", "rootless"}
 
 
-class Missing(SandboxError):
-    """The engine has no such container or image."""
+class NotInEngine(SandboxError):
+    """The engine's answer that it has no such container or image."""
 
 
-class EngineAway(SandboxError):
+class EngineUnreachable(SandboxError):
+    """A failure to reach the engine."""
+
     def __init__(self) -> None:
         super().__init__("the Docker engine does not answer")
 
 
 @contextmanager
-def faults() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
+    """Turn the SDK's errors into `SandboxError` and its subclasses."""
     try:
         yield
     except APIError as error:
-        kind = Missing if isinstance(error, NotFound) else SandboxError
+        kind = NotInEngine if isinstance(error, NotFound) else SandboxError
         raise kind(f"Docker said: {str(error.explanation)[:1000]}") from error
     except (DockerException, OSError, HTTPError) as error:
-        raise EngineAway from error
+        raise EngineUnreachable from error
 
 
 @contextmanager
-def during_setup(doing: str) -> Iterator[None]:
+def during_setup(action: str) -> Iterator[None]:
+    """Turn the SDK's errors into a `SetupError` that says "Could not <action>"."""
     try:
-        with faults():
+        with _translate_errors():
             yield
     except SandboxError as error:
-        raise SetupError(f"Could not {doing}: {error}") from None
+        raise SetupError(f"Could not {action}: {error}") from None
 
 
 class Engine:
+    """A connection to an engine's Unix socket, with a thread pool for the SDK's calls."""
+
     def __init__(self, host: str, timeout_s: float | None) -> None:
         if not host.startswith(_SCHEME):
             raise SetupError(
@@ -73,22 +79,23 @@ class Engine:
             ) from None
         if tuple(map(int, self.api.api_version.split("."))) < _OLDEST_API:
             raise SetupError(f"The Docker engine at {host} is too old. Cellblock needs 20.10 or later.")
-        # Its own, so that an engine that hangs holds up nothing else.
+        # A pool of its own, so that an engine that hangs holds up nothing else.
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="docker")
-        self.turn_to_measure = asyncio.Semaphore(_THREADS // 4)
+        self.stats_semaphore = asyncio.Semaphore(_THREADS // 4)
 
     async def call(
         self, work: Callable[Parameters, Outcome], *arguments: Parameters.args, **options: Parameters.kwargs
     ) -> Outcome:
-        with faults():
+        """Run a blocking function in the engine's threads, turning its errors into `SandboxError`."""
+        with _translate_errors():
             return await in_thread(partial(work, *arguments, **options), threads=self._threads)
 
 
-def require_runtime(facts: dict[str, Any], name: str) -> None:
-    """`facts` is what `docker info` shows."""
-    if name not in facts["Runtimes"]:
+def require_runtime(info: dict[str, Any], name: str) -> None:
+    """Raise `SetupError` unless the engine has this runtime. `info` is what `docker info` shows."""
+    if name not in info["Runtimes"]:
         raise SetupError(
-            f"The Docker engine has no runtime {name!r}, only {', '.join(sorted(facts['Runtimes']))}. "
+            f"The Docker engine has no runtime {name!r}, only {', '.join(sorted(info['Runtimes']))}. "
             "Untrusted code is never run without gVisor.\n"
             "Install runsc on the engine's host (gvisor.dev/docs/user_guide/install), and run there:\n\n"
             f"  sudo runsc install --runtime {name} -- --network=none\n"
@@ -97,11 +104,12 @@ def require_runtime(facts: dict[str, Any], name: str) -> None:
         )
 
 
-def enforces_caps(facts: dict[str, Any], runtime: str, *, allow_uncapped: bool, progress: Progress) -> bool:
-    arguments = facts["Runtimes"][runtime].get("runtimeArgs") or []
+def enforces_caps(info: dict[str, Any], runtime: str, *, allow_uncapped: bool, progress: Progress) -> bool:
+    """Return whether the engine enforces host caps. If not, raise unless `allow_uncapped`."""
+    arguments = info["Runtimes"][runtime].get("runtimeArgs") or []
     flags = {word.lstrip("-").removesuffix("=true") for word in arguments}
     obstacles = [f"its runtime {runtime} has --{flag}" for flag in sorted(flags & _UNCAPPING_FLAGS)]
-    obstacles += [f"it cannot limit {what}" for key, what in _CAPS.items() if not facts.get(key)]
+    obstacles += [f"it cannot limit {what}" for key, what in _CAPS.items() if not info.get(key)]
     if obstacles and not allow_uncapped:
         raise SetupError(
             f"The Docker engine would not cap sandboxes: {', and '.join(obstacles)}.\n"

@@ -1,4 +1,4 @@
-"""Moves root filesystems into and out of an engine. All of this blocks."""
+"""Moving root filesystems into and out of a Docker engine. Every function here blocks."""
 
 import io
 import json
@@ -22,18 +22,19 @@ from interpreter.sandbox.docker.engine import Engine, during_setup
 from interpreter.sandbox.host import Progress
 
 ROOTS, SANDBOXES = "cellblock-root", "cellblock-sandbox"
-"""An image as it is, tagged with its digest; and with the supervisor added, tagged with that one's."""
+"""The repositories of plain images, and of images with a supervisor. Tags are image or supervisor digests."""
 ASSETS_LABEL = "cellblock.assets"
 
 
 def inspect(engine: Engine, reference: str) -> dict[str, Any] | None:
+    """Return the engine's description of an image, or None if it has no such image."""
     with suppress(ImageNotFound):
         return dict(engine.api.inspect_image(reference))
     return None
 
 
 def load_root(engine: Engine, digest: str, root: Path, assets_id: str, progress: Progress) -> str:
-    """Returns Docker's name for it."""
+    """Import a root filesystem into the engine, unless it is there, and return Docker's name for it."""
     reference = f"{ROOTS}:{digest}"
     with during_setup("load the image into Docker"):
         if inspect(engine, reference):
@@ -42,7 +43,7 @@ def load_root(engine: Engine, digest: str, root: Path, assets_id: str, progress:
         argv = ["tar", "--create", "--numeric-owner", "--owner=0", "--group=0", f"--directory={root}", "."]
         with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as tar:
             reply = engine.api.import_image(
-                _whole_output(tar, root),
+                _checked_output(tar, root),
                 ROOTS,
                 digest,
                 changes=[f"LABEL {ASSETS_LABEL}={assets_id}"],
@@ -53,8 +54,11 @@ def load_root(engine: Engine, digest: str, root: Path, assets_id: str, progress:
     return reference
 
 
-def _whole_output(tar: subprocess.Popen[bytes], root: Path) -> Iterator[bytes]:
-    """Breaking off the upload keeps the engine from taking half an image for a whole one."""
+def _checked_output(tar: subprocess.Popen[bytes], root: Path) -> Iterator[bytes]:
+    """Yield tar's output, and raise at the end if tar failed.
+
+    That breaks off the upload, which keeps the engine from taking half an image for a whole one.
+    """
     assert tar.stdout is not None
     yield from iter(partial(tar.stdout.read, MIB), b"")
     if tar.wait():
@@ -63,6 +67,7 @@ def _whole_output(tar: subprocess.Popen[bytes], root: Path) -> Iterator[bytes]:
 
 @contextmanager
 def scratch_container(engine: Engine, config: dict[str, Any], name: str | None = None) -> Iterator[str]:
+    """Create a container for the duration of the block, and yield its id."""
     container: str = engine.api.create_container_from_config(config, name)["Id"]
     try:
         yield container
@@ -71,39 +76,42 @@ def scratch_container(engine: Engine, config: dict[str, Any], name: str | None =
             engine.api.remove_container(container, force=True, v=True)
 
 
-def output_of(engine: Engine, container: str, within_s: float) -> bytes:
-    """Runs it to its end."""
+def run_to_completion(engine: Engine, container: str, timeout_s: float) -> bytes:
+    """Run a container to its end and return its stdout. Raise `SetupError` if it fails."""
     # The engine says nothing before the start, so here the SDK's socket has swallowed nothing.
     with engine.api.attach_socket(container, {"stdout": 1, "stderr": 1, "stream": 1}) as attached:
         engine.api.start(container)
-        streams, output, deadline = Streams(), b"", time.monotonic() + within_s
+        streams, output, deadline = Streams(), b"", time.monotonic() + timeout_s
         while (
             (data := attached.read(MIB))
             and len(output) < guest_code.MAX_OUTPUT
             and time.monotonic() < deadline
         ):
             output += streams.stdout_in(data)
-    if data or engine.api.wait(container, timeout=math.ceil(within_s))["StatusCode"]:
+    if data or engine.api.wait(container, timeout=math.ceil(timeout_s))["StatusCode"]:
         raise SetupError(f"The image's Python failed in Docker. {streams.stderr.decode(errors='replace')}")
     return output
 
 
 def add_supervisor(engine: Engine, container: str, supervisor: Path) -> None:
-    """Commits a container that never ran. A layer needs no path that the server and the engine share."""
+    """Copy the supervisor into a container that never ran, and commit that as an image.
 
-    def as_roots(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    Unlike a mount, a layer needs no path that the server and the engine share.
+    """
+
+    def owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
         member.uid, member.gid, member.uname, member.gname = 0, 0, "root", "root"
         return member
 
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as archive:
-        archive.add(supervisor, ".", filter=as_roots)
+        archive.add(supervisor, ".", filter=owned_by_root)
     engine.api.put_archive(container, guest_code.MOUNT_POINT, packed.getvalue())
     engine.api.commit(container, SANDBOXES, supervisor.name)
 
 
 def unload(engine: Engine, repository: str, assets_id: str, *, unless_in: Path) -> None:
-    """Removes the images whose folders, named as they are tagged, have been collected."""
+    """Remove the images whose asset folders, named as they are tagged, have been collected."""
     for image in engine.api.images(repository, filters={"label": f"{ASSETS_LABEL}={assets_id}"}):
         for reference in image["RepoTags"] or ():
             name, _, tag = reference.partition(":")
@@ -113,7 +121,9 @@ def unload(engine: Engine, repository: str, assets_id: str, *, unless_in: Path) 
                     engine.api.remove_image(reference)
 
 
-class _Chunks(io.RawIOBase):
+class _ChunkReader(io.RawIOBase):
+    """A readable file over an iterator of chunks."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._rest = chunks, memoryview(b"")
 
@@ -129,7 +139,7 @@ class _Chunks(io.RawIOBase):
 
 @contextmanager
 def exported(engine: Engine, image_id: str) -> Iterator[BinaryIO]:
-    """The image's files as one tar stream. Nothing of it is run."""
+    """Yield an image's files as one tar stream. Nothing in the image is run."""
     config = {"Image": image_id, "Entrypoint": ["none"], "HostConfig": {"NetworkMode": "none"}}
     with during_setup("export the image from Docker"), scratch_container(engine, config) as container:
-        yield io.BufferedReader(_Chunks(iter(engine.api.export(container))))
+        yield io.BufferedReader(_ChunkReader(iter(engine.api.export(container))))

@@ -1,4 +1,4 @@
-"""Removes chosen containers when the server ends, however it ends. It is a small process of its own."""
+"""A small process that removes chosen containers when the server ends, however it ends."""
 
 import subprocess
 import sys
@@ -6,6 +6,8 @@ from contextlib import suppress
 
 
 class Reaper:
+    """The server's handle on the reaper process, which acts when its stdin closes."""
+
     def __init__(self, host: str) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", __file__, host],
@@ -17,11 +19,12 @@ class Reaper:
             start_new_session=True,
         )
 
-    def mark(self, container: str, ends: bool) -> None:
+    def mark(self, container: str, should_remove: bool) -> None:
+        """Set whether a container is removed when the server ends."""
         assert self._process.stdin is not None
-        # Without it they are still removed, by the next server.
+        # If the reaper has died, containers are still removed, by the next server.
         with suppress(BrokenPipeError):
-            self._process.stdin.write(f"{'+' if ends else '-'}{container}\n".encode())
+            self._process.stdin.write(f"{'+' if should_remove else '-'}{container}\n".encode())
 
 
 def _reap(host: str) -> None:

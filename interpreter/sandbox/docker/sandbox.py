@@ -11,28 +11,30 @@ from interpreter.kernels.link.pipe import BytePipe
 from interpreter.models import SandboxUsage
 from interpreter.sandbox.contract import Checkpoint, SandboxError
 from interpreter.sandbox.docker.attach import AttachedPipe
-from interpreter.sandbox.docker.containers import Containers, name_of
+from interpreter.sandbox.docker.containers import Containers, container_name
 from interpreter.sandbox.docker.engine import Engine
 from interpreter.sandbox.docker.reaper import Reaper
 
 _MEASURE_EVERY_S = 5
-_INQUEST_S = 3
+_EXIT_REASON_WAIT_S = 3
 
 
 class DockerSandbox:
+    """A `Sandbox` that is a container. Its usage is measured in the background."""
+
     def __init__(
         self, sandbox_id: str, descriptor: int, engine: Engine, containers: Containers, reaper: Reaper
     ) -> None:
-        self.id, self._name = sandbox_id, name_of(sandbox_id)
+        self.id, self._name = sandbox_id, container_name(sandbox_id)
         self._engine, self._containers, self._reaper = engine, containers, reaper
-        self._attached = AttachedPipe(descriptor, self._hold_inquest)
+        self._attached = AttachedPipe(descriptor, self._wait_for_exit_reason)
         self.pipe: BytePipe = self._attached
         self._removal: asyncio.Task[None] | None = None
         self._measuring: asyncio.Task[None] | None = None
         self._memory_bytes = 0
         self._usage = SandboxUsage(memory_mb=0, cpu_ms=0, measured_at=datetime.now(UTC))
-        self._born_at = self._measured_at = time.monotonic()
-        self._was_out_of_memory, self._verdict = False, ""
+        self._started_at = self._measured_at = time.monotonic()
+        self._was_out_of_memory, self._engine_error = False, ""
 
     def memory_bytes(self) -> int:
         self._measure_if_due()
@@ -43,15 +45,15 @@ class DockerSandbox:
         return self._usage
 
     def _measure_if_due(self) -> None:
-        """A young sandbox is measured more often."""
+        """Start a measurement if the last is too old. A young sandbox is measured more often."""
         now = time.monotonic()
-        is_due = now - self._measured_at >= min(_MEASURE_EVERY_S, (now - self._born_at) / 2)
+        is_due = now - self._measured_at >= min(_MEASURE_EVERY_S, (now - self._started_at) / 2)
         if is_due and self._removal is None and (self._measuring is None or self._measuring.done()):
             self._measuring = asyncio.create_task(self._measure())
 
     async def _measure(self) -> None:
         with suppress(SandboxError, KeyError):
-            async with self._engine.turn_to_measure:
+            async with self._engine.stats_semaphore:
                 stats: Any = await self._engine.call(
                     self._engine.api.stats, self._name, stream=False, one_shot=True
                 )
@@ -66,16 +68,17 @@ class DockerSandbox:
             )
         self._measured_at = time.monotonic()
 
-    async def _hold_inquest(self) -> None:
-        asking = asyncio.create_task(self._ask_why())
-        # Not a timeout, which would wait for the thread that is asking.
-        await asyncio.wait([asking], timeout=_INQUEST_S)
+    async def _wait_for_exit_reason(self) -> None:
+        """Ask the engine why the container ended, waiting only briefly for the answer."""
+        fetching = asyncio.create_task(self._fetch_exit_reason())
+        # Not a timeout, which would wait for the thread that calls the engine.
+        await asyncio.wait([fetching], timeout=_EXIT_REASON_WAIT_S)
 
-    async def _ask_why(self) -> None:
+    async def _fetch_exit_reason(self) -> None:
         try:
             state = (await self._engine.call(self._engine.api.inspect_container, self._name))["State"]
         except SandboxError as error:
-            self._verdict = str(error)
+            self._engine_error = str(error)
         else:
             self._was_out_of_memory = state["OOMKilled"]
 
@@ -83,20 +86,20 @@ class DockerSandbox:
         return self._was_out_of_memory
 
     def stderr_tail(self) -> str:
-        return self._attached.streams.stderr.decode(errors="replace").strip() or self._verdict
+        return self._attached.streams.stderr.decode(errors="replace").strip() or self._engine_error
 
     def freeze(self) -> None:
-        """`docker pause` would save nothing: it leaves the Sentry's clock ticking."""
+        """Do nothing: `docker pause` leaves the Sentry's clock ticking, and so would save no CPU."""
 
     def thaw(self) -> None:
         pass
 
     def use_spare_cpu_only(self, spare_only: bool) -> None:
-        """runsc cannot change a running container's share."""
+        """Do nothing: runsc cannot change a running container's CPU share."""
 
-    def end_with_server(self, ends: bool) -> None:
+    def end_with_server(self, enabled: bool) -> None:
         if self._removal is None:
-            self._reaper.mark(self._name, ends)
+            self._reaper.mark(self._name, enabled)
 
     async def checkpoint(self) -> Checkpoint:
         raise SandboxError("the docker backend cannot save memory")

@@ -1,4 +1,4 @@
-"""A sandbox's container, in the engine's own terms. It names no session."""
+"""The configuration of a sandbox's container, in the engine's own terms. It names no session."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from interpreter.sandbox import confinement
 from interpreter.sandbox.confinement import HostCaps
 
 CAPS = ("Runtime", "Memory", "CpuQuota", "PidsLimit")
-"""An engine drops those that it cannot enforce, with no more than a warning."""
+"""The settings to read back: an engine drops those that it cannot enforce, with only a warning."""
 
 
 def container_config(

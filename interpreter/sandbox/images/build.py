@@ -1,4 +1,4 @@
-"""Turns a recipe into a root filesystem, with no container registry and no daemon."""
+"""Building a root filesystem from a recipe, with no container registry and no daemon."""
 
 import hashlib
 import json
@@ -22,14 +22,14 @@ find /{SITE_PACKAGES} -name tests -prune -o -name '*.py' -print0 |
     xargs -0 -n 300 -P {os.cpu_count()} python3 -m compileall -qq --invalidation-mode unchecked-hash || true
 """
 
-_TIDY = """
+_CLEAN_UP = """
 rm -rf /tmp/* /tmp/.[!.]* /var/log/* /usr/lib/python3*/EXTERNALLY-MANAGED
 chmod -R a+rX /usr/local /usr/share/cellblock
 """
 
 FINISH_ENV = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
 _NAMESPACES = ["unshare", "--user", "--map-root-user", "--mount", "--net", "--pid", "--kill-child"]
-_ENTER = """
+_RUN_IN_ROOT = """
 touch "$1/dev/null"
 mount --bind /dev/null "$1/dev/null"
 mount -t proc proc "$1/proc"
@@ -38,6 +38,7 @@ exec unshare --root="$1" /bin/sh -ec "$2"
 
 
 def build_root(recipe: Recipe, root: Path, progress: host.Progress) -> None:
+    """Install a recipe's Python and Debian packages into a new folder, `root`."""
     packages = root.with_name("packages")
     progress(f"Image {recipe.name}, step 1 of 4: installing Python packages")
     pins.install(recipe, packages)
@@ -46,24 +47,27 @@ def build_root(recipe: Recipe, root: Path, progress: host.Progress) -> None:
     # mmdebstrap copies it from the host.
     (root / "etc/apt/sources.list").unlink(missing_ok=True)
     progress(f"Image {recipe.name}, step 3 of 4: byte-compiling and filling caches")
-    script = fill(recipe, packages, root)
-    host.run("finish the image", [*_NAMESPACES, "sh", "-ec", _ENTER, "sh", root, script], env=FINISH_ENV)
+    script = populate(recipe, packages, root)
+    host.run(
+        "finish the image", [*_NAMESPACES, "sh", "-ec", _RUN_IN_ROOT, "sh", root, script], env=FINISH_ENV
+    )
     (root / "dev/null").unlink()
 
 
-def fill(recipe: Recipe, packages: Path, root: Path) -> str:
-    """Moves `packages` in, with the recipe's files. Returns the script that must then run inside."""
-    _move_in(packages, root)
+def populate(recipe: Recipe, packages: Path, root: Path) -> str:
+    """Move `packages` and the recipe's files into `root`. Return the script that must then run inside."""
+    _move_packages(packages, root)
     for name, content in recipe.site_files.items():
         (root / SITE_PACKAGES / name).write_bytes(content)
     (root / "usr/share/cellblock").mkdir(exist_ok=True)
     preload = {"modules": recipe.preload, "warm_up": recipe.warm_up}
     (root / "usr/share/cellblock/preload.json").write_text(json.dumps(preload))
     check = f"python3 -c 'import {', '.join(['ipykernel', 'zmq', *recipe.preload])}'"
-    return "\n".join([_BYTE_COMPILE, *recipe.finish, check, _TIDY])
+    return "\n".join([_BYTE_COMPILE, *recipe.finish, check, _CLEAN_UP])
 
 
-def _move_in(packages: Path, root: Path) -> None:
+def _move_packages(packages: Path, root: Path) -> None:
+    """Move what uv installed to its places under the image's /usr/local."""
     for script in packages.glob("bin/*"):
         script.write_bytes(_HOST_SHEBANG.sub(b"#!/usr/bin/python3\n", script.read_bytes()))
     for folder in ("bin", "etc", "share"):
@@ -77,7 +81,7 @@ def _move_in(packages: Path, root: Path) -> None:
 
 
 def tree_digest(root: Path, settings: str) -> tuple[str, int]:
-    """The SHA-256 of `settings` and a tree's names, modes, links and contents, and its size in bytes."""
+    """Return the SHA-256 of `settings` and a tree's names, modes, links and contents, and its size."""
     digest, size = hashlib.sha256(settings.encode()), 0
     for folder, folders, files in os.walk(root):
         folders.sort()

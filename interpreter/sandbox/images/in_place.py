@@ -1,4 +1,4 @@
-"""Turns the Debian system that it runs on into a recipe's image. Only for images/kernel.Dockerfile."""
+"""Installing a recipe into the Debian system that this runs on. Only for images/kernel.Dockerfile."""
 
 import os
 import sys
@@ -20,7 +20,9 @@ def install(name: str) -> None:
     host.run("install the Debian packages", apt, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"})
     packages = Path("/tmp/packages")
     pins.install(recipe, packages)
-    host.run("finish the image", ["sh", "-ec", build.fill(recipe, packages, Path("/"))], env=build.FINISH_ENV)
+    host.run(
+        "finish the image", ["sh", "-ec", build.populate(recipe, packages, Path("/"))], env=build.FINISH_ENV
+    )
 
 
 if __name__ == "__main__":

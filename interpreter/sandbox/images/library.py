@@ -13,22 +13,24 @@ from pydantic import ValidationError
 from interpreter.errors import SetupError
 from interpreter.sandbox import guest_code, host
 from interpreter.sandbox.contract import Image, KernelSpec, Runtime
-from interpreter.sandbox.images import build, survey
-from interpreter.sandbox.images.furnish import furnish
+from interpreter.sandbox.images import build, inspection
 from interpreter.sandbox.images.recipe import Recipe, builtin, builtin_names
+from interpreter.sandbox.images.rootfs import prepare_rootfs
 from interpreter.sandbox.images.unpack import unpack
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
 # These describe the image's own user and host, which a sandbox does not have.
 _NOT_INHERITED = {"HOME", "USER", "SHELL", "HOSTNAME", "PWD"}
-_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Manifest(Runtime):
+    """An image's manifest.json."""
+
     format: Literal[1] = 1
     description: str
     recipe_fingerprint: str | None = None
-    """None if it was imported."""
+    """The fingerprint of the recipe that built the image, or None if it was imported."""
     source_id: str | None = None
     created_at: datetime
     size_bytes: int
@@ -38,13 +40,13 @@ class Manifest(Runtime):
 
 @dataclass(frozen=True)
 class Source:
-    """A root filesystem from elsewhere."""
+    """A root filesystem to import, as a tar stream."""
 
     title: str
     open: Callable[[], AbstractContextManager[BinaryIO]]
     env: Mapping[str, str] = field(default_factory=dict)
     id: str | None = None
-    """The same id stands for the same contents."""
+    """An id of the contents, if the source has one: the same id is not imported again."""
 
 
 def _require_name(name: str) -> None:
@@ -53,6 +55,8 @@ def _require_name(name: str) -> None:
 
 
 class ImageLibrary:
+    """The folder of images: finding, building and importing them."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self._names = self.folder / "names"
@@ -61,6 +65,7 @@ class ImageLibrary:
         return sorted(link.name for link in self._names.glob("*") if link.exists())
 
     def named_digests(self) -> set[str]:
+        """Return the digests of the images that have a name."""
         return {(self._names / name).readlink().name for name in self.names()}
 
     def find(self, name: str) -> Image | None:
@@ -87,17 +92,17 @@ class ImageLibrary:
             raise SetupError(f"{path} is damaged or from a newer release. Rebuild the image.") from error
 
     def kernel_logos(self, image: Image, kernelspec: str) -> dict[str, bytes]:
-        files = survey.kernelspec_files(self.root(image.digest), image.python).items()
+        files = inspection.kernelspec_files(self.root(image.digest), image.python).items()
         own = ((path, real) for path, real in files if path.parent.name == kernelspec)
         return {path.name: real.read_bytes() for path, real in own if path.match("logo-*.png")}
 
-    def _named(self, name: str) -> Manifest | None:
+    def _manifest_by_name(self, name: str) -> Manifest | None:
         return self.manifest(image.digest) if (image := self.find(name)) else None
 
     def ensure(self, name: str, progress: host.Progress) -> Image:
-        """Build a built-in image that is missing or older than its recipe. Others must exist."""
+        """Return an image, first building a built-in one that is missing or older than its recipe."""
         if name in builtin_names() and not self._is_current(recipe := builtin(name)):
-            with host.staging(self.folder, progress) as scratch:
+            with host.locked_scratch(self.folder, progress) as scratch:
                 if not self._is_current(recipe):
                     self._build(recipe, scratch, progress)
         if (image := self.find(name)) is None:
@@ -105,58 +110,70 @@ class ImageLibrary:
         return image
 
     def _is_current(self, recipe: Recipe) -> bool:
-        """An import under a recipe's name stands until the operator replaces it."""
-        manifest = self._named(recipe.name)
+        """Return whether a recipe's image needs no rebuild.
+
+        An import under a recipe's name stands until the operator replaces it.
+        """
+        manifest = self._manifest_by_name(recipe.name)
         return manifest is not None and manifest.recipe_fingerprint in (None, recipe.fingerprint)
 
     def build(self, recipe: Recipe, progress: host.Progress) -> str:
+        """Build an image from a recipe, and return its digest."""
         _require_name(recipe.name)
-        with host.staging(self.folder, progress) as scratch:
+        with host.locked_scratch(self.folder, progress) as scratch:
             return self._build(recipe, scratch, progress)
 
     def _build(self, recipe: Recipe, scratch: Path, progress: host.Progress) -> str:
         build.build_root(recipe, scratch / "root", progress)
-        furnish(scratch / "root", progress)
+        prepare_rootfs(scratch / "root", progress)
         progress(f"Image {recipe.name}, step 4 of 4: computing the digest")
-        facts = {"description": recipe.description, "recipe_fingerprint": recipe.fingerprint}
-        return self._shelve(recipe.name, scratch, survey.find_python(scratch / "root"), {}, facts)
+        manifest_fields = {"description": recipe.description, "recipe_fingerprint": recipe.fingerprint}
+        return self._add(recipe.name, scratch, inspection.find_python(scratch / "root"), {}, manifest_fields)
 
     def import_root(self, name: str, source: Source, python: str | None, progress: host.Progress) -> str:
-        """`python` is its path in the image. With None, it is looked for."""
+        """Import a root filesystem as an image, and return its digest.
+
+        `python` is the interpreter's path in the image. With None, it is looked for.
+        """
         _require_name(name)
-        with host.staging(self.folder, progress) as scratch:
-            present = self._named(name)
+        with host.locked_scratch(self.folder, progress) as scratch:
+            present = self._manifest_by_name(name)
             if present and source.id and present.source_id == source.id and python in (None, present.python):
                 return (self._names / name).readlink().name
             root = scratch / "root"
             progress(f"Image {name}: unpacking {source.title}")
             with source.open() as archive:
                 unpack(archive, root)
-            survey.require_root_filesystem(root)
-            found = survey.find_python(root, python, source.env.get("PATH", ""))
-            survey.require_tools(root)
-            furnish(root, progress)
+            inspection.require_root_filesystem(root)
+            found = inspection.find_python(root, python, source.env.get("PATH", ""))
+            inspection.require_tools(root)
+            prepare_rootfs(root, progress)
             progress(f"Image {name}: computing the digest")
             env = {key: value for key, value in source.env.items() if key not in _NOT_INHERITED}
-            env.setdefault("PATH", f"{Path(found.path).parent}:{_USUAL_PATH}")
-            facts = {"description": f"Imported from {source.title}", "source_id": source.id}
-            return self._shelve(name, scratch, found, env, facts)
+            env.setdefault("PATH", f"{Path(found.path).parent}:{_DEFAULT_PATH}")
+            manifest_fields = {"description": f"Imported from {source.title}", "source_id": source.id}
+            return self._add(name, scratch, found, env, manifest_fields)
 
-    def _shelve(
-        self, name: str, scratch: Path, python: survey.Python, env: dict[str, str], facts: Mapping[str, Any]
+    def _add(
+        self,
+        name: str,
+        scratch: Path,
+        python: inspection.Python,
+        env: dict[str, str],
+        manifest_fields: Mapping[str, Any],
     ) -> str:
-        """Takes `scratch/root` into the library."""
+        """Move `scratch/root` into the library, with a manifest and a name, and return its digest."""
         (scratch / "image").mkdir()
         root = (scratch / "root").rename(scratch / "image/root")
         runtime = Runtime(python=python.path, python_version=python.version, env=env)
         digest, size = build.tree_digest(root, runtime.model_dump_json())
         manifest = Manifest(
-            **facts,
+            **manifest_fields,
             **runtime.model_dump(),
             created_at=datetime.now(UTC),
             size_bytes=size,
             packages=python.packages,
-            kernelspecs=survey.kernelspecs(root, python.path),
+            kernelspecs=inspection.kernelspecs(root, python.path),
         )
         (root.parent / "manifest.json").write_text(manifest.model_dump_json(indent=2))
         # The name must never reach the disk before the files that it stands for.

@@ -1,4 +1,4 @@
-"""Resolves and installs an image's Python packages from the host, with uv."""
+"""Resolving and installing an image's Python packages from the host, with uv."""
 
 import platform
 import sys
@@ -26,7 +26,7 @@ def _uv_pip(doing: str, *arguments: str | Path) -> None:
 
 
 def resolve(recipe: Recipe, options: Sequence[str] = ()) -> str:
-    """Exact versions for the recipe, keeping its present pins wherever they still fit."""
+    """Return exact versions for a recipe, keeping its present pins wherever they still fit."""
     with tempfile.TemporaryDirectory() as scratch:
         wanted, pinned = Path(scratch, "wanted.in"), Path(scratch, "pinned.txt")
         wanted.write_text("\n".join(recipe.pip))
@@ -38,6 +38,7 @@ def resolve(recipe: Recipe, options: Sequence[str] = ()) -> str:
 
 
 def install(recipe: Recipe, target: Path) -> None:
+    """Install a recipe's Python packages into the folder `target`."""
     pinned = target.with_suffix(".txt")
     # A user's list may name an index of its own, which the install needs too.
     keep_sources = ["--emit-index-url", "--emit-find-links"]

@@ -1,4 +1,4 @@
-"""What goes into an image."""
+"""Recipes: the packages, files and commands that go into an image."""
 
 import hashlib
 import re
@@ -10,8 +10,8 @@ from pathlib import Path
 import interpreter
 from interpreter.errors import SetupError
 
-# Raise it when `furnish` changes, and built-in images are built again.
-_LAYOUT = 2
+# Raise this when `prepare_rootfs` changes, so that built-in images are rebuilt.
+_LAYOUT_VERSION = 2
 RECIPES = Path(interpreter.__file__).parent / "images"
 _APT_PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+(=[A-Za-z0-9.+:~-]+)?")
 _MAX_LIST_BYTES = 1 << 20
@@ -19,6 +19,8 @@ _MAX_LIST_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Recipe:
+    """The inputs of an image's build."""
+
     name: str
     description: str = ""
     apt: tuple[str, ...] = ()
@@ -33,12 +35,13 @@ class Recipe:
     preload: tuple[str, ...] = ()
     """Modules that a template's kernel has imported."""
     warm_up: str = ""
-    """Code that it has then run, with `render(value)` to format a value as a cell's result would be."""
+    """Code that a template's kernel then runs. `render(value)` formats a value as a cell's result."""
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the inputs. A built-in image is rebuilt when it changes."""
         inputs = (
-            _LAYOUT,
+            _LAYOUT_VERSION,
             self.apt,
             self.pins,
             sorted(self.site_files.items()),
@@ -54,6 +57,7 @@ def builtin_names() -> list[str]:
 
 
 def builtin(name: str) -> Recipe:
+    """Load a recipe from images/, merged with its base."""
     if name not in builtin_names():
         raise SetupError(f"There is no recipe {name!r}. The recipes are: {', '.join(builtin_names())}.")
     folder = RECIPES / name
@@ -76,6 +80,7 @@ def builtin(name: str) -> Recipe:
 def from_lists(
     name: str, base: str, pip_list: Path | None, apt_list: Path | None, preload: Sequence[str] = ()
 ) -> Recipe:
+    """Return a recipe that adds a user's package lists and preloaded modules to a built-in one."""
     if name in builtin_names():
         raise SetupError(f"{name!r} is a built-in image. Give yours another name, with --base {name}.")
     modules = [module for words in preload for module in re.findall(r"[^\s,;]+", words)]
@@ -95,7 +100,7 @@ def from_lists(
 
 
 def read_apt_list(path: Path) -> tuple[str, ...]:
-    """Package names, apart by white space, commas or semicolons, with `#` comments."""
+    """Read package names, separated by white space, commas or semicolons, with `#` comments."""
     try:
         if path.stat().st_size > _MAX_LIST_BYTES:
             raise SetupError(f"{path} is over {_MAX_LIST_BYTES} bytes, too large for a list of packages.")

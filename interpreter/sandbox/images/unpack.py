@@ -1,4 +1,4 @@
-"""Unpacks a root filesystem that no one vouches for. Nothing is ever read or written outside its folder."""
+"""Unpacking an untrusted root filesystem. Nothing is ever read or written outside its folder."""
 
 import lzma
 import os
@@ -16,8 +16,8 @@ _MAX_DEPTH = 200
 _MAX_HEADER_BYTES = limits.MIB
 
 
-def inside(root: Path, name: str | PurePosixPath) -> Path:
-    """Where the sandbox would find `name`: links are followed with `root` as their root."""
+def resolve_in_root(root: Path, name: str | PurePosixPath) -> Path:
+    """Return the host path at which the sandbox would find `name`, following links within `root`."""
     path, pending, links = root, list(reversed(PurePosixPath(name).parts)), 0
     while pending:
         part = pending.pop()
@@ -34,10 +34,10 @@ def inside(root: Path, name: str | PurePosixPath) -> Path:
     return path
 
 
-def vacant(root: Path, name: str | PurePosixPath) -> Path:
-    """The place for a new entry, with its folders made and no file or link in the way."""
+def clear_path(root: Path, name: str | PurePosixPath) -> Path:
+    """Return the host path for a new entry, having made its folders and removed any file or link there."""
     name = PurePosixPath(name)
-    folder = inside(root, name.parent)
+    folder = resolve_in_root(root, name.parent)
     if len(folder.parts) - len(root.parts) > _MAX_DEPTH:
         raise SetupError(f"In the image, {str(name)[:200]!r} is over {_MAX_DEPTH} folders deep.")
     _make_folder(folder)
@@ -54,10 +54,15 @@ def _make_folder(path: Path) -> None:
         path.chmod(0o755)
 
 
-class _Member(tarfile.TarInfo):
+class _StrictTarInfo(tarfile.TarInfo):
+    """A tar header that is parsed strictly."""
+
     @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_Member":
-        """tarfile reads extended headers whole, and takes a bad or missing header for the end."""
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_StrictTarInfo":
+        """Parse a header, rejecting a huge, bad or missing one.
+
+        tarfile reads extended headers whole, and takes a bad or missing header for the end.
+        """
         try:
             member = super().frombuf(buf, encoding, errors)
         except tarfile.HeaderError as error:
@@ -70,12 +75,17 @@ class _Member(tarfile.TarInfo):
 
 
 def unpack(source: BinaryIO, root: Path) -> None:
-    """Every file becomes this user's, which a sandbox sees as root's. Devices and set-id bits are dropped."""
+    """Extract a tar stream into a new folder, `root`.
+
+    Every file becomes this user's, which a sandbox sees as root's. Devices and set-id bits are dropped.
+    """
     root.mkdir()
     root.chmod(0o755)
     size = 0
     try:
-        with tarfile.open(fileobj=source, mode="r|*", tarinfo=_Member, bufsize=64 * limits.KIB) as archive:
+        with tarfile.open(
+            fileobj=source, mode="r|*", tarinfo=_StrictTarInfo, bufsize=64 * limits.KIB
+        ) as archive:
             for count, member in enumerate(archive, 1):
                 size += max(member.size, 0)
                 if count > limits.MAX_IMAGE_ENTRIES or size > limits.MAX_IMAGE_BYTES:
@@ -97,11 +107,11 @@ def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, root: Path) -> N
     if not name.name or member.isdev():
         return
     try:
-        path = vacant(root, name)
+        path = clear_path(root, name)
         if member.issym():
             path.symlink_to(member.linkname)
         elif member.islnk():
-            path.hardlink_to(inside(root, member.linkname))
+            path.hardlink_to(resolve_in_root(root, member.linkname))
         elif member.isdir():
             path.mkdir(exist_ok=True)
             path.chmod(_mode(member) | 0o700)
@@ -117,6 +127,6 @@ def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, root: Path) -> N
 
 
 def _mode(member: tarfile.TarInfo) -> int:
-    """What a user other than root could read stays readable, now that it is root's."""
+    """Return an entry's mode, such that what a non-root owner could read stays readable once root owns it."""
     mode = member.mode & 0o1777
     return mode | (mode & 0o500) >> 6 if member.uid else mode

@@ -1,4 +1,4 @@
-"""Runs sandboxes with runsc."""
+"""The runsc backend, which starts, restores and adopts sandboxes."""
 
 import errno
 import json
@@ -30,7 +30,7 @@ from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.origin import Origin, this_cpu
 from interpreter.sandbox.runsc.binary import Runsc
 from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup
-from interpreter.sandbox.runsc.folder import Description, SandboxFolder
+from interpreter.sandbox.runsc.folder import SandboxFolder, SandboxMetadata
 from interpreter.sandbox.runsc.sandbox import RunscSandbox
 from interpreter.sandbox.runsc.spec import oci_spec, with_paths
 from interpreter.sandbox.runsc.staging import Staging
@@ -50,31 +50,33 @@ _FLAGS = [
     "--overlay2=none",
     "--file-access-mounts=exclusive",
 ]
-# Notes its own id and joins the cgroups before runsc starts, so that no process is ever outside them.
+# Writes its own pid and joins the cgroups before runsc starts, so that no process is ever outside them.
 _LAUNCH = 'echo $$ > "$1"; shift; while [ "$1" != -- ]; do echo 0 > "$1"; shift; done; shift; exec "$@"'
 
 
 class RunscBackend(BaseBackend):
+    """A `Backend` that runs runsc itself, with no daemon."""
+
     def __init__(
         self, settings: Settings, images: ImageLibrary, folder: Path, runsc: Runsc, cgroup: Cgroup | None
     ) -> None:
-        """`runsc` is among the assets, in a folder named by digest."""
+        """Set up the backend. `runsc` must be among the assets, in a folder named by digest."""
         super().__init__(settings, images, folder)
         self.runsc, self._cgroup = runsc, cgroup
         self.capabilities = Capabilities(host_caps=cgroup is not None, saves_memory=True, freezes=True)
-        self._staging = Staging(settings.staging_dir, folder, self._take_back_memory)
+        self._staging = Staging(settings.staging_dir, folder, self._lower_memory_cap)
 
     def prepare(self, image: Image, progress: Progress) -> None:
-        """Blocks."""
+        """Install the supervisor for an image. Blocking: call it in a thread."""
         self._install_supervisor(image, self._run_once, progress)
 
     def _run_once(self, image: Image, argv: list[str]) -> bytes:
-        inside = ["do", f"--root={self._images.root(image.digest)}", "--cwd=/", *argv]
+        do_arguments = ["do", f"--root={self._images.root(image.digest)}", "--cwd=/", *argv]
         deadline = ["timeout", "--signal=KILL", f"{self._settings.start_timeout_s}"]
         with (
             tempfile.TemporaryDirectory() as state,
             subprocess.Popen(
-                [*deadline, *_as_root(), self.runsc.path, f"--root={state}", *_FLAGS, *inside],
+                [*deadline, *_as_root(), self.runsc.path, f"--root={state}", *_FLAGS, *do_arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -83,9 +85,9 @@ class RunscBackend(BaseBackend):
         ):
             assert process.stdout and process.stderr
             output = process.stdout.read(guest_code.MAX_OUTPUT)
-            said = process.stderr.read(2000).decode(errors="replace").strip()
+            stderr = process.stderr.read(2000).decode(errors="replace").strip()
         if process.returncode:
-            raise SetupError(f"The image's Python did not run on gVisor: {said}\n{NEEDS_NAMESPACES}")
+            raise SetupError(f"The image's Python did not run on gVisor: {stderr}\n{NEEDS_NAMESPACES}")
         return output
 
     def host_memory_bytes(self) -> int:
@@ -109,6 +111,7 @@ class RunscBackend(BaseBackend):
         return self.runsc.path.parent.with_name(origin.runsc) / self.runsc.path.name
 
     def _may_use(self, origin: Origin) -> bool:
+        """Return whether an origin's runsc is the current one, or an old one that is still allowed."""
         return not self._settings.retire_old_runsc or self._runsc_of(origin) == self.runsc.path
 
     def _command(self, folder: SandboxFolder, origin: Origin) -> list[str | Path]:
@@ -134,30 +137,35 @@ class RunscBackend(BaseBackend):
         ):
             if not path.exists():
                 raise CannotRestore(f"the {what} that it was saved with is gone")
-        verb = ["restore", f"--image-path={self._staging.folder / checkpoint.id}"]
-        return await self._create(sandbox_id, origin, limits, verb)
+        subcommand = ["restore", f"--image-path={self._staging.folder / checkpoint.id}"]
+        return await self._create(sandbox_id, origin, limits, subcommand)
 
-    async def _create(self, sandbox_id: str, origin: Origin, limits: Limits, verb: list[str]) -> Sandbox:
+    async def _create(
+        self, sandbox_id: str, origin: Origin, limits: Limits, subcommand: list[str]
+    ) -> Sandbox:
+        """Make a sandbox's folder, cgroup and FIFOs, and launch runsc. A failure undoes all of it."""
         folder = SandboxFolder(self._folder / sandbox_id)
         cgroup = self._cgroup.child(f"cellblock-{sandbox_id}") if self._cgroup else None
-        description = Description(cgroup=cgroup, caps=HostCaps.around(limits), origin=origin)
+        metadata = SandboxMetadata(cgroup=cgroup, caps=HostCaps.around(limits), origin=origin)
         guest_folder = self._supervisors / origin.supervisor
         runsc = self._command(folder, origin)
         try:
             async with AsyncExitStack() as undo:
                 folder.path.mkdir(mode=0o700)
                 undo.push_async_callback(folder.remove)
-                folder.description_file.write_text(description.model_dump_json())
+                folder.metadata_file.write_text(metadata.model_dump_json())
                 spec = with_paths(origin.spec, self._images.root(origin.image), guest_folder)
                 (folder.path / "config.json").write_text(json.dumps(spec))
                 if cgroup:
-                    cgroup.create(description.caps)
-                with ExitStack() as inner_ends:
-                    stdio = [_fifo(path, inner_ends) for path in (folder.stdin, folder.stdout, folder.stderr)]
-                    sandbox = RunscSandbox(folder, description, runsc, self._staging)
+                    cgroup.create(metadata.caps)
+                with ExitStack() as sandbox_ends:
+                    stdio = [
+                        _fifo(path, sandbox_ends) for path in (folder.stdin, folder.stdout, folder.stderr)
+                    ]
+                    sandbox = RunscSandbox(folder, metadata, runsc, self._staging)
                     undo.push_async_callback(sandbox.destroy)
-                    sandbox.allow_a_burst()
-                    sandbox.launcher = _launch(folder, cgroup, [*runsc, *verb], stdio)
+                    sandbox.start_cpu_burst()
+                    sandbox.launcher = _launch(folder, cgroup, [*runsc, *subcommand], stdio)
                 undo.pop_all()
         except (OSError, CapsUnavailable) as error:
             is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
@@ -173,17 +181,18 @@ class RunscBackend(BaseBackend):
     async def clear_staging(self, keep: Collection[str] = ()) -> None:
         await self._staging.clear(keep)
 
-    def _take_back_memory(self, sandbox_id: str) -> None:
-        if description := SandboxFolder(self._folder / sandbox_id).describe():
+    def _lower_memory_cap(self, sandbox_id: str) -> None:
+        """Lower a sandbox's memory cap again, after a checkpoint that it wrote was discarded."""
+        if metadata := SandboxFolder(self._folder / sandbox_id).describe():
             # The sandbox may be on its way out.
             with suppress(OSError):
-                description.lend_memory(*self._staging.written_by(sandbox_id))
+                metadata.adjust_memory_cap(*self._staging.written_by(sandbox_id))
 
     async def collect(self, origins: Collection[str], images: Collection[Image]) -> None:
         def claim_and_collect() -> None:
             saved = list(map(Origin.model_validate_json, origins))
-            descriptions = (SandboxFolder(self._folder / name).describe() for name in self.existing())
-            needed = [*filter(self._may_use, saved), *(found.origin for found in descriptions if found)]
+            running = (SandboxFolder(self._folder / name).describe() for name in self.existing())
+            needed = [*filter(self._may_use, saved), *(found.origin for found in running if found)]
             self._claim_and_collect(needed, images, [self.runsc.path.parent.name])
 
         await in_thread(claim_and_collect)
@@ -193,16 +202,14 @@ class RunscBackend(BaseBackend):
 
     async def adopt(self, sandbox_id: str) -> Sandbox:
         folder = SandboxFolder(self._folder / sandbox_id)
-        if (description := folder.describe()) is None:
+        if (metadata := folder.describe()) is None:
             raise SandboxError("its description is missing or unreadable")
         try:
-            sandbox = RunscSandbox(
-                folder, description, self._command(folder, description.origin), self._staging
-            )
+            sandbox = RunscSandbox(folder, metadata, self._command(folder, metadata.origin), self._staging)
         except OSError as error:
             raise SandboxError("it is no longer running") from error
         sandbox.thaw()
-        sandbox.end_burst()
+        sandbox.end_cpu_burst()
         return sandbox
 
     async def remove(self, sandbox_id: str) -> None:
@@ -210,6 +217,7 @@ class RunscBackend(BaseBackend):
 
 
 def _as_root() -> list[str]:
+    """Return the command prefix that makes a plain user root in a user namespace."""
     return [] if os.geteuid() == 0 else ["unshare", "--user", "--map-root-user", "--mount"]
 
 
@@ -217,7 +225,7 @@ def _launch(
     folder: SandboxFolder, cgroup: Cgroup | None, runsc: list[str | Path], stdio: list[int]
 ) -> subprocess.Popen[bytes]:
     argv: list[str | Path] = ["/bin/sh", "-ec", _LAUNCH, "sh", folder.launcher_pid]
-    argv += [*(cgroup.entrances() if cgroup else []), "--"]
+    argv += [*(cgroup.join_files() if cgroup else []), "--"]
     argv += [*runsc, f"--bundle={folder.path}", f"--pid-file={folder.sentry_pid}", folder.id]
     return subprocess.Popen(
         argv,
@@ -231,7 +239,10 @@ def _launch(
 
 
 def _fifo(path: Path, closing: ExitStack) -> int:
-    """The sandbox holds each FIFO open both ways, so it sees no end and no error while there is no server."""
+    """Make a FIFO and open it for the sandbox, both ways.
+
+    The sandbox then sees no end of file and no error while there is no server.
+    """
     os.mkfifo(path, 0o600)
     descriptor = os.open(path, os.O_RDWR)
     closing.callback(os.close, descriptor)

@@ -1,4 +1,4 @@
-"""Finds a runsc that can do what Cellblock needs, or obtains Debian's."""
+"""Finding a runsc that can do what Cellblock needs, or obtaining Debian's."""
 
 import hashlib
 import re
@@ -15,7 +15,7 @@ from interpreter.sandbox import host
 _HELPERS = "gvisor-bin"
 _OLD_AFTER = timedelta(days=365)
 # What a runsc must mention in its help, and what it lacks otherwise.
-_NEEDS = {
+_REQUIRED_FEATURES = {
     ("flags",): {
         "systrap": "the systrap platform",
         "-ignore-cgroups": "--ignore-cgroups",
@@ -30,10 +30,13 @@ _NEEDS = {
 
 @dataclass(frozen=True)
 class Runsc:
+    """A runsc binary and its version."""
+
     path: Path
     version: str
 
     def age_warning(self, today: date) -> str | None:
+        """Return a warning if this release is over a year old."""
         found = re.search(r"20\d\d(0[1-9]|1[0-2])[0-3]\d", self.version)
         if found is None or today - date(int(found[0][:4]), int(found[1]), 1) < _OLD_AFTER:
             return None
@@ -44,23 +47,26 @@ class Runsc:
 
 
 def probe(path: Path) -> Runsc:
-    def ask(*arguments: str) -> str:
+    """Run a binary to learn its version. Raise `SetupError` unless it is a runsc with all that is needed."""
+
+    def output_of(*arguments: str) -> str:
         try:
             done = subprocess.run([path, *arguments], capture_output=True, timeout=20, check=False)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise SetupError(f"{path} does not run: {error}") from None
         return (done.stdout + done.stderr).decode(errors="replace")
 
-    if (version := re.search(r"runsc version (\S+)", ask("--version"))) is None:
+    if (version := re.search(r"runsc version (\S+)", output_of("--version"))) is None:
         raise SetupError(f"{path} does not say that it is runsc")
-    for arguments, features in _NEEDS.items():
-        answer = ask(*arguments)
+    for arguments, features in _REQUIRED_FEATURES.items():
+        answer = output_of(*arguments)
         if lacking := [feature for word, feature in features.items() if word not in answer]:
             raise SetupError(f"{path} (version {version[1]}) lacks {' and '.join(lacking)}")
     return Runsc(path, version[1])
 
 
 def obtain(configured: Path | None, folder: Path, progress: host.Progress) -> Runsc:
+    """Return the configured runsc, else a usable one on PATH, else Debian's, which is fetched once."""
     if configured:
         try:
             return probe(configured)
@@ -75,7 +81,7 @@ def obtain(configured: Path | None, folder: Path, progress: host.Progress) -> Ru
             progress(f"Passing over the installed runsc: {error}")
     own = folder / f"debian-{host.DEBIAN_SUITE}"
     if not own.exists():
-        with host.staging(folder, progress) as scratch:
+        with host.locked_scratch(folder, progress) as scratch:
             if not own.exists():
                 progress("Obtaining runsc from Debian 13")
                 host.bootstrap_debian("obtain runsc", "extract", ["runsc"], scratch / "root", progress)
@@ -85,8 +91,11 @@ def obtain(configured: Path | None, folder: Path, progress: host.Progress) -> Ru
     return probe(own)
 
 
-def keep(runsc: Runsc, folder: Path, progress: host.Progress) -> Runsc:
-    """A copy named by digest, so that upgrading gVisor changes nothing under a running or saved sandbox."""
+def copy_to_assets(runsc: Runsc, folder: Path, progress: host.Progress) -> Runsc:
+    """Copy a runsc and its helpers into the assets, and return the copy.
+
+    The copy is named by digest, so that upgrading gVisor changes nothing under a running or saved sandbox.
+    """
     source = runsc.path.resolve()
     helpers = [path for path in sorted((source.parent / _HELPERS).rglob("*")) if path.is_file()]
     files = {Path("runsc"): source} | {path.relative_to(source.parent): path for path in helpers}
@@ -96,7 +105,7 @@ def keep(runsc: Runsc, folder: Path, progress: host.Progress) -> Runsc:
             digest.update(bytes(name) + hashlib.file_digest(file, "sha256").digest())
     target = folder / digest.hexdigest()
     if not target.exists():
-        with host.staging(folder, progress) as scratch:
+        with host.locked_scratch(folder, progress) as scratch:
             for name, path in files.items():
                 (scratch / "copy" / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, scratch / "copy" / name)

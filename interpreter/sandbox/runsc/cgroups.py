@@ -18,17 +18,20 @@ _REMOVAL_ATTEMPTS = 500
 
 
 class CapsUnavailable(Exception):
-    pass
+    """A failure to use cgroups on this host. The message says why."""
 
 
 @dataclass(frozen=True)
 class Cgroup:
+    """One cgroup, in the memory, cpu and pids controllers."""
+
     version: Literal[1, 2]
     folders: dict[str, Path]
-    """By controller. Under v2 they are all the same."""
+    """The cgroup's folder for each controller. Under v2 they are all the same."""
 
     @classmethod
     def of_this_process(cls, proc: Path = Path("/proc/self")) -> Self:
+        """Return this process's cgroup or, if it has moved to the server's leaf, the parent of that."""
         paths = {}
         for line in (proc / "cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -48,8 +51,11 @@ class Cgroup:
             )
         raise CapsUnavailable("the memory, cpu and pids cgroup controllers are not all mounted")
 
-    def make_room_for_children(self) -> None:
-        """Under v2, a cgroup hands controllers down only if it holds no process, so we move to a leaf."""
+    def enable_child_controllers(self) -> None:
+        """Enable the controllers for child cgroups.
+
+        Under v2, a cgroup hands controllers down only if it holds no process, so the server moves to a leaf.
+        """
         if self.version == 1:
             return
         folder = self.folders["memory"]
@@ -90,6 +96,7 @@ class Cgroup:
         return files | {pids / "pids.max": str(caps.tasks)} | {p: v for p, v in no_swap.items() if p.exists()}
 
     def create(self, caps: HostCaps) -> None:
+        """Create the cgroup, set its caps, and read each one back."""
         path = self.folders["memory"]
         try:
             for path in set(self.folders.values()):
@@ -102,7 +109,10 @@ class Cgroup:
             raise CapsUnavailable(f"{path}: {error.strerror}") from None
 
     def set_cpu_period(self, caps: HostCaps, *, is_long: bool) -> None:
-        """Over a long period the average is the same, but a short burst can use every core."""
+        """Set the CPU quota over a long or the normal period.
+
+        Over a long period the average is the same, but a short burst can use every core.
+        """
         stretch = _LONG_PERIOD_US // CPU_PERIOD_US if is_long else 1
         quota, period, cpu = caps.cpu_quota_us * stretch, CPU_PERIOD_US * stretch, self.folders["cpu"]
         if self.version == 2:
@@ -126,7 +136,10 @@ class Cgroup:
             path.write_text(str(size))
 
     def use_spare_cpu_only(self, spare_only: bool) -> None:
-        """Linux has had the idle class for cgroups since 5.15. The least weight is nearly as good."""
+        """Set or clear idle CPU priority.
+
+        Linux has had the idle class for cgroups since 5.15. Before that, the least weight is nearly as good.
+        """
         cpu = self.folders["cpu"]
         if (cpu / "cpu.idle").exists():
             name, values = "cpu.idle", ("0", "1")
@@ -136,21 +149,24 @@ class Cgroup:
             )
         (cpu / name).write_text(values[spare_only])
 
-    def entrances(self) -> list[Path]:
-        """A single-threaded process joins by writing 0 to each. Under v1, `tasks` avoids a global lock."""
+    def join_files(self) -> list[Path]:
+        """Return the files to which a single-threaded process writes 0 to join the cgroup.
+
+        Under v1, `tasks` avoids a global lock.
+        """
         return [
             folder / ("tasks" if self.version == 1 else "cgroup.procs")
             for folder in set(self.folders.values())
         ]
 
     def memory_in_use(self) -> int:
-        """Without the page cache, which is shared and can be reclaimed."""
+        """Return the bytes in use, without the page cache, which is shared and can be reclaimed."""
         counted = ("rss", "shmem") if self.version == 1 else ("anon", "shmem", "kernel")
         lines = (line.split() for line in (self.folders["memory"] / "memory.stat").read_text().splitlines())
         return sum(int(size) for name, size in lines if name in counted)
 
     def cpu_ms(self) -> int:
-        """By its processes, as v1 keeps the total in a controller that we do not join."""
+        """Return the CPU time used, summed by process: v1 keeps the total in a controller we do not join."""
         ticks = 0
         for pid in (self.folders["cpu"] / "cgroup.procs").read_text().split():
             with suppress(OSError):
@@ -165,14 +181,14 @@ class Cgroup:
         return dict(line.split() for line in events.read_text().splitlines()).get("oom_kill", "0") != "0"
 
     def memory_ceiling(self) -> int | None:
-        """The tightest limit on this cgroup or any above it."""
+        """Return the tightest memory limit on this cgroup or any above it."""
         name = "memory.limit_in_bytes" if self.version == 1 else "memory.max"
         files = (folder / name for folder in (self.folders["memory"], *self.folders["memory"].parents))
         values = (path.read_text().strip() for path in files if path.exists())
         return min((int(value) for value in values if value.isdigit()), default=None)
 
     async def remove(self) -> None:
-        """Kill whatever is in it, and remove it."""
+        """Kill the cgroup's processes, and remove it."""
         for folder in set(self.folders.values()):
             for _ in range(_REMOVAL_ATTEMPTS):
                 if _remove_or_kill(folder):
@@ -183,6 +199,7 @@ class Cgroup:
 
 
 def _remove_or_kill(folder: Path) -> bool:
+    """Remove a cgroup's folder and return True, or else kill its processes and return False."""
     try:
         folder.rmdir()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Gets the server a cgroup in which it may cap its sandboxes."""
+"""Getting the server a delegated cgroup, in which it may cap its sandboxes."""
 
 import os
 import shutil
@@ -16,8 +16,9 @@ _ALREADY_DELEGATED = "_CELLBLOCK_DELEGATED"
 
 
 def _own_cgroup() -> Cgroup:
+    """Return the server's cgroup, having checked that a capped child can be made in it."""
     own = Cgroup.of_this_process()
-    own.make_room_for_children()
+    own.enable_child_controllers()
     trial = own.child(f"cellblock-trial-{os.urandom(6).hex()}")
     try:
         trial.create(HostCaps.around(Limits(cpus=0.1)))
@@ -27,8 +28,8 @@ def _own_cgroup() -> Cgroup:
     return own
 
 
-def _restart_in_a_scope(progress: Progress) -> None:
-    """Replaces this process with itself, in a scope that systemd delegates. Returns if there is none."""
+def _reexec_in_systemd_scope(progress: Progress) -> None:
+    """Re-execute this process in a scope that systemd delegates. Return if there is none to be had."""
     if _ALREADY_DELEGATED in os.environ or not (
         shutil.which("systemd-run") and Path("/run/systemd/system").is_dir()
     ):
@@ -43,11 +44,14 @@ def _restart_in_a_scope(progress: Progress) -> None:
 
 
 def claim_cgroup(*, allow_uncapped: bool, progress: Progress) -> Cgroup | None:
-    """Call it first: it may start the whole program again."""
+    """Return the cgroup for sandboxes, or None if there is none and `allow_uncapped` is set.
+
+    Call it first: it may re-execute the whole program.
+    """
     try:
         return _own_cgroup()
     except CapsUnavailable as error:
-        _restart_in_a_scope(progress)
+        _reexec_in_systemd_scope(progress)
         if allow_uncapped:
             progress(f"WARNING: going on without host caps ({error}). A session can exhaust this host.")
             return None

@@ -20,33 +20,39 @@ from interpreter.sandbox.runsc.cgroups import Cgroup
 _EXIT_WAIT_S = 10
 
 
-class Description(BaseModel):
-    """Written before anything that it names exists, so that a crash can leave nothing unnamed."""
+class SandboxMetadata(BaseModel):
+    """A sandbox's sandbox.json: its cgroup, caps and origin.
+
+    It is written before anything that it names exists, so that a crash can leave nothing unnamed.
+    """
 
     format: Literal[1] = 1
     cgroup: Cgroup | None
     caps: HostCaps
     origin: Origin
 
-    def lend_memory(self, staged_bytes: int, is_writing: bool) -> None:
-        """Keep the cap above the checkpoints that the sandbox has written, and one that it is writing."""
+    def adjust_memory_cap(self, staged_bytes: int, is_writing: bool) -> None:
+        """Set the memory cap to cover the checkpoints that the sandbox has written or is writing."""
         if self.cgroup:
             self.cgroup.set_memory_cap(self.caps.memory_bytes * (2 if is_writing else 1) + staged_bytes)
 
 
 class SandboxFolder:
+    """The paths in a sandbox's folder, and the processes that its pid files name."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = path.name
         self.stdin, self.stdout, self.stderr = (path / name for name in ("stdin", "stdout", "stderr"))
-        self.description_file = path / "sandbox.json"
+        self.metadata_file = path / "sandbox.json"
         self.runsc_state = path / "state"
         self.launcher_pid = path / "launcher.pid"
         self.sentry_pid = path / "sentry.pid"
 
-    def describe(self) -> Description | None:
+    def describe(self) -> SandboxMetadata | None:
+        """Read sandbox.json. Return None if it is missing or unreadable."""
         try:
-            return Description.model_validate_json(self.description_file.read_bytes())
+            return SandboxMetadata.model_validate_json(self.metadata_file.read_bytes())
         except (OSError, ValidationError):
             return None
 
@@ -55,8 +61,11 @@ class SandboxFolder:
         return int(pages) * os.sysconf("SC_PAGE_SIZE")
 
     @contextmanager
-    def _process(self, pid_file: Path) -> Iterator[int | None]:
-        """A pidfd, if the process is still ours: its id may have been reused, as after a reboot."""
+    def _open_pidfd(self, pid_file: Path) -> Iterator[int | None]:
+        """Yield a pidfd for a pid file's process, or None if that is no longer ours.
+
+        Its id may have been reused, as after a reboot.
+        """
         descriptor = ours = None
         with suppress(OSError, ValueError):
             pid = int(pid_file.read_text())
@@ -70,21 +79,22 @@ class SandboxFolder:
                 os.close(descriptor)
 
     def signal_sentry(self, number: int) -> None:
-        with self._process(self.sentry_pid) as sentry, suppress(ProcessLookupError):
+        with self._open_pidfd(self.sentry_pid) as sentry, suppress(ProcessLookupError):
             if sentry is not None:
                 pidfd.send_signal(sentry, number)
 
     async def remove(self) -> None:
-        # `runsc run` outlives its sandbox long enough to reap it and tidy up. Killed, it takes all along.
-        with self._process(self.sentry_pid) as sentry, self._process(self.launcher_pid) as launcher:
+        """Kill the sandbox's processes, and remove its cgroup and its folder."""
+        # `runsc run` outlives its sandbox long enough to reap it and tidy up. Killing it kills the rest.
+        with self._open_pidfd(self.sentry_pid) as sentry, self._open_pidfd(self.launcher_pid) as launcher:
             for victim in (sentry, launcher):
                 if victim is not None:
                     with suppress(ProcessLookupError):
                         pidfd.send_signal(victim, signal.SIGKILL)
                     with suppress(TimeoutError):
                         await asyncio.wait_for(ready(victim if launcher is None else launcher), _EXIT_WAIT_S)
-        if (description := self.describe()) and description.cgroup:
-            await description.cgroup.remove()
+        if (metadata := self.describe()) and metadata.cgroup:
+            await metadata.cgroup.remove()
         # Where our path is too long for a socket, runsc puts it in one of these, and leaves it if killed.
         for elsewhere in ("/run", "/tmp"):
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Descriptors that stand for processes. Conda's builds of Python lack the standard library's calls."""
+"""Process file descriptors (pidfds). Conda's builds of Python lack the standard library's calls."""
 
 import ctypes
 import os

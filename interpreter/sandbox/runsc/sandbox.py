@@ -13,12 +13,12 @@ from interpreter.common.limits import MIB
 from interpreter.kernels.link.pipe import BytePipe, DescriptorPipe, ready
 from interpreter.models import SandboxUsage
 from interpreter.sandbox.contract import Checkpoint, SandboxError
-from interpreter.sandbox.runsc.folder import Description, SandboxFolder
-from interpreter.sandbox.runsc.lifeline import Lifeline
+from interpreter.sandbox.runsc.folder import SandboxFolder, SandboxMetadata
+from interpreter.sandbox.runsc.kill_on_exit import KillOnExit
 from interpreter.sandbox.runsc.staging import Staging
 
 _STDERR_TAIL = 4096
-_USAGE_LASTS = timedelta(seconds=1)
+_USAGE_MAX_AGE = timedelta(seconds=1)
 _BURST_S = 0.8
 
 
@@ -28,15 +28,17 @@ async def _read(descriptor: int) -> bytes:
 
 
 class RunscSandbox:
+    """A `Sandbox` that runsc runs, reached through the FIFOs in its folder."""
+
     def __init__(
-        self, folder: SandboxFolder, description: Description, runsc: Sequence[str | Path], staging: Staging
+        self, folder: SandboxFolder, metadata: SandboxMetadata, runsc: Sequence[str | Path], staging: Staging
     ) -> None:
-        """Opens the host's ends of the FIFOs. Raises `OSError` if no one holds the other ends."""
+        """Open the host's ends of the FIFOs. Raise `OSError` if no one holds the other ends."""
         self.id = folder.id
-        self._folder, self._description, self._cgroup = folder, description, description.cgroup
+        self._folder, self._metadata, self._cgroup = folder, metadata, metadata.cgroup
         self._runsc, self._staging = runsc, staging
         self._removal: asyncio.Task[None] | None = None
-        self._lifeline: Lifeline | None = None
+        self._kill_on_exit: KillOnExit | None = None
         self._frozen_bytes: int | None = None
         self._usage: SandboxUsage | None = None
         self.launcher: subprocess.Popen[bytes] | None = None
@@ -62,7 +64,7 @@ class RunscSandbox:
 
     def usage(self) -> SandboxUsage:
         now = datetime.now(UTC)
-        if self._usage is None or now - self._usage.measured_at >= _USAGE_LASTS:
+        if self._usage is None or now - self._usage.measured_at >= _USAGE_MAX_AGE:
             cpu_ms = None
             with suppress(OSError):
                 cpu_ms = self._cgroup.cpu_ms() if self._cgroup else None
@@ -81,9 +83,10 @@ class RunscSandbox:
         return ""
 
     def freeze(self) -> None:
-        """What an idle sandbox burns is the Sentry's clock, which `runsc pause` leaves ticking.
+        """Stop the Sentry with SIGSTOP.
 
-        A signal, unlike the cgroup freezer, needs no cgroup, and a stopped process can still be killed.
+        What an idle sandbox burns is the Sentry's clock, which `runsc pause` leaves ticking. A signal, unlike
+        the cgroup freezer, needs no cgroup, and a stopped process can still be killed.
         """
         self._frozen_bytes = self.memory_bytes()
         self._folder.signal_sentry(signal.SIGSTOP)
@@ -92,36 +95,39 @@ class RunscSandbox:
         self._frozen_bytes = None
         self._folder.signal_sentry(signal.SIGCONT)
 
-    def allow_a_burst(self) -> None:
-        """gVisor loads a checkpoint on all cores at once, and would spend a third of that time throttled."""
-        if self._cgroup:
-            self._cgroup.set_cpu_period(self._description.caps, is_long=True)
-            asyncio.get_running_loop().call_later(_BURST_S, self.end_burst)
+    def start_cpu_burst(self) -> None:
+        """Let the sandbox use every core for a moment, at the same average.
 
-    def end_burst(self) -> None:
+        gVisor loads a checkpoint on all cores at once, and would spend a third of that time throttled.
+        """
+        if self._cgroup:
+            self._cgroup.set_cpu_period(self._metadata.caps, is_long=True)
+            asyncio.get_running_loop().call_later(_BURST_S, self.end_cpu_burst)
+
+    def end_cpu_burst(self) -> None:
         if self._cgroup:
             with suppress(OSError):
-                self._cgroup.set_cpu_period(self._description.caps, is_long=False)
+                self._cgroup.set_cpu_period(self._metadata.caps, is_long=False)
 
     def use_spare_cpu_only(self, spare_only: bool) -> None:
         if self._cgroup:
             with suppress(OSError):
                 self._cgroup.use_spare_cpu_only(spare_only)
 
-    def end_with_server(self, ends: bool) -> None:
-        if ends and self._lifeline is None and self.launcher and self._removal is None:
-            self._lifeline = Lifeline(self.launcher.pid)
-        elif not ends and self._lifeline:
-            self._lifeline.release()
-            self._lifeline = None
+    def end_with_server(self, enabled: bool) -> None:
+        if enabled and self._kill_on_exit is None and self.launcher and self._removal is None:
+            self._kill_on_exit = KillOnExit(self.launcher.pid)
+        elif not enabled and self._kill_on_exit:
+            self._kill_on_exit.release()
+            self._kill_on_exit = None
 
     async def checkpoint(self) -> Checkpoint:
         try:
-            checkpoint = self._staging.create(self._description.origin.model_dump_json(), self.id)
+            checkpoint = self._staging.create(self._metadata.origin.model_dump_json(), self.id)
             try:
                 options = ["--leave-running", "--compression=none", f"--image-path={checkpoint.path}"]
-                with self._room_for_a_copy():
-                    await self._run("checkpoint", *options, self.id)
+                with self._memory_for_checkpoint():
+                    await self._run_runsc("checkpoint", *options, self.id)
             except BaseException:
                 await checkpoint.discard()
                 raise
@@ -130,17 +136,21 @@ class RunscSandbox:
         return checkpoint
 
     @contextmanager
-    def _room_for_a_copy(self) -> Iterator[None]:
-        """The host charges a file on a tmpfs to whoever writes it."""
+    def _memory_for_checkpoint(self) -> Iterator[None]:
+        """Raise the memory cap while the sandbox writes a checkpoint.
+
+        The host charges a file on a tmpfs to whoever writes it.
+        """
         self._staging.writers.add(self.id)
         try:
-            self._description.lend_memory(*self._staging.written_by(self.id))
+            self._metadata.adjust_memory_cap(*self._staging.written_by(self.id))
             yield
         finally:
             self._staging.writers.discard(self.id)
-        self._description.lend_memory(*self._staging.written_by(self.id))
+        self._metadata.adjust_memory_cap(*self._staging.written_by(self.id))
 
-    async def _run(self, *arguments: str) -> None:
+    async def _run_runsc(self, *arguments: str) -> None:
+        """Run a runsc subcommand. Raise `SandboxError` if it fails."""
         with subprocess.Popen(
             [*self._runsc, *arguments],
             stdin=subprocess.DEVNULL,
@@ -151,17 +161,17 @@ class RunscSandbox:
             start_new_session=True,
         ) as process:
             assert process.stderr is not None
-            said = b""
+            stderr = b""
             try:
                 while data := await _read(process.stderr.fileno()):
-                    said = (said + data)[-_STDERR_TAIL:]
+                    stderr = (stderr + data)[-_STDERR_TAIL:]
             except BaseException:
                 process.kill()
                 raise
         if process.returncode:
-            if b"no space left" in said:
+            if b"no space left" in stderr:
                 raise SandboxError("there is no room to stage its memory (staging_dir)")
-            raise SandboxError(f"runsc said: {said.decode(errors='replace').strip()[:500]}")
+            raise SandboxError(f"runsc said: {stderr.decode(errors='replace').strip()[:500]}")
 
     async def destroy(self) -> None:
         if self._removal is None:
@@ -170,12 +180,12 @@ class RunscSandbox:
 
     async def _remove(self) -> None:
         self.end_with_server(False)
-        # On a busy host it would not get even the time to die.
+        # At idle priority on a busy host, it would not get even the CPU time to die.
         self.use_spare_cpu_only(False)
         self.pipe.close()
         os.close(self._stderr)
         if self.launcher and not self._folder.sentry_pid.exists():
-            # It may be too young even to have noted its id.
+            # The launcher may not even have written its pid file yet.
             self.launcher.kill()
         await self._folder.remove()
         if self.launcher:

@@ -9,6 +9,7 @@ from interpreter.sandbox.contract import Image
 
 
 def with_paths(spec: dict[str, Any], root: Path, guest_folder: Path) -> dict[str, Any]:
+    """Return a spec with the host paths of the root filesystem and the guest code filled in."""
     mounts = [
         mount | {"source": str(guest_folder)} if mount["type"] == "bind" else mount
         for mount in spec["mounts"]
@@ -17,6 +18,7 @@ def with_paths(spec: dict[str, Any], root: Path, guest_folder: Path) -> dict[str
 
 
 def oci_spec(image: Image, limits: Limits) -> dict[str, Any]:
+    """Return a sandbox's OCI spec, without host paths."""
     return {
         "ociVersion": "1.0.2",
         "hostname": confinement.HOSTNAME,

@@ -1,4 +1,4 @@
-"""Plain checkpoints. They hold users' memory unencrypted, so they are only ever on a tmpfs."""
+"""The staging area for checkpoints. They hold users' memory unencrypted, so they are only ever on a tmpfs."""
 
 import hashlib
 import os
@@ -19,6 +19,8 @@ _ORIGIN = ".origin"
 
 
 class StagedCheckpoint:
+    """A `Checkpoint` that is a folder in the staging area."""
+
     def __init__(self, path: Path, origin: str, on_discard: Callable[[str], None]) -> None:
         self.path, self.id, self.origin = path, path.name, origin
         self._on_discard = on_discard
@@ -41,8 +43,13 @@ class StagedCheckpoint:
 
 
 class Staging:
+    """One data folder's staged checkpoints."""
+
     def __init__(self, tmpfs: Path, owner: Path, on_discard: Callable[[str], None]) -> None:
-        """`on_discard` gets the id of the sandbox that wrote the checkpoint, if one did."""
+        """Check that `tmpfs` is one.
+
+        `on_discard` gets the id of the sandbox that wrote the discarded checkpoint, if one did.
+        """
         kind = subprocess.run(
             ["stat", "--file-system", "--format=%T", "--", tmpfs], capture_output=True, text=True, check=False
         ).stdout.strip()
@@ -56,13 +63,17 @@ class Staging:
         self.writers: set[str] = set()
 
     def _require_own_folder(self) -> None:
-        """Anyone may make folders in /dev/shm, and systemd empties it when a user logs out."""
+        """Create the staging folder if need be, and check that only this user can use it.
+
+        Anyone may make folders in /dev/shm, and systemd empties it when a user logs out.
+        """
         self.folder.mkdir(mode=0o700, exist_ok=True)
         status = self.folder.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
             raise SandboxError(f"{self.folder} is not this user's alone")
 
     def create(self, origin: str, writer: str = "loaded") -> StagedCheckpoint:
+        """Create an empty checkpoint. `writer` is the id of the sandbox that will write it, if one will."""
         self._require_own_folder()
         path = self.folder / f"{writer}-{secrets.token_hex(6)}"
         path.mkdir()
@@ -81,7 +92,7 @@ class Staging:
         return None
 
     def written_by(self, sandbox_id: str) -> tuple[int, bool]:
-        """How many bytes, and whether more are to come."""
+        """Return the size of a sandbox's staged checkpoints, and whether it is writing one now."""
         size = 0
         for checkpoint in self.folder.glob(f"{sandbox_id}-*"):
             # A thread may be discarding it.
@@ -90,6 +101,7 @@ class Staging:
         return size, sandbox_id in self.writers
 
     async def clear(self, keep: Collection[str]) -> None:
+        """Discard every checkpoint, except those whose ids are in `keep`."""
         with suppress(OSError, SandboxError):
             self._require_own_folder()
             for path in list(self.folder.iterdir()):

@@ -1,3 +1,5 @@
+"""Alembic's entry point, which runs the migrations on the connection that `Database` passes in."""
+
 from alembic import context
 
 context.configure(connection=context.config.attributes["connection"], transactional_ddl=True)

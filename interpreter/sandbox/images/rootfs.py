@@ -1,4 +1,4 @@
-"""Gives a root filesystem the user, folders and names that a sandbox needs. Nothing in it is run."""
+"""Adding the user, folders and host names that a sandbox needs to a root filesystem. Nothing in it is run."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
 from interpreter.sandbox import confinement, guest_code
 from interpreter.sandbox.host import Progress
-from interpreter.sandbox.images.unpack import inside, vacant
+from interpreter.sandbox.images.unpack import clear_path, resolve_in_root
 
 _ACCOUNTS = {"etc/passwd": "user:x:1000:1000::/home/user:/bin/bash", "etc/group": "user:x:1000:"}
 _FILES = {
@@ -16,13 +16,14 @@ _FILES = {
 _MOUNT_POINTS = ("workspace", guest_code.MOUNT_POINT, "tmp", "run", "proc", "sys", "dev")
 # Programs write to these by habit. Inspect's tools install themselves in /var/tmp.
 _LINKS = {"home/user": "/workspace", "mnt/data": "/workspace", "var/tmp": "/tmp"}
-# Open to all, so that only a read-only root can refuse `doctor` a file there.
+# World-writable, so that if `cellblock doctor` cannot write there, the root must be read-only.
 _PROBE = "var/probe"
 
 
-def furnish(root: Path, progress: Progress) -> None:
+def prepare_rootfs(root: Path, progress: Progress) -> None:
+    """Add the user's account, /etc/hosts, the mount points and the usual links to `root`."""
     try:
-        _furnish(root, progress)
+        _prepare_rootfs(root, progress)
     except OSError as error:
         name = str(error.filename).removeprefix(str(root))
         raise SetupError(
@@ -30,20 +31,22 @@ def furnish(root: Path, progress: Progress) -> None:
         ) from None
 
 
-def _furnish(root: Path, progress: Progress) -> None:
+def _prepare_rootfs(root: Path, progress: Progress) -> None:
     for name, account in _ACCOUNTS.items():
-        others = [line for line in _lines(inside(root, name)) if not _clashes(line.split(":"))]
+        others = [
+            line for line in _lines(resolve_in_root(root, name)) if not _clashes_with_user(line.split(":"))
+        ]
         _write(root, name, "\n".join([*others, account, ""]))
     for name, text in _FILES.items():
         _write(root, name, text)
-    # It names the network of the host that built the image.
-    vacant(root, "etc/resolv.conf")
+    # It describes the network of the host that built the image.
+    clear_path(root, "etc/resolv.conf")
     for name in ("workspace", *_LINKS):
-        _set_aside(root, name, progress)
+        _move_aside(root, name, progress)
     for name, target in _LINKS.items():
-        vacant(root, name).symlink_to(target)
+        clear_path(root, name).symlink_to(target)
     for name in (*_MOUNT_POINTS, "dev/shm", _PROBE):
-        (folder := vacant(root, name)).mkdir(exist_ok=True)
+        (folder := clear_path(root, name)).mkdir(exist_ok=True)
         folder.chmod(0o1777 if name in ("tmp", _PROBE) else 0o755)
 
 
@@ -54,20 +57,22 @@ def _lines(path: Path) -> list[str]:
         return file.read(MIB).splitlines()
 
 
-def _clashes(fields: list[str]) -> bool:
+def _clashes_with_user(fields: list[str]) -> bool:
+    """Return whether a line of passwd or group has the user's name or id."""
     return fields[0] == "user" or fields[2:3] == ["1000"]
 
 
 def _write(root: Path, name: str, text: str) -> None:
-    (path := vacant(root, name)).write_text(text)
+    (path := clear_path(root, name)).write_text(text)
     path.chmod(0o644)
 
 
-def _set_aside(root: Path, name: str, progress: Progress) -> None:
-    if not (path := vacant(root, name)).exists():
+def _move_aside(root: Path, name: str, progress: Progress) -> None:
+    """Free a path that the session needs, renaming a folder that has files to `<name>.image`."""
+    if not (path := clear_path(root, name)).exists():
         return
     if any(path.iterdir()):
         progress(f"NOTE: /{name} is the session's own. The image's files are at /{name}.image")
-        path.rename(vacant(root, f"{name}.image"))
+        path.rename(clear_path(root, f"{name}.image"))
     else:
         path.rmdir()

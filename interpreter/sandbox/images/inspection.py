@@ -1,4 +1,7 @@
-"""Finds out what a root filesystem holds, from names and files alone. Links in it never lead to the host."""
+"""Inspection of a root filesystem's Python, tools and kernelspecs, from names and files alone.
+
+Links in it never lead to the host.
+"""
 
 import platform
 import re
@@ -12,9 +15,9 @@ from pydantic import ValidationError
 from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
 from interpreter.sandbox.contract import KernelSpec
-from interpreter.sandbox.images.unpack import inside
+from interpreter.sandbox.images.unpack import resolve_in_root
 
-_USUAL_FOLDERS = ("/usr/local/bin", "/usr/bin", "/opt/conda/bin", "/opt/venv/bin", "/venv/bin")
+_DEFAULT_SEARCH_PATH = ("/usr/local/bin", "/usr/bin", "/opt/conda/bin", "/opt/venv/bin", "/venv/bin")
 _OLDEST_PYTHON = (3, 11)
 # The kernels' start-up hooks build on its internals.
 _OLDEST_IPYKERNEL = (7, 0)
@@ -22,20 +25,25 @@ _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 
 
 class Python(NamedTuple):
+    """A Python installation in an image, with its packages' versions by name."""
+
     path: str
     version: str
     packages: dict[str, str]
 
 
-def _numbers(version: str) -> tuple[int, ...]:
+def _major_minor(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d{1,9}", version)[:2]))
 
 
 def _glob(root: Path, folders: Iterable[PurePosixPath], pattern: str) -> Iterator[PurePosixPath]:
-    """Takes and gives paths as the sandbox sees them. `Path.glob` would follow links to the host."""
+    """Yield the matches under `folders`. Paths, both in and out, are as the sandbox sees them.
+
+    `Path.glob` would follow links to the host.
+    """
     first, _, rest = pattern.partition("/")
     for folder in folders:
-        if (real := inside(root, folder)).is_dir():
+        if (real := resolve_in_root(root, folder)).is_dir():
             found = [
                 folder / entry.name for entry in sorted(real.iterdir()) if fnmatchcase(entry.name, first)
             ]
@@ -43,12 +51,12 @@ def _glob(root: Path, folders: Iterable[PurePosixPath], pattern: str) -> Iterato
 
 
 def _prefixes(python: str) -> list[PurePosixPath]:
-    """A distribution's Python also looks in /usr/local."""
+    """Return the prefixes that a Python searches. A distribution's Python also looks in /usr/local."""
     prefix = PurePosixPath(python).parent.parent
     return [PurePosixPath("/usr"), PurePosixPath("/usr/local")] if str(prefix) in ("/", "/usr") else [prefix]
 
 
-def _sees_the_systems_packages(venv_config: Path) -> bool:
+def _includes_system_site_packages(venv_config: Path) -> bool:
     if not venv_config.is_file():
         return False
     with venv_config.open("rb") as file:
@@ -56,10 +64,10 @@ def _sees_the_systems_packages(venv_config: Path) -> bool:
 
 
 def _python_at(root: Path, path: str) -> Python | None:
-    if not (binary := inside(root, path)).is_file():
+    if not (binary := resolve_in_root(root, path)).is_file():
         return None
     prefixes = _prefixes(path)
-    if _sees_the_systems_packages(inside(root, prefixes[0] / "pyvenv.cfg")):
+    if _includes_system_site_packages(resolve_in_root(root, prefixes[0] / "pyvenv.cfg")):
         prefixes = [*_prefixes(f"/{binary.relative_to(root)}"), *prefixes]
     libraries = list(_glob(root, prefixes, "lib*/python3*"))
     versions = (re.fullmatch(r"python(3\.\d+)", found.name) for found in (binary, *libraries))
@@ -72,8 +80,11 @@ def _python_at(root: Path, path: str) -> Python | None:
 
 
 def find_python(root: Path, chosen: str | None = None, search_path: str = "") -> Python:
-    """The first that has ipykernel."""
-    folders = [*(folder for folder in search_path.split(":") if folder.startswith("/")), *_USUAL_FOLDERS]
+    """Return the first Python that has ipykernel. Raise `SetupError` if there is none or it is too old."""
+    folders = [
+        *(folder for folder in search_path.split(":") if folder.startswith("/")),
+        *_DEFAULT_SEARCH_PATH,
+    ]
     paths = (
         [str(PurePosixPath("/", chosen))]
         if chosen
@@ -94,7 +105,7 @@ def find_python(root: Path, chosen: str | None = None, search_path: str = "") ->
         ("Python", python.version, _OLDEST_PYTHON),
         ("ipykernel", python.packages["ipykernel"], _OLDEST_IPYKERNEL),
     ):
-        if _numbers(version) < oldest:
+        if _major_minor(version) < oldest:
             raise SetupError(
                 f"The image has {name} {version}, at {python.path}. "
                 f"Cellblock needs {oldest[0]}.{oldest[1]} or later."
@@ -103,6 +114,7 @@ def find_python(root: Path, chosen: str | None = None, search_path: str = "") ->
 
 
 def require_root_filesystem(root: Path) -> None:
+    """Raise `SetupError` if what was unpacked is not a root filesystem."""
     names = sorted(path.name for path in root.iterdir())
     if "manifest.json" in names or "oci-layout" in names:
         raise SetupError(
@@ -117,30 +129,35 @@ def require_root_filesystem(root: Path) -> None:
 
 
 def require_tools(root: Path) -> None:
-    """Bash runs `!` and its own kernel. GNU tar brings back a saved workspace."""
+    """Raise `SetupError` unless the image has bash and GNU tar, and is for this host's processor.
+
+    Bash runs `!` and its own kernel. GNU tar brings back a saved workspace.
+    """
     for tool, name in (("/bin/bash", "bash"), ("/usr/bin/tar", "GNU tar")):
-        if not (path := inside(root, tool)).is_file() or path.name == "busybox":
+        if not (path := resolve_in_root(root, tool)).is_file() or path.name == "busybox":
             raise SetupError(f"The image lacks {name}, at {tool}. Install it there.")
-    with inside(root, "/bin/bash").open("rb") as file:
+    with resolve_in_root(root, "/bin/bash").open("rb") as file:
         machine = _ELF_MACHINES.get(int.from_bytes(file.read(20)[18:], "little"), "another processor")
     if machine != platform.machine():
         raise SetupError(f"The image is for {machine}, and this host is {platform.machine()}.")
 
 
 def kernelspec_files(root: Path, python: str) -> dict[PurePosixPath, Path]:
-    """Where each is on the host, by its path in the sandbox."""
+    """Return the host path of each kernelspec file, by its path in the sandbox."""
     prefixes = dict.fromkeys([*_prefixes("/usr/bin/python3"), *_prefixes(python)])
     folders = (prefix / "share/jupyter/kernels" for prefix in prefixes)
-    places = {path: inside(root, path) for path in _glob(root, folders, "*/*")}
+    places = {path: resolve_in_root(root, path) for path in _glob(root, folders, "*/*")}
     return {path: real for path, real in places.items() if real.is_file() and real.stat().st_size <= MIB}
 
 
 def kernelspecs(root: Path, python: str) -> dict[str, KernelSpec]:
     files = kernelspec_files(root, python).items()
-    return {path.parent.name: _read(path, real) for path, real in files if path.name == "kernel.json"}
+    return {
+        path.parent.name: _read_kernelspec(path, real) for path, real in files if path.name == "kernel.json"
+    }
 
 
-def _read(path: PurePosixPath, real: Path) -> KernelSpec:
+def _read_kernelspec(path: PurePosixPath, real: Path) -> KernelSpec:
     try:
         spec = KernelSpec.model_validate_json(real.read_bytes())
     except ValidationError as error:
