@@ -46,6 +46,11 @@ class _Endpoint:
                     await self._pipe.write(data)
         except OSError:
             self.close()
+        except Exception as error:
+            # Left open with no writer, the link would hang every call.
+            self.close()
+            context = {"message": "the link's writer failed", "exception": error}
+            asyncio.get_running_loop().call_exception_handler(context)
 
     def _send_handshake(self, data: bytes) -> None:
         self._handshake_bytes = data

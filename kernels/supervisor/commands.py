@@ -75,6 +75,8 @@ class Command(Job):
 
     async def force_stop(self) -> None:
         """Send SIGTERM to the process group, and kill the process tree after the grace period."""
+        # A command that is stopped before it starts never starts, and calls may be waiting for that.
+        self._start_attempted.set()
         if self.leader:
             self.leader.signal_group(signal.SIGTERM)
             if not await wait_for_event(self.leader.exited, self.services.grace_s):

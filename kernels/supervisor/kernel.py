@@ -1,6 +1,7 @@
 """A kernel's life cycle: starting, restarting after a death, and removal."""
 
 import asyncio
+import subprocess
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -56,9 +57,11 @@ class Kernel:
             process = self.process = KernelProcess(self._services, self.id, self._spec, self._deliver)
         except CallError as error:
             return error
-        except OSError as error:
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
             return CallError("kernel_start_failed", str(error))
-        connected, exited = spawn(process.connect()), spawn(process.child.exited.wait())
+        # Not `spawn`: a failure to connect is the kernel's fault, and is handled below.
+        connected = asyncio.create_task(process.connect())
+        exited = spawn(process.child.exited.wait())
         timeout_s = self._services.start_timeout_s
         await asyncio.wait([connected, exited], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         if connected.done() and connected.exception() is None:

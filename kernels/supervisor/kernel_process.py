@@ -77,7 +77,7 @@ class KernelProcess:
         spec: Mapping[str, Any],
         on_message: Callable[[str, Message], None],
     ) -> None:
-        """Start the process, or raise `CallError` or `OSError`."""
+        """Start the process. Raise `CallError` for an unusable cwd, and else whatever `Popen` raises."""
         self._services, self.kernel_id, self._spec = services, kernel_id, spec
         self.is_builtin = _LAUNCHER in spec["argv"]
         """Whether it is a built-in kernel, which answers the supervisor's own control requests."""

@@ -85,3 +85,16 @@ async def test_after_quiescing_nothing_is_in_flight_and_a_new_epoch_needs_no_pad
     second = await connected(pipe, resuming=False)
     assert await echoed(second, b"again") == b"again"
     await second.aclose()
+
+
+async def test_an_unexpected_failure_of_the_writer_closes_the_link_and_is_reported(pipe, monkeypatch):
+    host, reported = await connected(pipe, resuming=False), []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: reported.append(context["exception"]))
+
+    async def fail(_):
+        raise RuntimeError("a bug")
+
+    monkeypatch.setattr(pipe, "write", fail)
+    with pytest.raises(ChannelClosed):
+        await asyncio.wait_for(echoed(host, b"x"), 5)
+    assert [str(error) for error in reported] == ["a bug"]

@@ -7,8 +7,10 @@ import asyncio
 import os
 import socket
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
+from interpreter.common.tasks import Background
 from interpreter.kernels.link.pipe import DescriptorPipe
 from interpreter.sandbox.contract import SandboxError
 from interpreter.sandbox.docker.engine import Engine, EngineUnreachable
@@ -52,17 +54,18 @@ class Streams:
 class AttachedPipe(DescriptorPipe):
     """A container's stdin and stdout, as a `BytePipe`."""
 
-    def __init__(self, descriptor: int, before_end: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, descriptor: int, before_end: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Wrap a descriptor. The listener hears of the end only once `before_end` has found its cause."""
         super().__init__(descriptor, os.dup(descriptor))
         self.streams = Streams()
         self._before_end = before_end
-        self._ending: asyncio.Future[None] | None = None
+        self._background = Background()
+        self._ending: asyncio.Task[None] | None = None
 
     def listen(self, on_data: Callable[[bytes], None]) -> None:
         def receive(data: bytes) -> None:
             if not data:
-                self._ending = self._ending or asyncio.ensure_future(self._before_end())
+                self._ending = self._ending or self._background.spawn(self._before_end())
                 self._ending.add_done_callback(lambda _: on_data(b""))
             elif stdout := self.streams.stdout_in(data):
                 on_data(stdout)

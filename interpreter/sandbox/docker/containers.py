@@ -63,6 +63,9 @@ class Containers:
         except SandboxError as error:
             logger.warning("a container is left for later", extra={"sandbox": sandbox_id, "why": str(error)})
             self.remove_later(sandbox_id)
+        except Exception:
+            logger.exception("removing a container failed", extra={"sandbox": sandbox_id})
+            self.remove_later(sandbox_id)
         finally:
             self.ids.discard(sandbox_id)
 
@@ -76,8 +79,12 @@ class Containers:
     async def _sweep_until_clean(self) -> None:
         while True:
             await asyncio.sleep(_RETRY_S)
-            with suppress(SandboxError):
+            try:
                 return await self.sweep()
+            except SandboxError:
+                continue
+            except Exception:
+                logger.exception("sweeping containers failed")
 
     async def sweep(self) -> None:
         """Remove this data folder's containers that are not in `ids`."""

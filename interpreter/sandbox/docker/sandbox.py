@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from interpreter.common.limits import MIB
+from interpreter.common.tasks import Background
 from interpreter.kernels.link.pipe import BytePipe
 from interpreter.models import SandboxUsage
 from interpreter.sandbox.contract import Checkpoint, SandboxError
@@ -29,6 +30,7 @@ class DockerSandbox:
         self._engine, self._containers, self._reaper = engine, containers, reaper
         self._attached = AttachedPipe(descriptor, self._wait_for_exit_reason)
         self.pipe: BytePipe = self._attached
+        self._background = Background()
         self._removal: asyncio.Task[None] | None = None
         self._measuring: asyncio.Task[None] | None = None
         self._memory_bytes = 0
@@ -49,7 +51,9 @@ class DockerSandbox:
         now = time.monotonic()
         is_due = now - self._measured_at >= min(_MEASURE_EVERY_S, (now - self._started_at) / 2)
         if is_due and self._removal is None and (self._measuring is None or self._measuring.done()):
-            self._measuring = asyncio.create_task(self._measure())
+            # Set here too, so that a measurement that fails is not repeated at once.
+            self._measured_at = now
+            self._measuring = self._background.spawn(self._measure())
 
     async def _measure(self) -> None:
         with suppress(SandboxError, KeyError):
@@ -70,7 +74,7 @@ class DockerSandbox:
 
     async def _wait_for_exit_reason(self) -> None:
         """Ask the engine why the container ended, waiting only briefly for the answer."""
-        fetching = asyncio.create_task(self._fetch_exit_reason())
+        fetching = self._background.spawn(self._fetch_exit_reason())
         # Not a timeout, which would wait for the thread that calls the engine.
         await asyncio.wait([fetching], timeout=_EXIT_REASON_WAIT_S)
 
@@ -106,12 +110,14 @@ class DockerSandbox:
 
     async def destroy(self) -> None:
         if self._removal is None:
-            self._removal = asyncio.create_task(self._remove())
+            self._removal = self._background.spawn(self._remove())
         await asyncio.shield(self._removal)
 
     async def _remove(self) -> None:
-        self.pipe.close()
         if self._measuring:
             self._measuring.cancel()
-        await self._containers.remove(self.id)
-        self._reaper.mark(self._name, False)
+        try:
+            self.pipe.close()
+        finally:
+            await self._containers.remove(self.id)
+            self._reaper.mark(self._name, False)

@@ -5,11 +5,12 @@ import os
 import signal
 import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from interpreter.common.limits import MIB
+from interpreter.common.tasks import Background
 from interpreter.kernels.link.pipe import BytePipe, DescriptorPipe, ready
 from interpreter.models import SandboxUsage
 from interpreter.sandbox.contract import Checkpoint, SandboxError
@@ -37,6 +38,7 @@ class RunscSandbox:
         self.id = folder.id
         self._folder, self._metadata, self._cgroup = folder, metadata, metadata.cgroup
         self._runsc, self._staging = runsc, staging
+        self._background = Background()
         self._removal: asyncio.Task[None] | None = None
         self._kill_on_exit: KillOnExit | None = None
         self._frozen_bytes: int | None = None
@@ -175,18 +177,29 @@ class RunscSandbox:
 
     async def destroy(self) -> None:
         if self._removal is None:
-            self._removal = asyncio.create_task(self._remove())
+            self._removal = self._background.spawn(self._remove())
         await asyncio.shield(self._removal)
 
     async def _remove(self) -> None:
-        self.end_with_server(False)
-        # At idle priority on a busy host, it would not get even the CPU time to die.
-        self.use_spare_cpu_only(False)
-        self.pipe.close()
-        os.close(self._stderr)
+        """Close the host's descriptors and remove the sandbox. A step that fails skips no later one."""
+        async with AsyncExitStack() as steps:
+            # They run from the last to the first.
+            steps.push_async_callback(self._reap_launcher)
+            steps.push_async_callback(self._folder.remove)
+            steps.callback(self._kill_launcher_if_starting)
+            steps.callback(os.close, self._stderr)
+            steps.callback(self.pipe.close)
+            # At idle priority on a busy host, it would not get even the CPU time to die.
+            steps.callback(self.use_spare_cpu_only, False)
+            steps.callback(self.end_with_server, False)
+
+    def _kill_launcher_if_starting(self) -> None:
+        """Kill a launcher that has no Sentry yet: it may not even have written its own pid file."""
         if self.launcher and not self._folder.sentry_pid.exists():
-            # The launcher may not even have written its pid file yet.
             self.launcher.kill()
-        await self._folder.remove()
+
+    async def _reap_launcher(self) -> None:
         if self.launcher:
+            # It has ended, unless the folder's removal failed or missed it. The wait would then never end.
+            self.launcher.kill()
             await asyncio.to_thread(self.launcher.wait)
