@@ -8,7 +8,7 @@ import typer
 
 from interpreter import __version__
 from interpreter.cli import audit, doctor, image, mcp, run, serve, sessions, tenants
-from interpreter.cli.shared import FAILED_TO_ASK, say
+from interpreter.cli.shared import EXIT_CLI_ERROR, print_message
 from interpreter.errors import RequestError, SetupError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -32,15 +32,16 @@ def _root(version: bool = typer.Option(False, "--version", help="Show the versio
 
 
 def main() -> None:
-    # So that a build that is told to stop cleans up, as it does on Ctrl-C.
+    """Run the command, and report an expected error as one line on stderr."""
+    # Treat SIGTERM as Ctrl-C, so that an image build that is stopped cleans up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (SetupError, RequestError) as error:
-        say(f"Error: {error}")
-        sys.exit(FAILED_TO_ASK)
+        print_message(f"Error: {error}")
+        sys.exit(EXIT_CLI_ERROR)
     except OSError as error:
-        say(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}")
-        sys.exit(FAILED_TO_ASK)
+        print_message(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}")
+        sys.exit(EXIT_CLI_ERROR)

@@ -1,8 +1,10 @@
+"""`cellblock doctor`, which checks a sandbox's protections on this host."""
+
 import typer
 from rich.text import Text
 
 from interpreter import settings
-from interpreter.cli.shared import AllowUncapped, Backend, Config, DataDir, print_table, progress_lines
+from interpreter.cli.shared import AllowUncapped, Backend, Config, DataDir, print_table, progress_printer
 
 
 def doctor(
@@ -14,8 +16,10 @@ def doctor(
     """Start a real sandbox and report each protection as seen from inside. Exits 1 if one fails."""
     from interpreter.server.doctor import examine
 
-    chosen = settings.load(config, data_dir=data_dir, backend=backend, allow_uncapped=allow_uncapped or None)
-    findings = examine(chosen, progress_lines())
+    server_settings = settings.load(
+        config, data_dir=data_dir, backend=backend, allow_uncapped=allow_uncapped or None
+    )
+    findings = examine(server_settings, progress_printer())
     verdicts = {True: Text("ok", "green"), False: Text("FAILED", "bold red")}
     print_table(("Protection", "", "Seen"), ((name, verdicts[holds], seen) for name, holds, seen in findings))
     raise typer.Exit(0 if all(finding.holds for finding in findings) else 1)

@@ -1,3 +1,5 @@
+"""`cellblock image`, which builds, imports and lists images."""
+
 import re
 from pathlib import Path
 from typing import Annotated
@@ -5,7 +7,7 @@ from typing import Annotated
 import typer
 
 from interpreter import settings
-from interpreter.cli.shared import Config, DataDir, print_table, progress_lines
+from interpreter.cli.shared import Config, DataDir, print_table, progress_printer
 from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
 
@@ -34,9 +36,11 @@ def build(
     from interpreter.sandbox.images import recipe
     from interpreter.sandbox.provision import image_library
 
-    is_own = pip or apt or preload
-    chosen = recipe.from_lists(name, base, pip, apt, preload or ()) if is_own else recipe.builtin(name)
-    digest = image_library(settings.load(config, data_dir=data_dir)).build(chosen, progress_lines())
+    is_custom = pip or apt or preload
+    image_recipe = (
+        recipe.from_lists(name, base, pip, apt, preload or ()) if is_custom else recipe.builtin(name)
+    )
+    digest = image_library(settings.load(config, data_dir=data_dir)).build(image_recipe, progress_printer())
     print(f"{name} sha256:{digest}")
 
 
@@ -46,10 +50,11 @@ def import_image(
         str, typer.Argument(help="A Docker image, a tar archive of a root filesystem, or - for one on stdin.")
     ],
     name: Annotated[
-        str | None, typer.Option(help="Its name here.", show_default="that of the file or the repository")
+        str | None,
+        typer.Option(help="The name to give the image.", show_default="that of the file or the repository"),
     ] = None,
     python: Annotated[
-        str | None, typer.Option(help="Its Python's path.", show_default="the first that has ipykernel")
+        str | None, typer.Option(help="The path of its Python.", show_default="the first that has ipykernel")
     ] = None,
     data_dir: DataDir = None,
     config: Config = None,
@@ -61,8 +66,10 @@ def import_image(
     if name is None and source == "-":
         raise SetupError("An image from standard input needs --name.")
     name = name or re.sub(r"[:@].*|\.t(ar.*|gz|bz2|xz)$", "", Path(source).name.lower())
-    chosen = settings.load(config, data_dir=data_dir)
-    digest = image_library(chosen).import_root(name, find_source(chosen, source), python, progress_lines())
+    server_settings = settings.load(config, data_dir=data_dir)
+    digest = image_library(server_settings).import_root(
+        name, find_source(server_settings, source), python, progress_printer()
+    )
     print(f"{name} sha256:{digest}")
 
 
@@ -75,7 +82,7 @@ def load(
     """Load an image into Docker, and print its name there. The docker backend does so itself when it must."""
     from interpreter.sandbox.transfer import load_into_docker
 
-    print(load_into_docker(settings.load(config, data_dir=data_dir), name, progress_lines()))
+    print(load_into_docker(settings.load(config, data_dir=data_dir), name, progress_printer()))
 
 
 @app.command("list")

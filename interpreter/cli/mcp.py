@@ -1,3 +1,5 @@
+"""`cellblock mcp`, which serves MCP on stdio."""
+
 import asyncio
 import sys
 from typing import Annotated
@@ -9,9 +11,9 @@ from interpreter.cli.shared import Token, Url
 
 def mcp(
     session: Annotated[
-        str | None, typer.Option("--session", "-s", help="Keep to this session, made if need be.")
+        str | None, typer.Option("--session", "-s", help="Use only this session, created if it is missing.")
     ] = None,
-    image: Annotated[str | None, typer.Option(help="For new sessions.")] = None,
+    image: Annotated[str | None, typer.Option(help="The image for new sessions.")] = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
@@ -19,8 +21,8 @@ def mcp(
     from interpreter.client.client import RETRY_S
     from interpreter.client.connection import Connection
     from interpreter.client.locate import locate
-    from interpreter.client.mcp_bridge import Bridge
+    from interpreter.client.mcp_bridge import McpBridge
 
-    bridge = Bridge(Connection(*locate(url, token), RETRY_S, None), sys.stdout.buffer, session, image)
-    # Not sys.stdin, whose lock Python wants at exit, when a thread may be waiting in it.
+    bridge = McpBridge(Connection(*locate(url, token), RETRY_S, None), sys.stdout.buffer, session, image)
+    # Not sys.stdin: Python takes its lock at exit, which a reading thread may still hold.
     asyncio.run(bridge.serve(open(0, "rb", closefd=False)))  # noqa: SIM115

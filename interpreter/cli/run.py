@@ -1,3 +1,5 @@
+"""`cellblock run`, which runs code on a server and streams its output."""
+
 import os
 import re
 import signal
@@ -8,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from interpreter.cli.shared import Token, Url, connect, defuse, say
+from interpreter.cli.shared import Token, Url, connect, print_message, strip_control_codes
 from interpreter.common.limits import MAX_CODE_CHARS
 from interpreter.errors import NotFound, SetupError
 
@@ -35,7 +37,8 @@ def run(
         str | None, typer.Option("--code", "-c", help="Code, never taken for a file's name.")
     ] = None,
     session: Annotated[
-        str | None, typer.Option("--session", "-s", help="Keep state in this session, made if need be.")
+        str | None,
+        typer.Option("--session", "-s", help="Keep state in this session, created if it is missing."),
     ] = None,
     language: Annotated[
         str | None, typer.Option("--language", "-l", show_default="by suffix, or python")
@@ -49,7 +52,7 @@ def run(
     if (source is None) == (code is None):
         raise SetupError("Give a file, some code, or - for standard input, and only one of them.")
     if source is not None:
-        code, is_shell = _read(source)
+        code, is_shell = _read_source(source)
         language = language or ("bash" if is_shell else None)
 
     assert code is not None
@@ -57,12 +60,14 @@ def run(
         if session is None:
             cell = client.start(code, language=language, timeout_s=timeout, image=image)
         else:
-            cell = _session(client, session, image).start(code, language=language, timeout_s=timeout)
-        raise typer.Exit(_EXIT_STATUS.get(_follow(cell), 1))
+            cell = _find_or_create_session(client, session, image).start(
+                code, language=language, timeout_s=timeout
+            )
+        raise typer.Exit(_EXIT_STATUS.get(_stream_output(cell), 1))
 
 
-def _read(source: str) -> tuple[str, bool]:
-    """The code, and whether it came from a shell script."""
+def _read_source(source: str) -> tuple[str, bool]:
+    """Return the code that the argument gives or names, and whether it came from a shell script."""
     # Not Path.exists, which raises for code that is too long to be a name.
     if source != "-" and not os.path.exists(source):  # noqa: PTH110
         if _SCRIPT_NAME.fullmatch(source) and not source.startswith("import "):
@@ -78,7 +83,7 @@ def _read(source: str) -> tuple[str, bool]:
     return code, Path(source).suffix.lower() in (".sh", ".bash")
 
 
-def _session(client: "Client", id_or_name: str, image: str | None) -> "Session":
+def _find_or_create_session(client: "Client", id_or_name: str, image: str | None) -> "Session":
     with suppress(NotFound):
         found = client.get_session(id_or_name)
         if found.id == id_or_name or found.info().state == "closed":
@@ -86,8 +91,11 @@ def _session(client: "Client", id_or_name: str, image: str | None) -> "Session":
     return client.session(id_or_name, image=image)
 
 
-def _follow(cell: "Cell") -> str:
-    """The first Ctrl-C cancels the cell, and the rest of its output is still shown."""
+def _stream_output(cell: "Cell") -> str:
+    """Print a cell's output as it comes, and return its final status.
+
+    The first Ctrl-C cancels the cell, and the rest of its output is still shown.
+    """
 
     def cancel(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -96,16 +104,16 @@ def _follow(cell: "Cell") -> str:
     signal.signal(signal.SIGINT, cancel)
     for event in cell:
         if event.output and event.text:
-            _show(event.output, event.text)
+            _print_output(event.output, event.text)
         elif event.type == "approval_requested":
-            say("[Waiting for an approver]")
+            print_message("[Waiting for an approver]")
     result = cell.result()
     for note in result.notes:
-        say(f"[{note}]")
+        print_message(f"[{note}]")
     return result.status
 
 
-def _show(output: dict[str, Any], text: str) -> None:
+def _print_output(output: dict[str, Any], text: str) -> None:
     if output["output_type"] == "error":
         _write(sys.stderr, text if sys.stderr.isatty() else _COLOUR.sub("", text))
     else:
@@ -113,5 +121,5 @@ def _show(output: dict[str, Any], text: str) -> None:
 
 
 def _write(stream: TextIO, text: str) -> None:
-    stream.write(defuse(text) if stream.isatty() else text)
+    stream.write(strip_control_codes(text) if stream.isatty() else text)
     stream.flush()

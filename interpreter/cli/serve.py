@@ -1,3 +1,5 @@
+"""`cellblock serve`, which runs the server."""
+
 import gc
 import shlex
 import sys
@@ -7,7 +9,7 @@ from urllib.parse import quote
 import typer
 
 from interpreter import settings
-from interpreter.cli.shared import AllowUncapped, Backend, Config, DataDir, progress_lines
+from interpreter.cli.shared import AllowUncapped, Backend, Config, DataDir, progress_printer
 from interpreter.common.shared_settings import token_path
 
 
@@ -20,11 +22,11 @@ def serve(
     allow_uncapped: AllowUncapped = False,
 ) -> None:
     """Serve sessions, first obtaining runsc and building the default image if they are missing."""
-    # Loading makes no garbage, so looking for it is wasted. The server turns this back on.
+    # Imports make no garbage, so collecting during them wastes time. The server turns collection back on.
     gc.disable()
     from interpreter.server import main as server
 
-    chosen = settings.load(
+    server_settings = settings.load(
         config,
         host=host,
         port=port,
@@ -32,14 +34,14 @@ def serve(
         backend=backend,
         allow_uncapped=allow_uncapped or None,
     )
-    path = token_path(chosen)
+    path = token_path(server_settings)
     # Output that is not a terminal probably ends up in a log, so there a token is shown only once.
     show_token = sys.stdout.isatty() or not path.exists()
 
     def announce(url: str, token: str) -> None:
-        link = f"{chosen.public_url or url}/"
-        if chosen.operator_token is None and show_token:
-            # A fragment is sent to no server.
+        link = f"{server_settings.public_url or url}/"
+        if server_settings.operator_token is None and show_token:
+            # In the fragment, which a browser sends to no server.
             link += f"#token={quote(token, safe='')}"
         lines = [
             "",
@@ -49,10 +51,10 @@ def serve(
             "",
             f"  export CELLBLOCK_URL={url}",
         ]
-        if chosen.operator_token is None:
+        if server_settings.operator_token is None:
             lines.append(
                 f"  export CELLBLOCK_TOKEN={token if show_token else f'$(cat {shlex.quote(str(path))})'}"
             )
         print(*lines, "", sep="\n", flush=True)
 
-    server.serve(chosen, progress_lines(), announce)
+    server.serve(server_settings, progress_printer(), announce)

@@ -1,3 +1,5 @@
+"""`cellblock sessions`, which lists, creates and deletes sessions."""
+
 import json
 from typing import Annotated
 
@@ -12,15 +14,17 @@ app = typer.Typer(help="List, create and delete a server's sessions.")
 def _list_by_default(context: typer.Context, url: Url = None, token: Token = None) -> None:
     if context.invoked_subcommand is None:
         list_sessions(url=url, token=token)
-    # Given before the subcommand, they hold for it too.
+    # --url and --token apply to the subcommand even if they are given before it.
     given = {name: value for name, value in {"url": url, "token": token}.items() if value}
     context.default_map = dict.fromkeys(("list", "create", "delete"), given)
 
 
 @app.command("list")
 def list_sessions(
-    closed: Annotated[bool, typer.Option("--closed", help="Those that have ended, and why.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="As the API gives them.")] = False,
+    closed: Annotated[
+        bool, typer.Option("--closed", help="List closed sessions, and why they closed.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the API's JSON.")] = False,
     url: Url = None,
     token: Token = None,
 ) -> None:

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from interpreter.client.sync import Client
     from interpreter.sandbox.host import Progress
 
-FAILED_TO_ASK = 2
+EXIT_CLI_ERROR = 2
+"""The exit status when the command itself fails, as opposed to the code that it runs."""
 
 DataDir = Annotated[
     Path | None, typer.Option(help="The server's data folder.", show_default="~/.local/share/cellblock")
@@ -35,23 +36,28 @@ _UNSAFE_FOR_TERMINAL = re.compile(
 )
 
 
-def defuse(text: str) -> str:
+def strip_control_codes(text: str) -> str:
+    """Remove the control codes that are unsafe to print on a terminal. Colours stay."""
     return _UNSAFE_FOR_TERMINAL.sub(lambda found: found[1] or "", text)
 
 
-def say(message: str) -> None:
-    print(defuse(message), file=sys.stderr, flush=True)
+def print_message(message: str) -> None:
+    """Print a line for the user on stderr, with unsafe control codes removed."""
+    print(strip_control_codes(message), file=sys.stderr, flush=True)
 
 
-def progress_lines() -> "Progress":
+def progress_printer() -> "Progress":
+    """Return a callback that prints each step with the seconds elapsed."""
     started = time.monotonic()
-    return lambda step: say(f"[{time.monotonic() - started:4.0f} s] {step}")
+    return lambda step: print_message(f"[{time.monotonic() - started:4.0f} s] {step}")
 
 
 def print_table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     table = Table(*headings, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else Text(defuse(str(cell))) for cell in row))
+        table.add_row(
+            *(cell if isinstance(cell, Text) else Text(strip_control_codes(str(cell))) for cell in row)
+        )
     # Piped output is never cut to a terminal's width.
     Console(width=None if sys.stdout.isatty() else 1000).print(table)
 

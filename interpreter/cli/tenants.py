@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from interpreter.cli.shared import Token, Url, connect, print_table, say
+from interpreter.cli.shared import Token, Url, connect, print_message, print_table
 from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
 
 projects = typer.Typer(help="Create and list projects, and set their policies.", no_args_is_help=True)
 tokens = typer.Typer(help="Create, list and revoke tokens.", no_args_is_help=True)
-InProject = Annotated[str | None, typer.Option("--project", "-p", help="Its id or name.")]
+ProjectOption = Annotated[str | None, typer.Option("--project", "-p", help="The project's id or name.")]
 
 
 def _read_policy(path: Path) -> Any:
@@ -48,7 +48,7 @@ def list_projects(url: Url = None, token: Token = None) -> None:
 
 @projects.command("policy")
 def show_or_set_policy(
-    project: Annotated[str, typer.Argument(help="Its id or name.")],
+    project: Annotated[str, typer.Argument(help="The project's id or name.")],
     file: Annotated[Path | None, typer.Argument(help="A .json or .toml file, to replace it with.")] = None,
     url: Url = None,
     token: Token = None,
@@ -64,7 +64,7 @@ def show_or_set_policy(
 @tokens.command("create")
 def create_token(
     role: Annotated[str, typer.Option("--role", "-r", help="admin, approver, runner or viewer.")] = "runner",
-    project: InProject = None,
+    project: ProjectOption = None,
     name: Annotated[str | None, typer.Option(help="Who or what it is for.")] = None,
     ttl: Annotated[float | None, typer.Option(help="In seconds.", show_default="no expiry")] = None,
     session: Annotated[str | None, typer.Option(help="Bind it to this session.")] = None,
@@ -73,13 +73,15 @@ def create_token(
 ) -> None:
     """Create a token and print it. It cannot be shown again."""
     with connect(url, token) as client:
-        made = client.admin.create_token(role, project_id=project, name=name, ttl_s=ttl, session_id=session)
-    say(f"Its id, for revoking it, is {made.id}")
-    print(made.token)
+        created = client.admin.create_token(
+            role, project_id=project, name=name, ttl_s=ttl, session_id=session
+        )
+    print_message(f"Its id, for revoking it, is {created.id}")
+    print(created.token)
 
 
 @tokens.command("list")
-def list_tokens(project: InProject = None, url: Url = None, token: Token = None) -> None:
+def list_tokens(project: ProjectOption = None, url: Url = None, token: Token = None) -> None:
     """List the tokens that are valid, oldest first."""
     with connect(url, token) as client:
         rows = (

@@ -1,11 +1,11 @@
-"""Projects, tokens, secrets, approvals and the audit log. Each call needs the role that its route does."""
+"""The SDK's calls for projects, tokens, secrets, approvals, the audit log and readiness."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Unpack
 from urllib.parse import quote
 
 from interpreter.client.options import AuditOptions, TokenOptions
-from interpreter.client.replies import parse, refusal
+from interpreter.client.responses import error_from_response, parse
 from interpreter.errors import RequestError
 from interpreter.models import Approval, Page, Readiness
 from interpreter.models.admin import AuditRecord, NewToken, Project, Secret, Token
@@ -26,65 +26,78 @@ async def _read_readiness(response: "aiohttp.ClientResponse") -> Readiness:
         return parse(Readiness, body)
     except RequestError:
         # A 503 with another body is an ordinary error, such as a reverse proxy's.
-        raise refusal(body, response.status, response.headers.get("Retry-After", "")) from None
+        raise error_from_response(body, response.status, response.headers.get("Retry-After", "")) from None
 
 
 class AsyncAdmin:
+    """The administrative calls, at `client.admin`. Each needs the role that its route does."""
+
     def __init__(self, connection: "Connection") -> None:
         self._connection = connection
 
     async def ready(self) -> Readiness:
         """Return whether the server is ready. A failing server is a result, and is not asked again."""
         return await self._connection.request(
-            "GET", "/readyz", _read_readiness, is_repeatable=False, also_fine=(503,)
+            "GET", "/readyz", _read_readiness, is_repeatable=False, accepted_statuses=(503,)
         )
 
     async def create_project(self, org: str, name: str, policy: Mapping[str, object] = {}) -> Project:
+        """Create a project, and its organisation if that is new."""
         body = {"org": org, "name": name, "policy": policy}
         return parse(Project, await self._connection.send("POST", _path("projects"), body))
 
     async def projects(self) -> list[Project]:
-        return await self._connection.pages(Page[Project], _path("projects"))
+        """List the projects that the token can see."""
+        return await self._connection.get_all_pages(Page[Project], _path("projects"))
 
     async def project(self, id_or_name: str) -> Project:
+        """Return a project with its policy, or raise `NotFound`."""
         return await self._connection.get(Project, _path("projects", id_or_name))
 
     async def set_policy(self, project: str, policy: Mapping[str, object]) -> Project:
+        """Replace a project's whole policy."""
         path = _path("projects", project, "policy")
         return parse(Project, await self._connection.send("PUT", path, policy, is_repeatable=True))
 
     async def delete_project(self, project: str) -> None:
+        """Delete a project with its tokens and secrets. Its audit records stay."""
         await self._connection.send("DELETE", _path("projects", project))
 
     async def create_token(self, role: str, **options: Unpack[TokenOptions]) -> NewToken:
+        """Create a token with a role. Only this result holds the token's value."""
         return parse(
             NewToken, await self._connection.send("POST", _path("tokens"), {"role": role, **options})
         )
 
     async def tokens(self, project: str | None = None) -> list[Token]:
-        return await self._connection.pages(
+        """List the valid tokens of one project, or of all that the caller can see."""
+        return await self._connection.get_all_pages(
             Page[Token], _path("tokens"), **{"project_id": project} if project else {}
         )
 
     async def revoke_token(self, token_id: str) -> None:
+        """Revoke a token, and close the connections that use it."""
         await self._connection.send("DELETE", _path("tokens", token_id))
 
     async def set_secret(self, project: str, name: str, value: str, hosts: Sequence[str]) -> Secret:
+        """Create or replace a secret, which the egress proxy sends to `hosts` only."""
         path, body = _path("projects", project, "secrets", name), {"value": value, "hosts": hosts}
         return parse(Secret, await self._connection.send("PUT", path, body, is_repeatable=True))
 
     async def secrets(self, project: str) -> list[Secret]:
+        """List a project's secrets, without their values."""
         return (await self._connection.get(Page[Secret], _path("projects", project, "secrets"))).items
 
     async def delete_secret(self, project: str, name: str) -> None:
+        """Delete one of a project's secrets."""
         await self._connection.send("DELETE", _path("projects", project, "secrets", name))
 
     async def approvals(self) -> list[Approval]:
-        """The pending ones. A `preview` is None until its dry run has ended."""
-        return await self._connection.pages(Page[Approval], _path("approvals"))
+        """List the pending approvals. A `preview` is None until its dry run has ended."""
+        return await self._connection.get_all_pages(Page[Approval], _path("approvals"))
 
     async def approval(self, approval_id: str) -> Approval:
-        """It waits for the dry run."""
+        """Return an approval, after waiting for the dry run that makes its preview."""
         return await self._connection.get(Approval, _path("approvals", approval_id))
 
     async def _decide(self, approval_id: str, verb: str, comment: str | None) -> Approval:
@@ -92,11 +105,14 @@ class AsyncAdmin:
         return parse(Approval, await self._connection.send("POST", path, {"comment": comment}))
 
     async def approve(self, approval_id: str, comment: str | None = None) -> Approval:
+        """Let the code or the outbound request that waits for an approval go ahead."""
         return await self._decide(approval_id, "approve", comment)
 
     async def reject(self, approval_id: str, comment: str | None = None) -> Approval:
+        """Refuse the code or the outbound request that waits for an approval."""
         return await self._decide(approval_id, "reject", comment)
 
     async def audit(self, **wanted: Unpack[AuditOptions]) -> list[AuditRecord]:
+        """List the audit records that match the given filters, oldest first."""
         query = {name: str(value) for name, value in wanted.items()}
-        return await self._connection.pages(Page[AuditRecord], _path("audit"), **query)
+        return await self._connection.get_all_pages(Page[AuditRecord], _path("audit"), **query)

@@ -1,4 +1,4 @@
-"""The way in: sessions, and code that needs none."""
+"""The async client, which opens sessions and runs code that needs none."""
 
 import ssl
 from typing import Self, Unpack
@@ -6,11 +6,11 @@ from urllib.parse import quote
 
 from interpreter import models
 from interpreter.client.admin import AsyncAdmin
-from interpreter.client.jobs import AsyncCell, past_approval
+from interpreter.client.awaitable_context import awaitable_context
+from interpreter.client.jobs import AsyncCell, result_after_approval
 from interpreter.client.locate import locate
-from interpreter.client.opening import opening
 from interpreter.client.options import RunOptions, SessionOptions
-from interpreter.client.replies import parse
+from interpreter.client.responses import parse
 from interpreter.client.results import Execution
 from interpreter.client.session import AsyncSession
 from interpreter.models import Page
@@ -19,6 +19,8 @@ RETRY_S = 60.0
 
 
 class AsyncClient:
+    """An async client of one Cellblock server."""
+
     def __init__(
         self,
         url: str | None = None,
@@ -27,9 +29,10 @@ class AsyncClient:
         retry_s: float = RETRY_S,
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        """The defaults are CELLBLOCK_URL and CELLBLOCK_TOKEN, or else the local server's.
+        """Set the server's URL and token, without connecting yet.
 
-        A request outlasts a server that is away or full for up to `retry_s`.
+        The defaults are CELLBLOCK_URL and CELLBLOCK_TOKEN, or else the local server's. A request to a server
+        that is down or full is retried for up to `retry_s`.
         """
         # aiohttp takes as long to import as all the rest.
         from interpreter.client.connection import Connection
@@ -44,39 +47,42 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        """Close its connections. Sessions live on."""
+        """Close the client's connections. Its sessions stay open."""
         await self._connection.close()
 
-    @opening
+    @awaitable_context
     async def session(self, name: str | None = None, **options: Unpack[SessionOptions]) -> AsyncSession:
-        """A new session, or the one that has this name."""
-        made = await self._connection.send_once("/v1/sessions", {"name": name, **options})
-        return AsyncSession(self._connection, parse(models.Session, made), is_ours=True)
+        """Create a session, or return the one that has this name."""
+        created = await self._connection.post_idempotent("/v1/sessions", {"name": name, **options})
+        return AsyncSession(self._connection, parse(models.Session, created), is_ours=True)
 
-    @opening
+    @awaitable_context
     async def get_session(self, id_or_name: str) -> AsyncSession:
-        """One that exists, or `NotFound`."""
+        """Return an existing session, or raise `NotFound`."""
         found = await self._connection.get(
             models.Session, f"/v1/sessions/{quote(id_or_name or ' ', safe='')}"
         )
         return AsyncSession(self._connection, found, is_ours=False)
 
     async def sessions(self, *, closed: bool = False) -> list[models.Session]:
+        """List the open sessions, or with `closed=True` those that have ended."""
         state = "closed" if closed else "open"
-        return await self._connection.pages(Page[models.Session], "/v1/sessions", state=state)
+        return await self._connection.get_all_pages(Page[models.Session], "/v1/sessions", state=state)
 
     async def run(self, code: str, **options: Unpack[RunOptions]) -> Execution:
         """Run code in a fresh sandbox, which is then destroyed."""
-        answer = await self._connection.send_once("/v1/run", {"code": code, **options})
-        return await past_approval(self._connection, parse(Execution, answer))
+        response = await self._connection.post_idempotent("/v1/run", {"code": code, **options})
+        return await result_after_approval(self._connection, parse(Execution, response))
 
     async def start(self, code: str, **options: Unpack[RunOptions]) -> AsyncCell:
-        """As `run`, but return once the sandbox has it."""
-        accepted = await self._connection.send_once("/v1/run", {"code": code, "wait": False, **options})
+        """Start code in a fresh sandbox, as `run` does, but return once the sandbox has it."""
+        accepted = await self._connection.post_idempotent("/v1/run", {"code": code, "wait": False, **options})
         return AsyncCell(self._connection, parse(Execution, accepted))
 
     async def snapshots(self) -> list[models.Snapshot]:
-        return await self._connection.pages(Page[models.Snapshot], "/v1/snapshots")
+        """List the project's snapshots."""
+        return await self._connection.get_all_pages(Page[models.Snapshot], "/v1/snapshots")
 
     async def delete_snapshot(self, id_or_name: str) -> None:
+        """Delete a snapshot by its id or name."""
         await self._connection.send("DELETE", f"/v1/snapshots/{quote(id_or_name or ' ', safe='')}")

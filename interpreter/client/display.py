@@ -1,4 +1,7 @@
-"""A result as HTML for a notebook. The notebook trusts it, so no script of the sandbox's may be in it."""
+"""Rendering of a result as HTML for a notebook.
+
+The notebook trusts this HTML, so no script from the sandbox may be in it.
+"""
 
 import re
 from html import escape
@@ -6,10 +9,10 @@ from typing import Any
 
 from interpreter.models import Execution
 
-_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_ANSI_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _OVERWRITTEN = re.compile(r"^[^\n]*\r(?=[^\r\n])", re.MULTILINE)
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]+")
-_RASTERS = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_RASTER_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _FRAME_HEAD = (
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; """
     """img-src data:"><style>body{font:13px sans-serif;margin:4px}table{border:0;border-collapse:collapse}"""
@@ -19,24 +22,27 @@ _ROW_PX, _FRAME_PX = 25, 400
 
 
 def as_html(execution: Execution) -> str:
-    return "".join([*map(_output, execution.outputs), *(_text(f"[{note}]") for note in execution.notes)])
+    """Render an execution's outputs and notes as HTML with no scripts."""
+    return "".join(
+        [*map(_output_html, execution.outputs), *(_text_html(f"[{note}]") for note in execution.notes)]
+    )
 
 
-def _text(text: str, style: str = "") -> str:
-    return f'<pre style="{style}">{escape(_OVERWRITTEN.sub("", _CODES.sub("", text)))}</pre>'
+def _text_html(text: str, style: str = "") -> str:
+    return f'<pre style="{style}">{escape(_OVERWRITTEN.sub("", _ANSI_CODES.sub("", text)))}</pre>'
 
 
-def _output(output: dict[str, Any]) -> str:
+def _output_html(output: dict[str, Any]) -> str:
     if output["output_type"] == "stream":
-        return _text(output["text"], "color:#b36b00" if output["name"] == "stderr" else "")
+        return _text_html(output["text"], "color:#b36b00" if output["name"] == "stderr" else "")
     if output["output_type"] == "error":
-        return _text("\n".join(output["traceback"]), "color:#c0392b")
+        return _text_html("\n".join(output["traceback"]), "color:#c0392b")
     data = output["data"]
-    if kind := next((kind for kind in _RASTERS if _BASE64.fullmatch(data.get(kind, ""))), None):
+    if kind := next((kind for kind in _RASTER_TYPES if _BASE64.fullmatch(data.get(kind, ""))), None):
         return f'<div><img src="data:{kind};base64,{data[kind]}"></div>'
     # Plotly's and the like need their scripts, and would show as an empty frame.
     if (markup := data.get("text/html") or data.get("image/svg+xml")) and "<script" not in markup:
         height = min(_FRAME_PX, (markup.count("<tr") + 2) * _ROW_PX) if "<tr" in markup else _FRAME_PX // 2
         style = f"width:100%;height:{height}px;border:0;resize:vertical;background:white"
         return f'<iframe sandbox="" style="{style}" srcdoc="{escape(_FRAME_HEAD + markup)}"></iframe>'
-    return _text(data.get("text/plain") or f"[{', '.join(data)}]")
+    return _text_html(data.get("text/plain") or f"[{', '.join(data)}]")

@@ -1,4 +1,4 @@
-"""What an Inspect task may ask of its sandbox. It can be imported without Inspect."""
+"""The configuration of an Inspect task's sandbox. It can be imported without Inspect."""
 
 from pydantic import BaseModel, ConfigDict
 
@@ -6,7 +6,10 @@ from interpreter.models import LimitsRequest
 
 
 class InspectConfig(BaseModel):
-    """As in `POST /v1/sessions`. A plain string in its place is an image's name."""
+    """The options of an Inspect sample's session, as in `POST /v1/sessions`.
+
+    A plain string in its place is an image's name.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
     image: str | None = None

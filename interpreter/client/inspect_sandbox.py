@@ -26,13 +26,13 @@ from interpreter.client.session import AsyncSession
 from interpreter.common.limits import MIB
 from interpreter.errors import Gone, NotFound, RequestError, TooLarge, Unavailable
 
-_RUN = "inspect_run"
-_THIS_RUN = secrets.token_hex(8)
+_RUN_KEY = "inspect_run"
+_RUN_ID = secrets.token_hex(8)
 _ADMISSION_WAIT_S = 600
 _USERS = (None, "user", "1000")
-# As JSON it may grow sixfold, and must still fit in a request.
+# Input may grow sixfold as JSON, and must still fit in a request.
 _INLINE_INPUT_CHARS = MIB // 2
-_FROM_FILE = 'exec <"$0" && /bin/rm -f -- "$0" && exec "$@"'
+_STDIN_FROM_FILE = 'exec <"$0" && /bin/rm -f -- "$0" && exec "$@"'
 _ERRNOS = {
     "file_not_found": errno.ENOENT,
     "permission_denied": errno.EACCES,
@@ -45,7 +45,8 @@ _NOT_RUNNABLE = 126
 
 
 @contextmanager
-def _as_inspect_expects(path: str = "") -> Iterator[None]:
+def _translate_errors(path: str = "") -> Iterator[None]:
+    """Turn the SDK's errors into those that Inspect expects of a sandbox."""
     try:
         yield
     except RequestError as error:
@@ -56,13 +57,15 @@ def _as_inspect_expects(path: str = "") -> Iterator[None]:
         raise
 
 
-def _require_the_only_user(user: str | None) -> None:
+def _require_supported_user(user: str | None) -> None:
     if user not in _USERS:
         raise SandboxUserUnsupportedError(f"Cellblock runs everything as 'user', and has no {user!r}.")
 
 
 @sandboxenv(name="cellblock")
 class CellblockSandbox(SandboxEnvironment):
+    """An Inspect sandbox that is one Cellblock session."""
+
     def __init__(self, client: AsyncClient, session: AsyncSession) -> None:
         super().__init__()
         self._client, self.session = client, session
@@ -81,11 +84,11 @@ class CellblockSandbox(SandboxEnvironment):
     ) -> dict[str, SandboxEnvironment]:
         if not isinstance(config, InspectConfig | str | None):
             raise TypeError("The cellblock sandbox takes an image's name or an interpreter.InspectConfig.")
-        chosen = config if isinstance(config, InspectConfig) else InspectConfig(image=config)
+        options = config if isinstance(config, InspectConfig) else InspectConfig(image=config)
         client = AsyncClient(retry_s=_ADMISSION_WAIT_S)
         try:
-            labels = {_RUN: _THIS_RUN, "inspect_task": task_name[:1000]}
-            session = await client.session(**chosen.model_dump(), metadata=labels)
+            labels = {_RUN_KEY: _RUN_ID, "inspect_task": task_name[:1000]}
+            session = await client.session(**options.model_dump(), metadata=labels)
         except BaseException:
             await client.close()
             raise
@@ -100,27 +103,32 @@ class CellblockSandbox(SandboxEnvironment):
         interrupted: bool,
     ) -> None:
         for environment in environments.values():
-            own = environment.as_type(cls)
-            async with own._client:
-                await own.session.delete()
+            sandbox = environment.as_type(cls)
+            async with sandbox._client:
+                await sandbox.session.delete()
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: BaseModel | str | None, cleanup: bool) -> None:
-        """Inspect calls it when all tasks are over, for samples that were interrupted or are to be kept."""
+        """Delete this run's remaining sessions, or print their ids if `cleanup` is false.
+
+        Inspect calls it when all tasks are over, for samples that were interrupted or are to be kept.
+        """
         async with AsyncClient() as client:
-            for left in [found for found in await client.sessions() if found.metadata.get(_RUN) == _THIS_RUN]:
+            for leftover in [
+                found for found in await client.sessions() if found.metadata.get(_RUN_KEY) == _RUN_ID
+            ]:
                 if cleanup:
-                    await (await client.get_session(left.id)).delete()
+                    await (await client.get_session(leftover.id)).delete()
                 else:
-                    print(f"Kept the session {left.id}. `inspect sandbox cleanup cellblock` deletes it.")
+                    print(f"Kept the session {leftover.id}. `inspect sandbox cleanup cellblock` deletes it.")
 
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:
         async with AsyncClient() as client:
-            for left in await client.sessions():
-                if _RUN in left.metadata and id in (None, left.id):
-                    await (await client.get_session(left.id)).delete()
-                    print(f"Deleted the session {left.id}.")
+            for leftover in await client.sessions():
+                if _RUN_KEY in leftover.metadata and id in (None, leftover.id):
+                    await (await client.get_session(leftover.id)).delete()
+                    print(f"Deleted the session {leftover.id}.")
 
     async def exec(
         self,
@@ -133,38 +141,40 @@ class CellblockSandbox(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        """A command that timed out is never run again."""
-        _require_the_only_user(user)
+        """Run a command in the session. One that timed out is never run again, despite `timeout_retry`."""
+        _require_supported_user(user)
         argv, stdin = cmd, input if isinstance(input, str) and len(input) <= _INLINE_INPUT_CHARS else None
-        with _as_inspect_expects():
+        with _translate_errors():
             if input and stdin is None:
                 await self.session.files.write(path := f"/tmp/.input-{secrets.token_hex(8)}", input)
-                argv = ["/bin/sh", "-c", _FROM_FILE, path, *cmd]
-            done = await self.session.command(
+                argv = ["/bin/sh", "-c", _STDIN_FROM_FILE, path, *cmd]
+            result = await self.session.command(
                 argv, stdin=stdin, cwd=cwd, env=env or {}, timeout_s=timeout or None
             )
-            stdout, stderr = await self._all_output(done) if done.truncated else (done.stdout, done.stderr)
-        if done.status == "timeout":
-            raise SandboxTimeoutError(
-                " ".join(done.notes), reason="command", truncated_output=stdout + stderr
+            stdout, stderr = (
+                await self._full_output(result) if result.truncated else (result.stdout, result.stderr)
             )
-        if done.cause == "output_limit":
-            raise OutputLimitExceededError("the server's max_output_mb", done.stdout + done.stderr)
-        if done.status == "rejected":
-            raise PermissionError(errno.EACCES, " ".join(done.notes), cmd[0])
-        if done.exit_code is None:
-            raise SandboxUnavailableError(" ".join(done.notes))
-        if (done.exit_code, stderr) == (_NOT_RUNNABLE, f"{cmd[0]}: Permission denied\n"):
+        if result.status == "timeout":
+            raise SandboxTimeoutError(
+                " ".join(result.notes), reason="command", truncated_output=stdout + stderr
+            )
+        if result.cause == "output_limit":
+            raise OutputLimitExceededError("the server's max_output_mb", result.stdout + result.stderr)
+        if result.status == "rejected":
+            raise PermissionError(errno.EACCES, " ".join(result.notes), cmd[0])
+        if result.exit_code is None:
+            raise SandboxUnavailableError(" ".join(result.notes))
+        if (result.exit_code, stderr) == (_NOT_RUNNABLE, f"{cmd[0]}: Permission denied\n"):
             raise PermissionError(errno.EACCES, "Permission denied", cmd[0])
-        if done.cause or done.state_lost:
-            stderr += "".join(f"[{note}]\n" for note in done.notes)
-        code = done.exit_code if done.exit_code >= 0 else 128 - done.exit_code
+        if result.cause or result.state_lost:
+            stderr += "".join(f"[{note}]\n" for note in result.notes)
+        code = result.exit_code if result.exit_code >= 0 else 128 - result.exit_code
         return ExecResult(success=code == 0, returncode=code, stdout=stdout, stderr=stderr)
 
-    async def _all_output(self, done: Command) -> tuple[str, str]:
-        """A result has the two ends of a long output. The log has the rest."""
+    async def _full_output(self, result: Command) -> tuple[str, str]:
+        """Read a command's whole stdout and stderr from the log, as a result has only their two ends."""
         streams = {"stdout": bytearray(), "stderr": bytearray()}
-        async for event in await self.session.process(done.id):
+        async for event in await self.session.process(result.id):
             if event.type == "command_output":
                 streams[dict(event)["stream"]] += event.text.encode()
             if (
@@ -172,19 +182,19 @@ class CellblockSandbox(SandboxEnvironment):
                 or max(map(len, streams.values())) > SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
             ):
                 raise OutputLimitExceededError(
-                    SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, done.stdout + done.stderr
+                    SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, result.stdout + result.stderr
                 )
         return streams["stdout"].decode(), streams["stderr"].decode()
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        _require_the_only_user(user)
-        with _as_inspect_expects(file):
+        _require_supported_user(user)
+        with _translate_errors(file):
             await self.session.files.write(file, contents)
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> Any:
-        _require_the_only_user(user)
+        _require_supported_user(user)
         try:
-            with _as_inspect_expects(file):
+            with _translate_errors(file):
                 data = await self.session.files.read(
                     file, max_bytes=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
                 )

@@ -1,4 +1,4 @@
-"""Where the server is, and its token: as given, else from the environment, else the local server's."""
+"""Discovery of the server's URL and token."""
 
 import os
 from urllib.parse import urlsplit
@@ -7,6 +7,7 @@ from interpreter.errors import SetupError
 
 
 def locate(url: str | None, token: str | None) -> tuple[str, str]:
+    """Return the URL and the token: as given, else from the environment, else the local server's."""
     url = (url or os.environ.get("CELLBLOCK_URL", "")).strip() or _local_url()
     url = url if "://" in url else f"http://{url}"
     try:

@@ -15,20 +15,22 @@ from interpreter.errors import RequestError
 _PARSE_ERROR, _REFUSED = -32700, -32000
 
 
-class Bridge:
+class McpBridge:
+    """An MCP server on stdio that forwards every message to a Cellblock server."""
+
     def __init__(
         self, connection: Connection, output: BinaryIO, session: str | None, image: str | None
     ) -> None:
-        """With no `session`, it has one of its own, and a call may name others."""
+        """Bind the bridge to `session`. With none, it has its own, and a call may name others."""
         self._connection, self._output = connection, output
         query = {"image": image, "default_session": None if session else f"mcp-{secrets.token_hex(8)}"}
         prefix = f"/s/{quote(session, safe='')}" if session else ""
         self._path = f"{prefix}/mcp?{urlencode({name: value for name, value in query.items() if value})}"
         self._headers: dict[str, str] = {}
-        self._under_way: dict[asyncio.Task[None], object] = {}
+        self._in_flight: dict[asyncio.Task[None], object] = {}
 
     async def serve(self, source: BinaryIO) -> None:
-        """Until the input has ended and all is answered."""
+        """Forward lines until the input has ended and every request is answered."""
         loop, lines = asyncio.get_running_loop(), asyncio.Queue[bytes](1)
 
         def read() -> None:
@@ -44,61 +46,63 @@ class Bridge:
         try:
             while line := await lines.get():
                 if line.strip():
-                    self._take(line.removeprefix(b"\xef\xbb\xbf"))
-            await asyncio.gather(*self._under_way, return_exceptions=True)
+                    self._handle_line(line.removeprefix(b"\xef\xbb\xbf"))
+            await asyncio.gather(*self._in_flight, return_exceptions=True)
         finally:
-            for task in self._under_way:
+            for task in self._in_flight:
                 task.cancel()
-            await asyncio.gather(*self._under_way, return_exceptions=True)
+            await asyncio.gather(*self._in_flight, return_exceptions=True)
             await self._connection.close()
 
-    def _take(self, line: bytes) -> None:
+    def _handle_line(self, line: bytes) -> None:
         try:
             message = from_json(line)
         except ValueError as error:
-            self._refuse(
+            self._write_error(
                 None, _PARSE_ERROR, f"No JSON of up to {MAX_JSON_BYTES:,} bytes on one line: {error}."
             )
             return
         match message:
             case {"method": "notifications/cancelled", "params": {"requestId": cancelled}}:
-                for task in [task for task, own_id in self._under_way.items() if own_id == cancelled]:
+                for task in [
+                    task for task, task_request_id in self._in_flight.items() if task_request_id == cancelled
+                ]:
                     task.cancel()
                 return
         request_id = message.get("id") if isinstance(message, dict) else None
-        if len(self._under_way) >= MAX_MCP_REQUESTS:
-            self._refuse(
+        if len(self._in_flight) >= MAX_MCP_REQUESTS:
+            self._write_error(
                 request_id, _REFUSED, f"{MAX_MCP_REQUESTS} requests are under way. Wait for one to end."
             )
             return
-        task = asyncio.create_task(self._pass_on(line, message, request_id))
-        self._under_way[task] = request_id
-        task.add_done_callback(self._under_way.pop)
+        task = asyncio.create_task(self._forward(line, message, request_id))
+        self._in_flight[task] = request_id
+        task.add_done_callback(self._in_flight.pop)
 
-    async def _pass_on(self, line: bytes, message: Any, request_id: object) -> None:
+    async def _forward(self, line: bytes, message: Any, request_id: object) -> None:
         try:
             if isinstance(message, list):
                 reply = await self._connection.send("POST", self._path, line)
             else:
-                reply = await self._connection.send_once(
-                    self._path, line, self._headers, also_fine=(400, 404)
+                reply = await self._connection.post_idempotent(
+                    self._path, line, self._headers, accepted_statuses=(400, 404)
                 )
             answer = from_json(reply or b"null")
         except (RequestError, ValueError) as error:
             if request_id is not None or isinstance(message, list):
-                self._refuse(request_id, _REFUSED, str(error))
+                self._write_error(request_id, _REFUSED, str(error))
             return
         match answer:
-            case {"result": {"protocolVersion": str(agreed)}}:
-                self._headers = {"MCP-Protocol-Version": agreed}
-            case {"error": {"message": why}} if answer.get("id") != request_id:
-                self._refuse(request_id, _REFUSED, why)
+            case {"result": {"protocolVersion": str(version)}}:
+                self._headers = {"MCP-Protocol-Version": version}
+            case {"error": {"message": reason}} if answer.get("id") != request_id:
+                self._write_error(request_id, _REFUSED, reason)
                 return
         if answer:
             self._write(answer)
 
-    def _refuse(self, request_id: object, code: int, why: str) -> None:
-        self._write({"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": why}})
+    def _write_error(self, request_id: object, code: int, reason: str) -> None:
+        self._write({"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": reason}})
 
     def _write(self, message: object) -> None:
         self._output.write(to_json(message) + b"\n")

@@ -1,4 +1,4 @@
-"""Keyword arguments. Each means what the native API's field of that name does."""
+"""The SDK's keyword arguments. Each means what the native API's field of that name does."""
 
 from collections.abc import Mapping
 from typing import TypedDict
@@ -7,6 +7,8 @@ Metadata = Mapping[str, str | int | float | bool | None]
 
 
 class LimitOptions(TypedDict, total=False):
+    """A session's resource limits."""
+
     memory_mb: int
     cpus: float
     pids: int
@@ -16,6 +18,8 @@ class LimitOptions(TypedDict, total=False):
 
 
 class SandboxOptions(TypedDict, total=False):
+    """The options of any new sandbox."""
+
     image: str | None
     limits: LimitOptions
     env: Mapping[str, str]
@@ -25,11 +29,15 @@ class SandboxOptions(TypedDict, total=False):
 
 
 class SessionOptions(SandboxOptions, total=False):
+    """The options of a new session."""
+
     snapshot_id: str | None
     reseed: bool
 
 
 class ForkOptions(TypedDict, total=False):
+    """The options of a fork."""
+
     env: Mapping[str, str]
     metadata: Metadata
     ephemeral: bool
@@ -37,6 +45,8 @@ class ForkOptions(TypedDict, total=False):
 
 
 class TokenOptions(TypedDict, total=False):
+    """The options of a new token."""
+
     project_id: str | None
     ttl_s: float | None
     session_id: str | None
@@ -44,6 +54,8 @@ class TokenOptions(TypedDict, total=False):
 
 
 class AuditOptions(TypedDict, total=False):
+    """The filters of a listing of the audit log."""
+
     project_id: str
     session_id: str
     execution_id: str
@@ -51,15 +63,19 @@ class AuditOptions(TypedDict, total=False):
 
 
 class CodeOptions(TypedDict, total=False):
+    """The options of any code that is run."""
+
     language: str | None
     timeout_s: float | None
 
 
 class RunOptions(CodeOptions, SandboxOptions, total=False):
-    pass
+    """The options of code that runs in a fresh sandbox."""
 
 
 class CellOptions(CodeOptions, total=False):
+    """The options of a cell in a session."""
+
     kernel_id: str | None
     env: Mapping[str, str]
     dry_run: bool
@@ -67,6 +83,8 @@ class CellOptions(CodeOptions, total=False):
 
 
 class CommandOptions(TypedDict, total=False):
+    """The options of a command."""
+
     stdin: str | None
     cwd: str | None
     env: Mapping[str, str]

@@ -1,4 +1,4 @@
-"""The API's results, with what makes them pleasant in a program or a notebook."""
+"""The API's results, with conveniences for a program or a notebook."""
 
 import base64
 from contextlib import suppress
@@ -11,7 +11,7 @@ from interpreter.client import display
 
 
 class RunFailed(Exception):
-    """From `check`: an execution or a command did not end well."""
+    """The error that `check` raises for an execution or a command that did not succeed."""
 
     def __init__(self, result: "Execution | Command") -> None:
         super().__init__(result)
@@ -22,28 +22,35 @@ class RunFailed(Exception):
 
 
 class _Checkable(models.Job):
+    """The success checks that executions and commands share."""
+
     @property
     def ok(self) -> bool:
+        """Whether the job has ended successfully."""
         return self.status == "ok"
 
     def check(self) -> Self:
-        """Raise `RunFailed` unless it ended well: for a command, with the exit code 0."""
+        """Return this result, or raise `RunFailed` unless it succeeded: for a command, with exit code 0."""
         if not self.ok:
             raise RunFailed(cast("Execution | Command", self))
         return self
 
 
 class Execution(models.Execution, _Checkable):
-    def _printed(self, stream: str) -> str:
+    """The result of a cell. A notebook shows it as the cell's outputs."""
+
+    def _stream_text(self, stream: str) -> str:
         return "".join(output["text"] for output in self.outputs if output.get("name") == stream)
 
     @property
     def stdout(self) -> str:
-        return self._printed("stdout")
+        """The text that the cell printed to stdout."""
+        return self._stream_text("stdout")
 
     @property
     def stderr(self) -> str:
-        return self._printed("stderr")
+        """The text that the cell printed to stderr."""
+        return self._stream_text("stderr")
 
     @property
     def value(self) -> str | None:
@@ -53,13 +60,13 @@ class Execution(models.Execution, _Checkable):
 
     @property
     def images(self) -> list[bytes]:
-        """The PNG and JPEG pictures, but for any that are not base64."""
-        pictures = []
+        """The PNG and JPEG outputs, decoded. Any that is not valid base64 is left out."""
+        images = []
         for data in (output.get("data", {}) for output in self.outputs):
             if encoded := data.get("image/png") or data.get("image/jpeg"):
                 with suppress(ValueError):
-                    pictures.append(base64.b64decode(encoded))
-        return pictures
+                    images.append(base64.b64decode(encoded))
+        return images
 
     def __str__(self) -> str:
         return self.text
@@ -75,6 +82,8 @@ class Execution(models.Execution, _Checkable):
 
 
 class Command(models.Command, _Checkable):
+    """The result of a command."""
+
     def __str__(self) -> str:
         return self.stdout + self.stderr + "".join(f"[{note}]\n" for note in self.notes)
 
@@ -83,14 +92,14 @@ class Command(models.Command, _Checkable):
 
 
 class Event(models.Event):
-    """Fields that only some types have, such as `status` and `prompt`, are attributes too."""
+    """An entry of a session's log. Its type's own fields, such as `status` and `prompt`, are attributes."""
 
     output: dict[str, Any] | None = None
     text: str = ""
-    """What a terminal would show for it."""
+    """The text that a terminal would show for this event."""
 
     @model_validator(mode="after")
-    def _put_output_in_words(self) -> Self:
+    def _set_text_from_output(self) -> Self:
         if (output := self.output) and self.type == "output":
             if output["output_type"] == "stream":
                 self.text = output["text"]

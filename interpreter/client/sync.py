@@ -1,4 +1,4 @@
-"""The blocking face of the client. Every method is the async one of the same name."""
+"""The blocking SDK. Every method wraps the async one of the same name."""
 
 import ssl
 from collections.abc import Generator
@@ -14,6 +14,8 @@ from interpreter.client.session import AsyncSession
 
 
 class Files(Blocking[AsyncFiles]):
+    """A session's files, at `session.files`. A path is relative to /workspace, or absolute."""
+
     write = method(AsyncFiles.write)
     upload = method(AsyncFiles.upload)
     read = method(AsyncFiles.read)
@@ -25,6 +27,8 @@ class Files(Blocking[AsyncFiles]):
 
 
 class Admin(Blocking[AsyncAdmin]):
+    """The administrative calls, at `client.admin`. Each needs the role that its route does."""
+
     ready = method(AsyncAdmin.ready)
     create_project = method(AsyncAdmin.create_project)
     projects = method(AsyncAdmin.projects)
@@ -45,6 +49,8 @@ class Admin(Blocking[AsyncAdmin]):
 
 
 class Cell(Blocking[AsyncCell]):
+    """A handle to a cell that has been started. Iterating over it gives its events."""
+
     def __init__(self, inner: AsyncCell) -> None:
         super().__init__(inner)
         self.id = inner.id
@@ -59,6 +65,8 @@ class Cell(Blocking[AsyncCell]):
 
 
 class Process(Blocking[AsyncProcess]):
+    """A handle to a command that has been started. Iterating over it gives its events."""
+
     def __init__(self, inner: AsyncProcess) -> None:
         super().__init__(inner)
         self.id = inner.id
@@ -117,7 +125,7 @@ class Session(Blocking[AsyncSession]):
 
 
 class Client(Blocking[AsyncClient]):
-    """Threads may share one."""
+    """A blocking client of one Cellblock server. Threads may share one."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from interpreter import AsyncAdmin, Command, NoConnection, RequestError, SetupError, TooMany, Unavailable
 from interpreter.client.connection import Connection
 from interpreter.client.locate import locate
-from interpreter.client.replies import parse, server_sent
+from interpreter.client.responses import parse, parse_sse
 from tests.support.strategies import cuts, split
 
 
@@ -45,8 +45,8 @@ async def scripted(*replies):
 
 async def test_a_retry_keeps_its_key_through_a_drop_a_proxy_and_a_crowd():
     async with scripted((None, ""), (502, ""), (429, "queue_full"), (200, "")) as (connection, keys):
-        await connection.send_once("/", {})
-        await connection.send_once("/", {})
+        await connection.post_idempotent("/", {})
+        await connection.post_idempotent("/", {})
     assert [keys.count(key) for key in dict.fromkeys(keys)] == [4, 1]
 
 
@@ -109,7 +109,7 @@ def test_events_come_whole_wherever_the_stream_is_cut(texts, sizes):
             for chunk in split(stream, sizes):
                 yield chunk
 
-        return [event async for event in server_sent(chunks())]
+        return [event async for event in parse_sse(chunks())]
 
     assert asyncio.run(read()) == events
 

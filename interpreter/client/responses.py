@@ -1,4 +1,4 @@
-"""Turns what a server sent into results, typed errors and events."""
+"""Parsing of a server's responses into results, typed errors and events."""
 
 from collections.abc import AsyncIterator
 from typing import TypeVar
@@ -11,19 +11,22 @@ from interpreter.models import FROM_ANY_RELEASE
 
 Model = TypeVar("Model", bound=BaseModel)
 _PROXY_FAILURES = (502, 503, 504)
-_BY_STATUS = {
-    kind.status: kind for kind in RequestError.__subclasses__() if kind.__module__ == Invalid.__module__
+_ERRORS_BY_STATUS = {
+    error_class.status: error_class
+    for error_class in RequestError.__subclasses__()
+    if error_class.__module__ == Invalid.__module__
 }
 
 
 def parse(model: type[Model], data: bytes) -> Model:
+    """Parse JSON as `model`, accepting a later release's enum values, or raise `RequestError`."""
     try:
         return model.model_validate_json(data, context=FROM_ANY_RELEASE)
     except ValidationError:
-        raise _unexpected(200) from None
+        raise _unexpected_response(200) from None
 
 
-def _unexpected(status: int) -> RequestError:
+def _unexpected_response(status: int) -> RequestError:
     message = f"HTTP {status}, and not from Cellblock. Check CELLBLOCK_URL."
     if status in _PROXY_FAILURES:
         return NoConnection(
@@ -34,21 +37,22 @@ def _unexpected(status: int) -> RequestError:
     return error
 
 
-def refusal(body: bytes, status: int, retry_after: str) -> RequestError:
+def error_from_response(body: bytes, status: int, retry_after: str) -> RequestError:
+    """Return the typed error that an error response stands for."""
     try:
-        told = from_json(body)["error"]
+        detail = from_json(body)["error"]
         # MCP has a number for a code, and ours in `data`.
-        code, message = str(told.get("data", told)["code"]), str(told["message"])
+        code, message = str(detail.get("data", detail)["code"]), str(detail["message"])
     except (ValueError, KeyError, TypeError, AttributeError):
-        return _unexpected(status)
-    kind = _BY_STATUS.get(status, RequestError)
-    error = kind(code, message, retry_after_s=int(retry_after) if retry_after.isdecimal() else None)
+        return _unexpected_response(status)
+    error_class = _ERRORS_BY_STATUS.get(status, RequestError)
+    error = error_class(code, message, retry_after_s=int(retry_after) if retry_after.isdecimal() else None)
     error.status = status
     return error
 
 
-async def server_sent(chunks: AsyncIterator[bytes]) -> AsyncIterator[dict[bytes, bytes]]:
-    """The fields of each event that has data, as this server writes them."""
+async def parse_sse(chunks: AsyncIterator[bytes]) -> AsyncIterator[dict[bytes, bytes]]:
+    """Yield the fields of each server-sent event that has data, in the format that this server writes."""
     pending = bytearray()
     async for chunk in chunks:
         searched = max(0, len(pending) - 1)
