@@ -1,5 +1,5 @@
-"""The outbound proxy: a sandbox's only way out.
+"""The outbound HTTP proxy, which is a sandbox's only way to the network.
 
-Nothing is looked up before its name is allowed, and nothing is dialled but an address that was judged.
+No name is resolved before it is allowed, and no address is dialled unless it was checked.
 Every request is recorded before it leaves. No secret's value is written to a sandbox or into an error.
 """

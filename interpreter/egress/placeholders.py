@@ -1,4 +1,4 @@
-"""What code holds in place of a secret, and the swap for the real thing."""
+"""Placeholders, which code holds in place of secrets, and their substitution in outbound requests."""
 
 import base64
 import binascii
@@ -19,25 +19,28 @@ _HIDDEN = b"cellblock_hidden"
 
 
 def placeholder(seed: str, name: str) -> str:
-    """It has nothing of the value in it."""
+    """Return the placeholder for a secret's name. It does not depend on the secret's value."""
     return _PREFIX + hmac.digest(seed.encode(), name.encode(), "sha256")[:16].hex()
 
 
-class Swap:
-    """For one request."""
+class SecretSubstitution:
+    """The replacement of placeholders in one request's headers, and of secrets in its response."""
 
     def __init__(self, seeds: Sequence[str], secrets: Mapping[str, bytes], allowed: Collection[str]) -> None:
-        """`secrets` are its host's, and `allowed` those that it may carry. Its own seed is first."""
+        """Take the host's `secrets`, of which the request may carry those named in `allowed`.
+
+        `seeds` has the session's own placeholder seed first, and then its ancestors'.
+        """
         self._seeds, self._secrets, self._allowed = seeds, secrets, allowed
-        self._stand_ins = {
-            spelling: placeholder(seeds[0], name).encode()
+        self._replacements = {
+            form: placeholder(seeds[0], name).encode()
             for name, value in secrets.items()
-            for spelling in spellings(value)
+            for form in spellings(value)
         }
-        self._swaps = 0
+        self._count = 0
         self.used: set[str] = set()
         self.was_withheld = False
-        """A placeholder went out as it was."""
+        """Whether a placeholder went out unreplaced."""
 
     @cached_property
     def _names(self) -> dict[bytes, str]:
@@ -47,39 +50,43 @@ class Swap:
         if (name := self._names.get(match[0])) is None:
             self.was_withheld = True
             return match[0]
-        self._swaps += 1
-        if self._swaps > limits.MAX_SECRETS:
+        self._count += 1
+        if self._count > limits.MAX_SECRETS:
             raise Refusal(f"it has over {limits.MAX_SECRETS} placeholders", 400)
         self.used.add(name)
         return self._secrets[name]
 
-    def _swap(self, value: bytes) -> bytes:
+    def _substitute(self, value: bytes) -> bytes:
+        """Replace the placeholders in a header's value, also inside Basic authentication's base64."""
         if not (basic := _BASIC.fullmatch(value)):
             return _PLACEHOLDER.sub(self._value_for, value)
         try:
             plain = base64.b64decode(basic[2])
         except binascii.Error:
             return value
-        if (swapped := _PLACEHOLDER.sub(self._value_for, plain)) == plain:
+        if (substituted := _PLACEHOLDER.sub(self._value_for, plain)) == plain:
             return value
-        self._stand_ins[encoded := base64.b64encode(swapped)] = basic[2]
+        self._replacements[encoded := base64.b64encode(substituted)] = basic[2]
         return basic[1] + encoded
 
-    def apply(self, headers: Headers, login: bytes | None) -> Headers:
-        """`login` is a package index's `user:password`."""
-        headers = [(name, self._swap(value)) for name, value in headers]
-        if login:
-            self._stand_ins |= dict.fromkeys(spellings(login), _HIDDEN)
+    def apply(self, headers: Headers, credentials: bytes | None) -> Headers:
+        """Return the headers with secrets in place. `credentials` is a package index's `user:password`."""
+        headers = [(name, self._substitute(value)) for name, value in headers]
+        if credentials:
+            self._replacements |= dict.fromkeys(spellings(credentials), _HIDDEN)
             headers = [
                 *without(headers, b"authorization"),
-                (b"Authorization", b"Basic " + base64.b64encode(login)),
+                (b"Authorization", b"Basic " + base64.b64encode(credentials)),
             ]
-        if not self._stand_ins:
+        if not self._replacements:
             return headers
         # A reply in ranges could give a secret away a byte at a time.
         headers = without(headers, b"range", b"if-range", b"request-range", b"accept-encoding")
         return [*headers, (b"Accept-Encoding", b"identity")]
 
     def scrubber(self) -> Scrubber | None:
-        """Whether or not this request used a secret: the host may remember an earlier one."""
-        return Scrubber(self._stand_ins) if self._stand_ins else None
+        """Return a scrubber for the response, or None if the host has no secret.
+
+        It is needed even if this request used no secret, as the host may remember an earlier one.
+        """
+        return Scrubber(self._replacements) if self._replacements else None

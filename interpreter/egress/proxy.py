@@ -1,4 +1,4 @@
-"""Serves one connection from a sandbox: requests, tunnels, and the requests inside a tunnel."""
+"""The proxy's handling of one connection from a sandbox: requests, tunnels, and requests in a tunnel."""
 
 import asyncio
 import time
@@ -11,19 +11,19 @@ from typing import NamedTuple
 import h11
 
 from interpreter.common import limits
-from interpreter.egress import requests, tls, wire
+from interpreter.egress import request_parsing, tls, wire
 from interpreter.egress.exchange import Exchange
-from interpreter.egress.gateway import Gateway, clear
+from interpreter.egress.gateway import Gateway, check_addresses
 from interpreter.egress.request_record import (
     EgressAuditor,
     EgressContext,
-    Meter,
     Refusal,
     RequestRecord,
-    require_room,
+    TrafficMeter,
+    check_size_limits,
 )
-from interpreter.egress.upstream import Socket
-from interpreter.egress.wire import Peer, Rewound, Stream
+from interpreter.egress.upstream import UpstreamSocket
+from interpreter.egress.wire import Peer, PrefixedStream, Stream
 from interpreter.errors import RequestError
 from interpreter.policy.addresses import Address
 from interpreter.policy.destinations import Destination
@@ -31,32 +31,37 @@ from interpreter.policy.destinations import Destination
 # Below the shortest time that servers usually keep an idle connection, so that none closes under a request.
 _REUSE_WITHIN_S = 1.5
 _DRAIN_S = 5
-_WITHHELD = "went out with a placeholder in it: a secret is sent only to its own hosts, over HTTPS."
+_WITHHELD_NOTE = "went out with a placeholder in it: a secret is sent only to its own hosts, over HTTPS."
 
 
-class _Kept(NamedTuple):
+class _Upstream(NamedTuple):
+    """A connection to an upstream server, kept for reuse by the next request on the same route."""
+
     route: tuple[object, ...]
-    socket: Socket
+    socket: UpstreamSocket
     peer: Peer
-    since: float
+    idle_since: float
 
 
 class Connection:
+    """One client connection from a sandbox to the egress proxy."""
+
     def __init__(self, gateway: Gateway, context: EgressContext) -> None:
         self._gateway, self._context = gateway, context
-        self._kept: _Kept | None = None
+        self._upstream: _Upstream | None = None
 
     async def serve(self, stream: Stream) -> None:
+        """Serve requests until the client hangs up, or one is refused."""
         try:
             with suppress(OSError, h11.RemoteProtocolError):
                 await self._serve_requests(Peer(h11.SERVER, stream), None)
         finally:
-            self._hang_up()
+            self._close_upstream()
 
-    def _hang_up(self) -> None:
-        if self._kept:
-            self._kept.socket.close()
-            self._kept = None
+    def _close_upstream(self) -> None:
+        if self._upstream:
+            self._upstream.socket.close()
+            self._upstream = None
 
     async def _serve_requests(self, client: Peer, tunnel: Destination | None) -> None:
         while True:
@@ -66,108 +71,115 @@ class Connection:
                         return
             except h11.RemoteProtocolError:
                 request = None
-            trip = RequestRecord(request.method.decode()[:32] if request else "")
+            record = RequestRecord(request.method.decode()[:32] if request else "")
             try:
-                with self._context.audit(trip) as auditor:
-                    inside = await self._serve_one(client, request, tunnel, trip, auditor)
+                with self._context.audit(record) as auditor:
+                    intercepted = await self._serve_request(client, request, tunnel, record, auditor)
             except Refusal as refusal:
-                await _refuse(client, trip, refusal)
+                await _send_refusal(client, record, refusal)
                 return
-            if inside:
-                stream, to = inside
+            if intercepted:
+                stream, to = intercepted
                 await self._serve_requests(Peer(h11.SERVER, stream), to)
                 if isinstance(stream, tls.TlsServerStream):
-                    await stream.end()
-            if inside or not client.begin_again():
+                    await stream.send_close_notify()
+            if intercepted or not client.start_next_request():
                 return
 
-    async def _serve_one(
+    async def _serve_request(
         self,
         client: Peer,
         request: h11.Request | None,
         tunnel: Destination | None,
-        trip: RequestRecord,
+        record: RequestRecord,
         auditor: EgressAuditor,
     ) -> tuple[Stream, Destination] | None:
-        """Gives a tunnel whose requests are to be served in their turn."""
-        self._spend()
+        """Serve one request. For a CONNECT that is intercepted, return the tunnel's stream and target."""
+        self._enforce_rate_limit()
         if request is None:
             raise Refusal("it is not HTTP/1.1, or its headers are too long", 400)
-        to = trip.destination = requests.destination(request, tunnel)
-        requests.require_agreement(request, to, tunnel)
+        to = record.destination = request_parsing.parse_destination(request, tunnel)
+        request_parsing.require_consistent_host(request, to, tunnel)
         if to.scheme is None:
-            return await self._open_tunnel(client, to, trip, auditor)
-        await self._forward(client, request, to, trip, auditor)
+            return await self._open_tunnel(client, to, record, auditor)
+        await self._forward(client, request, to, record, auditor)
         return None
 
-    def _spend(self) -> None:
+    def _enforce_rate_limit(self) -> None:
         try:
             self._context.project.spend("egress_requests_per_minute")
         except RequestError as error:
             raise Refusal(error.message[0].lower() + error.message[1:-1], error.status) from None
 
     @asynccontextmanager
-    async def _metered(self, trip: RequestRecord) -> AsyncIterator[Meter]:
+    async def _metered(self, record: RequestRecord) -> AsyncIterator[TrafficMeter]:
         try:
-            async with asyncio.timeout(None) as silence:
-                yield Meter(trip, self._context.project, silence)
+            async with asyncio.timeout(None) as idle_timeout:
+                yield TrafficMeter(record, self._context.project, idle_timeout)
         except TimeoutError:
             raise Refusal(f"it stood still for {limits.EGRESS_SILENCE_S} s", 504) from None
 
     async def _forward(
-        self, client: Peer, request: h11.Request, to: Destination, trip: RequestRecord, auditor: EgressAuditor
+        self,
+        client: Peer,
+        request: h11.Request,
+        to: Destination,
+        record: RequestRecord,
+        auditor: EgressAuditor,
     ) -> None:
-        gateway, context, given = self._gateway, self._context, request.headers.raw_items()
-        views = requests.views(request, to)
-        by_name = gateway.by_name(context, views)
-        require_room(context.project.policy, sent=wire.declared_length(given) or 0)
-        if by_name.action == "approve":
-            await wire.race(auditor.wait_for_approval(by_name.reason), client.until_gone())
-        addresses, verdict = await gateway.clearance(context, views)
-        if verdict.action == "approve" and by_name.action != "approve":
-            await wire.race(auditor.wait_for_approval(verdict.reason), client.until_gone())
+        """Check a request, wait for any approval, put in its secrets, record it and send it upstream."""
+        gateway, context, client_headers = self._gateway, self._context, request.headers.raw_items()
+        interpretations = request_parsing.interpretations(request, to)
+        name_verdict = gateway.check_name(context, interpretations)
+        check_size_limits(context.project.policy, sent=wire.declared_length(client_headers) or 0)
+        if name_verdict.action == "approve":
+            await wire.race(auditor.wait_for_approval(name_verdict.reason), client.wait_for_disconnect())
+        addresses, verdict = await gateway.resolve_and_check(context, interpretations)
+        if verdict.action == "approve" and name_verdict.action != "approve":
+            await wire.race(auditor.wait_for_approval(verdict.reason), client.wait_for_disconnect())
             # The policy may have changed meanwhile.
-            addresses = clear(context.project.egress, views, addresses).addresses
-        swap = gateway.swap_for(context, to, addresses)
-        headers = swap.apply(wire.end_to_end(given), gateway.index.login_for(to))
-        trip.secrets = sorted(swap.used)
-        if swap.was_withheld:
-            auditor.add_note(f"A request to {to.origin} {_WITHHELD}")
-        headers = [(b"Host", to.authority.encode()), *headers, *wire.framing(given)]
+            addresses = check_addresses(context.project.egress, interpretations, addresses).addresses
+        substitution = gateway.substitution_for(context, to, addresses)
+        headers = substitution.apply(wire.end_to_end(client_headers), gateway.index.credentials_for(to))
+        record.secrets = sorted(substitution.used)
+        if substitution.was_withheld:
+            auditor.add_note(f"A request to {to.origin} {_WITHHELD_NOTE}")
+        headers = [(b"Host", to.authority.encode()), *headers, *wire.framing(client_headers)]
         outgoing = h11.Request(
             method=request.method, target=str(to.target).encode("latin-1"), headers=headers
         )
         await auditor.record_start(addresses)
-        async with self._metered(trip) as meter:
-            kept = await self._connect(to, addresses)
-            await Exchange(client, kept.peer, trip, meter, swap.scrubber()).carry(outgoing)
-        self._kept = kept._replace(since=time.monotonic())
-        if kept.peer.http.trailing_data[0] or not kept.peer.begin_again():
-            self._hang_up()
+        async with self._metered(record) as meter:
+            upstream = await self._connect(to, addresses)
+            await Exchange(client, upstream.peer, record, meter, substitution.scrubber()).run(outgoing)
+        self._upstream = upstream._replace(idle_since=time.monotonic())
+        if upstream.peer.http.trailing_data[0] or not upstream.peer.start_next_request():
+            self._close_upstream()
 
-    async def _connect(self, to: Destination, addresses: Sequence[Address]) -> _Kept:
-        route, kept = (to.origin, frozenset(addresses)), self._kept
+    async def _connect(self, to: Destination, addresses: Sequence[Address]) -> _Upstream:
+        route, upstream = (to.origin, frozenset(addresses)), self._upstream
         if (
-            kept
-            and kept.route == route
-            and kept.socket.is_open
-            and time.monotonic() - kept.since < _REUSE_WITHIN_S
+            upstream
+            and upstream.route == route
+            and upstream.socket.is_open
+            and time.monotonic() - upstream.idle_since < _REUSE_WITHIN_S
         ):
-            return kept
-        self._hang_up()
+            return upstream
+        self._close_upstream()
         socket = await self._gateway.dialer.dial(to, addresses, with_tls=to.scheme == "https")
-        self._kept = _Kept(route, socket, Peer(h11.CLIENT, socket), time.monotonic())
-        return self._kept
+        self._upstream = _Upstream(route, socket, Peer(h11.CLIENT, socket), time.monotonic())
+        return self._upstream
 
     async def _open_tunnel(
-        self, client: Peer, to: Destination, trip: RequestRecord, auditor: EgressAuditor
+        self, client: Peer, to: Destination, record: RequestRecord, auditor: EgressAuditor
     ) -> tuple[Stream, Destination] | None:
+        """Answer a CONNECT. Return its stream and target if it is intercepted, or else relay it."""
         gateway, context = self._gateway, self._context
-        gateway.by_name(context, [to])
+        gateway.check_name(context, [to])
         addresses: list[Address] = []
-        # Otherwise each request inside is judged, and only then is the name looked up.
-        if not gateway.must_look_into(context, to, []):
-            addresses = (await gateway.clearance(context, [to])).addresses
+        # In an intercepted tunnel each request is checked, and only then is the name resolved.
+        if not gateway.needs_interception(context, to, []):
+            addresses = (await gateway.resolve_and_check(context, [to])).addresses
             await auditor.record_start(addresses)
         async with asyncio.timeout(limits.CLIENT_SILENCE_S):
             if await client.body_chunk():
@@ -175,58 +187,62 @@ class Connection:
             await client.send(h11.Response(status_code=200, reason=b"Connection established", headers=[]))
             first = await (stream := client.rest()).read()
             if not first.startswith(tls.HANDSHAKE_RECORD):
-                return Rewound(stream, first), replace(to, scheme="http")
-            greeting, server_name = await tls.read_greeting(Rewound(stream, first))
-        requests.require_same_name(server_name, to)
-        stream, to = Rewound(stream, greeting), replace(to, scheme="https")
-        if not addresses or gateway.must_look_into(context, to, addresses):
+                return PrefixedStream(stream, first), replace(to, scheme="http")
+            client_hello, server_name = await tls.read_client_hello(PrefixedStream(stream, first))
+        request_parsing.require_matching_sni(server_name, to)
+        stream, to = PrefixedStream(stream, client_hello), replace(to, scheme="https")
+        if not addresses or gateway.needs_interception(context, to, addresses):
             return tls.TlsServerStream(stream, gateway.certificates.context_for(to.host)), to
-        await self._pass_unseen(stream, to, addresses, trip)
+        await self._relay_tunnel(stream, to, addresses, record)
         return None
 
-    async def _pass_unseen(
-        self, stream: Stream, to: Destination, addresses: Sequence[Address], trip: RequestRecord
+    async def _relay_tunnel(
+        self, stream: Stream, to: Destination, addresses: Sequence[Address], record: RequestRecord
     ) -> None:
+        """Relay a tunnel's encrypted bytes both ways, for as long as the project's policy allows it."""
         project = self._context.project
-        addresses = clear(project.egress, [to], addresses).addresses
+        addresses = check_addresses(project.egress, [to], addresses).addresses
 
         def require_still_allowed() -> None:
             nonlocal project
             if project is not self._context.project:
                 project = self._context.project
-                is_cleared = clear(project.egress, [to], addresses).addresses == addresses
-                if not is_cleared or project.egress.must_look_into(to, addresses):
+                is_allowed = check_addresses(project.egress, [to], addresses).addresses == addresses
+                if not is_allowed or project.egress.needs_interception(to, addresses):
                     raise Refusal("the project's policy has changed. Connect again")
 
-        async def outward() -> None:
+        async def upload() -> None:
             while data := await stream.read():
                 require_still_allowed()
                 meter.count(sent=len(data))
                 await socket.write(data)
 
-        async def inward() -> None:
+        async def download() -> None:
             while data := await socket.read():
                 require_still_allowed()
                 meter.count(received=len(data))
                 await stream.write(data)
 
-        async with self._metered(trip) as meter:
+        async with self._metered(record) as meter:
             with closing(await self._gateway.dialer.dial(to, addresses, with_tls=False)) as socket:
-                await wire.race(inward(), outward())
+                await wire.race(download(), upload())
 
 
-async def _refuse(client: Peer, trip: RequestRecord, refusal: Refusal) -> None:
-    """Once a reply or a tunnel has begun, hanging up is all that is left."""
+async def _send_refusal(client: Peer, record: RequestRecord, refusal: Refusal) -> None:
+    """Send a refusal as an HTTP response, unless a response or a tunnel has begun.
+
+    In that case, hanging up is all that is left.
+    """
     if client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
         return
-    body = f"{trip.describe_refusal(refusal)}\n".encode(errors="replace")
+    body = f"{record.describe_refusal(refusal)}\n".encode(errors="replace")
     headers = [
         ("Content-Type", "text/plain; charset=utf-8"),
         ("Content-Length", str(len(body))),
         ("Connection", "close"),
     ]
     head = h11.Response(status_code=refusal.status, reason=HTTPStatus(refusal.status).phrase, headers=headers)
-    await client.send(head, *[h11.Data(body)] * (trip.method != "HEAD"), h11.EndOfMessage())
+    await client.send(head, *[h11.Data(body)] * (record.method != "HEAD"), h11.EndOfMessage())
     # Many clients read no reply until they have sent all, and closing first would reset the connection.
     if client.http.their_state is h11.SEND_BODY:
         async with asyncio.timeout(_DRAIN_S):

@@ -1,4 +1,4 @@
-"""One outbound request or tunnel, and what the proxy needs from the session that makes it."""
+"""The record of one outbound request or tunnel, and what the proxy needs from the session that makes it."""
 
 import asyncio
 import uuid
@@ -15,7 +15,10 @@ from interpreter.policy.projects import Project
 
 
 class Refusal(Exception):
-    """The message is for the sandbox, and reads on from "refused:" or "failed:"."""
+    """An outbound request that the proxy refused, or that failed.
+
+    The message is for the sandbox, and reads on from "refused:" or "failed:".
+    """
 
     def __init__(self, reason: str, status: int = 403) -> None:
         super().__init__(reason)
@@ -24,12 +27,14 @@ class Refusal(Exception):
 
 @dataclass
 class RequestRecord:
+    """The facts about one outbound request or tunnel that go into the audit log."""
+
     method: str
     destination: Destination | None = None
-    """None if the request made no sense."""
+    """Where the request goes. None if it could not be parsed."""
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     secrets: list[str] = field(default_factory=list)
-    """The names of those that were swapped in."""
+    """The names of the secrets that were put into the request."""
     status: int | None = None
     bytes_sent: int = 0
     bytes_received: int = 0
@@ -38,58 +43,68 @@ class RequestRecord:
         return f"{self.method} {self.destination.url}" if self.destination else "A request"
 
     def describe_refusal(self, refusal: Refusal) -> str:
+        """Return the sentence that tells the sandbox why this request was refused or failed."""
         outcome = "failed" if refusal.status >= 500 else "was refused by the egress proxy"
         return f"{str(self)[:200]} {outcome}: {refusal}."
 
 
 class EgressAuditor(Protocol):
+    """The session's hooks for approving and recording one outbound request."""
+
     async def wait_for_approval(self, reason: str) -> None:
-        """Waits for one, or raises `Refusal`."""
+        """Wait until an approver allows the request, or raise `Refusal`."""
 
     async def record_start(self, addresses: Sequence[Address]) -> None:
-        """Returns when the trip is on record, or raises `Refusal`."""
+        """Store the request's audit record before it leaves, or raise `Refusal`."""
 
-    def add_note(self, text: str) -> None: ...
+    def add_note(self, text: str) -> None:
+        """Add a note to the results of the session's running jobs."""
 
 
 class EgressContext(Protocol):
+    """The session that a proxied connection belongs to, as the proxy sees it."""
+
     @property
     def project(self) -> Project: ...
 
     @property
-    def placeholder_seeds(self) -> Sequence[str]: ...
+    def placeholder_seeds(self) -> Sequence[str]:
+        """The seeds whose placeholders are honoured: the session's own, and then its ancestors'."""
 
     @property
     def why_blocked(self) -> str | None:
-        """Why nothing at all may leave."""
+        """The reason that no request at all may leave, or None if the rules decide."""
 
-    def audit(self, trip: RequestRecord) -> AbstractContextManager[EgressAuditor]:
-        """Records how the trip ended, if it left or was refused."""
+    def audit(self, record: RequestRecord) -> AbstractContextManager[EgressAuditor]:
+        """Give a request's auditor. On exit, record how the request ended, if it left or was refused."""
 
 
-def require_room(policy: Policy, sent: int = 0, received: int = 0) -> None:
+def check_size_limits(policy: Policy, sent: int = 0, received: int = 0) -> None:
+    """Raise `Refusal` if the bytes sent or received are over the project's limits for one request."""
     for name, size in (("egress_upload_mb", sent), ("egress_download_mb", received)):
-        if size > (most_mb := getattr(policy, name)) * limits.MIB:
-            raise Refusal(f"it is larger than the project's {name} of {most_mb:,}")
+        if size > (limit_mb := getattr(policy, name)) * limits.MIB:
+            raise Refusal(f"it is larger than the project's {name} of {limit_mb:,}")
 
 
-class Meter:
-    """Counts a trip's bytes against its limits, and ends one that stands still."""
+class TrafficMeter:
+    """The byte counts of one request or tunnel, which enforce its size limits and idle timeout."""
 
-    def __init__(self, trip: RequestRecord, project: Project, silence: asyncio.Timeout) -> None:
-        self._trip, self._policy, self._silence = trip, project.policy, silence
-        self._put_off()
+    def __init__(self, record: RequestRecord, project: Project, idle_timeout: asyncio.Timeout) -> None:
+        self._record, self._policy, self._idle_timeout = record, project.policy, idle_timeout
+        self._reset_idle_timeout()
 
-    def _put_off(self) -> None:
-        if not self._silence.expired():
-            self._silence.reschedule(asyncio.get_running_loop().time() + limits.EGRESS_SILENCE_S)
+    def _reset_idle_timeout(self) -> None:
+        if not self._idle_timeout.expired():
+            self._idle_timeout.reschedule(asyncio.get_running_loop().time() + limits.EGRESS_SILENCE_S)
 
-    def expect(self, received: int) -> None:
-        require_room(self._policy, received=received)
+    def check_declared_size(self, received: int) -> None:
+        """Raise `Refusal` if a response's declared length is over the download limit."""
+        check_size_limits(self._policy, received=received)
 
     def count(self, sent: int = 0, received: int = 0) -> None:
-        trip = self._trip
-        require_room(self._policy, trip.bytes_sent + sent, trip.bytes_received + received)
-        trip.bytes_sent += sent
-        trip.bytes_received += received
-        self._put_off()
+        """Add to the counts and restart the idle timeout, or raise `Refusal` if a limit would be passed."""
+        record = self._record
+        check_size_limits(self._policy, record.bytes_sent + sent, record.bytes_received + received)
+        record.bytes_sent += sent
+        record.bytes_received += received
+        self._reset_idle_timeout()

@@ -1,4 +1,4 @@
-"""Takes secrets out of a reply. No I/O."""
+"""Removal of secrets from a response. It does no I/O."""
 
 import base64
 import heapq
@@ -13,14 +13,14 @@ from urllib.parse import quote, quote_plus
 from interpreter.common import limits
 from interpreter.egress.request_record import Refusal
 
-_HELD_IN_STEPS_OF = 64
-_INFLATED_AT_ONCE = 256 * limits.KIB
+_HOLDBACK_STEP_BYTES = 64
+_MAX_PIECE_BYTES = 256 * limits.KIB
 _SHORTEST_FRAGMENT = 8
 
 
 @lru_cache(256)
 def spellings(value: bytes) -> frozenset[bytes]:
-    """As a server may repeat it: plain, in JSON, in HTML, in a URL, or anywhere inside base64."""
+    """Return the forms in which a server may echo a secret: plain, JSON, HTML, URL, or anywhere in base64."""
     text = value.decode()
     in_json, in_html = json.dumps(text)[1:-1], html.escape(text)
     in_urls = {quote(text, safe=""), quote(text), quote_plus(text)}
@@ -29,9 +29,9 @@ def spellings(value: bytes) -> frozenset[bytes]:
         re.sub(r"[<>&]", lambda match: f"\\u{ord(match[0]):04x}", in_json),
         *(in_html, in_html.replace("&#x27;", "&#39;"), html.escape(text, quote=False)),
         *in_urls,
-        *(re.sub(r"%..", lambda match: match[0].lower(), spelling) for spelling in in_urls),
+        *(re.sub(r"%..", lambda match: match[0].lower(), form) for form in in_urls),
     }
-    forms = {spelling.encode() for spelling in found}
+    forms = {form.encode() for form in found}
     for shift in range(3):
         # The characters at either edge depend on the neighbours too.
         core = base64.b64encode(bytes(shift) + value)[(shift * 8 + 5) // 6 : (shift + len(value)) * 8 // 6]
@@ -41,43 +41,53 @@ def spellings(value: bytes) -> frozenset[bytes]:
 
 
 class Scrubber:
-    """It always holds back as many bytes. Holding only what looks like a secret would confirm a guess."""
+    """A streaming filter that replaces secrets in a response.
 
-    def __init__(self, stand_ins: Mapping[bytes, bytes]) -> None:
-        self._stand_ins = stand_ins
-        self._held = -(-max(map(len, stand_ins)) // _HELD_IN_STEPS_OF) * _HELD_IN_STEPS_OF
+    It always holds back the same number of bytes. Holding only what looks like a secret would confirm a
+    guess.
+    """
+
+    def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
+        self._replacements = replacements
+        self._holdback_bytes = -(-max(map(len, replacements)) // _HOLDBACK_STEP_BYTES) * _HOLDBACK_STEP_BYTES
         self._pending = b""
 
     def _replace(self, data: bytes, before: int) -> tuple[bytes, bytes]:
-        """Replaces those that start before this place, the longest first. Gives that, and the rest."""
+        """Replace the secrets that start before the offset `before`, the longest first.
+
+        Return the scrubbed part, and the rest of the data.
+        """
         pieces, position = [], 0
-        found = [(-1, -len(spelling), spelling) for spelling in self._stand_ins if spelling in data]
+        found = [(-1, -len(form), form) for form in self._replacements if form in data]
         heapq.heapify(found)
         while found and found[0][0] < before:
-            start, order, spelling = heapq.heappop(found)
+            start, order, form = heapq.heappop(found)
             if start >= position:
-                pieces += [data[position:start], self._stand_ins[spelling]]
-                position = start + len(spelling)
-            if (start := data.find(spelling, position)) >= 0:
-                heapq.heappush(found, (start, order, spelling))
+                pieces += [data[position:start], self._replacements[form]]
+                position = start + len(form)
+            if (start := data.find(form, position)) >= 0:
+                heapq.heappush(found, (start, order, form))
         cut = max(position, before)
         return b"".join([*pieces, data[position:cut]]), data[cut:]
 
     def whole(self, data: bytes) -> bytes:
+        """Scrub a complete value, such as a header."""
         return self._replace(data, len(data))[0]
 
     def feed(self, data: bytes) -> bytes:
+        """Take a chunk of the body, and return the scrubbed bytes that can be released."""
         data = self._pending + data
-        scrubbed, self._pending = self._replace(data, len(data) - self._held)
+        scrubbed, self._pending = self._replace(data, len(data) - self._holdback_bytes)
         return scrubbed
 
     def finish(self) -> bytes:
+        """Return the bytes that were held back, scrubbed, at the body's end."""
         rest, self._pending = self._pending, b""
         return self.whole(rest)
 
 
 class Inflater:
-    """Undoes a Content-Encoding, in pieces of bounded size."""
+    """A decoder of a response's Content-Encoding, whose output comes in pieces of bounded size."""
 
     def __init__(self, encodings: Sequence[bytes]) -> None:
         encodings = [encoding for encoding in encodings if encoding != b"identity"]
@@ -87,15 +97,16 @@ class Inflater:
         self._member: zlib._Decompress | None = None
 
     def feed(self, data: bytes) -> Iterator[bytes]:
+        """Yield the decompressed pieces of a chunk, or raise `Refusal` if it is damaged."""
         if self._is_plain:
             yield data
             return
         piece = b""
-        while data or (self._member and len(piece) == _INFLATED_AT_ONCE):
+        while data or (self._member and len(piece) == _MAX_PIECE_BYTES):
             # 32 accepts a gzip or a zlib header.
             member = self._member = self._member or zlib.decompressobj(32 + zlib.MAX_WBITS)
             try:
-                piece = member.decompress(data, _INFLATED_AT_ONCE)
+                piece = member.decompress(data, _MAX_PIECE_BYTES)
             except zlib.error:
                 raise Refusal("its compressed reply was damaged", 502) from None
             data, self._member = (
@@ -104,5 +115,6 @@ class Inflater:
             yield piece
 
     def finish(self) -> None:
+        """Raise `Refusal` if the compressed body was cut short."""
         if self._member:
             raise Refusal("its compressed reply was cut short", 502)

@@ -1,4 +1,4 @@
-"""TLS from a sandbox: reading its greeting, and answering in the name of the host that it asked for."""
+"""TLS from a sandbox: reading its ClientHello, and answering as the host that it asked for."""
 
 import ssl
 from collections.abc import Callable
@@ -11,19 +11,19 @@ from interpreter.egress.wire import Stream
 
 HANDSHAKE_RECORD = b"\x16"
 _RECORD_BYTES = 16 * limits.KIB
-Outcome = TypeVar("Outcome")
+T = TypeVar("T")
 
 
-async def read_greeting(stream: Stream) -> tuple[bytes, str | None]:
-    """The bytes read, and the server name in the ClientHello that they hold. OpenSSL does the parsing."""
+async def read_client_hello(stream: Stream) -> tuple[bytes, str | None]:
+    """Read a ClientHello, and return the bytes read and its server name. OpenSSL does the parsing."""
     names: list[str | None] = []
 
-    def note(_: object, name: str | None, __: object) -> int:
+    def capture_name(_: object, name: str | None, __: object) -> int:
         names.append(name)
         return ssl.ALERT_DESCRIPTION_INTERNAL_ERROR
 
     context, incoming, seen = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO(), b""
-    context.sni_callback = note
+    context.sni_callback = capture_name
     parser = context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
     while len(seen) < limits.MAX_HTTP_HEAD_BYTES:
         if not (data := await stream.read()):
@@ -42,7 +42,7 @@ async def read_greeting(stream: Stream) -> tuple[bytes, str | None]:
 
 
 class TlsServerStream:
-    """The handshake happens in the first read."""
+    """The server's end of TLS over a stream. The handshake happens in the first read."""
 
     def __init__(self, stream: Stream, context: ssl.SSLContext) -> None:
         self._stream, self._incoming, self._outgoing = stream, ssl.MemoryBIO(), ssl.MemoryBIO()
@@ -52,7 +52,8 @@ class TlsServerStream:
         if self._outgoing.pending:
             await self._stream.write(self._outgoing.read())
 
-    async def _pump(self, step: Callable[[], Outcome]) -> Outcome:
+    async def _run_with_io(self, step: Callable[[], T]) -> T:
+        """Call a TLS operation until it succeeds, moving bytes to and from the stream as it needs."""
         while True:
             with suppress(ssl.SSLWantReadError):
                 return step()
@@ -64,7 +65,7 @@ class TlsServerStream:
 
     async def read(self) -> bytes:
         try:
-            pieces = [await self._pump(lambda: self._tls.read(_RECORD_BYTES))]
+            pieces = [await self._run_with_io(lambda: self._tls.read(_RECORD_BYTES))]
         except (ssl.SSLEOFError, ssl.SSLZeroReturnError):
             return b""
         with suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
@@ -76,7 +77,7 @@ class TlsServerStream:
         self._tls.write(data)
         await self._flush()
 
-    async def end(self) -> None:
+    async def send_close_notify(self) -> None:
         with suppress(ssl.SSLError):
             self._tls.unwrap()
         await self._flush()

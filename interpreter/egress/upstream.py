@@ -1,4 +1,4 @@
-"""Looks names up, and connects to addresses."""
+"""DNS lookups, and connections to upstream servers."""
 
 import asyncio
 import socket
@@ -17,10 +17,12 @@ from interpreter.policy.destinations import Destination
 _BUFFER_BYTES = 256 * limits.KIB
 _LOOKUP_THREADS = 32
 _ADDRESSES_TRIED = 4
-_CONNECT_S = 10
+_CONNECT_TIMEOUT_S = 10
 
 
-class Socket:
+class UpstreamSocket:
+    """A TCP or TLS connection to an upstream server, as a `Stream`."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
@@ -40,41 +42,47 @@ class Socket:
 
 
 class Dialer:
+    """The proxy's resolver and connector. It trusts the system's CAs and those in `ca_paths`."""
+
     def __init__(self, ca_paths: Sequence[Path]) -> None:
         # Slow name servers must not take the threads that saving sessions needs.
         self._lookups = ThreadPoolExecutor(_LOOKUP_THREADS, "lookup")
         for path in ca_paths:
             try:
-                self._trust.load_verify_locations(path)
+                self._tls_context.load_verify_locations(path)
             except OSError as error:
-                why = "it holds none, as PEM" if isinstance(error, ssl.SSLError) else error.strerror
-                raise SetupError(f"Cannot read certificates from {path}: {why}.") from None
+                reason = "it holds none, as PEM" if isinstance(error, ssl.SSLError) else error.strerror
+                raise SetupError(f"Cannot read certificates from {path}: {reason}.") from None
 
     @cached_property
-    def _trust(self) -> ssl.SSLContext:
+    def _tls_context(self) -> ssl.SSLContext:
         context = ssl.create_default_context()
         context.set_alpn_protocols(["http/1.1"])
         return context
 
     async def resolve(self, host: Host) -> list[Address]:
+        """Return a host's addresses, or raise `Refusal`."""
         if not isinstance(host, str):
             return [host]
         lookup = partial(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
         try:
-            async with asyncio.timeout(_CONNECT_S):
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 found = await asyncio.get_running_loop().run_in_executor(self._lookups, lookup)
         except OSError:
             raise Refusal("its name could not be resolved", 502) from None
         return list(dict.fromkeys(parse_address(str(entry[4][0])) for entry in found))
 
-    async def dial(self, to: Destination, addresses: Sequence[Address], *, with_tls: bool) -> Socket:
-        """TLS is verified against the destination's own name."""
-        context, name = (self._trust, str(to.host)) if with_tls else (None, None)
-        why = ""
+    async def dial(self, to: Destination, addresses: Sequence[Address], *, with_tls: bool) -> UpstreamSocket:
+        """Connect to the first address that answers, or raise `Refusal`.
+
+        TLS is verified against the destination's own name.
+        """
+        context, name = (self._tls_context, str(to.host)) if with_tls else (None, None)
+        reason = ""
         for address in addresses[:_ADDRESSES_TRIED]:
             try:
-                async with asyncio.timeout(_CONNECT_S):
-                    return Socket(
+                async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                    return UpstreamSocket(
                         *await asyncio.open_connection(
                             str(address), to.port, ssl=context, server_hostname=name, limit=_BUFFER_BYTES
                         )
@@ -82,9 +90,9 @@ class Dialer:
             except ssl.SSLCertVerificationError as error:
                 raise Refusal(f"its certificate is not trusted ({error.verify_message})", 502) from None
             except ssl.SSLError:
-                why = "its TLS handshake failed"
+                reason = "its TLS handshake failed"
             except TimeoutError:
-                why = f"it did not answer in {_CONNECT_S} s"
+                reason = f"it did not answer in {_CONNECT_TIMEOUT_S} s"
             except OSError:
-                why = "it could not be reached"
-        raise Refusal(why, 502)
+                reason = "it could not be reached"
+        raise Refusal(reason, 502)

@@ -10,7 +10,7 @@ from interpreter.common import limits
 
 Headers = list[tuple[bytes, bytes]]
 _READ_AHEAD_BYTES = 256 * limits.KIB
-_EVENTS_PER_TURN = 32
+_EVENTS_PER_YIELD = 32
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"expect", b"http2-settings"),
     *(b"proxy-connection", b"proxy-authorization", b"proxy-authenticate"),
@@ -19,15 +19,15 @@ _HOP_BY_HOP = {
 
 
 class Stream(Protocol):
-    """Both raise `OSError` when it is broken."""
+    """A two-way byte stream. Reading and writing raise `OSError` when it is broken."""
 
     async def read(self) -> bytes:
-        """`b""` at its end."""
+        """Return the next bytes, or `b""` at the stream's end."""
 
     async def write(self, data: bytes) -> None: ...
 
 
-class Rewound:
+class PrefixedStream:
     """A stream with its first bytes put back."""
 
     def __init__(self, stream: Stream, first: bytes) -> None:
@@ -39,15 +39,18 @@ class Rewound:
 
 
 class Peer:
+    """One HTTP/1.1 connection over a stream, as its client or its server."""
+
     def __init__(self, our_role: type[h11.CLIENT] | type[h11.SERVER], stream: Stream) -> None:
         self.http = h11.Connection(our_role, max_incomplete_event_size=limits.MAX_HTTP_HEAD_BYTES)
         self.stream = stream
         self._events = 0
 
     async def receive(self) -> object:
-        # One read can hold tens of thousands of tiny chunks.
+        """Return the next h11 event, reading from the stream as needed."""
+        # Let other tasks run: one read can hold tens of thousands of tiny chunks.
         self._events += 1
-        if not self._events % _EVENTS_PER_TURN:
+        if not self._events % _EVENTS_PER_YIELD:
             await asyncio.sleep(0)
         while (event := self.http.next_event()) is h11.NEED_DATA:
             self.http.receive_data(await self.stream.read())
@@ -58,64 +61,71 @@ class Peer:
             await self.stream.write(data)
 
     async def body_chunk(self) -> bytes:
-        """`b""` at the body's end. Trailers are dropped."""
+        """Return the body's next bytes, or `b""` at its end. Trailers are dropped."""
         while isinstance(event := await self.receive(), h11.Data):
             if event.data:
                 return bytes(event.data)
         return b""
 
-    async def until_gone(self) -> None:
-        """Raises when the peer hangs up. What it sends meanwhile is kept for later."""
+    async def wait_for_disconnect(self) -> None:
+        """Wait until the peer hangs up, and then raise. What it sends meanwhile is kept for later."""
         while len(self.http.trailing_data[0]) < _READ_AHEAD_BYTES:
             if not (data := await self.stream.read()):
                 raise ConnectionResetError
             self.http.receive_data(data)
         await asyncio.Event().wait()
 
-    def begin_again(self) -> bool:
-        """Whether the connection can take another request."""
+    def start_next_request(self) -> bool:
+        """Prepare the connection for another request, and return whether it can take one."""
         if is_done := self.http.our_state is self.http.their_state is h11.DONE:
             self.http.start_next_cycle()
         return is_done
 
     def rest(self) -> Stream:
-        """After a switch of protocol."""
-        return Rewound(self.stream, self.http.trailing_data[0])
+        """Return the raw stream after a switch of protocol, starting with any bytes already read."""
+        return PrefixedStream(self.stream, self.http.trailing_data[0])
 
 
 def values(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> list[bytes]:
+    """Return the values of the headers that have a lower-case name."""
     return [value for name, value in headers if name.lower() == wanted]
 
 
-def tokens(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> list[bytes]:
+def header_tokens(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> list[bytes]:
+    """Return the comma-separated items, in lower case, of the headers that have a name."""
     words = (word.strip().lower() for value in values(headers, wanted) for word in value.split(b","))
     return [word for word in words if word]
 
 
 def without(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:
+    """Return the headers except those with the given lower-case names."""
     return [(name, value) for name, value in headers if name.lower() not in names]
 
 
 def end_to_end(headers: Headers) -> Headers:
-    """Without those of one connection, and without the host and the framing."""
-    return without(headers, *_HOP_BY_HOP, *tokens(headers, b"connection"))
+    """Return the headers to forward: all but the hop-by-hop ones, Host and the body's framing."""
+    return without(headers, *_HOP_BY_HOP, *header_tokens(headers, b"connection"))
 
 
 def declared_length(headers: Headers) -> int | None:
+    """Return the Content-Length, or None if there is none or the body is chunked."""
     lengths = values(headers, b"content-length")
     return int(lengths[0]) if lengths and not values(headers, b"transfer-encoding") else None
 
 
 def framing(headers: Headers) -> Headers:
-    """Never both kinds, which two servers might read differently."""
+    """Return the header that frames the body. Never both kinds, which two servers might read differently."""
     if values(headers, b"transfer-encoding"):
         return [(b"Transfer-Encoding", b"chunked")]
     return [(b"Content-Length", value) for value in values(headers, b"content-length")[:1]]
 
 
-async def race(*works: Coroutine[Any, Any, None]) -> None:
-    """Until the first returns or raises. If several have, the earliest in order counts."""
-    tasks = list(map(asyncio.create_task, works))
+async def race(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Run coroutines until one returns or raises, and cancel the rest.
+
+    If several have ended, the earliest argument's outcome counts.
+    """
+    tasks = list(map(asyncio.create_task, coroutines))
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -1,4 +1,4 @@
-"""What a host name or an address really is, however it is spelt."""
+"""Parsing and classification of host names and IP addresses, however they are spelt."""
 
 import ipaddress
 import re
@@ -26,12 +26,16 @@ _ENDS_IN_A_NUMBER = re.compile(r"(.*\.)?([0-9]+|0x[0-9a-f]*)")
 
 
 def parse_address(text: str) -> Address:
+    """Parse an IP address, dropping any zone and unwrapping an IPv4-mapped one."""
     address = ipaddress.ip_address(text.partition("%")[0])
     return address.ipv4_mapped or address if isinstance(address, IPv6Address) else address
 
 
 def parse_host(text: str) -> Host:
-    """A lower-case name, or an address. 0x7f.1, 2130706433 and [::ffff:127.0.0.1] are all 127.0.0.1."""
+    """Parse a host into a lower-case name or an address, or raise `ValueError`.
+
+    0x7f.1, 2130706433 and [::ffff:127.0.0.1] are all 127.0.0.1.
+    """
     name = text.lower().removesuffix(".")
     try:
         if re.fullmatch(r"\[[0-9a-f.]*:[0-9a-f:.]+\]", name):
@@ -43,12 +47,13 @@ def parse_host(text: str) -> Host:
     raise ValueError(f"{text[:100]!r} is no host name or address")
 
 
-def as_in_url(host: Host) -> str:
+def format_host(host: Host) -> str:
+    """Return a host as a URL spells it, with brackets around an IPv6 address."""
     return f"[{host}]" if isinstance(host, IPv6Address) else str(host)
 
 
-def _carried(address: Address) -> list[Address]:
-    """The IPv4 addresses that a gateway would take it to."""
+def _embedded_ipv4(address: Address) -> list[Address]:
+    """Return the IPv4 addresses that a NAT64, 6to4 or Teredo gateway would take an address to."""
     if isinstance(address, IPv4Address):
         return []
     if any(address in network for network in _ENDING_IN_IPV4):
@@ -57,12 +62,14 @@ def _carried(address: Address) -> list[Address]:
 
 
 def is_metadata(address: Address) -> bool:
-    return not _METADATA.isdisjoint([address, *_carried(address)])
+    """Return whether an address leads to a cloud's metadata service."""
+    return not _METADATA.isdisjoint([address, *_embedded_ipv4(address)])
 
 
 def is_public(address: Address) -> bool:
+    """Return whether an address is an ordinary one on the public internet."""
     if address in _NAT64:
-        return all(map(is_public, _carried(address)))
-    if isinstance(address, IPv6Address) and (address not in _GLOBAL_UNICAST or _carried(address)):
+        return all(map(is_public, _embedded_ipv4(address)))
+    if isinstance(address, IPv6Address) and (address not in _GLOBAL_UNICAST or _embedded_ipv4(address)):
         return False
     return address.is_global and not address.is_multicast and not is_metadata(address)

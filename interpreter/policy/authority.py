@@ -1,11 +1,11 @@
-"""All that a server knows of who may do what."""
+"""The server's access control: its projects, tokens, secrets and signed tickets."""
 
 import time
 from collections.abc import Callable, Sequence
 
 from interpreter.errors import Conflict, Forbidden, Gone, RequestError, Unauthorized
+from interpreter.policy.audited_store import AuditedStore
 from interpreter.policy.egress_rules import Rule
-from interpreter.policy.ledger import Ledger
 from interpreter.policy.projects import Projects
 from interpreter.policy.roles import DEFAULT_PROJECT, Principal
 from interpreter.policy.secrets import Secrets
@@ -19,41 +19,48 @@ from interpreter.store.registry import Registry
 
 
 class Authority:
+    """A server's projects, tokens and secrets, and the signing and checking of its tickets."""
+
     def __init__(
         self, database: Database, keyring: Keyring, operator_token: str, common_rules: Sequence[Rule]
     ) -> None:
-        self._ledger = Ledger(Registry(database))
-        self.projects = Projects(self._ledger, common_rules)
-        self.tokens = Tokens(self._ledger, operator_token)
-        self.secrets = Secrets(self._ledger, keyring)
+        self._store = AuditedStore(Registry(database))
+        self.projects = Projects(self._store, common_rules)
+        self.tokens = Tokens(self._store, operator_token)
+        self.secrets = Secrets(self._store, keyring)
         self._signer = Signer(keyring.current.secret, operator_token)
         self.audit = AuditTable(database)
 
     async def load(self) -> None:
+        """Load the projects, tokens and secrets from the database."""
         for part in (self.projects, self.tokens, self.secrets):
             await part.load()
 
     def admit(self, principal: Principal) -> Principal:
-        """Counts a request. The operator's are free, so that no limit can lock it out."""
+        """Count a request against its project's rate limit, and return the principal.
+
+        The operator's requests are not counted, so that no limit can lock it out.
+        """
         if not principal.is_operator:
             self.projects.get(principal.project_id).spend("requests_per_minute")
         return principal
 
     def issue(self, principal: Principal, expiry: int, purpose: str, *claims: str) -> str:
-        """A ticket for one thing. It lasts until `expiry`, and no longer than the principal's token."""
-        terms = (str(expiry), principal.token_id)
-        return ".".join([*terms, self._signer.sign(purpose, *terms, *claims)])
+        """Sign a ticket for one purpose. It lasts until `expiry`, or the end of the principal's token."""
+        fields = (str(expiry), principal.token_id)
+        return ".".join([*fields, self._signer.sign(purpose, *fields, *claims)])
 
     def bearer(self, ticket: str, purpose: str, *claims: str) -> Principal:
-        *terms, signature = ticket.split(".")
-        if len(terms) != 2 or not self._signer.has_signed(signature, purpose, *terms, *claims):
+        """Verify a ticket and count its request, and return the principal that it was issued for."""
+        *fields, signature = ticket.split(".")
+        if len(fields) != 2 or not self._signer.has_signed(signature, purpose, *fields, *claims):
             raise Forbidden(
                 "link_invalid", "This link was altered, or is not this server's. Ask for a new one."
             )
-        if int(terms[0]) <= time.time():
+        if int(fields[0]) <= time.time():
             raise Gone("link_expired", "This link has expired. Ask for a new one.")
         try:
-            return self.admit(self.tokens.holder(terms[1]))
+            return self.admit(self.tokens.principal_for(fields[1]))
         except Unauthorized:
             raise Gone(
                 "link_expired", "This link ended with the token that made it. Ask for a new one."
@@ -62,12 +69,12 @@ class Authority:
     async def delete_project(
         self, principal: Principal, project_id: str, require_empty: Callable[[], None]
     ) -> None:
-        """With its tokens and secrets. Its audit records stay."""
+        """Delete a project with its tokens and secrets. Its audit records stay."""
         if project_id == DEFAULT_PROJECT:
             raise Conflict("project_conflict", "The default project cannot be deleted.")
-        async with self._ledger.turn:
+        async with self._store.lock:
             require_empty()
-            # Out of reach at once, so that no session starts in it while this is stored.
+            # Removed at once, so that no session starts in it while this is stored.
             project = self.projects.by_id.pop(self.projects.get(project_id).id)
             tokens = self.tokens.keys_of(project_id)
             secrets = [secret.stored.key for secret in self.secrets.of(project_id)]
@@ -77,10 +84,10 @@ class Authority:
                 self.secrets.forget(project_id)
 
             try:
-                await self._ledger.change(
+                await self._store.commit(
                     dict.fromkeys([self.projects.key_of(project_id), *tokens, *secrets]),
                     chain.entry("project_deleted", project_id, actor=principal.actor),
-                    then=take_effect,
+                    on_stored=take_effect,
                 )
             except RequestError:
                 self.projects.by_id[project_id] = project

@@ -1,4 +1,4 @@
-"""Where an outbound request goes, and the patterns that rules and secrets name places with."""
+"""The destination of an outbound request, and the patterns that rules and secrets match it with."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Self
 from urllib.parse import quote, unquote, unquote_to_bytes
 
-from interpreter.policy.addresses import Host, as_in_url, parse_host
+from interpreter.policy.addresses import Host, format_host, parse_host
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
 _URL = re.compile(r"(https?)://([^/?#]*)([^#]*)", re.IGNORECASE)
@@ -15,6 +15,7 @@ _DECODINGS = 4
 
 
 def split_authority(authority: str) -> tuple[str, int | None]:
+    """Split a URL's `host:port` into its host and any port, or raise `ValueError`."""
     if "@" in authority:
         raise ValueError("it cannot hold a user name or a password")
     if not (found := _AUTHORITY.fullmatch(authority)) or (found[2] and not 0 < int(found[2]) < 65536):
@@ -22,10 +23,10 @@ def split_authority(authority: str) -> tuple[str, int | None]:
     return found[1], int(found[2]) if found[2] else None
 
 
-# A request is judged for each of its addresses and methods, and its path may be long.
+# Cached, as a request is checked for each of its addresses and methods, and its path may be long.
 @lru_cache(8)
-def _loosely(path: str) -> list[str]:
-    """Its parts, as the most forgiving server would read them."""
+def _loose_segments(path: str) -> list[str]:
+    """Split a path into segments, as the most forgiving server would read them."""
     for _ in range(_DECODINGS):
         path = unquote(path)
     parts = (re.split(r"[;\0]", part)[0].strip().casefold() for part in re.split(r"[/\\]", path))
@@ -33,13 +34,13 @@ def _loosely(path: str) -> list[str]:
 
 
 @lru_cache(8)
-def _strictly(path: str) -> list[bytes]:
+def _strict_segments(path: str) -> list[bytes]:
     return list(map(unquote_to_bytes, path.split("/")))
 
 
 @dataclass(frozen=True)
 class Destination:
-    """Of a tunnel only the host and the port are known, until it is looked into."""
+    """The target of an outbound request. A tunnel's has only a host and a port, until it is intercepted."""
 
     host: Host
     port: int
@@ -49,7 +50,8 @@ class Destination:
     """The path and the query, as sent."""
 
     @classmethod
-    def of_url(cls, method: str, url: str) -> Self:
+    def from_url(cls, method: str, url: str) -> Self:
+        """Parse an absolute http or https URL, or raise `ValueError`."""
         if not (found := _URL.fullmatch(url)):
             raise ValueError("the proxy takes whole http and https URLs only")
         scheme, (host, port), rest = found[1].lower(), split_authority(found[2]), found[3]
@@ -57,7 +59,8 @@ class Destination:
         return cls(parse_host(host), port or DEFAULT_PORTS[scheme], scheme, method, target)
 
     @classmethod
-    def of_tunnel(cls, authority: str) -> Self:
+    def from_connect(cls, authority: str) -> Self:
+        """Parse the `host:port` of a CONNECT, or raise `ValueError`."""
         host, port = split_authority(authority)
         if port is None:
             raise ValueError("CONNECT needs a port")
@@ -66,7 +69,7 @@ class Destination:
     @property
     def authority(self) -> str:
         is_default = self.port == DEFAULT_PORTS.get(self.scheme or "")
-        return as_in_url(self.host) + ("" if is_default else f":{self.port}")
+        return format_host(self.host) + ("" if is_default else f":{self.port}")
 
     @property
     def origin(self) -> str:
@@ -78,11 +81,13 @@ class Destination:
 
     @cached_property
     def strict_path(self) -> list[bytes]:
-        return _strictly((self.target or "").partition("?")[0])
+        """The path's segments, percent-decoded once."""
+        return _strict_segments((self.target or "").partition("?")[0])
 
     @cached_property
     def loose_path(self) -> list[str]:
-        return _loosely((self.target or "").partition("?")[0])
+        """The path's segments, as the most forgiving server would read them."""
+        return _loose_segments((self.target or "").partition("?")[0])
 
     @property
     def has_dot_segments(self) -> bool:
@@ -90,61 +95,69 @@ class Destination:
 
 
 @dataclass(frozen=True)
-class Place:
+class UrlPattern:
     """A host pattern or a URL prefix."""
 
     host: Host
-    """A name may be `*`, or start with `*.`."""
+    """An address or a name. A name may be `*`, or start with `*.`."""
     port: int | None = None
     scheme: str | None = None
     path: str = ""
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Parse a host pattern or a URL prefix, or raise `ValueError`."""
         text = text.strip()
         if "://" not in text:
             if "/" in text.rstrip("/"):
                 raise ValueError("a path needs a scheme before it, as in https://example.com/api")
-            return cls(*_host_pattern(text.rstrip("/")))
+            return cls(*_parse_host_pattern(text.rstrip("/")))
         if not (found := _URL.fullmatch(text)) or "?" in text:
             raise ValueError("a URL prefix starts with http:// or https://, and has no query or fragment")
         path = found[3].removesuffix("/*").rstrip("/")
-        if "*" in path or any(not part.strip(".") for part in _loosely(path)):
+        if "*" in path or any(not part.strip(".") for part in _loose_segments(path)):
             raise ValueError("its path is a plain prefix, with no * or .. in it")
-        return cls(*_host_pattern(found[2]), found[1].lower(), quote(path, safe="/%"))
+        return cls(*_parse_host_pattern(found[2]), found[1].lower(), quote(path, safe="/%"))
 
     @property
     def is_literal(self) -> bool:
+        """Whether the host is an IP address."""
         return not isinstance(self.host, str)
 
     @cached_property
     def _paths(self) -> tuple[list[bytes], list[str]]:
-        return _strictly(self.path), _loosely(self.path)
+        return _strict_segments(self.path), _loose_segments(self.path)
 
-    def has_host(self, host: Host) -> bool:
+    def matches_host(self, host: Host) -> bool:
         if isinstance(self.host, str) and self.host.startswith("*"):
             return self.host == "*" or (isinstance(host, str) and host.endswith(self.host[1:]))
         return host == self.host
 
-    def surely_holds(self, to: Destination) -> bool:
-        """For allowing. What is not yet known of a tunnel counts as matching."""
+    def matches_strictly(self, to: Destination) -> bool:
+        """Return whether a destination certainly matches, which is the test for allowing it.
+
+        What is not yet known of a tunnel counts as matching.
+        """
         port = self.port or DEFAULT_PORTS.get(self.scheme or "")
-        if not self.has_host(to.host) or port not in (None, to.port):
+        if not self.matches_host(to.host) or port not in (None, to.port):
             return False
         if self.scheme and to.scheme not in (None, self.scheme):
             return False
         prefix = self._paths[0]
         return to.target is None or not self.path or to.strict_path[: len(prefix)] == prefix
 
-    def may_hold(self, to: Destination) -> bool:
-        """For restricting: in any spelling of the path, and under either scheme."""
-        if not self.has_host(to.host) or self.port not in (None, to.port):
+    def matches_loosely(self, to: Destination) -> bool:
+        """Return whether a destination might match, which is the test for restricting it.
+
+        Any spelling of the path counts, and either scheme.
+        """
+        if not self.matches_host(to.host) or self.port not in (None, to.port):
             return False
         prefix = self._paths[1]
         return to.target is None or not self.path or to.loose_path[: len(prefix)] == prefix
 
 
-def _host_pattern(authority: str) -> tuple[Host, int | None]:
+def _parse_host_pattern(authority: str) -> tuple[Host, int | None]:
     if authority.count(":") > 1 and not authority.startswith("["):
         authority = f"[{authority}]"
     text, port = split_authority(authority)

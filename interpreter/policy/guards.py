@@ -1,4 +1,4 @@
-"""Screens code before it runs: by patterns, which catch accidents and are no boundary, and by a judge."""
+"""Checks of code before it runs: by patterns, which catch accidents and are no boundary, and by a judge."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 # RE2 takes at worst a step for each byte and instruction. This many cannot hold up the event loop.
 _INLINE_STEPS = 500_000
-_MATCH_WITHIN_S = 10
+_MATCH_TIMEOUT_S = 10
 _MAX_REASON_CHARS = 500
 
 
@@ -31,24 +31,32 @@ def _compile(source: bytes) -> Any:
 
 
 class CodeRule(NamedTuple):
+    """A compiled regular expression that denies matching code, or holds it for an approval."""
+
     label: str
     action: Action
     pattern: Any
 
     @classmethod
     def parse(cls, label: str, action: Action, text: str) -> "CodeRule":
+        """Compile a pattern with RE2, or raise `ValueError` if it is invalid or too complex."""
         try:
             pattern = _compile(f"(?m){text}".encode())
         except re2.error as error:
-            why = error.args[0].decode(errors="replace").replace("(?m)", "")
-            raise ValueError(f"{why}. The syntax is RE2's, with no look-around or back-references") from None
+            reason = error.args[0].decode(errors="replace").replace("(?m)", "")
+            raise ValueError(
+                f"{reason}. The syntax is RE2's, with no look-around or back-references"
+            ) from None
         if pattern.programsize > limits.MAX_PATTERN_STEPS:
             raise ValueError("it is too complex. Split it, or use smaller counts in {}")
         return cls(label, action, pattern)
 
 
-def _any_of(rules: list[CodeRule]) -> Any:
-    """One search in place of one for each rule, where the patterns can be joined."""
+def _combine(rules: list[CodeRule]) -> Any:
+    """Join the rules' patterns, so that one search can rule them all out.
+
+    If they cannot be joined, return a pattern that matches everything.
+    """
     sources = [rule.pattern.pattern for rule in rules]
     # \Q would quote the brackets that keep them apart.
     if not any(rb"\Q" in source for source in sources):
@@ -57,36 +65,40 @@ def _any_of(rules: list[CodeRule]) -> Any:
     return _compile(b"")
 
 
-class _Ruling(BaseModel):
+class _JudgeResponse(BaseModel):
+    """The JSON that a judge answers with."""
+
     decision: Action
     reason: str | None = None
 
 
 def check_judge(judge: Judge) -> None:
+    """Raise `ValueError` unless a judge's URL is a valid http or https one."""
     parts = urlsplit(judge.url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("it looks like https://judge.example.com/check")
 
 
 class Guards:
-    """One project's. A slow match takes a thread of that project alone."""
+    """One project's code rules and judge. A slow match takes a thread of that project alone."""
 
     def __init__(self, rules: list[CodeRule], judge: Judge | None) -> None:
         self._rules, self._judge = rules, judge
         self._steps_per_byte = sum(rule.pattern.programsize for rule in rules)
-        self._any = _any_of(rules)
+        self._combined = _combine(rules)
         self._thread = ThreadPoolExecutor(1, "guards")
 
     async def screen(self, text: str, facts: Mapping[str, object]) -> Verdict:
-        verdict = await self._by_patterns(text) if self._rules else Verdict("allow")
+        """Return the verdict on code: the patterns', and then the judge's, who is sent `facts` too."""
+        verdict = await self._check_patterns(text) if self._rules else Verdict("allow")
         if self._judge is None or verdict.action == "deny":
             return verdict
-        return strictest([verdict, await _ask(self._judge, {**facts, "code": text})])
+        return strictest([verdict, await _ask_judge(self._judge, {**facts, "code": text})])
 
-    async def _by_patterns(self, text: str) -> Verdict:
+    async def _check_patterns(self, text: str) -> Verdict:
         data = text.removeprefix("\ufeff").replace("\r\n", "\n").encode(errors="replace")
         loop = asyncio.get_running_loop()
-        deadline, too_slow = loop.time() + _MATCH_WITHIN_S, Verdict("deny", "it took too long to check")
+        deadline, too_slow = loop.time() + _MATCH_TIMEOUT_S, Verdict("deny", "it took too long to check")
 
         def match() -> Verdict:
             for rule in self._rules:
@@ -97,15 +109,16 @@ class Guards:
             return Verdict("allow")
 
         if len(data) * self._steps_per_byte <= _INLINE_STEPS:
-            return match() if self._any.search(data) else Verdict("allow")
+            return match() if self._combined.search(data) else Verdict("allow")
         try:
-            return await asyncio.wait_for(loop.run_in_executor(self._thread, match), _MATCH_WITHIN_S)
+            return await asyncio.wait_for(loop.run_in_executor(self._thread, match), _MATCH_TIMEOUT_S)
         except TimeoutError:
             return too_slow
 
 
-async def _ask(judge: Judge, question: Mapping[str, object]) -> Verdict:
-    # It takes a quarter of a second to import, and most servers have no judge.
+async def _ask_judge(judge: Judge, payload: Mapping[str, object]) -> Verdict:
+    """Ask a judge for its verdict. Any failure denies the code."""
+    # aiohttp takes a quarter of a second to import, and most servers have no judge.
     import aiohttp
 
     try:
@@ -114,28 +127,28 @@ async def _ask(judge: Judge, question: Mapping[str, object]) -> Verdict:
             aiohttp.request(
                 "POST",
                 judge.url,
-                data=json.dumps(question),
+                data=json.dumps(payload),
                 headers={"Content-Type": "application/json"},
                 allow_redirects=False,
             ) as response,
         ):
             if response.status != 200:
-                return _failed(f"it answered HTTP {response.status}")
+                return _judge_failed(f"it answered HTTP {response.status}")
             answer = b""
             async for chunk in response.content.iter_any():
                 if len(answer := answer + chunk) > limits.MAX_JUDGE_ANSWER_BYTES:
-                    return _failed("its answer was too long")
-        ruling = _Ruling.model_validate_json(answer)
+                    return _judge_failed("its answer was too long")
+        judgement = _JudgeResponse.model_validate_json(answer)
     except TimeoutError:
-        return _failed(f"it did not answer in {judge.timeout_s:g} s")
+        return _judge_failed(f"it did not answer in {judge.timeout_s:g} s")
     except ValidationError:
-        return _failed("its answer had no decision of allow, approve or deny")
+        return _judge_failed("its answer had no decision of allow, approve or deny")
     except (aiohttp.ClientError, OSError, ValueError):
-        return _failed("it could not be reached")
-    said = (ruling.reason or ruling.decision)[:_MAX_REASON_CHARS].rstrip(".")
-    return Verdict(ruling.decision, f"the project's judge said: {said}")
+        return _judge_failed("it could not be reached")
+    explanation = (judgement.reason or judgement.decision)[:_MAX_REASON_CHARS].rstrip(".")
+    return Verdict(judgement.decision, f"the project's judge said: {explanation}")
 
 
-def _failed(why: str) -> Verdict:
-    logger.warning("a judge failed, so code was rejected", extra={"why": why})
-    return Verdict("deny", f"the project's judge must pass all code, and {why}")
+def _judge_failed(reason: str) -> Verdict:
+    logger.warning("a judge failed, so code was rejected", extra={"why": reason})
+    return Verdict("deny", f"the project's judge must pass all code, and {reason}")

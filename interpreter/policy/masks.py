@@ -1,13 +1,16 @@
-"""Masks text by its shape. It is never given a real secret: code could then test guesses against one."""
+"""Masking of e-mail addresses, card numbers and keys in text, by their shape.
+
+It is never given a real secret: code could then test guesses against one.
+"""
 
 import re
 from collections.abc import Collection
 
 from interpreter.models.admin import Mask
 
-_SHORTEST = len("a@b.cd")
-_LONGEST = 512
-"""No unfinished match that matters is longer."""
+_MIN_MATCH_CHARS = len("a@b.cd")
+_MAX_PARTIAL_CHARS = 512
+"""The length of the longest partial match that matters."""
 
 # Each starts only at the start of a word and has bounded parts, so the time is linear.
 # In a string's repr, a word also starts after \n or \t.
@@ -29,9 +32,11 @@ _PRIVATE_KEY = re.compile(
 )
 _COLOUR = re.compile(r"(\x1b\[[0-9;]{0,40}m)")
 # Matched against the reversed end of a text: a word, and the groups of digits before it.
-_UNFINISHED = re.compile(r"(?:[\w.+%@\\-]| (?=[0-9]{4}))*+")
-_KEY_OPENING = re.compile(r"-----BEGIN [A-Z ]{0,31}+(?:-{1,5}+[A-Za-z0-9+/=\s\\]*+(?:-+(?:E[A-Z ]*-*)?)?)?\Z")
-_LONGEST_PRIVATE_KEY = 8192
+_PARTIAL_MATCH = re.compile(r"(?:[\w.+%@\\-]| (?=[0-9]{4}))*+")
+_PARTIAL_PRIVATE_KEY = re.compile(
+    r"-----BEGIN [A-Z ]{0,31}+(?:-{1,5}+[A-Za-z0-9+/=\s\\]*+(?:-+(?:E[A-Z ]*-*)?)?)?\Z"
+)
+_MAX_PRIVATE_KEY_CHARS = 8192
 
 
 def _mask_card(found: re.Match[str]) -> str:
@@ -49,7 +54,8 @@ def _mask_plain(text: str, kinds: Collection[Mask]) -> str:
 
 
 def mask(text: str, kinds: Collection[Mask]) -> str:
-    if len(text) < _SHORTEST:
+    """Replace each match of the given kinds with a label such as `[e-mail]`. Colour codes are kept."""
+    if len(text) < _MIN_MATCH_CHARS:
         return text
     pieces = _COLOUR.split(text)
     pieces[::2] = [_mask_plain(piece, kinds) for piece in pieces[::2]]
@@ -57,11 +63,11 @@ def mask(text: str, kinds: Collection[Mask]) -> str:
 
 
 def unfinished_end(text: str) -> int:
-    """Where the part starts that more text could turn into a match."""
-    opening = text.rfind("-----BEGIN ", -_LONGEST_PRIVATE_KEY)
-    if opening >= 0 and _KEY_OPENING.match(text, opening):
-        return opening
-    found = _UNFINISHED.match(text[: -_LONGEST - 1 : -1])
+    """Return the index from which the end of a text could become a match, if more text followed."""
+    key_start = text.rfind("-----BEGIN ", -_MAX_PRIVATE_KEY_CHARS)
+    if key_start >= 0 and _PARTIAL_PRIVATE_KEY.match(text, key_start):
+        return key_start
+    found = _PARTIAL_MATCH.match(text[: -_MAX_PARTIAL_CHARS - 1 : -1])
     start = len(text) - (found.end() if found else 0)
     # Not in the middle of a colour code, whose last letter would then count as a part of the word.
     escape = text.rfind("\x1b", max(0, start - 42), start)

@@ -8,6 +8,7 @@ from interpreter.settings import Settings
 
 
 def ensure_token(settings: Settings) -> str:
+    """Return the operator's token, first generating and storing one if there is none."""
     if token := stored_token(settings):
         return token
     token = f"cb_{secrets.token_hex(24)}"

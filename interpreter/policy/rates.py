@@ -5,17 +5,17 @@ from collections.abc import Callable
 
 
 class Bucket:
-    """A minute's worth may come at once, and is then given back evenly."""
+    """A token-bucket rate limiter. A minute's worth may come at once, and is then refilled evenly."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._used, self._at = 0.0, clock()
+        self._used, self._updated_at = 0.0, clock()
 
     def take(self, per_minute: int) -> float:
-        """0 if there was room, or else the seconds until there is."""
+        """Count one use and return 0, or return the seconds to wait if the limit is reached."""
         now = self._clock()
-        self._used = min(per_minute, max(0.0, self._used - (now - self._at) * per_minute / 60))
-        self._at = now
+        self._used = min(per_minute, max(0.0, self._used - (now - self._updated_at) * per_minute / 60))
+        self._updated_at = now
         if (excess := self._used + 1 - per_minute) > 0:
             return excess * 60 / per_minute
         self._used += 1

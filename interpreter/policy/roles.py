@@ -1,4 +1,4 @@
-"""Who a request comes from, and the one table of what each role may do."""
+"""The identity of a request's sender, and the one table of what each role may do."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -16,17 +16,20 @@ PERMISSIONS: dict[Permission, tuple[str, tuple[str, ...]]] = {
     "administer": ("manage tokens and secrets", ("admin", "operator")),
     "operate": ("manage projects and their policies", ("operator",)),
 }
+"""Each permission's wording for an error message, and the roles that have it."""
 
 
 @dataclass(frozen=True)
 class Principal:
+    """The authenticated sender of a request."""
+
     project_id: str
-    """Where its names are looked up, and its new sessions go."""
+    """The project in which its names are looked up, and its new sessions are created."""
     role: Role | Literal["operator"]
     token_id: str
     name: str | None = None
     session_id: str | None = None
-    """The only one that it reaches."""
+    """The only session that it can access, if its token is bound to one."""
 
     @property
     def is_operator(self) -> bool:
@@ -34,28 +37,31 @@ class Principal:
 
     @property
     def actor(self) -> dict[str, str | None]:
-        """As the audit log names it."""
+        """The principal as the audit log names it."""
         return {"token_id": self.token_id, "role": self.role, "name": self.name}
 
     def may(self, permission: Permission) -> bool:
+        """Return whether the principal's role has a permission."""
         return self.role in PERMISSIONS[permission][1]
 
     def require(self, permission: Permission) -> None:
+        """Raise `Forbidden` unless the principal's role has a permission."""
         if not self.may(permission):
-            what, roles = PERMISSIONS[permission]
-            message = f"The role {self.role} cannot {what}. Use a token with the role {' or '.join(roles)}."
+            action, roles = PERMISSIONS[permission]
+            message = f"The role {self.role} cannot {action}. Use a token with the role {' or '.join(roles)}."
             raise Forbidden("permission_denied", message)
 
     def reaches(self, project_id: str, session_id: str | None = None) -> bool:
-        """Whether a thing of this project, and of this session if any, exists for it."""
+        """Return whether the principal can see a resource of this project, and of this session if any."""
         return self.is_operator or (project_id == self.project_id and self.session_id in (None, session_id))
 
     def within(self, project_id: str) -> "Principal":
-        """The operator, with another project's names and lists as its own."""
+        """Return the principal with a project as its own. Only the operator may take another project."""
         assert self.is_operator or project_id == self.project_id
         return replace(self, project_id=project_id)
 
     def require_unbound(self, in_order_to: str) -> None:
+        """Raise `Forbidden` if the token is bound to a session. `in_order_to` names the refused action."""
         if self.session_id:
             message = f"This token is bound to the session {self.session_id}, and cannot {in_order_to}."
             raise Forbidden("permission_denied", message)

@@ -18,8 +18,8 @@ from interpreter.common import limits
 from interpreter.errors import Invalid, NotFound, TooMany, Unavailable
 from interpreter.models import admin as admin_models
 from interpreter.models.admin import SecretRequest
-from interpreter.policy.destinations import Destination, Place
-from interpreter.policy.ledger import Ledger
+from interpreter.policy.audited_store import AuditedStore
+from interpreter.policy.destinations import Destination, UrlPattern
 from interpreter.policy.roles import Principal
 from interpreter.store import chain
 from interpreter.store.keys import KeyMissing, Keyring
@@ -28,30 +28,36 @@ from interpreter.store.registry import Key
 logger = logging.getLogger(__name__)
 _NONCE_BYTES = 12
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
-_SANDBOX_OWN = re.compile(
+_RESERVED_NAMES = re.compile(
     r"PATH|HOME|USER|SHELL|LANG|TMPDIR|IFS|(PYTHON|LD_|PIP_|XDG_|BASH).*|(?i:(HTTPS?|NO)_PROXY)"
     r"|.*(_CA_BUNDLE|_CERT_FILE|_CAINFO|_CA_CERTS)"
 )
 
 
-def _encrypt(key: bytes, plain: bytes, *context: object) -> str:
+def _encrypt(key: bytes, plain: bytes, *associated_data: object) -> str:
     nonce = os.urandom(_NONCE_BYTES)
-    return base64.b64encode(nonce + AESGCM(key).encrypt(nonce, plain, json.dumps(context).encode())).decode()
+    return base64.b64encode(
+        nonce + AESGCM(key).encrypt(nonce, plain, json.dumps(associated_data).encode())
+    ).decode()
 
 
-def _decrypt(key: bytes, sealed: str, *context: object) -> bytes:
+def _decrypt(key: bytes, sealed: str, *associated_data: object) -> bytes:
     data = base64.b64decode(sealed)
-    return AESGCM(key).decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], json.dumps(context).encode())
+    return AESGCM(key).decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], json.dumps(associated_data).encode())
 
 
-class _Organisation(BaseModel):
+class _StoredOrganisation(BaseModel):
+    """An organisation's key as the database holds it, encrypted with the server's key."""
+
     format: Literal[1] = 1
     name: str
     server_key_id: str
     sealed_key: str
 
 
-class _Stored(admin_models.Secret):
+class _StoredSecret(admin_models.Secret):
+    """A secret as the database holds it, encrypted with its organisation's key."""
+
     format: Literal[1] = 1
     org: str
     project_id: str
@@ -62,41 +68,45 @@ class _Stored(admin_models.Secret):
         return "secret", f"{self.project_id}/{self.name}"
 
     @property
-    def context(self) -> tuple[object, ...]:
-        """Sealed with the value, so that editing a row cannot send it elsewhere."""
+    def associated_data(self) -> tuple[object, ...]:
+        """The fields authenticated with the value, so that editing a row cannot send it elsewhere."""
         return self.project_id, self.name, self.hosts
 
 
 @dataclass(frozen=True)
 class Secret:
-    stored: _Stored
+    """A secret's name and host patterns. `Secrets.value` decrypts it."""
+
+    stored: _StoredSecret
 
     @property
     def name(self) -> str:
         return self.stored.name
 
     @cached_property
-    def _places(self) -> list[Place]:
-        return list(map(Place.parse, self.stored.hosts))
+    def _patterns(self) -> list[UrlPattern]:
+        return list(map(UrlPattern.parse, self.stored.hosts))
 
-    def is_about(self, to: Destination) -> bool:
-        """Whether a reply from there could hold it."""
-        return any(place.may_hold(to) for place in self._places)
+    def may_be_known_to(self, to: Destination) -> bool:
+        """Return whether a response from a destination could hold the secret."""
+        return any(pattern.matches_loosely(to) for pattern in self._patterns)
 
-    def is_for(self, to: Destination) -> bool:
-        return any(place.surely_holds(to) for place in self._places)
+    def may_be_sent_to(self, to: Destination) -> bool:
+        """Return whether a destination is certainly one of the secret's hosts."""
+        return any(pattern.matches_strictly(to) for pattern in self._patterns)
 
     def view(self) -> admin_models.Secret:
+        """Return the secret as the API shows it, without its value."""
         return admin_models.Secret.model_validate(self.stored.model_dump())
 
 
-def _check(name: str, request: SecretRequest) -> str:
-    """Gives the value, without the line end or the spaces that it may have been pasted with."""
+def _validated_value(name: str, request: SecretRequest) -> str:
+    """Check a new secret, and return its value without the line end or spaces that it was pasted with."""
     if not _NAME.fullmatch(name):
         raise Invalid(
             "invalid_request", "A secret's name is that of an environment variable, such as API_KEY."
         )
-    if _SANDBOX_OWN.fullmatch(name):
+    if _RESERVED_NAMES.fullmatch(name):
         raise Invalid(
             "invalid_request", f"The sandbox needs the variable {name} itself. Choose another name."
         )
@@ -108,7 +118,7 @@ def _check(name: str, request: SecretRequest) -> str:
         raise Invalid("invalid_request", message)
     for number, host in enumerate(request.hosts):
         try:
-            if (place := Place.parse(host)).path or place.host == "*":
+            if (pattern := UrlPattern.parse(host)).path or pattern.host == "*":
                 raise ValueError("name a host, such as api.example.com, with no path")
         except ValueError as error:
             raise Invalid("invalid_request", f"hosts[{number}]: {error}.") from None
@@ -116,22 +126,25 @@ def _check(name: str, request: SecretRequest) -> str:
 
 
 class Secrets:
-    def __init__(self, ledger: Ledger, keyring: Keyring) -> None:
-        self._ledger, self._keyring = ledger, keyring
-        self._organisations: dict[str, _Organisation] = {}
+    """All projects' secrets, held encrypted in memory and stored on each change."""
+
+    def __init__(self, store: AuditedStore, keyring: Keyring) -> None:
+        self._store, self._keyring = store, keyring
+        self._organisations: dict[str, _StoredOrganisation] = {}
         self._by_project: dict[str, dict[str, Secret]] = {}
 
     async def load(self) -> None:
-        self._organisations = {org.name: org for org in await self._ledger.load("org", _Organisation)}
-        for stored in await self._ledger.load("secret", _Stored):
+        """Load the secrets, and encrypt each organisation's key anew if the server's key has changed."""
+        self._organisations = {org.name: org for org in await self._store.load("org", _StoredOrganisation)}
+        for stored in await self._store.load("secret", _StoredSecret):
             self._add(stored)
         for org in list(self._organisations.values()):
             if org.server_key_id != self._keyring.current.id.hex():
-                await self._move_to_current_key(org.name)
+                await self._reencrypt_with_current_key(org.name)
 
-    async def _move_to_current_key(self, org: str) -> None:
+    async def _reencrypt_with_current_key(self, org: str) -> None:
         try:
-            await self._store_key(org, self._key_of(org))
+            await self._store_key(org, self._organisation_key(org))
         except Unavailable:
             logger.warning(
                 "an organisation's secrets cannot be read, as a key is missing", extra={"org": org}
@@ -139,45 +152,55 @@ class Secrets:
 
     async def _store_key(self, name: str, key: bytes) -> None:
         current = self._keyring.current
-        org = _Organisation(
+        org = _StoredOrganisation(
             name=name, server_key_id=current.id.hex(), sealed_key=_encrypt(current.secret, key, name)
         )
-        await self._ledger.change({("org", name): org}, then=lambda: self._organisations.update({name: org}))
+        await self._store.commit(
+            {("org", name): org}, on_stored=lambda: self._organisations.update({name: org})
+        )
 
-    def _key_of(self, name: str) -> bytes:
+    def _organisation_key(self, name: str) -> bytes:
         org = self._organisations[name]
         try:
             return _decrypt(self._keyring.find(bytes.fromhex(org.server_key_id)).secret, org.sealed_key, name)
         except (KeyMissing, InvalidTag):
-            raise _unreadable() from None
+            raise _unreadable_error() from None
 
-    def _add(self, stored: _Stored) -> None:
+    def _add(self, stored: _StoredSecret) -> None:
         self._by_project.setdefault(stored.project_id, {})[stored.name] = Secret(stored)
 
     def of(self, project_id: str) -> list[Secret]:
+        """Return a project's secrets."""
         return list(self._by_project.get(project_id, {}).values())
 
     def forget(self, project_id: str) -> None:
+        """Drop a project's secrets from memory, once their removal is stored."""
         self._by_project.pop(project_id, None)
 
     def value(self, secret: Secret) -> bytes:
+        """Decrypt a secret, or raise `Unavailable` if its key is missing or its row was altered."""
         stored = secret.stored
         try:
-            return _decrypt(self._key_of(stored.org), stored.sealed_value, *stored.context)
+            return _decrypt(self._organisation_key(stored.org), stored.sealed_value, *stored.associated_data)
         except InvalidTag:
-            raise _unreadable() from None
+            raise _unreadable_error() from None
 
     async def put(
         self, principal: Principal, project: admin_models.Project, name: str, request: SecretRequest
     ) -> admin_models.Secret:
-        value, org = _check(name, request), project.org
-        async with self._ledger.turn:
+        """Create or replace a secret."""
+        value, org = _validated_value(name, request), project.org
+        async with self._store.lock:
             if sum(secret.name != name for secret in self.of(project.id)) >= limits.MAX_SECRETS:
                 raise TooMany("too_many_secrets", f"A project may have {limits.MAX_SECRETS}. Delete some.")
-            # With no secret left, a key that was lost is no loss.
-            if not any(s.stored.org == org for own in self._by_project.values() for s in own.values()):
+            # An organisation with no secrets gets a new key, which is how it recovers from a lost one.
+            if not any(
+                s.stored.org == org
+                for project_secrets in self._by_project.values()
+                for s in project_secrets.values()
+            ):
                 await self._store_key(org, AESGCM.generate_key(256))
-            stored = _Stored(
+            stored = _StoredSecret(
                 name=name,
                 hosts=[host.strip() for host in request.hosts],
                 updated_at=datetime.now(UTC),
@@ -185,21 +208,29 @@ class Secrets:
                 project_id=project.id,
                 sealed_value="",
             )
-            stored.sealed_value = _encrypt(self._key_of(org), value.encode(), *stored.context)
-            act = chain.entry("secret_set", project.id, actor=principal.actor, name=name, hosts=stored.hosts)
-            await self._ledger.change({stored.key: stored}, act, then=lambda: self._add(stored))
+            stored.sealed_value = _encrypt(
+                self._organisation_key(org), value.encode(), *stored.associated_data
+            )
+            audit_entry = chain.entry(
+                "secret_set", project.id, actor=principal.actor, name=name, hosts=stored.hosts
+            )
+            await self._store.commit({stored.key: stored}, audit_entry, on_stored=lambda: self._add(stored))
         return Secret(stored).view()
 
     async def delete(self, principal: Principal, project_id: str, name: str) -> None:
-        async with self._ledger.turn:
-            own = self._by_project.get(project_id, {})
-            if name not in own:
+        async with self._store.lock:
+            project_secrets = self._by_project.get(project_id, {})
+            if name not in project_secrets:
                 raise NotFound("secret_not_found", f"The project has no secret {name[:128]!r}. List them.")
-            act = chain.entry("secret_deleted", project_id, actor=principal.actor, name=name)
-            await self._ledger.change({own[name].stored.key: None}, act, then=lambda: own.pop(name))
+            audit_entry = chain.entry("secret_deleted", project_id, actor=principal.actor, name=name)
+            await self._store.commit(
+                {project_secrets[name].stored.key: None},
+                audit_entry,
+                on_stored=lambda: project_secrets.pop(name),
+            )
 
 
-def _unreadable() -> Unavailable:
+def _unreadable_error() -> Unavailable:
     message = (
         "The organisation's secrets cannot be decrypted. "
         "Put the server's old key back in keys_dir, or delete them all and set them again."

@@ -13,7 +13,7 @@ from typing import Literal
 from interpreter.common import limits
 from interpreter.errors import Invalid, NotFound, TooMany, Unauthorized
 from interpreter.models.admin import NewToken, Token, TokenRequest
-from interpreter.policy.ledger import Ledger
+from interpreter.policy.audited_store import AuditedStore
 from interpreter.policy.roles import OPERATOR, Principal
 from interpreter.store import chain
 from interpreter.store.registry import Key
@@ -21,17 +21,19 @@ from interpreter.store.registry import Key
 _KIND = "token"
 
 
-class _Stored(Token):
+class _StoredToken(Token):
+    """A token as the database holds it, with the hash of its value."""
+
     format: Literal[1] = 1
     sha256: str
 
     @property
-    def left_s(self) -> float | None:
+    def remaining_s(self) -> float | None:
         return (self.expires_at - datetime.now(UTC)).total_seconds() if self.expires_at else None
 
     @property
     def has_expired(self) -> bool:
-        return (left_s := self.left_s) is not None and left_s <= 0
+        return (remaining_s := self.remaining_s) is not None and remaining_s <= 0
 
     def view(self) -> Token:
         return Token.model_validate(self.model_dump())
@@ -42,34 +44,40 @@ def _digest(token: str) -> str:
 
 
 def no_longer_valid() -> Unauthorized:
+    """Return the error for a token that has expired or was revoked."""
     return Unauthorized("token_invalid", "The token has expired or was revoked. Ask for a new one.")
 
 
 class Tokens:
-    def __init__(self, ledger: Ledger, operator_token: str) -> None:
-        self._ledger, self._operator_digest = ledger, _digest(operator_token)
-        self._by_id: dict[str, _Stored] = {}
-        self._by_digest: dict[str, _Stored] = {}
+    """All projects' tokens and the operator's, held in memory and stored on each change."""
+
+    def __init__(self, store: AuditedStore, operator_token: str) -> None:
+        self._store, self._operator_digest = store, _digest(operator_token)
+        self._by_id: dict[str, _StoredToken] = {}
+        self._by_digest: dict[str, _StoredToken] = {}
         self._watchers: dict[Callable[[], object], str] = {}
 
     async def load(self) -> None:
-        for token in sorted(await self._ledger.load(_KIND, _Stored), key=lambda token: token.created_at):
+        for token in sorted(await self._store.load(_KIND, _StoredToken), key=lambda token: token.created_at):
             self._add(token)
 
-    def _add(self, token: _Stored) -> None:
+    def _add(self, token: _StoredToken) -> None:
         self._by_id[token.id] = self._by_digest[token.sha256] = token
 
     def forget(self, keys: list[Key]) -> None:
-        """Once their removal is stored."""
+        """Drop tokens from memory once their removal is stored, and notify their watchers."""
         for _, token_id in keys:
             del self._by_digest[self._by_id.pop(token_id).sha256]
-        for cut_off in [cut_off for cut_off, held in self._watchers.items() if held not in self._by_id]:
-            cut_off()
+        orphaned = [watcher for watcher, watched in self._watchers.items() if watched not in self._by_id]
+        for on_invalid in orphaned:
+            on_invalid()
 
     def keys_of(self, project_id: str) -> list[Key]:
+        """Return the keys that a project's tokens are stored under."""
         return [(_KIND, token.id) for token in self._by_id.values() if token.project_id == project_id]
 
     def identify(self, token: str) -> Principal:
+        """Return the principal that a token's value stands for, or raise `Unauthorized`."""
         if not token:
             message = "Send the token that `cellblock serve` printed: 'Authorization: Bearer TOKEN'."
             raise Unauthorized("token_missing", message)
@@ -78,10 +86,13 @@ class Tokens:
         if (stored := self._by_digest.get(digest)) is None:
             message = "The token is wrong or was revoked. The operator's is what `cellblock serve` printed."
             raise Unauthorized("token_invalid", message)
-        return self.holder(stored.id)
+        return self.principal_for(stored.id)
 
-    def holder(self, token_id: str) -> Principal:
-        """For a signed credential, which lasts no longer than the token that asked for it."""
+    def principal_for(self, token_id: str) -> Principal:
+        """Return the principal of a token's id, or raise `Unauthorized` if the token is no longer valid.
+
+        Signed tickets use this, and so last no longer than the token that asked for them.
+        """
         if token_id == OPERATOR.token_id:
             return OPERATOR
         if (token := self._by_id.get(token_id)) is None or token.has_expired:
@@ -89,35 +100,37 @@ class Tokens:
         return Principal(token.project_id, token.role, token.id, token.name, token.session_id)
 
     @contextmanager
-    def watching(self, principal: Principal, cut_off: Callable[[], object]) -> Iterator[None]:
-        """Calls `cut_off` if the token expires or is revoked meanwhile."""
+    def watching(self, principal: Principal, on_invalid: Callable[[], object]) -> Iterator[None]:
+        """Call `on_invalid` if the principal's token expires or is revoked during the `with` block."""
         with ExitStack() as stack:
             if not principal.is_operator:
-                self.holder(principal.token_id)
-                self._watchers[cut_off] = principal.token_id
-                stack.callback(self._watchers.pop, cut_off)
-                if (left_s := self._by_id[principal.token_id].left_s) is not None:
-                    stack.callback(asyncio.get_running_loop().call_later(left_s, cut_off).cancel)
+                self.principal_for(principal.token_id)
+                self._watchers[on_invalid] = principal.token_id
+                stack.callback(self._watchers.pop, on_invalid)
+                if (remaining_s := self._by_id[principal.token_id].remaining_s) is not None:
+                    stack.callback(asyncio.get_running_loop().call_later(remaining_s, on_invalid).cancel)
             yield
 
     def list_all(self, principal: Principal, project_id: str | None) -> list[Token]:
-        reached = (t for t in self._by_id.values() if principal.reaches(t.project_id) and not t.has_expired)
-        return [token.view() for token in reached if project_id in (None, token.project_id)]
+        """List the unexpired tokens that the principal can see, of one project or of all."""
+        visible = (t for t in self._by_id.values() if principal.reaches(t.project_id) and not t.has_expired)
+        return [token.view() for token in visible if project_id in (None, token.project_id)]
 
     def _expiry(self, principal: Principal, request: TokenRequest) -> datetime | None:
-        """An admin's token makes none that outlasts it."""
-        asked = datetime.now(UTC) + timedelta(seconds=request.ttl_s) if request.ttl_s else None
+        """Return a new token's expiry, which is never later than that of the token that creates it."""
+        requested = datetime.now(UTC) + timedelta(seconds=request.ttl_s) if request.ttl_s else None
         own = self._by_id.get(principal.token_id)
-        return min(filter(None, (asked, own.expires_at if own else None)), default=None)
+        return min(filter(None, (requested, own.expires_at if own else None)), default=None)
 
     async def create(
         self, principal: Principal, project_id: str, session_id: str | None, request: TokenRequest
     ) -> NewToken:
+        """Create a token, and delete the project's expired ones. Only the result holds the token's value."""
         if session_id and request.role == "admin":
             raise Invalid("invalid_request", "role: an admin's token cannot be bound to a session.")
         secret = f"cb_{secrets.token_hex(24)}"
-        async with self._ledger.turn:
-            self.holder(principal.token_id)
+        async with self._store.lock:
+            self.principal_for(principal.token_id)
             own = self.keys_of(project_id)
             expired = [key for key in own if self._by_id[key[1]].has_expired]
             if len(own) - len(expired) >= limits.MAX_TOKENS:
@@ -125,7 +138,7 @@ class Tokens:
                     f"A project may have {limits.MAX_TOKENS:,} tokens. Revoke some, or give them a ttl_s."
                 )
                 raise TooMany("too_many_tokens", message)
-            token = _Stored(
+            token = _StoredToken(
                 id=str(uuid.uuid4()),
                 project_id=project_id,
                 role=request.role,
@@ -140,23 +153,23 @@ class Tokens:
                 self.forget(expired)
                 self._add(token)
 
-            await self._ledger.change(
+            await self._store.commit(
                 {**dict.fromkeys(expired), (_KIND, token.id): token},
                 chain.entry("token_created", project_id, actor=principal.actor, token=token.view()),
-                then=take_effect,
+                on_stored=take_effect,
             )
         return NewToken(**token.view().model_dump(), token=secret)
 
     async def revoke(self, principal: Principal, token_id: str) -> None:
-        async with self._ledger.turn:
+        async with self._store.lock:
             token = self._by_id.get(token_id.lower())
             if token is None or not principal.reaches(token.project_id):
                 raise NotFound(
                     "token_not_found", "There is no token with that id. List them: GET /v1/tokens."
                 )
             key = (_KIND, token.id)
-            await self._ledger.change(
+            await self._store.commit(
                 {key: None},
                 chain.entry("token_revoked", token.project_id, actor=principal.actor, token=token.view()),
-                then=lambda: self.forget([key]),
+                on_stored=lambda: self.forget([key]),
             )

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interpreter.egress.gateway import Gateway, clear
+from interpreter.egress.gateway import Gateway, check_addresses
 from interpreter.egress.index import PackageIndex
 from interpreter.egress.placeholders import placeholder
 from interpreter.egress.request_record import Refusal
 from interpreter.models.admin import EgressRule
 from interpreter.policy.addresses import parse_host
-from interpreter.policy.destinations import Destination, Place
+from interpreter.policy.destinations import Destination, UrlPattern
 from interpreter.policy.egress_rules import EgressRules, Rule
 
 PUBLIC = "93.184.215.14"
@@ -59,9 +59,9 @@ def rules(*given):
 
 
 def decide(policy, url, method="GET", resolved=(PUBLIC,)):
-    to = Destination.of_url(method, url)
+    to = Destination.from_url(method, url)
     try:
-        return clear(
+        return check_addresses(
             policy, [to], list(map(ip_address, resolved)) if isinstance(to.host, str) else [to.host]
         ).verdict.action
     except Refusal:
@@ -84,7 +84,7 @@ def test_nothing_can_allow_the_metadata_address(host):
         rules(host)
     index = PackageIndex()
     index.allow("https://index.example/simple")
-    named_anyway = EgressRules([Rule("r", Place.parse(host)), *index.rules])
+    named_anyway = EgressRules([Rule("r", UrlPattern.parse(host)), *index.rules])
     assert decide(named_anyway, f"http://{host}/") == "deny"
     assert decide(named_anyway, "https://index.example/simple", resolved=[parse_host(host)]) == "deny"
 
@@ -101,10 +101,10 @@ def test_every_way_to_write_an_address_is_that_address(network, offset, data):
 
 def test_only_the_vetted_addresses_of_a_name_are_kept():
     to, addresses = (
-        Destination.of_url("GET", "http://a.example"),
+        Destination.from_url("GET", "http://a.example"),
         [IPv4Address("10.0.0.1"), IPv4Address(PUBLIC)],
     )
-    assert clear(rules("a.example"), [to], addresses).addresses == addresses[1:]
+    assert check_addresses(rules("a.example"), [to], addresses).addresses == addresses[1:]
 
 
 API = ["https://a.example/api", {"match": "https://a.example/api/admin", "action": "deny"}]
@@ -157,7 +157,9 @@ def test_rules_match_as_documented_in_either_order(policy, request_line, action)
 
 def test_a_tunnel_is_looked_into_only_where_its_requests_could_differ():
     def looks(policy, host):
-        return rules(*policy).must_look_into(Destination.of_tunnel(f"{host}:443"), [IPv4Address(PUBLIC)])
+        return rules(*policy).needs_interception(
+            Destination.from_connect(f"{host}:443"), [IPv4Address(PUBLIC)]
+        )
 
     assert [
         looks(API, "a.example"),
@@ -172,13 +174,13 @@ def test_a_tunnel_is_looked_into_only_where_its_requests_could_differ():
     [("https://a.example", [], True), ("http://a.example", [], False), ("http://a.example", [PUBLIC], True)],
 )
 def test_a_secret_goes_in_the_clear_only_to_an_address_that_the_operator_named(url, policy, is_sent):
-    secret = SimpleNamespace(name="KEY", is_about=lambda _: True, is_for=lambda _: True)
+    secret = SimpleNamespace(name="KEY", may_be_known_to=lambda _: True, may_be_sent_to=lambda _: True)
     secrets = SimpleNamespace(of=lambda _: [secret], value=lambda _: b"the value")
-    patron = SimpleNamespace(
+    context = SimpleNamespace(
         project=SimpleNamespace(id="p", egress=rules("*", *policy)), placeholder_seeds=["seed"]
     )
-    swap = Gateway(None, None, None, secrets).swap_for(
-        patron, Destination.of_url("GET", url), [IPv4Address(PUBLIC)]
+    swap = Gateway(None, None, None, secrets).substitution_for(
+        context, Destination.from_url("GET", url), [IPv4Address(PUBLIC)]
     )
     assert (
         (b"Key", b"the value") in swap.apply([(b"Key", placeholder("seed", "KEY").encode())], None)
@@ -188,9 +190,9 @@ def test_a_secret_goes_in_the_clear_only_to_an_address_that_the_operator_named(u
 @given(st.lists(st.sampled_from([*"a1.:/*@[]%?#-é ", "http://", "0x", "::"]), max_size=12).map("".join))
 def test_any_text_is_parsed_or_refused_and_a_destination_reads_back_the_same(text):
     try:
-        Place.parse(text)
-        to = Destination.of_url("GET", text if "://" in text else f"http://{text}")
+        UrlPattern.parse(text)
+        to = Destination.from_url("GET", text if "://" in text else f"http://{text}")
     except ValueError as error:
         assert str(error)
     else:
-        assert Destination.of_url("GET", to.url) == to
+        assert Destination.from_url("GET", to.url) == to

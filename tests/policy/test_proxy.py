@@ -58,7 +58,7 @@ def serve(sent, answered, rule=RULE, steps=None):
         servers.append((to.host, Script(answered)))
         return servers[-1][1]
 
-    secret = SimpleNamespace(name="KEY", is_about=lambda _: True, is_for=lambda _: True)
+    secret = SimpleNamespace(name="KEY", may_be_known_to=lambda _: True, may_be_sent_to=lambda _: True)
     secrets = SimpleNamespace(of=lambda _: [secret], value=lambda _: SECRET)
     gateway = Gateway(AUTHORITY, SimpleNamespace(resolve=resolve, dial=dial), PackageIndex(), secrets)
     egress = rules(rule)

@@ -1,4 +1,4 @@
-"""Reads where a request from a sandbox is going. Its request line, Host and tunnel must all agree."""
+"""Parsing of an outbound request's destination. Its request line, Host header and tunnel must all agree."""
 
 from dataclasses import replace
 
@@ -10,24 +10,28 @@ from interpreter.egress.request_record import Refusal
 from interpreter.policy.addresses import parse_host
 from interpreter.policy.destinations import DEFAULT_PORTS, Destination, split_authority
 
-# Many frameworks take these for the method.
-_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+# Many web frameworks let these headers replace the method.
+_METHOD_OVERRIDE_HEADERS = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _MAX_OVERRIDES = 3
 
 
-def destination(request: h11.Request, tunnel: Destination | None) -> Destination:
+def parse_destination(request: h11.Request, tunnel: Destination | None) -> Destination:
+    """Return where a request goes, or raise `Refusal`. `tunnel` is the CONNECT that it came through."""
     method, target = request.method.decode(), request.target.decode("latin-1")
     if len(target) > limits.MAX_URL_CHARS:
         raise Refusal(f"its URL has over {limits.MAX_URL_CHARS:,} characters", 414)
     try:
         if method == "CONNECT" and tunnel is None:
-            return Destination.of_tunnel(target)
-        return Destination.of_url(method, tunnel.origin + target if tunnel and target[:1] == "/" else target)
+            return Destination.from_connect(target)
+        return Destination.from_url(
+            method, tunnel.origin + target if tunnel and target[:1] == "/" else target
+        )
     except ValueError as error:
         raise Refusal(str(error), 400) from None
 
 
-def require_agreement(request: h11.Request, to: Destination, tunnel: Destination | None) -> None:
+def require_consistent_host(request: h11.Request, to: Destination, tunnel: Destination | None) -> None:
+    """Raise `Refusal` unless a request's URL, Host header and tunnel name the same host and port."""
     if to.scheme and (request.method.upper() == b"CONNECT" or (tunnel and tunnel.origin != to.origin)):
         raise Refusal("it differs from the target of its CONNECT")
     for value in wire.values(request.headers, b"host"):
@@ -43,16 +47,19 @@ def require_agreement(request: h11.Request, to: Destination, tunnel: Destination
             raise Refusal("its Host header names another host or port")
 
 
-def require_same_name(server_name: str | None, tunnel: Destination) -> None:
-    """Clients send no name to an address."""
+def require_matching_sni(server_name: str | None, tunnel: Destination) -> None:
+    """Raise `Refusal` unless the TLS server name is the tunnel's host. Clients send none to an address."""
     if server_name is None and not isinstance(tunnel.host, str):
         return
     if (server_name or "").lower().removesuffix(".") != str(tunnel.host):
         raise Refusal("its TLS server name (SNI) differs from the target of its CONNECT")
 
 
-def views(request: h11.Request, to: Destination) -> list[Destination]:
-    methods = [method for name in _OVERRIDES for method in wire.tokens(request.headers, name)]
+def interpretations(request: h11.Request, to: Destination) -> list[Destination]:
+    """Return each way that a server might read a request: as sent, and with each method override."""
+    methods = [
+        method for name in _METHOD_OVERRIDE_HEADERS for method in wire.header_tokens(request.headers, name)
+    ]
     if len(methods) > _MAX_OVERRIDES:
         raise Refusal("it overrides its method too many times", 400)
     return [to, *(replace(to, method=method.decode("latin-1").upper()) for method in methods)]
