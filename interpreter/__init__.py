@@ -68,14 +68,17 @@ __all__ = [
 __version__ = "0.1.0"
 
 # A name is taken from the first of these that defines or imports it.
-_HOMES = ("errors", "client.results", "client.inspect_config", "client.sync")
+_EXPORTING_MODULES = ("errors", "client.results", "client.inspect_config", "client.sync")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """The server and the image builder import this package too, and need none of the client."""
-        for home in _HOMES if name in __all__ else ():
-            if hasattr(module := import_module(f"interpreter.{home}"), name):
+        """Import a public name on first use.
+
+        The server and the image builder import this package too, and need none of the client.
+        """
+        for module_name in _EXPORTING_MODULES if name in __all__ else ():
+            if hasattr(module := import_module(f"interpreter.{module_name}"), name):
                 return getattr(module, name)
         raise AttributeError(f"module 'interpreter' has no attribute {name!r}")
 

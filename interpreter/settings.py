@@ -14,7 +14,7 @@ from interpreter.common.config_sources import load_settings
 from interpreter.common.shared_settings import AbsolutePath, SharedSettings
 from interpreter.models import Limits, LimitsRequest
 
-_DEFAULT = Limits()
+_DEFAULT_LIMITS = Limits()
 
 
 def _default_docker_host() -> str:
@@ -97,15 +97,15 @@ class Settings(SharedSettings):
     allow_uncapped: bool = False
     default_image: str = "default"
 
-    default_memory_mb: int = Field(_DEFAULT.memory_mb, ge=limits.MIN_MEMORY_MB)
+    default_memory_mb: int = Field(_DEFAULT_LIMITS.memory_mb, ge=limits.MIN_MEMORY_MB)
     max_memory_mb: int = Field(8192, ge=limits.MIN_MEMORY_MB)
-    default_cpus: float = Field(_DEFAULT.cpus, ge=0.1)
+    default_cpus: float = Field(_DEFAULT_LIMITS.cpus, ge=0.1)
     max_cpus: float = Field(4, ge=0.1)
-    default_pids: int = Field(_DEFAULT.pids, ge=limits.MIN_PIDS)
+    default_pids: int = Field(_DEFAULT_LIMITS.pids, ge=limits.MIN_PIDS)
     max_pids: int = Field(1024, ge=limits.MIN_PIDS)
-    default_disk_mb: PositiveInt = _DEFAULT.disk_mb
+    default_disk_mb: PositiveInt = _DEFAULT_LIMITS.disk_mb
     max_disk_mb: PositiveInt = 4096
-    default_execution_timeout_s: PositiveFloat = _DEFAULT.execution_timeout_s
+    default_execution_timeout_s: PositiveFloat = _DEFAULT_LIMITS.execution_timeout_s
     max_execution_timeout_s: PositiveFloat = 3600
     default_ttl_s: PositiveFloat | None = None
     max_ttl_s: PositiveFloat | None = None
@@ -154,8 +154,10 @@ class Settings(SharedSettings):
                     raise ValueError(f"default_{name} ({default:g}) is above max_{name} ({maximum:g})")
                 setattr(self, f"default_{name}", maximum)
             for profile in self.limits_profiles:
-                if maximum is not None and (asked := getattr(profile, name) or 0) > maximum:
-                    raise ValueError(f"limits_profiles has {name} {asked:g}, above max_{name} ({maximum:g})")
+                if maximum is not None and (requested := getattr(profile, name) or 0) > maximum:
+                    raise ValueError(
+                        f"limits_profiles has {name} {requested:g}, above max_{name} ({maximum:g})"
+                    )
         return self
 
     @model_validator(mode="after")
@@ -165,13 +167,15 @@ class Settings(SharedSettings):
         return self
 
     @model_validator(mode="after")
-    def _hibernate_later_where_it_costs_variables(self) -> Self:
+    def _hibernate_later_on_docker(self) -> Self:
+        """Lengthen the default idle time on Docker, where hibernation loses variables."""
         if self.backend == "docker" and "hibernate_after_s" not in self.model_fields_set:
             self.hibernate_after_s = 3600
         return self
 
     @property
     def assets(self) -> Path:
+        """The folder that holds runsc and the images."""
         return self.assets_dir or self.data_dir
 
 

@@ -40,10 +40,12 @@ def load_settings(
     try:
         return model(**values)
     except ValidationError as error:
-        raise SetupError("\n".join(_describe(problem, sources) for problem in error.errors())) from None
+        raise SetupError(
+            "\n".join(_describe_problem(problem, sources) for problem in error.errors())
+        ) from None
 
 
-def _describe(problem: Mapping[str, Any], sources: Mapping[str, str]) -> str:
+def _describe_problem(problem: Mapping[str, Any], sources: Mapping[str, str]) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     names = problem["loc"][:1] or [name for name in sources if name in message]
     inner = "".join(f", {part}" for part in problem["loc"][1:] if isinstance(part, str))
@@ -51,6 +53,7 @@ def _describe(problem: Mapping[str, Any], sources: Mapping[str, str]) -> str:
 
 
 def _read_toml(path: Path, known: Collection[str], skip_unknown_keys: bool) -> dict[str, Any]:
+    """Return a TOML file's settings by name. A relative path starts from the file's folder."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(limits.MIB + 1)
@@ -80,6 +83,7 @@ def _read_toml(path: Path, known: Collection[str], skip_unknown_keys: bool) -> d
 
 
 def _key_on_line(text: str, error: str) -> str:
+    """Return ", key NAME" for the line that a TOML error points to, or "" if it has no key."""
     lines = text.split("\n")
     number = int(found[1]) if (found := re.search(r"line (\d+)", error)) else len(lines)
     key = re.match(r"\s*([\w-]+)\s*[=:]", lines[min(number, len(lines)) - 1])

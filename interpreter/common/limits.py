@@ -21,7 +21,7 @@ MAX_QUEUED_EXECUTIONS = 1000
 MAX_QUEUED_CODE_CHARS = 32 * MAX_CODE_CHARS
 MAX_RUNNING_COMMANDS = 32
 MAX_SANDBOX_REQUESTS = 64
-"""File transfers, listings and the like that one session may have under way."""
+"""The file transfers, listings and the like that one session may have under way."""
 MAX_SUBSCRIBERS = 64
 MAX_WAITING_FOR_ADMISSION = 1024
 MAX_PROFILES = 16
@@ -32,7 +32,7 @@ MAX_JUPYTER_HEADER_BYTES = 8 * KIB
 MAX_JUPYTER_ID_BYTES = 255
 MAX_CELL_EXTRAS_BYTES = 128 * KIB
 MAX_JUPYTER_REQUESTS = 256
-"""Completions and the like that one kernel's clients may be waiting for."""
+"""The completions and the like that one kernel's clients may be waiting for."""
 MAX_JUPYTER_SESSIONS = 100
 MAILBOX_BYTES = 24 * MIB
 """How far a Jupyter client may fall behind before it misses output."""
@@ -42,32 +42,34 @@ MAX_CONTENTS_BYTES = 32 * MIB
 MAX_CONTENTS_ENTRIES = 10_000
 
 MAX_MARKDOWN_CHARS = 50_000
-"""In one output that the console formats."""
+"""The longest output that the console formats as Markdown."""
 
 MAX_LINK_TTL_S = 30 * 24 * 3600
 MAX_TOOL_IMAGES = 8
 MAX_TOOL_IMAGE_CHARS = 5_000_000
+"""The longest image, as base64, that model vendors' APIs take."""
 MAX_TOOL_IMAGE_SIDE = 8000
-"""With the last, the most that the vendors' APIs take. They refuse a whole conversation for one image."""
+"""The longest side, in pixels, that model vendors' APIs take. One bad image fails a whole conversation."""
 MAX_TOOL_LINKS = 10
 MAX_MCP_BATCH = 32
 MAX_MCP_REQUESTS = 256
-"""Under way on one stdio connection."""
+"""The requests that one stdio connection may have under way."""
 
 MAX_E2B_FORKS = 20
 MAX_E2B_ENTRIES = 10_000
-"""In one listing or upload."""
+"""The entries in one listing or upload."""
 
 MAX_SCRIPT_BYTES = 64 * MIB
-"""A /run_code request; and the files that one fetches, together."""
+"""The size of a /run_code request, and the total size of the files that one fetches."""
 MAX_SCRIPT_FILES = 1000
 MAX_QUEUED_SCRIPTS = 1024
 MAX_QUEUED_SCRIPT_BYTES = 512 * MIB
 
 MAX_PROJECTS = 10_000
 MAX_TOKENS = 10_000
-"""With the next, for each project."""
+"""The tokens that one project may have."""
 MAX_SECRETS = 64
+"""The secrets that one project may have."""
 MIN_SECRET_CHARS = 4
 MAX_SECRET_CHARS = 4096
 MAX_SECRET_HOSTS = 32
@@ -80,9 +82,9 @@ MAX_PATTERN_STEPS = 2000
 """The size of a compiled regular expression."""
 MAX_JUDGE_ANSWER_BYTES = 64 * KIB
 MAX_PENDING_APPROVALS = 32
-"""For each session."""
+"""The approvals that one session may have pending."""
 MAX_MASKED_CHARS = 2_000_000
-"""In one output, pictures apart."""
+"""The text that is masked in one output, not counting images."""
 PREVIEW_TIMEOUT_S = 30
 PREVIEW_BYTES = 1 * MIB
 
@@ -95,7 +97,7 @@ EGRESS_SILENCE_S = 600
 
 MAX_PAGE_ITEMS = 1000
 PAGE_BYTES = 1 * MIB
-"""A page of events or executions ends with the item that takes it past this size."""
+"""The size of a page of events or executions, which ends with the item that takes it past this."""
 
 RESULT_STREAM_CHARS = 1 * MIB
 RESULT_RICH_BYTES = 16 * MIB

@@ -36,7 +36,8 @@ class SharedSettings(BaseSettings):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_stray_booleans(cls, value: object, info: ValidationInfo) -> object:
+    def _reject_stray_booleans(cls, value: object, info: ValidationInfo) -> object:
+        """Reject true and false for other types of setting, as pydantic would read them as 1 and 0."""
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             raise ValueError("cannot be true or false")
         return value
@@ -48,10 +49,12 @@ def load() -> SharedSettings:
 
 
 def token_path(settings: SharedSettings) -> Path:
+    """Return the path of the file that holds the operator's token."""
     return settings.data_dir / "operator-token"
 
 
 def stored_token(settings: SharedSettings) -> str | None:
+    """Return the operator's token from its setting, or else from its file, or None if it has neither."""
     if settings.operator_token:
         return settings.operator_token.get_secret_value()
     path = token_path(settings)

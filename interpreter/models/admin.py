@@ -19,6 +19,8 @@ Rate = Annotated[int, Field(ge=1, le=10**9)]
 
 
 class EgressRule(Request):
+    """A rule that allows or denies outbound requests, or holds them for approval."""
+
     match: Pattern
     """A host pattern, such as `*.example.com`, or a URL prefix."""
     methods: list[Method] | None = Field(None, min_length=1, max_length=32)
@@ -26,42 +28,50 @@ class EgressRule(Request):
 
 
 class Judge(Request):
+    """An HTTP service that decides whether code may run."""
+
     url: Pattern
     timeout_s: float = Field(10, gt=0, le=60)
 
 
 class Policy(Request):
+    """A project's rules, quotas and rate limits."""
+
     egress: list[EgressRule] = Field([], max_length=limits.MAX_EGRESS_RULES)
-    """Where several rules match a request, the strictest holds."""
+    """The rules for outbound requests. Where several match a request, the strictest holds."""
     deny: list[Pattern] = Field([], max_length=limits.MAX_CODE_RULES)
     """Regular expressions, in RE2's syntax. Code that has a match is rejected."""
     approve: list[Pattern] = Field([], max_length=limits.MAX_CODE_RULES)
-    """Code that has a match waits for an approver."""
+    """Regular expressions, as in `deny`. Code that has a match waits for an approver."""
     judge: Judge | None = None
     mask: list[Annotated[Mask, _ANY_CASE]] = Field([], max_length=16)
     approval_timeout_s: float = Field(900, gt=0, le=7 * 24 * 3600)
     max_sessions: Count | None = None
-    """Open ones, hibernated or not."""
+    """The most open sessions, hibernated or not."""
     total_memory_mb: Count | None = None
-    """The sum of their `memory_mb`."""
+    """The most that the open sessions' `memory_mb` may add up to."""
     max_snapshots: Count | None = None
     requests_per_minute: Rate = 120_000
     executions_per_minute: Rate = 60_000
-    """Cells and commands."""
+    """The rate limit of cells and commands together."""
     egress_requests_per_minute: Rate = 6000
     egress_upload_mb: Rate = 256
-    """For one request, or one tunnel."""
+    """The most that one outbound request, or one tunnel, may send."""
     egress_download_mb: Rate = 2048
 
 
 class ProjectRequest(Request):
+    """A request to create a project."""
+
     org: Label
-    """It is made with its first project."""
+    """The organisation's name. An organisation is created with its first project."""
     name: Label
     policy: Policy = Policy()
 
 
 class Project(Result):
+    """A tenant, with its own sessions, tokens, secrets and policy."""
+
     id: str
     org: str
     name: str
@@ -70,17 +80,21 @@ class Project(Result):
 
 
 class TokenRequest(Request):
+    """A request to create a token."""
+
     project_id: Identifier | None = None
-    """The default is the caller's own."""
+    """The token's project. The default is the caller's own."""
     role: Annotated[Role, _ANY_CASE]
     ttl_s: Seconds | None = None
     session_id: Identifier | None = None
-    """An id or a name. The token then reaches this session alone."""
+    """The id or name of a session. The token then reaches this session alone."""
     name: Label | None = None
-    """Who or what it is for. The audit log shows it."""
+    """A label that says who or what the token is for. The audit log shows it."""
 
 
 class Token(Result):
+    """A token's details, without its value."""
+
     id: str
     project_id: str
     role: Role
@@ -91,34 +105,42 @@ class Token(Result):
 
 
 class NewToken(Token):
+    """A token that has just been created, with its value."""
+
     token: str
-    """Shown only this once."""
+    """The token's value, shown only this once."""
 
 
 class Identity(Result):
+    """The project, role and permissions of the caller's token."""
+
     project_id: str
     role: Role | Literal["operator"]
     name: str | None
     session_id: str | None
-    """The one that the token is bound to."""
+    """The session that the token is bound to."""
     permissions: list[str]
-    """Of `read`, `run`, `approve`, `administer` and `operate`."""
+    """The token's permissions, out of `read`, `run`, `approve`, `administer` and `operate`."""
 
 
 class SecretRequest(Request):
+    """A secret's value, and the hosts that it may be sent to."""
+
     value: str = Field(max_length=limits.MAX_SECRET_CHARS, repr=False)
     hosts: list[Pattern] = Field(min_length=1, max_length=limits.MAX_SECRET_HOSTS)
     """Host patterns. The policy must allow them too."""
 
 
 class Secret(Result):
+    """A secret's name and hosts, without its value."""
+
     name: str
     hosts: list[str]
     updated_at: datetime
 
 
 class AuditRecord(Result):
-    """docs/audit.md gives each type's own fields."""
+    """A record of the audit log. docs/audit.md gives each type's own fields."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -34,8 +34,9 @@ def _allow_new_value(value: object, check: Callable[[object], object], info: Val
 
 
 FROM_ANY_RELEASE = object()
-"""A client's validation context: a later server's enums may have more values."""
+"""The SDK's validation context. It accepts unknown enum values, which a later server may send."""
 OPEN_ENUM = WrapValidator(_allow_new_value)
+"""The mark of an enum field that later releases may add values to."""
 NO_NUL = AfterValidator(_check_no_nul)
 Label = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_check_label)]
 SessionName = Annotated[Label, AfterValidator(_check_name)]
@@ -56,12 +57,14 @@ Metadata = Annotated[
 
 
 class Request(BaseModel):
-    """A body. An unknown or mistyped field is an error, never a guess."""
+    """The base of request bodies. An unknown or mistyped field is an error, never a guess."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class Result(BaseModel):
+    """The base of response bodies."""
+
     model_config = ConfigDict(use_attribute_docstrings=True, json_schema_serialization_defaults_required=True)
 
 
@@ -69,6 +72,8 @@ Item = TypeVar("Item")
 
 
 class Page(Result, Generic[Item]):
+    """One page of a listing."""
+
     items: list[Item]
     next: str | None = None
-    """Pass it as `after` for the next page."""
+    """The cursor to pass as `after` for the next page. None on the last page."""

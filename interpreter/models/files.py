@@ -14,18 +14,24 @@ from interpreter.models.base import (
 
 
 class LinkRequest(Request):
+    """A request for a signed link to a file."""
+
     path: SandboxPath
     ttl_s: float | None = Field(None, gt=0, le=limits.MAX_LINK_TTL_S)
-    """The default is the server's `link_ttl_s`."""
+    """The link's lifetime. The default is the server's `link_ttl_s`."""
 
 
 class PortRequest(Request):
+    """A request for a signed link to a port in a sandbox."""
+
     port: int = Field(ge=1, le=65535)
     ttl_s: float | None = Field(None, gt=0, le=limits.MAX_LINK_TTL_S)
-    """The default is the server's `link_ttl_s`."""
+    """The link's lifetime. The default is the server's `link_ttl_s`."""
 
 
 class FileEntry(Result):
+    """A file, folder or symbolic link in a sandbox."""
+
     name: str
     path: str
     type: Literal["file", "directory", "symlink", "other"]
@@ -38,7 +44,7 @@ class FileEntry(Result):
 
 
 class Link(Result):
-    """Whoever has the URL can download this one file, as it then is, with no token."""
+    """A signed link to one file. Whoever has the URL can download the file as it then is, with no token."""
 
     path: str
     size: int
@@ -47,12 +53,12 @@ class Link(Result):
 
 
 class PortLink(Result):
-    """Whoever has the ticket can reach this one port."""
+    """A signed link to one port in a sandbox. Whoever has the ticket can reach that port."""
 
     port: int
     url: str
-    """With the ticket, for a browser."""
+    """The URL with the ticket in it, for a browser."""
     origin: str
     ticket: str
-    """For other clients, in the header X-Cellblock-Ticket."""
+    """The credential that other clients send, in the header X-Cellblock-Ticket."""
     expires_at: datetime

@@ -39,40 +39,50 @@ ApprovalStatus = Literal["pending", "approved", "rejected", "expired", "withdraw
 
 
 class CodeRequest(Request):
+    """The fields that all requests to run code have in common."""
+
     code: str = Field(max_length=limits.MAX_CODE_CHARS)
     language: Identifier | None = None
     """A language or the name of a kernelspec. The default is `python`."""
     timeout_s: Seconds | None = None
-    """Counted from when the code starts. The default is the session's `execution_timeout_s`."""
+    """The time limit, from when the code starts. The default is the session's `execution_timeout_s`."""
     wait: bool = True
 
 
 class ExecutionRequest(CodeRequest):
+    """A request to run a cell in a session."""
+
     kernel_id: Identifier | None = None
     env: Environment = Field({})
-    """For this cell only, in the python and bash kernels."""
+    """Environment variables for this cell only, in the python and bash kernels."""
     allow_input: bool = False
     dry_run: bool = False
-    """Run it on a throwaway copy of the session. `files` is then what it would change."""
+    """Run the cell on a throwaway copy of the session. `files` is then what it would change."""
     rollback_on_error: bool = False
-    """Unless it ends well, put memory and files back as they were. It has the session to itself meanwhile."""
+    """Restore memory and files unless the cell succeeds. The cell has the session to itself meanwhile."""
 
 
 class RunRequest(CodeRequest, SandboxRequest):
-    pass
+    """A request to run code in a fresh sandbox, which is then destroyed."""
 
 
 class CancelRequest(Request):
+    """A request to cancel the work that was sent with an idempotency key."""
+
     idempotency_key: str = Field(min_length=1, max_length=limits.MAX_IDEMPOTENCY_KEY_CHARS)
 
 
 class InputRequest(Request):
+    """An answer to a cell's `input()` or `getpass()`."""
+
     value: str = Field(max_length=limits.MAX_INPUT_CHARS)
     wait: bool = True
     """Wait until the execution ends or asks again."""
 
 
 class CommandRequest(Request):
+    """A request to run a process in a session."""
+
     argv: list[Annotated[str, Field(max_length=limits.MAX_ARGUMENT_CHARS), NO_NUL]] = Field(
         min_length=1, max_length=limits.MAX_ARGUMENTS
     )
@@ -86,63 +96,79 @@ class CommandRequest(Request):
 
 
 class SignalRequest(Request):
+    """A signal to send to a running command."""
+
     signal: Literal[
         "SIGHUP", "SIGINT", "SIGQUIT", "SIGKILL", "SIGUSR1", "SIGUSR2", "SIGTERM", "SIGCONT", "SIGSTOP"
     ] = "SIGTERM"
 
 
 class DecisionRequest(Request):
+    """An approver's decision on a pending approval."""
+
     comment: str | None = Field(None, max_length=limits.MAX_METADATA_CHARS)
-    """For the audit log, and for whoever sent the code."""
+    """A comment for the audit log, and for whoever sent the code."""
 
 
 class JobDecisionRequest(DecisionRequest):
+    """An approver's decision, addressed to an execution or a command."""
+
     approval_id: Identifier | None = None
-    """Needed if running code has asked for more than the one approval that is pending."""
+    """The approval to decide. Needed if running code has asked for more than the one that is pending."""
     wait: bool = True
-    """Wait until it ends or needs another answer."""
+    """Wait until the job ends or needs another answer."""
 
 
 class ExecutionError(Result):
+    """The exception that a cell raised, as Jupyter reports it."""
+
     ename: str
     evalue: str
     traceback: list[str]
 
 
 class FileChange(Result):
+    """A file that a job created, modified or deleted."""
+
     path: str
     size: int
     change: Literal["created", "modified", "deleted"]
 
 
 class Usage(Result):
+    """The time and memory that a job used."""
+
     wall_ms: int = 0
     cpu_ms: int = 0
     peak_memory_mb: int = 0
-    """Of all the session's processes together, by sampling."""
+    """The peak memory of all the session's processes together, by sampling."""
 
 
 class Prompt(Result):
+    """A cell's pending call of `input()` or `getpass()`."""
+
     prompt: str
     password: bool
 
 
 class Preview(Result):
-    """What held code did on a throwaway copy of its session, which had no network."""
+    """The result of a dry run of code that awaits approval, on a copy of its session with no network."""
 
     status: Annotated[Status, OPEN_ENUM] | None
-    """None if no copy could be made. `text` says why."""
+    """The dry run's status. None if no copy could be made, and `text` then says why."""
     text: str
     outputs: list[dict[str, Any]] = Field(default_factory=list)
     files: list[FileChange] = Field(default_factory=list)
 
 
 class Approval(Result):
+    """A request for an approver's decision on an execution, a command or an outbound request."""
+
     id: str
     project_id: str
     session_id: str
     execution_id: str | None
-    """Or a command's id. None for a request that no running code owns."""
+    """The id of the execution or command. None for an outbound request that no running code owns."""
     kind: Literal["execution", "command", "request"]
     status: Annotated[ApprovalStatus, OPEN_ENUM] = "pending"
     reason: str
@@ -152,13 +178,16 @@ class Approval(Result):
     created_at: datetime
     expires_at: datetime
     code: str | None = None
-    """All that the guards saw. This and the next two are for approvers only, and only while it is pending."""
+    """All the text that the guards checked.
+
+    This, `requested_by` and `preview` are for approvers only, and only while the approval is pending.
+    """
     requested_by: dict[str, str | None] | None = None
     preview: Preview | None = None
 
 
 class Job(Result):
-    """What executions and commands have in common."""
+    """The fields that executions and commands have in common."""
 
     id: str
     session_id: str
@@ -169,11 +198,11 @@ class Job(Result):
     truncated: bool = False
     """Whether output is missing from this result. The event log has the rest, up to its quota."""
     notes: list[str] = Field(default_factory=list)
-    """Every stop and loss, in words."""
+    """A sentence for each thing that stopped the job or was lost."""
     files: list[FileChange] = Field(default_factory=list)
     usage: Usage = Field(default_factory=Usage)
     approval: Approval | None = None
-    """The one that it waits for, or that it needed in order to start."""
+    """The approval that the job waits for, or that it needed in order to start."""
     timeout_s: float
     created_at: datetime
     started_at: datetime | None = None
@@ -181,6 +210,8 @@ class Job(Result):
 
 
 class Execution(Job):
+    """A cell, with its status and outputs."""
+
     kernel_id: str
     language: str
     code: str
@@ -189,20 +220,22 @@ class Execution(Job):
     rollback_on_error: bool = False
     rolled_back: bool = False
     silent: bool = False
-    """A Jupyter client ran it for its own purposes, unseen by its user."""
+    """Whether a Jupyter client ran the cell for its own purposes, unseen by its user."""
     execution_count: int | None = None
     outputs: list[dict[str, Any]] = Field(default_factory=list)
     """nbformat v4 outputs, with `clear_output` and display updates applied."""
     text: str = ""
-    """What to show a model."""
+    """The outputs as text, to show to a language model."""
     error: ExecutionError | None = None
     input_request: Prompt | None = None
-    """What the code is asking, while the status is `waiting_for_input`."""
+    """The prompt that the code is showing, while the status is `waiting_for_input`."""
 
 
 class Command(Job):
+    """A process run in a session, with its status and output."""
+
     argv: list[str]
     exit_code: int | None = None
-    """Negative if a signal ended the process."""
+    """The process's exit code, which is negative if a signal ended it."""
     stdout: str = ""
     stderr: str = ""

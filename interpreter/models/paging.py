@@ -1,4 +1,4 @@
-"""Pages of things in order of age. A cursor is the time at which the last one shown was made."""
+"""Pagination by creation time. A cursor is the creation time of the last item shown."""
 
 from collections.abc import Callable, Iterable
 from datetime import datetime
@@ -7,24 +7,33 @@ from typing import TypeVar
 
 from interpreter.models.base import Item, Page
 
-Thing = TypeVar("Thing")
+Source = TypeVar("Source")
 
 
 def cursor_at(time: datetime) -> str:
+    """Return the cursor of the page that follows an item created at `time`."""
     return repr(time.timestamp())
 
 
 def by_age(
-    in_order: Iterable[Thing],
-    made_at: Callable[[Thing], datetime],
-    view: Callable[[Thing], Item],
+    in_order: Iterable[Source],
+    created_at_of: Callable[[Source], datetime],
+    view: Callable[[Source], Item],
     after: float | None,
     limit: int,
     *,
     newest_first: bool = False,
 ) -> Page[Item]:
+    """Return the page of up to `limit` items that follows the cursor `after`.
+
+    `in_order` must already be sorted by creation time. `view` turns each of its entries into an item.
+    """
     sign = -1 if newest_first else 1
-    rest = (thing for thing in in_order if after is None or sign * made_at(thing).timestamp() > sign * after)
+    rest = (
+        source
+        for source in in_order
+        if after is None or sign * created_at_of(source).timestamp() > sign * after
+    )
     found = list(islice(rest, limit + 1))
-    cursor = cursor_at(made_at(found[limit - 1])) if len(found) > limit else None
+    cursor = cursor_at(created_at_of(found[limit - 1])) if len(found) > limit else None
     return Page(items=list(map(view, found[:limit])), next=cursor)

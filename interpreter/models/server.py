@@ -11,11 +11,13 @@ from interpreter.models.sessions import (
 
 
 class Health(Result):
+    """The answer to a liveness check."""
+
     status: Literal["ok"] = "ok"
 
 
 class Readiness(Result):
-    """Whether the server can take work. `GET /readyz` sends it with 200 when ready, and with 503 when not."""
+    """The answer to a readiness check, sent with 200 when the server is ready and with 503 when not."""
 
     status: Literal["ready", "failing"]
     failing: list[str]
@@ -23,25 +25,31 @@ class Readiness(Result):
 
 
 class Image(Result):
+    """An image that sessions can run in."""
+
     name: str
     languages: list[str]
     is_default: bool
 
 
 class Stock(Result):
-    """What is ready for new sessions of one image and limits profile."""
+    """The template and the pool that are ready for new sessions of one image and limits profile."""
 
     image: str
     limits: Limits
     has_template: bool
     ready: int
-    """Sandboxes waiting in the pool."""
+    """The number of sandboxes waiting in the pool."""
 
 
 class ErrorDetail(Result):
+    """An error's stable code, and its message for a person."""
+
     code: str
     message: str
 
 
 class ErrorBody(Result):
+    """The body of an error response."""
+
     error: ErrorDetail

@@ -23,11 +23,13 @@ CloseReason = Literal["deleted", "idle_timeout", "ttl", "finished", "shutdown", 
 
 
 class Limits(Result):
+    """A session's resource limits."""
+
     memory_mb: int = 2048
-    """For processes. Files in the workspace, /tmp and /dev/shm do not count."""
+    """The memory for processes. Files in the workspace, /tmp and /dev/shm do not count."""
     cpus: float = 1
     pids: int = 256
-    """Processes and threads."""
+    """The number of processes and threads."""
     disk_mb: int = 512
     """The size of each of the workspace, /tmp and /dev/shm."""
     execution_timeout_s: float = 300
@@ -36,12 +38,12 @@ class Limits(Result):
 
     @property
     def sandbox_shape(self) -> tuple[float, ...]:
-        """Those that a sandbox is made with, and that its copies must share."""
+        """The limits that a sandbox is created with, and that its copies must share."""
         return self.memory_mb, float(self.cpus), self.pids, self.disk_mb
 
 
 class LimitsRequest(Request):
-    """A limit that is left out takes the operator's default."""
+    """The limits to give a session. One that is left out takes the operator's default."""
 
     memory_mb: int | None = Field(None, ge=limits.MIN_MEMORY_MB)
     cpus: float | None = Field(None, ge=0.1)
@@ -52,64 +54,81 @@ class LimitsRequest(Request):
 
 
 class SandboxRequest(Request):
+    """The options of a new sandbox, for a session or a single run."""
+
     image: Identifier | None = None
     limits: LimitsRequest = LimitsRequest()
     env: Environment = Field({})
     metadata: Metadata = Field({})
     ephemeral: bool = False
-    """Keep its code, outputs and files off the host's disk. It never hibernates, and ends with the server."""
+    """Keep code, outputs and files off the host's disk.
+
+    The session then never hibernates, and ends with the server.
+    """
     egress: bool = True
-    """False lets no request out of it, whatever the project's policy allows."""
+    """Whether outbound requests may leave. False blocks all, whatever the project's policy allows."""
 
 
 class SessionRequest(SandboxRequest):
+    """A request to create a session."""
+
     name: SessionName | None = None
-    """If a session has this name already, that session is returned."""
+    """A name for the session. If a session has this name already, that session is returned."""
     snapshot_id: Identifier | None = None
     """A snapshot's id or name. The session starts with its variables, processes, files, image and limits."""
     reseed: bool = False
-    """With `snapshot_id`, draw other random numbers than the snapshot would."""
+    """Reseed random number generators, so that they differ from the snapshot's. Needs `snapshot_id`."""
 
 
 class ForkRequest(Request):
+    """A request to copy a session, with its variables, processes and files."""
+
     name: SessionName | None = None
     env: Environment = Field({})
-    """Added to the parent's."""
+    """Environment variables to add to the parent's."""
     metadata: Metadata | None = None
-    """The default is the parent's."""
+    """The fork's metadata. The default is the parent's."""
     ephemeral: bool = False
-    """A fork of an ephemeral session always is."""
+    """Make the fork ephemeral. A fork of an ephemeral session always is."""
     reseed: bool = False
-    """Draw other random numbers than the parent will."""
+    """Reseed random number generators, so that they differ from the parent's."""
 
 
 class SnapshotRequest(Request):
+    """A request to take a snapshot of a session."""
+
     name: SessionName | None = None
     metadata: Metadata = Field({})
 
 
 class KernelRequest(Request):
+    """A request to start another kernel in a session."""
+
     language: Identifier = "python"
     """A language or the name of a kernelspec."""
     cwd: SandboxPath | None = None
-    """The folder that it starts in, made if need be. The default is the workspace."""
+    """The kernel's working folder, created if it is missing. The default is the workspace."""
 
 
 class KernelChoice(Request):
+    """The kernel that a request applies to."""
+
     kernel_id: Identifier | None = None
 
 
 class SandboxUsage(Result):
-    """What a sandbox costs the host."""
+    """The host resources that a sandbox uses."""
 
     memory_mb: int
-    """Its processes, its files and gVisor's own, so it can pass `limits.memory_mb`."""
+    """The memory of its processes, its files and gVisor itself, which can exceed `limits.memory_mb`."""
     cpu_ms: int | None
-    """Since it started or woke. None on a host without cgroups."""
+    """CPU time since the sandbox started or woke. None on a host without cgroups."""
     measured_at: datetime
 
 
 class Session(Result):
+    """A session: a sandbox with its kernels, files and history."""
+
     id: str
     project_id: str = "default"
     name: str | None
@@ -117,9 +136,12 @@ class Session(Result):
     close_reason: Annotated[CloseReason, OPEN_ENUM] | None
     busy: bool
     frozen: bool
-    """It is `running`, but has nothing to do and takes no CPU."""
+    """Whether the session is `running` but paused, as it has nothing to do. It then takes no CPU."""
     saves_memory: bool
-    """False on the docker backend: hibernation keeps only files, and there are no forks or rollbacks."""
+    """Whether the backend can save the session's memory.
+
+    False on the docker backend: hibernation keeps only files, and there are no forks or rollbacks.
+    """
     ephemeral: bool
     egress: bool = True
     image: str
@@ -128,12 +150,14 @@ class Session(Result):
     created_at: datetime
     last_activity: datetime
     last_seq: int = 0
-    """Of the last event in its log."""
+    """The `seq` of the last event in the session's log."""
     usage: SandboxUsage | None = None
-    """Only if it was asked for, and the session has a sandbox."""
+    """The sandbox's resource use. Given only if it was asked for, and the session has a sandbox."""
 
 
 class Snapshot(Result):
+    """A saved copy of a session, which new sessions can start from."""
+
     id: str
     name: str | None
     session_id: str
@@ -142,21 +166,25 @@ class Snapshot(Result):
     limits: Limits
     metadata: dict[str, Any]
     size: int
-    """Bytes on the disk, not counting its template."""
+    """The bytes that the snapshot takes on the disk, not counting its template."""
     created_at: datetime
 
 
 class Kernel(Result):
+    """A Jupyter kernel in a session."""
+
     id: str
     name: str
     """The kernelspec's name."""
     language: str
     cwd: str | None = None
-    """The folder that it starts in, if not the workspace."""
+    """The folder that the kernel starts in, if not the workspace."""
     busy: bool
 
 
 class Variable(Result):
+    """A variable in a kernel's namespace."""
+
     name: str
     type: str
     preview: str

@@ -11,6 +11,8 @@ from interpreter.models.files import Link
 
 
 class Tool(Result):
+    """The definition of a tool that a language model can call."""
+
     name: str
     description: str
     input_schema: dict[str, Any]
@@ -18,14 +20,18 @@ class Tool(Result):
 
 
 class ToolImage(Result):
+    """An image in a tool's result."""
+
     mime_type: str
     data: str
-    """Base64."""
+    """The image, as base64."""
 
 
 class ToolResult(Result):
+    """The result of a tool call."""
+
     text: str
     is_error: bool = False
     images: list[ToolImage] = Field(default_factory=list)
     links: list[Link] = Field(default_factory=list)
-    """To the files that it changed. `text` has them too."""
+    """Links to the files that the call changed. `text` has them too."""

@@ -1,1 +1,4 @@
-"""What the server tells its operator: log lines, Prometheus metrics and OpenTelemetry spans."""
+"""The server's logs, Prometheus metrics and OpenTelemetry spans.
+
+Logs hold no credentials. Metrics and spans hold no code, outputs, names or URL paths.
+"""

@@ -14,6 +14,8 @@ _CREDENTIAL = re.compile(
 
 
 class JsonFormatter(logging.Formatter):
+    """A formatter that writes a record as one line of JSON, with credentials hidden."""
+
     def __init__(self, secrets: Iterable[str]) -> None:
         super().__init__()
         self._secrets = [json.dumps(secret)[1:-1] for secret in secrets]
@@ -35,6 +37,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def configure(level: str, secrets: Iterable[str]) -> None:
+    """Send all logging to stderr as JSON, with `secrets` hidden. `level` is for Cellblock's own loggers."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter(secrets))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

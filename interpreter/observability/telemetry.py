@@ -19,19 +19,19 @@ from interpreter import __version__
 
 tracer = trace.get_tracer("cellblock", __version__)
 
-_W3C = TraceContextTextMapPropagator()
+_PROPAGATOR = TraceContextTextMapPropagator()
 
 _REGISTRY = CollectorRegistry()
 ProcessCollector(registry=_REGISTRY)
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 60, 300)
+_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 60, 300)
 
 
-def _counter(name: str, meaning: str, *labels: str) -> Counter:
-    return Counter(f"cellblock_{name}", meaning, labels, registry=_REGISTRY)
+def _counter(name: str, description: str, *labels: str) -> Counter:
+    return Counter(f"cellblock_{name}", description, labels, registry=_REGISTRY)
 
 
-def _histogram(name: str, meaning: str, *labels: str) -> Histogram:
-    return Histogram(f"cellblock_{name}_seconds", meaning, labels, registry=_REGISTRY, buckets=_SECONDS)
+def _histogram(name: str, description: str, *labels: str) -> Histogram:
+    return Histogram(f"cellblock_{name}_seconds", description, labels, registry=_REGISTRY, buckets=_BUCKETS_S)
 
 
 REQUESTS = _counter("http_requests", "Requests to the API.", "route", "status")
@@ -44,27 +44,34 @@ APPROVALS = _counter("approvals", "Approvals that have been settled.", "project"
 RATE_LIMITED = _counter("rate_limited", "Refusals by a project's rate limits.", "project", "limit")
 
 
-class _Selection:
+class _ProjectCollector:
+    """A Prometheus collector of one project's samples, or of all if `project_id` is None."""
+
     def __init__(self, metrics: Iterable[Metric], project_id: str | None) -> None:
         self._metrics, self._project_id = metrics, project_id
 
     def collect(self) -> Iterator[Metric]:
         for metric in self._metrics:
-            own = (s for s in metric.samples if self._project_id in (None, s.labels.get("project")))
-            metric.samples = [sample for sample in own if not sample.name.endswith("_created")]
+            visible = (s for s in metric.samples if self._project_id in (None, s.labels.get("project")))
+            metric.samples = [sample for sample in visible if not sample.name.endswith("_created")]
             if metric.samples:
                 yield metric
 
 
 def exposition(gauges: Iterable[Metric], project_id: str | None) -> bytes:
-    """One project's series, or with None all."""
-    return generate_latest(_Selection([*gauges, *_REGISTRY.collect()], project_id))
+    """Render the metrics as Prometheus text: one project's series, or all if `project_id` is None."""
+    return generate_latest(_ProjectCollector([*gauges, *_REGISTRY.collect()], project_id))
 
 
 def serving(method: str, route: str, parent: str | None, state: str | None) -> AbstractContextManager[object]:
-    """Errors' messages stay out of it, as they may quote a request."""
+    """Open the span of an HTTP request. `parent` and `state` are its `traceparent` and `tracestate`.
+
+    Exceptions are not recorded in the span, as their messages may quote a request.
+    """
     context = (
-        _W3C.extract({"traceparent": parent, "tracestate": state or ""}, Context()) if parent else Context()
+        _PROPAGATOR.extract({"traceparent": parent, "tracestate": state or ""}, Context())
+        if parent
+        else Context()
     )
     attributes = {"http.request.method": method, "http.route": route}
     return tracer.start_as_current_span(
@@ -78,19 +85,24 @@ def serving(method: str, route: str, parent: str | None, state: str | None) -> A
 
 
 def answered(status: int) -> None:
+    """Record a response's status on the current span."""
     (span := trace.get_current_span()).set_attribute("http.response.status_code", status)
     if status >= 500:
         span.set_status(trace.StatusCode.ERROR)
 
 
 def trace_id(span: trace.Span) -> str | None:
+    """Return a span's trace id in hex, or None if it is part of no trace."""
     context = span.get_span_context()
     return trace.format_trace_id(context.trace_id) if context.is_valid else None
 
 
 @contextmanager
 def exporting(endpoint: str | None) -> Iterator[None]:
-    """Without an endpoint, spans only carry the caller's trace id to the audit log."""
+    """Export spans to an OTLP endpoint for the length of a `with` block.
+
+    Without an endpoint, spans only carry the caller's trace id to the audit log.
+    """
     if endpoint is None:
         yield
         return
@@ -99,8 +111,10 @@ def exporting(endpoint: str | None) -> Iterator[None]:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    ours = Resource.create({"service.name": "cellblock", "service.version": __version__})
-    provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
+    defaults = Resource.create({"service.name": "cellblock", "service.version": __version__})
+    provider = TracerProvider(
+        resource=defaults.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
+    )
     exporter = OTLPSpanExporter(endpoint.removesuffix("/v1/traces") + "/v1/traces")
     provider.add_span_processor(BatchSpanProcessor(exporter))
     trace.set_tracer_provider(provider)
