@@ -48,7 +48,7 @@ def require_consistent_host(request: h11.Request, to: Destination, tunnel: Desti
 
 
 def require_matching_sni(server_name: str | None, tunnel: Destination) -> None:
-    """Raise `Refusal` unless the TLS server name is the tunnel's host. Clients send none to an address."""
+    """Raise `Refusal` unless the SNI name is the tunnel's host. Clients send none to an address."""
     if server_name is None and not isinstance(tunnel.host, str):
         return
     if (server_name or "").lower().removesuffix(".") != str(tunnel.host):

@@ -102,7 +102,7 @@ class TrafficMeter:
         check_size_limits(self._policy, received=received)
 
     def count(self, sent: int = 0, received: int = 0) -> None:
-        """Add to the counts and restart the idle timeout, or raise `Refusal` if a limit would be passed."""
+        """Add to the counts and restart the idle timeout, or raise `Refusal` at a size limit."""
         record = self._record
         check_size_limits(self._policy, record.bytes_sent + sent, record.bytes_received + received)
         record.bytes_sent += sent
