@@ -29,8 +29,9 @@ from interpreter.api.native import (
 )
 from interpreter.api.routing import Json, Route, Routes, pattern
 from interpreter.common import limits
-from interpreter.models import Health
+from interpreter.models import Health, Readiness
 from interpreter.observability import telemetry
+from interpreter.sessions.manager import SessionManager
 
 logger = logging.getLogger(__name__)
 _PING_EVERY_S = 30
@@ -50,6 +51,13 @@ JUPYTER_ROUTES = Routes([*kernels.routes, *kernelspecs.routes, *documents.routes
 async def get_health() -> Json:
     """Answers once sessions can be served."""
     return Json(Health())
+
+
+@ROUTES.add("GET", "/readyz", "public", {200: Readiness, 503: Readiness})
+async def get_readiness(manager: SessionManager) -> Json:
+    """Say whether the server is fit for work. A 503 names the background parts that are failing."""
+    failing = manager.failing_parts()
+    return Json(Readiness(status="failing" if failing else "ready", failing=failing), 503 if failing else 200)
 
 
 @ROUTES.add("GET", "/openapi.json", "read", {200: dict})

@@ -11,6 +11,7 @@ from typing import Any
 from tornado.web import HTTPError, RequestHandler
 from tornado.websocket import WebSocketHandler
 
+from interpreter.common.clock import now
 from interpreter.errors import Forbidden, NotFound, RequestError
 from interpreter.models import ErrorBody, ErrorDetail
 from interpreter.observability import telemetry
@@ -18,8 +19,7 @@ from interpreter.policy.authority import Authority
 from interpreter.policy.roles import Principal
 from interpreter.policy.tokens import no_longer_valid
 from interpreter.sessions.manager import SessionManager
-from interpreter.sessions.queue import FairQueue
-from interpreter.sessions.record import now
+from interpreter.sessions.run_queue import RunQueue
 from interpreter.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Services:
     settings: Settings
     authority: Authority
     sessions: SessionManager
-    script_queue: FairQueue
+    script_queue: RunQueue
     mcp_calls: dict[tuple[str, str, str | int], asyncio.Task[dict[str, Any]]] = field(default_factory=dict)
     """Those under way, by token, connection and id."""
     started_at: datetime = field(default_factory=now)

@@ -32,7 +32,7 @@ from interpreter.errors import RequestError
 from interpreter.observability import telemetry
 from interpreter.policy.roles import Principal
 from interpreter.policy.tokens import no_longer_valid
-from interpreter.sessions.log import Logged
+from interpreter.sessions.state.log import LoggedEvent
 
 _KEEPALIVE_S = 15
 _CORS_HEADERS = (
@@ -46,7 +46,7 @@ def query_arguments(handler: BaseHandler) -> dict[str, str]:
     return {name: handler.decode_argument(handler.request.query_arguments[name][-1]) for name in names}
 
 
-async def _server_sent(pages: AsyncGenerator[list[Logged], None]) -> AsyncGenerator[bytes, None]:
+async def _server_sent(pages: AsyncGenerator[list[LoggedEvent], None]) -> AsyncGenerator[bytes, None]:
     async with aclosing(pages):
         # The headers go at once, as they tell where the job is.
         yield b""
@@ -181,7 +181,9 @@ class RouteHandler(BaseHandler):
     async def supply(self, given: dict[str, Any]) -> None:
         """Turn the parts of the path into what they name."""
         if "session" in given:
-            given["session"] = await self.services.sessions.find(given["principal"], given["session"])
+            given["session"] = await self.services.sessions.directory.find(
+                given["principal"], given["session"]
+            )
 
     async def _preflight(self) -> None:
         self.require_known_origin()

@@ -30,7 +30,7 @@ def port_origin(settings: Settings, request: HTTPServerRequest, session_id: str,
 
 
 def session_of(services: Services, principal: Principal, session_id: str) -> Session:
-    if (session := services.sessions.vouched_for(principal, session_id)) is None:
+    if (session := services.sessions.directory.find_open(principal, session_id)) is None:
         raise Gone("session_closed", "This link's session has ended, and its files are gone.")
     return session
 

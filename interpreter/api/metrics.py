@@ -24,16 +24,16 @@ def _gauge(name: str, meaning: str, labels: list[str], counts: Counter[tuple[str
 async def get_metrics(manager: SessionManager, principal: Principal) -> Document:
     """Prometheus metrics: the server's for the operator, and for others their project's."""
     principal.require_unbound("read its project's metrics")
-    sessions = manager.reached_by(principal)
+    sessions = manager.directory.open_in_reach(principal)
     states: Counter[tuple[str, ...]] = Counter({(principal.project_id, "running"): 0})
     states.update((s.record.project_id, "frozen" if s.is_frozen else s.record.state) for s in sessions)
     jobs: Counter[tuple[str, ...]] = Counter(
         (s.record.project_id, "awaiting_approval" if job.awaited_approval else job.model.status)
         for s in sessions
-        for job in s.unfinished()
+        for job in s.jobs.unfinished()
     )
     ready: Counter[tuple[str, ...]] = Counter()
-    for stock in manager.stock():
+    for stock in manager.pool_status():
         ready[stock.image,] += stock.ready
     gauges = [
         _gauge("sessions", "Open sessions.", ["project", "state"], states),

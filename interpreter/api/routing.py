@@ -14,7 +14,7 @@ from interpreter.common import limits
 from interpreter.errors import Invalid
 from interpreter.models import FileEntry
 from interpreter.policy import roles
-from interpreter.sessions.log import Logged, SessionLog
+from interpreter.sessions.state.log import LoggedEvent, SessionLog
 
 Permission = roles.Permission | Literal["public"]
 MAX_SEQ = 2**62
@@ -53,7 +53,7 @@ class Empty:
 @dataclass(frozen=True)
 class EventStream:
     log: SessionLog
-    pages: AsyncGenerator[list[Logged], None]
+    pages: AsyncGenerator[list[LoggedEvent], None]
     location: str | None = None
 
 

@@ -75,7 +75,7 @@ async def run_code(services: Services, principal: Principal, upload: Body) -> Js
                 "unknown_language", f"/run_code has no {script.language!r}. It runs python and bash."
             )
         deadline = asyncio.get_running_loop().time() + services.settings.run_code_wait_s
-        async with services.script_queue.turn(size, services.settings.run_code_wait_s):
+        async with services.script_queue.slot(size, services.settings.run_code_wait_s):
             session = await _fresh_session(services, principal, script, deadline)
             try:
                 return Json(await _run(principal, session, script))
@@ -98,7 +98,7 @@ async def _fresh_session(
     request = SessionRequest(image=settings.run_code_image, limits=room, ephemeral=True)
     while True:
         try:
-            return (await services.sessions.create(principal, request))[0]
+            return (await services.sessions.creator.create(principal, request))[0]
         except RequestError as error:
             if error.code not in _CROWDING or asyncio.get_running_loop().time() >= deadline:
                 raise
@@ -124,8 +124,8 @@ async def _run(principal: Principal, session: Session, script: Script) -> Outcom
         env={"PYTHONUNBUFFERED": ""},
         timeout_s=script.run_timeout,
     )
-    job = await session.work.run_command(principal, request, script=source)
-    command = await job.settled()
+    job = await session.submitter.run_command(principal, request, script=source)
+    command = await job.wait_for_result()
     if session.record.state == "closed" or (command.started_at is None and command.status != "rejected"):
         raise Unavailable("sandbox_lost", job.explanation)
     stdout, stderr, losses = (

@@ -145,9 +145,11 @@ async def _findings(settings: Settings, backend: Backend) -> AsyncIterator[Findi
         update={**unbounded, "use_templates": False, "pool_size": 0, "keys_dir": None}
     )
     async with running_core(roomy, backend, settings.data_dir / "doctor", canary) as manager:
-        session, _ = await manager.create(OPERATOR, SessionRequest(limits=_LIMITS))
+        session, _ = await manager.creator.create(OPERATOR, SessionRequest(limits=_LIMITS))
         facts = f"canary, host_folder = {canary!r}, {str(settings.data_dir / 'doctor')!r}"
-        await (await session.work.execute(OPERATOR, ExecutionRequest(code=f"{facts}\n{_PREAMBLE}"))).settled()
+        await (
+            await session.submitter.execute(OPERATOR, ExecutionRequest(code=f"{facts}\n{_PREAMBLE}"))
+        ).wait_for_result()
         for protection, code in _PROBES.items():
             yield await _probe(session, protection, code)
         yield await _probe_hibernation(session, saves_memory=backend.capabilities.saves_memory)
@@ -169,10 +171,10 @@ async def _probe_hibernation(session: Session, *, saves_memory: bool) -> Finding
 
 
 async def _probe(session: Session, protection: str, code: str) -> Finding:
-    execution = await session.work.execute(
+    execution = await session.submitter.execute(
         OPERATOR, ExecutionRequest(code=f"{code}\nprint(holds, seen)", timeout_s=60)
     )
-    result = await execution.settled()
+    result = await execution.wait_for_result()
     if result.status != "ok":
         return Finding(protection, False, result.text.strip().splitlines()[-1])
     holds, _, seen = result.outputs[0]["text"].strip().partition(" ")

@@ -29,9 +29,9 @@ from interpreter.policy.authority import Authority
 from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.host import Progress
 from interpreter.sandbox.provision import provision, trial_run
-from interpreter.sessions.facilities import Facilities
 from interpreter.sessions.manager import SessionManager
-from interpreter.sessions.queue import FairQueue
+from interpreter.sessions.run_queue import RunQueue
+from interpreter.sessions.state.log import Stores
 from interpreter.settings import Settings
 from interpreter.store import lock
 from interpreter.store.blobs import Blobs
@@ -106,8 +106,8 @@ async def running_core(
         authority = Authority(database, keyring, token, packages.rules)
         await authority.load()
         gateway = Gateway(CertificateAuthority(keyring.current.secret), dialer, packages, authority.secrets)
-        stores = Store(database), Store(in_memory, authority.audit)
-        manager = SessionManager(Facilities(settings, backend, *stores, blobs, authority, gateway))
+        stores = Stores(Store(database), Store(in_memory, authority.audit))
+        manager = SessionManager(settings, backend, stores, blobs, authority, gateway)
         await manager.open()
         try:
             yield manager
@@ -123,7 +123,7 @@ async def running_server(
     # This comes first: failing later would hibernate the sessions that had just been adopted.
     sockets = _listen(settings)
     async with running_core(settings, backend, settings.data_dir, token) as manager:
-        scripts = FairQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
+        scripts = RunQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
         application = make_application(Services(settings, manager.authority, manager, scripts))
         http = HTTPServer(
             application, ssl_options=tls, chunk_size=256 * limits.KIB, max_body_size=limits.MAX_JSON_BYTES
@@ -141,7 +141,7 @@ async def running_server(
         finally:
             logger.info("shutting down")
             http.stop()
-            manager.turn_away()
+            manager.refuse_new_work()
             await asyncio.sleep(_LAST_REPLIES_S)
             await http.close_all_connections()
 

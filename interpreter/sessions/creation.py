@@ -1,176 +1,157 @@
-"""Makes sessions: empty, from a snapshot, as a fork, or for one run. A retry finds the one that it made."""
+"""Turns requests into new sessions: empty, from a snapshot, as a fork, or for one run."""
 
-import asyncio
-import hashlib
 import uuid
 from contextlib import ExitStack
 from typing import Any
 
 from interpreter.common.limits import MAX_ANCESTORS, MAX_ENV_ENTRIES
-from interpreter.errors import Conflict, Invalid, RequestError, TooMany
+from interpreter.errors import Conflict, Invalid
 from interpreter.models import (
     ExecutionRequest,
     ForkRequest,
     Limits,
     LimitsRequest,
-    Request,
     RunRequest,
     SandboxRequest,
     SessionRequest,
 )
 from interpreter.policy.roles import Principal
-from interpreter.sessions.attachment import Copy
-from interpreter.sessions.catalog import Catalog
 from interpreter.sessions.directory import Directory
-from interpreter.sessions.facilities import Facilities
+from interpreter.sessions.idempotency import IdempotencyKey
+from interpreter.sessions.image_catalog import ImageCatalog
 from interpreter.sessions.jobs.executions import Execution
-from interpreter.sessions.kernels import find_kernelspec
-from interpreter.sessions.record import Lease, Likeness, Saved, SessionRecord, new_seed, now
-from interpreter.sessions.requests import (
-    check_idempotency_key,
-    fingerprint,
+from interpreter.sessions.provisioning.restore import RestoreSource
+from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
+from interpreter.sessions.request_checks import (
+    find_kernelspec,
     first_difference,
     resolve_limits,
-    timeout_for,
+    resolve_timeout,
 )
-from interpreter.sessions.saving.revival import Heritage
-from interpreter.sessions.saving.snapshots import Snapshot, Snapshots
 from interpreter.sessions.session import Session
+from interpreter.sessions.snapshots import Snapshot, Snapshots
+from interpreter.sessions.starter import SessionStarter
+from interpreter.sessions.state.notices import PendingNotices
+from interpreter.sessions.state.record import E2bTimeout, SessionRecord, new_placeholder_seed
+from interpreter.sessions.state.saved import CloneSpec, SavedState
+from interpreter.settings import Settings
 
 
-class Creation:
+class SessionCreator:
+    """Works out a new session's record from a request, and has it started."""
+
     def __init__(
-        self, facilities: Facilities, directory: Directory, snapshots: Snapshots, catalog: Catalog
+        self,
+        settings: Settings,
+        starter: SessionStarter,
+        directory: Directory,
+        snapshots: Snapshots,
+        catalog: ImageCatalog,
     ) -> None:
-        self._facilities, self._settings = facilities, facilities.settings
+        self._settings, self._starter = settings, starter
         self._directory, self._snapshots, self._catalog = directory, snapshots, catalog
 
     async def create(
         self,
         principal: Principal,
         request: SessionRequest,
-        key: str | None = None,
-        lease: Lease | None = None,
+        idempotency_key: str | None = None,
+        e2b_timeout: E2bTimeout | None = None,
     ) -> tuple[Session, bool]:
-        """The session, and whether it is new."""
-        retry_name, heritage = _retry_name(key, request), None
+        """Return the session that a request names or has already made, or a new one. Say if it is new."""
+        key = IdempotencyKey.of(idempotency_key, request)
+        hidden_name = key.name_for_session() if key else None
+        own = {"name": request.name, "idempotency_name": hidden_name, "e2b_timeout": e2b_timeout}
         with ExitStack() as held:
-            if request.snapshot_id and not self._directory.named(
-                principal.project_id, request.name, retry_name
+            if request.snapshot_id and not self._starter.has_named(
+                principal.project_id, request.name, hidden_name
             ):
-                snapshot = self._snapshots.find(principal, request.snapshot_id)
-                held.enter_context(self._facilities.vault.pinned(*snapshot.saved.blobs))
-                record, heritage = self._plan_from_snapshot(request, snapshot)
+                snapshot = held.enter_context(self._snapshots.pinned(principal, request.snapshot_id))
+                record, source = self._record_from_snapshot(request, snapshot, **own)
             else:
-                record = self._plan(principal, request, request.name, "python")
-            record.retry_name, record.lease = retry_name, lease
-            session, is_new = await self._obtain(principal, record, heritage)
-        record = session.record
-        difference = first_difference(request, record.image, record.limits, record.is_ephemeral)
-        if record.has_egress and not request.egress:
-            difference = difference or "egress True, not False"
-        if not is_new and difference:
-            message = (
-                f"The session {record.name!r} exists with {difference}. Delete it, or choose another name."
-            )
-            raise Conflict("session_conflict", message)
+                record, source = self._new_record(principal, request, "python", **own), None
+            session, is_new = await self._starter.find_or_start(principal, record, source)
+        if not is_new:
+            _require_match(request, session.record)
         return session, is_new
-
-    def _plan_from_snapshot(
-        self, request: SessionRequest, snapshot: Snapshot
-    ) -> tuple[SessionRecord, Heritage]:
-        likeness = snapshot.likeness
-        times = request.limits.model_dump(include={"execution_timeout_s", "ttl_s"}, exclude_none=True)
-        limits = resolve_limits(LimitsRequest(**likeness.limits.model_dump() | times), self._settings)
-        if difference := first_difference(request, likeness.image, limits, request.ephemeral):
-            message = (
-                f"The snapshot was taken with {difference}, and its memory needs the same. Leave that out."
-            )
-            raise Conflict("snapshot_conflict", message)
-        own = {"name": request.name, "metadata": request.metadata, "is_ephemeral": request.ephemeral}
-        own["has_egress"] = likeness.has_egress and request.egress
-        return _heir(
-            snapshot.project_id, snapshot.saved, likeness, request.env, request.reseed, limits=limits, **own
-        )
 
     async def fork(
         self,
         principal: Principal,
         parent: Session,
         request: ForkRequest,
-        key: str | None = None,
-        lease: Lease | None = None,
+        idempotency_key: str | None = None,
+        e2b_timeout: E2bTimeout | None = None,
     ) -> Session:
+        """Make a session with a copy of another's memory and files."""
         principal.require_unbound("make another sandbox")
-        retry_name, project_id = _retry_name(key, request, parent.id), parent.record.project_id
-        if earlier := self._directory.named(project_id, retry_name):
-            await earlier.has_started.wait()
-            if earlier.record.close_reason != "start_failed":
-                return earlier
+        key, project_id = IdempotencyKey.of(idempotency_key, request), parent.record.project_id
+        hidden_name = key.name_for_session(parent.id) if key else None
+        if earlier := await self._starter.find_started(project_id, hidden_name):
+            return earlier
         parent.require_usable()
-        self._facilities.require_checkpoints("fork a session")
+        parent.context.require_checkpoints("fork a session")
         taken = Conflict(
             "session_conflict", f"There is a session {request.name!r}. Delete it, or choose another name."
         )
-        if self._directory.named(project_id, request.name):
+        if self._starter.has_named(project_id, request.name):
             raise taken
-        self._require_a_place(project_id, parent.record.limits)
+        self._starter.require_quota(project_id, parent.record.limits)
         own = {
+            "project_id": project_id,
             "name": request.name,
+            "idempotency_name": hidden_name,
             "metadata": parent.record.metadata if request.metadata is None else request.metadata,
             "is_ephemeral": request.ephemeral or parent.record.is_ephemeral,
-            "retry_name": retry_name,
-            "lease": lease,
+            "e2b_timeout": e2b_timeout,
             "has_egress": parent.record.has_egress,
         }
-        async with parent.saver.present_state() as (source, likeness):
-            heir = _heir(
-                project_id, source, likeness, request.env, request.reseed, limits=likeness.limits, **own
-            )
-            session, is_new = await self._obtain(principal, *heir)
-        if not is_new and (retry_name is None or session.record.retry_name != retry_name):
+        async with parent.saver.state_for_fork() as (state, spec):
+            record, source = _clone(state, spec, request.env, request.reseed, limits=spec.limits, **own)
+            session, is_new = await self._starter.find_or_start(principal, record, source)
+        if not is_new and (hidden_name is None or session.record.idempotency_name != hidden_name):
             raise taken
         return session
 
     async def create_for_jupyter(
         self, principal: Principal, request: SandboxRequest, kernelspec: str
     ) -> Session:
-        """A session that stands for one Jupyter kernel."""
-        record = self._plan(principal, request, None, kernelspec)
-        record.belongs_to_jupyter = True
-        return (await self._obtain(principal, record))[0]
+        """Make a session that stands for one Jupyter kernel."""
+        record = self._new_record(principal, request, kernelspec, name=None, belongs_to_jupyter=True)
+        return (await self._starter.find_or_start(principal, record))[0]
 
     async def run(
-        self, principal: Principal, request: RunRequest, key: str | None
+        self, principal: Principal, request: RunRequest, idempotency_key: str | None
     ) -> tuple[Session, Execution]:
-        """One execution in a session of its own, which closes when the execution ends."""
-        timeout_for(request.timeout_s, Limits(), self._settings)
-        # No one else can choose a name with a slash.
-        name = f"run/{hashlib.sha256(key.encode()).hexdigest()}" if key is not None else None
-        asked = fingerprint(request)
-        earlier = await self._directory.lookup(principal, name) if name else None
-        if earlier and key and (execution := await earlier.history.by_key(Execution, key, asked)):
+        """Queue one cell in a one-shot session, which closes when the cell ends."""
+        resolve_timeout(request.timeout_s, Limits(), self._settings)
+        key = IdempotencyKey.of(idempotency_key, request)
+        hidden_name = key.name_for_run() if key else None
+        # The first attempt's session may have closed, so this looks in the database too.
+        earlier = await self._directory.lookup(principal, hidden_name) if hidden_name else None
+        if earlier and key and (execution := await earlier.history.find_by_key(Execution, key)):
             return earlier, execution
         language = request.language or "python"
-        record = self._plan(principal, request, name, language)
-        record.is_one_shot = True
-        session, is_new = await self._obtain(principal, record)
+        record = self._new_record(
+            principal, request, language, name=None, idempotency_name=hidden_name, is_one_shot=True
+        )
+        session, is_new = await self._starter.find_or_start(principal, record)
         cell = ExecutionRequest(code=request.code, language=language, timeout_s=request.timeout_s)
         try:
-            return session, await session.work.execute(principal, cell, key, asked)
+            return session, await session.submitter.execute(principal, cell, key)
         except BaseException:
             if is_new and not session.record.jobs_made:
-                session.close("finished")
+                session.closer.close("finished")
             raise
 
-    def _plan(
-        self, principal: Principal, request: SandboxRequest, name: str | None, language: str
+    def _new_record(
+        self, principal: Principal, request: SandboxRequest, language: str, **own: Any
     ) -> SessionRecord:
+        """Make the record of an empty session, whose first kernel runs `language`."""
         session_id, image = str(uuid.uuid4()), self._catalog.image(request.image)
         return SessionRecord(
             id=session_id,
             project_id=principal.project_id,
-            name=name,
             image=image,
             limits=resolve_limits(request.limits, self._settings),
             env=request.env,
@@ -178,99 +159,60 @@ class Creation:
             is_ephemeral=request.ephemeral,
             has_egress=request.egress,
             kernels={session_id: find_kernelspec(image, language)},
+            **own,
         )
 
-    async def _obtain(
-        self, principal: Principal, record: SessionRecord, heritage: Heritage | None = None
-    ) -> tuple[Session, bool]:
-        """The session that has the record's name, or else a new one."""
-
-        def namesake() -> Session | None:
-            return self._directory.named(record.project_id, *record.names)
-
-        principal.require("run")
-        if (own := namesake()) is None or own.id != principal.session_id:
-            principal.require_unbound("make or reach another sandbox")
-        while True:
-            if (existing := namesake()) is None:
-                principal.require_unbound("make another sandbox")
-                self._require_a_place(record.project_id, record.limits)
-                expected_bytes = heritage.source.memory_bytes if heritage else 0
-                room = await self._facilities.admission.admit(
-                    record.limits.memory_mb, expected_bytes, unless=lambda: bool(namesake())
-                )
-                if (existing := namesake()) is None and not self._facilities.is_closing:
-                    break
-                room.leave()
-                self._facilities.require_serving()
-            assert existing is not None
-            await existing.has_started.wait()
-            if existing.record.close_reason != "start_failed":
-                return existing, False
-        try:
-            # Others may have been admitted meanwhile.
-            self._require_a_place(record.project_id, record.limits)
-        except RequestError:
-            room.leave()
-            raise
-        record.created_at = record.last_activity = now()
-        session = Session(record, 0, self._facilities)
-        self._directory.add(session)
-        facts = {"image": record.image.name, "limits": record.limits, "ephemeral": record.is_ephemeral}
-        session.log.audit("session_created", actor=principal.actor, copy_of=record.copy_of, **facts)
-        starting = session.start(room, heritage)
-        # If the client leaves, a session that it could never find again is not worth finishing.
-        await (asyncio.shield(starting) if record.name and not record.is_one_shot else starting)
-        return session, True
-
-    def _require_a_place(self, project_id: str, limits: Limits) -> None:
-        def sizes_mb() -> list[int]:
-            return [
-                limits.memory_mb,
-                *(s.record.limits.memory_mb for s in self._directory.of_project(project_id)),
-            ]
-
-        self._facilities.require_serving()
-        project = self._facilities.authority.projects.get(project_id)
-        project.require_quota("max_sessions", lambda: len(sizes_mb()))
-        project.require_quota("total_memory_mb", lambda: sum(sizes_mb()))
-        if len(self._directory.open) >= (maximum := self._settings.max_open_sessions):
+    def _record_from_snapshot(
+        self, request: SessionRequest, snapshot: Snapshot, **own: Any
+    ) -> tuple[SessionRecord, RestoreSource]:
+        spec = snapshot.clone_spec
+        times = request.limits.model_dump(include={"execution_timeout_s", "ttl_s"}, exclude_none=True)
+        limits = resolve_limits(LimitsRequest(**spec.limits.model_dump() | times), self._settings)
+        if difference := first_difference(request, spec.image, limits, request.ephemeral):
             message = (
-                f"The server has its maximum of {maximum} sessions, hibernated ones included. Delete some."
+                f"The snapshot was taken with {difference}, and its memory needs the same. Leave that out."
             )
-            raise TooMany("too_many_sessions", message, retry_after_s=60)
+            raise Conflict("snapshot_conflict", message)
+        own |= {
+            "project_id": snapshot.project_id,
+            "metadata": request.metadata,
+            "is_ephemeral": request.ephemeral,
+            "has_egress": spec.has_egress and request.egress,
+        }
+        return _clone(snapshot.saved, spec, request.env, request.reseed, limits=limits, **own)
 
 
-def _retry_name(key: str | None, request: Request, parent_id: str = "") -> str | None:
-    if key is None:
-        return None
-    check_idempotency_key(key)
-    return f"retry/{hashlib.sha256(f'{parent_id}{fingerprint(request)}{key}'.encode()).hexdigest()}"
+def _require_match(request: SessionRequest, existing: SessionRecord) -> None:
+    """Refuse to hand out an existing session that is not what the request asks for."""
+    difference = first_difference(request, existing.image, existing.limits, existing.is_ephemeral)
+    if existing.has_egress and not request.egress:
+        difference = difference or "egress True, not False"
+    if difference:
+        message = (
+            f"The session {existing.name!r} exists with {difference}. Delete it, or choose another name."
+        )
+        raise Conflict("session_conflict", message)
 
 
-def _heir(
-    project_id: str,
-    source: Copy | Saved,
-    likeness: Likeness,
-    env: dict[str, str],
-    reseed: bool,
-    **own: Any,
-) -> tuple[SessionRecord, Heritage]:
-    ids = {kernel_id: str(uuid.uuid4()) for kernel_id in likeness.kernels}
-    if len(whole_env := likeness.env | env) > MAX_ENV_ENTRIES:
+def _clone(
+    state: SharedCheckpoint | SavedState, spec: CloneSpec, env: dict[str, str], reseed: bool, **own: Any
+) -> tuple[SessionRecord, RestoreSource]:
+    """Make the record of a session that starts from another's state. Each kernel gets a new id."""
+    ids = {kernel_id: str(uuid.uuid4()) for kernel_id in spec.kernels}
+    if len(whole_env := spec.env | env) > MAX_ENV_ENTRIES:
         raise Invalid(
             "limit_exceeded", f"With the original's, env would have over {MAX_ENV_ENTRIES} entries."
         )
+    notices = {ids[kernel_id]: [*pending] for kernel_id, pending in spec.pending_notices.root.items()}
     record = SessionRecord(
-        id=ids[likeness.session],
-        project_id=project_id,
-        copy_of=likeness.session,
-        placeholder_seeds=[new_seed(), *likeness.placeholder_seeds[:MAX_ANCESTORS]],
-        image=likeness.image,
+        id=ids[spec.session],
+        copy_of=spec.session,
+        placeholder_seeds=[new_placeholder_seed(), *spec.placeholder_seeds[:MAX_ANCESTORS]],
+        image=spec.image,
         env=whole_env,
-        kernels={ids[kernel_id]: spec for kernel_id, spec in likeness.kernels.items()},
-        kernel_folders={ids[kernel_id]: folder for kernel_id, folder in likeness.kernel_folders.items()},
-        untold={ids[kernel_id]: list(losses) for kernel_id, losses in likeness.untold.items()},
+        kernels={ids[kernel_id]: name for kernel_id, name in spec.kernels.items()},
+        kernel_folders={ids[kernel_id]: folder for kernel_id, folder in spec.kernel_folders.items()},
+        pending_notices=PendingNotices(notices),
         **own,
     )
-    return record, Heritage(source, ids, env, reseed)
+    return record, RestoreSource(state, ids, env, reseed)

@@ -1,6 +1,5 @@
-"""Finds and lists sessions. Open ones are in memory; closed ones are read when asked for."""
+"""Finds and lists the sessions that a principal may reach. Closed ones are read from the database."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
@@ -8,86 +7,68 @@ from interpreter import models
 from interpreter.errors import NotFound
 from interpreter.models import paging
 from interpreter.policy.roles import Principal
-from interpreter.sessions.facilities import Facilities
-from interpreter.sessions.record import SessionRecord
+from interpreter.sessions.assembly import SessionAssembler
 from interpreter.sessions.session import Session
+from interpreter.sessions.state.index import SessionIndex
+from interpreter.sessions.state.log import Stores
+from interpreter.sessions.state.record import SessionRecord
 from interpreter.store.rows import SessionRow
-
-logger = logging.getLogger(__name__)
 
 
 class Directory:
-    def __init__(self, facilities: Facilities) -> None:
-        self._facilities = facilities
-        self._stores = (facilities.store, facilities.ephemeral_store)
-        self.open: dict[str, Session] = {}
-        """By id, oldest first."""
-        self._names: dict[tuple[str, str], Session] = {}
-        self._closing: dict[str, Session] = {}
-        """Until their closing is stored."""
+    """Looks sessions up by id or name, within a principal's reach."""
+
+    def __init__(self, index: SessionIndex[Session], stores: Stores, assembler: SessionAssembler) -> None:
+        self._index, self._stores, self._assembler = index, stores, assembler
 
     def _from_row(self, row: SessionRow) -> Session:
-        return Session(SessionRecord.from_row(row), row.last_seq, self._facilities)
+        return self._assembler.build(SessionRecord.from_row(row), row.last_seq)
 
     async def load(self) -> None:
-        for row in sorted(await self._facilities.store.open_sessions(), key=lambda row: row.created_at):
-            self.add(self._from_row(row))
-
-    def add(self, session: Session) -> None:
-        self.open[session.id] = session
-        self._names.update({(session.record.project_id, name): session for name in session.record.names})
-        session.on_close = lambda: self._remove(session)
-
-    def _remove(self, session: Session) -> None:
-        async def forget_when_stored() -> None:
-            await session.log.commit(patiently=True)
-            del self._closing[session.id]
-
-        logger.info("session closed", extra={"session": session.id, "reason": session.record.close_reason})
-        self._closing[session.id] = self.open.pop(session.id)
-        for name in session.record.names:
-            self._names.pop((session.record.project_id, name), None)
-        self._facilities.background.spawn(forget_when_stored())
-
-    def named(self, project_id: str, *names: str | None) -> Session | None:
-        found = (self._names.get((project_id, name)) for name in names if name)
-        return next(filter(None, found), None)
+        """Put the sessions that an earlier server left open into the index."""
+        for row in sorted(await self._stores.on_disk.open_sessions(), key=lambda row: row.created_at):
+            self._index.add(self._from_row(row))
 
     async def lookup(self, principal: Principal, id_or_name: str) -> Session | None:
-        """Names are those of the principal's project. By id, the operator reaches any."""
-        session = await self._lookup(principal, id_or_name)
+        """Return a session, open or closed, once it has started.
+
+        Names are those of the principal's project. By id, the operator reaches any.
+        """
+        project_id = principal.project_id
+        session = self._index.lookup(project_id, id_or_name) or await self._read_closed(
+            project_id, id_or_name
+        )
         if session is None or not principal.reaches(session.record.project_id, session.id):
             return None
         if session.record.state != "closed":
             await session.has_started.wait()
         return session
 
-    async def _lookup(self, principal: Principal, id_or_name: str) -> Session | None:
-        key, project_id = id_or_name.lower(), principal.project_id
-        session = self.open.get(key) or self._closing.get(key) or self.named(project_id, id_or_name)
-        if session is None:
-            just_closed = (s for s in reversed(self._closing.values()) if s.record.name == id_or_name)
-            session = next((s for s in just_closed if s.record.project_id == project_id), None)
-        if session is None:
-            rows = [
-                row for store in self._stores if (row := await store.closed_session(project_id, id_or_name))
-            ]
-            return self._from_row(max(rows, key=lambda row: row.created_at)) if rows else None
-        return session
+    async def _read_closed(self, project_id: str, id_or_name: str) -> Session | None:
+        rows = [row for store in self._stores if (row := await store.closed_session(project_id, id_or_name))]
+        return self._from_row(max(rows, key=lambda row: row.created_at)) if rows else None
 
     async def find(self, principal: Principal, id_or_name: str) -> Session:
-        """One that has expired can still be read. One that is starting is waited for."""
+        """Return a session as `lookup` does, or raise. An expired one is found, and a deleted one not."""
         session = await self.lookup(principal, id_or_name)
         if session is None or session.record.close_reason == "deleted":
             message = f"There is no session {id_or_name[:128]!r}. Create one with POST /v1/sessions."
             raise NotFound("session_not_found", message)
         return session
 
-    def open_to(self, principal: Principal) -> Iterator[Session]:
-        return (s for s in self.of_project(principal.project_id) if principal.session_id in (None, s.id))
+    def find_open(self, principal: Principal, session_id: str) -> Session | None:
+        """Return an open session by its exact id, without waiting for it to start."""
+        session = self._index.get(session_id)
+        return session if session and principal.reaches(session.record.project_id, session.id) else None
 
-    def of_project(self, project_id: str) -> Iterator[Session]:
-        return (session for session in self.open.values() if session.record.project_id == project_id)
+    def open_in_project(self, principal: Principal) -> Iterator[Session]:
+        """Iterate over the open sessions that a principal may reach in its own project."""
+        own = self._index.of_project(principal.project_id)
+        return (session for session in own if principal.session_id in (None, session.id))
+
+    def open_in_reach(self, principal: Principal) -> list[Session]:
+        """List the open sessions that a principal may reach. For the operator, that is every project's."""
+        return list(self._index if principal.is_operator else self.open_in_project(principal))
 
     async def page(
         self,
@@ -99,6 +80,7 @@ class Directory:
         closed: bool,
         newest_first: bool,
     ) -> models.Page[models.Session]:
+        """Return a page of the open, or else the closed, sessions of a principal's project."""
         sessions: Iterable[Session]
         if closed:
             principal.require_unbound("list other sessions")
@@ -109,7 +91,8 @@ class Directory:
             rows = sorted(chain(*found), key=lambda row: row.created_at, reverse=newest_first)
             sessions = map(self._from_row, rows)
         else:
-            sessions = reversed([*self.open_to(principal)]) if newest_first else self.open_to(principal)
+            sessions = self.open_in_project(principal)
+            sessions = reversed([*sessions]) if newest_first else sessions
         return paging.by_age(
             sessions, lambda session: session.record.created_at, view, after, limit, newest_first=newest_first
         )

@@ -1,4 +1,4 @@
-"""A session's files."""
+"""Reads, writes and lists the files in a session's sandbox."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -7,7 +7,7 @@ from interpreter import errors
 from interpreter.common.limits import MAX_PATH_CHARS, MIB
 from interpreter.models import FileEntry, Page
 from interpreter.sandbox.supervisor import Done, Refused, Supervisor
-from interpreter.sessions.facilities import Visit
+from interpreter.sessions.control.sandbox_access import SandboxAccess
 
 _REFUSALS: dict[str, tuple[type[errors.RequestError], str, str]] = {
     "ENOENT": (errors.NotFound, "file_not_found", "List the folder to see what is there."),
@@ -33,14 +33,17 @@ def _check_path(path: str) -> None:
 
 
 class Files:
-    def __init__(self, visit: Visit, max_upload_mb: int) -> None:
-        self._visit = visit
+    """File operations, with the rights that the session's own code has."""
+
+    def __init__(self, access: SandboxAccess, max_upload_mb: int) -> None:
+        self._access = access
         self._max_upload_mb = max_upload_mb
 
     @asynccontextmanager
-    async def _about(self, path: str, *, wake: bool = True) -> AsyncIterator[Supervisor]:
+    async def _supervisor_for(self, path: str, *, wake: bool = True) -> AsyncIterator[Supervisor]:
+        """Borrow the sandbox, and turn its refusals about this path into errors for the client."""
         _check_path(path)
-        async with self._visit(wake=wake) as supervisor:
+        async with self._access.borrow(wake=wake) as supervisor:
             try:
                 yield supervisor
             except Refused as refusal:
@@ -49,10 +52,12 @@ class Files:
 
     @asynccontextmanager
     async def read(self, path: str) -> AsyncIterator[tuple[FileEntry, AsyncIterator[bytes]]]:
-        async with self._about(path) as supervisor, supervisor.read_file(path) as opened:
+        """Open a file, and yield its entry and its content in chunks."""
+        async with self._supervisor_for(path) as supervisor, supervisor.read_file(path) as opened:
             yield opened
 
     async def write(self, path: str, size: int | None, chunks: AsyncIterator[bytes]) -> FileEntry:
+        """Replace a file with a stream of chunks. If that fails, the old file stays."""
         self._check_size(size or 0)
 
         async def counted() -> AsyncIterator[bytes]:
@@ -61,7 +66,7 @@ class Files:
                 self._check_size(received := received + len(chunk))
                 yield chunk
 
-        async with self._about(path) as supervisor:
+        async with self._supervisor_for(path) as supervisor:
             return await supervisor.write_file(path, size, counted())
 
     async def write_bytes(self, path: str, data: bytes) -> FileEntry:
@@ -76,32 +81,32 @@ class Files:
             raise errors.TooLarge("upload_too_large", message)
 
     async def delete(self, path: str) -> None:
-        async with self._about(path) as supervisor:
+        async with self._supervisor_for(path) as supervisor:
             await supervisor.call("delete_file", {"path": path}, Done)
 
     async def append(self, path: str, data: bytes) -> None:
         self._check_size((await self.describe(path)).size + len(data))
-        async with self._about(path) as supervisor:
+        async with self._supervisor_for(path) as supervisor:
             for start in range(0, len(data), _APPENDED_AT_ONCE):
                 piece = data[start : start + _APPENDED_AT_ONCE]
                 await supervisor.call("append_file", {"path": path}, Done, parts=[piece])
 
     async def describe(self, path: str, *, follow_links: bool = True) -> FileEntry:
-        async with self._about(path) as supervisor:
+        async with self._supervisor_for(path) as supervisor:
             return await supervisor.call("stat_file", {"path": path, "follow": follow_links}, FileEntry)
 
     async def make_folder(self, path: str) -> None:
-        async with self._about(path) as supervisor:
+        async with self._supervisor_for(path) as supervisor:
             await supervisor.call("make_folder", {"path": path}, Done)
 
     async def move(self, path: str, to: str, *, replace: bool = False) -> None:
         _check_path(to)
-        async with self._about(path) as supervisor:
+        async with self._supervisor_for(path) as supervisor:
             await supervisor.call("move_file", {"path": path, "to": to, "replace": replace}, Done)
 
     async def list(
         self, path: str, after: str, limit: int, *, follow_links: bool = False, wake: bool = True
     ) -> Page[FileEntry]:
         arguments = {"path": path, "after": after, "limit": limit, "follow": follow_links}
-        async with self._about(path, wake=wake) as supervisor:
+        async with self._supervisor_for(path, wake=wake) as supervisor:
             return await supervisor.call("list_files", arguments, Page[FileEntry])

@@ -1,86 +1,168 @@
-"""All sessions of a server: the front doors' way to them, their recovery at start, and saving at the end."""
+"""The front doors' way into the core. It builds the shared services, and recovers and saves all sessions."""
 
 import asyncio
 import logging
+import math
 from contextlib import suppress
 
+from interpreter import models
+from interpreter.common.tasks import Background
+from interpreter.egress.gateway import Gateway
 from interpreter.errors import Conflict, RequestError
+from interpreter.policy.authority import Authority
 from interpreter.policy.roles import Principal
-from interpreter.sessions.catalog import Catalog
-from interpreter.sessions.creation import Creation
+from interpreter.sandbox.contract import Backend
+from interpreter.sessions.assembly import SessionAssembler
+from interpreter.sessions.creation import SessionCreator
 from interpreter.sessions.directory import Directory
-from interpreter.sessions.facilities import Facilities
-from interpreter.sessions.lifetime.upkeep import Upkeep
-from interpreter.sessions.saving.snapshots import Snapshots
+from interpreter.sessions.garbage_collection import GarbageCollector, start_retention
+from interpreter.sessions.image_catalog import ImageCatalog
+from interpreter.sessions.maintenance import Maintenance
+from interpreter.sessions.provisioning.admission import Admission
+from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
+from interpreter.sessions.provisioning.launcher import Launcher
+from interpreter.sessions.provisioning.provisioner import Provisioner
+from interpreter.sessions.provisioning.restore import Restorer
+from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
 from interpreter.sessions.session import Session
+from interpreter.sessions.snapshots import Snapshots
+from interpreter.sessions.starter import SessionStarter
+from interpreter.sessions.state.index import SessionIndex
+from interpreter.sessions.state.log import Stores
+from interpreter.settings import Settings
+from interpreter.store.blobs import Blobs
 
 logger = logging.getLogger(__name__)
 _SHUTDOWN_WAIT_S = 20
 
 
+def _within_capabilities(settings: Settings, backend: Backend) -> Settings:
+    """Turn off the features that a backend lacks."""
+    capabilities = backend.capabilities
+    return settings.model_copy(
+        update={
+            "use_templates": settings.use_templates and capabilities.saves_memory,
+            "freeze_after_s": settings.freeze_after_s if capabilities.freezes else math.inf,
+        }
+    )
+
+
 class SessionManager:
-    def __init__(self, facilities: Facilities) -> None:
-        self._facilities, self._backend = facilities, facilities.backend
-        self._background, self.admission = facilities.background, facilities.admission
-        self._directory = Directory(facilities)
-        self.find, self.lookup = self._directory.find, self._directory.lookup
-        self.page, self.open_to = self._directory.page, self._directory.open_to
-        self.authority = facilities.authority
-        self.snapshots = Snapshots(facilities)
-        self.catalog = Catalog(facilities)
-        creation = Creation(facilities, self._directory, self.snapshots, self.catalog)
-        self.create, self.create_for_jupyter = creation.create, creation.create_for_jupyter
-        self.fork, self.run = creation.fork, creation.run
-        self.stock = facilities.supply.stock
-        self._upkeep = Upkeep(facilities, self._directory, self.snapshots)
+    """All sessions of a server. Find them in `directory`, and make them with `creator`."""
 
-    def _open_sessions(self) -> list[Session]:
-        return list(self._directory.open.values())
+    def __init__(
+        self,
+        settings: Settings,
+        backend: Backend,
+        stores: Stores,
+        blobs: Blobs,
+        authority: Authority,
+        gateway: Gateway,
+    ) -> None:
+        self._settings = settings = _within_capabilities(settings, backend)
+        self._backend, self._stores, self.authority = backend, stores, authority
+        self._background = background = Background()
+        self._loops: list[asyncio.Task[None]] = []
 
-    def reached_by(self, principal: Principal) -> list[Session]:
-        """The open ones. For the operator, those of every project."""
-        return self._open_sessions() if principal.is_operator else list(self.open_to(principal))
+        # Where sandboxes come from.
+        self.admission = admission = Admission(settings, backend.host_memory_bytes())
+        checkpoints = CheckpointStore(blobs, backend, background)
+        launcher = Launcher(settings, backend, background, gateway.certificates.certificate)
+        self._provisioner = provisioner = Provisioner(
+            settings, backend, checkpoints, launcher, admission, background
+        )
+        restorer = Restorer(launcher, provisioner, admission, checkpoints)
 
-    def vouched_for(self, principal: Principal, session_id: str) -> Session | None:
-        """An open session, for a signed credential that this principal was given."""
-        session = self._directory.open.get(session_id)
-        return session if session and principal.reaches(session.record.project_id, session.id) else None
+        # Where sessions come from.
+        self._sessions = sessions = SessionIndex[Session]()
+        assembler = SessionAssembler(
+            settings=settings,
+            capabilities=backend.capabilities,
+            background=background,
+            stores=stores,
+            projects=authority.projects,
+            gateway=gateway,
+            factory=SandboxFactory(admission, launcher, provisioner, restorer),
+            checkpoints=checkpoints,
+            index=sessions,
+        )
+        starter = SessionStarter(
+            sessions, assembler, admission, authority.projects, settings.max_open_sessions
+        )
+        self.directory = Directory(sessions, stores, assembler)
+        self.snapshots = Snapshots(
+            stores.on_disk, checkpoints, authority.projects, background, settings.max_snapshots
+        )
+        self.catalog = ImageCatalog(settings, backend, authority.projects, authority.secrets)
+        self.creator = SessionCreator(settings, starter, self.directory, self.snapshots, self.catalog)
+
+        # What goes on unasked.
+        saves_memory = backend.capabilities.saves_memory
+        self._maintenance = Maintenance(settings, sessions, admission, background, saves_memory=saves_memory)
+        self._collector = GarbageCollector(sessions, self.snapshots, provisioner, checkpoints, backend)
+
+    def pool_status(self) -> list[models.Stock]:
+        return self._provisioner.pool_status()
+
+    def failing_parts(self) -> list[str]:
+        """Name all that keeps the server from being ready for work."""
+        return [*self._background.failing, *["shutdown"] * self.admission.is_shutting_down]
 
     async def open(self) -> None:
-        """Adopt what an earlier server left running, and remove whatever else it left."""
-        await self._directory.load()
+        """Adopt what an earlier server left running, remove whatever else it left, and start the loops."""
+        await self.directory.load()
         await self.snapshots.load()
-        for session in self._open_sessions():
+        for session in list(self._sessions):
             if session.record.state == "starting":
-                session.close("start_failed")
-        sessions = self._open_sessions()
+                session.closer.close("start_failed")
+        sessions = list(self._sessions)
         orphans = set(self._backend.existing()) - {session.record.sandbox_id for session in sessions}
         for orphan in orphans:
             logger.info("removing a sandbox that belongs to no session", extra={"sandbox": orphan})
         await asyncio.gather(*map(self._backend.remove, orphans), *(session.reload() for session in sessions))
-        await self._backend.clear_staging({name for session in sessions for name in session.checkpoints()})
+        await self._clear_staging()
         for session in sessions:
-            session.carry_on()
-        self._upkeep.start()
+            session.resume_jobs()
+        self._loops = [
+            self._provisioner.start(),
+            *self._maintenance.start(),
+            *self._collector.start(self._settings, self._background),
+            start_retention(self._settings, self._stores, self._background),
+        ]
 
-    def turn_away(self) -> None:
-        """The first step of a shutdown: take no more work, and answer all who wait."""
-        if not self._facilities.is_closing:
-            self._facilities.is_closing = True
-            self._upkeep.stop()
-            for session in self._open_sessions():
-                session.turn_away()
+    async def _clear_staging(self) -> None:
+        """Discard all staged checkpoints but those that a cell may still be rolled back to."""
+        await self._backend.clear_staging(
+            {name for s in self._sessions for name in s.jobs.rollback_checkpoints()}
+        )
+
+    def refuse_new_work(self) -> None:
+        """Begin a shutdown: take no more work, stop the loops, and answer all who wait."""
+        if self.admission.is_shutting_down:
+            return
+        self.admission.refuse_new_sessions()
+        for loop in self._loops:
+            loop.cancel()
+        self._provisioner.close()
+        for session in list(self._sessions):
+            session.refuse_new_work()
 
     async def close(self) -> None:
-        self.turn_away()
-        await asyncio.gather(*(session.put_away() for session in self._open_sessions()))
-        await self._upkeep.collect_assets()
+        """Save every session, and wait a limited time for all background work to end."""
+        self.refuse_new_work()
+        await asyncio.gather(*(session.save_for_shutdown() for session in self._sessions))
+        try:
+            await self._collector.collect_assets()
+        except (OSError, ValueError) as error:
+            logger.warning("unused assets could not be collected", extra={"why": str(error)})
         await self._background.finish(_SHUTDOWN_WAIT_S)
-        await self._backend.clear_staging({name for s in self._open_sessions() for name in s.checkpoints()})
+        await self._clear_staging()
 
     async def delete_project(self, principal: Principal, project_id: str) -> None:
+        """Delete a project that has no sessions and no snapshots."""
+
         def require_empty() -> None:
-            if any(self._directory.of_project(project_id)) or self.snapshots.count(project_id):
+            if any(self._sessions.of_project(project_id)) or self.snapshots.count(project_id):
                 raise Conflict(
                     "project_conflict", "The project has sessions or snapshots. Delete those first."
                 )
@@ -88,26 +170,22 @@ class SessionManager:
         await self.authority.delete_project(principal, project_id, require_empty)
 
     async def delete(self, principal: Principal, session: Session) -> None:
-        """The sandbox goes even if the disk is too full to record it."""
-        if session.record.state == "closed":
-            session.log.audit("session_closed", reason="deleted", actor=principal.actor)
-        session.close("deleted", principal)
-        session.record.close_reason = "deleted"
-        session.log.save()
+        """Delete a session. Its sandbox goes even if the disk is too full to record that."""
+        session.closer.delete(principal)
         with suppress(RequestError):
             await session.log.commit()
 
-    async def cancel(self, principal: Principal, key: str) -> None:
-        """Stop what was started with this Idempotency-Key, for a client that never learnt its id."""
+    async def cancel(self, principal: Principal, idempotency_key: str) -> None:
+        """Stop the jobs that were started with a key, for a client that never learnt their ids."""
         keyed = [
             job
-            for session in self.reached_by(principal)
-            for job in session.unfinished()
-            if job.books.idempotency_key == key
+            for session in self.directory.open_in_reach(principal)
+            for job in session.jobs.unfinished()
+            if job.metadata.idempotency_key == idempotency_key
             # Another project may happen to use the operator's key.
-            and (session.record.project_id == principal.project_id or job.books.actor == principal.actor)
+            and (session.record.project_id == principal.project_id or job.metadata.actor == principal.actor)
         ]
         for job in keyed:
             job.stop("cancel")
         for job in keyed:
-            await job.settled(until_end=True)
+            await job.wait_for_result(until_end=True)

@@ -1,4 +1,4 @@
-"""Jupyter messages, whole, and the events that are derived from them."""
+"""Jupyter messages, and their translation into the events of a session's log."""
 
 import secrets
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ValidationError, field_validator
 from pydantic_core import from_json, to_json
 
+from interpreter.common.clock import now
 from interpreter.models import ExecutionError
-from interpreter.sessions.record import now
 
 Json = dict[str, Any]
 _MAX_PROMPT_CHARS = 4096
 
 
 def timestamp(time: datetime) -> str:
-    """Some Jupyter clients parse this form and no other."""
+    """Format a time for a Jupyter header. Some clients parse this form and no other."""
     return time.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
@@ -27,6 +27,8 @@ def new_header(message_type: str, session: str) -> Json:
 
 @dataclass(frozen=True)
 class Message:
+    """A Jupyter message, parsed."""
+
     header: Json
     parent_header: Json
     metadata: Json
@@ -43,7 +45,7 @@ class Message:
 
     @classmethod
     def decode(cls, parts: list[bytes]) -> Self:
-        """A part that is no JSON object is taken as empty, so that the rest can still be attributed."""
+        """Parse a message's parts. A malformed one is taken as empty, so the rest can still be attributed."""
         header, parent_header, metadata, content = map(parse_object, parts[:4])
         return cls(header, parent_header, metadata, content, tuple(parts[4:]))
 
@@ -52,6 +54,7 @@ class Message:
 
 
 def parse_object(part: bytes) -> Json:
+    """Parse untrusted JSON. Anything but an object gives an empty one."""
     try:
         value = from_json(part.decode(errors="replace"), allow_inf_nan=False)
     except ValueError:
@@ -101,7 +104,7 @@ def is_json_type(mime_type: str) -> bool:
 
 
 def page_event(reply: Message) -> tuple[str, Json] | None:
-    """`name?` answers with text for a pager. In the log, which has none, it is an output."""
+    """Turn the pager text that `name?` puts in a reply into an output event."""
     match reply.content.get("payload"):
         case [*_, {"source": "page", "data": data}]:
             return to_event(Message({"msg_type": "display_data"}, {}, {}, {"data": data}), 0)
@@ -109,7 +112,7 @@ def page_event(reply: Message) -> tuple[str, Json] | None:
 
 
 def to_event(message: Message, dropped_bytes: int) -> tuple[str, Json] | None:
-    """An event's type and own fields; None for a message that the log has no event for."""
+    """Translate a message into an event's type and fields. Return None if the log has no event for it."""
     content = message.content
     if message.type == "clear_output":
         return "clear_output", {"wait": bool(content.get("wait"))}

@@ -1,4 +1,4 @@
-"""The words for each stop and loss: what happened, what survived, and what to do next."""
+"""The notes in a job's result, for each stop and loss: what happened, what survived, and what to do next."""
 
 import signal
 
@@ -29,11 +29,14 @@ LOG_GAP = "Some earlier output is missing, as the session's log reached its quot
 MALFORMED_OUTPUT = "An output was dropped because it was not a valid Jupyter message."
 DRY_RUN = "This was a dry run, on a copy that is now gone. The session's variables and files are unchanged."
 DRY_RUN_LOST = "The server restarted while it ran."
-TRIAL_AT_SHUTDOWN = "The server shut down. Send it again."
+CANCELLED_BY_SHUTDOWN = "The server shut down. Send it again."
 ROLLED_BACK = "Rolled back: variables and files are as they were before this cell."
 FILES_ONLY = "The session was hibernated on a backend that saves files only."
 NO_PREVIEW = "There is no dry run, as this backend cannot copy a session's memory."
 MORE_EGRESS = "More outbound requests were refused or failed. The audit log has them."
+SERVER_FAULT = (
+    "The server met an unexpected fault, and could not see this through. Its operator's log has the cause."
+)
 NO_INPUT = "No one can answer input() here. Put the value in the code, or send it with allow_input set."
 
 
@@ -97,7 +100,7 @@ def not_rolled_back(why: str) -> str:
     return f"It could NOT be rolled back ({why.rstrip('.')}), so what it did before it failed stands."
 
 
-def never_free(timeout_s: float) -> str:
+def session_stayed_busy(timeout_s: float) -> str:
     return (
         f"Nothing was run. It needs the session to itself for a moment, and other cells, commands or "
         f"transfers kept it busy for {timeout_s:g} s. Wait for those or cancel them, then try again."
@@ -105,13 +108,14 @@ def never_free(timeout_s: float) -> str:
 
 
 def without_consequences(note: str) -> str:
-    """For a cell whose sandbox is thrown away, what became of that sandbox is beside the point."""
+    """Strip from a note what became of the sandbox, for a cell whose sandbox is thrown away."""
     for consequence in (STATE_KEPT, KERNEL_RESTARTED, SANDBOX_REPLACED):
         note = note.removesuffix(consequence)
     return note.strip()
 
 
 def between_runs(note: str) -> str:
+    """Word a note for a result that comes after the loss."""
     return f"Since the last result: {note[0].lower()}{note[1:]}"
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from interpreter.common import limits
 from interpreter.errors import TooMany
-from interpreter.sessions.queue import FairQueue
+from interpreter.sessions.run_queue import RunQueue
 from tests.support.client import eventually
 from tests.support.server import TOKEN
 
@@ -99,13 +99,13 @@ async def test_a_crowd_waits_its_turn_and_a_shutdown_is_no_verdict(own_server):
 
 
 async def test_the_queue_is_fair_and_has_limits():
-    queue, order = FairQueue(1), []
+    queue, order = RunQueue(1), []
 
     async def take_turn(name, held_bytes=0, within_s=60):
-        async with queue.turn(held_bytes, within_s):
+        async with queue.slot(held_bytes, within_s):
             order.append(name)
 
-    async with queue.turn(0, 60):
+    async with queue.slot(0, 60):
         waiting = [
             asyncio.create_task(take_turn(name, limits.MAX_QUEUED_SCRIPT_BYTES // 3)) for name in "abc"
         ]

@@ -8,8 +8,8 @@ from jupyter_server.services.kernels.connection import base as stock
 
 from interpreter.api.jupyter import framing
 from interpreter.errors import Invalid
-from interpreter.sessions.jupyter.letters import Letter, compose
 from interpreter.sessions.jupyter.mailbox import Mailbox
+from interpreter.sessions.jupyter.outbound_messages import OutboundMessage, compose
 from interpreter.sessions.messages import Message
 
 objects = st.dictionaries(st.text(max_size=4), st.text(max_size=4) | st.integers(0, 9), max_size=3)
@@ -20,11 +20,11 @@ messages = st.builds(
 
 @given(messages)
 def test_frames_are_jupyter_servers_own_and_come_back_whole(message):
-    letter = Letter.of("k", "iopub", message)
-    expected = ("iopub", Message.decode(letter.parts))
-    assert framing.encode_v1(letter) == stock.serialize_msg_to_ws_v1(letter.parts, "iopub")
-    assert framing.decode(framing.encode_v1(letter), is_v1=True) == expected
-    frame, is_binary = framing.encode_legacy(letter)
+    outbound = OutboundMessage.of("k", "iopub", message)
+    expected = ("iopub", Message.decode(outbound.parts))
+    assert framing.encode_v1(outbound) == stock.serialize_msg_to_ws_v1(outbound.parts, "iopub")
+    assert framing.decode(framing.encode_v1(outbound), is_v1=True) == expected
+    frame, is_binary = framing.encode_legacy(outbound)
     theirs = stock.deserialize_binary_message(frame) if is_binary else json.loads(frame)
     assert (theirs["content"], theirs["buffers"]) == (message.content, list(message.buffers))
     assert framing.decode(frame if is_binary else frame.decode(), is_v1=False) == expected
@@ -32,8 +32,8 @@ def test_frames_are_jupyter_servers_own_and_come_back_whole(message):
 
 @given(messages, st.booleans(), st.data())
 def test_a_damaged_frame_is_refused_or_is_a_message_no_larger(message, is_v1, data):
-    letter = Letter.of("k", "shell", message)
-    frame = framing.encode_v1(letter) if is_v1 else framing.encode_legacy(letter)[0]
+    outbound = OutboundMessage.of("k", "shell", message)
+    frame = framing.encode_v1(outbound) if is_v1 else framing.encode_legacy(outbound)[0]
     start = data.draw(st.integers(0, 70) | st.integers(0, len(frame)))
     frame = frame[:start] + data.draw(st.binary(max_size=8)) + frame[start + data.draw(st.integers(0, 500)) :]
     with suppress(Invalid):
@@ -50,20 +50,24 @@ def test_a_damaged_frame_is_refused_or_is_a_message_no_larger(message, is_v1, da
 def test_a_mailbox_keeps_order_and_statuses_and_counts_what_it_sheds(steps):
     async def play():
         mailbox, taken, waiting = Mailbox("k", capacity=40_000), [], False
-        mailbox.hand_to("reader")
+        mailbox.set_reader("reader")
         for number, (kind, size) in enumerate(steps):
             if kind != "take":
                 content = {"number": number, "padding": "x" * size * (kind == "stream")}
-                mailbox.put(Letter.of("k", "iopub", compose(kind, {"msg_id": str(size % 2)}, content)))
+                mailbox.put(
+                    OutboundMessage.of("k", "iopub", compose(kind, {"msg_id": str(size % 2)}, content))
+                )
             elif waiting:
                 taken.append(await mailbox.take("reader"))
             waiting = kind != "take"
         mailbox.close()
         rest = []
-        while letter := await mailbox.take("reader"):
-            rest.append(letter)
-        assert sum(letter.size for letter in rest) <= 40_000
-        return mailbox.has_overflowed, [json.loads(letter.parts[3]) for letter in taken + rest if letter]
+        while outbound := await mailbox.take("reader"):
+            rest.append(outbound)
+        assert sum(outbound.size for outbound in rest) <= 40_000
+        return mailbox.has_overflowed, [
+            json.loads(outbound.parts[3]) for outbound in taken + rest if outbound
+        ]
 
     has_overflowed, contents = asyncio.run(play())
     numbers = [content["number"] for content in contents if "number" in content]

@@ -17,8 +17,8 @@ from interpreter.egress.scrubbing import Inflater, Scrubber, spellings
 from interpreter.policy.masks import mask
 from interpreter.policy.rates import Bucket
 from interpreter.sandbox import journal
+from interpreter.sessions.enforcement.masking import Masker
 from interpreter.sessions.messages import Message
-from interpreter.sessions.oversight.masking import Masker
 
 SECRET = b'k3y/"<+>&-0123456789'
 KINDS = ["email", "card", "key"]

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from interpreter.common.clock import now
 from interpreter.models import Execution, ExecutionError, FileChange
 from interpreter.sessions.messages import Message, to_event
-from interpreter.sessions.record import now
 from interpreter.sessions.results import text
 from interpreter.sessions.results.outputs import Outputs
 from interpreter.sessions.results.terminal import Terminal

@@ -72,7 +72,7 @@ async def execute(services: Services, principal: Principal, session: Session, bo
 async def _run(
     principal: Principal, session: Session, request: ExecutionRequest
 ) -> AsyncGenerator[bytes, None]:
-    job = await session.work.execute(principal, request)
+    job = await session.submitter.execute(principal, request)
     try:
         async with aclosing(session.history.events_of(job)) as pages:
             async for page in pages:
@@ -82,7 +82,7 @@ async def _run(
                 if lines := "".join(f"{json.dumps(line)}\n" for event in page for line in _lines(event, job)):
                     yield lines.encode()
     finally:
-        if not session.log.obstacle:
+        if not session.log.blocked_by:
             job.stop("interrupt")
 
 
@@ -146,9 +146,9 @@ async def list_contexts(session: Session) -> Json:
 
 @routes.add("DELETE", _CONTEXTS + "/{kernel_id}", "run", {})
 async def remove_context(session: Session, kernel_id: str) -> None:
-    await session.kernels.remove(session.kernels.named(kernel_id))
+    await session.kernels.remove(session.kernels.resolve(kernel_id))
 
 
 @routes.add("POST", _CONTEXTS + "/{kernel_id}/restart", "run", {})
 async def restart_context(session: Session, kernel_id: str) -> None:
-    await session.kernels.restart(session.kernels.named(kernel_id))
+    await session.kernels.restart(session.kernels.resolve(kernel_id))

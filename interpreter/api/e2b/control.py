@@ -14,6 +14,7 @@ from interpreter.api.bodies import parse_json
 from interpreter.api.e2b.handlers import ACCESS, API, DEFAULT_TIMEOUT_S, unsupported
 from interpreter.api.routing import Json, Lenient, RequestHeaders, Routes, reply
 from interpreter.common import limits
+from interpreter.common.clock import now
 from interpreter.errors import Conflict, Invalid, NotFound, RequestError
 from interpreter.models import (
     Environment,
@@ -27,8 +28,8 @@ from interpreter.models import (
 from interpreter.policy.roles import Principal
 from interpreter.sessions import messages
 from interpreter.sessions.manager import SessionManager
-from interpreter.sessions.record import Lease, now
 from interpreter.sessions.session import Session
+from interpreter.sessions.state.record import E2bTimeout
 
 routes = Routes()
 _SANDBOX = API + "/sandboxes/{session}"
@@ -116,12 +117,12 @@ class SnapshotFilter(Paging):
 
 def _state(session: Session) -> str:
     """One that hibernates for being idle wakes unnoticed, and so counts as running."""
-    return "paused" if session.tenancy.is_paused else "running"
+    return "paused" if session.e2b_timer.is_paused else "running"
 
 
 def _listed(session: Session) -> messages.Json:
     record = session.record
-    ends_at = session.tenancy.lease.ends_at or record.last_activity
+    ends_at = session.e2b_timer.timeout.ends_at or record.last_activity
     if record.limits.ttl_s:
         ends_at = min(ends_at, record.created_at + timedelta(seconds=record.limits.ttl_s))
     return {
@@ -174,10 +175,10 @@ async def create(services: Services, principal: Principal, body: NewSandbox, hea
     fields["limits"] = {"cpus": body.cpu_count, "memory_mb": body.memory_mb}
     fields |= _source(services.sessions, principal, body.template_id)
     request = parse_json(SessionRequest.model_validate_json, to_json(fields))
-    lease = Lease(
+    timeout = E2bTimeout(
         length_s=body.timeout, pauses_at_end=body.auto_pause, resumes_on_use=body.auto_resume.enabled
     )
-    session, _ = await services.sessions.create(principal, request, headers.idempotency_key, lease)
+    session, _ = await services.sessions.creator.create(principal, request, headers.idempotency_key, timeout)
     return reply(_with_access(services, principal, session), 201)
 
 
@@ -192,7 +193,7 @@ async def list_sandboxes(manager: SessionManager, principal: Principal, query: S
     def is_wanted(session: Session) -> bool:
         record = session.record
         return (
-            record.lease is not None
+            record.e2b_timeout is not None
             and record.state != "starting"
             and _state(session) in query.state.split(",")
             and metadata.items() <= record.metadata.items()
@@ -201,16 +202,22 @@ async def list_sandboxes(manager: SessionManager, principal: Principal, query: S
         )
 
     made_at, newest_first = attrgetter("record.created_at"), query.order != "asc"
-    found = sorted(filter(is_wanted, manager.open_to(principal)), key=made_at, reverse=newest_first)
+    found = sorted(
+        filter(is_wanted, manager.directory.open_in_project(principal)), key=made_at, reverse=newest_first
+    )
     page = paging.by_age(found, made_at, _listed, query.next_token, query.limit, newest_first=newest_first)
     return _page(page.items, page.next)
 
 
 @routes.add("GET", _SANDBOX, "read", {})
-async def get_sandbox(session: Session) -> Json:
-    lease = session.tenancy.lease
-    lifecycle = {"onTimeout": "pause" if lease.pauses_at_end else "kill", "autoResume": lease.resumes_on_use}
-    has_network = session.record.has_egress and session.outlet.project.egress.allows_anything
+async def get_sandbox(manager: SessionManager, session: Session) -> Json:
+    project = manager.authority.projects.get(session.record.project_id)
+    timeout = session.e2b_timer.timeout
+    lifecycle = {
+        "onTimeout": "pause" if timeout.pauses_at_end else "kill",
+        "autoResume": timeout.resumes_on_use,
+    }
+    has_network = session.record.has_egress and project.egress.allows_anything
     return reply({**_listed(session), "allowInternetAccess": has_network, "lifecycle": lifecycle})
 
 
@@ -225,34 +232,34 @@ async def connect(services: Services, principal: Principal, session: Session, bo
     body.require_supported()
     if body.cpu_count or body.memory_mb:
         raise unsupported("resizing a sandbox")
-    ends_at = session.tenancy.lease.ends_at
+    ends_at = session.e2b_timer.timeout.ends_at
     if ends_at is None or ends_at < now() + timedelta(seconds=body.timeout):
-        await session.tenancy.renew(body.timeout)
+        await session.e2b_timer.renew(body.timeout)
     return reply(_with_access(services, principal, session), 201 if ends_at is None else 200)
 
 
 @routes.add("POST", _SANDBOX + "/timeout", "run", {})
 async def set_timeout(session: Session, body: NewTimeout) -> None:
-    if session.tenancy.is_paused:
+    if session.e2b_timer.is_paused:
         raise Conflict("session_conflict", "The sandbox is paused. Resume it with connect(timeout=...).")
-    await session.tenancy.renew(body.timeout)
+    await session.e2b_timer.renew(body.timeout)
 
 
 @routes.add("POST", _SANDBOX + "/pause", "run", {})
 async def pause(session: Session, body: Body) -> None:
     body.require_supported()
-    if session.tenancy.is_paused:
+    if session.e2b_timer.is_paused:
         raise Conflict("already_paused", "The sandbox is paused already.")
-    await session.tenancy.pause()
+    await session.e2b_timer.pause()
 
 
 @routes.add("POST", _SANDBOX + "/fork", "run", {})
 async def fork(services: Services, principal: Principal, session: Session, body: Forking) -> Json:
-    lease = session.tenancy.lease.model_copy(update={"length_s": body.timeout, "ends_at": None})
+    timeout = session.e2b_timer.timeout.model_copy(update={"length_s": body.timeout, "ends_at": None})
 
     async def one() -> messages.Json:
         try:
-            child = await services.sessions.fork(principal, session, ForkRequest(), None, lease)
+            child = await services.sessions.creator.fork(principal, session, ForkRequest(), None, timeout)
         except RequestError as error:
             return {"error": {"code": error.status, "message": error.message}}
         return {"sandbox": _with_access(services, principal, child)}

@@ -152,8 +152,8 @@ async def remove(principal: Principal, session: Session, body: Place) -> Json:
     except Conflict:
         # A large tree would hold up the supervisor.
         removal = await (
-            await session.work.run_command(principal, CommandRequest(argv=["rm", "-rf", "--", path]))
-        ).settled()
+            await session.submitter.run_command(principal, CommandRequest(argv=["rm", "-rf", "--", path]))
+        ).wait_for_result()
         if removal.status != "ok":
             raise Forbidden(
                 "permission_denied",

@@ -63,8 +63,10 @@ class ControlHandler(E2bErrors, RouteHandler):
     async def supply(self, given: dict[str, Any]) -> None:
         """Sessions that were made through another door are not sandboxes, and must not get a timeout."""
         if (sandbox_id := given.get("session")) is not None:
-            session = given["session"] = await self.services.sessions.lookup(given["principal"], sandbox_id)
-            if session is None or session.record.lease is None or session.record.state == "closed":
+            session = given["session"] = await self.services.sessions.directory.lookup(
+                given["principal"], sandbox_id
+            )
+            if session is None or session.record.e2b_timeout is None or session.record.state == "closed":
                 raise not_found(sandbox_id)
 
 
@@ -92,7 +94,7 @@ class SandboxHandler(E2bErrors, RouteHandler):
                 "The sandbox's access token is wrong, or its API key has ended. Get one with Sandbox.connect."
             )
             raise Unauthorized("token_invalid", message) from None
-        if (session := self.services.sessions.vouched_for(principal, sandbox_id)) is None:
+        if (session := self.services.sessions.directory.find_open(principal, sandbox_id)) is None:
             raise not_found(sandbox_id)
         self._session = session
         return principal
@@ -103,7 +105,7 @@ class SandboxHandler(E2bErrors, RouteHandler):
         if is_another_user or self.get_query_argument("username", "user") != "user":
             raise unsupported("any user but 'user': there is no root in its sandboxes")
         session = given["session"] = self._session
-        if (tenancy := session.tenancy).is_paused:
-            if not tenancy.lease.resumes_on_use:
+        if (e2b_timer := session.e2b_timer).is_paused:
+            if not e2b_timer.timeout.resumes_on_use:
                 raise not_found(session.id, "It is paused: resume it with connect().")
-            await tenancy.renew(max(tenancy.lease.length_s, DEFAULT_TIMEOUT_S))
+            await e2b_timer.renew(max(e2b_timer.timeout.length_s, DEFAULT_TIMEOUT_S))

@@ -19,6 +19,7 @@ from interpreter.api.routing import Json, Lenient, RequestHeaders, Routes, Strea
 from interpreter.errors import Invalid, NotFound, RequestError
 from interpreter.models import CommandRequest
 from interpreter.policy.roles import Principal
+from interpreter.sessions.execution.job_input import send_signal, write_stdin
 from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.session import Session
 
@@ -72,11 +73,11 @@ class SendSignal(About):
 
 
 def _pid(command: Command) -> int:
-    return _FIRST_PID + command.books.number
+    return _FIRST_PID + command.metadata.number
 
 
 def _running(session: Session) -> dict[int, Command]:
-    return {_pid(job): job for job in session.unfinished() if isinstance(job, Command)}
+    return {_pid(job): job for job in session.jobs.unfinished() if isinstance(job, Command)}
 
 
 def _find(session: Session, about: About) -> Command:
@@ -112,7 +113,7 @@ async def start(
         "timeout_s": min(int(timeout_ms) / 1000 or longest_s, longest_s),
     }
     request = parse_json(CommandRequest.model_validate_json, to_json(fields))
-    return _stream(session, await session.work.run_command(principal, request), 0)
+    return _stream(session, await session.submitter.run_command(principal, request), 0)
 
 
 @routes.add("POST", _SERVICE + "/Connect", "read", {})
@@ -174,7 +175,7 @@ async def list_processes(session: Session) -> Json:
 
 @routes.add("POST", _SERVICE + "/SendInput", "run", {})
 async def send_input(session: Session, body: SendInput) -> Json:
-    await session.work.feed(_find(session, body), body.input.stdin, close=False)
+    await write_stdin(_find(session, body), body.input.stdin, close=False)
     return reply({})
 
 
@@ -188,7 +189,7 @@ async def stream_input(session: Session, upload: Body) -> Stream:
             if command is None:
                 raise Invalid("invalid_request", "The first message must name the process.")
             if message.data:
-                await session.work.feed(command, message.data.input.stdin, close=False)
+                await write_stdin(command, message.data.input.stdin, close=False)
         yield envelopes.wrap({}) + envelopes.ending()
 
     return Stream(session.log, envelopes.CONTENT_TYPE, feed())
@@ -196,14 +197,14 @@ async def stream_input(session: Session, upload: Body) -> Stream:
 
 @routes.add("POST", _SERVICE + "/CloseStdin", "run", {})
 async def close_stdin(session: Session, body: About) -> Json:
-    await session.work.feed(_find(session, body), b"", close=True)
+    await write_stdin(_find(session, body), b"", close=True)
     return reply({})
 
 
 @routes.add("POST", _SERVICE + "/SendSignal", "run", {})
-async def send_signal(session: Session, body: SendSignal) -> Json:
+async def signal_process(session: Session, body: SendSignal) -> Json:
     command = _find(session, body)
-    await session.work.signal(command, body.signal.removeprefix("SIGNAL_"))
+    await send_signal(command, body.signal.removeprefix("SIGNAL_"))
     if body.signal == "SIGNAL_SIGKILL":
-        await command.settled()
+        await command.wait_for_result()
     return reply({})

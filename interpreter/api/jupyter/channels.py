@@ -1,7 +1,6 @@
 """A kernel's WebSocket."""
 
 import asyncio
-from functools import partial
 
 from pydantic import Field
 from tornado.websocket import WebSocketClosedError
@@ -15,8 +14,8 @@ from interpreter.api.jupyter.site import Site
 from interpreter.api.routing import Lenient
 from interpreter.common import limits
 from interpreter.errors import RequestError
-from interpreter.sessions.jupyter.conversation import Conversation
-from interpreter.sessions.jupyter.letters import Letter, notice
+from interpreter.sessions.jupyter.outbound_messages import OutboundMessage, notice
+from interpreter.sessions.jupyter_connection import JupyterConnection
 from interpreter.sessions.messages import Message
 
 PATH = "/api/kernels/{kernel_id}/channels"
@@ -33,7 +32,7 @@ class ChannelsSocket(JupyterErrors, SocketHandler):
     route_name = f"WebSocket {PATH}"
 
     def initialize(self) -> None:
-        self._conversation: Conversation | None = None
+        self._jupyter: JupyterConnection | None = None
         self._has_missed_buffers = False
 
     @property
@@ -51,8 +50,8 @@ class ChannelsSocket(JupyterErrors, SocketHandler):
             try:
                 await super().get(*args, **kwargs)
             finally:
-                if self._conversation:
-                    self._conversation.leave()
+                if self._jupyter:
+                    self._jupyter.disconnect()
 
     def select_subprotocol(self, subprotocols: list[str]) -> str | None:
         return framing.V1 if framing.V1 in subprotocols else None
@@ -63,45 +62,51 @@ class ChannelsSocket(JupyterErrors, SocketHandler):
         # The gateway client's two sockets name Tornado or nothing. One binary frame leaves either deaf.
         agent = self.request.headers.get("User-Agent", "Tornado")
         self._is_gateway = self._kernel.session.record.has_gateway_client and agent.startswith("Tornado")
-        self._conversation = Conversation(
-            self.principal, *self._kernel, self._client, partial(self._site.shut_down, self._kernel)
+        self._jupyter = JupyterConnection(
+            self.services.sessions,
+            self.principal,
+            *self._kernel,
+            self._client,
+            owns_session=self._site.owns(self._kernel),
         )
-        self._sending = asyncio.create_task(self._send_letters(self._conversation))
+        self._sending = asyncio.create_task(self._send_messages(self._jupyter))
 
-    async def _send_letters(self, conversation: Conversation) -> None:
-        while letter := await conversation.next_letter():
+    async def _send_messages(self, connection: JupyterConnection) -> None:
+        while outbound := await connection.next_message():
             try:
-                await self._send(letter)
+                await self._send(outbound)
             except WebSocketClosedError:
-                conversation.give_back(letter)
+                connection.give_back(outbound)
                 return
-        if conversation.has_fallen_behind:
+        if connection.has_fallen_behind:
             self.close(_TRY_AGAIN_LATER, "This client fell too far behind.")
         else:
             self.close(_NORMAL_CLOSURE)
 
-    async def _send(self, letter: Letter) -> None:
+    async def _send(self, outbound: OutboundMessage) -> None:
         if self._is_v1:
-            await self.write_message(framing.encode_v1(letter), binary=True)
-        elif self._is_gateway and letter.parts[4:]:
-            await self._send_without_buffers(letter)
+            await self.write_message(framing.encode_v1(outbound), binary=True)
+        elif self._is_gateway and outbound.parts[4:]:
+            await self._send_without_buffers(outbound)
         else:
-            await self.write_message(*framing.encode_legacy(letter))
+            await self.write_message(*framing.encode_legacy(outbound))
 
-    async def _send_without_buffers(self, letter: Letter) -> None:
-        message = Message.decode(letter.parts[:4])
+    async def _send_without_buffers(self, outbound: OutboundMessage) -> None:
+        message = Message.decode(outbound.parts[:4])
         if isinstance(data := message.content.get("data"), dict):
             data["buffer_paths"] = []
-        await self._send(Letter.of(self._kernel.id, letter.channel, message))
+        await self._send(OutboundMessage.of(self._kernel.id, outbound.channel, message))
         if not self._has_missed_buffers:
             self._has_missed_buffers = True
-            await self._send(Letter.of(self._kernel.id, "iopub", notice(_NO_BUFFERS, message.parent_header)))
+            await self._send(
+                OutboundMessage.of(self._kernel.id, "iopub", notice(_NO_BUFFERS, message.parent_header))
+            )
 
     async def on_message(self, message: str | bytes) -> None:
-        assert self._conversation is not None
+        assert self._jupyter is not None
         try:
             self.require_valid_token()
-            await self._conversation.receive(*framing.decode(message, is_v1=self._is_v1))
+            await self._jupyter.receive(*framing.decode(message, is_v1=self._is_v1))
         except RequestError as error:
             self.close(_INVALID_DATA, error.message.encode()[:_MAX_CLOSE_REASON].decode(errors="ignore"))
         except Exception as error:

@@ -9,10 +9,9 @@ from pydantic import Field
 
 from interpreter.api.jupyter.site import Kernel, Site
 from interpreter.api.routing import Json, Lenient, Routes, reply
-from interpreter.common import limits
-from interpreter.errors import Conflict, NotFound
+from interpreter.errors import NotFound
 from interpreter.models import Identifier, SandboxPath
-from interpreter.sessions.record import JupyterSession
+from interpreter.sessions.state.record import JupyterSession
 
 routes = Routes()
 _TIE = "/api/sessions/{tie_id}"
@@ -75,18 +74,11 @@ async def _kernel(site: Site, choice: KernelChoice) -> Kernel:
 
 
 async def _store(tie: Tie) -> None:
-    record = tie.kernel.session.record
-    if tie.id not in record.jupyter_sessions and len(record.jupyter_sessions) >= limits.MAX_JUPYTER_SESSIONS:
-        message = f"{limits.MAX_JUPYTER_SESSIONS} documents share this session already. Shut some down."
-        raise Conflict("too_many_documents", message)
-    record.jupyter_sessions[tie.id] = tie.document
-    tie.kernel.session.log.save()
-    await tie.kernel.session.log.commit()
+    await tie.kernel.session.kernels.save_jupyter_session(tie.id, tie.document)
 
 
 async def _drop(site: Site, tie: Tie) -> None:
-    tie.kernel.session.record.jupyter_sessions.pop(tie.id, None)
-    tie.kernel.session.log.save()
+    tie.kernel.session.kernels.remove_jupyter_session(tie.id)
     await site.shut_down(tie.kernel)
 
 

@@ -7,7 +7,7 @@ from pydantic_core import from_json, to_json
 
 from interpreter.common.limits import MAX_JUPYTER_BUFFERS
 from interpreter.errors import Invalid
-from interpreter.sessions.jupyter.letters import Letter
+from interpreter.sessions.jupyter.outbound_messages import OutboundMessage
 from interpreter.sessions.messages import Json, Message
 
 V1 = "v1.kernel.websocket.jupyter.org"
@@ -24,16 +24,16 @@ def _table(number: str, offsets: int, sizes: list[int]) -> bytes:
     return struct.pack(f"{number[0]}{offsets + 1}{number[1]}", offsets, *starts[:offsets])
 
 
-def encode_v1(letter: Letter) -> bytes:
-    pieces = [letter.channel.encode(), *letter.parts]
+def encode_v1(outbound: OutboundMessage) -> bytes:
+    pieces = [outbound.channel.encode(), *outbound.parts]
     return b"".join([_table("<Q", len(pieces) + 1, list(map(len, pieces))), *pieces])
 
 
-def encode_legacy(letter: Letter) -> tuple[bytes, bool]:
+def encode_legacy(outbound: OutboundMessage) -> tuple[bytes, bool]:
     """The frame, and whether it is binary, which only buffers make it."""
-    buffers = letter.parts[4:]
-    envelope = {"channel": letter.channel, "msg_type": letter.type, "msg_id": letter.id}
-    fields = [b'"%b":%b' % (name.encode(), part) for name, part in zip(_PARTS, letter.parts, strict=False)]
+    buffers = outbound.parts[4:]
+    envelope = {"channel": outbound.channel, "msg_type": outbound.type, "msg_id": outbound.id}
+    fields = [b'"%b":%b' % (name.encode(), part) for name, part in zip(_PARTS, outbound.parts, strict=False)]
     document = b"{%b,%b" % (
         b",".join(fields),
         to_json(envelope if buffers else {**envelope, "buffers": []})[1:],

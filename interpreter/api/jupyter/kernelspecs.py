@@ -5,7 +5,7 @@ from urllib.parse import quote
 from interpreter.api.jupyter.site import Site
 from interpreter.api.routing import Document, Json, Routes, reply
 from interpreter.errors import NotFound
-from interpreter.sessions.kernels import Kernelspec
+from interpreter.sessions.image_catalog import Kernelspec
 
 routes = Routes()
 

@@ -10,8 +10,9 @@ from interpreter.api.base import Services
 from interpreter.errors import Invalid, NotFound
 from interpreter.models import SandboxRequest, SessionRequest
 from interpreter.policy.roles import Principal
-from interpreter.sessions.kernels import Kernelspec, find_kernelspec
+from interpreter.sessions.image_catalog import Kernelspec
 from interpreter.sessions.messages import Json, timestamp
+from interpreter.sessions.request_checks import find_kernelspec
 from interpreter.sessions.session import Session
 
 
@@ -31,7 +32,7 @@ class Site:
         return path if self.pinned is None else f"/s/{quote(self.pinned, safe='')}{path}"
 
     def sessions(self) -> list[Session]:
-        own = (s for s in self.manager.open_to(self.principal) if not s.record.is_one_shot)
+        own = (s for s in self.manager.directory.open_in_project(self.principal) if not s.record.is_one_shot)
         wanted = self.pinned
         return [s for s in own if wanted is None or wanted == s.record.name or wanted.lower() == s.id]
 
@@ -54,7 +55,7 @@ class Site:
             raise NotFound(
                 "session_not_found", f"There is no such session, nor can one be made: {why}."
             ) from None
-        return (await self.manager.create(self.principal, request))[0]
+        return (await self.manager.creator.create(self.principal, request))[0]
 
     def kernelspecs(self) -> dict[str, Kernelspec]:
         """By Jupyter's name for each. Those of the default image, or the pinned session's, come first."""
@@ -98,15 +99,13 @@ class Site:
             # That folder exists only on the client's side.
             own_env = {key: value for key, value in env.items() if key != "KERNEL_WORKING_DIR"}
             request = SandboxRequest(image=image.name, env=own_env)
-            session = await self.manager.create_for_jupyter(self.principal, request, kernelspec)
+            session = await self.manager.creator.create_for_jupyter(self.principal, request, kernelspec)
             kernel_id = session.id
         else:
             session = await self.pinned_session()
             kernel_id = session.kernels.choose(None, kernelspec) if name else session.id
             await session.kernels.start(kernel_id)
-        session.record.has_gateway_client |= by_gateway
-        session.log.save()
-        await session.log.commit()
+        await session.kernels.record_jupyter_start(by_gateway=by_gateway)
         return Kernel(session, kernel_id)
 
     def owns(self, kernel: Kernel) -> bool:
@@ -123,11 +122,11 @@ class Site:
 
     def describe(self, kernel: Kernel) -> Json:
         session, record = kernel.session, kernel.session.record
-        name, relay = record.kernels[session.kernels.named(kernel.id)], session.relays.of(kernel.id)
+        name, relay = record.kernels[session.kernels.resolve(kernel.id)], session.jobs.relays.of(kernel.id)
         return {
             "id": kernel.id,
             "name": self.manager.catalog.kernelspec_name(record.image, name) if self.pinned is None else name,
             "last_activity": timestamp(record.last_activity),
-            "execution_state": "busy" if relay.is_busy or session.kernels.executions(kernel.id) else "idle",
+            "execution_state": "busy" if relay.is_busy or session.jobs.in_kernel(kernel.id) else "idle",
             "connections": relay.clients.connections,
         }

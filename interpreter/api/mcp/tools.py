@@ -18,7 +18,7 @@ from interpreter.sessions.messages import Json
 from interpreter.sessions.session import Session
 
 _TO_BE_GIVEN = (
-    "The sandbox's name. Leave it out in a conversation's first call, to get a new sandbox and its name. "
+    "The sandbox's name. Leave it out in a connection's first call, to get a new sandbox and its name. "
     "Pass that name in every later call, or the variables and files will not be there."
 )
 _HAS_DEFAULT = (
@@ -39,14 +39,15 @@ class Toolbox:
 
     async def list_all(self) -> list[Json]:
         manager, usual = self.services.sessions, self.pinned or self.default
-        session = await manager.lookup(self.principal, usual) if usual else None
+        session = await manager.directory.lookup(self.principal, usual) if usual else None
         if session and session.record.state != "closed":
-            outfit = manager.catalog.outfit_of(session.record)
+            environment = manager.catalog.describe_session(session.record)
         else:
-            outfit = manager.catalog.outfit_of_new(self.principal, self.image)
-        is_open = bool(outfit.reachable or outfit.can_install)
+            environment = manager.catalog.describe_new_session(self.principal, self.image)
+        is_open = bool(environment.reachable or environment.can_install)
         return [
-            self._entry(tool, is_open=is_open) for tool in catalog.describe(outfit, self.services.settings)
+            self._entry(tool, is_open=is_open)
+            for tool in catalog.describe(environment, self.services.settings)
         ]
 
     def _entry(self, tool: Tool, *, is_open: bool) -> Json:
@@ -99,7 +100,7 @@ class Toolbox:
             # A retry must come to the same one.
             name = f"mcp-{hashlib.sha256(key.encode()).hexdigest()[:16] if key else secrets.token_hex(8)}"
             remark = f'This is a new sandbox. To keep its variables and files, pass session "{name}"'
-        found = await manager.lookup(self.principal, name)
+        found = await manager.directory.lookup(self.principal, name)
         if found and found.record.state != "closed":
             return found, remark
         if not (kind.can_come_first or name == usual):
@@ -113,4 +114,4 @@ class Toolbox:
             ) from None
         if found and found.record.close_reason != "start_failed":
             remark = "The sandbox of this name had ended, with its variables and files. This is a new one"
-        return (await manager.create(self.principal, request))[0], remark
+        return (await manager.creator.create(self.principal, request))[0], remark

@@ -9,11 +9,11 @@ from interpreter.common.limits import PAGE_BYTES
 from interpreter.errors import NotFound
 from interpreter.models import UNFINISHED, Approval, DecisionRequest, JobDecisionRequest, Page, paging
 from interpreter.policy.roles import Principal
+from interpreter.sessions.enforcement.approvals import Decision, PendingApproval
 from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.manager import SessionManager
-from interpreter.sessions.oversight.approvals import Decision, Pending
 from interpreter.sessions.session import Session
 
 routes = Routes()
@@ -27,15 +27,15 @@ async def as_shown_to(principal: Principal, session: Session, job: Job[Any], vie
     pending = view.approval and session.approvals.find(view.approval.id)
     if not (pending and principal.may("approve")):
         return view
-    await session.previews.ready(job)
+    await session.previews.wait_for(job)
     if pending.approval.status != "pending":
         latest: models.Job = await job.stored_view()
         return latest
     return view.model_copy(update={"approval": pending.for_approvers()})
 
 
-def _find(manager: SessionManager, principal: Principal, approval_id: str) -> tuple[Session, Pending]:
-    for session in manager.reached_by(principal):
+def _find(manager: SessionManager, principal: Principal, approval_id: str) -> tuple[Session, PendingApproval]:
+    for session in manager.directory.open_in_reach(principal):
         if (pending := session.approvals.find(approval_id.lower())) and pending.approval.status == "pending":
             return session, pending
     raise NotFound("approval_not_found", "No such approval is pending. List them with GET /v1/approvals.")
@@ -45,8 +45,10 @@ def _find(manager: SessionManager, principal: Principal, approval_id: str) -> tu
 async def list_approvals(manager: SessionManager, principal: Principal, query: AgePaging) -> Json:
     """List the pending approvals, oldest first. A `preview` is null until its dry run has ended."""
     made_at = attrgetter("approval.created_at")
-    found = sorted((p for s in manager.reached_by(principal) for p in s.approvals.pending()), key=made_at)
-    page = paging.by_age(found, made_at, Pending.for_approvers, query.after, query.limit)
+    found = sorted(
+        (p for s in manager.directory.open_in_reach(principal) for p in s.approvals.pending()), key=made_at
+    )
+    page = paging.by_age(found, made_at, PendingApproval.for_approvers, query.after, query.limit)
     size = 0
     for count, approval in enumerate(page.items[:-1], 1):
         if (size := size + len(approval.model_dump_json())) >= PAGE_BYTES:
@@ -59,7 +61,7 @@ async def get_approval(manager: SessionManager, principal: Principal, approval_i
     """Get a pending approval, waiting for its dry run."""
     session, pending = _find(manager, principal, approval_id)
     if pending.job:
-        await session.previews.ready(pending.job)
+        await session.previews.wait_for(pending.job)
     return Json(pending.for_approvers())
 
 
@@ -100,7 +102,7 @@ async def _decide_for(
     session.approvals.decide(
         principal, session.approvals.of_job(job, body.approval_id), decision, body.comment
     )
-    view = await (job.settled(or_held=True) if body.wait else job.stored_view())
+    view = await (job.wait_for_result(or_held=True) if body.wait else job.stored_view())
     return Json(view, 202 if view.status in UNFINISHED else 200)
 
 

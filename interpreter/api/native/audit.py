@@ -28,7 +28,7 @@ class AuditQuery(AuditFilter, Paging):
 
 
 async def _reader(manager: SessionManager, principal: Principal, query: AuditFilter) -> AuditReader:
-    session = await manager.lookup(principal, query.session_id) if query.session_id else None
+    session = await manager.directory.lookup(principal, query.session_id) if query.session_id else None
     wanted = {
         "project_id": query.project_id,
         "session_id": session.id if session else query.session_id,

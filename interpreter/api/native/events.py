@@ -18,6 +18,7 @@ from interpreter.api.routing import MAX_SEQ, EventStream, Json, Query, Reply, Re
 from interpreter.common import limits
 from interpreter.errors import RequestError
 from interpreter.models import ExecutionRequest, Identifier, InputRequest, KernelChoice, Page, Request
+from interpreter.sessions.execution.job_input import answer_prompt
 from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.session import Session
 
@@ -86,7 +87,9 @@ class EventSocket(SocketHandler):
     async def prepare(self) -> None:
         self.principal = self.authenticate()
         query = parse_query(EventsQuery, query_arguments(self))
-        self._session = await self.services.sessions.find(self.principal, self.path_kwargs["session"])
+        self._session = await self.services.sessions.directory.find(
+            self.principal, self.path_kwargs["session"]
+        )
         self._after = RequestHeaders(self.request.headers).cursor(self._session.log, query.after)
 
     async def get(self, *args: str, **kwargs: str) -> None:
@@ -137,12 +140,12 @@ class EventSocket(SocketHandler):
             return None
         if isinstance(request, _Execute):
             cell = ExecutionRequest(**request.model_dump(include={*ExecutionRequest.model_fields}))
-            return (await session.work.execute(self.principal, cell, request.idempotency_key)).id
+            return (await session.submitter.execute(self.principal, cell, request.idempotency_key)).id
         if request.execution_id:
             execution = await session.history.find(Execution, request.execution_id)
         else:
             execution = session.kernels.asking_for_input()
-        await session.work.answer(execution, request.value)
+        await answer_prompt(execution, request.value)
         return execution.id
 
     async def _send_error(self, error: RequestError, request_id: str | None) -> None:

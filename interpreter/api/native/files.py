@@ -69,9 +69,7 @@ async def follow_link(
 @routes.add("POST", "/v1/sessions/{session}/ports", "run", {201: PortLink})
 async def open_port(session: Session, principal: Principal, body: PortRequest, links: Links) -> Json:
     """Make a URL for an HTTP or WebSocket service inside the session, on an origin of its own."""
-    session.require_usable()
-    session.ports.check(body.port)
+    session.ports.require_exposable(body.port)
     link = links.to_port(session, body.port, body.ttl_s)
-    session.log.audit("port_opened", actor=principal.actor, port=body.port, expires_at=link.expires_at)
-    await session.log.commit()
+    await session.ports.record_link(principal, body.port, link.expires_at)
     return Json(link, 201)

@@ -27,6 +27,7 @@ from interpreter.models import (
     SignalRequest,
 )
 from interpreter.policy.roles import Principal
+from interpreter.sessions.execution.job_input import answer_prompt, send_signal, write_stdin
 from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jobs.job import Job
@@ -58,7 +59,7 @@ class FeedQuery(Query):
 async def _reply(session: Session, job: Job[Any], headers: RequestHeaders, *, wait: bool) -> Reply:
     if headers.wants_events:
         return _events(session, job, headers, 0)
-    view = await (job.settled(or_held=True) if wait else job.stored_view())
+    view = await (job.wait_for_result(or_held=True) if wait else job.stored_view())
     return Json(view, 202 if view.status in UNFINISHED or not wait else 200, _location(job))
 
 
@@ -67,7 +68,7 @@ async def _show(
 ) -> Reply:
     if headers.wants_events:
         return _events(session, job, headers, query.after)
-    view = await (job.settled() if query.wait else job.stored_view())
+    view = await (job.wait_for_result() if query.wait else job.stored_view())
     return Json(await as_shown_to(principal, session, job, view), 200, _location(job))
 
 
@@ -88,7 +89,7 @@ async def _page(session: Session, kind: type[Job[Any]], query: HistoryQuery) -> 
 
 async def _cancel(job: Job[Any]) -> Json:
     job.stop("cancel")
-    return Json(await job.settled(until_end=True))
+    return Json(await job.wait_for_result(until_end=True))
 
 
 @routes.add("POST", "/v1/run", "run", _AN_EXECUTION, events=True)
@@ -96,7 +97,7 @@ async def run(
     manager: SessionManager, principal: Principal, body: RunRequest, headers: RequestHeaders
 ) -> Reply:
     """Run code in a fresh sandbox, which is then destroyed."""
-    session, execution = await manager.run(principal, body, headers.idempotency_key)
+    session, execution = await manager.creator.run(principal, body, headers.idempotency_key)
     return await _reply(session, execution, headers, wait=body.wait)
 
 
@@ -112,7 +113,10 @@ async def execute(
 ) -> Reply:
     """Run code in a session. It goes on if the connection drops."""
     return await _reply(
-        session, await session.work.execute(principal, body, headers.idempotency_key), headers, wait=body.wait
+        session,
+        await session.submitter.execute(principal, body, headers.idempotency_key),
+        headers,
+        wait=body.wait,
     )
 
 
@@ -135,8 +139,8 @@ async def get_execution(
 async def answer_input(session: Session, execution_id: str, body: InputRequest) -> Json:
     """Answer `input()` or `getpass()`."""
     execution = await session.history.find(Execution, execution_id)
-    await session.work.answer(execution, body.value)
-    view = await (execution.settled(or_held=True) if body.wait else execution.stored_view())
+    await answer_prompt(execution, body.value)
+    view = await (execution.wait_for_result(or_held=True) if body.wait else execution.stored_view())
     return Json(view, 202 if view.status in UNFINISHED else 200)
 
 
@@ -153,7 +157,7 @@ async def run_command(
     """Run a process beside the kernels. No shell is involved."""
     return await _reply(
         session,
-        await session.work.run_command(principal, body, headers.idempotency_key),
+        await session.submitter.run_command(principal, body, headers.idempotency_key),
         headers,
         wait=body.wait,
     )
@@ -177,13 +181,13 @@ async def get_command(
 @routes.add("POST", _COMMANDS + "/{command_id}/stdin", "run", {204: None})
 async def feed_command(session: Session, command_id: str, body: bytes, query: FeedQuery) -> None:
     """Send bytes to a command that was started with `keep_stdin_open`."""
-    await session.work.feed(await session.history.find(Command, command_id), body, close=query.close)
+    await write_stdin(await session.history.find(Command, command_id), body, close=query.close)
 
 
 @routes.add("POST", _COMMANDS + "/{command_id}/signal", "run", {204: None})
 async def signal_command(session: Session, command_id: str, body: SignalRequest) -> None:
     """Send a signal to a command's process group."""
-    await session.work.signal(await session.history.find(Command, command_id), body.signal)
+    await send_signal(await session.history.find(Command, command_id), body.signal)
 
 
 @routes.add("POST", _COMMANDS + "/{command_id}/cancel", "run", {200: models.Command})

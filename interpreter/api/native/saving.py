@@ -40,7 +40,7 @@ async def fork(
     headers: RequestHeaders,
 ) -> Json:
     """Make a new session with this one's variables, processes and files. This one goes on."""
-    child = await manager.fork(principal, session, body, headers.idempotency_key)
+    child = await manager.creator.fork(principal, session, body, headers.idempotency_key)
     return Json(child.view(), 201, f"/v1/sessions/{child.id}")
 
 
@@ -84,4 +84,4 @@ async def delete_snapshot(manager: SessionManager, principal: Principal, snapsho
 @routes.add("GET", "/v1/pool", "read", {200: Page[models.Stock]})
 async def get_pool(manager: SessionManager) -> Json:
     """List the templates in use, and how many sandboxes wait in the pool of each."""
-    return Json(Page(items=manager.stock()))
+    return Json(Page(items=manager.pool_status()))

@@ -6,8 +6,8 @@ from interpreter import models
 from interpreter.api.routing import AgePaging, Attachment, Json, Look, Query, RequestHeaders, Routes
 from interpreter.models import Identifier, KernelChoice, KernelRequest, Page, SessionRequest
 from interpreter.policy.roles import Principal
-from interpreter.sessions.jupyter.export import as_notebook
 from interpreter.sessions.manager import SessionManager
+from interpreter.sessions.notebook_export import as_notebook
 from interpreter.sessions.session import Session
 
 routes = Routes()
@@ -52,7 +52,7 @@ async def create_session(
     manager: SessionManager, principal: Principal, body: SessionRequest, headers: RequestHeaders
 ) -> Json:
     """Create a session, or get the one that has this name."""
-    session, is_new = await manager.create(principal, body, headers.idempotency_key)
+    session, is_new = await manager.creator.create(principal, body, headers.idempotency_key)
     return Json(session.view(), 201 if is_new else 200, f"/v1/sessions/{session.id}")
 
 
@@ -62,7 +62,7 @@ async def list_sessions(manager: SessionManager, principal: Principal, query: Se
     if query.project_id:
         principal = principal.within(manager.authority.projects.find(principal, query.project_id).id)
     which = {"closed": query.state == "closed", "newest_first": query.order == "newest"}
-    return Json(await manager.page(principal, query.after, query.limit, query.view, **which))
+    return Json(await manager.directory.page(principal, query.after, query.limit, query.view, **which))
 
 
 @routes.add("GET", "/v1/sessions/{session}", "read", {200: models.Session})
@@ -92,7 +92,7 @@ async def create_kernel(session: Session, body: KernelRequest) -> Json:
 @routes.add("DELETE", "/v1/sessions/{session}/kernels/{kernel_id}", "run", {204: None})
 async def delete_kernel(session: Session, kernel_id: str) -> None:
     """End a kernel other than the session's first."""
-    await session.kernels.remove(session.kernels.named(kernel_id))
+    await session.kernels.remove(session.kernels.resolve(kernel_id))
 
 
 @routes.add("POST", "/v1/sessions/{session}/interrupt", "run", {200: models.Session})
@@ -105,7 +105,7 @@ async def interrupt(session: Session, body: KernelChoice, query: KernelQuery) ->
 @routes.add("POST", "/v1/sessions/{session}/restart", "run", {200: models.Session})
 async def restart(session: Session, body: KernelChoice, query: KernelQuery) -> Json:
     """Restart a kernel, by default the first. Files stay; queued cells are cancelled."""
-    await session.kernels.restart(session.kernels.named(body.kernel_id or query.kernel_id))
+    await session.kernels.restart(session.kernels.resolve(body.kernel_id or query.kernel_id))
     return Json(session.view())
 
 
@@ -113,7 +113,7 @@ async def restart(session: Session, body: KernelChoice, query: KernelQuery) -> J
 async def export_notebook(manager: SessionManager, session: Session, query: KernelQuery) -> Attachment:
     """The history as a notebook with outputs: the cells of one kernel, or of all."""
     record = session.record
-    kernelspec = record.kernels[session.kernels.named(query.kernel_id)]
+    kernelspec = record.kernels[session.kernels.resolve(query.kernel_id)]
     cells = as_notebook(session, query.kernel_id, manager.catalog.kernelspec_name(record.image, kernelspec))
     return Attachment(f"{session.view().name or session.id}.ipynb", "application/x-ipynb+json", cells)
 
@@ -121,5 +121,5 @@ async def export_notebook(manager: SessionManager, session: Session, query: Kern
 @routes.add("GET", "/v1/sessions/{session}/variables", "read", {200: Page[models.Variable]})
 async def list_variables(session: Session, query: VariablesQuery) -> Json:
     """List a kernel's variables, by default the first's, without running any of the user's code."""
-    kernel_id = session.kernels.named(query.kernel_id)
+    kernel_id = session.kernels.resolve(query.kernel_id)
     return Json(Page(items=await session.kernels.variables(kernel_id, wake=query.wake)))

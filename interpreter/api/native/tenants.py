@@ -83,7 +83,7 @@ async def create_token(manager: SessionManager, principal: Principal, body: Toke
     project_id = manager.authority.projects.find(principal, body.project_id or principal.project_id).id
     session_id = None
     if body.session_id:
-        session = await manager.find(principal.within(project_id), body.session_id)
+        session = await manager.directory.find(principal.within(project_id), body.session_id)
         if session.record.project_id != project_id:
             raise NotFound("session_not_found", "That session is in another project. Give its project_id.")
         session.require_usable()

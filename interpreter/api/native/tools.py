@@ -17,8 +17,8 @@ _TOOLS = "/v1/sessions/{session}/tools"
 @routes.add("GET", _TOOLS, "read", {200: Page[Tool]})
 async def list_tools(services: Services, session: Session) -> Json:
     """List the tools, as described for this session's image and limits."""
-    outfit = services.sessions.catalog.outfit_of(session.record)
-    return Json(Page(items=catalog.describe(outfit, services.settings)))
+    environment = services.sessions.catalog.describe_session(session.record)
+    return Json(Page(items=catalog.describe(environment, services.settings)))
 
 
 class ToolArguments(RootModel[object]):

@@ -62,10 +62,10 @@ class Call:
 
     async def _result_of(self, job: Job[Model]) -> Model:
         try:
-            return await job.settled()
+            return await job.wait_for_result()
         except asyncio.CancelledError:
             # With no key, whoever left could never come back for the result.
-            if self.key is None and not self.session.log.obstacle:
+            if self.key is None and not self.session.log.blocked_by:
                 job.stop("cancel")
             raise
 
@@ -81,7 +81,9 @@ class Call:
 
     async def _run_code(self, arguments: catalog.RunCode) -> ToolResult:
         request = ExecutionRequest(**dict(arguments))
-        execution = await self._result_of(await self.session.work.execute(self.principal, request, self.key))
+        execution = await self._result_of(
+            await self.session.submitter.execute(self.principal, request, self.key)
+        )
         shown, left_out = images.among(execution.outputs)
         unseen = f"Images not shown: {left_out}. {images.RULE}" if left_out else ""
         return self._ending(execution, execution.text, unseen).model_copy(update={"images": shown})
@@ -90,7 +92,7 @@ class Call:
         argv = ["/bin/bash", "-c", f"exec 2>&1; {arguments.command}"]
         request = CommandRequest(argv=argv, timeout_s=arguments.timeout_s)
         command = await self._result_of(
-            await self.session.work.run_command(self.principal, request, self.key)
+            await self.session.submitter.run_command(self.principal, request, self.key)
         )
         return self._ending(command, text.render_command(command, self.budget))
 
@@ -169,7 +171,7 @@ class Call:
         if not arguments.delete_files:
             return ToolResult(text="All variables are gone. The files are as they were.")
         request = CommandRequest(argv=["find", "/workspace", "-mindepth", "1", "-delete"])
-        removal = await (await session.work.run_command(self.principal, request)).settled()
+        removal = await (await session.submitter.run_command(self.principal, request)).wait_for_result()
         if removal.status != "ok":
             words = f"All variables are gone, but not all files:\n{text.render_command(removal, self.budget)}"
             return ToolResult(text=words, is_error=True)

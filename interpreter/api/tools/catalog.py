@@ -9,7 +9,7 @@ from interpreter.api.bodies import name_problems
 from interpreter.common import limits
 from interpreter.errors import Invalid
 from interpreter.models import Identifier, SandboxPath, Seconds, Tool
-from interpreter.sessions.catalog import Outfit
+from interpreter.sessions.image_catalog import SessionEnvironment
 from interpreter.settings import Settings
 
 _LISTED_PACKAGES = 150
@@ -130,8 +130,8 @@ def parse(name: str, arguments: object) -> Arguments:
         raise Invalid("invalid_request", f"{name_problems(error, 'argument')} {usage}") from None
 
 
-def describe(outfit: Outfit, settings: Settings) -> list[Tool]:
-    facts = _facts(outfit, settings)
+def describe(environment: SessionEnvironment, settings: Settings) -> list[Tool]:
+    facts = _facts(environment, settings)
 
     def worded(text: str) -> str:
         return " ".join(text.split()).format_map(facts)
@@ -162,13 +162,13 @@ def _plain(field: dict[str, Any]) -> dict[str, Any]:
     return {key: merged[key] for key in ("type", "description") if key in merged}
 
 
-def _facts(outfit: Outfit, settings: Settings) -> dict[str, object]:
-    image, granted, packages = outfit.image, outfit.limits, sorted(outfit.packages.items())
+def _facts(environment: SessionEnvironment, settings: Settings) -> dict[str, object]:
+    image, granted, packages = environment.image, environment.limits, sorted(environment.packages.items())
     listed = [f"{name} {'.'.join(version.split('.')[:2])}" for name, version in packages[:_LISTED_PACKAGES]]
     if len(packages) > _LISTED_PACKAGES:
         listed.append(f"and {len(packages) - _LISTED_PACKAGES} more, which `pip list` shows")
     lifetime = f", for {granted.ttl_s:g} s in all" if granted.ttl_s else ""
-    if not outfit.saves_memory:
+    if not environment.saves_memory:
         lifetime += f", but variables go after {settings.hibernate_after_s:g} s unused"
     return {
         **dict(granted),
@@ -179,23 +179,23 @@ def _facts(outfit: Outfit, settings: Settings) -> dict[str, object]:
         "packages": ", ".join(listed),
         "languages": ", ".join(image.languages),
         "lifetime": lifetime,
-        **_network_facts(outfit),
+        **_network_facts(environment),
     }
 
 
-def _network_facts(outfit: Outfit) -> dict[str, str]:
+def _network_facts(environment: SessionEnvironment) -> dict[str, str]:
     network = "There is no network, so nothing can be fetched or installed."
-    if outfit.reachable or outfit.can_install:
-        ways = ["HTTP and HTTPS to allowed hosts"] * bool(outfit.reachable) + [
+    if environment.reachable or environment.can_install:
+        ways = ["HTTP and HTTPS to allowed hosts"] * bool(environment.reachable) + [
             "`pip install`"
-        ] * outfit.can_install
+        ] * environment.can_install
         network = f"The network is closed but for {' and '.join(ways)}."
     reach = ""
-    if outfit.reachable:
-        more = " and others" * (len(outfit.reachable) > _LISTED_PLACES)
-        places = ", ".join(place[:100] for place in outfit.reachable[:_LISTED_PLACES])
+    if environment.reachable:
+        more = " and others" * (len(environment.reachable) > _LISTED_PLACES)
+        places = ", ".join(place[:100] for place in environment.reachable[:_LISTED_PLACES])
         reach += f" Requests may go to: {places}{more}."
-    if outfit.reachable and outfit.secrets:
-        reach += f" Credentials for request headers are in os.environ: {', '.join(outfit.secrets)}."
-    installing = ", and `%pip install` adds more" if outfit.can_install else " and no others"
+    if environment.reachable and environment.secrets:
+        reach += f" Credentials for request headers are in os.environ: {', '.join(environment.secrets)}."
+    installing = ", and `%pip install` adds more" if environment.can_install else " and no others"
     return {"network": network, "reach": reach, "installing": installing}

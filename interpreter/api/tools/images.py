@@ -1,4 +1,4 @@
-"""Picks the pictures that a model's API will take. It would refuse a whole conversation for one bad one."""
+"""Picks the pictures that a model's API will take. It would refuse a whole connection for one bad one."""
 
 import base64
 import binascii

@@ -10,48 +10,75 @@ from interpreter import models
 from interpreter.models import Cause, ExecutionError, Prompt, Status
 from interpreter.sandbox.journal import JobEnded
 from interpreter.sessions import notes
-from interpreter.sessions.jobs.books import Bookkeeping
-from interpreter.sessions.jobs.job import Job, Scope
+from interpreter.sessions.jobs.job import Job
+from interpreter.sessions.jobs.metadata import JobMetadata
+from interpreter.sessions.jupyter.final_messages import EndedCell
+from interpreter.sessions.jupyter.outbound_messages import notice
+from interpreter.sessions.jupyter.relay import Relay
 from interpreter.sessions.messages import Json, Message, new_header, page_event, to_event
-from interpreter.sessions.record import Loss, notebook_audience
+from interpreter.sessions.request_checks import find_kernelspec
 from interpreter.sessions.results import text
 from interpreter.sessions.results.outputs import Outputs
+from interpreter.sessions.state.context import SessionContext
+from interpreter.sessions.state.notices import LossNotice, notebook_audience
 
 
 class Execution(Job[models.Execution]):
+    """A cell, with its outputs, its prompts for input, and its dry run or rollback."""
+
     kind = "execution"
     event_prefix = ""
     model_class = models.Execution
     bulk_fields: ClassVar[Json] = {"code": "", "outputs": [], "text": "", "error": None, "files": []}
 
-    def __init__(self, scope: Scope, model: models.Execution, books: Bookkeeping) -> None:
-        super().__init__(scope, model, books)
+    def __init__(self, context: SessionContext, model: models.Execution, metadata: JobMetadata) -> None:
+        super().__init__(context, model, metadata)
         self._outputs = Outputs()
+        self.relay: Relay | None = None
+        """The relay of its kernel, if notebooks are to see it end."""
+        self.next_from_client: Execution | None = None
+        """The cell that the same Jupyter client sent next, if it came before this one ended."""
+
+    @property
+    def is_dry_run(self) -> bool:
+        return self.model.dry_run
+
+    @property
+    def client(self) -> str | None:
+        """The name of the Jupyter client that sent it, if one did."""
+        return request.client if (request := self.metadata.jupyter_request) else None
+
+    @property
+    def stdin_client(self) -> str | None:
+        """The name of the Jupyter client that may answer its prompts."""
+        return self.client if self.model.allow_input else None
 
     @property
     def audience(self) -> str:
-        return notebook_audience(self.model.kernel_id) if self.books.origin else self.model.kernel_id
+        return (
+            notebook_audience(self.model.kernel_id) if self.metadata.jupyter_request else self.model.kernel_id
+        )
 
     @cached_property
     def header(self) -> Json:
-        """A Jupyter client's own is kept, as widgets pass its id around inside their messages."""
-        if origin := self.books.origin:
-            return origin.header
+        """The header of its request. A Jupyter client's own is kept, as widgets pass its id around."""
+        if request := self.metadata.jupyter_request:
+            return request.header
         return new_header("execute_request", self.model.session_id) | {"msg_id": self.id}
 
     @property
-    def identity(self) -> Json:
+    def event_fields(self) -> Json:
         return {"kernel_id": self.model.kernel_id, "execution_id": self.id}
 
-    def describe_start(self) -> Json:
+    def start_event_fields(self) -> Json:
         fields: Json = {"code": self.model.code, "language": self.model.language}
         fields |= {name: True for name in ("dry_run", "rollback_on_error") if getattr(self.model, name)}
-        if expressions := self.books.launch.get("options", {}).get("user_expressions"):
+        if expressions := self.metadata.launch_arguments.get("options", {}).get("user_expressions"):
             fields["user_expressions"] = expressions
         return fields
 
-    def call(self) -> tuple[str, Json, list[bytes]]:
-        model, record = self.model, self.scope.record
+    def supervisor_call(self) -> tuple[str, Json, list[bytes]]:
+        model, record = self.model, self.context.record
         content = {
             "code": model.code.removeprefix("\ufeff"),
             "silent": model.silent,
@@ -60,14 +87,24 @@ class Execution(Job[models.Execution]):
             "allow_stdin": model.allow_input,
             # The queue is ours, so the kernel has nothing to abort.
             "stop_on_error": False,
-            **self.books.launch.get("options", {}),
+            **self.metadata.launch_arguments.get("options", {}),
         }
-        metadata = {**self.books.launch.get("metadata", {}), "cellblock_granted_env": record.granted_env}
-        request = Message(self.header, {}, metadata, content)
-        return "execute", record.kernel_arguments(model.kernel_id), request.encode()
+        request_metadata = {
+            **self.metadata.launch_arguments.get("metadata", {}),
+            "cellblock_granted_env": record.granted_env,
+        }
+        request = Message(self.header, {}, request_metadata, content)
+        # The kernel may have been deleted since the cell started. The cell is then sent, and stopped at once.
+        kernelspec = record.kernels.get(model.kernel_id) or find_kernelspec(record.image, model.language)
+        return "execute", record.kernel_arguments(model.kernel_id, kernelspec), request.encode()
+
+    def notify_notebook(self, text: str) -> None:
+        """Show a remark under the cell, if it came from a notebook."""
+        if self.relay and self.client is not None:
+            self.relay.clients.publish(notice(text, self.header))
 
     def receive(self, message: Message, size: int, dropped_bytes: int) -> None:
-        """A message from the kernel whose parent is this execution's request."""
+        """Take a message from the kernel whose parent is this execution's request."""
         self.has_begun.set()
         if message.type == "execute_reply":
             self._take_reply(message.content, dropped_bytes)
@@ -93,13 +130,14 @@ class Execution(Job[models.Execution]):
                 self.model.error = ExecutionError.model_validate(reply)
         self.save()
 
-    def take_answer(self, value: str | None) -> None:
+    def confirm_input(self, value: str | None) -> None:
+        """Note that the kernel has its answer. `value` is None for a password."""
         if self.model.status == "waiting_for_input":
             self.model.input_request = None
             self._move_to("running")
             self.emit("input_reply", {"value": value})
 
-    def _fold(self, kind: str, fields: Json, size: int) -> None:
+    def _apply_event(self, kind: str, fields: Json, size: int) -> None:
         if kind == "output":
             self._outputs.add(fields["output"], size, fields.get("display_id"))
         elif kind == "update_display" and "display_id" in fields:
@@ -111,7 +149,7 @@ class Execution(Job[models.Execution]):
             if fields["reason"] != "output_limit":
                 self.note(notes.too_large(fields["bytes"]) if fields["bytes"] else notes.MALFORMED_OUTPUT)
 
-    def _summarise(self) -> None:
+    def _update_result(self) -> None:
         model, outputs = self.model, self._outputs
         if model.finished_at:
             model.input_request = None
@@ -119,21 +157,21 @@ class Execution(Job[models.Execution]):
             model.truncated = True
             self.note(notes.left_out(outputs.omitted_chars, outputs.omitted_outputs))
         model.outputs = outputs.as_list()
-        model.text = text.render(model, outputs, self.scope.settings.max_text_chars)
+        model.text = text.render(model, outputs, self.context.settings.max_text_chars)
 
-    def _judge(self, ended: JobEnded) -> tuple[Status, Cause | None]:
+    def _outcome(self, ended: JobEnded) -> tuple[Status, Cause | None]:
         model = self.model
         if ended.start_error is not None:
             self.note(notes.kernel_start_failed(ended.start_error))
             return "killed", "kernel_exited"
         if ended.exit_code is not None:
-            return self._judge_kernel_death(ended, ended.exit_code)
+            return self._outcome_of_kernel_death(ended, ended.exit_code)
         if ended.overrun:
             self.note(notes.out_of_memory(ended.overrun))
         if (
             (ended.overrun or ended.stopped)
             and ended.stopped != "restart"
-            and not self._has_untold_state_loss()
+            and not self._has_pending_state_loss()
         ):
             self.note(notes.STATE_KEPT)
         if ended.stopped == "restart":
@@ -146,11 +184,12 @@ class Execution(Job[models.Execution]):
         return "error" if model.error else "ok", "out_of_memory" if ended.overrun else None
 
     def _finish(self, status: Status, cause: Cause | None) -> None:
-        model, undo = self.model, self.books.undo
+        """End the cell, unless it failed and is to be rolled back first."""
+        model, rollback_point = self.model, self.metadata.rollback_point
         if model.dry_run:
             self._forget_consequences(notes.DRY_RUN)
-        elif undo and (status != "ok" or cause):
-            undo.failure, model.finished_at, model.input_request = (status, cause), None, None
+        elif rollback_point and (status != "ok" or cause):
+            rollback_point.failure, model.finished_at, model.input_request = (status, cause), None, None
             if model.status == "waiting_for_input":
                 self._move_to("running")
             self.mark_delivered()
@@ -160,12 +199,14 @@ class Execution(Job[models.Execution]):
         self.end(status, cause)
 
     def _forget_consequences(self, instead: str) -> None:
+        """Replace the notes on what became of the sandbox, which is being thrown away."""
         self.model.notes = [*filter(None, map(notes.without_consequences, self.model.notes)), instead]
         self.model.state_lost = False
 
     def end_rollback(self, why_not: str | None = None) -> None:
-        assert self.books.undo and self.books.undo.failure
-        (status, cause), self.books.undo = self.books.undo.failure, None
+        """End a failed cell whose rollback is over. `why_not` is given if the rollback failed too."""
+        assert self.metadata.rollback_point and self.metadata.rollback_point.failure
+        (status, cause), self.metadata.rollback_point = self.metadata.rollback_point.failure, None
         if why_not is None:
             self._forget_consequences(notes.ROLLED_BACK)
             self.model.rolled_back, self.model.files = True, []
@@ -174,26 +215,25 @@ class Execution(Job[models.Execution]):
         self.end(status, cause)
 
     def _exchange_losses(self) -> None:
-        model, record = self.model, self.scope.record
+        """Report earlier losses in this result, and queue its own for the kernel's other clients."""
+        model, record = self.model, self.context.record
         if model.dry_run:
             # They explain its result, and the next real cell must hear of them all the same.
-            untold = record.untold.get(self.audience, [])
-            super()._exchange_losses()
-            record.untold[self.audience] = untold
+            self._note_losses(record.pending_notices.peek(self.audience))
             return
         # Everyone has been told of a lost sandbox already.
         if model.state_lost and model.cause != "sandbox_lost":
-            loss = Loss(note=notes.lost_by_another(model.cause), state_lost=True)
+            loss = LossNotice(note=notes.lost_by_another(model.cause), state_lost=True)
             for audience in record.audiences(model.kernel_id):
                 if audience != self.audience or model.silent:
-                    record.remember(audience, loss)
+                    record.pending_notices.add(audience, loss)
         if not model.silent:
             super()._exchange_losses()
 
-    def _has_untold_state_loss(self) -> bool:
-        return any(loss.state_lost for loss in self.scope.record.untold.get(self.audience, []))
+    def _has_pending_state_loss(self) -> bool:
+        return any(loss.state_lost for loss in self.context.record.pending_notices.peek(self.audience))
 
-    def _judge_kernel_death(self, ended: JobEnded, exit_code: int) -> tuple[Status, Cause | None]:
+    def _outcome_of_kernel_death(self, ended: JobEnded, exit_code: int) -> tuple[Status, Cause | None]:
         self.model.state_lost = True
         cause: Cause | None = None
         if ended.was_forced:
@@ -206,3 +246,20 @@ class Execution(Job[models.Execution]):
             self.note(notes.kernel_exited(exit_code))
         self.note(notes.KERNEL_RESTARTED)
         return "killed", cause
+
+    def _announce_end(self) -> None:
+        """Send the cell's reply to its notebook, and abort that notebook's queued cells if it failed."""
+        if self.relay is None:
+            return
+        model, request = self.model, self.metadata.jupyter_request
+        ended = EndedCell(model, self.header, self.client, self.explanation, bool(self.egress_notes))
+        had_reply = self.relay.finish_cell(ended)
+        if request is None or model.status == "ok" or notes.ABORTED in model.notes:
+            return
+        if (request.stop_on_error and not model.silent) or (model.state_lost and not had_reply):
+            # Only the same client's: a notebook's failure must not cost a model its tool calls.
+            queued = self.next_from_client
+            while queued:
+                if not queued.has_ended.is_set():
+                    queued.end("cancelled", None, notes.ABORTED)
+                queued = queued.next_from_client

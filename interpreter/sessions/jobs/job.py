@@ -1,28 +1,29 @@
 """What executions and commands share: their states, their storage, and how their ends are explained."""
 
 import asyncio
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+from collections.abc import Iterable
+from typing import ClassVar, Generic, Literal, Self, TypeVar
 
 from opentelemetry import trace
 from pydantic_core import from_json, to_json
 
 from interpreter import models
+from interpreter.common.clock import now
 from interpreter.common.limits import MIB
 from interpreter.errors import RequestError
 from interpreter.models import UNFINISHED, Approval, Cause, Status
 from interpreter.sandbox.journal import JobEnded, StopReason
 from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions import notes
-from interpreter.sessions.jobs.books import Bookkeeping
-from interpreter.sessions.log import SessionLog
+from interpreter.sessions.jobs.metadata import JobMetadata
 from interpreter.sessions.messages import Json
-from interpreter.sessions.record import SessionRecord, now
-from interpreter.settings import Settings
+from interpreter.sessions.state.context import SessionContext
+from interpreter.sessions.state.notices import LossNotice
 from interpreter.store.rows import JobRow
 
+logger = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=models.Job)
 
 _ENDINGS: frozenset[Status] = frozenset({"ok", "error", "timeout", "interrupted", "killed", "cancelled"})
@@ -54,40 +55,35 @@ _ENDING_FIELDS = {
 }
 
 
-@dataclass(frozen=True)
-class Scope:
-    """The parts of a session that its jobs use."""
-
-    record: SessionRecord
-    log: SessionLog
-    settings: Settings
-
-
 class Job(ABC, Generic[Model]):
+    """Something that runs in a sandbox. `model` is what clients see of it."""
+
     kind: ClassVar[Literal["execution", "command"]]
     event_prefix: ClassVar[str]
     model_class: type[Model]
     bulk_fields: ClassVar[Json]
     """The fields that the log's quota may drop, and what stands in for them then."""
 
-    def __init__(self, scope: Scope, model: Model, books: Bookkeeping) -> None:
-        self.scope, self.model, self.books = scope, model, books
+    def __init__(self, context: SessionContext, model: Model, metadata: JobMetadata) -> None:
+        self.context, self.model, self.metadata = context, model, metadata
         self.id = model.id
         self.has_ended = asyncio.Event()
         self.has_stopped = asyncio.Event()
-        """Its code is over. Only a rollback comes between this and its end."""
+        """Set when its code is over. Only a rollback comes between this and its end."""
         self.supervisor: Supervisor | None = None
-        """Of the sandbox that it runs in."""
+        """The supervisor that it was sent to."""
         self.has_begun = asyncio.Event()
-        """The sandbox has shown that the code is running."""
+        """Set when the sandbox has shown that the code is running."""
         self._is_past_delivery = asyncio.Event()
         self.should_stop = asyncio.Event()
-        self.on_end: Callable[[], None] | None = None
+        self._has_server_fault = False
         self.span: trace.Span = trace.INVALID_SPAN
-        self.stands_aside = False
-        """It is in no queue, as it or an earlier cell of its notebook waits for an approver."""
+        self.is_deferred = False
+        """Whether it is kept out of the queue, as it or an earlier cell of its notebook awaits approval."""
         self.held_requests: list[Approval] = []
+        """The approvals that its outbound requests wait for."""
         self.has_dropped_a_request = False
+        """Whether such an approval has ended without an approver's decision."""
         self.egress_notes: list[str] = []
         self.explanation = ""
         """The notes on how it ended, without those on what its result leaves out."""
@@ -95,41 +91,41 @@ class Job(ABC, Generic[Model]):
         self._final_row: JobRow | None = None
         if model.status not in UNFINISHED:
             self.has_ended.set()
-        if model.status not in UNFINISHED or (books.undo and books.undo.failure):
+        if model.status not in UNFINISHED or (metadata.rollback_point and metadata.rollback_point.failure):
             self.has_stopped.set()
             self._is_past_delivery.set()
-        if books.stop_reason:
+        if metadata.stop_reason:
             self.should_stop.set()
 
     @classmethod
-    def from_row(cls, scope: Scope, row: JobRow) -> Self:
+    def from_row(cls, context: SessionContext, row: JobRow) -> Self:
         document = from_json(row.document)
         model = cls.model_class.model_validate(
             document["model"] | (from_json(row.bulk or "0") or cls.bulk_fields)
         )
-        job = cls(scope, model, Bookkeeping.model_validate(document["books"]))
+        job = cls(context, model, JobMetadata.model_validate(document["books"]))
         if row.bulk is None:
             model.truncated = True
             job.note(notes.EXPIRED)
-            job._summarise()
+            job._update_result()
         return job
 
     def to_row(self) -> JobRow:
-        books, finished_at = self.books, self.model.finished_at
+        metadata, finished_at = self.metadata, self.model.finished_at
         if self._final_row:
             return self._final_row
         return JobRow(
             id=self.id,
             session_id=self.model.session_id,
             kind=self.kind,
-            number=books.number,
-            idempotency_key=books.idempotency_key,
-            fingerprint=books.fingerprint,
-            first_seq=books.first_seq,
-            last_seq=books.last_seq,
+            number=metadata.number,
+            idempotency_key=metadata.idempotency_key,
+            fingerprint=metadata.fingerprint,
+            first_seq=metadata.first_seq,
+            last_seq=metadata.last_seq,
             finished_at=finished_at.timestamp() if finished_at else None,
             document=to_json(
-                {"books": books, "model": self.model.model_dump(exclude={*self.bulk_fields})}
+                {"books": metadata, "model": self.model.model_dump(exclude={*self.bulk_fields})}
             ).decode(),
             bulk=to_json(self._bulk()).decode(),
         )
@@ -138,39 +134,51 @@ class Job(ABC, Generic[Model]):
         return {name: getattr(self.model, name) for name in self.bulk_fields}
 
     def save(self) -> None:
-        self.scope.log.save_job(self.id, self.to_row)
+        """Store the job soon."""
+        self.context.log.save_job(self.id, self.to_row)
 
     @property
     @abstractmethod
     def audience(self) -> str:
-        """Whose untold losses this job reports."""
+        """The audience whose pending loss notices this job reports."""
 
     @property
     @abstractmethod
-    def identity(self) -> Json:
+    def event_fields(self) -> Json:
         """The fields that mark an event as this job's."""
 
     @abstractmethod
-    def describe_start(self) -> Json: ...
+    def start_event_fields(self) -> Json:
+        """Return the fields of its `started` event."""
 
     @abstractmethod
-    def call(self) -> tuple[str, Json, list[bytes]]:
-        """The supervisor's call that runs it: name, arguments and parts."""
+    def supervisor_call(self) -> tuple[str, Json, list[bytes]]:
+        """Return the supervisor's call that runs it: name, arguments and parts."""
 
     @abstractmethod
-    def _fold(self, kind: str, fields: Json, size: int) -> None:
+    def _apply_event(self, kind: str, fields: Json, size: int) -> None:
         """Apply one of its own events to the result that is being built."""
 
     @abstractmethod
-    def _summarise(self) -> None:
+    def _update_result(self) -> None:
         """Put the result so far into the model."""
 
     @abstractmethod
-    def _judge(self, ended: JobEnded) -> tuple[Status, Cause | None]:
-        """How it ended, with the notes for that. A stop on request overrides the answer."""
+    def _outcome(self, ended: JobEnded) -> tuple[Status, Cause | None]:
+        """Decide its status and cause, and add the notes for them. A stop on request overrides the status."""
+
+    @property
+    def is_dry_run(self) -> bool:
+        return False
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it has started, and its code is not over."""
+        return self.model.started_at is not None and not self.has_stopped.is_set()
 
     @property
     def is_held(self) -> bool:
+        """Whether it must be approved before it starts."""
         return self.model.approval is not None and self.model.approval.status == "pending"
 
     @property
@@ -178,6 +186,7 @@ class Job(ABC, Generic[Model]):
         return self.model.approval if self.is_held else next(iter(self.held_requests), None)
 
     def view(self) -> Model:
+        """Return the result so far, which may not be stored yet."""
         if self.has_ended.is_set():
             return self.model
         # The stored model of a running job holds no output: that is in the log.
@@ -185,16 +194,18 @@ class Job(ABC, Generic[Model]):
         if approval := self.awaited_approval:
             self.model.status, self.model.approval = "awaiting_approval", approval.model_copy()
         try:
-            self._summarise()
+            self._update_result()
             return self.model
         finally:
             self.model = stored
 
     def note(self, text: str) -> None:
+        """Add a note to the result. Past a limit, only those about its end are taken."""
         if text not in self.model.notes and (len(self.model.notes) < _MAX_NOTES or self.model.finished_at):
             self.model.notes.append(text)
 
     def note_egress(self, text: str) -> None:
+        """Add a note about an outbound request. After a few, one note stands for the rest."""
         if not self.has_ended.is_set() and text not in self.egress_notes:
             text = text if len(self.egress_notes) < _MAX_EGRESS_NOTES else notes.MORE_EGRESS
             self.egress_notes += [text] * (text not in self.egress_notes)
@@ -208,74 +219,96 @@ class Job(ABC, Generic[Model]):
         self.save()
 
     def emit(self, kind: str, fields: Json) -> None:
-        row = self.scope.log.append(kind, **self.identity, **fields)
-        self.books.first_seq = self.books.first_seq or row.seq
+        """Log an event of this job's, and apply it to the result."""
+        row = self.context.log.append(kind, **self.event_fields, **fields)
+        self.metadata.first_seq = self.metadata.first_seq or row.seq
         self.replay(kind, fields, row.size)
 
     def replay(self, kind: str, fields: Json, size: int) -> None:
+        """Apply an event that is already in the log to the result."""
         self._logged_bytes += size
-        self._fold(kind, fields, size)
+        self._apply_event(kind, fields, size)
 
     def emit_output(self, kind: str, fields: Json, size: int) -> None:
-        """Past the limit on output, the job is stopped and the rest is only counted."""
-        if self._logged_bytes <= self.scope.settings.max_output_mb * MIB:
+        """Log an output event. Past the limit on output, stop the job and only count the rest."""
+        if self._logged_bytes <= self.context.settings.max_output_mb * MIB:
             self.emit(kind, fields)
         else:
-            self.books.discarded_bytes += size
+            self.metadata.discarded_bytes += size
             self.save()
             self.stop("output_limit")
 
     def start(self) -> None:
         self._move_to("running")
         self.model.started_at = now()
-        self.emit(f"{self.event_prefix}started", self.describe_start())
+        self.emit(f"{self.event_prefix}started", self.start_event_fields())
 
     def mark_delivered(self) -> None:
-        self.books.launch = {}
+        """Note that the sandbox has the job, or never will."""
+        self.metadata.launch_arguments = {}
         self._is_past_delivery.set()
 
-    async def delivery(self) -> None:
-        """Wait until the sandbox has it, or it has ended."""
+    async def wait_until_delivered(self) -> None:
+        """Wait until the sandbox has the job, or the job has ended."""
         await self._is_past_delivery.wait()
 
-    async def settled(self, *, until_end: bool = False, or_held: bool = False) -> Model:
-        """The result once it has ended; or asks for input, unless `until_end`; or, if so asked, is held."""
-        log = self.scope.log
+    async def wait_for_result(self, *, until_end: bool = False, or_held: bool = False) -> Model:
+        """Wait until the job ends or asks for input, and return its stored result.
+
+        With `until_end`, wait through prompts. With `or_held`, also return when it needs an approval.
+        """
+        log = self.context.log
         while self.model.status in UNFINISHED and (until_end or self.model.status != "waiting_for_input"):
-            if log.obstacle or (or_held and self.awaited_approval):
+            if log.blocked_by or (or_held and self.awaited_approval):
                 break
-            await log.next_progress.wait()
+            await log.next_write.wait()
         return await self.stored_view()
 
     async def stored_view(self) -> Model:
-        """The result so far. No crash can take back what a client has been shown."""
+        """Return the result so far, once it is stored, so that no crash can take it back."""
         view = self.view()
         try:
-            await self.scope.log.commit()
-            if (obstacle := self.scope.log.obstacle) and view.status in UNFINISHED:
-                raise obstacle
+            await self.context.log.commit()
+            if (blocker := self.context.log.blocked_by) and view.status in UNFINISHED:
+                raise blocker
         except RequestError as error:
             advice = f"{error.message} Then fetch the {self.kind} {self.id} for its result."
             raise type(error)(error.code, advice, retry_after_s=error.retry_after_s) from None
         return view
 
     def stop(self, reason: StopReason) -> None:
+        """Cancel a queued job, or ask for a running one to be stopped."""
         if self.model.status == "queued":
             self.end("cancelled", None, notes.CANCELLED)
-        elif not self.has_stopped.is_set() and self.books.stop_reason is None:
-            self.books.stop_reason = reason
+        elif not self.has_stopped.is_set() and self.metadata.stop_reason is None:
+            self.metadata.stop_reason = reason
             self.should_stop.set()
             self.save()
 
+    def stop_after_fault(self) -> None:
+        """Ask for a running job to be stopped because the server failed. It will end as `killed`."""
+        self._has_server_fault = True
+        self.stop("cancel")
+
+    def end_after_fault(self) -> None:
+        """End a job that the server failed to see through, and that is not running in any sandbox."""
+        if not self.has_ended.is_set():
+            self.end("killed" if self.model.started_at else "cancelled", None, notes.SERVER_FAULT)
+
     def _note_stop(self, reason: StopReason) -> tuple[Status, Cause | None]:
-        self.note(notes.stopped(reason, self.model.timeout_s, self.scope.settings.max_output_mb))
+        """Explain a stop in the notes, and return the status and cause that it gives."""
+        if self._has_server_fault:
+            self.note(notes.SERVER_FAULT)
+            return "killed", None
+        self.note(notes.stopped(reason, self.model.timeout_s, self.context.settings.max_output_mb))
         return _STOPS[reason]
 
     def conclude(self, ended: JobEnded) -> None:
+        """Finish the job as the supervisor reports that it ended."""
         self.model.usage, self.model.files = ended.usage, ended.files
         self.model.finished_at = now()
         stop = ended.stopped and self._note_stop(ended.stopped)
-        status, cause = self._judge(ended)
+        status, cause = self._outcome(ended)
         if stop:
             status, cause = stop[0], stop[1] or cause
         if not ended.files_complete:
@@ -283,61 +316,91 @@ class Job(ABC, Generic[Model]):
         self._finish(status, cause)
 
     def lose_sandbox(self, note: str) -> None:
+        """Finish a job whose sandbox is gone."""
         self.model.state_lost = True
         self.model.finished_at = now()
-        status = self._note_stop(self.books.stop_reason)[0] if self.books.stop_reason else "killed"
+        status = self._note_stop(self.metadata.stop_reason)[0] if self.metadata.stop_reason else "killed"
         self.note(note)
         self._finish(status, "sandbox_lost")
 
     def _finish(self, status: Status, cause: Cause | None) -> None:
-        """Its code has come to an end."""
+        """End a job whose code is over. A subclass may have more to do first."""
         self.end(status, cause)
 
     def end(self, status: Status, cause: Cause | None, note: str | None = None) -> None:
-        model, log = self.model, self.scope.log
+        """Give the job its final status, log its end, and wake all who wait for it.
+
+        A fault on the way may cost the job its output, but never its end.
+        """
+        model = self.model
         self._move_to(status)
         self.mark_delivered()
         model.cause, model.finished_at = cause, now()
         if self.is_held and model.approval:
             model.approval.status = "withdrawn"
-            self.books.screened_text = self.books.preview = None
+            self.metadata.screened_text = self.metadata.preview = None
         if note:
             self.note(note)
-        if model.started_at:
+        try:
+            self._complete_result()
+            ending = self._log_end()
+        except Exception:
+            logger.exception("a job's result could not be made", extra={"job": self.id})
+            self._drop_result()
+            ending = self._log_end()
+        finally:
+            self.supervisor = None
+            self.has_stopped.set()
+            self.has_ended.set()
+        self.context.record.touch()
+        self._audit_end(ending)
+        self._announce_end()
+
+    def _complete_result(self) -> None:
+        if self.model.started_at:
             self._exchange_losses()
-        if self.books.discarded_bytes:
-            model.truncated = True
-            self.emit("dropped", {"reason": "output_limit", "bytes": self.books.discarded_bytes})
-            self.note(notes.discarded(self.books.discarded_bytes))
-        self.explanation = " ".join(model.notes)
-        self._summarise()
-        self.books.last_seq = log.last_seq + 1
-        self.books.first_seq = self.books.first_seq or self.books.last_seq
+        if self.metadata.discarded_bytes:
+            self.model.truncated = True
+            self.emit("dropped", {"reason": "output_limit", "bytes": self.metadata.discarded_bytes})
+            self.note(notes.discarded(self.metadata.discarded_bytes))
+        self.explanation = " ".join(self.model.notes)
+        self._update_result()
+
+    def _drop_result(self) -> None:
+        """Replace the result with a note, so that the job's end can still be stored."""
+        replacements = {**self.bulk_fields, "text": notes.SERVER_FAULT}
+        for name in self.bulk_fields.keys() - {"code", "argv"}:
+            setattr(self.model, name, replacements[name])
+        self.model.truncated, self.model.notes = True, [notes.SERVER_FAULT]
+        self.explanation, self._final_row = notes.SERVER_FAULT, None
+
+    def _log_end(self) -> Json:
+        """Fix the job's stored form and log its `finished` event. Return that event's fields."""
+        log = self.context.log
+        self.metadata.last_seq = log.last_seq + 1
+        self.metadata.first_seq = self.metadata.first_seq or self.metadata.last_seq
         self._final_row = self.to_row()
         # The stored result counts towards the quota, and goes when this event does.
         result_size = len(self._final_row.bulk or "")
-        ending = model.model_dump(include=_ENDING_FIELDS)
-        log.append(f"{self.event_prefix}finished", **self.identity, **ending, extra_size=result_size)
-        self._audit_end(ending)
-        self.scope.record.last_activity = model.finished_at
-        self.supervisor = None
-        self.has_stopped.set()
-        self.has_ended.set()
-        if self.on_end:
-            self.on_end()
+        ending = self.model.model_dump(include=_ENDING_FIELDS)
+        log.append(f"{self.event_prefix}finished", **self.event_fields, **ending, extra_size=result_size)
+        return ending
+
+    def _announce_end(self) -> None:
+        """Tell those who do not read the event log. Only a cell has any."""
 
     def _audit_end(self, ending: Json) -> None:
         facts = {name: value for name, value in ending.items() if name not in ("notes", "truncated", "files")}
         facts["files_changed"] = len(self.model.files)
-        if not self.scope.record.is_ephemeral:
+        if not self.context.record.is_ephemeral:
             facts["files"] = ending["files"]
-        self.scope.log.audit("execution_finished", execution_id=self.id, actor=self.books.actor, **facts)
+        self.context.log.audit("execution_finished", execution_id=self.id, actor=self.metadata.actor, **facts)
 
     def _exchange_losses(self) -> None:
-        for loss in self.scope.record.take_untold(self.audience):
+        """Report in this result the losses that its audience has not yet heard of."""
+        self._note_losses(self.context.record.pending_notices.take(self.audience))
+
+    def _note_losses(self, losses: Iterable[LossNotice]) -> None:
+        for loss in losses:
             self.model.state_lost |= loss.state_lost
             self.note(notes.between_runs(loss.note))
-
-
-def unfinished(jobs: Mapping[str, Job[Any]]) -> list[Job[Any]]:
-    return [job for job in jobs.values() if not job.has_ended.is_set()]

@@ -2,12 +2,20 @@
 
 from interpreter.common import limits
 from interpreter.errors import RequestError
-from interpreter.sessions.jupyter.letters import Letter, compose, failure, reply_to, status
 from interpreter.sessions.jupyter.mailbox import Mailbox
+from interpreter.sessions.jupyter.outbound_messages import (
+    OutboundMessage,
+    compose,
+    error_content,
+    reply_to,
+    status,
+)
 from interpreter.sessions.messages import Json, Message
 
 
 class Clients:
+    """The mailboxes of a kernel's clients."""
+
     def __init__(self, kernel_id: str) -> None:
         self._kernel_id = kernel_id
         self._mailboxes: dict[str, Mailbox] = {}
@@ -25,6 +33,7 @@ class Clients:
         return self._mailboxes[client]
 
     def leave(self, client: str, *, may_return: bool) -> None:
+        """Note that a client has disconnected. The mailboxes of the last few that may return are kept."""
         if (mailbox := self._mailboxes.pop(client, None)) and may_return:
             self._mailboxes[client] = mailbox
         departed = [name for name, mailbox in self._mailboxes.items() if mailbox.reader is None]
@@ -33,22 +42,23 @@ class Clients:
 
     def send(self, client: str, channel: str, message: Message) -> None:
         if mailbox := self._mailboxes.get(client):
-            mailbox.put(Letter.of(self._kernel_id, channel, message))
+            mailbox.put(OutboundMessage.of(self._kernel_id, channel, message))
 
     def publish(self, message: Message) -> None:
         if self._mailboxes:
-            letter = Letter.of(self._kernel_id, "iopub", message)
+            outbound = OutboundMessage.of(self._kernel_id, "iopub", message)
             for mailbox in self._mailboxes.values():
-                mailbox.put(letter)
+                mailbox.put(outbound)
 
     def answer(self, client: str, channel: str, request: Json, content: Json) -> None:
-        """In the kernel's stead."""
+        """Reply to a request as the kernel would have."""
         self.send(client, "iopub", status("busy", request))
         self.send(client, channel, reply_to(request, content))
         self.send(client, "iopub", status("idle", request))
 
     def refuse(self, client: str, channel: str, request: Json, refusal: RequestError) -> None:
-        error = failure(refusal.code, refusal.message)
+        """Answer a request with an error, so that the client does not wait for the kernel."""
+        error = error_content(refusal.code, refusal.message)
         self.send(client, "iopub", status("busy", request))
         self.send(client, "iopub", compose("error", request, error))
         if request["msg_type"].endswith("_request") and channel in ("shell", "control"):
@@ -56,6 +66,6 @@ class Clients:
             self.send(client, channel, reply_to(request, {"status": "error", **count, **error}))
         self.send(client, "iopub", status("idle", request))
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         for mailbox in self._mailboxes.values():
             mailbox.close()

@@ -1,7 +1,7 @@
-"""Carries a kernel's messages to its Jupyter clients: output to all, a reply to the one that asked."""
+"""Relays a kernel's messages to its Jupyter clients: output to all, and a reply to the one that asked."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +10,9 @@ from interpreter.common import limits
 from interpreter.common.tasks import Background
 from interpreter.errors import TooMany
 from interpreter.sessions import notes
-from interpreter.sessions.jobs.executions import Execution
-from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.jupyter.clients import Clients
-from interpreter.sessions.jupyter.endings import Progress, last_messages
-from interpreter.sessions.jupyter.letters import compose, failure, notice, reply_to, status
+from interpreter.sessions.jupyter.final_messages import CellProgress, EndedCell, final_messages
+from interpreter.sessions.jupyter.outbound_messages import compose, error_content, notice, reply_to, status
 from interpreter.sessions.messages import Json, Message
 
 # A handler that fails makes the kernel go idle with no reply.
@@ -22,7 +20,9 @@ _REPLY_WAIT_S = 5
 
 
 @dataclass(eq=False)
-class Question:
+class PendingRequest:
+    """A request other than a cell, such as a completion, that waits for the kernel's reply."""
+
     client: str
     header: Json
     was_answered: bool = False
@@ -30,149 +30,148 @@ class Question:
 
 
 class Relay:
-    def __init__(self, kernel_id: str, jobs: Mapping[str, Job[Any]], background: Background) -> None:
-        self._kernel_id, self._jobs, self._background = kernel_id, jobs, background
+    """One kernel's clients, and the requests of theirs that it has yet to answer."""
+
+    def __init__(self, kernel_id: str, background: Background) -> None:
+        self._background = background
         self.clients = Clients(kernel_id)
-        self._questions: list[Question] = []
-        self._errands = 0
-        self._progress = Progress()
+        self._requests: list[PendingRequest] = []
+        self._request_tasks = 0
+        self._progress = CellProgress()
         self.is_busy = False
-        """By the kernel's own account, which covers code outside cells."""
+        """Whether the kernel says that it is busy. That covers code outside cells too."""
 
-    def pass_on(self, channel: str, message: Message, dropped_bytes: int, cell: Execution | None) -> None:
-        """`cell` is the running execution, if it is the message's parent."""
-        if channel == "iopub" and message.type == "status":
-            self._pass_on_status(message, cell)
-        elif channel == "iopub":
-            self.clients.publish(
-                notice(notes.too_large(dropped_bytes), message.parent_header) if dropped_bytes else message
-            )
-        elif cell and message.type == "execute_reply":
+    def forward(self, channel: str, message: Message, dropped_bytes: int) -> None:
+        """Pass on a kernel's message that does not belong to the running cell."""
+        if channel == "iopub":
+            self._publish(message, dropped_bytes, is_from_cell=False)
+        elif channel != "stdin":
+            self._forward_reply(channel, message, dropped_bytes)
+
+    def forward_from_cell(
+        self, channel: str, message: Message, dropped_bytes: int, stdin_client: str | None
+    ) -> None:
+        """Pass on a message of the running cell. Its reply and `idle` are held back for `finish_cell`."""
+        if channel == "iopub":
+            self._publish(message, dropped_bytes, is_from_cell=True)
+        elif message.type == "execute_reply":
             self._progress.reply = message if "status" in message.content else None
-        elif cell and channel == "stdin":
-            if cell.books.origin and cell.model.allow_input:
-                self.clients.send(cell.books.origin.client, channel, message)
-        elif channel != "stdin" and (question := self._question_of(message)):
-            question.was_answered = True
-            question.is_over.set()
-            if dropped_bytes:
-                error = failure("too_large", notes.too_large(dropped_bytes))
-                message = reply_to(question.header, {"status": "error", **error})
-            self.clients.send(question.client, channel, message)
+        elif channel != "stdin":
+            self._forward_reply(channel, message, dropped_bytes)
+        elif stdin_client is not None:
+            self.clients.send(stdin_client, channel, message)
 
-    def _pass_on_status(self, message: Message, cell: Execution | None) -> None:
+    def _publish(self, message: Message, dropped_bytes: int, *, is_from_cell: bool) -> None:
+        if message.type == "status":
+            self._publish_status(message, is_from_cell=is_from_cell)
+        elif dropped_bytes:
+            self.clients.publish(notice(notes.too_large(dropped_bytes), message.parent_header))
+        else:
+            self.clients.publish(message)
+
+    def _publish_status(self, message: Message, *, is_from_cell: bool) -> None:
         state = message.content.get("execution_state")
         if message.parent_header.get("session") == "supervisor" or state not in ("busy", "idle"):
             return
-        # That one may come on the control channel, while something else is running.
+        # kernel_info may come on the control channel, while something else is running.
         if message.parent_header.get("msg_type") != "kernel_info_request":
             self.is_busy = state == "busy"
-        if cell and state == "idle":
+        if is_from_cell and state == "idle":
             self._progress.idle = message
             return
-        if cell:
+        if is_from_cell:
             self._progress.was_busy = True
-        elif state == "idle" and (question := self._question_of(message)):
-            asyncio.get_running_loop().call_later(_REPLY_WAIT_S, question.is_over.set)
+        elif state == "idle" and (request := self._request_of(message)):
+            asyncio.get_running_loop().call_later(_REPLY_WAIT_S, request.is_over.set)
         self.clients.publish(message)
 
-    def _question_of(self, message: Message) -> Question | None:
-        still_open = (question for question in self._questions if not question.is_over.is_set())
+    def _forward_reply(self, channel: str, reply: Message, dropped_bytes: int) -> None:
+        if request := self._request_of(reply):
+            request.was_answered = True
+            request.is_over.set()
+            if dropped_bytes:
+                error = error_content("too_large", notes.too_large(dropped_bytes))
+                reply = reply_to(request.header, {"status": "error", **error})
+            self.clients.send(request.client, channel, reply)
+
+    def _request_of(self, message: Message) -> PendingRequest | None:
+        still_open = (request for request in self._requests if not request.is_over.is_set())
         return next(
-            (question for question in still_open if question.header["msg_id"] == message.parent_id), None
+            (request for request in still_open if request.header["msg_id"] == message.parent_id), None
         )
 
     @contextmanager
-    def question(self, client: str, header: Json) -> Iterator[Question]:
-        self._questions.append(question := Question(client, header))
+    def expect_reply(self, client: str, header: Json) -> Iterator[PendingRequest]:
+        """Route the kernel's reply to this request to its client, for as long as the block lasts."""
+        self._requests.append(request := PendingRequest(client, header))
         try:
-            yield question
+            yield request
         finally:
-            self._questions.remove(question)
+            self._requests.remove(request)
 
-    def run_errand(self, work: Coroutine[Any, Any, None]) -> None:
-        """Work for a request, which goes on if its connection drops."""
-        if self._errands >= limits.MAX_JUPYTER_REQUESTS:
+    def spawn_request(self, work: Coroutine[Any, Any, None]) -> None:
+        """Serve a request in the background, so that it goes on if its connection drops."""
+        if self._request_tasks >= limits.MAX_JUPYTER_REQUESTS:
             work.close()
-            raise TooMany("too_many_requests", f"The kernel has {self._errands} requests waiting. Try again.")
+            message = f"The kernel has {self._request_tasks} requests waiting. Try again."
+            raise TooMany("too_many_requests", message)
 
         def on_done(_: object) -> None:
-            self._errands -= 1
+            self._request_tasks -= 1
 
-        self._errands += 1
+        self._request_tasks += 1
         self._background.spawn(work).add_done_callback(on_done)
 
-    def cells_of(self, client: str) -> list[Execution]:
-        """Those that have not ended."""
-        cells = (job for job in self._jobs.values() if isinstance(job, Execution))
-        own = (cell for cell in cells if cell.books.origin and cell.books.origin.client == client)
-        return [
-            cell for cell in own if cell.model.kernel_id == self._kernel_id and not cell.has_ended.is_set()
-        ]
-
-    def conclude(self, cell: Execution) -> None:
-        origin, model, progress = cell.books.origin, cell.model, Progress()
-        if model.started_at:
+    def finish_cell(self, cell: EndedCell) -> bool:
+        """Send a cell's reply and `idle`. Return whether the kernel itself had replied."""
+        progress = CellProgress()
+        if cell.model.started_at:
             progress, self._progress = self._progress, progress
-        if self.clients and (origin or model.started_at):
-            for channel, message in last_messages(cell, progress):
+        if self.clients and (cell.client is not None or cell.model.started_at):
+            for channel, message in final_messages(cell, progress):
                 if channel == "iopub":
                     self.clients.publish(message)
-                elif origin:
-                    self.clients.send(origin.client, channel, message)
-        if origin is None or model.status == "ok" or notes.ABORTED in model.notes:
-            return
-        if (origin.stop_on_error and not model.silent) or (model.state_lost and progress.reply is None):
-            # Only the same client's: a notebook's failure must not cost a model its tool calls.
-            for queued in self.cells_of(origin.client):
-                if queued.books.number > cell.books.number:
-                    queued.end("cancelled", None, notes.ABORTED)
+                elif cell.client is not None:
+                    self.clients.send(cell.client, channel, message)
+        return progress.reply is not None
 
-    def lose_process(self) -> None:
+    def drop_requests(self) -> None:
+        """Stop waiting for replies, as the kernel's process is gone."""
         self.is_busy = False
-        for question in self._questions:
-            question.is_over.set()
+        for request in self._requests:
+            request.is_over.set()
 
     def announce(self, state: str) -> None:
+        """Tell all clients of an `execution_state`."""
         self.clients.publish(status(state, {}))
 
     def announce_restart(self) -> None:
-        """As a kernel would. `restarting` is for a death, and makes front ends raise an alarm."""
+        """Tell of a requested restart as a kernel would. `restarting` would alarm front ends."""
         self.clients.publish(compose("shutdown_reply", {}, {"status": "ok", "restart": True}))
         self.announce("starting")
         self.announce("idle")
 
     def close(self) -> None:
-        self.lose_process()
+        self.drop_requests()
         self.announce("dead")
-        self.clients.dismiss()
+        self.clients.close()
 
 
 class Relays:
-    """One for each of a session's kernels."""
+    """The relays of a session's kernels, each made on first use."""
 
-    def __init__(self, jobs: Mapping[str, Job[Any]], background: Background) -> None:
-        self._jobs, self._background = jobs, background
+    def __init__(self, background: Background) -> None:
+        self._background = background
         self._relays: dict[str, Relay] = {}
 
     def of(self, kernel_id: str) -> Relay:
         if kernel_id not in self._relays:
-            self._relays[kernel_id] = Relay(kernel_id, self._jobs, self._background)
+            self._relays[kernel_id] = Relay(kernel_id, self._background)
         return self._relays[kernel_id]
 
     @property
     def has_connections(self) -> bool:
         return any(relay.clients.connections for relay in self._relays.values())
-
-    def follow(self, job: Job[Any]) -> None:
-        if isinstance(job, Execution) and not job.model.dry_run:
-            relay = self.of(job.model.kernel_id)
-            job.on_end = lambda: relay.conclude(job)
-
-    def expect_return(self, job: Job[Any]) -> None:
-        """The client of a cell that a new server has taken over will come back for the rest."""
-        if isinstance(job, Execution) and job.books.origin:
-            self.of(job.model.kernel_id).clients.mailbox(job.books.origin.client)
 
     def close(self, kernel_id: str) -> None:
         if relay := self._relays.pop(kernel_id, None):

@@ -11,10 +11,14 @@ from interpreter.sessions.messages import Json, Message
 
 
 class Content(BaseModel):
+    """The content of a client's message."""
+
     model_config = ConfigDict(extra="allow")
 
 
 class Cell(Content):
+    """An `execute_request`."""
+
     code: str = Field(max_length=limits.MAX_CODE_CHARS)
     silent: bool = False
     store_history: bool = True
@@ -24,11 +28,14 @@ class Cell(Content):
 
     @property
     def options(self) -> Json:
+        """The fields that are passed on to the kernel as the client chose them."""
         is_stored = self.store_history and not self.silent
         return {"store_history": is_stored, "user_expressions": self.user_expressions or {}}
 
 
 class Answer(Content):
+    """An `input_reply`."""
+
     value: str = Field(max_length=limits.MAX_INPUT_CHARS)
 
 
@@ -41,7 +48,7 @@ class Shutdown(Content):
 
 
 class Comm(Content):
-    """It has no reply."""
+    """A widget's message. It gets no reply."""
 
     comm_id: str
 
@@ -83,8 +90,8 @@ ALLOWED: dict[str, dict[str, type[Content]]] = {
 }
 
 
-def with_sound_header(message: Message) -> Message:
-    """Raises if there is nothing that a reply could name as its parent."""
+def with_valid_header(message: Message) -> Message:
+    """Return the message with a header that ipykernel accepts. Raise if no reply could refer to it."""
     header: dict[str, Any] = {**message.header}
     for field in ("msg_id", "msg_type"):
         value = header.get(field)
@@ -100,6 +107,7 @@ def with_sound_header(message: Message) -> Message:
 
 
 def check(channel: str, message: Message) -> Content:
+    """Parse a message's content, and refuse a message that is unsupported, malformed or too large."""
     if (model := ALLOWED.get(channel, {}).get(str(message.type))) is None:
         raise Invalid("unsupported_message", f"This server takes no {message.type} on the {channel} channel.")
     try:

@@ -1,1 +1,1 @@
-"""What time and memory pressure do to a session, unasked."""
+"""What the passing of time does to a session: freezing, hibernation, expiry and E2B's timeout."""

@@ -25,10 +25,13 @@ def _stream(name: str, text: str) -> Json:
 
 
 def omission(chars: int) -> str:
+    """Return the marker that stands for text that was left out."""
     return f"\n[... {chars:,} characters left out ...]\n"
 
 
 class Outputs:
+    """A job's outputs so far, with the middle of a long stream left out."""
+
     def __init__(
         self,
         stream_chars: int = limits.RESULT_STREAM_CHARS,
@@ -74,6 +77,7 @@ class Outputs:
         self.add(_stream(name, text), len(text))
 
     def update(self, output: Json, size: int, display_id: str) -> None:
+        """Replace the data of every output that has this display id."""
         for entry in chain(self._head, self._middle, self._tail):
             if entry.display_id != display_id:
                 continue
@@ -118,7 +122,7 @@ class Outputs:
         return bool(self.omitted_chars or self.omitted_outputs)
 
     def sections(self) -> tuple[list[Json], list[Json]]:
-        """What comes before the text that is left out, and what comes after. If none is, all comes before."""
+        """Split the outputs at the text that is left out. If none is, the second list is empty."""
         rest = chain(self._middle, self._tail)
         if self.omitted_chars:
             return list(_merged(iter(self._head))), list(_merged(rest))

@@ -1,4 +1,4 @@
-"""What a terminal would end up showing: no escape codes, and only a progress bar's last frame."""
+"""Renders streams as a terminal would: without escape codes, and with a progress bar's last frame only."""
 
 import re
 from collections import deque
@@ -27,7 +27,7 @@ class _Row:
 
 @dataclass
 class _Cursor:
-    """Each stream has its own, so that a bar on stderr stays one line while stdout goes on."""
+    """One stream's position, so that a bar on stderr stays one line while stdout goes on."""
 
     rows: deque[_Row] = field(default_factory=lambda: deque([_Row()], _REACHABLE_ROWS))
     height: int = 0
@@ -39,12 +39,14 @@ class _Cursor:
 
 
 class Terminal:
+    """A screen that follows carriage returns, backspaces and cursor-up codes."""
+
     def __init__(self) -> None:
         self._rows: list[_Row] = []
         self._cursors: dict[str, _Cursor] = {}
 
     def show(self, block: str) -> None:
-        """Something that is not part of a stream, on lines of its own."""
+        """Add text that is not part of a stream, on lines of its own."""
         self._rows.append(_Row(strip_codes(block).replace("\r", "").replace("\b", "")))
 
     def write(self, stream: str, text: str) -> None:

@@ -1,4 +1,4 @@
-"""A result as a model should read it: short, plain, and with all that it cannot see put in words."""
+"""Renders a result's `text` for a model: short, plain, and with all that it cannot see put in words."""
 
 import html
 import re
@@ -24,11 +24,12 @@ _CHARS_OF_DISPLAYS = 1_000_000
 
 
 def render(execution: Execution, outputs: Outputs, budget: int) -> str:
+    """Render a cell's outputs, error and notes in at most `budget` characters."""
     before, after = outputs.sections()
     images = sum(_image_type(output) is not None for output in before + after)
     closing = _in_brackets(_remarks(execution), budget)
     error = clip(_describe_error(execution.error), budget // 3) if execution.error else ""
-    head, tail = (_as_seen(section, execution.error) for section in (before, after))
+    head, tail = (_render_outputs(section, execution.error) for section in (before, after))
     room = budget - len(closing) - len(error) - 2
     if images and (outputs.omitted_chars or len(head) > room):
         count = f"[Images in the outputs: {images}]"
@@ -40,6 +41,7 @@ def render(execution: Execution, outputs: Outputs, budget: int) -> str:
 
 
 def render_command(command: Command, budget: int) -> str:
+    """Render a command's streams, exit code and notes in at most `budget` characters."""
     terminal = Terminal()
     terminal.write("stdout", command.stdout)
     terminal.write("stderr", command.stderr)
@@ -50,7 +52,7 @@ def render_command(command: Command, budget: int) -> str:
 
 
 def in_full(output: Json) -> str:
-    """One output as `render` words it, with nothing cut and every frame of a progress bar."""
+    """Render one output as `render` does, but with nothing cut and every frame of a progress bar."""
     if output["output_type"] == "stream":
         return strip_codes(output["text"])
     if output["output_type"] == "error":
@@ -66,6 +68,7 @@ def _join(*parts: str) -> str:
 
 
 def clip(text: str, budget: int) -> str:
+    """Shorten text to `budget` characters by leaving out its middle."""
     half = len(text) // 2
     return text if len(text) <= budget else _clip_around(text[:half], 0, text[half:], budget)
 
@@ -78,7 +81,7 @@ def _clip_around(head: str, omitted: int, tail: str, budget: int) -> str:
     return head + omission(total - len(head) - len(tail)) + tail
 
 
-def _as_seen(outputs: list[Json], final_error: ExecutionError | None) -> str:
+def _render_outputs(outputs: list[Json], final_error: ExecutionError | None) -> str:
     terminal = Terminal()
     allowance = _CHARS_OF_DISPLAYS
     for output in outputs:
@@ -103,8 +106,8 @@ def _describe_error(error: ExecutionError) -> str:
     # IPython opens with a rule, which tells a model nothing.
     traceback = traceback.lstrip("-\n").replace("\r", "").replace("\b", "").rstrip()
     summary = strip_codes(clip(f"{error.ename}: {error.evalue}", _CHARS_PER_DISPLAY))
-    is_told = error.ename in traceback or (error.evalue and error.evalue in traceback)
-    return _without_base64(traceback if is_told else _join(traceback, summary))
+    names_error = error.ename in traceback or (error.evalue and error.evalue in traceback)
+    return _without_base64(traceback if names_error else _join(traceback, summary))
 
 
 def _image_type(output: Json) -> str | None:

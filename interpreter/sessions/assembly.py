@@ -1,0 +1,110 @@
+"""Builds a session from its parts. Each is made from parts that already exist, so none can form a cycle."""
+
+from dataclasses import dataclass
+
+from interpreter.common.limits import MIB
+from interpreter.common.tasks import Background
+from interpreter.egress.gateway import Gateway
+from interpreter.policy.projects import Projects
+from interpreter.sandbox.contract import Capabilities
+from interpreter.sessions.closing import SessionCloser
+from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
+from interpreter.sessions.control.sandbox_access import SandboxAccess
+from interpreter.sessions.control.sandbox_controller import SandboxController
+from interpreter.sessions.enforcement.approvals import Approvals
+from interpreter.sessions.enforcement.screening import Screener
+from interpreter.sessions.enforcement.session_egress import SessionEgress
+from interpreter.sessions.execution.dry_run import DryRunner
+from interpreter.sessions.execution.kernel_queues import KernelQueues
+from interpreter.sessions.execution.kernels import Kernels
+from interpreter.sessions.execution.previews import Previews
+from interpreter.sessions.execution.rollback import RollbackRunner
+from interpreter.sessions.execution.runner import JobRunner
+from interpreter.sessions.execution.scheduler import JobScheduler
+from interpreter.sessions.execution.submitter import JobSubmitter
+from interpreter.sessions.files import Files
+from interpreter.sessions.jobs.active import ActiveJobs
+from interpreter.sessions.jobs.history import JobHistory
+from interpreter.sessions.jupyter.relay import Relays
+from interpreter.sessions.lifetime.e2b_timeout import E2bTimer
+from interpreter.sessions.lifetime.idle import IdleTracker
+from interpreter.sessions.ports import Ports
+from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
+from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
+from interpreter.sessions.saver import Saver
+from interpreter.sessions.session import Session
+from interpreter.sessions.state.context import SessionContext
+from interpreter.sessions.state.index import SessionIndex
+from interpreter.sessions.state.log import SessionLog, Stores
+from interpreter.sessions.state.machine import StateMachine
+from interpreter.sessions.state.record import SessionRecord
+from interpreter.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionAssembler:
+    """Holds the server's shared services, and gives each part of a session the ones that it needs."""
+
+    settings: Settings
+    capabilities: Capabilities
+    background: Background
+    stores: Stores
+    projects: Projects
+    gateway: Gateway
+    factory: SandboxFactory
+    checkpoints: CheckpointStore
+    index: SessionIndex[Session]
+
+    def _context(self, record: SessionRecord, last_seq: int) -> SessionContext:
+        quota_mb = self.settings.log_quota_mb
+        if record.is_ephemeral:
+            quota_mb = min(quota_mb, self.settings.ephemeral_log_quota_mb)
+        log = SessionLog(record, last_seq, self.stores.of(record), quota_mb * MIB, self.background)
+        return SessionContext(
+            record, StateMachine(record), log, self.settings, self.capabilities, self.background
+        )
+
+    def build(self, record: SessionRecord, last_seq: int = 0) -> Session:
+        """Build the session of a new record, or of a stored one whose log ends at `last_seq`."""
+        context = self._context(record, last_seq)
+        jobs = ActiveJobs(Relays(self.background))
+        history = JobHistory(context, self.stores.of(record), jobs)
+        approvals = Approvals(context)
+
+        # The sandbox, and what comes out of it.
+        dispatcher = JournalDispatcher(context, jobs, self.projects)
+        egress = SessionEgress(context, jobs, approvals, self.projects, self.gateway)
+        controller = SandboxController(context, self.factory, self.checkpoints, dispatcher, egress)
+        access = SandboxAccess(context, controller)
+        saver = Saver(context, controller, jobs, self.checkpoints)
+        closer = SessionCloser(context, controller, jobs, self.index)
+
+        # A job's path, from its end back to its request.
+        queues = KernelQueues()
+        dry_runs = DryRunner(controller.lock, saver, self.factory, dispatcher, egress)
+        rollbacks = RollbackRunner(controller, saver, self.factory, self.checkpoints, dispatcher)
+        runner = JobRunner(context.state, queues, controller, dry_runs, rollbacks)
+        previews = Previews(context, runner)
+        scheduler = JobScheduler(context, jobs, runner, approvals, previews, closer)
+        kernels = Kernels(context, jobs, queues, access, self.projects)
+        screener = Screener(context, self.projects, approvals)
+        submitter = JobSubmitter(context, history, kernels, screener, scheduler, controller)
+
+        return Session(
+            context=context,
+            submitter=submitter,
+            jobs=jobs,
+            history=history,
+            kernels=kernels,
+            files=Files(access, self.settings.max_upload_mb),
+            ports=Ports(context, access),
+            approvals=approvals,
+            previews=previews,
+            e2b_timer=E2bTimer(context, jobs, access, saver, closer),
+            controller=controller,
+            access=access,
+            scheduler=scheduler,
+            saver=saver,
+            idle=IdleTracker(context, controller, submitter),
+            closer=closer,
+        )

@@ -1,0 +1,1 @@
+"""Enforces a project's policy on a session: on its code, its output and its outbound requests."""

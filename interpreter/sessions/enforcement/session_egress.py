@@ -1,0 +1,107 @@
+"""A session's side of the egress proxy: accepts its sandbox's connections, and grants its environment."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from interpreter.common import limits
+from interpreter.egress.gateway import Gateway
+from interpreter.egress.proxy import Connection
+from interpreter.egress.request_record import EgressAuditor, RequestRecord
+from interpreter.policy.projects import Project, Projects
+from interpreter.sandbox.supervisor import LinkLost, Refused, Supervisor
+from interpreter.sandbox.tunnel import Tunnel
+from interpreter.sessions.enforcement.approvals import Approvals
+from interpreter.sessions.enforcement.egress_audit import EgressLog
+from interpreter.sessions.jobs.active import ActiveJobs, DryRunJobs
+from interpreter.sessions.jobs.job import Job
+from interpreter.sessions.state.context import SessionContext
+
+logger = logging.getLogger(__name__)
+_RETRY_S = 1
+
+
+class SessionEgress:
+    """The proxy's `EgressContext` for one sandbox."""
+
+    def __init__(
+        self,
+        context: SessionContext,
+        jobs: ActiveJobs,
+        approvals: Approvals,
+        projects: Projects,
+        gateway: Gateway,
+    ) -> None:
+        self._record, self._background = context.record, context.background
+        self._approvals, self._projects, self._gateway = approvals, projects, gateway
+        self._egress_log = EgressLog(context, jobs, approvals)
+        self._granted_for: object = None
+        self.why_blocked = (
+            None if context.record.has_egress else "this session was made with egress set to false"
+        )
+
+    def for_dry_run(self, job: Job[Any]) -> "SessionEgress":
+        """Return the egress of a job's throwaway copy, which refuses everything."""
+        egress = SessionEgress(job.context, DryRunJobs(job), self._approvals, self._projects, self._gateway)
+        egress.why_blocked = "a dry run has no network"
+        return egress
+
+    @property
+    def project(self) -> Project:
+        return self._projects.get(self._record.project_id)
+
+    @property
+    def placeholder_seeds(self) -> Sequence[str]:
+        return self._record.placeholder_seeds
+
+    def audit(self, request: RequestRecord) -> AbstractContextManager[EgressAuditor]:
+        return self._egress_log.audit(request, self.project.policy.approval_timeout_s)
+
+    def update_granted_env(self) -> None:
+        """Work out the variables that the project's policy and secrets give to the session's code.
+
+        A session's own `env` wins over these, but not over a secret.
+        """
+        record, gateway = self._record, self._gateway
+        basis = (self.project, gateway.secrets.of(record.project_id))
+        if basis == self._granted_for:
+            return
+        self._granted_for = basis
+        offered = {name: value for name, value in gateway.environment(self).items() if name not in record.env}
+        # In place, as a preview's copy of the record shares this dictionary.
+        record.granted_env.clear()
+        record.granted_env.update(offered | gateway.placeholders(self))
+
+    async def serve(self, supervisor: Supervisor) -> None:
+        """Proxy a sandbox's connections until cancelled, or until the link is lost.
+
+        Connections past the limit wait inside the sandbox.
+        """
+        slots = asyncio.Semaphore(limits.MAX_EGRESS_CONNECTIONS)
+        connections: set[asyncio.Task[None]] = set()
+        try:
+            while await slots.acquire() and (tunnel := await self._accept(supervisor)):
+                serving = self._background.spawn(self._serve_one(tunnel))
+                connections.add(serving)
+                serving.add_done_callback(connections.discard)
+                serving.add_done_callback(lambda _: slots.release())
+        finally:
+            for serving in connections:
+                serving.cancel()
+
+    async def _accept(self, supervisor: Supervisor) -> Tunnel | None:
+        """Wait for the sandbox's next connection. Return None if there will be no more."""
+        while True:
+            try:
+                return await supervisor.accept()
+            except (LinkLost, Refused):
+                return None
+            except Exception:
+                logger.exception("cannot accept a sandbox's connection", extra={"session": self._record.id})
+                await asyncio.sleep(_RETRY_S)
+
+    async def _serve_one(self, tunnel: Tunnel) -> None:
+        async with tunnel:
+            await Connection(self._gateway, self).serve(tunnel)

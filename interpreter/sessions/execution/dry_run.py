@@ -1,0 +1,58 @@
+"""Runs a job on a throwaway copy of the session's sandbox."""
+
+from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
+from typing import Any
+
+from interpreter.sessions import notes
+from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
+from interpreter.sessions.control.sandbox_lock import SandboxLock
+from interpreter.sessions.enforcement.session_egress import SessionEgress
+from interpreter.sessions.execution.delivery import deliver
+from interpreter.sessions.jobs.job import Job
+from interpreter.sessions.provisioning.connected_sandbox import ConnectedSandbox
+from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
+from interpreter.sessions.saver import Saver
+
+
+class DryRunner:
+    """Checkpoints the sandbox, restores a copy with no network, runs the job there, and destroys the copy."""
+
+    def __init__(
+        self,
+        lock: SandboxLock,
+        saver: Saver,
+        factory: SandboxFactory,
+        dispatcher: JournalDispatcher,
+        egress: SessionEgress,
+    ) -> None:
+        self._lock, self._saver, self._factory = lock, saver, factory
+        self._dispatcher, self._egress = dispatcher, egress
+
+    async def run(self, job: Job[Any], turn: AbstractAsyncContextManager[object] | None = None) -> None:
+        """Run a job on a copy. `turn` is held while the checkpoint is taken, and no longer."""
+        if job.model.started_at:
+            # Its copy ended with the server that had started it.
+            job.lose_sandbox(notes.DRY_RUN_LOST)
+            return
+        async with (
+            turn or nullcontext(),
+            self._lock.hold("checkpoint", within_s=job.model.timeout_s, unless=job.has_ended),
+        ):
+            if job.has_ended.is_set():
+                return
+            checkpoint = await self._saver.checkpoint()
+        async with self._factory.throwaway_copy(job.context.record, checkpoint) as copy:
+            await self._run_on(copy, job)
+
+    async def _run_on(self, copy: ConnectedSandbox, job: Job[Any]) -> None:
+        def lose_copy(why: str) -> None:
+            if not job.has_ended.is_set():
+                job.lose_sandbox(notes.sandbox_lost(why))
+
+        async def read_journal() -> None:
+            lose_copy(await self._dispatcher.for_dry_run(job).follow(copy, job.context.log))
+
+        with ExitStack() as readers:
+            for reader in (read_journal(), self._egress.for_dry_run(job).serve(copy.supervisor)):
+                readers.callback(job.context.background.spawn(reader).cancel)
+            lose_copy(await deliver(job, copy.supervisor) or "it died")

@@ -1,0 +1,176 @@
+"""Takes in a session's cells and commands. All code, from every front door, passes through here."""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from interpreter import models
+from interpreter.common.clock import now
+from interpreter.errors import RequestError
+from interpreter.models import CommandRequest, ExecutionRequest
+from interpreter.observability import telemetry
+from interpreter.policy.roles import Principal
+from interpreter.sessions import notes
+from interpreter.sessions.control.sandbox_controller import SandboxController
+from interpreter.sessions.enforcement.screening import Screener, Submission, assignments
+from interpreter.sessions.execution.kernels import Kernels
+from interpreter.sessions.execution.runner import ending_on_fault
+from interpreter.sessions.execution.scheduler import JobScheduler
+from interpreter.sessions.idempotency import IdempotencyKey
+from interpreter.sessions.jobs.commands import Command
+from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.history import JobHistory
+from interpreter.sessions.jobs.job import Job
+from interpreter.sessions.jobs.metadata import JobMetadata, JupyterRequest
+from interpreter.sessions.jupyter.requests import Cell
+from interpreter.sessions.messages import Json, Message
+from interpreter.sessions.request_checks import resolve_timeout
+from interpreter.sessions.state.context import SessionContext
+from interpreter.sessions.state.machine import State
+
+SomeJob = TypeVar("SomeJob", bound=Job[Any])
+
+
+class JobSubmitter:
+    """Turns each request into a job with an id, a time limit, a verdict and an audit record."""
+
+    def __init__(
+        self,
+        context: SessionContext,
+        history: JobHistory,
+        kernels: Kernels,
+        screener: Screener,
+        scheduler: JobScheduler,
+        controller: SandboxController,
+    ) -> None:
+        self._context, self._record, self._log = context, context.record, context.log
+        self._history, self._kernels, self._screener = history, kernels, screener
+        self._scheduler, self._controller = scheduler, controller
+        self._one_at_a_time = asyncio.Lock()
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a job is being submitted, is queued or is running."""
+        return self._one_at_a_time.locked() or self._scheduler.has_work
+
+    async def execute(
+        self, principal: Principal, request: ExecutionRequest, key: IdempotencyKey | str | None = None
+    ) -> Execution:
+        """Queue a cell, and return it once it is stored.
+
+        `key` is the client's Idempotency-Key. It comes ready made where the cell is part of a larger request.
+        """
+        if request.dry_run or request.rollback_on_error:
+            self._context.require_checkpoints("make a dry run" if request.dry_run else "roll a cell back")
+
+        def build(fields: Json, metadata: JobMetadata) -> Execution:
+            kernel_id = self._kernels.choose(request.kernel_id, request.language)
+            if request.env:
+                self._kernels.require_built_in(kernel_id, "take env for one cell")
+                metadata.launch_arguments = {"metadata": {"cellblock_env": request.env}}
+            fields |= request.model_dump(include={"code", "allow_input", "dry_run", "rollback_on_error"})
+            return self._execution(kernel_id, fields, metadata)
+
+        language = self._kernels.language_for(request.kernel_id, request.language)
+        submission = Submission(principal, language, request.code, assignments(request.env))
+        key = key if isinstance(key, IdempotencyKey) else IdempotencyKey.of(key, request)
+        return await self._submit(Execution, build, submission, request.timeout_s, key)
+
+    async def execute_for_jupyter(
+        self, principal: Principal, kernel_id: str, client: str, request: Message, cell: Cell
+    ) -> None:
+        """Queue a notebook's cell, without waiting for it to be stored.
+
+        A whole notebook is then in the queue, to be aborted if its first cell fails.
+        """
+
+        def build(fields: Json, metadata: JobMetadata) -> Execution:
+            metadata.jupyter_request = JupyterRequest(
+                client=client, header=request.header, stop_on_error=cell.stop_on_error
+            )
+            metadata.launch_arguments = {"options": cell.options, "metadata": request.metadata}
+            fields |= {"code": cell.code, "allow_input": cell.allow_stdin, "silent": cell.silent}
+            return self._execution(self._kernels.resolve(kernel_id), fields, metadata)
+
+        code = "\n".join([cell.code, *(cell.user_expressions or {}).values()])
+        env = request.metadata.get("cellblock_env")
+        inputs = assignments(env) if isinstance(env, dict) else []
+        submission = Submission(principal, self._kernels.language_for(kernel_id, None), code, inputs)
+        timeout_s = self._context.settings.max_execution_timeout_s
+        await self._submit(Execution, build, submission, timeout_s, None, until_stored=False)
+
+    def _execution(self, kernel_id: str, fields: Json, metadata: JobMetadata) -> Execution:
+        model = models.Execution(kernel_id=kernel_id, language=self._kernels.language(kernel_id), **fields)
+        return Execution(self._context, model, metadata)
+
+    async def run_command(
+        self, principal: Principal, request: CommandRequest, key: str | None = None, script: str | None = None
+    ) -> Command:
+        """Start a command, and return it once it is stored.
+
+        `script` is the source of a file that it runs, for the guards and the audit log.
+        """
+
+        def build(fields: Json, metadata: JobMetadata) -> Command:
+            metadata.launch_arguments = request.model_dump(include={"stdin", "keep_stdin_open", "cwd", "env"})
+            return Command(self._context, models.Command(**fields, argv=request.argv), metadata)
+
+        submission = Submission.of_command(principal, request, script)
+        return await self._submit(
+            Command, build, submission, request.timeout_s, IdempotencyKey.of(key, request)
+        )
+
+    async def _submit(
+        self,
+        kind: type[SomeJob],
+        build: Callable[[Json, JobMetadata], SomeJob],
+        submission: Submission,
+        timeout_s: float | None,
+        key: IdempotencyKey | None,
+        *,
+        until_stored: bool = True,
+    ) -> SomeJob:
+        """Screen a submission, `build` its job from the fields that all jobs have, and start that job."""
+        context, record = self._context, self._record
+        # Held for unkeyed requests too, so that they do not overtake one that is looking up its key.
+        async with self._one_at_a_time:
+            if key and (earlier := await self._history.find_by_key(kind, key)):
+                return earlier
+            context.require_usable()
+            self._log.require_writable()
+            timeout_s = resolve_timeout(timeout_s, record.limits, context.settings)
+            job_id = str(uuid.uuid4())
+            verdict = await self._screener.screen(submission, kind.kind, job_id)
+            if context.state.is_in(State.HIBERNATED, State.WAKING) and verdict.action != "deny":
+                # If it cannot wake now, a refusal can be retried, as a stored result could not.
+                await self._controller.acquire()
+            context.require_usable()
+            metadata = JobMetadata(number=record.jobs_made + 1)
+            if key:
+                metadata.idempotency_key, metadata.fingerprint = key.value, key.fingerprint
+            job = build(
+                {"id": job_id, "session_id": record.id, "timeout_s": timeout_s, "created_at": now()}, metadata
+            )
+            self._scheduler.add(job)
+            record.jobs_made += 1
+            with ending_on_fault(job):
+                job.span = telemetry.tracer.start_span(job.kind)
+                job.save()
+                self._screener.apply_verdict(job, submission, verdict)
+            self._scheduler.start(job)
+        storing = context.background.spawn(self._store(job))
+        if until_stored:
+            await asyncio.shield(storing)
+        return job
+
+    async def _store(self, job: Job[Any]) -> None:
+        """Wait until a new job is stored. If it cannot be, cancel it and free its key."""
+        try:
+            await self._log.commit()
+        except RequestError:
+            # It cannot have been sent, as that too waits for the commit. A retry should run it.
+            job.metadata.idempotency_key = None
+            if not job.has_ended.is_set():
+                job.end("cancelled", None, notes.NOT_STORED)
+            raise

@@ -1,0 +1,88 @@
+"""The background loops that remove what is no longer needed: old history, blobs and shared assets."""
+
+import asyncio
+import time
+
+from interpreter.common.tasks import Background
+from interpreter.sandbox.contract import Backend
+from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
+from interpreter.sessions.provisioning.provisioner import Provisioner
+from interpreter.sessions.session import Session
+from interpreter.sessions.snapshots import Snapshots
+from interpreter.sessions.state.index import SessionIndex
+from interpreter.sessions.state.log import Stores
+from interpreter.sessions.state.saved import SavedState
+from interpreter.settings import Settings
+
+_EVERY_S = 60
+# Streams that were open when a session was deleted get this long to read its last events.
+_KEEP_DELETED_S = 30
+_GATHER_GARBAGE_S = 1
+
+
+def start_retention(settings: Settings, stores: Stores, background: Background) -> asyncio.Task[None]:
+    """Start the loop that deletes old events, jobs and closed sessions. Cancel the task to stop it."""
+
+    async def sweep() -> None:
+        closed_before = time.time() - _KEEP_DELETED_S
+        await stores.in_memory.drop_histories(closed_before, time.time() - settings.ephemeral_idle_timeout_s)
+        for store in (stores.in_memory, stores.on_disk):
+            await store.sweep(time.time() - settings.log_retention_s, closed_before)
+
+    return background.repeat("retention", sweep, every_s=min(_EVERY_S, settings.log_retention_s / 2))
+
+
+class GarbageCollector:
+    """Deletes the blobs, images and runtimes that no session, snapshot or template refers to."""
+
+    def __init__(
+        self,
+        sessions: SessionIndex[Session],
+        snapshots: Snapshots,
+        provisioner: Provisioner,
+        checkpoints: CheckpointStore,
+        backend: Backend,
+    ) -> None:
+        self._sessions, self._snapshots = sessions, snapshots
+        self._provisioner, self._checkpoints, self._backend = provisioner, checkpoints, backend
+
+    def start(self, settings: Settings, background: Background) -> list[asyncio.Task[None]]:
+        """Start the loops. Cancel the tasks to stop them."""
+        return [
+            background.repeat(
+                "asset_collection", self._follow_images, every_s=min(_EVERY_S, settings.collect_after_s / 2)
+            ),
+            background.repeat(
+                "blob_collection",
+                self._collect_blobs,
+                every_s=_EVERY_S,
+                or_when=self._checkpoints.may_hold_garbage,
+                delay_s=_GATHER_GARBAGE_S,
+            ),
+        ]
+
+    async def _follow_images(self) -> None:
+        """Replace the pools of images that were rebuilt, and collect the old images."""
+        self._provisioner.drop_outdated()
+        await self.collect_assets()
+
+    async def collect_assets(self) -> None:
+        """Tell other servers which shared assets this data folder needs, and remove those that none does."""
+        images = [session.record.image for session in self._sessions]
+        images += [snapshot.clone_spec.image for snapshot in self._snapshots]
+        await self._backend.collect({saved.origin for saved in self._all_saved() if saved.origin}, images)
+
+    async def _collect_blobs(self) -> None:
+        await self._checkpoints.collect(self._referenced_blobs)
+
+    def _all_saved(self) -> list[SavedState]:
+        of_sessions = (session.record.saved for session in self._sessions)
+        return [*filter(None, of_sessions), *(snapshot.saved for snapshot in self._snapshots)]
+
+    def _referenced_blobs(self, names: list[str]) -> set[str | None]:
+        """Return the blobs to keep: all that are referred to, and the newest template of each kind."""
+        referenced = {session.record.template for session in self._sessions}
+        referenced.update(name for saved in self._all_saved() for name in saved.blobs)
+        for prefix in self._provisioner.template_prefixes():
+            referenced.add(max((name for name in names if name.startswith(prefix)), default=None))
+        return referenced

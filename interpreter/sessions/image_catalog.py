@@ -1,0 +1,85 @@
+"""The images that a session can have, and what code finds in one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from interpreter.errors import Invalid
+from interpreter.models import Limits, LimitsRequest
+from interpreter.policy.projects import Projects
+from interpreter.policy.roles import Principal
+from interpreter.policy.secrets import Secrets
+from interpreter.sandbox.contract import Backend, Image
+from interpreter.sessions.request_checks import resolve_limits
+from interpreter.sessions.state.record import SessionRecord
+from interpreter.settings import Settings
+
+
+class Kernelspec(NamedTuple):
+    """A kernelspec's name, with the image that has it."""
+
+    image: Image
+    name: str
+
+
+@dataclass(frozen=True)
+class SessionEnvironment:
+    """What code in a session can use, for the tool descriptions that a model reads."""
+
+    image: Image
+    packages: Mapping[str, str]
+    limits: Limits
+    saves_memory: bool
+    reachable: list[str]
+    """The `match` of each egress rule that does not deny."""
+    can_install: bool
+    secrets: list[str]
+
+
+class ImageCatalog:
+    """Looks up the backend's images for the front doors."""
+
+    def __init__(self, settings: Settings, backend: Backend, projects: Projects, secrets: Secrets) -> None:
+        self._settings, self._backend, self._projects, self._secrets = settings, backend, projects, secrets
+
+    def images(self) -> list[Image]:
+        return [image for name in self._backend.image_names() if (image := self._backend.find_image(name))]
+
+    def kernelspec_name(self, image: Image, kernelspec: str) -> str:
+        """Return a kernelspec's name in Jupyter, which has one list of names for all images."""
+        return kernelspec if image.name == self._settings.default_image else f"{kernelspec}-{image.name}"
+
+    def kernel_logos(self, image: Image, kernelspec: str) -> Mapping[str, bytes]:
+        return self._backend.kernel_logos(image, kernelspec)
+
+    def describe_session(self, record: SessionRecord) -> SessionEnvironment:
+        return self._describe(record.project_id, record.image, record.limits, record.has_egress)
+
+    def describe_new_session(self, principal: Principal, image: str | None) -> SessionEnvironment:
+        limits = resolve_limits(LimitsRequest(), self._settings)
+        return self._describe(principal.project_id, self.image(image), limits, True)
+
+    def image(self, name: str | None) -> Image:
+        """Find an image by name, or raise. None stands for the default."""
+        name = name or self._settings.default_image
+        if image := self._backend.find_image(name):
+            return image
+        raise Invalid(
+            "unknown_image",
+            f"There is no image {name!r}. This server has: {', '.join(self._backend.image_names())}. "
+            "Its operator can add one with `cellblock image build` or `import`.",
+        )
+
+    def _describe(
+        self, project_id: str, image: Image, limits: Limits, has_egress: bool
+    ) -> SessionEnvironment:
+        rules = self._projects.get(project_id).policy.egress if has_egress else []
+        return SessionEnvironment(
+            image,
+            self._backend.packages(image),
+            limits,
+            self._backend.capabilities.saves_memory,
+            reachable=[rule.match for rule in rules if rule.action != "deny"],
+            can_install=has_egress and self._settings.allow_package_index,
+            secrets=[secret.name for secret in self._secrets.of(project_id)],
+        )

@@ -1,1 +1,0 @@
-"""A project's policy, applied to a session: to its code, its output and its outbound requests."""

@@ -1,0 +1,177 @@
+"""Where an empty sandbox comes from: the pool, else a template, else a cold start."""
+
+import asyncio
+import re
+from contextlib import suppress
+
+from interpreter import models
+from interpreter.common.tasks import Background
+from interpreter.errors import SetupError, Unavailable
+from interpreter.models import Limits, LimitsRequest
+from interpreter.sandbox.contract import Backend, Image
+from interpreter.sandbox.supervisor import Done, Rebinding, Refused
+from interpreter.sessions.provisioning.admission import SMALL_SESSION, Admission
+from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
+from interpreter.sessions.provisioning.connected_sandbox import SANDBOX_FAULTS, ConnectedSandbox
+from interpreter.sessions.provisioning.launcher import Launcher
+from interpreter.sessions.provisioning.pool import Pool
+from interpreter.sessions.provisioning.templates import NO_SESSION, TEMPLATE_FAULTS, Template, blob_prefix
+from interpreter.sessions.request_checks import resolve_limits
+from interpreter.sessions.state.record import DEFAULT_KERNELSPEC, SessionRecord
+from interpreter.settings import Settings
+
+# Python, its C libraries or the preloaded ones read these once, at start. A warm kernel would ignore them.
+_READ_AT_START = re.compile(
+    r"(PYTHON|IPYTHON|JUPYTER_|LD_|LC_|MALLOC_|GLIBC_|XDG_|OMP_|OPENBLAS_|MKL_|NUMEXPR_|NPY_|NUMPY_|"
+    r"PANDAS_|ARROW_|MPL|MATPLOTLIB).*|LANG|TZ|TMPDIR|HOME"
+)
+_CHECK_EVERY_S = 1
+# The server's own part of a start would otherwise land on the first cell of the session that caused it.
+_REFILL_DELAY_S = 0.1
+
+
+class Provisioner:
+    """Hands out empty sandboxes, and keeps the pools full and the templates built."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        backend: Backend,
+        checkpoints: CheckpointStore,
+        launcher: Launcher,
+        admission: Admission,
+        background: Background,
+    ) -> None:
+        self._settings, self._backend, self._checkpoints = settings, backend, checkpoints
+        self._launcher, self._admission, self._background = launcher, admission, background
+        profiles = (resolve_limits(asked, settings) for asked in (LimitsRequest(), *settings.limits_profiles))
+        self._profiles = {limits.sandbox_shape: limits for limits in profiles}
+        self._pools: dict[tuple[str, object], Pool] = {}
+        self._building = asyncio.Lock()
+        self._changed = asyncio.Event()
+
+    def _pool(self, image: Image, limits: Limits) -> Pool | None:
+        """Return the pool for an image and limits, made on first use. Only configured profiles have one."""
+        key = (image.digest, limits.sandbox_shape)
+        if key not in self._pools and limits.sandbox_shape in self._profiles and self._is_current(image):
+            template = Template(
+                image, limits, self._settings, self._backend, self._checkpoints, self._launcher
+            )
+            self._pools[key] = Pool(template, self._settings, self._background)
+            self._changed.set()
+        return self._pools.get(key)
+
+    def _is_current(self, image: Image) -> bool:
+        """Whether an image is still the one that its name refers to."""
+        with suppress(SetupError):
+            return self._backend.find_image(image.name) == image
+        return False
+
+    def successor_if_gone(self, image: Image) -> Image | None:
+        """Return the image to use for one that was removed: the newest of its name, else the default."""
+        if self._backend.has_image(image):
+            return None
+        return self._backend.find_image(image.name) or self._backend.find_image(self._settings.default_image)
+
+    async def obtain(self, record: SessionRecord) -> ConnectedSandbox:
+        """Return an empty sandbox that is bound to a session, with its first kernel ready."""
+        is_usual = record.kernels[record.id] == DEFAULT_KERNELSPEC and not any(
+            map(_READ_AT_START.fullmatch, record.env)
+        )
+        pool = self._pool(record.image, record.limits) if is_usual else None
+        if pool and (connected := await self._from_pool(pool, record)):
+            return connected
+        async with self._admission.start_slot():
+            if pool and pool.template.is_ready:
+                with suppress(*TEMPLATE_FAULTS):
+                    return await pool.template.restore(record.id, record.env)
+            return await self._cold_start(record)
+
+    async def _from_pool(self, pool: Pool, record: SessionRecord) -> ConnectedSandbox | None:
+        rebinding = Rebinding(session=record.id, kernels={NO_SESSION: record.id}, env=record.env, renew=False)
+        # Each one that fails is replaced, so waiting for the pool to run out could take for ever.
+        attempts = len(pool.members)
+        while pool.members and attempts:
+            attempts -= 1
+            self._changed.set()
+            if connected := await pool.members.popleft().take():
+                with suppress(*SANDBOX_FAULTS), connected.destroyed_on_error():
+                    await connected.rebind(rebinding)
+                    return connected
+        return None
+
+    async def _cold_start(self, record: SessionRecord) -> ConnectedSandbox:
+        async with self._launcher.start(record.image, record.limits, record.id, record.env) as connected:
+            arguments = record.kernel_arguments(record.id)
+            try:
+                await connected.supervisor.call(
+                    "start_kernel", arguments, Done, extra_s=self._settings.start_timeout_s
+                )
+            except Refused as refusal:
+                message = f"The kernel could not start. {refusal.message}"
+                raise Unavailable("kernel_start_failed", message) from None
+        return connected
+
+    def _add_default_pools(self) -> None:
+        with suppress(SetupError):
+            if image := self._backend.find_image(self._settings.default_image):
+                for limits in self._profiles.values():
+                    self._pool(image, limits)
+
+    def start(self) -> asyncio.Task[None]:
+        """Start the loop that refills the pools. To stop, cancel it and call `close`."""
+        self._add_default_pools()
+        return self._background.repeat(
+            "pool", self._refill, every_s=_CHECK_EVERY_S, or_when=self._changed, delay_s=_REFILL_DELAY_S
+        )
+
+    def close(self) -> None:
+        while self._pools:
+            self._pools.popitem()[1].close()
+
+    async def _refill(self) -> None:
+        """Add or drop one pool member. Pools use only memory that sessions do not need."""
+        self._changed.clear()
+        pools = list(self._pools.values())
+        for pool in pools:
+            pool.drop_broken()
+            if self._settings.use_templates:
+                pool.template.build_if_missing(self._background, self._building, self._changed)
+        held = self._checkpoints.staged_bytes() + sum(
+            m.memory_bytes() for pool in pools for m in pool.members
+        )
+        spare = self._admission.spare_bytes() - held
+        pools.sort(key=lambda pool: len(pool.members))
+        wanting = [pool for pool in pools if pool.wants_member]
+        if spare < 0 and pools and pools[-1].members:
+            pools[-1].members.pop().discard()
+        elif wanting and spare >= 2 * SMALL_SESSION and not any(pool.is_refilling for pool in pools):
+            wanting[0].add().preparation.add_done_callback(lambda _: self._changed.set())
+
+    def drop_outdated(self) -> None:
+        """Close the pools of images that have been rebuilt."""
+        for key, pool in list(self._pools.items()):
+            if not self._is_current(pool.template.image):
+                self._pools.pop(key).close()
+        self._add_default_pools()
+
+    def template_prefixes(self) -> list[str]:
+        """List the blob prefixes of all templates that a new session could use, with a pool or not yet."""
+        images = filter(None, map(self._backend.find_image, self._backend.image_names()))
+        return [
+            blob_prefix(self._settings, self._backend, self._checkpoints, image, limits)
+            for image in images
+            for limits in self._profiles.values()
+            if self._settings.use_templates
+        ]
+
+    def pool_status(self) -> list[models.Stock]:
+        return [
+            models.Stock(
+                image=pool.template.image.name,
+                limits=pool.template.limits,
+                has_template=pool.template.is_ready,
+                ready=sum(member.ready is not None and not member.is_broken for member in pool.members),
+            )
+            for pool in self._pools.values()
+        ]

@@ -1,0 +1,172 @@
+"""Templates: for each image and limits profile, a checkpoint of a kernel with its libraries loaded."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+
+from interpreter.common.tasks import Background
+from interpreter.errors import RequestError
+from interpreter.models import Limits
+from interpreter.sandbox.contract import Backend, Image
+from interpreter.sandbox.supervisor import Done, Rebinding
+from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
+from interpreter.sessions.provisioning.connected_sandbox import (
+    SANDBOX_FAULTS,
+    ConnectedSandbox,
+    describe_fault,
+)
+from interpreter.sessions.provisioning.launcher import Launcher, OnCreated
+from interpreter.sessions.state.record import DEFAULT_KERNELSPEC
+from interpreter.sessions.state.saved import SandboxIdentity
+from interpreter.settings import Settings
+from interpreter.store.sealing import Damaged
+
+logger = logging.getLogger(__name__)
+
+NO_SESSION = "nobody"
+"""The session id and kernel id of a sandbox that has no session yet. Stored templates hold it."""
+TEMPLATE_FAULTS = (*SANDBOX_FAULTS, RequestError, Damaged, OSError)
+_LONGEST_PAUSE_S = 3600
+
+
+def blob_prefix(
+    settings: Settings, backend: Backend, checkpoints: CheckpointStore, image: Image, limits: Limits
+) -> str:
+    """Return how a template's blob name starts. It changes with anything that a restore depends on."""
+    key = (
+        backend.origin(image, limits),
+        image.kernelspecs[DEFAULT_KERNELSPEC],
+        limits.sandbox_shape,
+        checkpoints.key_id,
+    )
+    return f"template-{hashlib.sha256(repr((*key, settings.syscall_allowlist)).encode()).hexdigest()[:24]}-"
+
+
+class Template:
+    """Builds, keeps and restores the template of one image and one limits profile."""
+
+    def __init__(
+        self,
+        image: Image,
+        limits: Limits,
+        settings: Settings,
+        backend: Backend,
+        checkpoints: CheckpointStore,
+        launcher: Launcher,
+    ) -> None:
+        self.image, self.limits = image, limits
+        self._settings, self._checkpoints, self._launcher = settings, checkpoints, launcher
+        self._origin = backend.origin(image, limits)
+        self._prefix = blob_prefix(settings, backend, checkpoints, image, limits)
+        self._pin = ExitStack()
+        self._name: str | None = None
+        self._building: asyncio.Task[None] | None = None
+        self._failures, self._retry_at = 0, 0.0
+        if settings.use_templates and (stored := checkpoints.names(self._prefix)):
+            self._use(stored[-1])
+
+    @property
+    def is_ready(self) -> bool:
+        return self._name is not None
+
+    def _use(self, name: str | None) -> None:
+        self._pin.close()
+        self._name = name
+        self._pin.enter_context(self._checkpoints.pinned(name))
+
+    def build_if_missing(self, background: Background, turn: asyncio.Lock, then: asyncio.Event) -> None:
+        """Start a build, which holds `turn` and sets `then` at its end, unless one has failed lately."""
+        is_building = self._building and not self._building.done()
+        if not (self.is_ready or is_building or time.monotonic() < self._retry_at):
+            self._building = background.spawn(self._build(turn))
+            self._building.add_done_callback(lambda _: then.set())
+
+    async def _build(self, turn: asyncio.Lock) -> None:
+        name = f"{self._prefix}{time.time_ns():016x}"
+        try:
+            async with turn:
+                with self._checkpoints.pinned(name):
+                    await self._store(name)
+                    await self._checkpoints.load_template(name, self._origin)
+                    self._use(name)
+        except TEMPLATE_FAULTS as error:
+            self._give_up("a template could not be built", error)
+        except Exception as error:
+            logger.exception("building a template failed unexpectedly")
+            self._give_up("a template could not be built", error)
+        else:
+            logger.info("built a template", extra={"image": self.image.name, "template": name})
+            self._checkpoints.may_hold_garbage.set()
+
+    async def _store(self, name: str) -> None:
+        async with self.start_preloaded(lambda sandbox: sandbox.end_with_server(True)) as connected:
+            checkpoint = await connected.checkpoint()
+        try:
+            await connected.destroy()
+            await self._checkpoints.store_memory(name, checkpoint, None)
+        finally:
+            await checkpoint.discard()
+
+    def _give_up(self, what: str, error: Exception) -> None:
+        """Drop the template, and wait longer after each failure before building it again."""
+        logger.warning(
+            f"{what}; sessions start cold", extra={"image": self.image.name, "why": describe_fault(error)}
+        )
+        self._use(None)
+        self._retry_at = time.monotonic() + min(4**self._failures, _LONGEST_PAUSE_S)
+        self._failures = min(self._failures + 1, 10)
+
+    async def warm_up(self, connected: ConnectedSandbox, *, preload: bool = False) -> None:
+        """Have the kernel run a trial cell, so that the first real one finds everything loaded."""
+        arguments = {
+            "kernel": NO_SESSION,
+            "spec": self.image.kernelspecs[DEFAULT_KERNELSPEC].model_dump(),
+            "preload": preload,
+        }
+        await connected.supervisor.call(
+            "warm_up", arguments, Done, extra_s=2 * self._settings.start_timeout_s
+        )
+
+    @asynccontextmanager
+    async def start_preloaded(self, on_created: OnCreated) -> AsyncIterator[ConnectedSandbox]:
+        """Start a sandbox from its image, and load all that a template would have loaded."""
+        async with self._launcher.start(self.image, self.limits, NO_SESSION, {}, on_created) as connected:
+            await self.warm_up(connected, preload=True)
+            # Whatever these two load on first use is then loaded already in every copy.
+            await connected.rebind(Rebinding(session=NO_SESSION, kernels={}, reseed=True, is_unused=True))
+            await self.warm_up(connected)
+            yield connected
+
+    async def restore(
+        self, session: str, env: dict[str, str], on_created: OnCreated = None
+    ) -> ConnectedSandbox:
+        """Restore a sandbox from the template, with keys and random state of its own.
+
+        If that fails, other than by being slow, the template is dropped and built anew.
+        """
+        name = self._name
+        assert name is not None
+        rebinding = Rebinding(
+            session=session, kernels={NO_SESSION: session}, env=env, reseed=True, is_unused=True
+        )
+        try:
+            with self._checkpoints.pinned(name):
+                checkpoint = await self._checkpoints.load_template(name, self._origin)
+                identity = SandboxIdentity(session=NO_SESSION, journal_position=None, template=name)
+                async with self._launcher.restore(checkpoint, identity, self.limits, on_created) as connected:
+                    await connected.rebind(rebinding)
+        except TEMPLATE_FAULTS as error:
+            was_slow = isinstance(error, TimeoutError) or getattr(error, "code", None) == "kernel_busy"
+            if self._name == name and not was_slow:
+                self._give_up("a template could not be restored", error)
+            raise
+        self._failures = 0
+        return connected
+
+    def close(self) -> None:
+        self._use(None)
+        if self._building:
+            self._building.cancel()

@@ -1,0 +1,169 @@
+"""Named snapshots: saved sessions that new ones can start from, kept until they are deleted."""
+
+import asyncio
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from operator import attrgetter
+from typing import Any, Literal
+
+from pydantic import Field
+
+from interpreter import models
+from interpreter.common.clock import now
+from interpreter.common.tasks import Background
+from interpreter.errors import Conflict, NotFound, TooMany
+from interpreter.models import paging
+from interpreter.policy.projects import Projects
+from interpreter.policy.roles import Principal
+from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
+from interpreter.sessions.session import Session
+from interpreter.sessions.state.saved import CloneSpec, SavedState
+from interpreter.sessions.state.stored import Stored
+from interpreter.store import chain
+from interpreter.store.queries import Store
+from interpreter.store.rows import SnapshotRow
+
+
+class Snapshot(Stored):
+    """A snapshot as it is stored."""
+
+    format: Literal[1] = 1
+    id: str
+    project_id: str
+    name: str | None
+    metadata: dict[str, Any]
+    created_at: datetime
+    saved: SavedState
+    clone_spec: CloneSpec = Field(alias="likeness")
+
+    def audit_record(self, kind: str, principal: Principal) -> chain.Record:
+        return chain.entry(
+            kind, self.project_id, self.clone_spec.session, snapshot_id=self.id, actor=principal.actor
+        )
+
+    def view(self) -> models.Snapshot:
+        return models.Snapshot(
+            **self.model_dump(include={"id", "name", "metadata", "created_at"}),
+            session_id=self.clone_spec.session,
+            image=self.clone_spec.image.name,
+            limits=self.clone_spec.limits,
+            size=self.saved.stored_bytes,
+        )
+
+
+class Snapshots:
+    """All snapshots of a server."""
+
+    def __init__(
+        self,
+        store: Store,
+        checkpoints: CheckpointStore,
+        projects: Projects,
+        background: Background,
+        maximum: int,
+    ) -> None:
+        self._store, self._checkpoints, self._projects = store, checkpoints, projects
+        self._background, self._maximum = background, maximum
+        self._by_id: dict[str, Snapshot] = {}
+        self._unfinished: list[tuple[str, str | None]] = []
+        """The project and name of each that is being taken."""
+
+    def __iter__(self) -> Iterator[Snapshot]:
+        return iter(self._by_id.values())
+
+    async def load(self) -> None:
+        stored = (Snapshot.model_validate_json(row.document) for row in await self._store.snapshots())
+        self._by_id = {snapshot.id: snapshot for snapshot in stored}
+
+    def _lookup(self, project_id: str, id_or_name: str) -> Snapshot | None:
+        own = (snapshot for snapshot in self._by_id.values() if snapshot.project_id == project_id)
+        return next((s for s in own if s.id == id_or_name.lower() or s.name == id_or_name), None)
+
+    def find(self, principal: Principal, id_or_name: str) -> Snapshot:
+        snapshot = self._by_id.get(id_or_name.lower()) or self._lookup(principal.project_id, id_or_name)
+        if snapshot and principal.reaches(snapshot.project_id):
+            return snapshot
+        message = f"There is no snapshot {id_or_name[:128]!r}. List them with GET /v1/snapshots."
+        raise NotFound("snapshot_not_found", message)
+
+    @contextmanager
+    def pinned(self, principal: Principal, id_or_name: str) -> Iterator[Snapshot]:
+        """Find a snapshot, and keep its blobs for the block even if it is deleted."""
+        snapshot = self.find(principal, id_or_name)
+        with self._checkpoints.keeping(snapshot.saved):
+            yield snapshot
+
+    def page(
+        self,
+        principal: Principal,
+        after: float | None,
+        limit: int,
+        session_id: str | None,
+        name: str | None = None,
+    ) -> models.Page[models.Snapshot]:
+        """Return a page of one session's snapshots, or else of the principal's project's."""
+        reached = (s for s in self._by_id.values() if principal.reaches(s.project_id))
+        own = (s for s in reached if session_id or s.project_id == principal.project_id)
+        made_at = attrgetter("created_at")
+        wanted = (s for s in own if session_id in (None, s.clone_spec.session) and name in (None, s.name))
+        return paging.by_age(sorted(wanted, key=made_at), made_at, Snapshot.view, after, limit)
+
+    def count(self, project_id: str) -> int:
+        """Count a project's snapshots, with those that are being taken."""
+        owners = [*(s.project_id for s in self._by_id.values()), *(owner for owner, _ in self._unfinished)]
+        return owners.count(project_id)
+
+    async def create(
+        self, principal: Principal, session: Session, request: models.SnapshotRequest
+    ) -> Snapshot:
+        """Take a snapshot of a session. It goes on if the client leaves."""
+        principal.require_unbound("take a snapshot")
+        session.require_usable()
+        session.context.require_checkpoints("take a snapshot")
+        project_id, name, maximum = (session.record.project_id, request.name, self._maximum)
+        if name and (self._lookup(project_id, name) or (project_id, name) in self._unfinished):
+            raise Conflict(
+                "snapshot_exists", f"There is a snapshot {name!r}. Delete it, or choose another name."
+            )
+        if len(self._by_id) + len(self._unfinished) >= maximum:
+            raise TooMany(
+                "too_many_snapshots", f"The server has its maximum of {maximum} snapshots. Delete some."
+            )
+        self._projects.get(project_id).require_quota("max_snapshots", lambda: self.count(project_id) + 1)
+        self._unfinished.append((project_id, name))
+        taking = self._background.spawn(self._take(principal, session, request))
+        taking.add_done_callback(lambda _: self._unfinished.remove((project_id, name)))
+        return await asyncio.shield(taking)
+
+    async def _take(
+        self, principal: Principal, session: Session, request: models.SnapshotRequest
+    ) -> Snapshot:
+        async with session.saver.state_for_snapshot() as (saved, clone_spec):
+            snapshot = Snapshot(
+                id=str(uuid.uuid4()),
+                project_id=session.record.project_id,
+                name=request.name,
+                metadata=request.metadata,
+                created_at=now(),
+                saved=saved,
+                clone_spec=clone_spec,
+            )
+            await self._store.add_snapshot(
+                SnapshotRow(snapshot.id, snapshot.project_id, snapshot.model_dump_json()),
+                snapshot.audit_record("snapshot_taken", principal),
+            )
+            self._by_id[snapshot.id] = snapshot
+        await self._store.flush()
+        return snapshot
+
+    async def delete(self, principal: Principal, snapshot: Snapshot) -> None:
+        async def remove() -> None:
+            await self._store.delete_snapshot(
+                snapshot.id, snapshot.audit_record("snapshot_deleted", principal)
+            )
+            self._by_id.pop(snapshot.id, None)
+            self._checkpoints.may_hold_garbage.set()
+
+        await asyncio.shield(self._background.spawn(remove()))

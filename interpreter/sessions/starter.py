@@ -1,0 +1,115 @@
+"""Admits a new session's record, under the project's quotas and the host's ceilings, and starts it."""
+
+import asyncio
+
+from interpreter.common.clock import now
+from interpreter.errors import RequestError, TooMany
+from interpreter.models import Limits
+from interpreter.policy.projects import Projects
+from interpreter.policy.roles import Principal
+from interpreter.sessions.assembly import SessionAssembler
+from interpreter.sessions.provisioning.admission import Admission, Reservation
+from interpreter.sessions.provisioning.restore import RestoreSource
+from interpreter.sessions.session import Session
+from interpreter.sessions.state.index import SessionIndex
+from interpreter.sessions.state.record import SessionRecord
+
+
+class SessionStarter:
+    """Starts sessions, at most one for each name. A retry's hidden name counts like any other."""
+
+    def __init__(
+        self,
+        index: SessionIndex[Session],
+        assembler: SessionAssembler,
+        admission: Admission,
+        projects: Projects,
+        max_open_sessions: int,
+    ) -> None:
+        self._index, self._assembler, self._admission = index, assembler, admission
+        self._projects, self._max_open_sessions = projects, max_open_sessions
+
+    def has_named(self, project_id: str, *names: str | None) -> bool:
+        """Whether an open session has one of these names, even if it is still starting."""
+        return self._index.named(project_id, *names) is not None
+
+    async def find_started(self, project_id: str, *names: str | None) -> Session | None:
+        """Return the session that has one of these names, once it has started. One that fails is skipped."""
+        while session := self._index.named(project_id, *names):
+            await session.has_started.wait()
+            if session.record.close_reason != "start_failed":
+                return session
+        return None
+
+    async def find_or_start(
+        self, principal: Principal, record: SessionRecord, source: RestoreSource | None = None
+    ) -> tuple[Session, bool]:
+        """Return the session that has one of the record's names, or else start it. Also say if it is new."""
+        principal.require("run")
+        own = self._index.named(record.project_id, *record.names)
+        if own is None or own.id != principal.session_id:
+            principal.require_unbound("make or reach another sandbox")
+        while not (existing := await self.find_started(record.project_id, *record.names)):
+            principal.require_unbound("make another sandbox")
+            if reservation := await self._reserve(record, source):
+                return await self._start(principal, record, source, reservation), True
+        return existing, False
+
+    async def _reserve(self, record: SessionRecord, source: RestoreSource | None) -> Reservation | None:
+        """Wait for room on the host. Return None if another request takes the record's name meanwhile."""
+
+        def is_taken() -> bool:
+            return self.has_named(record.project_id, *record.names)
+
+        self.require_quota(record.project_id, record.limits)
+        expected_bytes = source.state.memory_bytes if source else 0
+        reservation = await self._admission.admit(record.limits.memory_mb, expected_bytes, unless=is_taken)
+        try:
+            self._admission.require_serving()
+            if not is_taken():
+                # Others may have been admitted meanwhile.
+                self.require_quota(record.project_id, record.limits)
+                return reservation
+        except RequestError:
+            reservation.release()
+            raise
+        reservation.release()
+        return None
+
+    async def _start(
+        self,
+        principal: Principal,
+        record: SessionRecord,
+        source: RestoreSource | None,
+        reservation: Reservation,
+    ) -> Session:
+        # Lists are in order of age, which must be the order of the index.
+        admitted_at = now()
+        record = record.model_copy(update={"created_at": admitted_at, "last_activity": admitted_at})
+        session = self._assembler.build(record)
+        self._index.add(session)
+        facts = {"image": record.image.name, "limits": record.limits, "ephemeral": record.is_ephemeral}
+        session.log.audit("session_created", actor=principal.actor, copy_of=record.copy_of, **facts)
+        starting = session.start(reservation, source)
+        # If the client leaves, a session that it could never find again is not worth finishing.
+        await (asyncio.shield(starting) if record.name else starting)
+        return session
+
+    def require_quota(self, project_id: str, limits: Limits) -> None:
+        """Refuse a session that would pass its project's quotas, or the server's count of open sessions."""
+
+        def sizes_mb() -> list[int]:
+            return [
+                limits.memory_mb,
+                *(s.record.limits.memory_mb for s in self._index.of_project(project_id)),
+            ]
+
+        self._admission.require_serving()
+        project = self._projects.get(project_id)
+        project.require_quota("max_sessions", lambda: len(sizes_mb()))
+        project.require_quota("total_memory_mb", lambda: sum(sizes_mb()))
+        if len(self._index) >= (maximum := self._max_open_sessions):
+            message = (
+                f"The server has its maximum of {maximum} sessions, hibernated ones included. Delete some."
+            )
+            raise TooMany("too_many_sessions", message, retry_after_s=60)

@@ -1,0 +1,46 @@
+"""The stored state and fixed configuration that all parts of one session work on."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from interpreter.common.tasks import Background
+from interpreter.errors import Conflict, Gone
+from interpreter.sandbox.contract import Capabilities
+from interpreter.sessions.state.log import SessionLog
+from interpreter.sessions.state.machine import State, StateMachine
+from interpreter.sessions.state.notices import PendingNotices
+from interpreter.sessions.state.record import SessionRecord
+from interpreter.settings import Settings
+
+
+@dataclass(frozen=True)
+class SessionContext:
+    """A session's record, state and log. It holds no other part, and so leads to none."""
+
+    record: SessionRecord
+    state: StateMachine
+    log: SessionLog
+    settings: Settings
+    capabilities: Capabilities
+    background: Background
+
+    def require_usable(self) -> None:
+        """Refuse new work if the session has closed or expired, or the server is shutting down."""
+        self.record.require_open()
+        self.log.require_serving()
+        if not self.state.is_in(State.STARTING) and self.record.is_past_lifetime():
+            raise Gone("session_expired", "The session has expired: its ttl_s is over. Create a new one.")
+
+    def require_checkpoints(self, in_order_to: str) -> None:
+        """Refuse what needs a copy of the sandbox's memory, on a backend that cannot make one."""
+        if not self.capabilities.saves_memory:
+            raise Conflict(
+                "unsupported_by_backend",
+                f"This backend cannot {in_order_to}: {self.settings.backend} keeps a session's files, "
+                "but cannot copy its memory. Do without, or use a server on the runsc backend.",
+            )
+
+    def scratch_copy(self) -> Self:
+        """Return a context for a dry run. Nothing that is done to it is stored, or reaches the session."""
+        record = self.record.model_copy(update={"pending_notices": PendingNotices(), "held_output": []})
+        return replace(self, record=record, state=StateMachine(record), log=self.log.scratch_copy(record))

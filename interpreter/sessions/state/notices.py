@@ -1,0 +1,63 @@
+"""Losses that happened between jobs, kept until a result can tell each client of them.
+
+An audience is whoever must be told: a kernel's API clients (its id), its notebooks, or those who run
+commands. A notebook and a model that share a kernel are each told once.
+"""
+
+from collections.abc import Container
+from typing import Self
+
+from pydantic import BaseModel, RootModel
+
+COMMANDS_AUDIENCE = "commands"
+_MAX_PER_AUDIENCE = 5
+
+
+def notebook_audience(kernel_id: str) -> str:
+    return f"{kernel_id}/jupyter"
+
+
+class LossNotice(BaseModel):
+    """A note on something that was lost while no job was running."""
+
+    note: str
+    state_lost: bool
+
+
+class PendingNotices(RootModel[dict[str, list[LossNotice]]]):
+    """The notices that each audience has yet to see."""
+
+    root: dict[str, list[LossNotice]] = {}
+
+    def knows(self, audience: str) -> bool:
+        """Whether this audience has had a result, or has a notice waiting."""
+        return audience in self.root
+
+    def peek(self, audience: str) -> list[LossNotice]:
+        return self.root.get(audience, [])
+
+    def take(self, audience: str) -> list[LossNotice]:
+        """Return an audience's notices, and count them as seen."""
+        notices, self.root[audience] = self.peek(audience), []
+        return notices
+
+    def add(self, audience: str, notice: LossNotice) -> None:
+        """Queue a notice. When there are too many, those about lost variables are kept."""
+        notices = [*(known for known in self.peek(audience) if known != notice), notice]
+        self.root[audience] = sorted(notices, key=lambda known: known.state_lost)[-_MAX_PER_AUDIENCE:]
+
+    def clear(self) -> None:
+        """Drop all notices, but remember the audiences."""
+        self.root = {audience: [] for audience in self.root}
+
+    def remove_audience(self, audience: str) -> None:
+        self.root.pop(audience, None)
+
+    def reset_to(self, earlier: Self) -> None:
+        self.root = earlier.copy_of().root
+
+    def copy_of(self, audiences: Container[str] | None = None) -> Self:
+        """Return an independent copy, of all audiences or only of these."""
+        return type(self)(
+            {key: [*notices] for key, notices in self.root.items() if audiences is None or key in audiences}
+        )

@@ -1,0 +1,215 @@
+"""A session's stored record: all that a new server needs in order to resume it."""
+
+import secrets
+from datetime import datetime, timedelta
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from interpreter.common.clock import now
+from interpreter.errors import Gone
+from interpreter.models import CloseReason, Limits, SessionState
+from interpreter.sandbox.contract import Image
+from interpreter.sessions.state.notices import COMMANDS_AUDIENCE, PendingNotices, notebook_audience
+from interpreter.sessions.state.saved import CloneSpec, SandboxIdentity, SavedState
+from interpreter.sessions.state.stored import Stored
+from interpreter.store.rows import SessionRow
+
+DEFAULT_KERNELSPEC = "python3"
+_CLOSED_ERRORS: dict[CloseReason | None, tuple[str, str]] = {
+    "idle_timeout": ("session_expired", "has expired: it was idle for too long"),
+    "ttl": ("session_expired", "has expired: its ttl_s is over"),
+    "deleted": ("session_closed", "was deleted"),
+    "shutdown": ("session_closed", "ended with the server"),
+    "start_failed": ("session_closed", "could not be started"),
+}
+
+
+class JupyterSession(BaseModel):
+    """What Jupyter calls a session: a document's path, bound to a kernel."""
+
+    path: str
+    name: str
+    type: str
+    kernel_id: str
+    is_pinned: bool
+    """Whether it was made under the session's own URL. If so, it shows only there."""
+
+
+class E2bTimeout(BaseModel):
+    """E2B's sandbox timeout: a lifetime that can be renewed or paused, and that ends running work too."""
+
+    length_s: float
+    ends_at: datetime | None = None
+    """When it runs out, or None while it is paused."""
+    pauses_at_end: bool = False
+    """Whether the session then hibernates, rather than closes."""
+    resumes_on_use: bool = False
+
+    def renewed(self, length_s: float) -> Self:
+        """Return a copy that runs out `length_s` from now."""
+        return self.model_copy(update={"length_s": length_s, "ends_at": now() + timedelta(seconds=length_s)})
+
+
+class HeldOutput(BaseModel):
+    """The end of a stream, which masking keeps back until it is known how the word goes on."""
+
+    source: str
+    """The id of the kernel or the command that wrote it."""
+    stream: Literal["stdout", "stderr"]
+    text: str
+    parent: dict[str, Any] | None = None
+    """The header of the request that a kernel's output answers."""
+
+
+def new_placeholder_seed() -> str:
+    return secrets.token_hex(16)
+
+
+class SessionRecord(Stored):
+    """The stored fields of a session, grouped by the one part that changes them."""
+
+    # Fixed at creation.
+    format: Literal[1] = 1
+    id: str
+    project_id: str
+    name: str | None
+    limits: Limits
+    metadata: dict[str, Any]
+    idempotency_name: str | None = Field(None, alias="retry_name")
+    """A hidden name by which a retry finds the session, if its request had an Idempotency-Key."""
+    copy_of: str | None = None
+    """The id of the session that it was forked from, or that its snapshot was taken of."""
+    is_one_shot: bool = False
+    is_ephemeral: bool = False
+    has_egress: bool = True
+    placeholder_seeds: list[str] = Field(default_factory=lambda: [new_placeholder_seed()])
+    """Seeds of secrets' placeholders: its own, then its ancestors', which its memory may still hold."""
+    belongs_to_jupyter: bool = False
+    """Whether it was made as a Jupyter kernel, and so ends when that is shut down."""
+    created_at: datetime = Field(default_factory=now)
+
+    # Changed by the methods below.
+    image: Image
+    env: dict[str, str]
+    last_activity: datetime = Field(default_factory=now)
+    pending_notices: PendingNotices = Field(default_factory=PendingNotices, alias="untold")
+
+    # Changed by `StateMachine`.
+    state: SessionState = "starting"
+    close_reason: CloseReason | None = None
+    closed_at: datetime | None = None
+
+    # Changed by `SandboxController`.
+    sandbox_id: str | None = None
+    template: str | None = None
+    saved: SavedState | None = None
+    """What it will wake from. A sandbox left running for the next server may have one too, as a backup."""
+
+    # Changed by `JournalDispatcher`.
+    journal_position: int = 0
+    held_output: list[HeldOutput] = Field(default_factory=list)
+
+    # Changed by `Kernels`.
+    kernels: dict[str, str]
+    """Kernelspec names by kernel id."""
+    kernel_folders: dict[str, str] = Field(default_factory=dict)
+    """Working directories, for the kernels that do not start in the workspace."""
+    jupyter_sessions: dict[str, JupyterSession] = Field(default_factory=dict)
+    has_gateway_client: bool = False
+
+    # Changed by `JobSubmitter`, `E2bTimer` and `SessionEgress`, in that order.
+    jobs_made: int = 0
+    e2b_timeout: E2bTimeout | None = Field(None, alias="lease")
+    granted_env: dict[str, str] = Field(default_factory=dict, exclude=True)
+    """The environment variables that its project gives it now. They are not stored."""
+
+    @model_validator(mode="after")
+    def _read_one_shot_name(self) -> Self:
+        # Release 0.1.0 stored a one-shot session's hidden name as its name.
+        if self.is_one_shot and self.name:
+            self.name, self.idempotency_name = None, self.name
+        return self
+
+    @property
+    def names(self) -> list[str]:
+        """The names that find it within its project, the hidden one included."""
+        return [name for name in (self.name, self.idempotency_name) if name]
+
+    @property
+    def lookup_name(self) -> str | None:
+        """The name that still finds it once it has closed. A one-shot session's result outlives it."""
+        return self.idempotency_name if self.is_one_shot else self.name
+
+    @property
+    def sandbox_identity(self) -> SandboxIdentity:
+        return SandboxIdentity(
+            session=self.id, journal_position=self.journal_position, template=self.template
+        )
+
+    def clone_spec(self) -> CloneSpec:
+        return CloneSpec(
+            session=self.id,
+            image=self.image,
+            limits=self.limits,
+            env=self.env,
+            kernels=self.kernels,
+            kernel_folders=self.kernel_folders,
+            pending_notices=self.pending_notices.copy_of(self.kernels),
+            has_egress=self.has_egress,
+            placeholder_seeds=self.placeholder_seeds,
+        )
+
+    def touch(self) -> None:
+        """Note that the session was used just now."""
+        self.last_activity = now()
+
+    def switch_image(self, image: Image) -> None:
+        """Move to another image. Kernels of a kind that it lacks become Python kernels."""
+        self.image = image
+        known = image.kernelspecs
+        self.kernels = {
+            key: spec if spec in known else DEFAULT_KERNELSPEC for key, spec in self.kernels.items()
+        }
+
+    def erase_user_data(self) -> None:
+        """Drop what a closed session's record must not keep: `env` may hold passwords."""
+        self.env = {}
+        self.held_output.clear()
+
+    def is_past_lifetime(self) -> bool:
+        ttl_s = self.limits.ttl_s
+        return ttl_s is not None and (now() - self.created_at).total_seconds() >= ttl_s
+
+    def audiences(self, kernel_id: str | None) -> list[str]:
+        """List who must hear of a loss in one kernel, or in all. Notebooks count once one has run a cell."""
+        kernels = [kernel_id] if kernel_id else [*self.kernels]
+        notebooks = filter(self.pending_notices.knows, map(notebook_audience, kernels))
+        return [*kernels, *notebooks, *([] if kernel_id else [COMMANDS_AUDIENCE])]
+
+    def kernel_arguments(self, kernel_id: str, kernelspec: str | None = None) -> dict[str, Any]:
+        """Return what the supervisor needs to find or start a kernel. A removed one needs `kernelspec`."""
+        spec = self.image.kernelspecs[kernelspec or self.kernels[kernel_id]].model_dump()
+        spec["cwd"] = self.kernel_folders.get(kernel_id)
+        return {"kernel": kernel_id, "spec": spec, "granted_env": self.granted_env}
+
+    def require_open(self) -> None:
+        if self.state == "closed":
+            code, why = _CLOSED_ERRORS.get(self.close_reason, ("session_closed", "is closed"))
+            raise Gone(code, f"The session {why}, and its variables and files are gone. Create a new one.")
+
+    def to_row(self, last_seq: int) -> SessionRow:
+        return SessionRow(
+            id=self.id,
+            project_id=self.project_id,
+            name=self.lookup_name,
+            created_at=self.created_at.timestamp(),
+            closed_at=self.closed_at.timestamp() if self.closed_at else None,
+            close_reason=self.close_reason,
+            last_seq=last_seq,
+            document=self.model_dump_json(),
+        )
+
+    @classmethod
+    def from_row(cls, row: SessionRow) -> Self:
+        return cls.model_validate_json(row.document)

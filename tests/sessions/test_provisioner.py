@@ -1,0 +1,23 @@
+from collections import deque
+from types import SimpleNamespace
+
+from interpreter.sessions.provisioning.provisioner import Provisioner
+from interpreter.settings import Settings
+
+
+class PoolWhoseStartsTimeOut:
+    """As under an engine that hangs: while a session waits for one member, the next is added."""
+
+    def __init__(self):
+        self.members, self.taken = deque([self, self]), 0
+
+    async def take(self):
+        self.taken += 1
+        assert self.taken < 10
+        self.members.append(self)
+
+
+async def test_a_session_gives_up_on_a_pool_that_only_fails():
+    pool, provisioner = PoolWhoseStartsTimeOut(), Provisioner(Settings(), *[None] * 5)
+    assert await provisioner._from_pool(pool, SimpleNamespace(id="s", env={})) is None
+    assert pool.taken == 2
