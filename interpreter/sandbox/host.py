@@ -85,6 +85,8 @@ def _scratch(parent: Path) -> Iterator[Path]:
     for abandoned in parent.glob(f"{_SCRATCH_PREFIX}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
+    # A set-group-id bit on the parent would be inherited by every folder of an image.
+    folder.chmod(0o700)
     try:
         yield folder
     finally:

@@ -1,6 +1,7 @@
 """Finding runsc and cgroups, on hosts other than this one."""
 
 import os
+import stat
 import subprocess
 from datetime import date
 from pathlib import Path
@@ -104,3 +105,10 @@ async def test_without_cgroups_serve_refuses_unless_told_to_go_on(own_server, tm
     api = await own_server(wrapper=WITHOUT_CGROUPS, allow_uncapped=True)
     assert "without host caps" in api.server.log
     assert await (await api.create()).text("1 + 1") == "2"
+
+
+def test_what_is_built_under_a_set_group_id_folder_does_not_inherit_the_bit(tmp_path):
+    tmp_path.chmod(0o2755)
+    with host.scratch_folder(tmp_path) as scratch:
+        (scratch / "usr").mkdir()
+        assert not (scratch / "usr").stat().st_mode & stat.S_ISGID
