@@ -1,19 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
 
 # Where this is set, every start compiles the libraries again, and the tests take minutes longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint bench soak
+.PHONY: serve test test-slow test-all chromium lint bench soak
 
 serve: .venv/.server
 	@exec $(BIN)/cellblock serve $(ARGS)
 
-test: .venv/.dev
+# Every test that needs no real sandbox, and those that do and are marked `quick`.
+test: .venv/.dev chromium
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+# All the others. CI runs the two in turn.
+test-slow: .venv/.dev chromium
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: .venv/.dev chromium
+	$(PYTEST) $(ARGS)
+
+chromium:
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \
 		{ $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --yes --no-install-recommends chromium; }
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -47,28 +47,59 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend_name", backends)
 
 
+def is_thorough(item):
+    marks = (mark.kwargs.get("on", "thorough") for mark in item.iter_markers("thorough"))
+    return any(map(item.get_closest_marker, marks))
+
+
 def is_left_out(item):
     if item.get_closest_marker("docker") and docker.why_left_out():
         return True
-    marks = (slow.kwargs.get("on", "thorough") for slow in item.iter_markers("thorough"))
-    return any(map(item.get_closest_marker, marks)) and not item.config.option.thorough
+    return is_thorough(item) and not item.config.option.thorough
 
 
+def needs_a_real_sandbox(item):
+    has_server = {"server", "own_server", "runsc_server"} & {*item.fixturenames}
+    return bool(has_server) and not item.get_closest_marker("in_memory")
+
+
+def is_slow(item):
+    """Whether `make test` leaves it out. A test that needs a real sandbox is in only if it is `quick`."""
+    if item.get_closest_marker("docker") or is_thorough(item):
+        return True
+    return needs_a_real_sandbox(item) and not item.get_closest_marker("quick")
+
+
+# First, so that `-m slow` sees the mark.
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in filter(is_slow, items):
+        item.add_marker("slow")
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
     items[:] = [item for item in items if not is_left_out(item)]
+    # Those that need no image run while it is built.
     # Docker's stay together, so that few workers need a server on it.
     items.sort(
-        key=lambda item: (not item.get_closest_marker("first"), bool(item.get_closest_marker("docker")))
+        key=lambda item: (
+            not item.get_closest_marker("first"),
+            bool(item.get_closest_marker("docker")),
+            needs_a_real_sandbox(item),
+        )
     )
 
 
 def pytest_terminal_summary(terminalreporter, config):
+    say = terminalreporter.write_line
+    if config.option.markexpr == "not slow":
+        say("Left out: Docker, and real-sandbox tests that are not marked `quick`. `make test-all` has them.")
+        return
+    if config.option.markexpr == "slow":
+        say("Left out: the tests that `make test` runs.")
     if not config.getoption("--thorough"):
-        terminalreporter.write_line("The tests marked `thorough` were left out. ARGS=--thorough adds them.")
+        say("Left out: the tests marked `thorough`. `make test-all ARGS=--thorough` adds them.")
     if why := docker.why_left_out():
-        advice = "As root, `.ci/engine with make test` runs them on a private engine."
-        terminalreporter.write_line(f"The Docker tests were left out. {why}. {advice}", yellow=True)
+        advice = "As root, `.ci/engine with make test-all` runs them on a private engine."
+        say(f"Left out: the Docker tests. {why}. {advice}", yellow=True)
 
 
 @pytest.fixture(scope="session")

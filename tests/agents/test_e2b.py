@@ -130,6 +130,7 @@ def test_files(e2b, sandbox):
         files.make_dir("e/moved")
 
 
+@pytest.mark.quick
 def test_commands(e2b, sandbox):
     commands, seen = sandbox.commands, []
     done = commands.run("echo $CITY $A; pwd >&2", envs={"A": "é"}, cwd="/tmp", on_stdout=seen.append)
@@ -223,6 +224,7 @@ async def test_the_async_client_with_a_timeout_that_pauses_and_a_snapshot(e2b, a
     assert await e2b.AsyncSandbox.delete_snapshot(snapshot.snapshot_id)
 
 
+@pytest.mark.quick
 async def test_what_is_not_supported_says_so_and_one_sandboxs_token_opens_no_other(e2b, sandbox, api, shared):
     for attempt in (
         lambda: e2b.Sandbox.create(allow_internet_access=True),

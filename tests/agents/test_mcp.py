@@ -31,6 +31,7 @@ def words(result):
     return "\n".join(block.text for block in result.content if block.type == "text")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("transport", ["http", "stdio"])
 @pytest.mark.parametrize(("mode", "version"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")])
 async def test_a_conversation(server, shared, transport, mode, version):

@@ -33,6 +33,7 @@ def conforms(kind, value):
     return plain(adapter.validate_python(value)) == value
 
 
+@pytest.mark.quick
 def test_anthropic(session):
     from anthropic.types import Message, MessageParam, ToolParam, ToolResultBlockParam
 
@@ -85,6 +86,7 @@ def test_openai_chat_completions(session):
     assert session.call_tools({"role": "assistant", "content": "Done.", "tool_calls": None}) == []
 
 
+@pytest.mark.quick
 def test_openai_responses(session):
     from openai.types.responses import FunctionToolParam, ResponseFunctionToolCall
     from openai.types.responses.response_input_param import FunctionCallOutput
@@ -116,6 +118,7 @@ def test_the_description_is_true_of_this_session(client):
         assert all(fact in said for fact in session.run(asked).stdout.strip().split("|"))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "arguments", "told"),
     [

@@ -17,6 +17,7 @@ async def stranger(server):
         yield client
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: f"{route.method} {route.path}")
 async def test_every_route_but_health_and_links_needs_the_token(stranger, route):
     path = re.sub(r"\{\w+\}", "shared", route.path)
@@ -30,6 +31,7 @@ async def test_every_route_but_health_and_links_needs_the_token(stranger, route)
     assert (await stranger.request(route.method, f"{path}?token=wrong", {})).refusal == (401, "token_invalid")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("route", JUPYTER_ROUTES, ids=lambda route: f"{route.method} {route.path}")
 async def test_every_jupyter_route_needs_the_token(stranger, route):
     path = re.sub(r"\{\w+\}", "x", route.path)
@@ -42,6 +44,7 @@ async def test_every_jupyter_route_needs_the_token(stranger, route):
         assert (refused.status, refused.json["reason"]) == (401, reason)
 
 
+@pytest.mark.quick
 async def test_every_other_doors_route_needs_a_credential(stranger):
     for route in [
         *mcp.routes,
@@ -55,6 +58,7 @@ async def test_every_other_doors_route_needs_a_credential(stranger):
             assert (await stranger.request(route.method, path, {}, headers=headers)).status == 401, path
 
 
+@pytest.mark.quick
 async def test_the_ways_to_send_a_token(stranger):
     assert (await stranger.request("GET", f"/t/{TOKEN}/v1/sessions")).status == 200
     for header in (f"Bearer {TOKEN}", f"token {TOKEN}", f"bearer  {TOKEN}"):
@@ -68,6 +72,7 @@ async def test_the_ways_to_send_a_token(stranger):
         ).status == 401
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("query", "origin", "status"),
     [("", None, 401), ("?token=wrong", None, 401), (f"?token={TOKEN}", "https://evil.example", 403)],
@@ -79,6 +84,7 @@ async def test_the_socket_checks_token_and_origin(stranger, shared, query, origi
         assert refusal.value.status == status
 
 
+@pytest.mark.quick
 async def test_the_socket_takes_its_token_as_a_subprotocol(stranger, shared):
     url, encoded = stranger.url(f"{shared.path}/events"), TOKEN.replace("-", "%2D")
     async with stranger.http.ws_connect(url, protocols=["cellblock", f"cellblock.token.{encoded}"]) as socket:
@@ -87,6 +93,7 @@ async def test_the_socket_takes_its_token_as_a_subprotocol(stranger, shared):
         await stranger.http.ws_connect(url, protocols=["cellblock", "cellblock.token.%ff"])
 
 
+@pytest.mark.quick
 async def test_the_console_serves_its_own_files_and_no_others(stranger):
     page = await stranger.request("GET", "/")
     assert "unsafe" not in page.headers["Content-Security-Policy"]
@@ -95,6 +102,7 @@ async def test_the_console_serves_its_own_files_and_no_others(stranger):
         assert (await stranger.request("GET", f"/console/{name}")).refusal == (404, "route_not_found")
 
 
+@pytest.mark.quick
 async def test_only_our_own_and_listed_origins_may_call(server, api, stranger):
     for origin in ("https://evil.example", "null", "https://chat.example.evil.example"):
         refused = await api.request("GET", "/v1/sessions", headers={"Origin": origin})
@@ -135,6 +143,7 @@ async def test_a_made_token_is_private_shown_once_and_never_logged(own_server):
     assert server.log.count(token) == 2
 
 
+@pytest.mark.quick
 async def test_openapi_is_valid_and_has_every_route(api):
     document = (await api.request("GET", "/openapi.json")).json
     validate(document)

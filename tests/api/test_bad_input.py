@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.server import TOKEN
 
+pytestmark = pytest.mark.quick
+
 SESSIONS, CELLS, COMMANDS = "/v1/sessions", "/v1/sessions/shared/executions", "/v1/sessions/shared/commands"
 
 REFUSED = [

@@ -1,9 +1,12 @@
 import hashlib
 import os
 
+import pytest
+
 from tests.support.client import ending, eventually, server_sent
 
 
+@pytest.mark.quick
 async def test_a_command_gets_its_input_folder_and_environment(box):
     script = 'cat; pwd; echo "$A" "$0" >&2; exit 3'
     result = await box.command("sh", "-c", script, "$(not run)", stdin="é\n", cwd="/tmp", env={"A": "a"})

@@ -8,6 +8,7 @@ from tests.support.client import eventually
 from tests.support.server import TOKEN
 
 
+@pytest.mark.quick
 async def test_names_and_bytes_are_exact(box):
     files = {
         name: os.urandom(99)
@@ -83,6 +84,7 @@ async def test_changes_are_reported_for_cells_and_commands(box):
     assert "too many" in many["text"]
 
 
+@pytest.mark.quick
 async def test_no_path_reaches_what_the_code_could_not_read(server, box):
     links = {
         "environ": "/proc/self/environ",

@@ -1,9 +1,12 @@
 import re
 
+import pytest
+
 from tests.support.client import connect, eventually
 from tests.support.server import TOKEN
 
 
+@pytest.mark.quick
 async def test_a_link_gives_one_file_for_a_time_and_nothing_else(server, shared, box):
     for path in ("a b/é.html", "other"):
         await box.upload(path, b"<script>")

@@ -4,9 +4,10 @@ from contextlib import AsyncExitStack
 import aiohttp
 import pytest
 
-from tests.support.client import SMALL, SSE, ending, eventually, printed, server_sent
+from tests.support.client import SSE, ending, eventually, printed, server_sent
 
 
+@pytest.mark.in_memory
 async def test_a_name_gets_one_session_however_many_ask(api):
     body = {"name": "chat 7 <春>", "limits": {"memory_mb": 256}, "metadata": {"user": "a"}}
     responses = await asyncio.gather(*(api.request("POST", "/v1/sessions", body) for _ in range(4)))
@@ -58,6 +59,7 @@ async def test_sessions_share_nothing_and_are_listed_in_pages(api, box, shared):
     assert [session["id"] for session in newest["items"] + rest["items"]] == listed[::-1]
 
 
+@pytest.mark.in_memory
 async def test_ended_sessions_are_listed_in_either_order(tenant):
     api = await tenant.client()
     ended = [(await api.request("POST", "/v1/run", {"code": "", "ephemeral": n == 1})).json for n in range(3)]
@@ -117,6 +119,7 @@ async def test_the_default_image_has_what_it_promises(box):
     assert tools["exit_code"] == 0, tools["stderr"]
 
 
+@pytest.mark.in_memory
 async def test_history_is_paged_in_order(box):
     ids = [(await box.run(f"{n}"))["id"] for n in range(3)]
     await box.command("true")
@@ -130,6 +133,7 @@ async def test_history_is_paged_in_order(box):
     )
 
 
+@pytest.mark.quick
 async def test_an_idempotency_key_runs_once(box):
     async def send(code, **fields):
         return await box.request(
@@ -232,6 +236,7 @@ async def test_run_uses_a_fresh_sandbox_and_destroys_it(server, api):
     assert (printed(events), events[-1]["status"]) == ("1\n", "error")
 
 
+@pytest.mark.in_memory
 async def test_subscribers_are_limited_and_freed(box):
     async with AsyncExitStack() as sockets:
         for _ in range(64):
@@ -253,17 +258,6 @@ def size(): return int(open('/proc/self/statm').read().split()[0])
 def growth(depth): return growth(depth - 1) if depth else size()
 growth(800); growth(800) - growth(0)"""
     assert await shared.text(code) == "0"
-
-
-async def test_a_retried_creation_or_fork_makes_one_session(api):
-    async def twice(path, body):
-        replies = [api.request("POST", path, body, headers={"Idempotency-Key": "same"}) for _ in range(2)]
-        [made] = {reply.expect(200, 201)["id"] for reply in await asyncio.gather(*replies)}
-        return made
-
-    parent = await twice("/v1/sessions", {"limits": SMALL})
-    fork = await twice(f"/v1/sessions/{parent}/fork", {"name": "retried"})
-    assert await twice(f"/v1/sessions/{parent}/fork", {"name": "retried"}) == fork != parent
 
 
 async def test_a_cells_env_is_gone_after_it_in_bash_too(shared):

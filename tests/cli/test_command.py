@@ -49,6 +49,7 @@ def test_the_exit_status_reflects_the_result(cellblock, arguments, status, said)
     assert said in done.stderr
 
 
+@pytest.mark.quick
 def test_run_streams_and_ctrl_c_stops_the_cell(cellblock):
     with cellblock("run", "-s", "cli", "print('begun'); import time; time.sleep(600)", wait=False) as running:
         assert running.stdout.readline() == "begun\n"

@@ -19,6 +19,7 @@ from tests.support.server import TOKEN, environment
 SLEEP = "print('begun', flush=True); import time; time.sleep(600)"
 
 
+@pytest.mark.quick
 def test_a_session_keeps_state_forks_and_goes_with_its_block(client):
     with client.session(limits=SMALL, env={"CITY": "Oslo"}) as session:
         assert session.run("import os; items = [os.environ['CITY']]").ok
@@ -44,6 +45,7 @@ def test_a_named_or_borrowed_session_outlives_its_block(client):
     assert session.info().state == "running"
 
 
+@pytest.mark.quick
 def test_a_result_has_its_parts_and_raises_only_when_asked(session):
     result = session.run("import sys; print('out'); print('err', file=sys.stderr); 6 * 7")
     assert (result.stdout, result.stderr, result.value, result.check().ok) == ("out\n", "err\n", "42", True)
@@ -73,6 +75,7 @@ def test_a_server_that_was_never_there_is_not_waited_for(unused_tcp_port):
         Client(f"127.0.0.1:{unused_tcp_port}", TOKEN, retry_s=10**6).sessions()
 
 
+@pytest.mark.quick
 def test_streams_prompts_and_processes(session):
     events = list(session.stream("print(1); 2"))
     assert ("".join(event.text for event in events), events[-1].status) == ("1\n2\n", "ok")
@@ -95,6 +98,7 @@ def test_leaving_a_stream_cancels_its_cell(session):
     assert session.history()[-1].status == "cancelled"
 
 
+@pytest.mark.quick
 def test_files_go_both_ways_under_any_name(session, tmp_path):
     (tmp_path / "春 é#?%2F.csv").write_bytes(b"\xef\xbb\xbfa,b\r\n")
     entry = session.files.upload(tmp_path / "春 é#?%2F.csv")

@@ -3,6 +3,7 @@
 import re
 
 import nbformat
+import pytest
 from playwright.async_api import expect
 
 from tests.support.client import Box, eventually
@@ -26,6 +27,7 @@ async def tab_to(page, target):
     raise AssertionError("Tab does not reach it")
 
 
+@pytest.mark.quick
 async def test_a_newcomer_signs_in_and_takes_a_session_through_its_life_by_keyboard(api, console):
     page, keys, asked = console.page, console.page.keyboard, []
     page.on("request", lambda request: asked.append(request.url))

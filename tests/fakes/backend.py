@@ -62,8 +62,11 @@ class FakeBackend:
     # For tests
 
     def hold(self, point, *, after=False, when=lambda call: True):
-        """Hold the next operation at this point: before it acts, or with `after`, before it answers."""
-        return self._holds.add(point, after, when)
+        """Hold the next operation at this point: before it acts, or with `after`, before it answers.
+
+        `hold("after start")` is short for `hold("start", after=True)`.
+        """
+        return self._holds.add(point.removeprefix("after "), after or point.startswith("after "), when)
 
     def fail(self, point, error, **options):
         """Make the next operation at this point raise the error."""

@@ -1,5 +1,6 @@
 """The real server on the in-memory backend, inside the test's own process and event loop."""
 
+import asyncio
 import logging
 import shutil
 from contextlib import AsyncExitStack
@@ -12,6 +13,8 @@ from tests.support.server import TOKEN, DataFolder
 
 # With no pool or template, the next operation that a hold catches is the test's own.
 _DEFAULTS = {"pool_size": 0, "use_templates": False}
+_LAST_TIMERS_S = 0.2
+_COLLECTED_WITHIN_S = 70
 
 
 class _ErrorLog(logging.Handler):
@@ -51,7 +54,10 @@ class MemoryServer(DataFolder):
     async def stop(self):
         """Shut down cleanly, which hibernates the sessions."""
         running, self._running = self._running, None
-        await running.aclose()
+        stopping = asyncio.create_task(running.aclose())
+        # It gives its last replies a moment, which no test need wait out.
+        await self._clock.advance(_LAST_TIMERS_S)
+        await stopping
 
     async def restart(self, **settings):
         await self.stop()
@@ -64,7 +70,8 @@ class MemoryServer(DataFolder):
         shutil.copytree(self.data_dir, at_crash)
         with self.backend.cut_off():
             await self.stop()
-            await self._clock.settle()
+            # Its last timers would otherwise fire under the next server.
+            await self._clock.advance(_LAST_TIMERS_S)
         shutil.rmtree(self.data_dir)
         at_crash.rename(self.data_dir)
         self._log.lines = errors
@@ -80,6 +87,11 @@ class MemoryServer(DataFolder):
         templates = self.blobs("template")
         blobs = [path for path in (self.data_dir / "saved").iterdir() if path not in templates]
         return blobs + list(self.backend.checkpoints)[len(templates) :]
+
+    async def assert_tidy(self, sandboxes=0):
+        """Give the collector its time, and check that only so many sandboxes are left, and nothing saved."""
+        await self._clock.advance(_COLLECTED_WITHIN_S)
+        assert (self.leftovers(), len(self.sandboxes())) == ([], sandboxes)
 
     def errors(self):
         return self._log.lines

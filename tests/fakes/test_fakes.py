@@ -15,6 +15,7 @@ on_both = pytest.mark.parametrize("backend_name", ["runsc", pytest.param("memory
 STUBBORN = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN)\ntime.sleep(600)"
 
 
+@pytest.mark.quick
 @on_both
 async def test_cells_commands_and_files_behave_as_real_ones(box):
     made = await box.run("import os, time; k = 7; open('f', 'w').write('hi'); print('out'); k")

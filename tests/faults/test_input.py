@@ -24,6 +24,7 @@ async def test_reading_stdin_gives_its_end(shared, language, code):
     assert await shared.text(code, language=language) == "1"
 
 
+@pytest.mark.quick
 async def test_each_prompt_is_answered_over_http(shared):
     asking = await shared.request(
         "POST", "/executions", {"code": "print('hi'); input('city?') + input('more?')", "allow_input": True}
@@ -43,6 +44,7 @@ async def test_each_prompt_is_answered_over_http(shared):
     assert (await shared.request("POST", path, {"value": "again"})).refusal == (409, "not_waiting_for_input")
 
 
+@pytest.mark.quick
 async def test_a_prompt_is_answered_after_a_reconnect(box):
     async with box.socket() as socket:
         await socket.send_json({"type": "execute", "code": "print(input('city?'))", "allow_input": True})

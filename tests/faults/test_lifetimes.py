@@ -1,4 +1,4 @@
-"""Admission, expiry, and the log's quota and retention."""
+"""What is guaranteed of admission, expiry and the log's quota. test_expiry.py has the rest, in memory."""
 
 import asyncio
 import time
@@ -27,23 +27,6 @@ async def test_past_the_session_ceiling_a_request_waits_then_gets_429(own_server
     await asyncio.sleep(0.2)
     await first.request("DELETE")
     assert await (await waiting).text("1") == "1"
-
-
-async def test_admission_goes_by_memory_in_use_not_by_caps(own_server):
-    api = await own_server(total_memory_mb=600, admission_wait_s=0)
-    greedy, _ = await api.create(ephemeral=True), await api.create(ephemeral=True)
-    await greedy.text("block = b'x' * 350 * 10**6")
-    refused = await api.request("POST", "/v1/sessions", {})
-    assert refused.refusal == (503, "memory_exhausted")
-    assert refused.headers["Retry-After"]
-    await greedy.text("del block")
-
-    async def is_admitted():
-        return (await api.request("POST", "/v1/sessions", {"ephemeral": True})).status == 201
-
-    await eventually(is_admitted)
-    overcommitted = await api.request("POST", "/v1/sessions", {"limits": {"memory_mb": 8192}})
-    assert overcommitted.refusal == (503, "memory_overcommitted")
 
 
 async def test_a_working_session_is_not_idle_and_an_expired_one_says_so(own_server):
@@ -99,17 +82,3 @@ async def test_the_quota_drops_the_oldest_events_and_counts_them(own_server):
     )
     assert "quota" in again["text"]
     assert await box.text("runs") == "1"
-
-
-async def test_retention_removes_old_history_and_closed_sessions(own_server):
-    api = await own_server(log_retention_s=1)
-    box = await api.create()
-    old = await box.run("k = 7")
-    await api.request("POST", "/v1/run", {"code": "1"})
-    counts = (
-        "SELECT (SELECT count(*) FROM events), (SELECT count(*) FROM jobs), (SELECT count(*) FROM sessions)"
-    )
-    await eventually(lambda: api.server.query(counts) == [(0, 0, 1)])
-    assert (await box.request("GET", f"/executions/{old['id']}")).refusal == (404, "execution_not_found")
-    assert [(event["type"], event["missing"]) for event in await box.events()] == [("gap", 3)]
-    assert await box.text("k") == "7"

@@ -251,6 +251,7 @@ print('end')"""
         nbformat.validate(nbformat.from_dict(output), "output", version=4)
 
 
+@pytest.mark.quick
 async def test_a_dropped_socket_resumes_with_each_number_once(box):
     async with box.socket() as socket:
         await socket.send_json(
@@ -264,6 +265,7 @@ async def test_a_dropped_socket_resumes_with_each_number_once(box):
     assert printed(seen).split() == [str(n) for n in range(30)]
 
 
+@pytest.mark.quick
 async def test_a_dropped_stream_resumes_by_last_event_id_and_runs_once(box):
     body = {
         "code": "import time\nruns = globals().get('runs', 0) + 1\n"

@@ -130,6 +130,7 @@ async def test_full_disks_give_enospc_and_keep_variables(box):
     assert await box.text("echo $((1 + 1))", language="bash") == "2"
 
 
+@pytest.mark.quick
 async def test_a_dead_sandbox_is_reported_and_replaced(server, box):
     await box.text("k=7", language="bash")
     running = await box.begin("open('gone', 'w').close(); import time; time.sleep(600)")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import aiohttp
 import psutil
+import pytest
 
 from tests.support.client import ending, eventually, printed
 from tests.support.server import COMMAND, Footprint, environment
@@ -17,6 +18,7 @@ from tests.support.server import COMMAND, Footprint, environment
 WAIT_FOR_GO = "import os, time\nwhile not os.path.exists('go'): time.sleep(.01)\n"
 
 
+@pytest.mark.quick
 async def test_sessions_and_running_work_are_adopted_after_kill_9(own_server):
     api = await own_server()
     box, asking_box = await api.create(name="kept", env={"KEY": "value"}), await api.create()
@@ -135,17 +137,6 @@ async def test_a_kill_during_creation_leaks_nothing(own_server):
             await api.request("DELETE", f"/v1/sessions/{session['id']}")
         await eventually(lambda: not footprint.remaining(), within_s=10)
     assert await (await api.create(name="n")).text("1") == "1"
-
-
-async def test_a_client_that_leaves_during_creation_leaks_nothing(own_server):
-    api = await own_server()
-    for path, body in (("/v1/sessions", {}), ("/v1/run", {"code": "1"})):
-        creating = asyncio.create_task(api.request("POST", path, body))
-        footprint = Footprint().note(await eventually(api.server.sandboxes))
-        creating.cancel()
-        await eventually(lambda footprint=footprint: not footprint.remaining())
-        assert (await api.request("GET", "/v1/sessions")).json["items"] == []
-    assert api.server.errors() == []
 
 
 async def test_a_second_server_on_the_same_folder_is_refused(server, shared):

@@ -45,12 +45,16 @@ async def test_an_interrupt_of_a_process_pool_keeps_variables(box):
 
 
 async def test_an_interrupt_at_any_moment_ends_the_cell_and_spares_the_next(box):
+    """This race is inside the real kernel, so it is swept. The server's own are in tests/races."""
     await box.text("import time; k = 7")
     for delay_ms in range(0, 30, 2):
-        running = await box.run("time.sleep(600)" if delay_ms % 4 else "pass", wait=False)
+        sleeps = delay_ms % 4
+        running = await box.run("time.sleep(600)" if sleeps else "pass", wait=False)
         await asyncio.sleep(delay_ms / 1000)
         (await box.request("POST", "/interrupt")).expect(200)
-        assert not (await box.wait(running))["state_lost"]
+        result = await box.wait(running)
+        assert not result["state_lost"]
+        assert result["status"] == "interrupted" or not sleeps
         assert await box.text("time.sleep(.01); k") == "7"
 
 
@@ -117,6 +121,7 @@ async def test_parallel_calls_run_in_order_and_a_failure_aborts_no_other(box):
     assert [r["text"] for r in in_order_of_arrival if r["status"] == "ok"] == [f"{n}\n" for n in range(1, 21)]
 
 
+@pytest.mark.quick
 async def test_queued_and_running_executions_can_be_cancelled(box):
     running = await box.begin("import time; time.sleep(600)")
     doomed, spared = [await box.run(code, wait=False) for code in ("ran = True", "'ran' in dir()")]
@@ -130,6 +135,7 @@ async def test_queued_and_running_executions_can_be_cancelled(box):
     assert (await box.request("POST", f"/executions/{spared['id']}/cancel")).expect(200)["status"] == "ok"
 
 
+@pytest.mark.in_memory
 async def test_a_full_queue_is_refused_at_once(box):
     await box.begin("import time; time.sleep(600)")
     for _ in range(31):

@@ -28,6 +28,7 @@ def as_verl(code, stdin="", **fields):
     return {**common, "code": code, "stdin": stdin, "files": {}, "fetch_files": [], **fields}
 
 
+@pytest.mark.quick
 def test_a_script_has_real_stdin_files_and_a_sandbox_of_its_own(run):
     done = run(
         "import sys, lib.helper\nif __name__ == '__main__': open('out', 'wb').write(b'\\xff')\n"

@@ -15,6 +15,7 @@ def on_open(comm, _):
 get_ipython().kernel.comm_manager.register_target('echo', on_open)"""
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("v1", [False, True], ids=["legacy", "v1"])
 async def test_comms_carry_buffers_both_ways(api, shared, v1):
     async with channels(api, shared.id, v1=v1) as kernel:
@@ -55,6 +56,7 @@ async def test_a_running_cell_can_await_a_widget_with_others_queued(kernel):
     assert (await kernel.finish(queued)).value == "7"
 
 
+@pytest.mark.quick
 async def test_output_goes_to_all_and_replies_to_the_one_that_asked(api, shared, kernel):
     async with channels(api, shared.id, v1=True) as other:
         await other.ask("kernel_info_request")
@@ -69,6 +71,7 @@ async def test_output_goes_to_all_and_replies_to_the_one_that_asked(api, shared,
         assert {m["channel"] for m in other.children(asked) + other.children(completed)} == {"iopub"}
 
 
+@pytest.mark.quick
 async def test_each_front_door_sees_the_others_variables_and_cells(shared, kernel):
     await kernel.run("from_notebook = 7", user_expressions={"twice": "from_notebook * 2"})
     result = await shared.run("from_model = from_notebook + 1; print(from_model)")

@@ -96,6 +96,7 @@ async def test_nbclient_runs_widgets_and_survives_binary_ones_and_a_crash(server
     assert await box.download("left") == b""
 
 
+@pytest.mark.quick
 def test_jupyter_kernel_client(server):
     with JupyterKernelClient(server_url=server.url, token=TOKEN) as kernel:
         kernel.execute("k = 7")

@@ -35,6 +35,7 @@ def test_its_names_are_still_offered(release):
     assert {*(release / "offered.txt").read_text().splitlines()} - offered() == set()
 
 
+@pytest.mark.quick
 @each_release
 async def test_its_data_folder_opens_whole(release, own_server, plain):
     expected = json.loads((release / "expected.json").read_text())

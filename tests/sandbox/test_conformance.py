@@ -25,7 +25,7 @@ from tests.support.server import ASSETS
 LIMITS = Limits(memory_mb=256, cpus=0.5, pids=40, disk_mb=8)
 
 
-pytestmark = pytest.mark.every_backend
+pytestmark = [pytest.mark.every_backend, pytest.mark.quick]
 
 
 @pytest.fixture
@@ -143,6 +143,15 @@ print(held / 2)"""
     assert float(await (await start()).python(code)) > 0.35
 
 
+async def test_the_memory_that_it_costs_follows_what_is_in_use(start):
+    guest = await start()
+    code = "import os, time; block = b'x' * (150 << 20)\nwhile not os.path.exists('free'): time.sleep(.05)"
+    await guest.begin(f'python -c "{code}"')
+    await eventually(lambda: guest.sandbox.memory_bytes() > 150 << 20)
+    await guest.shell("touch free")
+    await eventually(lambda: guest.sandbox.memory_bytes() < 150 << 20)
+
+
 async def test_the_host_caps_memory_even_if_the_supervisor_does_not(backend, start):
     assert backend.capabilities.host_caps
     guest, neighbour = await start(memory_mb=10**6), await start()
@@ -232,15 +241,47 @@ async def test_it_can_be_destroyed_while_it_starts(backend, backend_name, delay_
         *([docker.client().containers.get(f"cellblock-{sandbox.id}").id] if backend_name == "docker" else []),
     }
     await asyncio.gather(sandbox.destroy(), sandbox.destroy())
+    await assert_gone(backend, *names)
+
+
+async def test_it_can_be_destroyed_while_it_is_saved(backend, start):
+    guest = await start()
+    await guest.supervisor.quiesce()
+    # Frozen, it cannot finish first.
+    guest.sandbox.freeze()
+    saving = asyncio.create_task(guest.sandbox.checkpoint())
+    await eventually(lambda: saving.done() or processes_naming("checkpoint", guest.sandbox.id))
+    await guest.sandbox.destroy()
+    with pytest.raises(SandboxError):
+        await saving
+    await assert_gone(backend, guest.sandbox.id)
+
+
+@pytest.mark.also_in_memory
+async def test_it_can_be_destroyed_while_it_is_restored_and_the_checkpoint_still_serves(backend, start):
+    if not backend.capabilities.saves_memory:
+        assert backend.staged("any") is None
+        return
+    original = await start()
+    await original.supervisor.quiesce()
+    checkpoint = await original.sandbox.checkpoint()
+    await original.sandbox.destroy()
+    sandbox = await backend.restore(secrets.token_hex(8), checkpoint, LIMITS)
+    await sandbox.destroy()
+    await assert_gone(backend, sandbox.id)
+    assert await (await start(checkpoint)).shell("echo alive") == "alive"
+
+
+async def assert_gone(backend, *names):
     assert backend.existing() == []
     await eventually(lambda: not any(map(processes_naming, names)), within_s=20)
 
 
-def processes_naming(word):
+def processes_naming(*words):
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            found += [process] * (word in process.cmdline())
+            found += [process] * ({*words} <= {*process.cmdline()})
     return found
 
 

@@ -51,22 +51,6 @@ async def test_a_parents_background_output_has_no_gap_or_repeat_across_forks(box
     assert [event["type"] for event in await forks[0].events()] == ["session"]
 
 
-async def test_deleting_a_parent_during_its_fork_gives_a_whole_fork_or_none(server, api):
-    for delay_s in (0.01, 0.2, 0.7):
-        parent = await api.create(limits=SMALL)
-        await parent.text("k = 7")
-        forking = asyncio.create_task(parent.request("POST", "/fork", {"name": f"orphan-{delay_s}"}))
-        await asyncio.sleep(delay_s)
-        (await parent.request("DELETE")).expect(204)
-        forked = await forking
-        used = await api.request("POST", f"/v1/sessions/orphan-{delay_s}/executions", {"code": "k"})
-        if forked.status == 201:
-            assert used.expect(200)["text"] == "7"
-        else:
-            assert (forked.status in (404, 410), used.status) == (True, 404)
-    await eventually(lambda: server.leftovers() == [])
-
-
 async def test_a_snapshot_outlives_its_session_and_the_server_and_starts_many(own_server):
     api = await own_server(max_snapshots=2)
     server, box = api.server, await api.create(env={"A": "a"})

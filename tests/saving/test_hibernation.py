@@ -1,10 +1,11 @@
-"""What survives hibernation, and the races around it."""
+"""What survives hibernation. The races around it are in tests/races."""
 
 import asyncio
+import signal
 
 import pytest
 
-from tests.support.client import SMALL, ending, eventually, printed
+from tests.support.client import ending, eventually, printed
 from tests.support.server import Footprint
 
 LIVELY = """
@@ -73,39 +74,6 @@ async def test_a_session_near_all_its_limits_can_be_saved(server, api):
     assert await box.text("import os; len(block) >> 20, os.path.getsize('full') >> 20") == "(500, 8)"
 
 
-async def test_cells_sent_during_hibernation_run_once_and_two_wakes_make_one_sandbox(server, box):
-    await box.text("n = 0")
-    for delay_s in (0, 0.15, 0.5):
-        hibernating = asyncio.create_task(box.post("/hibernate"))
-        await asyncio.sleep(delay_s)
-        results = await asyncio.gather(
-            box.run("n += 1"), box.run("n += 1"), box.upload("f", b"x"), hibernating
-        )
-        assert [ending(result) for result in results[:2]] == [("ok", None, False)] * 2
-
-    await box.post("/hibernate")
-    last_seq = (await box.events())[-1]["seq"]
-    await asyncio.gather(box.post("/resume"), box.post("/resume"), box.run("n += 1"), box.download("f"))
-    assert [event["change"] for event in await box.events(last_seq) if "change" in event] == ["resumed"]
-    assert await box.text("n") == "7"
-
-
-async def test_deleting_in_mid_save_or_mid_wake_leaves_nothing(server, api):
-    footprint = Footprint()
-    for path, delay_s in (("/hibernate", 0.02), ("/hibernate", 0.3), ("/snapshots", 0.1), ("/resume", 0.15)):
-        box = await api.create(limits=SMALL)
-        footprint.note([server.sandbox_of(box.id)])
-        if path == "/resume":
-            await box.post("/hibernate")
-        pending = asyncio.create_task(box.request("POST", path))
-        await asyncio.sleep(delay_s)
-        (await box.request("DELETE")).expect(204)
-        (await pending).expect(200, 201, 404, 410)
-    for snapshot in (await api.request("GET", "/v1/snapshots")).json["items"]:
-        await api.request("DELETE", f"/v1/snapshots/{snapshot['id']}")
-    await eventually(lambda: server.leftovers() == footprint.remaining() == [])
-
-
 async def test_a_clean_shutdown_hibernates_even_in_mid_cell_and_leaves_no_process(own_server):
     api = await own_server(busy_wait_s=0.2)
     server, idle, busy = api.server, await api.create(name="idle"), await api.create()
@@ -137,6 +105,18 @@ async def test_a_clean_shutdown_hibernates_even_in_mid_cell_and_leaves_no_proces
     assert server.errors() == []
 
 
+async def is_stopped_at(has_come, server, saving):
+    """Whether the server could be stopped while this moment of the save lasted."""
+    while not saving.done():
+        if has_come():
+            server.process.send_signal(signal.SIGSTOP)
+            if has_come():
+                return True
+            server.process.send_signal(signal.SIGCONT)
+        await asyncio.sleep(0.002)
+    return False
+
+
 async def test_a_kill_in_the_middle_of_a_save_loses_nothing_and_leaves_nothing(own_server):
     api = await own_server()
     server, box = api.server, await api.create()
@@ -148,9 +128,13 @@ async def test_a_kill_in_the_middle_of_a_save_loses_nothing_and_leaves_nothing(o
     }
     for n, has_come in enumerate(moments.values(), 1):
         await box.text("n += 1")
-        saving = asyncio.create_task(box.request("POST", "/hibernate"))
-        while not (has_come() or saving.done()):
-            await asyncio.sleep(0.002)
+        # A save that slips by unseen is made again, so the kill always lands in one.
+        while True:
+            saving = asyncio.create_task(box.request("POST", "/hibernate"))
+            if await is_stopped_at(has_come, server, saving):
+                break
+            (await saving).expect(200)
+            await box.post("/resume")
         server.kill()
         await asyncio.gather(saving, return_exceptions=True)
         server.start()

@@ -1,11 +1,11 @@
-"""Running, frozen, hibernated, expired."""
+"""Freezing and hibernation of real sandboxes. faults/test_expiry.py has their timing, in memory."""
 
 import asyncio
 import time
 
 import psutil
 
-from tests.support.client import ending, eventually, until
+from tests.support.client import eventually, until
 from tests.support.jupyter import channels
 
 # Each goes on until the file `done` appears, and then writes `seen`.
@@ -59,15 +59,14 @@ async def test_a_session_freezes_only_while_nothing_of_the_users_runs(own_server
     assert abs(float(await box.text("time.time()")) - time.time()) < 30
 
 
-async def test_an_idle_session_hibernates_under_its_open_sockets_and_at_last_expires(own_server):
-    api = await own_server(hibernate_after_s=1, idle_timeout_s=5)
+async def test_an_idle_session_hibernates_under_its_open_sockets_and_background_work_goes_on(own_server):
+    api = await own_server(hibernate_after_s=1)
     box = await api.create()
     async with channels(api, box.id) as kernel, box.socket() as events:
         await kernel.run(PREAMBLE + "k = 7; " + BACKGROUND["thread"])
         await box.becomes(state="hibernated")
         assert (await api.request("GET", f"/api/kernels/{box.id}")).json["connections"] == 1
         await eventually(lambda: not api.server.sandboxes())
-        await asyncio.sleep(5)
 
         completions = await kernel.ask("complete_request", {"code": "%timei", "cursor_pos": 6})
         assert "%timeit" in completions.reply["matches"]
@@ -77,29 +76,8 @@ async def test_an_idle_session_hibernates_under_its_open_sockets_and_at_last_exp
         assert changes == ["started", "hibernated", "resumed"]
         assert {"execution_state": "restarting"} not in [message["content"] for message in kernel.received]
 
-    await box.becomes(close_reason="idle_timeout")
-    assert (await box.request("POST", "/resume")).refusal == (410, "session_expired")
-    await eventually(lambda: api.server.blobs("memory") + api.server.blobs("files") == [])
     assert api.server.errors() == []
 
 
 async def has_file(box, name):
     return (await box.file("GET", name)).status == 200
-
-
-async def test_under_memory_pressure_the_longest_unused_gives_way(own_server):
-    api = await own_server(total_memory_mb=520, admission_wait_s=60)
-    oldest, newer = await api.create(), await api.create()
-    for n, box in enumerate((oldest, newer)):
-        await box.text(f"k = {n}")
-        await box.becomes(frozen=True)
-    await newer.text("block = b'x' * 130 * 2**20")
-    third = await api.create()
-    assert [(await box.get())["state"] for box in (oldest, newer)] == ["hibernated", "running"]
-    assert (await oldest.events())[-1]["reason"] == "memory_pressure"
-
-    # With no request waiting, growth alone is pressure enough.
-    await third.text("block = b'x' * 250 * 2**20")
-    await newer.becomes(state="hibernated")
-    result = await oldest.run("k")
-    assert (ending(result), result["text"]) == (("ok", None, False), "0")

@@ -7,6 +7,8 @@ import sqlite3
 import subprocess
 from contextlib import closing
 
+import pytest
+
 from tests.support.client import ending, eventually, printed
 from tests.support.server import ASSETS, Footprint
 
@@ -40,6 +42,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+@pytest.mark.quick
 async def test_a_saved_session_is_small_encrypted_and_goes_when_no_longer_needed(server, box):
     await box.upload("secret", CANARY.encode())
     await box.text("import pandas; table = pandas.DataFrame({'a': [open('secret').read()] * 9});")

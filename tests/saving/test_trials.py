@@ -19,6 +19,7 @@ async def assert_untouched(box):
     assert (ending(result), result["text"]) == (("ok", None, False), UNTOUCHED)
 
 
+@pytest.mark.quick
 async def test_a_dry_run_shows_outputs_and_changes_and_leaves_no_trace(server, api, box):
     await box.run(SET_UP, wait=False)
     async with channels(api, box.id) as notebook:

@@ -36,6 +36,7 @@ async def value(box, code):
     return ast.literal_eval(result["outputs"][-1]["data"]["text/plain"])
 
 
+@pytest.mark.quick
 @pytest.mark.every_backend
 async def test_nothing_leaves_until_a_rule_allows_it_and_a_refusal_says_why(tenant, plain):
     box = await tenant.box()

@@ -1,6 +1,6 @@
 import asyncio
 import json
-import time
+import threading
 
 import pytest
 
@@ -8,6 +8,7 @@ from tests.support.client import ending, eventually
 from tests.support.jupyter import channels
 
 
+@pytest.mark.in_memory
 async def test_a_deny_rule_holds_at_every_door(tenant):
     await tenant.set_policy(deny=[r"^\s*rm -rf", r"(?i)drop\s+table", "(a+)+$", r"open\('x'"])
     box, code = await tenant.box(), "open('ran', 'w') # DROP  TABLE"
@@ -37,8 +38,9 @@ async def test_a_deny_rule_holds_at_every_door(tenant):
     assert await box.text(f"import os; os.listdir() # {'a' * 100_000}!") == "[]"
 
 
-async def test_a_judge_decides_and_any_failure_of_it_rejects(tenant, plain):
-    await tenant.set_policy(judge={"url": f"http://me:word@{plain.place}/judge", "timeout_s": 3})
+@pytest.mark.in_memory
+async def test_a_judge_decides_and_any_failure_of_it_rejects(tenant, plain, clock):
+    await tenant.set_policy(judge={"url": f"http://me:word@{plain.place}/judge", "timeout_s": 30})
     box = await tenant.box()
     for answer, status, words in (
         (b'{"decision": "allow"}', "ok", "2"),
@@ -47,11 +49,19 @@ async def test_a_judge_decides_and_any_failure_of_it_rejects(tenant, plain):
         (b'{"allow": true}', "rejected", "no decision"),
         (b" " * 10**5, "rejected", "too long"),
         (lambda request: request.reply(b'{"decision": "allow"}', 500), "rejected", "HTTP 500"),
-        (lambda request: time.sleep(5), "rejected", "did not answer in 3 s"),
     ):
         plain.pages["/judge"] = answer
         result = await box.run("1 + 1")
         assert (result["status"], words in result["text"]) == (status, True), result["text"]
+
+    asked, may_answer = threading.Event(), threading.Event()
+    plain.pages["/judge"] = lambda request: (asked.set(), may_answer.wait())
+    running = asyncio.create_task(box.run("1 + 1"))
+    await eventually(asked.is_set)
+    await clock.advance(31)
+    result = await running
+    may_answer.set()
+    assert (result["status"], "did not answer in 30 s" in result["text"]) == ("rejected", True)
     question = json.loads(plain.seen[-1].body)
     assert (question["code"], question["language"], question["execution_id"]) == (
         "1 + 1",
@@ -79,6 +89,7 @@ async def test_outputs_are_masked_in_results_logs_and_notebooks(tenant):
 
 
 @pytest.mark.every_backend
+@pytest.mark.also_in_memory
 async def test_held_code_waits_for_an_approver_who_alone_sees_its_dry_run(tenant):
     await tenant.set_policy(approve=["remove"])
     box = await tenant.box()
@@ -122,7 +133,8 @@ async def test_held_code_waits_for_an_approver_who_alone_sees_its_dry_run(tenant
     )
 
 
-async def test_held_work_can_be_rejected_cancelled_or_expire_and_a_notebook_keeps_its_order(tenant):
+@pytest.mark.in_memory
+async def test_held_work_can_be_rejected_cancelled_or_expire_and_a_notebook_keeps_its_order(tenant, clock):
     await tenant.set_policy(approve=["touch"])
     box = await tenant.box()
     approver = await tenant.seen_by("approver", box)
@@ -144,8 +156,12 @@ async def test_held_work_can_be_rejected_cancelled_or_expire_and_a_notebook_keep
         (await approver.api.request("POST", f"/v1/approvals/{approval['id']}/approve")).expect(200)
         assert (await notebook.finish(second)).value == "42"
 
-    await tenant.set_policy(approve=["touch"], approval_timeout_s=0.2)
-    expired = await box.wait(await box.run("touch", wait=False))
+    await tenant.set_policy(approve=["touch"], approval_timeout_s=1000)
+    held = await box.run("touch")
+    await clock.advance(900)
+    await tenant.pending()
+    await clock.advance(200)
+    expired = await box.get(f"/executions/{held['id']}")
     assert (expired["status"], expired["approval"]["status"]) == ("rejected", "expired")
 
 
@@ -180,6 +196,7 @@ async def test_an_outbound_request_can_need_an_approval(tenant, plain):
     assert len(plain.seen) == 1
 
 
+@pytest.mark.in_memory
 async def test_the_sdk_waits_through_an_approval(tenant):
     from interpreter import AsyncClient
 

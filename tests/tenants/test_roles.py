@@ -9,6 +9,8 @@ from interpreter.api.app import JUPYTER_ROUTES, ROUTES
 from tests.support.client import SMALL, Box
 from tests.support.jupyter import channels
 
+pytestmark = pytest.mark.in_memory
+
 EVERY_ROUTE = [
     *ROUTES,
     *JUPYTER_ROUTES,
@@ -139,7 +141,7 @@ async def test_a_bound_token_reaches_its_session_and_makes_no_other(tenant):
     assert (await tenant.operator.request("POST", "/v1/tokens", request)).status == 400
 
 
-async def test_revoking_a_token_ends_its_sockets_streams_and_links(tenant):
+async def test_revoking_a_token_ends_its_sockets_streams_and_links(tenant, clock):
     client, admin = await tenant.client(), await tenant.client("admin", ttl_s=3600)
     made = (await client.request("POST", "/e2b/api/v2/sandboxes", {"templateID": "base"})).expect(201)
     box = Box(client, {"id": made["sandboxID"]})
@@ -173,14 +175,15 @@ async def test_revoking_a_token_ends_its_sockets_streams_and_links(tenant):
     assert not any(
         admin.token.encode() in path.read_bytes() for path in client.server.data_dir.glob("cellblock.db*")
     )
-    brief = Box(await tenant.client("viewer", ttl_s=3), box.session)
+    brief = Box(await tenant.client("viewer", ttl_s=10), box.session)
     async with brief.socket() as socket:
+        await clock.advance(10)
         async for _ in socket:
             pass
     assert (socket.close_code, (await brief.request("GET")).status) == (1008, 401)
 
 
-async def test_quotas_and_rates_hold_for_their_project_alone(api, tenant, shared):
+async def test_quotas_and_rates_hold_for_their_project_alone(api, tenant, shared, clock):
     await tenant.set_policy(max_sessions=1, max_snapshots=0, executions_per_minute=2)
     client = await tenant.client()
     asked = await asyncio.gather(
@@ -195,6 +198,8 @@ async def test_quotas_and_rates_hold_for_their_project_alone(api, tenant, shared
     refused = await box.request("POST", "/executions", {"code": "1"})
     assert (refused.refusal, int(refused.headers["Retry-After"]) > 0) == ((429, "rate_limited"), True)
     assert await shared.text("1") == "1"
+    await clock.advance(int(refused.headers["Retry-After"]))
+    assert await box.text("1") == "1"
 
     await tenant.set_policy(total_memory_mb=1000, requests_per_minute=3)
     statuses = [(await box.request("GET")).status for _ in range(5)]
