@@ -24,6 +24,9 @@ async def test_every_route_but_health_and_links_needs_the_token(stranger, route)
     if path == "/healthz":
         assert (await stranger.request("GET", path)).json == {"status": "ok"}
         return
+    if path == "/readyz":
+        assert (await stranger.request("GET", path)).json == {"status": "ready", "failing": []}
+        return
     if path.startswith("/v1/links/"):
         assert (await stranger.request("GET", path)).refusal == (403, "link_invalid")
         return

@@ -29,7 +29,7 @@ class Refusal(Exception):
 class Hold:
     """Catches the next operation that comes to its point, and no later one."""
 
-    def __init__(self, point, is_after, when):
+    def __init__(self, point, is_after=False, when=None):
         self.point, self.is_after, self.when = point, is_after, when
         self.call = None
         """The caught operation's arguments, with its sandbox's id as `sandbox`."""

@@ -7,6 +7,8 @@ import asyncio
 
 import pytest
 
+from interpreter.store.database import Database
+from tests.fakes.holds import Hold
 from tests.support.client import Box, ending, until
 from tests.support.jupyter import channels
 
@@ -163,6 +165,26 @@ async def test_under_memory_pressure_the_longest_unused_gives_way(own_server, cl
     assert await tier(newer) == "hibernated"
     result = await oldest.run("k")
     assert (ending(result), result["text"]) == (("ok", None, False), "0")
+
+
+async def test_no_second_session_gives_way_while_the_first_is_being_recorded(own_server, clock, monkeypatch):
+    flushing, flush = None, Database.flush
+
+    async def held_flush(database):
+        if flushing:
+            await flushing.catch({})
+        await flush(database)
+
+    monkeypatch.setattr(Database, "flush", held_flush)
+    api = await own_server(total_memory_mb=400, admission_wait_s=60)
+    oldest, newer = await api.create(), await api.create()
+    await clock.advance(5)
+    flushing = Hold("flush")
+    creating = await flushing.reached_by(api.create())
+    await clock.advance(2)
+    flushing.release()
+    await creating
+    assert [await tier(box) for box in (oldest, newer)] == ["hibernated", "frozen"]
 
 
 async def test_retention_removes_old_history_and_closed_sessions(own_server, clock):

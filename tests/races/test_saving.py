@@ -139,7 +139,7 @@ async def test_a_sandbox_that_dies_in_mid_save_is_reported_as_lost(server, box, 
     server.sandbox_of(box.id).kill()
     hold.release()
     refused = await hibernating
-    assert refused.refusal == (503, "save_failed")
+    assert (refused.refusal, "Its sandbox was lost" in refused.message) == ((503, "save_failed"), True)
     assert ending(await box.run("1")) == ("ok", None, True)
     await server.assert_tidy(sandboxes=1)
 

@@ -30,7 +30,7 @@ ROLES = {
 
 def fitting_permission(route):
     """Written apart from the routes' own declarations, so that a new one must be right in both."""
-    if route.path == "/healthz" or route.path.startswith("/v1/links/"):
+    if route.path in ("/healthz", "/readyz") or route.path.startswith("/v1/links/"):
         return "public"
     if re.search(r"^/v1/approvals|/(approve|reject)$", route.path):
         return "approve"
