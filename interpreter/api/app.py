@@ -10,11 +10,10 @@ from tornado.httputil import HTTPServerRequest
 from tornado.routing import HostMatches, PathMatches, Rule
 from tornado.web import Application, RequestHandler
 
-from interpreter.api import console, e2b, mcp, metrics, ports, sandbox_fusion
-from interpreter.api.base import NoRoute, Services
-from interpreter.api.handler import RouteHandler
-from interpreter.api.jupyter import channels, contents, documents, kernels, kernelspecs
-from interpreter.api.jupyter.handler import JupyterRouteHandler, NoJupyterRoute
+from interpreter.api import console, e2b, mcp, metrics, port_proxy, sandbox_fusion
+from interpreter.api.base_handlers import NotFoundHandler, Services
+from interpreter.api.jupyter import channels, contents, kernels, kernelspecs, notebook_sessions
+from interpreter.api.jupyter.handler import JupyterNotFoundHandler, JupyterRouteHandler
 from interpreter.api.native import (
     approvals,
     audit,
@@ -22,48 +21,51 @@ from interpreter.api.native import (
     files,
     jobs,
     openapi,
-    saving,
     sessions,
+    snapshots,
     tenants,
     tools,
 )
-from interpreter.api.routing import Json, Route, Routes, pattern
+from interpreter.api.route_handler import RouteHandler
+from interpreter.api.routing import JsonReply, Route, Routes, path_regex
 from interpreter.common import limits
 from interpreter.models import Health, Readiness
 from interpreter.observability import telemetry
 from interpreter.sessions.manager import SessionManager
 
 logger = logging.getLogger(__name__)
-_PING_EVERY_S = 30
+_PING_INTERVAL_S = 30
 _TOKEN_PREFIX = "(?:/t/(?P<token>[^/]+))?"
-_NATIVE = _TOKEN_PREFIX + "{}"
-_PINNED = _TOKEN_PREFIX + "(?:/s/(?P<pinned>[^/]+))?{}/?"
+_NATIVE_TEMPLATE = _TOKEN_PREFIX + "{}"
+_PINNED_TEMPLATE = _TOKEN_PREFIX + "(?:/s/(?P<pinned>[^/]+))?{}/?"
 
 ROUTES = Routes(
     route
-    for module in (sessions, saving, jobs, events, files, tools, tenants, approvals, audit, metrics)
+    for module in (sessions, snapshots, jobs, events, files, tools, tenants, approvals, audit, metrics)
     for route in module.routes
 )
-JUPYTER_ROUTES = Routes([*kernels.routes, *kernelspecs.routes, *documents.routes, *contents.routes])
+JUPYTER_ROUTES = Routes([*kernels.routes, *kernelspecs.routes, *notebook_sessions.routes, *contents.routes])
 
 
 @ROUTES.add("GET", "/healthz", "public", {200: Health})
-async def get_health() -> Json:
+async def get_health() -> JsonReply:
     """Answers once sessions can be served."""
-    return Json(Health())
+    return JsonReply(Health())
 
 
 @ROUTES.add("GET", "/readyz", "public", {200: Readiness, 503: Readiness})
-async def get_readiness(manager: SessionManager) -> Json:
+async def get_readiness(manager: SessionManager) -> JsonReply:
     """Say whether the server is fit for work. A 503 names the background parts that are failing."""
     failing = manager.failing_parts()
-    return Json(Readiness(status="failing" if failing else "ready", failing=failing), 503 if failing else 200)
+    return JsonReply(
+        Readiness(status="failing" if failing else "ready", failing=failing), 503 if failing else 200
+    )
 
 
 @ROUTES.add("GET", "/openapi.json", "read", {200: dict})
-async def get_openapi(base_path: str) -> Json:
+async def get_openapi(base_path: str) -> JsonReply:
     """This document."""
-    return Json(_openapi_json(base_path))
+    return JsonReply(_openapi_json(base_path))
 
 
 @cache
@@ -71,31 +73,31 @@ def _openapi_json(base_path: str) -> bytes:
     return to_json(openapi.document(ROUTES) | {"servers": [{"url": base_path or "/"}]})
 
 
-class _WebSocketAt(PathMatches):
+class _WebSocketPathMatches(PathMatches):
     def match(self, request: HTTPServerRequest) -> dict[str, Any] | None:
         return super().match(request) if request.headers.get("Upgrade", "").lower() == "websocket" else None
 
 
 def _log_request(handler: RequestHandler) -> None:
-    status, route, taken_s = (
+    status, route, duration_s = (
         handler.get_status(),
         getattr(handler, "route_name", None),
         handler.request.request_time(),
     )
     telemetry.REQUESTS.labels(route, status).inc()
-    telemetry.REQUEST_TIME.labels(route).observe(taken_s)
+    telemetry.REQUEST_TIME.labels(route).observe(duration_s)
     level = logging.DEBUG if status < 400 else logging.INFO if status < 500 else logging.WARNING
     if logger.isEnabledFor(level):
         fields = {"method": handler.request.method, "route": route, "status": status}
-        logger.log(level, "request", extra={**fields, "ms": round(taken_s * 1000, 1)})
+        logger.log(level, "request", extra={**fields, "ms": round(duration_s * 1000, 1)})
 
 
-def _rules(routes: Routes, handler: type[RouteHandler], around: str) -> list[Rule]:
+def _rules(routes: Routes, handler: type[RouteHandler], template: str) -> list[Rule]:
     by_path: dict[str, dict[str, Route]] = {}
     for route in routes:
         by_path.setdefault(route.path, {})[route.method] = route
     return [
-        Rule(PathMatches(around.format(pattern(path))), handler, {"routes": by_method})
+        Rule(PathMatches(template.format(path_regex(path))), handler, {"routes": by_method})
         for path, by_method in by_path.items()
     ]
 
@@ -103,12 +105,14 @@ def _rules(routes: Routes, handler: type[RouteHandler], around: str) -> list[Rul
 def make_application(services: Services) -> Application:
     # A proxy may pass the base path on or strip it.
     base = f"(?:{re.escape(services.settings.base_path)})?"
-    native, pinned = base + _NATIVE, base + _PINNED
+    native, pinned = base + _NATIVE_TEMPLATE, base + _PINNED_TEMPLATE
     return Application(
         [
-            Rule(HostMatches(ports.host_pattern(services.settings.ports_domain)), ports.PortHandler),
-            Rule(_WebSocketAt(native.format(pattern(events.PATH))), events.EventSocket),
-            Rule(_WebSocketAt(pinned.format(pattern(channels.PATH))), channels.ChannelsSocket),
+            Rule(
+                HostMatches(port_proxy.host_pattern(services.settings.ports_domain)), port_proxy.PortHandler
+            ),
+            Rule(_WebSocketPathMatches(native.format(path_regex(events.PATH))), events.EventSocket),
+            Rule(_WebSocketPathMatches(pinned.format(path_regex(channels.PATH))), channels.ChannelsSocket),
             *_rules(ROUTES, RouteHandler, native),
             *_rules(mcp.routes, mcp.McpHandler, pinned),
             *_rules(e2b.CONTROL_ROUTES, e2b.ControlHandler, native),
@@ -116,15 +120,15 @@ def make_application(services: Services) -> Application:
             *_rules(sandbox_fusion.routes, RouteHandler, native),
             *_rules(JUPYTER_ROUTES, JupyterRouteHandler, pinned),
             *_rules(console.routes, RouteHandler, native),
-            Rule(PathMatches(base + console.FILES), console.ConsoleFile),
-            Rule(PathMatches(pinned.format("/(?:api|kernelspecs)/.*")), NoJupyterRoute),
-            Rule(PathMatches(native.format(e2b.ANY_PATH)), e2b.NoE2bRoute),
+            Rule(PathMatches(base + console.STATIC_PATH_REGEX), console.ConsoleFileHandler),
+            Rule(PathMatches(pinned.format("/(?:api|kernelspecs)/.*")), JupyterNotFoundHandler),
+            Rule(PathMatches(native.format(e2b.ANY_PATH_REGEX)), e2b.E2bNotFoundHandler),
         ],
         services=services,
-        default_handler_class=NoRoute,
+        default_handler_class=NotFoundHandler,
         log_function=_log_request,
         websocket_max_message_size=limits.MAX_JSON_BYTES,
         # Pings keep proxies open and find dead peers. A slow reader is not dropped for answering late.
-        websocket_ping_interval=_PING_EVERY_S,
+        websocket_ping_interval=_PING_INTERVAL_S,
         websocket_ping_timeout=0,
     )

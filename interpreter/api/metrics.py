@@ -4,7 +4,7 @@ from collections import Counter
 
 from prometheus_client.core import GaugeMetricFamily
 
-from interpreter.api.routing import Document, Routes
+from interpreter.api.routing import BytesReply, Routes
 from interpreter.common.limits import MIB
 from interpreter.observability import telemetry
 from interpreter.policy.roles import Principal
@@ -13,15 +13,17 @@ from interpreter.sessions.manager import SessionManager
 routes = Routes()
 
 
-def _gauge(name: str, meaning: str, labels: list[str], counts: Counter[tuple[str, ...]]) -> GaugeMetricFamily:
-    gauge = GaugeMetricFamily(f"cellblock_{name}", meaning, labels=labels)
+def _gauge(
+    name: str, help_text: str, labels: list[str], counts: Counter[tuple[str, ...]]
+) -> GaugeMetricFamily:
+    gauge = GaugeMetricFamily(f"cellblock_{name}", help_text, labels=labels)
     for values, count in counts.items():
         gauge.add_metric(values, count)
     return gauge
 
 
 @routes.add("GET", "/metrics", "read", {200: "text/plain"})
-async def get_metrics(manager: SessionManager, principal: Principal) -> Document:
+async def get_metrics(manager: SessionManager, principal: Principal) -> BytesReply:
     """Prometheus metrics: the server's for the operator, and for others their project's."""
     principal.require_unbound("read its project's metrics")
     sessions = manager.directory.open_in_reach(principal)
@@ -33,8 +35,8 @@ async def get_metrics(manager: SessionManager, principal: Principal) -> Document
         for job in s.jobs.unfinished()
     )
     ready: Counter[tuple[str, ...]] = Counter()
-    for stock in manager.pool_status():
-        ready[stock.image,] += stock.ready
+    for pool in manager.pool_status():
+        ready[pool.image,] += pool.ready
     gauges = [
         _gauge("sessions", "Open sessions.", ["project", "state"], states),
         _gauge(
@@ -49,4 +51,4 @@ async def get_metrics(manager: SessionManager, principal: Principal) -> Document
         ),
     ]
     text = telemetry.exposition(gauges, None if principal.is_operator else principal.project_id)
-    return Document("text/plain; version=0.0.4; charset=utf-8", text)
+    return BytesReply("text/plain; version=0.0.4; charset=utf-8", text)

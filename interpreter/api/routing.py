@@ -28,7 +28,7 @@ class Paging(Query):
     limit: int = Field(100, ge=1, le=limits.MAX_PAGE_ITEMS)
 
 
-class Look(Query):
+class WakeQuery(Query):
     wake: bool = True
     """With false, this does not count as use: a hibernated session stays so, and the answer is a 409."""
 
@@ -38,7 +38,7 @@ class AgePaging(Paging):
 
 
 @dataclass(frozen=True)
-class Json:
+class JsonReply:
     document: BaseModel | bytes
     status: int = 200
     location: str | None = None
@@ -46,19 +46,19 @@ class Json:
 
 
 @dataclass(frozen=True)
-class Empty:
+class EmptyReply:
     status: int
 
 
 @dataclass(frozen=True)
-class EventStream:
+class EventStreamReply:
     log: SessionLog
     pages: AsyncGenerator[list[LoggedEvent], None]
     location: str | None = None
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamReply:
     """A job's events, in another protocol's framing."""
 
     log: SessionLog
@@ -69,12 +69,12 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Download:
-    opening: AbstractAsyncContextManager[tuple[FileEntry, AsyncIterator[bytes]]]
+class DownloadReply:
+    open_file: AbstractAsyncContextManager[tuple[FileEntry, AsyncIterator[bytes]]]
 
 
 @dataclass(frozen=True)
-class Attachment:
+class GeneratedFileReply:
     """A file that is made as it is sent."""
 
     name: str
@@ -83,12 +83,21 @@ class Attachment:
 
 
 @dataclass(frozen=True)
-class Document:
+class BytesReply:
     content_type: str
     content: bytes
 
 
-Reply = Json | Empty | EventStream | Stream | Download | Attachment | Document | None
+Reply = (
+    JsonReply
+    | EmptyReply
+    | EventStreamReply
+    | StreamReply
+    | DownloadReply
+    | GeneratedFileReply
+    | BytesReply
+    | None
+)
 
 
 class RequestHeaders:
@@ -149,17 +158,17 @@ class Routes(list[Route]):
         return register
 
 
-class Lenient(BaseModel):
+class LenientModel(BaseModel):
     """For other projects' protocols, whose clients send fields that we have no use for."""
 
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
 
-def reply(document: object, status: int = 200, location: str | None = None) -> Json:
-    return Json(to_json(document), status, location)
+def json_reply(document: object, status: int = 200, location: str | None = None) -> JsonReply:
+    return JsonReply(to_json(document), status, location)
 
 
-def pattern(path: str) -> str:
+def path_regex(path: str) -> str:
     """Only a file's path may hold slashes."""
     return re.sub(
         r"\{(\w+)\}", lambda m: f"(?P<{m[1]}>{'.+' if m[1] == 'path' else '[^/]+'})", path.replace(".", r"\.")

@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from interpreter import models
-from interpreter.api.base import Services
-from interpreter.api.bodies import Body, parse_json
-from interpreter.api.routing import Json, Lenient, Routes
+from interpreter.api.base_handlers import Services
+from interpreter.api.request_body import RequestBody, parse_json
+from interpreter.api.routing import JsonReply, LenientModel, Routes
 from interpreter.common import limits
 from interpreter.errors import Forbidden, Invalid, NotFound, RequestError, TooLarge, TooMany, Unavailable
 from interpreter.models import CommandRequest, LimitsRequest, SandboxPath, Seconds, SessionRequest
@@ -23,8 +23,14 @@ routes = Routes()
 _SUFFIXES = {"python": ".py", "bash": ".sh"}
 _STDIN_FILE = "/tmp/.stdin"
 # Gives the script its memory limit and its input, then becomes it.
-_LAUNCH = '[ "$1" = 0 ] || ulimit -v "$1"; [ -z "$2" ] || exec <"$2"; shift 2; exec "$@"'
-_CROWDING = ("too_many_sessions", "memory_exhausted", "memory_overcommitted", "server_busy", "quota_exceeded")
+_LAUNCH_SCRIPT = '[ "$1" = 0 ] || ulimit -v "$1"; [ -z "$2" ] || exec <"$2"; shift 2; exec "$@"'
+_CAPACITY_ERROR_CODES = (
+    "too_many_sessions",
+    "memory_exhausted",
+    "memory_overcommitted",
+    "server_busy",
+    "quota_exceeded",
+)
 _GATEWAY_TIMEOUT = 504
 
 
@@ -32,7 +38,7 @@ def _from_base64(encoded: object) -> object:
     return base64.b64decode("".join(encoded.split()), validate=True) if isinstance(encoded, str) else encoded
 
 
-class Script(Lenient):
+class RunCodeRequest(LenientModel):
     code: str = Field(max_length=limits.MAX_CODE_CHARS)
     language: str = Field("python", max_length=64)
     stdin: str | None = None
@@ -54,7 +60,7 @@ class RunResult(BaseModel):
     stderr: str
 
 
-class Outcome(BaseModel):
+class RunCodeResponse(BaseModel):
     status: Literal["Success", "Failed", "SandboxError"]
     message: str
     compile_result: None = None
@@ -64,11 +70,11 @@ class Outcome(BaseModel):
 
 
 @routes.add("POST", "/run_code", "run", {})
-async def run_code(services: Services, principal: Principal, upload: Body) -> Json:
+async def run_code(services: Services, principal: Principal, upload: RequestBody) -> JsonReply:
     """The status is 200 whatever happens, but for 504: that is the only one on which verl tries again."""
     try:
         data = await upload.read(limits.MAX_SCRIPT_BYTES)
-        script, size = parse_json(Script.model_validate_json, data), len(data)
+        script, size = parse_json(RunCodeRequest.model_validate_json, data), len(data)
         del data
         if script.language.lower() not in _SUFFIXES:
             raise Invalid(
@@ -76,36 +82,39 @@ async def run_code(services: Services, principal: Principal, upload: Body) -> Js
             )
         deadline = asyncio.get_running_loop().time() + services.settings.run_code_wait_s
         async with services.script_queue.slot(size, services.settings.run_code_wait_s):
-            session = await _fresh_session(services, principal, script, deadline)
+            session = await _create_session(services, principal, script, deadline)
             try:
-                return Json(await _run(principal, session, script))
+                return JsonReply(await _run(principal, session, script))
             finally:
                 await services.sessions.delete(principal, session)
     except RequestError as error:
         await upload.drain()
         may_retry = isinstance(error, TooMany | Unavailable)
-        return Json(
-            Outcome(status="SandboxError", message=error.message), _GATEWAY_TIMEOUT if may_retry else 200
+        return JsonReply(
+            RunCodeResponse(status="SandboxError", message=error.message),
+            _GATEWAY_TIMEOUT if may_retry else 200,
         )
 
 
-async def _fresh_session(
-    services: Services, principal: Principal, script: Script, deadline: float
+async def _create_session(
+    services: Services, principal: Principal, script: RunCodeRequest, deadline: float
 ) -> Session:
     """Any limit but the default would cost a cold start, so it is changed only to raise it."""
-    settings, asked_mb = services.settings, script.memory_limit_mb or 0
-    room = LimitsRequest(memory_mb=asked_mb if asked_mb > settings.default_memory_mb else None)
-    request = SessionRequest(image=settings.run_code_image, limits=room, ephemeral=True)
+    settings, requested_mb = services.settings, script.memory_limit_mb or 0
+    session_limits = LimitsRequest(
+        memory_mb=requested_mb if requested_mb > settings.default_memory_mb else None
+    )
+    request = SessionRequest(image=settings.run_code_image, limits=session_limits, ephemeral=True)
     while True:
         try:
             return (await services.sessions.creator.create(principal, request))[0]
         except RequestError as error:
-            if error.code not in _CROWDING or asyncio.get_running_loop().time() >= deadline:
+            if error.code not in _CAPACITY_ERROR_CODES or asyncio.get_running_loop().time() >= deadline:
                 raise
             await asyncio.sleep(1)
 
 
-async def _run(principal: Principal, session: Session, script: Script) -> Outcome:
+async def _run(principal: Principal, session: Session, script: RunCodeRequest) -> RunCodeResponse:
     language, stdin = script.language.lower(), (script.stdin or "").encode()
     name = f"script_{secrets.token_hex(4)}{_SUFFIXES[language]}"
     source = script.code.removeprefix("\ufeff")
@@ -116,7 +125,15 @@ async def _run(principal: Principal, session: Session, script: Script) -> Outcom
             await session.files.write_bytes(path, content)
     argv = [session.record.image.python if language == "python" else "/bin/bash", name]
     if (memory_kb := max(script.memory_limit_mb or 0, 0) * 1024) or not is_piped:
-        argv = ["/bin/sh", "-ec", _LAUNCH, "sh", str(memory_kb), "" if is_piped else _STDIN_FILE, *argv]
+        argv = [
+            "/bin/sh",
+            "-ec",
+            _LAUNCH_SCRIPT,
+            "sh",
+            str(memory_kb),
+            "" if is_piped else _STDIN_FILE,
+            *argv,
+        ]
     request = CommandRequest(
         argv=argv,
         stdin=script.stdin if is_piped else None,
@@ -128,11 +145,11 @@ async def _run(principal: Principal, session: Session, script: Script) -> Outcom
     command = await job.wait_for_result()
     if session.record.state == "closed" or (command.started_at is None and command.status != "rejected"):
         raise Unavailable("sandbox_lost", job.explanation)
-    stdout, stderr, losses = (
-        await _streams(session, job) if command.truncated else (command.stdout, command.stderr, "")
+    stdout, stderr, loss_message = (
+        await _full_output(session, job) if command.truncated else (command.stdout, command.stderr, "")
     )
     result = RunResult(
-        status=_status(command, is_whole=not losses),
+        status=_status(command, is_complete=not loss_message),
         execution_time=command.usage.wall_ms / 1000,
         cpu_time=command.usage.cpu_ms / 1000,
         return_code=None if command.status == "timeout" else command.exit_code,
@@ -140,40 +157,42 @@ async def _run(principal: Principal, session: Session, script: Script) -> Outcom
         stderr=stderr,
     )
     is_success = result.status == "Finished" and result.return_code == 0
-    fetched = {} if command.cause == "sandbox_lost" else await _fetch(session, script.fetch_files)
-    message = " ".join(filter(None, (job.explanation, losses)))
-    return Outcome(
+    fetched = {} if command.cause == "sandbox_lost" else await _fetch_files(session, script.fetch_files)
+    message = " ".join(filter(None, (job.explanation, loss_message)))
+    return RunCodeResponse(
         status="Success" if is_success else "Failed", message=message, run_result=result, files=fetched
     )
 
 
-def _status(command: models.Command, *, is_whole: bool) -> Literal["Finished", "Error", "TimeLimitExceeded"]:
+def _status(
+    command: models.Command, *, is_complete: bool
+) -> Literal["Finished", "Error", "TimeLimitExceeded"]:
     """Code that wrecks its sandbox has failed. Calling that a SandboxError would have it run again."""
     if command.status == "timeout":
         return "TimeLimitExceeded"
-    return "Finished" if command.exit_code is not None and is_whole else "Error"
+    return "Finished" if command.exit_code is not None and is_complete else "Error"
 
 
-async def _streams(session: Session, job: Command) -> tuple[str, str, str]:
+async def _full_output(session: Session, job: Command) -> tuple[str, str, str]:
     """A verdict needs all of the output, and a result has only its ends. The third says what is lost."""
     pieces: dict[str, list[str]] = {"stdout": [], "stderr": []}
-    losses = ""
+    loss_message = ""
     async for page in session.history.events_of(job):
         for event in page:
             if event["type"] == "command_output":
                 pieces[event["stream"]].append(event["text"])
             elif event["type"] in ("gap", "dropped"):
-                losses = "The output was too large to keep whole (ephemeral_log_quota_mb)."
-    return "".join(pieces["stdout"]), "".join(pieces["stderr"]), losses
+                loss_message = "The output was too large to keep whole (ephemeral_log_quota_mb)."
+    return "".join(pieces["stdout"]), "".join(pieces["stderr"]), loss_message
 
 
-async def _fetch(session: Session, paths: list[str]) -> dict[str, str]:
+async def _fetch_files(session: Session, paths: list[str]) -> dict[str, str]:
     """What is not there, or is no readable file, is left out."""
-    fetched, room = {}, limits.MAX_SCRIPT_BYTES
+    fetched, bytes_left = {}, limits.MAX_SCRIPT_BYTES
     for path in paths:
         with suppress(NotFound, Invalid, Forbidden):
             async with session.files.read(path) as (entry, chunks):
-                if (room := room - max(entry.size, 0)) < 0:
+                if (bytes_left := bytes_left - max(entry.size, 0)) < 0:
                     message = f"The files to fetch may have {limits.MAX_SCRIPT_BYTES:,} bytes together."
                     raise TooLarge("request_too_large", message)
                 fetched[path] = base64.b64encode(b"".join([chunk async for chunk in chunks])).decode()

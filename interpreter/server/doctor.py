@@ -141,14 +141,14 @@ async def _findings(settings: Settings, backend: Backend) -> AsyncIterator[Findi
     canary = os.environ["CELLBLOCK_DOCTOR_CANARY"] = secrets.token_hex(8)
     await trial_run(backend, settings)
     unbounded = {f"max_{name}": None for name in LimitsRequest.model_fields}
-    roomy = settings.model_copy(
+    probe_settings = settings.model_copy(
         update={**unbounded, "use_templates": False, "pool_size": 0, "keys_dir": None}
     )
-    async with running_core(roomy, backend, settings.data_dir / "doctor", canary) as manager:
+    async with running_core(probe_settings, backend, settings.data_dir / "doctor", canary) as manager:
         session, _ = await manager.creator.create(OPERATOR, SessionRequest(limits=_LIMITS))
-        facts = f"canary, host_folder = {canary!r}, {str(settings.data_dir / 'doctor')!r}"
+        assignments = f"canary, host_folder = {canary!r}, {str(settings.data_dir / 'doctor')!r}"
         await (
-            await session.submitter.execute(OPERATOR, ExecutionRequest(code=f"{facts}\n{_PREAMBLE}"))
+            await session.submitter.execute(OPERATOR, ExecutionRequest(code=f"{assignments}\n{_PREAMBLE}"))
         ).wait_for_result()
         for protection, code in _PROBES.items():
             yield await _probe(session, protection, code)

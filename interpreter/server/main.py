@@ -16,7 +16,7 @@ from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
 from interpreter.api.app import make_application
-from interpreter.api.base import Services
+from interpreter.api.base_handlers import Services
 from interpreter.common import limits
 from interpreter.egress import index
 from interpreter.egress.certificates import CertificateAuthority
@@ -42,18 +42,18 @@ from interpreter.store.queries import Store
 logger = logging.getLogger(__name__)
 
 # Time for the replies that a shutdown has ended to reach their clients.
-_LAST_REPLIES_S = 0.2
+_SHUTDOWN_GRACE_S = 0.2
 
 
 def serve(settings: Settings, progress: Progress, on_ready: Callable[[str, str], None]) -> None:
     """Runs until SIGINT, SIGTERM or SIGHUP. `on_ready` gets the URL and the token."""
     # Each sandbox takes a few descriptors, and the usual allowance of 1,024 would not last.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     with lock.exclusive(settings.data_dir):
         # A taken port should be known before minutes are spent on an image.
-        for trial in _listen(settings):
-            trial.close()
+        for listener in _listen(settings):
+            listener.close()
         tls = _tls_context(settings)
         backend = provision(settings, settings.data_dir / "sandboxes", progress)
         token = operator_token.ensure_token(settings)
@@ -123,26 +123,26 @@ async def running_server(
     # This comes first: failing later would hibernate the sessions that had just been adopted.
     sockets = _listen(settings)
     async with running_core(settings, backend, settings.data_dir, token) as manager:
-        scripts = RunQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
-        application = make_application(Services(settings, manager.authority, manager, scripts))
+        script_queue = RunQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
+        application = make_application(Services(settings, manager.authority, manager, script_queue))
         http = HTTPServer(
             application, ssl_options=tls, chunk_size=256 * limits.KIB, max_body_size=limits.MAX_JSON_BYTES
         )
         http.add_sockets(sockets)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http{'s' if tls else ''}://{host}:{sockets[0].getsockname()[1]}{settings.base_path}"
-        ceilings = {
+        capacity = {
             "max_sessions": manager.admission.max_sessions,
             "total_memory_mb": manager.admission.total_memory_mb,
         }
-        logger.info("serving", extra={"url": url, **ceilings})
+        logger.info("serving", extra={"url": url, **capacity})
         try:
             yield url
         finally:
             logger.info("shutting down")
             http.stop()
             manager.refuse_new_work()
-            await asyncio.sleep(_LAST_REPLIES_S)
+            await asyncio.sleep(_SHUTDOWN_GRACE_S)
             await http.close_all_connections()
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interpreter.api.e2b import envelopes, uploads
+from interpreter.api.e2b import connect_framing, uploads
 from interpreter.errors import Invalid, RequestError
 from tests.support.strategies import cuts, split
 
@@ -27,7 +27,7 @@ def parsed(parse, data, sizes):
 
 
 async def files_in(chunks):
-    async for name, content in uploads.parts(TYPE, chunks):
+    async for name, content in uploads.multipart_files(TYPE, chunks):
         yield name, b"".join([piece async for piece in content])
 
 
@@ -49,20 +49,20 @@ def test_a_form_gives_its_files_wherever_it_is_cut_and_is_refused_if_cut_short(f
 @given(contents, st.integers(1, 3000), cuts, st.integers(1, 30))
 def test_gzip_comes_whole_or_is_refused(content, times, sizes, missing):
     packed = gzip.compress(content * times, 1)
-    assert b"".join(parsed(uploads.gunzipped, packed, sizes)) == content * times
+    assert b"".join(parsed(uploads.gunzip, packed, sizes)) == content * times
     with pytest.raises(Invalid):
-        parsed(uploads.gunzipped, packed[:-missing], sizes)
+        parsed(uploads.gunzip, packed[:-missing], sizes)
 
 
 @given(st.lists(st.text()), cuts)
 def test_envelopes_come_whole_wherever_they_are_cut(messages, sizes):
-    stream = b"".join(map(envelopes.wrap, messages))
-    assert list(map(json.loads, parsed(envelopes.unwrap, stream, sizes))) == messages
+    stream = b"".join(map(connect_framing.encode_message, messages))
+    assert list(map(json.loads, parsed(connect_framing.decode_messages, stream, sizes))) == messages
 
 
 @given(st.binary(), cuts)
 def test_garbage_is_refused_or_gives_no_more_than_it_held(garbage, sizes):
-    for parse, data in ((envelopes.unwrap, garbage), (files_in, b"--edge\r\n" + garbage)):
+    for parse, data in ((connect_framing.decode_messages, garbage), (files_in, b"--edge\r\n" + garbage)):
         try:
             assert len(parsed(parse, data, sizes)) <= len(garbage)
         except RequestError as error:

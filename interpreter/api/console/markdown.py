@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from pydantic import Field
 
-from interpreter.api.routing import Json, Routes, reply
+from interpreter.api.routing import JsonReply, Routes, json_reply
 from interpreter.common.limits import MAX_MARKDOWN_CHARS
 from interpreter.models import Request
 
@@ -25,5 +25,7 @@ def _as_html(text: str) -> str:
 
 
 @routes.add("POST", "/console/markdown", "read", {200: dict})
-async def render_markdown(body: MarkdownRequest) -> Json:
-    return reply({"html": await asyncio.get_running_loop().run_in_executor(_WORKER, _as_html, body.text)})
+async def render_markdown(body: MarkdownRequest) -> JsonReply:
+    return json_reply(
+        {"html": await asyncio.get_running_loop().run_in_executor(_WORKER, _as_html, body.text)}
+    )

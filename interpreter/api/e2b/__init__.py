@@ -1,10 +1,17 @@
 """What E2B's SDKs speak: a control plane, and each sandbox's interpreter, files and processes."""
 
-from interpreter.api.e2b import code, control, files, processes
-from interpreter.api.e2b.handlers import ANY_PATH, ControlHandler, NoE2bRoute, SandboxHandler
+from interpreter.api.e2b import code_interpreter, control_plane, files, processes
+from interpreter.api.e2b.handlers import ANY_PATH_REGEX, ControlHandler, E2bNotFoundHandler, SandboxHandler
 from interpreter.api.routing import Routes
 
-CONTROL_ROUTES = control.routes
-SANDBOX_ROUTES = Routes([*code.routes, *files.routes, *processes.routes])
+CONTROL_ROUTES = control_plane.routes
+SANDBOX_ROUTES = Routes([*code_interpreter.routes, *files.routes, *processes.routes])
 
-__all__ = ["ANY_PATH", "CONTROL_ROUTES", "SANDBOX_ROUTES", "ControlHandler", "NoE2bRoute", "SandboxHandler"]
+__all__ = [
+    "ANY_PATH_REGEX",
+    "CONTROL_ROUTES",
+    "SANDBOX_ROUTES",
+    "ControlHandler",
+    "E2bNotFoundHandler",
+    "SandboxHandler",
+]

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from pydantic import Field
 
-from interpreter.api.bodies import Body
 from interpreter.api.e2b import uploads
-from interpreter.api.e2b.handlers import SANDBOX
-from interpreter.api.routing import Download, Json, Lenient, RequestHeaders, Routes, reply
+from interpreter.api.e2b.handlers import SANDBOX_PREFIX
+from interpreter.api.request_body import RequestBody
+from interpreter.api.routing import DownloadReply, JsonReply, LenientModel, RequestHeaders, Routes, json_reply
 from interpreter.common import limits
 from interpreter.errors import Conflict, Forbidden, Invalid, NotFound, TooLarge
 from interpreter.models import CommandRequest, FileEntry, SandboxPath
@@ -18,7 +18,7 @@ from interpreter.sessions import messages
 from interpreter.sessions.session import Session
 
 routes = Routes()
-_SERVICE = SANDBOX + "/filesystem.Filesystem"
+_SERVICE = SANDBOX_PREFIX + "/filesystem.Filesystem"
 _HOME = "/home/user"
 _TYPES = {
     "directory": ("FILE_TYPE_DIRECTORY", stat.S_IFDIR),
@@ -27,26 +27,26 @@ _TYPES = {
 _OWNERS = {0: "root", 1000: "user"}
 
 
-class Place(Lenient):
+class PathRequest(LenientModel):
     path: SandboxPath = ""
 
 
-class Listing(Place):
+class ListDirRequest(PathRequest):
     depth: int = Field(1, ge=0)
 
 
-class Move(Lenient):
+class MoveRequest(LenientModel):
     source: SandboxPath
     destination: SandboxPath
 
 
-def absolute(path: str) -> str:
+def absolute_path(path: str) -> str:
     """`..` is left for the sandbox, which knows the links."""
     joined = posixpath.join(_HOME, path[2:] if path == "~" or path.startswith("~/") else path)
     return "/" + "/".join(part for part in joined.split("/") if part not in ("", "."))
 
 
-def _info(path: str, entry: FileEntry) -> messages.Json:
+def _entry_info(path: str, entry: FileEntry) -> messages.Json:
     kind, bits = _TYPES.get(entry.type, ("FILE_TYPE_FILE", stat.S_IFREG))
     owner = _OWNERS.get(-1 if entry.uid is None else entry.uid, "nobody")
     return {
@@ -64,88 +64,90 @@ def _info(path: str, entry: FileEntry) -> messages.Json:
     }
 
 
-async def _described(session: Session, path: str) -> Json:
+async def _stat_reply(session: Session, path: str) -> JsonReply:
     entry = await session.files.describe(path, follow_links=path == _HOME)
-    return reply({"entry": _info(path, entry)})
+    return json_reply({"entry": _entry_info(path, entry)})
 
 
-def _too_many() -> TooLarge:
+def _too_many_entries() -> TooLarge:
     return TooLarge("request_too_large", f"One call may be about {limits.MAX_E2B_ENTRIES:,} files at most.")
 
 
-@routes.add("GET", SANDBOX + "/files", "read", {})
-async def download(session: Session, query: Place) -> Download:
-    return Download(session.files.read(absolute(query.path)))
+@routes.add("GET", SANDBOX_PREFIX + "/files", "read", {})
+async def download(session: Session, query: PathRequest) -> DownloadReply:
+    return DownloadReply(session.files.read(absolute_path(query.path)))
 
 
-@routes.add("POST", SANDBOX + "/files", "run", {})
-async def upload_files(session: Session, query: Place, headers: RequestHeaders, upload: Body) -> Json:
+@routes.add("POST", SANDBOX_PREFIX + "/files", "run", {})
+async def upload_files(
+    session: Session, query: PathRequest, headers: RequestHeaders, upload: RequestBody
+) -> JsonReply:
     content_type, chunks, size = headers.get("Content-Type", ""), upload.chunks(), upload.declared_size
     if headers.get("Content-Encoding", "").lower() == "gzip":
-        chunks, size = uploads.gunzipped(chunks), None
+        chunks, size = uploads.gunzip(chunks), None
     paths: list[str] = []
     if content_type.lower().startswith("multipart/"):
-        async for name, content in uploads.parts(content_type, chunks):
+        async for name, content in uploads.multipart_files(content_type, chunks):
             if len(paths) >= limits.MAX_E2B_ENTRIES:
-                raise _too_many()
-            paths.append(absolute(query.path or name))
+                raise _too_many_entries()
+            paths.append(absolute_path(query.path or name))
             await session.files.write(paths[-1], None, content)
     else:
-        paths.append(absolute(query.path))
+        paths.append(absolute_path(query.path))
         await session.files.write(paths[-1], size, chunks)
-    return reply([{"name": posixpath.basename(path), "path": path, "type": "file"} for path in paths])
+    return json_reply([{"name": posixpath.basename(path), "path": path, "type": "file"} for path in paths])
 
 
 @routes.add("POST", _SERVICE + "/Stat", "read", {})
-async def describe(session: Session, body: Place) -> Json:
+async def describe(session: Session, body: PathRequest) -> JsonReply:
     try:
-        return await _described(session, absolute(body.path))
+        return await _stat_reply(session, absolute_path(body.path))
     except Invalid as error:
         raise (NotFound(error.code, error.message) if error.code == "not_a_directory" else error) from None
 
 
 @routes.add("POST", _SERVICE + "/ListDir", "read", {})
-async def list_folder(session: Session, body: Listing) -> Json:
+async def list_folder(session: Session, body: ListDirRequest) -> JsonReply:
     entries: list[messages.Json] = []
-    folders = [(absolute(body.path), 1)]
+    folders = [(absolute_path(body.path), 1)]
     for folder, depth in folders:
         after: str | None = ""
         while after is not None:
             page = await session.files.list(folder, after, limits.MAX_PAGE_ITEMS)
             found = [(posixpath.join(folder, entry.name), entry) for entry in page.items]
-            entries += [_info(path, entry) for path, entry in found]
+            entries += [_entry_info(path, entry) for path, entry in found]
             folders += [
-                (path, depth + 1) for path, e in found if e.type == "directory" and depth < body.depth
+                (path, depth + 1) for path, child in found if child.type == "directory" and depth < body.depth
             ]
             if len(entries) > limits.MAX_E2B_ENTRIES:
-                raise _too_many()
+                raise _too_many_entries()
             after = page.next if found else None
-    return reply({"entries": sorted(entries, key=lambda entry: entry["path"].split("/"))})
+    return json_reply({"entries": sorted(entries, key=lambda entry: entry["path"].split("/"))})
 
 
 @routes.add("POST", _SERVICE + "/MakeDir", "run", {})
-async def make_folder(session: Session, body: Place) -> Json:
-    path = absolute(body.path)
+async def make_folder(session: Session, body: PathRequest) -> JsonReply:
+    path = absolute_path(body.path)
     with suppress(NotFound):
         if (await session.files.describe(path)).type == "directory":
             raise Conflict("folder_exists", "The folder exists already.")
     await session.files.make_folder(path)
-    return await _described(session, path)
+    return await _stat_reply(session, path)
 
 
 @routes.add("POST", _SERVICE + "/Move", "run", {})
-async def move(session: Session, body: Move) -> Json:
-    source, destination = absolute(body.source), absolute(body.destination)
+async def move(session: Session, body: MoveRequest) -> JsonReply:
+    source, destination = absolute_path(body.source), absolute_path(body.destination)
     await session.files.describe(source, follow_links=False)
     await session.files.make_folder(posixpath.dirname(destination))
     await session.files.move(source, destination, replace=True)
-    return await _described(session, destination)
+    return await _stat_reply(session, destination)
 
 
 @routes.add("POST", _SERVICE + "/Remove", "run", {})
-async def remove(principal: Principal, session: Session, body: Place) -> Json:
+async def remove(principal: Principal, session: Session, body: PathRequest) -> JsonReply:
     """With all that is in it. What is not there counts as removed."""
-    path = absolute(body.path)
+    path = absolute_path(body.path)
     try:
         with suppress(NotFound):
             await session.files.delete(path)
@@ -159,4 +161,4 @@ async def remove(principal: Principal, session: Session, body: Place) -> Json:
                 "permission_denied",
                 f"Not all could be removed: {removal.stderr[:500] or ' '.join(removal.notes)}",
             ) from None
-    return reply({})
+    return json_reply({})

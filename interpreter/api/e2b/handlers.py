@@ -5,19 +5,19 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
-from interpreter.api.base import BaseHandler
-from interpreter.api.handler import RouteHandler
-from interpreter.api.routing import Lenient
+from interpreter.api.base_handlers import BaseHandler
+from interpreter.api.route_handler import RouteHandler
+from interpreter.api.routing import LenientModel
 from interpreter.errors import Forbidden, Gone, NotFound, RequestError, Unauthorized, Unsupported
 from interpreter.policy.roles import Principal
 from interpreter.sessions.session import Session
 
-API, SANDBOX = "/e2b/api", "/e2b/sandbox"
+API_PREFIX, SANDBOX_PREFIX = "/e2b/api", "/e2b/sandbox"
 # The SDK's download_url and upload_url lose the prefix.
-ANY_PATH = "(?:/e2b/.*|/files)"
-ACCESS = "e2b sandbox"
+ANY_PATH_REGEX = "(?:/e2b/.*|/files)"
+ACCESS_TOKEN_PURPOSE = "e2b sandbox"
 DEFAULT_TIMEOUT_S = 300
-_AS_THE_ONLY_USER = f"Basic {base64.b64encode(b'user:').decode()}"
+_DEFAULT_USER_AUTHORIZATION = f"Basic {base64.b64encode(b'user:').decode()}"
 
 
 def not_found(sandbox_id: str, why: str = "It was killed, or reached its timeout.") -> NotFound:
@@ -29,51 +29,53 @@ def unsupported(what: str) -> Unsupported:
     return Unsupported("not_supported", f"Cellblock does not support {what}. See its docs/e2b.md.")
 
 
-class E2bErrors(BaseHandler):
-    statuses: ClassVar[dict[str | int, int]] = {}
+class E2bErrorMixin(BaseHandler):
+    status_overrides: ClassVar[dict[str | int, int]] = {}
     """By code, or else by our status."""
 
-    def refuse(self, error: RequestError) -> None:
-        told = RequestError(error.code, error.message, retry_after_s=error.retry_after_s)
-        told.status = self.statuses.get(error.code) or self.statuses.get(error.status, error.status)
-        super().refuse(told)
+    def send_request_error(self, error: RequestError) -> None:
+        translated = RequestError(error.code, error.message, retry_after_s=error.retry_after_s)
+        translated.status = self.status_overrides.get(error.code) or self.status_overrides.get(
+            error.status, error.status
+        )
+        super().send_request_error(translated)
 
-    def describe(self, error: RequestError) -> bytes:
+    def format_error(self, error: RequestError) -> bytes:
         return to_json({"code": error.status, "message": error.message})
 
 
-class NoE2bRoute(E2bErrors):
+class E2bNotFoundHandler(E2bErrorMixin):
     def prepare(self) -> None:
-        raise unsupported(f"this part of E2B's API, or this version of its SDK: {self._what()}")
+        raise unsupported(f"this part of E2B's API, or this version of its SDK: {self._requested_feature()}")
 
-    def _what(self) -> str:
+    def _requested_feature(self) -> str:
         if self.request.path.endswith("/files"):
             return "signed file URLs"
         return f"{self.request.method} /e2b/{self.request.path.partition('/e2b/')[2][:200]}"
 
 
-class ControlHandler(E2bErrors, RouteHandler):
-    plain_query = Lenient
+class ControlHandler(E2bErrorMixin, RouteHandler):
+    default_query_model = LenientModel
     # The SDK takes a 409 from `pause` for success.
-    statuses: ClassVar = {"already_paused": 409, 409: 400, 410: 404}
+    status_overrides: ClassVar = {"already_paused": 409, 409: 400, 410: 404}
 
     def token(self) -> str:
         return self.request.headers.get("X-API-Key") or super().token()
 
-    async def supply(self, given: dict[str, Any]) -> None:
+    async def add_endpoint_arguments(self, arguments: dict[str, Any]) -> None:
         """Sessions that were made through another door are not sandboxes, and must not get a timeout."""
-        if (sandbox_id := given.get("session")) is not None:
-            session = given["session"] = await self.services.sessions.directory.lookup(
-                given["principal"], sandbox_id
+        if (sandbox_id := arguments.get("session")) is not None:
+            session = arguments["session"] = await self.services.sessions.directory.lookup(
+                arguments["principal"], sandbox_id
             )
             if session is None or session.record.e2b_timeout is None or session.record.state == "closed":
                 raise not_found(sandbox_id)
 
 
-class SandboxHandler(E2bErrors, RouteHandler):
-    plain_query = Lenient
+class SandboxHandler(E2bErrorMixin, RouteHandler):
+    default_query_model = LenientModel
     # And from `make_dir`.
-    statuses: ClassVar = {
+    status_overrides: ClassVar = {
         "folder_exists": 409,
         "disk_full": 507,
         "session_not_found": 502,
@@ -88,7 +90,7 @@ class SandboxHandler(E2bErrors, RouteHandler):
         sandbox_id = headers.get("E2b-Sandbox-Id", "")
         ticket = headers.get("X-Access-Token") or headers.get("E2B-Traffic-Access-Token", "")
         try:
-            principal = self.services.authority.bearer(ticket, ACCESS, sandbox_id)
+            principal = self.services.authority.bearer(ticket, ACCESS_TOKEN_PURPOSE, sandbox_id)
         except (Forbidden, Gone):
             message = (
                 "The sandbox's access token is wrong, or its API key has ended. Get one with Sandbox.connect."
@@ -99,12 +101,12 @@ class SandboxHandler(E2bErrors, RouteHandler):
         self._session = session
         return principal
 
-    async def supply(self, given: dict[str, Any]) -> None:
-        named = self.request.headers.get("Authorization", "")
-        is_another_user = named.startswith("Basic ") and named != _AS_THE_ONLY_USER
+    async def add_endpoint_arguments(self, arguments: dict[str, Any]) -> None:
+        authorization = self.request.headers.get("Authorization", "")
+        is_another_user = authorization.startswith("Basic ") and authorization != _DEFAULT_USER_AUTHORIZATION
         if is_another_user or self.get_query_argument("username", "user") != "user":
             raise unsupported("any user but 'user': there is no root in its sandboxes")
-        session = given["session"] = self._session
+        session = arguments["session"] = self._session
         if (e2b_timer := session.e2b_timer).is_paused:
             if not e2b_timer.timeout.resumes_on_use:
                 raise not_found(session.id, "It is paused: resume it with connect().")

@@ -9,19 +9,19 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from interpreter.common.limits import KIB
 from interpreter.errors import Invalid
 
-_CHUNK = 256 * KIB
-_GZIP = 16 + zlib.MAX_WBITS
+_CHUNK_BYTES = 256 * KIB
+_GZIP_WBITS = 16 + zlib.MAX_WBITS
 
 
 def _malformed(why: object) -> Invalid:
     return Invalid("invalid_request", f"The upload is malformed: {why}.")
 
 
-async def gunzipped(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    inflater = zlib.decompressobj(_GZIP)
+async def gunzip(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    inflater = zlib.decompressobj(_GZIP_WBITS)
     try:
         async for chunk in chunks:
-            while data := inflater.decompress(chunk, _CHUNK):
+            while data := inflater.decompress(chunk, _CHUNK_BYTES):
                 chunk = inflater.unconsumed_tail
                 yield data
             if inflater.unused_data:
@@ -32,11 +32,11 @@ async def gunzipped(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         raise _malformed("its gzip stream is cut short")
 
 
-async def parts(
+async def multipart_files(
     content_type: str, chunks: AsyncIterator[bytes]
 ) -> AsyncIterator[tuple[str, AsyncIterator[bytes]]]:
     """Each file's name and content. Read one to its end before asking for the next."""
-    pieces = _pieces(content_type, chunks)
+    pieces = _parse_multipart(content_type, chunks)
 
     async def content() -> AsyncIterator[bytes]:
         async for piece in pieces:
@@ -49,7 +49,9 @@ async def parts(
         yield name, content()
 
 
-async def _pieces(content_type: str, chunks: AsyncIterator[bytes]) -> AsyncIterator[str | bytes | None]:
+async def _parse_multipart(
+    content_type: str, chunks: AsyncIterator[bytes]
+) -> AsyncIterator[str | bytes | None]:
     """A name, its bytes and None, for each file."""
     found: list[str | bytes | None] = []
     header, has_ended = bytearray(), False

@@ -5,13 +5,13 @@ import asyncio
 from pydantic import Field
 from tornado.websocket import WebSocketClosedError
 
-from interpreter.api.base import SocketHandler
-from interpreter.api.bodies import parse_query
-from interpreter.api.handler import query_arguments
+from interpreter.api.base_handlers import SocketHandler
 from interpreter.api.jupyter import framing
-from interpreter.api.jupyter.handler import JupyterErrors
-from interpreter.api.jupyter.site import Site
-from interpreter.api.routing import Lenient
+from interpreter.api.jupyter.handler import JupyterErrorMixin
+from interpreter.api.jupyter.scope import JupyterScope
+from interpreter.api.request_body import parse_query
+from interpreter.api.route_handler import query_arguments
+from interpreter.api.routing import LenientModel
 from interpreter.common import limits
 from interpreter.errors import RequestError
 from interpreter.sessions.jupyter.outbound_messages import OutboundMessage, notice
@@ -20,20 +20,20 @@ from interpreter.sessions.messages import Message
 
 PATH = "/api/kernels/{kernel_id}/channels"
 _NORMAL_CLOSURE, _INVALID_DATA, _SERVER_FAULT, _TRY_AGAIN_LATER = 1000, 1007, 1011, 1013
-_MAX_CLOSE_REASON = 120
-_NO_BUFFERS = "A widget's binary data was left out, as Jupyter's gateway client cannot carry it."
+_MAX_CLOSE_REASON_BYTES = 120
+_BUFFERS_DROPPED_NOTICE = "A widget's binary data was left out, as Jupyter's gateway client cannot carry it."
 
 
-class ChannelsQuery(Lenient):
+class ChannelsQuery(LenientModel):
     session_id: str | None = Field(None, max_length=limits.MAX_JUPYTER_ID_BYTES)
 
 
-class ChannelsSocket(JupyterErrors, SocketHandler):
+class ChannelsSocket(JupyterErrorMixin, SocketHandler):
     route_name = f"WebSocket {PATH}"
 
     def initialize(self) -> None:
-        self._jupyter: JupyterConnection | None = None
-        self._has_missed_buffers = False
+        self._kernel_connection: JupyterConnection | None = None
+        self._has_warned_of_buffers = False
 
     @property
     def max_message_size(self) -> int:
@@ -41,17 +41,17 @@ class ChannelsSocket(JupyterErrors, SocketHandler):
 
     def prepare(self) -> None:
         self.principal = self.authenticate()
-        self._site = Site(self.services, self.principal, self.path_kwargs["pinned"])
-        self._kernel = self._site.kernel(self.path_kwargs["kernel_id"])
-        self._client = parse_query(ChannelsQuery, query_arguments(self)).session_id
+        self._scope = JupyterScope(self.services, self.principal, self.path_kwargs["pinned"])
+        self._kernel = self._scope.kernel(self.path_kwargs["kernel_id"])
+        self._client_id = parse_query(ChannelsQuery, query_arguments(self)).session_id
 
     async def get(self, *args: str, **kwargs: str) -> None:
         with self._kernel.session.log.subscription():
             try:
                 await super().get(*args, **kwargs)
             finally:
-                if self._jupyter:
-                    self._jupyter.disconnect()
+                if self._kernel_connection:
+                    self._kernel_connection.disconnect()
 
     def select_subprotocol(self, subprotocols: list[str]) -> str | None:
         return framing.V1 if framing.V1 in subprotocols else None
@@ -62,53 +62,57 @@ class ChannelsSocket(JupyterErrors, SocketHandler):
         # The gateway client's two sockets name Tornado or nothing. One binary frame leaves either deaf.
         agent = self.request.headers.get("User-Agent", "Tornado")
         self._is_gateway = self._kernel.session.record.has_gateway_client and agent.startswith("Tornado")
-        self._jupyter = JupyterConnection(
+        self._kernel_connection = JupyterConnection(
             self.services.sessions,
             self.principal,
             *self._kernel,
-            self._client,
-            owns_session=self._site.owns(self._kernel),
+            self._client_id,
+            owns_session=self._scope.owns_session(self._kernel),
         )
-        self._sending = asyncio.create_task(self._send_messages(self._jupyter))
+        self._sender = asyncio.create_task(self._send_messages(self._kernel_connection))
 
     async def _send_messages(self, connection: JupyterConnection) -> None:
-        while outbound := await connection.next_message():
+        while message := await connection.next_message():
             try:
-                await self._send(outbound)
+                await self._send(message)
             except WebSocketClosedError:
-                connection.give_back(outbound)
+                connection.give_back(message)
                 return
         if connection.has_fallen_behind:
             self.close(_TRY_AGAIN_LATER, "This client fell too far behind.")
         else:
             self.close(_NORMAL_CLOSURE)
 
-    async def _send(self, outbound: OutboundMessage) -> None:
+    async def _send(self, message: OutboundMessage) -> None:
         if self._is_v1:
-            await self.write_message(framing.encode_v1(outbound), binary=True)
-        elif self._is_gateway and outbound.parts[4:]:
-            await self._send_without_buffers(outbound)
+            await self.write_message(framing.encode_v1(message), binary=True)
+        elif self._is_gateway and message.parts[4:]:
+            await self._send_without_buffers(message)
         else:
-            await self.write_message(*framing.encode_legacy(outbound))
+            await self.write_message(*framing.encode_legacy(message))
 
-    async def _send_without_buffers(self, outbound: OutboundMessage) -> None:
-        message = Message.decode(outbound.parts[:4])
-        if isinstance(data := message.content.get("data"), dict):
+    async def _send_without_buffers(self, message: OutboundMessage) -> None:
+        stripped = Message.decode(message.parts[:4])
+        if isinstance(data := stripped.content.get("data"), dict):
             data["buffer_paths"] = []
-        await self._send(OutboundMessage.of(self._kernel.id, outbound.channel, message))
-        if not self._has_missed_buffers:
-            self._has_missed_buffers = True
+        await self._send(OutboundMessage.of(self._kernel.id, message.channel, stripped))
+        if not self._has_warned_of_buffers:
+            self._has_warned_of_buffers = True
             await self._send(
-                OutboundMessage.of(self._kernel.id, "iopub", notice(_NO_BUFFERS, message.parent_header))
+                OutboundMessage.of(
+                    self._kernel.id, "iopub", notice(_BUFFERS_DROPPED_NOTICE, stripped.parent_header)
+                )
             )
 
     async def on_message(self, message: str | bytes) -> None:
-        assert self._jupyter is not None
+        assert self._kernel_connection is not None
         try:
             self.require_valid_token()
-            await self._jupyter.receive(*framing.decode(message, is_v1=self._is_v1))
+            await self._kernel_connection.receive(*framing.decode(message, is_v1=self._is_v1))
         except RequestError as error:
-            self.close(_INVALID_DATA, error.message.encode()[:_MAX_CLOSE_REASON].decode(errors="ignore"))
+            self.close(
+                _INVALID_DATA, error.message.encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
+            )
         except Exception as error:
             self.log_exception(type(error), error, error.__traceback__)
             self.close(_SERVER_FAULT)

@@ -10,20 +10,20 @@ from typing import Any, Literal
 
 from pydantic_core import from_json, to_json
 
-from interpreter.api.routing import Lenient
+from interpreter.api.routing import LenientModel
 from interpreter.errors import Invalid
 from interpreter.models import FileEntry
 from interpreter.sessions.messages import Json, timestamp
 
-Kind = Literal["directory", "file", "notebook"]
+ContentType = Literal["directory", "file", "notebook"]
 EMPTY_NOTEBOOK = to_json({"cells": [], "metadata": {}, "nbformat": 4, "nbformat_minor": 5}, indent=1) + b"\n"
-_UNFILLED = dict.fromkeys(("content", "format", "hash", "hash_algorithm"))
+_NULL_FIELDS = dict.fromkeys(("content", "format", "hash", "hash_algorithm"))
 
 
-def outline(path: str, entry: FileEntry, asked: Kind | None = None) -> Json:
+def base_model(path: str, entry: FileEntry, requested_type: ContentType | None = None) -> Json:
     """A model without its content."""
     is_folder = entry.type == "directory"
-    kind = asked or ("directory" if is_folder else "notebook" if path.endswith(".ipynb") else "file")
+    kind = requested_type or ("directory" if is_folder else "notebook" if path.endswith(".ipynb") else "file")
     if is_folder != (kind == "directory"):
         raise Invalid("bad type", f"{path[:200]!r} is not a {kind}.")
     return {
@@ -35,21 +35,21 @@ def outline(path: str, entry: FileEntry, asked: Kind | None = None) -> Json:
         "last_modified": timestamp(entry.modified_at),
         "size": None if is_folder else entry.size,
         "mimetype": mimetypes.guess_type(f"/{path}")[0] if kind == "file" else None,
-        **_UNFILLED,
+        **_NULL_FIELDS,
     }
 
 
 def empty_root(time: datetime) -> Json:
     """For a URL that names no session."""
     entry = FileEntry(name="", path="", type="directory", size=0, modified_at=time)
-    return outline("", entry) | {"writable": False, "content": [], "format": "json"}
+    return base_model("", entry) | {"writable": False, "content": [], "format": "json"}
 
 
-def hashed(data: bytes) -> Json:
+def hash_fields(data: bytes) -> Json:
     return {"hash": hashlib.sha256(data).hexdigest(), "hash_algorithm": "sha256"}
 
 
-async def filled(model: Json, data: bytes, wanted_format: str | None) -> Json:
+async def content_fields(model: Json, data: bytes, wanted_format: str | None) -> Json:
     if model["type"] == "notebook":
         return {"content": await asyncio.to_thread(_read_notebook, data), "format": "json"}
     if wanted_format != "base64":
@@ -84,8 +84,8 @@ def _write_notebook(notebook: Any) -> bytes:
         raise Invalid("bad format", f"The content is no notebook: {repr(error)[:200]}.") from None
 
 
-class Saving(Lenient):
-    type: Kind
+class SaveRequest(LenientModel):
+    type: ContentType
     format: Literal["text", "base64", "json"] | None = None
     content: Any = None
     chunk: int | None = None

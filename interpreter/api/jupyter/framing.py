@@ -18,41 +18,41 @@ def _malformed(why: str) -> Invalid:
     return Invalid("malformed_message", f"Not a Jupyter message: {why}.")
 
 
-def _table(number: str, offsets: int, sizes: list[int]) -> bytes:
+def _offset_table(int_format: str, count: int, sizes: list[int]) -> bytes:
     """A count, then where each piece starts. `number` is struct's byte order and type."""
-    starts = list(accumulate(sizes, initial=struct.calcsize(number) * (offsets + 1)))
-    return struct.pack(f"{number[0]}{offsets + 1}{number[1]}", offsets, *starts[:offsets])
+    starts = list(accumulate(sizes, initial=struct.calcsize(int_format) * (count + 1)))
+    return struct.pack(f"{int_format[0]}{count + 1}{int_format[1]}", count, *starts[:count])
 
 
-def encode_v1(outbound: OutboundMessage) -> bytes:
-    pieces = [outbound.channel.encode(), *outbound.parts]
-    return b"".join([_table("<Q", len(pieces) + 1, list(map(len, pieces))), *pieces])
+def encode_v1(message: OutboundMessage) -> bytes:
+    pieces = [message.channel.encode(), *message.parts]
+    return b"".join([_offset_table("<Q", len(pieces) + 1, list(map(len, pieces))), *pieces])
 
 
-def encode_legacy(outbound: OutboundMessage) -> tuple[bytes, bool]:
+def encode_legacy(message: OutboundMessage) -> tuple[bytes, bool]:
     """The frame, and whether it is binary, which only buffers make it."""
-    buffers = outbound.parts[4:]
-    envelope = {"channel": outbound.channel, "msg_type": outbound.type, "msg_id": outbound.id}
-    fields = [b'"%b":%b' % (name.encode(), part) for name, part in zip(_PARTS, outbound.parts, strict=False)]
+    buffers = message.parts[4:]
+    routing_fields = {"channel": message.channel, "msg_type": message.type, "msg_id": message.id}
+    fields = [b'"%b":%b' % (name.encode(), part) for name, part in zip(_PARTS, message.parts, strict=False)]
     document = b"{%b,%b" % (
         b",".join(fields),
-        to_json(envelope if buffers else {**envelope, "buffers": []})[1:],
+        to_json(routing_fields if buffers else {**routing_fields, "buffers": []})[1:],
     )
     if not buffers:
         return document, False
     pieces = [document, *buffers]
-    return b"".join([_table(">I", len(pieces), list(map(len, pieces))), *pieces]), True
+    return b"".join([_offset_table(">I", len(pieces), list(map(len, pieces))), *pieces]), True
 
 
-def _pieces(frame: bytes, number: str, *, lists_its_end: bool) -> list[bytes]:
-    width = struct.calcsize(number)
-    count = struct.unpack_from(number, frame)[0] if len(frame) >= width else 0
+def _split_frame(frame: bytes, int_format: str, *, has_end_offset: bool) -> list[bytes]:
+    width = struct.calcsize(int_format)
+    count = struct.unpack_from(int_format, frame)[0] if len(frame) >= width else 0
     if not 0 < count <= MAX_JUPYTER_BUFFERS + 6 or len(frame) < width * (count + 1):
         raise _malformed(f"its count of parts is wrong, or it has over {MAX_JUPYTER_BUFFERS} buffers")
-    offsets = [*struct.unpack_from(f"{number[0]}{count}{number[1]}", frame, width), len(frame)]
+    offsets = [*struct.unpack_from(f"{int_format[0]}{count}{int_format[1]}", frame, width), len(frame)]
     if offsets != sorted(offsets) or offsets[0] < width * (count + 1):
         raise _malformed("its offsets are out of order")
-    return [frame[start:end] for start, end in pairwise(offsets[:-1] if lists_its_end else offsets)]
+    return [frame[start:end] for start, end in pairwise(offsets[:-1] if has_end_offset else offsets)]
 
 
 def _parse(data: bytes | str) -> object:
@@ -78,7 +78,7 @@ def _message(parts: list[object], buffers: list[bytes]) -> Message:
 def decode(frame: bytes | str, *, is_v1: bool) -> tuple[str, Message]:
     """The channel and the message."""
     if is_v1 and isinstance(frame, bytes):
-        pieces = _pieces(frame, "<Q", lists_its_end=True)
+        pieces = _split_frame(frame, "<Q", has_end_offset=True)
         if len(pieces) < 5:
             raise _malformed("parts are missing")
         return pieces[0].decode(errors="replace")[:32], _message(list(map(_parse, pieces[1:5])), pieces[5:])
@@ -86,6 +86,6 @@ def decode(frame: bytes | str, *, is_v1: bool) -> tuple[str, Message]:
     if isinstance(frame, str) or frame.startswith(b"{"):
         text, buffers = frame, []
     else:
-        text, *buffers = _pieces(frame, ">I", lists_its_end=False)
+        text, *buffers = _split_frame(frame, ">I", has_end_offset=False)
     document = _as_object(_parse(text), "body")
     return str(document.get("channel") or "shell")[:32], _message(list(map(document.get, _PARTS)), buffers)

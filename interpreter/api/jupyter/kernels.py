@@ -1,7 +1,7 @@
 """The server's own state, and its kernels."""
 
-from interpreter.api.jupyter.site import Site
-from interpreter.api.routing import Json, Lenient, RequestHeaders, Routes, reply
+from interpreter.api.jupyter.scope import JupyterScope
+from interpreter.api.routing import JsonReply, LenientModel, RequestHeaders, Routes, json_reply
 from interpreter.models import Environment, Identifier
 from interpreter.sessions.messages import timestamp
 
@@ -11,21 +11,21 @@ _API_VERSION = "2.21.0"
 _KERNEL = "/api/kernels/{kernel_id}"
 
 
-class KernelStart(Lenient):
+class StartKernelRequest(LenientModel):
     name: Identifier | None = None
     env: Environment | None = None
 
 
 @routes.add("GET", "/api", "read", {200: dict})
-async def get_version() -> Json:
-    return reply({"version": _API_VERSION})
+async def get_version() -> JsonReply:
+    return json_reply({"version": _API_VERSION})
 
 
 @routes.add("GET", "/api/status", "read", {200: dict})
-async def get_status(site: Site) -> Json:
-    kernels = [site.describe(kernel) for kernel in site.kernels()]
-    started = timestamp(site.started_at)
-    return reply(
+async def get_status(scope: JupyterScope) -> JsonReply:
+    kernels = [scope.describe(kernel) for kernel in scope.kernels()]
+    started = timestamp(scope.started_at)
+    return json_reply(
         {
             "started": started,
             "last_activity": max([started, *(kernel["last_activity"] for kernel in kernels)]),
@@ -36,36 +36,36 @@ async def get_status(site: Site) -> Json:
 
 
 @routes.add("GET", "/api/kernels", "read", {200: list})
-async def list_kernels(site: Site) -> Json:
-    return reply([site.describe(kernel) for kernel in site.kernels()])
+async def list_kernels(scope: JupyterScope) -> JsonReply:
+    return json_reply([scope.describe(kernel) for kernel in scope.kernels()])
 
 
 @routes.add("POST", "/api/kernels", "run", {201: dict})
-async def start_kernel(site: Site, body: KernelStart, headers: RequestHeaders) -> Json:
+async def start_kernel(scope: JupyterScope, body: StartKernelRequest, headers: RequestHeaders) -> JsonReply:
     # jupyter_server's gateway client does not name itself, but always does both of these.
     by_gateway = body.env is not None and headers.user_agent.startswith("Tornado")
-    kernel = await site.start(body.name, body.env or {}, by_gateway=by_gateway)
-    return reply(site.describe(kernel), 201, site.url(f"/api/kernels/{kernel.id}"))
+    kernel = await scope.start_kernel(body.name, body.env or {}, by_gateway=by_gateway)
+    return json_reply(scope.describe(kernel), 201, scope.url(f"/api/kernels/{kernel.id}"))
 
 
 @routes.add("GET", _KERNEL, "read", {200: dict})
-async def get_kernel(site: Site, kernel_id: str) -> Json:
-    return reply(site.describe(site.kernel(kernel_id)))
+async def get_kernel(scope: JupyterScope, kernel_id: str) -> JsonReply:
+    return json_reply(scope.describe(scope.kernel(kernel_id)))
 
 
 @routes.add("DELETE", _KERNEL, "run", {204: None})
-async def delete_kernel(site: Site, kernel_id: str) -> None:
-    await site.shut_down(site.kernel(kernel_id))
+async def delete_kernel(scope: JupyterScope, kernel_id: str) -> None:
+    await scope.shut_down(scope.kernel(kernel_id))
 
 
 @routes.add("POST", _KERNEL + "/interrupt", "run", {204: None})
-async def interrupt_kernel(site: Site, kernel_id: str) -> None:
-    kernel = site.kernel(kernel_id)
+async def interrupt_kernel(scope: JupyterScope, kernel_id: str) -> None:
+    kernel = scope.kernel(kernel_id)
     await kernel.session.kernels.interrupt(kernel.id)
 
 
 @routes.add("POST", _KERNEL + "/restart", "run", {200: dict})
-async def restart_kernel(site: Site, kernel_id: str) -> Json:
-    kernel = site.kernel(kernel_id)
+async def restart_kernel(scope: JupyterScope, kernel_id: str) -> JsonReply:
+    kernel = scope.kernel(kernel_id)
     await kernel.session.kernels.restart(kernel.id, by_jupyter=True)
-    return reply(site.describe(kernel), 200, site.url(f"/api/kernels/{kernel.id}"))
+    return json_reply(scope.describe(kernel), 200, scope.url(f"/api/kernels/{kernel.id}"))

@@ -5,30 +5,30 @@ from typing import Any, Literal
 from pydantic import StrictInt, StrictStr, ValidationError
 
 from interpreter import __version__
-from interpreter.api.bodies import name_problems
-from interpreter.api.routing import Lenient
+from interpreter.api.request_body import format_validation_errors
+from interpreter.api.routing import LenientModel
 from interpreter.models import ToolResult
 from interpreter.sessions.messages import Json
 
-WITH_HANDSHAKE = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
-STATELESS = ("2026-07-28",)
-UNSTATED = "2025-03-26"
+HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+STATELESS_VERSIONS = ("2026-07-28",)
+DEFAULT_VERSION = "2025-03-26"
 """What a request that names no revision is taken for."""
-_FIRST_WITH_LINKS = "2025-06-18"
+_FIRST_VERSION_WITH_LINKS = "2025-06-18"
 _VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 
 PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS = -32700, -32600, -32601, -32602
 REFUSED, CANCELLED, HEADER_MISMATCH, UNSUPPORTED_VERSION = -32000, -32800, -32020, -32022
 
-SERVER = {"name": "cellblock", "title": "Cellblock", "version": __version__}
-_ABOUT = {
+SERVER_INFO = {"name": "cellblock", "title": "Cellblock", "version": __version__}
+_SERVER_DESCRIPTION = {
     "capabilities": {"tools": {"listChanged": False}},
     "instructions": "A sandbox that runs Python and Bash, and keeps variables and files between calls.",
 }
-FRESH_FOR_A_MINUTE = {"cacheScope": "private", "ttlMs": 60_000}
+CACHE_HINTS = {"cacheScope": "private", "ttlMs": 60_000}
 
 
-class Fault(Exception):
+class JsonRpcError(Exception):
     def __init__(self, code: int, message: str, data: Json | None = None) -> None:
         super().__init__(message)
         self.code = code
@@ -38,7 +38,7 @@ class Fault(Exception):
         return {"jsonrpc": "2.0", "id": request_id, "error": self._error}
 
 
-class Message(Lenient):
+class Message(LenientModel):
     jsonrpc: Literal["2.0"]
     id: StrictStr | StrictInt | None = None
     method: str | None = None
@@ -50,7 +50,9 @@ class Message(Lenient):
         try:
             return cls.model_validate(document)
         except ValidationError as error:
-            raise Fault(INVALID_REQUEST, f"No JSON-RPC message. {name_problems(error, 'field')}") from None
+            raise JsonRpcError(
+                INVALID_REQUEST, f"No JSON-RPC message. {format_validation_errors(error, 'field')}"
+            ) from None
 
     def param(self, name: str) -> Any:
         return (self.params or {}).get(name)
@@ -59,36 +61,45 @@ class Message(Lenient):
         meta = self.param("_meta")
         stated = meta.get(_VERSION_KEY) if isinstance(meta, dict) else None
         if stated and in_header and stated != in_header:
-            raise Fault(HEADER_MISMATCH, "The MCP-Protocol-Version header is not the version in _meta.")
-        version = str(stated or in_header or UNSTATED)
-        if version not in (supported := [*WITH_HANDSHAKE, *STATELESS]) and self.method != "initialize":
+            raise JsonRpcError(
+                HEADER_MISMATCH, "The MCP-Protocol-Version header is not the version in _meta."
+            )
+        version = str(stated or in_header or DEFAULT_VERSION)
+        if (
+            version not in (supported := [*HANDSHAKE_VERSIONS, *STATELESS_VERSIONS])
+            and self.method != "initialize"
+        ):
             data = {"supported": supported, "requested": version[:40]}
-            raise Fault(UNSUPPORTED_VERSION, f"This server speaks MCP {', '.join(supported)}.", data)
+            raise JsonRpcError(UNSUPPORTED_VERSION, f"This server speaks MCP {', '.join(supported)}.", data)
         return version
 
-    def answer(self, result: Json, version: str) -> Json:
-        if version in STATELESS:
+    def result_reply(self, result: Json, version: str) -> Json:
+        if version in STATELESS_VERSIONS:
             result = {
                 **result,
                 "resultType": "complete",
-                "_meta": {"io.modelcontextprotocol/serverInfo": SERVER},
+                "_meta": {"io.modelcontextprotocol/serverInfo": SERVER_INFO},
             }
         return {"jsonrpc": "2.0", "id": self.id, "result": result}
 
 
-def greeting(asked: object) -> Json:
-    agreed = asked if asked in WITH_HANDSHAKE else WITH_HANDSHAKE[-1]
-    return {"protocolVersion": agreed, "serverInfo": SERVER, **_ABOUT}
+def initialize_result(requested_version: object) -> Json:
+    agreed = requested_version if requested_version in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[-1]
+    return {"protocolVersion": agreed, "serverInfo": SERVER_INFO, **_SERVER_DESCRIPTION}
 
 
-def discovery() -> Json:
-    return {"supportedVersions": [*WITH_HANDSHAKE, *STATELESS], **_ABOUT, **FRESH_FOR_A_MINUTE}
+def discover_result() -> Json:
+    return {
+        "supportedVersions": [*HANDSHAKE_VERSIONS, *STATELESS_VERSIONS],
+        **_SERVER_DESCRIPTION,
+        **CACHE_HINTS,
+    }
 
 
 def as_content(result: ToolResult, version: str) -> list[Json]:
     content: list[Json] = [{"type": "text", "text": result.text}]
     content += [{"type": "image", "mimeType": image.mime_type, "data": image.data} for image in result.images]
-    if version >= _FIRST_WITH_LINKS:
+    if version >= _FIRST_VERSION_WITH_LINKS:
         content += [
             {"type": "resource_link", "uri": link.url, "name": link.path, "size": link.size}
             for link in result.links

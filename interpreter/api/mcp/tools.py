@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from interpreter.api.base import Services
-from interpreter.api.bodies import name_problems
-from interpreter.api.links import Links
+from interpreter.api.base_handlers import Services
 from interpreter.api.mcp import protocol
+from interpreter.api.request_body import format_validation_errors
+from interpreter.api.signed_links import LinkSigner
 from interpreter.api.tools import calls, catalog
 from interpreter.errors import Invalid, NotFound
 from interpreter.models import SessionRequest, Tool, ToolResult
@@ -17,47 +17,56 @@ from interpreter.policy.roles import Principal
 from interpreter.sessions.messages import Json
 from interpreter.sessions.session import Session
 
-_TO_BE_GIVEN = (
+_SESSION_HELP_WITHOUT_DEFAULT = (
     "The sandbox's name. Leave it out in a connection's first call, to get a new sandbox and its name. "
     "Pass that name in every later call, or the variables and files will not be there."
 )
-_HAS_DEFAULT = (
+_SESSION_HELP_WITH_DEFAULT = (
     "Leave it out to stay in the usual sandbox. Any other name is a separate one, made on first use."
 )
 
 
 @dataclass(frozen=True)
-class Toolbox:
+class McpTools:
     services: Services
     principal: Principal
-    links: Links
+    links: LinkSigner
     pinned: str | None
     """The only session that calls can reach."""
-    default: str | None
+    default_session: str | None
     image: str | None
     """For new sessions."""
 
     async def list_all(self) -> list[Json]:
-        manager, usual = self.services.sessions, self.pinned or self.default
-        session = await manager.directory.lookup(self.principal, usual) if usual else None
+        manager, default_name = self.services.sessions, self.pinned or self.default_session
+        session = await manager.directory.lookup(self.principal, default_name) if default_name else None
         if session and session.record.state != "closed":
             environment = manager.catalog.describe_session(session.record)
         else:
             environment = manager.catalog.describe_new_session(self.principal, self.image)
-        is_open = bool(environment.reachable or environment.can_install)
+        has_network = bool(environment.reachable or environment.can_install)
         return [
-            self._entry(tool, is_open=is_open)
+            self._tool_entry(tool, has_network=has_network)
             for tool in catalog.describe(environment, self.services.settings)
         ]
 
-    def _entry(self, tool: Tool, *, is_open: bool) -> Json:
+    def _tool_entry(self, tool: Tool, *, has_network: bool) -> Json:
         schema = tool.input_schema
         if not self.pinned:
-            is_needed = not (self.default or catalog.KINDS[tool.name].can_come_first)
-            words = _HAS_DEFAULT if self.default else "The sandbox's name." if is_needed else _TO_BE_GIVEN
-            schema["properties"]["session"] = {"type": "string", "description": words}
-            schema["required"] += ["session"] * is_needed
-        hints = {"readOnlyHint": tool.is_read_only, "openWorldHint": is_open and tool.name.startswith("run_")}
+            is_required = not (self.default_session or catalog.TOOLS[tool.name].can_start_session)
+            description = (
+                _SESSION_HELP_WITH_DEFAULT
+                if self.default_session
+                else "The sandbox's name."
+                if is_required
+                else _SESSION_HELP_WITHOUT_DEFAULT
+            )
+            schema["properties"]["session"] = {"type": "string", "description": description}
+            schema["required"] += ["session"] * is_required
+        hints = {
+            "readOnlyHint": tool.is_read_only,
+            "openWorldHint": has_network and tool.name.startswith("run_"),
+        }
         return {
             "name": tool.name,
             "description": tool.description,
@@ -65,53 +74,57 @@ class Toolbox:
             "annotations": hints,
         }
 
-    async def call(self, name: object, arguments: object, key: str | None, version: str) -> Json:
+    async def call(self, name: object, arguments: object, idempotency_key: str | None, version: str) -> Json:
         try:
-            kind = catalog.kind_of(str(name))
+            tool_class = catalog.find_tool(str(name))
         except Invalid as error:
-            raise protocol.Fault(protocol.INVALID_PARAMS, error.message) from None
-        remarks: list[str] = []
+            raise protocol.JsonRpcError(protocol.INVALID_PARAMS, error.message) from None
+        notices: list[str] = []
 
-        async def carry_out() -> ToolResult:
-            named = arguments.pop("session", None) if isinstance(arguments, dict) else None
-            parsed = catalog.parse(kind.name, arguments or {})
-            session, remark = await self._session(named, kind, key)
-            remarks.extend(filter(None, [remark]))
-            call = calls.Call(self.principal, session, self.links, self.services.settings.max_text_chars, key)
-            return await call.carry_out(parsed)
+        async def run() -> ToolResult:
+            requested_name = arguments.pop("session", None) if isinstance(arguments, dict) else None
+            parsed = catalog.parse(tool_class.name, arguments or {})
+            session, notice = await self._find_or_create_session(requested_name, tool_class, idempotency_key)
+            notices.extend(filter(None, [notice]))
+            call = calls.ToolCall(
+                self.principal, session, self.links, self.services.settings.max_text_chars, idempotency_key
+            )
+            return await call.run(parsed)
 
-        result = await calls.with_errors_told(carry_out())
-        content = protocol.as_content(result, version) + [{"type": "text", "text": f"[{r}]"} for r in remarks]
+        result = await calls.errors_as_results(run())
+        content = protocol.as_content(result, version) + [
+            {"type": "text", "text": f"[{text}]"} for text in notices
+        ]
         return {"content": content, "isError": result.is_error}
 
-    async def _session(
-        self, named: object, kind: type[catalog.Arguments], key: str | None
+    async def _find_or_create_session(
+        self, requested_name: object, tool_class: type[catalog.Arguments], idempotency_key: str | None
     ) -> tuple[Session, str]:
         """With what the model must be told about it, if anything."""
-        if not isinstance(named, str | None):
+        if not isinstance(requested_name, str | None):
             raise Invalid("invalid_request", "session: it must be a string.")
-        if self.pinned and named and named != self.pinned:
+        if self.pinned and requested_name and requested_name != self.pinned:
             raise Invalid("invalid_request", "These tools have one sandbox only. Leave `session` out.")
-        manager, usual = self.services.sessions, self.pinned or self.default
-        remark = ""
-        if (name := named or usual) is None:
-            if not kind.can_come_first:
+        manager, default_name = self.services.sessions, self.pinned or self.default_session
+        notice = ""
+        if (name := requested_name or default_name) is None:
+            if not tool_class.can_start_session:
                 raise Invalid("invalid_request", "session: give the name that your first call's result had.")
             # A retry must come to the same one.
-            name = f"mcp-{hashlib.sha256(key.encode()).hexdigest()[:16] if key else secrets.token_hex(8)}"
-            remark = f'This is a new sandbox. To keep its variables and files, pass session "{name}"'
+            name = f"mcp-{hashlib.sha256(idempotency_key.encode()).hexdigest()[:16] if idempotency_key else secrets.token_hex(8)}"
+            notice = f'This is a new sandbox. To keep its variables and files, pass session "{name}"'
         found = await manager.directory.lookup(self.principal, name)
         if found and found.record.state != "closed":
-            return found, remark
-        if not (kind.can_come_first or name == usual):
+            return found, notice
+        if not (tool_class.can_start_session or name == default_name):
             message = f"The sandbox {name[:128]!r} is unknown or has expired. Start one with run_code."
             raise NotFound("session_not_found", message)
         try:
             request = SessionRequest(name=name, image=self.image)
         except ValidationError as error:
             raise Invalid(
-                "invalid_request", f"No such session can be made. {name_problems(error, 'field')}"
+                "invalid_request", f"No such session can be made. {format_validation_errors(error, 'field')}"
             ) from None
         if found and found.record.close_reason != "start_failed":
-            remark = "The sandbox of this name had ended, with its variables and files. This is a new one"
-        return (await manager.creator.create(self.principal, request))[0], remark
+            notice = "The sandbox of this name had ended, with its variables and files. This is a new one"
+        return (await manager.creator.create(self.principal, request))[0], notice

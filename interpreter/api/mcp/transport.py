@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from pydantic_core import from_json, to_json
 
-from interpreter.api.base import Services
-from interpreter.api.bodies import Body
-from interpreter.api.handler import RouteHandler
-from interpreter.api.links import Links
+from interpreter.api.base_handlers import Services
 from interpreter.api.mcp import protocol
-from interpreter.api.mcp.protocol import Fault, Message
-from interpreter.api.mcp.tools import Toolbox
-from interpreter.api.routing import Empty, Json, Query, Reply, RequestHeaders, Routes, reply
+from interpreter.api.mcp.protocol import JsonRpcError, Message
+from interpreter.api.mcp.tools import McpTools
+from interpreter.api.request_body import RequestBody
+from interpreter.api.route_handler import RouteHandler
+from interpreter.api.routing import EmptyReply, JsonReply, Query, Reply, RequestHeaders, Routes, json_reply
+from interpreter.api.signed_links import LinkSigner
 from interpreter.common import limits
 from interpreter.errors import RequestError
 from interpreter.models import Identifier
@@ -26,9 +26,9 @@ _HTTP_STATUS = {protocol.METHOD_NOT_FOUND: 404, protocol.CANCELLED: 200}
 
 
 class McpHandler(RouteHandler):
-    def describe(self, error: RequestError) -> bytes:
+    def format_error(self, error: RequestError) -> bytes:
         message = "This server takes MCP by POST only." if error.status == 405 else error.message
-        return to_json(Fault(protocol.REFUSED, message, {"code": error.code}).as_reply(None))
+        return to_json(JsonRpcError(protocol.REFUSED, message, {"code": error.code}).as_reply(None))
 
 
 class McpQuery(Query):
@@ -40,100 +40,106 @@ class McpQuery(Query):
 async def post_message(
     services: Services,
     principal: Principal,
-    links: Links,
+    links: LinkSigner,
     pinned: str | None,
     query: McpQuery,
     headers: RequestHeaders,
-    upload: Body,
+    upload: RequestBody,
 ) -> Reply:
     default = query.default_session or principal.session_id
-    toolbox = Toolbox(services, principal, links, pinned, default, query.image)
-    exchange = _Exchange(toolbox, headers)
+    tools = McpTools(services, principal, links, pinned, default, query.image)
+    dispatcher = _Dispatcher(tools, headers)
     try:
         document = from_json((await upload.read(limits.MAX_JSON_BYTES)).removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
-        return reply(Fault(protocol.PARSE_ERROR, f"The body is not JSON: {error}.").as_reply(None), 400)
+        return json_reply(
+            JsonRpcError(protocol.PARSE_ERROR, f"The body is not JSON: {error}.").as_reply(None), 400
+        )
     if not isinstance(document, list):
-        return await exchange.reply_to(document)
+        return await dispatcher.reply_to(document)
     if not 0 < len(document) <= limits.MAX_MCP_BATCH or headers.idempotency_key:
         why = f"A batch has 1 to {limits.MAX_MCP_BATCH} messages, and no Idempotency-Key."
-        return reply(Fault(protocol.INVALID_REQUEST, why).as_reply(None), 400)
-    replies = [await exchange.reply_to(item) for item in document]
-    answers = [answer.document for answer in replies if isinstance(answer, Json)]
-    return Json(b"[%s]" % b",".join(a for a in answers if isinstance(a, bytes))) if answers else Empty(202)
+        return json_reply(JsonRpcError(protocol.INVALID_REQUEST, why).as_reply(None), 400)
+    replies = [await dispatcher.reply_to(item) for item in document]
+    answers = [answer.document for answer in replies if isinstance(answer, JsonReply)]
+    return (
+        JsonReply(b"[%s]" % b",".join(a for a in answers if isinstance(a, bytes)))
+        if answers
+        else EmptyReply(202)
+    )
 
 
 @dataclass(frozen=True)
-class _Exchange:
-    toolbox: Toolbox
+class _Dispatcher:
+    tools: McpTools
     headers: RequestHeaders
 
-    async def reply_to(self, document: object) -> Json | Empty:
-        request_id, version = None, protocol.STATELESS[0]
+    async def reply_to(self, document: object) -> JsonReply | EmptyReply:
+        request_id, version = None, protocol.STATELESS_VERSIONS[0]
         try:
             message = Message.parse(document)
             request_id = message.id
             version = message.version(self.headers.get("MCP-Protocol-Version"))
-            self._require_true_headers(message)
+            self._require_matching_headers(message)
             if message.method == "notifications/cancelled":
                 self._cancel(message.param("requestId"))
             if message.id is None or message.method is None:
-                return Empty(202)
-            answer = to_json(message.answer(await self._result(message, version), version))
-        except Fault as fault:
+                return EmptyReply(202)
+            answer = to_json(message.result_reply(await self._result(message, version), version))
+        except JsonRpcError as error:
             # To earlier clients, a 404 means that their connection has expired.
-            status = _HTTP_STATUS.get(fault.code, 400) if version in protocol.STATELESS else 200
-            return reply(fault.as_reply(request_id), status)
+            status = _HTTP_STATUS.get(error.code, 400) if version in protocol.STATELESS_VERSIONS else 200
+            return json_reply(error.as_reply(request_id), status)
         # It only tells one client's request ids from another's, for cancelling.
         connection = {"Mcp-Session-Id": secrets.token_hex(16)} if message.method == "initialize" else {}
-        return Json(answer, headers=connection)
+        return JsonReply(answer, headers=connection)
 
-    def _require_true_headers(self, message: Message) -> None:
+    def _require_matching_headers(self, message: Message) -> None:
         """A gateway may have routed or allowed it by these."""
         name = message.param("name") if message.method == "tools/call" else None
         for header, actual in (("Mcp-Method", message.method), ("Mcp-Name", name)):
             if actual and self.headers.get(header, actual) != actual:
-                raise Fault(protocol.HEADER_MISMATCH, f"The {header} header differs from the body.")
+                raise JsonRpcError(protocol.HEADER_MISMATCH, f"The {header} header differs from the body.")
 
     async def _result(self, message: Message, version: str) -> messages.Json:
         match message.method:
             case "initialize":
-                return protocol.greeting(message.param("protocolVersion"))
+                return protocol.initialize_result(message.param("protocolVersion"))
             case "server/discover":
-                return protocol.discovery()
+                return protocol.discover_result()
             case "ping":
                 return {}
             case "tools/list":
-                freshness = protocol.FRESH_FOR_A_MINUTE if version in protocol.STATELESS else {}
-                return {"tools": await self.toolbox.list_all(), **freshness}
+                cache_hints = protocol.CACHE_HINTS if version in protocol.STATELESS_VERSIONS else {}
+                return {"tools": await self.tools.list_all(), **cache_hints}
             case "tools/call":
                 return await self._call(message, version)
-        raise Fault(
+        raise JsonRpcError(
             protocol.METHOD_NOT_FOUND, f"This server has tools only, and no {str(message.method)[:80]}."
         )
 
-    def _place(self, request_id: object) -> tuple[str, str, str | int] | None:
+    def _call_key(self, request_id: object) -> tuple[str, str, str | int] | None:
         connection = self.headers.get("Mcp-Session-Id")
         if connection and isinstance(request_id, str | int):
-            return self.toolbox.principal.token_id, connection, request_id
+            return self.tools.principal.token_id, connection, request_id
         return None
 
     def _cancel(self, request_id: object) -> None:
-        if (place := self._place(request_id)) and (task := self.toolbox.services.mcp_calls.get(place)):
+        if (key := self._call_key(request_id)) and (task := self.tools.services.mcp_calls.get(key)):
             task.cancel()
 
     async def _call(self, message: Message, version: str) -> messages.Json:
         name, arguments = message.param("name"), message.param("arguments")
-        call = self.toolbox.call(name, arguments, self.headers.idempotency_key, version)
-        if (place := self._place(message.id)) is None:
+        call = self.tools.call(name, arguments, self.headers.idempotency_key, version)
+        if (key := self._call_key(message.id)) is None:
             return await call
-        under_way = self.toolbox.services.mcp_calls
-        task = under_way[place] = asyncio.create_task(call)
+        running_calls = self.tools.services.mcp_calls
+        task = running_calls[key] = asyncio.create_task(call)
         try:
             return await task
         except asyncio.CancelledError:
-            if (own := asyncio.current_task()) and own.cancelling():
+            if (current := asyncio.current_task()) and current.cancelling():
                 raise
-            raise Fault(protocol.CANCELLED, "The request was cancelled.") from None
+            raise JsonRpcError(protocol.CANCELLED, "The request was cancelled.") from None
         finally:
-            under_way.pop(place, None)
+            running_calls.pop(key, None)

@@ -4,7 +4,7 @@ from operator import attrgetter
 from typing import Any
 
 from interpreter import models
-from interpreter.api.routing import AgePaging, Json, Routes
+from interpreter.api.routing import AgePaging, JsonReply, Routes
 from interpreter.common.limits import PAGE_BYTES
 from interpreter.errors import NotFound
 from interpreter.models import UNFINISHED, Approval, DecisionRequest, JobDecisionRequest, Page, paging
@@ -22,7 +22,9 @@ _EXECUTION = "/v1/sessions/{session}/executions/{execution_id}"
 _COMMAND = "/v1/sessions/{session}/commands/{command_id}"
 
 
-async def as_shown_to(principal: Principal, session: Session, job: Job[Any], view: models.Job) -> models.Job:
+async def view_for_principal(
+    principal: Principal, session: Session, job: Job[Any], view: models.Job
+) -> models.Job:
     """An approver gets the dry run too."""
     pending = view.approval and session.approvals.find(view.approval.id)
     if not (pending and principal.may("approve")):
@@ -42,42 +44,42 @@ def _find(manager: SessionManager, principal: Principal, approval_id: str) -> tu
 
 
 @routes.add("GET", "/v1/approvals", "approve", {200: Page[Approval]})
-async def list_approvals(manager: SessionManager, principal: Principal, query: AgePaging) -> Json:
+async def list_approvals(manager: SessionManager, principal: Principal, query: AgePaging) -> JsonReply:
     """List the pending approvals, oldest first. A `preview` is null until its dry run has ended."""
-    made_at = attrgetter("approval.created_at")
+    created_at = attrgetter("approval.created_at")
     found = sorted(
-        (p for s in manager.directory.open_in_reach(principal) for p in s.approvals.pending()), key=made_at
+        (p for s in manager.directory.open_in_reach(principal) for p in s.approvals.pending()), key=created_at
     )
-    page = paging.by_age(found, made_at, PendingApproval.for_approvers, query.after, query.limit)
+    page = paging.by_age(found, created_at, PendingApproval.for_approvers, query.after, query.limit)
     size = 0
     for count, approval in enumerate(page.items[:-1], 1):
         if (size := size + len(approval.model_dump_json())) >= PAGE_BYTES:
-            return Json(Page(items=page.items[:count], next=paging.cursor_at(approval.created_at)))
-    return Json(page)
+            return JsonReply(Page(items=page.items[:count], next=paging.cursor_at(approval.created_at)))
+    return JsonReply(page)
 
 
 @routes.add("GET", _APPROVAL, "approve", {200: Approval})
-async def get_approval(manager: SessionManager, principal: Principal, approval_id: str) -> Json:
+async def get_approval(manager: SessionManager, principal: Principal, approval_id: str) -> JsonReply:
     """Get a pending approval, waiting for its dry run."""
     session, pending = _find(manager, principal, approval_id)
     if pending.job:
         await session.previews.wait_for(pending.job)
-    return Json(pending.for_approvers())
+    return JsonReply(pending.for_approvers())
 
 
 async def _decide(
     manager: SessionManager, principal: Principal, approval_id: str, decision: Decision, body: DecisionRequest
-) -> Json:
+) -> JsonReply:
     session, pending = _find(manager, principal, approval_id)
     session.approvals.decide(principal, pending, decision, body.comment)
     await session.log.commit()
-    return Json(pending.approval)
+    return JsonReply(pending.approval)
 
 
 @routes.add("POST", _APPROVAL + "/approve", "approve", {200: Approval})
 async def approve(
     manager: SessionManager, principal: Principal, approval_id: str, body: DecisionRequest
-) -> Json:
+) -> JsonReply:
     """Let held code run, or a held request leave."""
     return await _decide(manager, principal, approval_id, "approved", body)
 
@@ -85,54 +87,54 @@ async def approve(
 @routes.add("POST", _APPROVAL + "/reject", "approve", {200: Approval})
 async def reject(
     manager: SessionManager, principal: Principal, approval_id: str, body: DecisionRequest
-) -> Json:
+) -> JsonReply:
     """Reject held code, or have a held request refused."""
     return await _decide(manager, principal, approval_id, "rejected", body)
 
 
-async def _decide_for(
+async def _decide_for_job(
     kind: type[Job[Any]],
     job_id: str,
     session: Session,
     principal: Principal,
     decision: Decision,
     body: JobDecisionRequest,
-) -> Json:
+) -> JsonReply:
     job = await session.history.find(kind, job_id)
     session.approvals.decide(
         principal, session.approvals.of_job(job, body.approval_id), decision, body.comment
     )
     view = await (job.wait_for_result(or_held=True) if body.wait else job.stored_view())
-    return Json(view, 202 if view.status in UNFINISHED else 200)
+    return JsonReply(view, 202 if view.status in UNFINISHED else 200)
 
 
 @routes.add("POST", _EXECUTION + "/approve", "approve", {200: models.Execution, 202: models.Execution})
 async def approve_execution(
     session: Session, principal: Principal, execution_id: str, body: JobDecisionRequest
-) -> Json:
+) -> JsonReply:
     """Approve what an execution waits for."""
-    return await _decide_for(Execution, execution_id, session, principal, "approved", body)
+    return await _decide_for_job(Execution, execution_id, session, principal, "approved", body)
 
 
 @routes.add("POST", _EXECUTION + "/reject", "approve", {200: models.Execution, 202: models.Execution})
 async def reject_execution(
     session: Session, principal: Principal, execution_id: str, body: JobDecisionRequest
-) -> Json:
+) -> JsonReply:
     """Reject what an execution waits for."""
-    return await _decide_for(Execution, execution_id, session, principal, "rejected", body)
+    return await _decide_for_job(Execution, execution_id, session, principal, "rejected", body)
 
 
 @routes.add("POST", _COMMAND + "/approve", "approve", {200: models.Command, 202: models.Command})
 async def approve_command(
     session: Session, principal: Principal, command_id: str, body: JobDecisionRequest
-) -> Json:
+) -> JsonReply:
     """Approve what a command waits for."""
-    return await _decide_for(Command, command_id, session, principal, "approved", body)
+    return await _decide_for_job(Command, command_id, session, principal, "approved", body)
 
 
 @routes.add("POST", _COMMAND + "/reject", "approve", {200: models.Command, 202: models.Command})
 async def reject_command(
     session: Session, principal: Principal, command_id: str, body: JobDecisionRequest
-) -> Json:
+) -> JsonReply:
     """Reject what a command waits for."""
-    return await _decide_for(Command, command_id, session, principal, "rejected", body)
+    return await _decide_for_job(Command, command_id, session, principal, "rejected", body)

@@ -4,7 +4,7 @@ import json
 
 from pydantic import Field
 
-from interpreter.api.routing import MAX_SEQ, Attachment, Json, Paging, Query, Routes
+from interpreter.api.routing import MAX_SEQ, GeneratedFileReply, JsonReply, Paging, Query, Routes
 from interpreter.models import Identifier, Page
 from interpreter.models.admin import AuditRecord
 from interpreter.policy.audit import AuditReader
@@ -29,12 +29,12 @@ class AuditQuery(AuditFilter, Paging):
 
 async def _reader(manager: SessionManager, principal: Principal, query: AuditFilter) -> AuditReader:
     session = await manager.directory.lookup(principal, query.session_id) if query.session_id else None
-    wanted = {
+    filters = {
         "project_id": query.project_id,
         "session_id": session.id if session else query.session_id,
         "execution_id": query.execution_id,
     }
-    reader = AuditReader(manager.authority.audit, principal, wanted)
+    reader = AuditReader(manager.authority.audit, principal, filters)
     if session:
         await session.log.commit()
     await reader.require_known()
@@ -42,16 +42,18 @@ async def _reader(manager: SessionManager, principal: Principal, query: AuditFil
 
 
 @routes.add("GET", "/v1/audit", "read", {200: Page[AuditRecord]})
-async def list_audit_records(manager: SessionManager, principal: Principal, query: AuditQuery) -> Json:
+async def list_audit_records(manager: SessionManager, principal: Principal, query: AuditQuery) -> JsonReply:
     """List audit records, oldest first. They outlive their sessions."""
     records, cursor = await (await _reader(manager, principal, query)).page(query.after, query.limit)
-    return Json(f'{{"items":[{",".join(records)}],"next":{json.dumps(cursor and str(cursor))}}}'.encode())
+    return JsonReply(
+        f'{{"items":[{",".join(records)}],"next":{json.dumps(cursor and str(cursor))}}}'.encode()
+    )
 
 
 @routes.add("GET", "/v1/audit/export", "read", {200: "application/jsonl"})
 async def export_audit_records(
     manager: SessionManager, principal: Principal, query: AuditFilter
-) -> Attachment:
+) -> GeneratedFileReply:
     """The same records as JSON Lines, all at once."""
     reader = await _reader(manager, principal, query)
-    return Attachment("audit.jsonl", "application/jsonl", reader.lines(query.after))
+    return GeneratedFileReply("audit.jsonl", "application/jsonl", reader.lines(query.after))

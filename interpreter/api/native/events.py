@@ -11,10 +11,10 @@ from pydantic import Field, TypeAdapter
 from tornado.websocket import WebSocketClosedError
 
 from interpreter import models
-from interpreter.api.base import SocketHandler, as_refusal, error_body
-from interpreter.api.bodies import parse_json, parse_query
-from interpreter.api.handler import query_arguments
-from interpreter.api.routing import MAX_SEQ, EventStream, Json, Query, Reply, RequestHeaders, Routes
+from interpreter.api.base_handlers import SocketHandler, as_request_error, error_body
+from interpreter.api.request_body import parse_json, parse_query
+from interpreter.api.route_handler import query_arguments
+from interpreter.api.routing import MAX_SEQ, EventStreamReply, JsonReply, Query, Reply, RequestHeaders, Routes
 from interpreter.common import limits
 from interpreter.errors import RequestError
 from interpreter.models import ExecutionRequest, Identifier, InputRequest, KernelChoice, Page, Request
@@ -40,28 +40,28 @@ async def list_events(session: Session, query: EventsQuery, headers: RequestHead
     """Page or stream the event log. The same URL takes a WebSocket."""
     after = headers.cursor(session.log, query.after)
     if headers.wants_events:
-        return EventStream(session.log, session.history.follow_all(after))
+        return EventStreamReply(session.log, session.history.follow_all(after))
     page = await session.log.read(after, query.limit)
     cursor = str(page[-1].seq) if page and page[-1].seq < session.log.stored_seq else None
-    return Json(
+    return JsonReply(
         f'{{"items":[{",".join(event.json for event in page)}],"next":{json.dumps(cursor)}}}'.encode()
     )
 
 
-class _Tagged(Request):
+class _SocketRequest(Request):
     request_id: Identifier | None = None
 
 
-class _Execute(_Tagged, ExecutionRequest):
+class _Execute(_SocketRequest, ExecutionRequest):
     type: Literal["execute"]
     idempotency_key: str | None = None
 
 
-class _Interrupt(_Tagged, KernelChoice):
+class _Interrupt(_SocketRequest, KernelChoice):
     type: Literal["interrupt"]
 
 
-class _Input(_Tagged, InputRequest):
+class _Input(_SocketRequest, InputRequest):
     type: Literal["input"]
     execution_id: Identifier | None = None
 
@@ -78,8 +78,8 @@ class EventSocket(SocketHandler):
 
     def token(self) -> str:
         """A browser can set no other header, and a URL ends up in proxies' logs."""
-        offered = _TOKEN_PROTOCOL.search(self.request.headers.get("Sec-WebSocket-Protocol", ""))
-        return unquote(offered[1]) if offered else super().token()
+        token_match = _TOKEN_PROTOCOL.search(self.request.headers.get("Sec-WebSocket-Protocol", ""))
+        return unquote(token_match[1]) if token_match else super().token()
 
     def select_subprotocol(self, subprotocols: list[str]) -> str | None:
         return _PROTOCOL if _PROTOCOL in subprotocols else None
@@ -121,17 +121,17 @@ class EventSocket(SocketHandler):
                     _REQUEST.validate_json, message.encode() if isinstance(message, str) else message
                 )
                 request_id = request.request_id
-                execution_id = await self._carry_out(request)
+                execution_id = await self._handle_request(request)
             except Exception as error:
                 self.log_exception(type(error), error, error.__traceback__)
-                await self._send_error(as_refusal(error), request_id)
+                await self._send_error(as_request_error(error), request_id)
                 return
             if request_id is not None:
                 await self.write_message(
                     {"type": "accepted", "request_id": request_id, "execution_id": execution_id}
                 )
 
-    async def _carry_out(self, request: _Request) -> str | None:
+    async def _handle_request(self, request: _Request) -> str | None:
         session = self._session
         self.require_valid_token()
         self.services.authority.admit(self.principal).require("run")

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from pydantic import Field
 
-from interpreter.api.base import Services
-from interpreter.api.bodies import Body
-from interpreter.api.links import FILE, LINK_PATH, Links, session_of
-from interpreter.api.routing import Download, Json, Look, Routes
+from interpreter.api.base_handlers import Services
+from interpreter.api.request_body import RequestBody
+from interpreter.api.routing import DownloadReply, JsonReply, Routes, WakeQuery
+from interpreter.api.signed_links import FILE_PURPOSE, LINK_PATH, LinkSigner, open_session_for_link
 from interpreter.common.limits import MAX_PAGE_ITEMS
 from interpreter.errors import Invalid
 from interpreter.models import FileEntry, Link, LinkRequest, Page, PortLink, PortRequest
@@ -18,7 +18,7 @@ routes = Routes()
 _FILE = "/v1/sessions/{session}/files/{path}"
 
 
-class FolderQuery(Look):
+class FolderQuery(WakeQuery):
     path: str = ""
     """Relative to the workspace, or absolute."""
     after: str = Field("", max_length=1024)
@@ -26,21 +26,21 @@ class FolderQuery(Look):
 
 
 @routes.add("GET", "/v1/sessions/{session}/files", "read", {200: Page[FileEntry]})
-async def list_files(session: Session, query: FolderQuery) -> Json:
+async def list_files(session: Session, query: FolderQuery) -> JsonReply:
     """List a folder, by name."""
-    return Json(await session.files.list(query.path, query.after, query.limit, wake=query.wake))
+    return JsonReply(await session.files.list(query.path, query.after, query.limit, wake=query.wake))
 
 
 @routes.add("GET", _FILE, "read", {200: bytes})
-async def download_file(session: Session, path: str) -> Download:
+async def download_file(session: Session, path: str) -> DownloadReply:
     """Download a file."""
-    return Download(session.files.read(path))
+    return DownloadReply(session.files.read(path))
 
 
 @routes.add("PUT", _FILE, "run", {200: FileEntry})
-async def upload_file(session: Session, path: str, upload: Body) -> Json:
+async def upload_file(session: Session, path: str, upload: RequestBody) -> JsonReply:
     """Upload a file, making its folders. The old file stays whole unless the upload completes."""
-    return Json(await session.files.write(path, upload.declared_size, upload.chunks()))
+    return JsonReply(await session.files.write(path, upload.declared_size, upload.chunks()))
 
 
 @routes.add("DELETE", _FILE, "run", {204: None})
@@ -50,26 +50,32 @@ async def delete_file(session: Session, path: str) -> None:
 
 
 @routes.add("POST", "/v1/sessions/{session}/links", "read", {201: Link})
-async def create_link(session: Session, body: LinkRequest, links: Links) -> Json:
+async def create_link(session: Session, body: LinkRequest, links: LinkSigner) -> JsonReply:
     """Make a URL that downloads one file with no token, until it expires."""
     entry = await session.files.describe(body.path)
     if entry.type != "file":
         raise Invalid("invalid_path", f"{body.path[:200]!r} is no regular file. A link is to one file.")
-    return Json(links.to(session, body.path, entry.size, body.ttl_s), 201)
+    return JsonReply(links.to_file(session, body.path, entry.size, body.ttl_s), 201)
 
 
 @routes.add("GET", LINK_PATH, "public", {200: bytes})
 async def follow_link(
-    services: Services, redeem: Callable[..., Principal], session_id: str, ticket: str, path: str
-) -> Download:
+    services: Services, verify_ticket: Callable[..., Principal], session_id: str, ticket: str, path: str
+) -> DownloadReply:
     """Download the file of a signed link."""
-    return Download(session_of(services, redeem(ticket, FILE, session_id, path), session_id).files.read(path))
+    return DownloadReply(
+        open_session_for_link(
+            services, verify_ticket(ticket, FILE_PURPOSE, session_id, path), session_id
+        ).files.read(path)
+    )
 
 
 @routes.add("POST", "/v1/sessions/{session}/ports", "run", {201: PortLink})
-async def open_port(session: Session, principal: Principal, body: PortRequest, links: Links) -> Json:
+async def open_port(
+    session: Session, principal: Principal, body: PortRequest, links: LinkSigner
+) -> JsonReply:
     """Make a URL for an HTTP or WebSocket service inside the session, on an origin of its own."""
     session.ports.require_exposable(body.port)
     link = links.to_port(session, body.port, body.ttl_s)
     await session.ports.record_link(principal, body.port, link.expires_at)
-    return Json(link, 201)
+    return JsonReply(link, 201)

@@ -5,11 +5,11 @@ from typing import Any
 from pydantic import Field
 
 from interpreter import models
-from interpreter.api.native.approvals import as_shown_to
+from interpreter.api.native.approvals import view_for_principal
 from interpreter.api.routing import (
     MAX_SEQ,
-    EventStream,
-    Json,
+    EventStreamReply,
+    JsonReply,
     Paging,
     Query,
     Reply,
@@ -37,7 +37,7 @@ from interpreter.sessions.session import Session
 routes = Routes()
 _EXECUTIONS = "/v1/sessions/{session}/executions"
 _COMMANDS = "/v1/sessions/{session}/commands"
-_AN_EXECUTION = {200: models.Execution, 202: models.Execution}
+_EXECUTION_RESPONSES = {200: models.Execution, 202: models.Execution}
 
 
 class HistoryQuery(Paging):
@@ -51,54 +51,54 @@ class JobQuery(Query):
     """With `Accept: text/event-stream`, the last seq already seen."""
 
 
-class FeedQuery(Query):
+class StdinQuery(Query):
     close: bool = False
     """End the command's input after these bytes."""
 
 
-async def _reply(session: Session, job: Job[Any], headers: RequestHeaders, *, wait: bool) -> Reply:
+async def _submission_reply(session: Session, job: Job[Any], headers: RequestHeaders, *, wait: bool) -> Reply:
     if headers.wants_events:
-        return _events(session, job, headers, 0)
+        return _event_stream(session, job, headers, 0)
     view = await (job.wait_for_result(or_held=True) if wait else job.stored_view())
-    return Json(view, 202 if view.status in UNFINISHED or not wait else 200, _location(job))
+    return JsonReply(view, 202 if view.status in UNFINISHED or not wait else 200, _location(job))
 
 
-async def _show(
+async def _job_reply(
     session: Session, principal: Principal, job: Job[Any], query: JobQuery, headers: RequestHeaders
 ) -> Reply:
     if headers.wants_events:
-        return _events(session, job, headers, query.after)
+        return _event_stream(session, job, headers, query.after)
     view = await (job.wait_for_result() if query.wait else job.stored_view())
-    return Json(await as_shown_to(principal, session, job, view), 200, _location(job))
+    return JsonReply(await view_for_principal(principal, session, job, view), 200, _location(job))
 
 
 def _location(job: Job[Any]) -> str:
     return f"/v1/sessions/{job.model.session_id}/{job.kind}s/{job.id}"
 
 
-def _events(session: Session, job: Job[Any], headers: RequestHeaders, after: int) -> EventStream:
-    return EventStream(
+def _event_stream(session: Session, job: Job[Any], headers: RequestHeaders, after: int) -> EventStreamReply:
+    return EventStreamReply(
         session.log, session.history.follow(job, headers.cursor(session.log, after)), _location(job)
     )
 
 
-async def _page(session: Session, kind: type[Job[Any]], query: HistoryQuery) -> Json:
+async def _page(session: Session, kind: type[Job[Any]], query: HistoryQuery) -> JsonReply:
     items, cursor = await session.history.page(kind, query.after, query.limit)
-    return Json(Page(items=items, next=cursor))
+    return JsonReply(Page(items=items, next=cursor))
 
 
-async def _cancel(job: Job[Any]) -> Json:
+async def _cancel(job: Job[Any]) -> JsonReply:
     job.stop("cancel")
-    return Json(await job.wait_for_result(until_end=True))
+    return JsonReply(await job.wait_for_result(until_end=True))
 
 
-@routes.add("POST", "/v1/run", "run", _AN_EXECUTION, events=True)
+@routes.add("POST", "/v1/run", "run", _EXECUTION_RESPONSES, events=True)
 async def run(
     manager: SessionManager, principal: Principal, body: RunRequest, headers: RequestHeaders
 ) -> Reply:
     """Run code in a fresh sandbox, which is then destroyed."""
     session, execution = await manager.creator.run(principal, body, headers.idempotency_key)
-    return await _reply(session, execution, headers, wait=body.wait)
+    return await _submission_reply(session, execution, headers, wait=body.wait)
 
 
 @routes.add("POST", "/v1/cancel", "run", {204: None})
@@ -107,12 +107,12 @@ async def cancel_by_key(manager: SessionManager, principal: Principal, body: Can
     await manager.cancel(principal, body.idempotency_key)
 
 
-@routes.add("POST", _EXECUTIONS, "run", _AN_EXECUTION, events=True)
+@routes.add("POST", _EXECUTIONS, "run", _EXECUTION_RESPONSES, events=True)
 async def execute(
     session: Session, principal: Principal, body: ExecutionRequest, headers: RequestHeaders
 ) -> Reply:
     """Run code in a session. It goes on if the connection drops."""
-    return await _reply(
+    return await _submission_reply(
         session,
         await session.submitter.execute(principal, body, headers.idempotency_key),
         headers,
@@ -121,7 +121,7 @@ async def execute(
 
 
 @routes.add("GET", _EXECUTIONS, "read", {200: Page[models.Execution]})
-async def list_executions(session: Session, query: HistoryQuery) -> Json:
+async def list_executions(session: Session, query: HistoryQuery) -> JsonReply:
     """List a session's executions, oldest first."""
     return await _page(session, Execution, query)
 
@@ -132,20 +132,20 @@ async def get_execution(
 ) -> Reply:
     """Get an execution as it stands, wait for it, or stream its events."""
     execution = await session.history.find(Execution, execution_id)
-    return await _show(session, principal, execution, query, headers)
+    return await _job_reply(session, principal, execution, query, headers)
 
 
-@routes.add("POST", _EXECUTIONS + "/{execution_id}/input", "run", _AN_EXECUTION)
-async def answer_input(session: Session, execution_id: str, body: InputRequest) -> Json:
+@routes.add("POST", _EXECUTIONS + "/{execution_id}/input", "run", _EXECUTION_RESPONSES)
+async def answer_input(session: Session, execution_id: str, body: InputRequest) -> JsonReply:
     """Answer `input()` or `getpass()`."""
     execution = await session.history.find(Execution, execution_id)
     await answer_prompt(execution, body.value)
     view = await (execution.wait_for_result(or_held=True) if body.wait else execution.stored_view())
-    return Json(view, 202 if view.status in UNFINISHED else 200)
+    return JsonReply(view, 202 if view.status in UNFINISHED else 200)
 
 
 @routes.add("POST", _EXECUTIONS + "/{execution_id}/cancel", "run", {200: models.Execution})
-async def cancel_execution(session: Session, execution_id: str) -> Json:
+async def cancel_execution(session: Session, execution_id: str) -> JsonReply:
     """Take an execution off its queue, or stop it. One that has ended is returned as it is."""
     return await _cancel(await session.history.find(Execution, execution_id))
 
@@ -155,7 +155,7 @@ async def run_command(
     session: Session, principal: Principal, body: CommandRequest, headers: RequestHeaders
 ) -> Reply:
     """Run a process beside the kernels. No shell is involved."""
-    return await _reply(
+    return await _submission_reply(
         session,
         await session.submitter.run_command(principal, body, headers.idempotency_key),
         headers,
@@ -164,7 +164,7 @@ async def run_command(
 
 
 @routes.add("GET", _COMMANDS, "read", {200: Page[models.Command]})
-async def list_commands(session: Session, query: HistoryQuery) -> Json:
+async def list_commands(session: Session, query: HistoryQuery) -> JsonReply:
     """List a session's commands, oldest first."""
     return await _page(session, Command, query)
 
@@ -175,11 +175,11 @@ async def get_command(
 ) -> Reply:
     """Get a command as it stands, wait for it, or stream its events."""
     command = await session.history.find(Command, command_id)
-    return await _show(session, principal, command, query, headers)
+    return await _job_reply(session, principal, command, query, headers)
 
 
 @routes.add("POST", _COMMANDS + "/{command_id}/stdin", "run", {204: None})
-async def feed_command(session: Session, command_id: str, body: bytes, query: FeedQuery) -> None:
+async def feed_command(session: Session, command_id: str, body: bytes, query: StdinQuery) -> None:
     """Send bytes to a command that was started with `keep_stdin_open`."""
     await write_stdin(await session.history.find(Command, command_id), body, close=query.close)
 
@@ -191,6 +191,6 @@ async def signal_command(session: Session, command_id: str, body: SignalRequest)
 
 
 @routes.add("POST", _COMMANDS + "/{command_id}/cancel", "run", {200: models.Command})
-async def cancel_command(session: Session, command_id: str) -> Json:
+async def cancel_command(session: Session, command_id: str) -> JsonReply:
     """Stop a command: SIGTERM, then SIGKILL for all that it started."""
     return await _cancel(await session.history.find(Command, command_id))

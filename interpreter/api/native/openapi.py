@@ -53,12 +53,14 @@ def document(routes: Iterable[Route]) -> Json:
 def _operation(route: Route, content: dict[Any, Json]) -> Json:
     responses: Json = {"default": {"description": "An error.", "content": content[ErrorBody]}}
     for status, model in route.responses.items():
-        kinds = {model: {"schema": {"type": "string"}}} if isinstance(model, str) else content.get(model, {})
+        media_types = (
+            {model: {"schema": {"type": "string"}}} if isinstance(model, str) else content.get(model, {})
+        )
         if route.streams_events and status == 200:
-            kinds = kinds | _EVENTS
+            media_types = media_types | _EVENTS
         responses[str(status)] = {
             "description": HTTPStatus(status).phrase,
-            **({"content": kinds} if kinds else {}),
+            **({"content": media_types} if media_types else {}),
         }
     operation: Json = {
         "operationId": route.endpoint.__name__,

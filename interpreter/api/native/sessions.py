@@ -3,7 +3,15 @@
 from typing import Literal
 
 from interpreter import models
-from interpreter.api.routing import AgePaging, Attachment, Json, Look, Query, RequestHeaders, Routes
+from interpreter.api.routing import (
+    AgePaging,
+    GeneratedFileReply,
+    JsonReply,
+    Query,
+    RequestHeaders,
+    Routes,
+    WakeQuery,
+)
 from interpreter.models import Identifier, KernelChoice, KernelRequest, Page, SessionRequest
 from interpreter.policy.roles import Principal
 from interpreter.sessions.manager import SessionManager
@@ -21,7 +29,7 @@ class SessionQuery(Query):
         return session.view(with_usage=self.usage)
 
 
-class SessionsQuery(AgePaging, SessionQuery):
+class ListSessionsQuery(AgePaging, SessionQuery):
     order: Literal["oldest", "newest"] = "oldest"
     state: Literal["open", "closed"] = "open"
     project_id: Identifier | None = None
@@ -32,43 +40,43 @@ class KernelQuery(Query):
     kernel_id: str | None = None
 
 
-class VariablesQuery(KernelQuery, Look):
+class VariablesQuery(KernelQuery, WakeQuery):
     pass
 
 
 @routes.add("GET", "/v1/images", "read", {200: Page[models.Image]})
-async def list_images(manager: SessionManager) -> Json:
+async def list_images(manager: SessionManager) -> JsonReply:
     """List the images that a session can have."""
     default = manager.catalog.image(None).name
     items = [
         models.Image(name=image.name, languages=image.languages, is_default=image.name == default)
         for image in manager.catalog.images()
     ]
-    return Json(Page(items=items))
+    return JsonReply(Page(items=items))
 
 
 @routes.add("POST", "/v1/sessions", "run", {201: models.Session, 200: models.Session})
 async def create_session(
     manager: SessionManager, principal: Principal, body: SessionRequest, headers: RequestHeaders
-) -> Json:
+) -> JsonReply:
     """Create a session, or get the one that has this name."""
     session, is_new = await manager.creator.create(principal, body, headers.idempotency_key)
-    return Json(session.view(), 201 if is_new else 200, f"/v1/sessions/{session.id}")
+    return JsonReply(session.view(), 201 if is_new else 200, f"/v1/sessions/{session.id}")
 
 
 @routes.add("GET", "/v1/sessions", "read", {200: Page[models.Session]})
-async def list_sessions(manager: SessionManager, principal: Principal, query: SessionsQuery) -> Json:
+async def list_sessions(manager: SessionManager, principal: Principal, query: ListSessionsQuery) -> JsonReply:
     """List sessions."""
     if query.project_id:
         principal = principal.within(manager.authority.projects.find(principal, query.project_id).id)
-    which = {"closed": query.state == "closed", "newest_first": query.order == "newest"}
-    return Json(await manager.directory.page(principal, query.after, query.limit, query.view, **which))
+    options = {"closed": query.state == "closed", "newest_first": query.order == "newest"}
+    return JsonReply(await manager.directory.page(principal, query.after, query.limit, query.view, **options))
 
 
 @routes.add("GET", "/v1/sessions/{session}", "read", {200: models.Session})
-async def get_session(session: Session, query: SessionQuery) -> Json:
+async def get_session(session: Session, query: SessionQuery) -> JsonReply:
     """Get a session by id or name."""
-    return Json(query.view(session))
+    return JsonReply(query.view(session))
 
 
 @routes.add("DELETE", "/v1/sessions/{session}", "run", {204: None})
@@ -78,15 +86,15 @@ async def delete_session(manager: SessionManager, principal: Principal, session:
 
 
 @routes.add("GET", "/v1/sessions/{session}/kernels", "read", {200: Page[models.Kernel]})
-async def list_kernels(session: Session) -> Json:
+async def list_kernels(session: Session) -> JsonReply:
     """List a session's kernels."""
-    return Json(Page(items=session.kernels.list_all()))
+    return JsonReply(Page(items=session.kernels.list_all()))
 
 
 @routes.add("POST", "/v1/sessions/{session}/kernels", "run", {201: models.Kernel})
-async def create_kernel(session: Session, body: KernelRequest) -> Json:
+async def create_kernel(session: Session, body: KernelRequest) -> JsonReply:
     """Start another kernel on the same workspace."""
-    return Json(await session.kernels.create(body.language, body.cwd), 201)
+    return JsonReply(await session.kernels.create(body.language, body.cwd), 201)
 
 
 @routes.add("DELETE", "/v1/sessions/{session}/kernels/{kernel_id}", "run", {204: None})
@@ -96,30 +104,32 @@ async def delete_kernel(session: Session, kernel_id: str) -> None:
 
 
 @routes.add("POST", "/v1/sessions/{session}/interrupt", "run", {200: models.Session})
-async def interrupt(session: Session, body: KernelChoice, query: KernelQuery) -> Json:
+async def interrupt(session: Session, body: KernelChoice, query: KernelQuery) -> JsonReply:
     """Stop the running cell of one kernel, or of all. Answers when it has ended."""
     await session.kernels.interrupt(body.kernel_id or query.kernel_id)
-    return Json(session.view())
+    return JsonReply(session.view())
 
 
 @routes.add("POST", "/v1/sessions/{session}/restart", "run", {200: models.Session})
-async def restart(session: Session, body: KernelChoice, query: KernelQuery) -> Json:
+async def restart(session: Session, body: KernelChoice, query: KernelQuery) -> JsonReply:
     """Restart a kernel, by default the first. Files stay; queued cells are cancelled."""
     await session.kernels.restart(session.kernels.resolve(body.kernel_id or query.kernel_id))
-    return Json(session.view())
+    return JsonReply(session.view())
 
 
 @routes.add("GET", "/v1/sessions/{session}/notebook", "read", {200: dict})
-async def export_notebook(manager: SessionManager, session: Session, query: KernelQuery) -> Attachment:
+async def export_notebook(
+    manager: SessionManager, session: Session, query: KernelQuery
+) -> GeneratedFileReply:
     """The history as a notebook with outputs: the cells of one kernel, or of all."""
     record = session.record
     kernelspec = record.kernels[session.kernels.resolve(query.kernel_id)]
     cells = as_notebook(session, query.kernel_id, manager.catalog.kernelspec_name(record.image, kernelspec))
-    return Attachment(f"{session.view().name or session.id}.ipynb", "application/x-ipynb+json", cells)
+    return GeneratedFileReply(f"{session.view().name or session.id}.ipynb", "application/x-ipynb+json", cells)
 
 
 @routes.add("GET", "/v1/sessions/{session}/variables", "read", {200: Page[models.Variable]})
-async def list_variables(session: Session, query: VariablesQuery) -> Json:
+async def list_variables(session: Session, query: VariablesQuery) -> JsonReply:
     """List a kernel's variables, by default the first's, without running any of the user's code."""
     kernel_id = session.kernels.resolve(query.kernel_id)
-    return Json(Page(items=await session.kernels.variables(kernel_id, wake=query.wake)))
+    return JsonReply(Page(items=await session.kernels.variables(kernel_id, wake=query.wake)))

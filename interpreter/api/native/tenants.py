@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from interpreter.api.routing import AgePaging, Json, Routes
+from interpreter.api.routing import AgePaging, JsonReply, Routes
 from interpreter.errors import NotFound
 from interpreter.models import Identifier, Page, paging
 from interpreter.models.admin import (
@@ -29,46 +29,46 @@ class TokensQuery(AgePaging):
     project_id: Identifier | None = None
 
 
-def _page(oldest_first: Sequence[Project | Token], query: AgePaging) -> Json:
-    return Json(
+def _page(oldest_first: Sequence[Project | Token], query: AgePaging) -> JsonReply:
+    return JsonReply(
         paging.by_age(oldest_first, lambda item: item.created_at, lambda item: item, query.after, query.limit)
     )
 
 
 @routes.add("GET", "/v1/identity", "read", {200: Identity})
-async def get_identity(principal: Principal) -> Json:
+async def get_identity(principal: Principal) -> JsonReply:
     """Say whose this token is, and what it may do."""
     permissions = list(filter(principal.may, PERMISSIONS))
-    return Json(Identity.model_validate({**asdict(principal), "permissions": permissions}))
+    return JsonReply(Identity.model_validate({**asdict(principal), "permissions": permissions}))
 
 
 @routes.add("POST", "/v1/projects", "operate", {201: Project})
-async def create_project(authority: Authority, principal: Principal, body: ProjectRequest) -> Json:
+async def create_project(authority: Authority, principal: Principal, body: ProjectRequest) -> JsonReply:
     """Create a project, and its organisation if need be."""
     project = await authority.projects.create(principal, body)
-    return Json(project.view(is_for_operator=True), 201, f"/v1/projects/{project.id}")
+    return JsonReply(project.view(is_for_operator=True), 201, f"/v1/projects/{project.id}")
 
 
 @routes.add("GET", "/v1/projects", "administer", {200: Page[Project]})
-async def list_projects(authority: Authority, principal: Principal, query: AgePaging) -> Json:
+async def list_projects(authority: Authority, principal: Principal, query: AgePaging) -> JsonReply:
     """List projects, oldest first. An admin gets its own."""
-    reached = (project for project in authority.projects.by_id.values() if principal.reaches(project.id))
-    return _page([project.view(is_for_operator=principal.is_operator) for project in reached], query)
+    visible = (project for project in authority.projects.by_id.values() if principal.reaches(project.id))
+    return _page([project.view(is_for_operator=principal.is_operator) for project in visible], query)
 
 
 @routes.add("GET", _PROJECT, "administer", {200: Project})
-async def get_project(authority: Authority, principal: Principal, project: str) -> Json:
+async def get_project(authority: Authority, principal: Principal, project: str) -> JsonReply:
     """Get a project by id or name."""
-    return Json(authority.projects.find(principal, project).view(is_for_operator=principal.is_operator))
+    return JsonReply(authority.projects.find(principal, project).view(is_for_operator=principal.is_operator))
 
 
 @routes.add("PUT", _PROJECT + "/policy", "operate", {200: Project})
-async def set_policy(authority: Authority, principal: Principal, project: str, body: Policy) -> Json:
+async def set_policy(authority: Authority, principal: Principal, project: str, body: Policy) -> JsonReply:
     """Replace a project's policy. It holds at once, for sessions that are running too."""
     changed = await authority.projects.set_policy(
         principal, authority.projects.find(principal, project).id, body
     )
-    return Json(changed.view(is_for_operator=True))
+    return JsonReply(changed.view(is_for_operator=True))
 
 
 @routes.add("DELETE", _PROJECT, "operate", {204: None})
@@ -78,7 +78,7 @@ async def delete_project(manager: SessionManager, principal: Principal, project:
 
 
 @routes.add("POST", "/v1/tokens", "administer", {201: NewToken})
-async def create_token(manager: SessionManager, principal: Principal, body: TokenRequest) -> Json:
+async def create_token(manager: SessionManager, principal: Principal, body: TokenRequest) -> JsonReply:
     """Make a token. Only its hash is kept."""
     project_id = manager.authority.projects.find(principal, body.project_id or principal.project_id).id
     session_id = None
@@ -88,11 +88,11 @@ async def create_token(manager: SessionManager, principal: Principal, body: Toke
             raise NotFound("session_not_found", "That session is in another project. Give its project_id.")
         session.require_usable()
         session_id = session.id
-    return Json(await manager.authority.tokens.create(principal, project_id, session_id, body), 201)
+    return JsonReply(await manager.authority.tokens.create(principal, project_id, session_id, body), 201)
 
 
 @routes.add("GET", "/v1/tokens", "administer", {200: Page[Token]})
-async def list_tokens(authority: Authority, principal: Principal, query: TokensQuery) -> Json:
+async def list_tokens(authority: Authority, principal: Principal, query: TokensQuery) -> JsonReply:
     """List the tokens that are valid, oldest first."""
     project_id = query.project_id and authority.projects.find(principal, query.project_id).id
     return _page(authority.tokens.list_all(principal, project_id), query)
@@ -107,18 +107,20 @@ async def revoke_token(authority: Authority, principal: Principal, token_id: str
 @routes.add("PUT", _PROJECT + "/secrets/{name}", "administer", {200: Secret})
 async def set_secret(
     authority: Authority, principal: Principal, project: str, name: str, body: SecretRequest
-) -> Json:
+) -> JsonReply:
     """Set a secret. Its value can never be read back."""
-    return Json(
+    return JsonReply(
         await authority.secrets.put(principal, authority.projects.find(principal, project).stored, name, body)
     )
 
 
 @routes.add("GET", _PROJECT + "/secrets", "administer", {200: Page[Secret]})
-async def list_secrets(authority: Authority, principal: Principal, project: str) -> Json:
+async def list_secrets(authority: Authority, principal: Principal, project: str) -> JsonReply:
     """List the names and hosts of a project's secrets."""
     secrets = authority.secrets.of(authority.projects.find(principal, project).id)
-    return Json(Page(items=sorted((secret.view() for secret in secrets), key=lambda secret: secret.name)))
+    return JsonReply(
+        Page(items=sorted((secret.view() for secret in secrets), key=lambda secret: secret.name))
+    )
 
 
 @routes.add("DELETE", _PROJECT + "/secrets/{name}", "administer", {204: None})

@@ -2,9 +2,9 @@
 
 from pydantic import RootModel
 
-from interpreter.api.base import Services
-from interpreter.api.links import Links
-from interpreter.api.routing import Json, RequestHeaders, Routes
+from interpreter.api.base_handlers import Services
+from interpreter.api.routing import JsonReply, RequestHeaders, Routes
+from interpreter.api.signed_links import LinkSigner
 from interpreter.api.tools import calls, catalog
 from interpreter.models import Page, Tool, ToolResult
 from interpreter.policy.roles import Principal
@@ -15,10 +15,10 @@ _TOOLS = "/v1/sessions/{session}/tools"
 
 
 @routes.add("GET", _TOOLS, "read", {200: Page[Tool]})
-async def list_tools(services: Services, session: Session) -> Json:
+async def list_tools(services: Services, session: Session) -> JsonReply:
     """List the tools, as described for this session's image and limits."""
     environment = services.sessions.catalog.describe_session(session.record)
-    return Json(Page(items=catalog.describe(environment, services.settings)))
+    return JsonReply(Page(items=catalog.describe(environment, services.settings)))
 
 
 class ToolArguments(RootModel[object]):
@@ -33,13 +33,15 @@ async def call_tool(
     name: str,
     body: ToolArguments,
     headers: RequestHeaders,
-    links: Links,
-) -> Json:
+    links: LinkSigner,
+) -> JsonReply:
     """Carry out a model's tool call. What the model got wrong is a result with `is_error`."""
     session.require_usable()
-    call = calls.Call(principal, session, links, services.settings.max_text_chars, headers.idempotency_key)
+    call = calls.ToolCall(
+        principal, session, links, services.settings.max_text_chars, headers.idempotency_key
+    )
 
-    async def carry_out() -> ToolResult:
-        return await call.carry_out(catalog.parse(name, body.root))
+    async def run() -> ToolResult:
+        return await call.run(catalog.parse(name, body.root))
 
-    return Json(await calls.with_errors_told(carry_out()))
+    return JsonReply(await calls.errors_as_results(run()))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from interpreter import models
-from interpreter.api.links import Links
+from interpreter.api.signed_links import LinkSigner
 from interpreter.api.tools import catalog, images
 from interpreter.common import limits
 from interpreter.errors import NotFound, RequestError
@@ -25,10 +25,10 @@ from interpreter.sessions.session import Session
 
 Model = TypeVar("Model", bound=models.Job)
 _OMISSION = re.compile(r"\n\[\.\.\. [\d,]+ characters left out \.\.\.\]\n")
-_LISTED_ENTRIES = 200
+_MAX_LISTED_ENTRIES = 200
 
 
-async def with_errors_told(call: Awaitable[ToolResult]) -> ToolResult:
+async def errors_as_results(call: Awaitable[ToolResult]) -> ToolResult:
     """A refusal is for the model to read, but for the one that a client's retry will get past."""
     try:
         return await call
@@ -38,76 +38,81 @@ async def with_errors_told(call: Awaitable[ToolResult]) -> ToolResult:
         return ToolResult(text=error.message, is_error=True)
 
 
-def _with_remarks(body: str, *remarks: str) -> str:
-    lines = [f"[{remark}]" for remark in remarks if remark]
+def _with_notices(body: str, *notices: str) -> str:
+    lines = [f"[{notice}]" for notice in notices if notice]
     return "\n".join([body.removesuffix("\n"), *lines]) if lines else body
 
 
-def _shown(name: str) -> str:
+def _printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     principal: Principal
     session: Session
-    links: Links
-    budget: int
+    links: LinkSigner
+    max_chars: int
     """Characters of output."""
-    key: str | None
+    idempotency_key: str | None
 
-    async def carry_out(self, arguments: catalog.Arguments) -> ToolResult:
+    async def run(self, arguments: catalog.Arguments) -> ToolResult:
         result: ToolResult = await getattr(self, f"_{arguments.name}")(arguments)
         return result
 
-    async def _result_of(self, job: Job[Model]) -> Model:
+    async def _wait_for_job(self, job: Job[Model]) -> Model:
         try:
             return await job.wait_for_result()
         except asyncio.CancelledError:
             # With no key, whoever left could never come back for the result.
-            if self.key is None and not self.session.log.blocked_by:
+            if self.idempotency_key is None and not self.session.log.blocked_by:
                 job.stop("cancel")
             raise
 
-    def _ending(self, job: models.Job, words: str, *remarks: str) -> ToolResult:
+    def _job_result(self, job: models.Job, message: str, *notices: str) -> ToolResult:
         changed = [file for file in job.files if file.change != "deleted"]
         links = [
-            self.links.to(self.session, file.path, file.size) for file in changed[: limits.MAX_TOOL_LINKS]
+            self.links.to_file(self.session, file.path, file.size)
+            for file in changed[: limits.MAX_TOOL_LINKS]
         ]
-        cut = _OMISSION.search(words)
+        cut = _OMISSION.search(message)
         more = f'For the rest, call read_output with id "{job.id}" and offset {cut.start()}' if cut else ""
-        words = _with_remarks(words, *remarks, more, *map(_download, links))
-        return ToolResult(text=words, is_error=job.status != "ok", links=links)
+        message = _with_notices(message, *notices, more, *map(_download_notice, links))
+        return ToolResult(text=message, is_error=job.status != "ok", links=links)
 
     async def _run_code(self, arguments: catalog.RunCode) -> ToolResult:
         request = ExecutionRequest(**dict(arguments))
-        execution = await self._result_of(
-            await self.session.submitter.execute(self.principal, request, self.key)
+        execution = await self._wait_for_job(
+            await self.session.submitter.execute(self.principal, request, self.idempotency_key)
         )
-        shown, left_out = images.among(execution.outputs)
-        unseen = f"Images not shown: {left_out}. {images.RULE}" if left_out else ""
-        return self._ending(execution, execution.text, unseen).model_copy(update={"images": shown})
+        shown, left_out = images.select_from_outputs(execution.outputs)
+        omitted_notice = f"Images not shown: {left_out}. {images.LIMITS_NOTICE}" if left_out else ""
+        return self._job_result(execution, execution.text, omitted_notice).model_copy(
+            update={"images": shown}
+        )
 
     async def _run_command(self, arguments: catalog.RunCommand) -> ToolResult:
         argv = ["/bin/bash", "-c", f"exec 2>&1; {arguments.command}"]
         request = CommandRequest(argv=argv, timeout_s=arguments.timeout_s)
-        command = await self._result_of(
-            await self.session.submitter.run_command(self.principal, request, self.key)
+        command = await self._wait_for_job(
+            await self.session.submitter.run_command(self.principal, request, self.idempotency_key)
         )
-        return self._ending(command, text.render_command(command, self.budget))
+        return self._job_result(command, text.render_command(command, self.max_chars))
 
     async def _read_file(self, arguments: catalog.ReadFile) -> ToolResult:
         entry, data = await self._read(arguments.path, arguments.offset)
-        link = self.links.to(self.session, arguments.path, entry.size)
-        if not arguments.offset and images.type_of(data):
-            image = images.fit_to_show(data) if len(data) == entry.size else None
-            words = "[Image]" if image else f"[The image cannot be shown. {images.RULE}]"
+        link = self.links.to_file(self.session, arguments.path, entry.size)
+        if not arguments.offset and images.mime_type_of(data):
+            image = images.as_tool_image(data) if len(data) == entry.size else None
+            message = "[Image]" if image else f"[The image cannot be shown. {images.LIMITS_NOTICE}]"
             return ToolResult(
-                text=_with_remarks(words, _download(link)), images=[*filter(None, [image])], links=[link]
+                text=_with_notices(message, _download_notice(link)),
+                images=[*filter(None, [image])],
+                links=[link],
             )
-        if b"\0" in (data := data[: self.budget]):
-            words = f"[A binary or UTF-16 file of {entry.size:,} bytes. Open it with run_code]"
-            return ToolResult(text=_with_remarks(words, _download(link)), links=[link])
+        if b"\0" in (data := data[: self.max_chars]):
+            message = f"[A binary or UTF-16 file of {entry.size:,} bytes. Open it with run_code]"
+            return ToolResult(text=_with_notices(message, _download_notice(link)), links=[link])
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         content = decoder.decode(data, final=arguments.offset + len(data) >= entry.size).removeprefix(
             "\ufeff"
@@ -124,27 +129,31 @@ class Call:
             async for chunk in chunks:
                 data += chunk[to_skip:]
                 to_skip = max(0, to_skip - len(chunk))
-                if len(data) >= (images.MAX_BYTES if images.type_of(bytes(data[:32])) else self.budget):
+                if len(data) >= (
+                    images.MAX_BYTES if images.mime_type_of(bytes(data[:32])) else self.max_chars
+                ):
                     break
         return entry, bytes(data)
 
     async def _write_file(self, arguments: catalog.WriteFile) -> ToolResult:
         entry = await self.session.files.write_bytes(arguments.path, arguments.content.encode())
-        link = self.links.to(self.session, arguments.path, entry.size)
-        return ToolResult(text=_with_remarks(f"Wrote {entry.size:,} bytes.", _download(link)), links=[link])
+        link = self.links.to_file(self.session, arguments.path, entry.size)
+        return ToolResult(
+            text=_with_notices(f"Wrote {entry.size:,} bytes.", _download_notice(link)), links=[link]
+        )
 
     async def _list_files(self, arguments: catalog.ListFiles) -> ToolResult:
         def line(entry: FileEntry) -> str:
-            rest = {"directory": "/", "symlink": f" -> {_shown(entry.link_target or '?')}"}
-            return _shown(entry.name) + rest.get(entry.type, f" ({entry.size:,} bytes)")
+            rest = {"directory": "/", "symlink": f" -> {_printable(entry.link_target or '?')}"}
+            return _printable(entry.name) + rest.get(entry.type, f" ({entry.size:,} bytes)")
 
-        page = await self.session.files.list(arguments.path, arguments.after, _LISTED_ENTRIES)
-        listing = text.clip("\n".join(map(line, page.items)), self.budget) or "[The folder is empty]"
+        page = await self.session.files.list(arguments.path, arguments.after, _MAX_LISTED_ENTRIES)
+        listing = text.clip("\n".join(map(line, page.items)), self.max_chars) or "[The folder is empty]"
         more = f'There is more. To go on, use after "{page.next[:1024]}"' if page.next else ""
-        return ToolResult(text=_with_remarks(listing, more))
+        return ToolResult(text=_with_notices(listing, more))
 
     async def _read_output(self, arguments: catalog.ReadOutput) -> ToolResult:
-        start, end = arguments.offset, arguments.offset + self.budget
+        start, end = arguments.offset, arguments.offset + self.max_chars
         pieces, position = [], 0
         async with aclosing(self.session.history.events_of(await self._ended_job(arguments.id))) as pages:
             async for page in pages:
@@ -173,14 +182,16 @@ class Call:
         request = CommandRequest(argv=["find", "/workspace", "-mindepth", "1", "-delete"])
         removal = await (await session.submitter.run_command(self.principal, request)).wait_for_result()
         if removal.status != "ok":
-            words = f"All variables are gone, but not all files:\n{text.render_command(removal, self.budget)}"
-            return ToolResult(text=words, is_error=True)
+            message = (
+                f"All variables are gone, but not all files:\n{text.render_command(removal, self.max_chars)}"
+            )
+            return ToolResult(text=message, is_error=True)
         return ToolResult(text="All variables are gone, and /workspace is empty.")
 
 
-def _download(link: Link) -> str:
+def _download_notice(link: Link) -> str:
     """It ends with a space, so that no bracket is taken for a part of the URL."""
-    return f"Download {_shown(link.path)[:200]} at {link.url} "
+    return f"Download {_printable(link.path)[:200]} at {link.url} "
 
 
 def _as_text(event: Json) -> str:

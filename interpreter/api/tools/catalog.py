@@ -5,15 +5,15 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
-from interpreter.api.bodies import name_problems
+from interpreter.api.request_body import format_validation_errors
 from interpreter.common import limits
 from interpreter.errors import Invalid
 from interpreter.models import Identifier, SandboxPath, Seconds, Tool
 from interpreter.sessions.image_catalog import SessionEnvironment
 from interpreter.settings import Settings
 
-_LISTED_PACKAGES = 150
-_LISTED_PLACES = 30
+_MAX_LISTED_PACKAGES = 150
+_MAX_LISTED_DESTINATIONS = 30
 
 
 class Arguments(BaseModel):
@@ -22,7 +22,7 @@ class Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
     name: ClassVar[str]
     is_read_only: ClassVar[bool] = False
-    can_come_first: ClassVar[bool] = False
+    can_start_session: ClassVar[bool] = False
     """Whether it is of any use in an empty session."""
 
 
@@ -35,7 +35,7 @@ class RunCode(Arguments):
     {text_chars:,} characters is cut. If variables are ever lost, the result says so.
     """
 
-    name, can_come_first = "run_code", True
+    name, can_start_session = "run_code", True
     code: str = Field(max_length=limits.MAX_CODE_CHARS)
     """Python {python} has these packages{installing}: {packages}.{reach}"""
     language: Identifier | None = None
@@ -50,7 +50,7 @@ class RunCommand(Arguments):
     the exit code unless it is 0.
     """
 
-    name, can_come_first = "run_command", True
+    name, can_start_session = "run_command", True
     command: str = Field(max_length=limits.MAX_ARGUMENT_CHARS - 100, pattern=r"^[^\x00]*$")
     timeout_s: Seconds | None = None
     """The default is {timeout_s:g}, and the most is {max_timeout_s:g}."""
@@ -71,7 +71,7 @@ class ReadFile(Arguments):
 class WriteFile(Arguments):
     """Write a text file in the sandbox, making its folders and replacing any file of that name."""
 
-    name, can_come_first = "write_file", True
+    name, can_start_session = "write_file", True
     path: SandboxPath
     """Relative to /workspace, or absolute."""
     content: str
@@ -105,68 +105,70 @@ class Reset(Arguments):
     """Also empty /workspace."""
 
 
-KINDS = {kind.name: kind for kind in Arguments.__subclasses__()}
+TOOLS = {tool_class.name: tool_class for tool_class in Arguments.__subclasses__()}
 
 
-def kind_of(name: str) -> type[Arguments]:
-    if name not in KINDS:
-        raise Invalid("unknown_tool", f"There is no tool {name[:80]!r}. The tools are: {', '.join(KINDS)}.")
-    return KINDS[name]
+def find_tool(name: str) -> type[Arguments]:
+    if name not in TOOLS:
+        raise Invalid("unknown_tool", f"There is no tool {name[:80]!r}. The tools are: {', '.join(TOOLS)}.")
+    return TOOLS[name]
 
 
 def parse(name: str, arguments: object) -> Arguments:
     """Null stands for an argument that is left out, as models in a strict mode send it."""
-    kind = kind_of(name)
-    usage = f"{name} takes a JSON object with: {', '.join(kind.model_fields)}."
+    tool_class = find_tool(name)
+    usage = f"{name} takes a JSON object with: {', '.join(tool_class.model_fields)}."
     try:
-        given = from_json(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+        decoded = from_json(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
     except ValueError as error:
         raise Invalid("invalid_request", f"The arguments are not valid JSON: {error}. {usage}") from None
-    if not isinstance(given, dict):
+    if not isinstance(decoded, dict):
         raise Invalid("invalid_request", f"The arguments are no object. {usage}")
     try:
-        return kind.model_validate({key: value for key, value in given.items() if value is not None})
+        return tool_class.model_validate({key: value for key, value in decoded.items() if value is not None})
     except ValidationError as error:
-        raise Invalid("invalid_request", f"{name_problems(error, 'argument')} {usage}") from None
+        raise Invalid("invalid_request", f"{format_validation_errors(error, 'argument')} {usage}") from None
 
 
 def describe(environment: SessionEnvironment, settings: Settings) -> list[Tool]:
-    facts = _facts(environment, settings)
+    values = _template_values(environment, settings)
 
-    def worded(text: str) -> str:
-        return " ".join(text.split()).format_map(facts)
+    def render(text: str) -> str:
+        return " ".join(text.split()).format_map(values)
 
-    def tool(kind: type[Arguments]) -> Tool:
-        schema = kind.model_json_schema()
-        properties = {name: _plain(field) for name, field in schema["properties"].items()}
+    def tool(tool_class: type[Arguments]) -> Tool:
+        schema = tool_class.model_json_schema()
+        properties = {name: _portable_schema(field) for name, field in schema["properties"].items()}
         for field in properties.values():
-            field |= {"description": worded(field["description"])} if "description" in field else {}
+            field |= {"description": render(field["description"])} if "description" in field else {}
         shape = {
             "properties": properties,
             "required": schema.get("required", []),
             "additionalProperties": False,
         }
         return Tool(
-            name=kind.name,
-            description=worded(schema["description"]),
+            name=tool_class.name,
+            description=render(schema["description"]),
             input_schema={"type": "object", **shape},
-            is_read_only=kind.is_read_only,
+            is_read_only=tool_class.is_read_only,
         )
 
-    return list(map(tool, KINDS.values()))
+    return list(map(tool, TOOLS.values()))
 
 
-def _plain(field: dict[str, Any]) -> dict[str, Any]:
+def _portable_schema(field: dict[str, Any]) -> dict[str, Any]:
     """Only the keywords that every vendor takes."""
     merged = field | next(iter(field.get("anyOf", [])), {})
     return {key: merged[key] for key in ("type", "description") if key in merged}
 
 
-def _facts(environment: SessionEnvironment, settings: Settings) -> dict[str, object]:
+def _template_values(environment: SessionEnvironment, settings: Settings) -> dict[str, object]:
     image, granted, packages = environment.image, environment.limits, sorted(environment.packages.items())
-    listed = [f"{name} {'.'.join(version.split('.')[:2])}" for name, version in packages[:_LISTED_PACKAGES]]
-    if len(packages) > _LISTED_PACKAGES:
-        listed.append(f"and {len(packages) - _LISTED_PACKAGES} more, which `pip list` shows")
+    listed = [
+        f"{name} {'.'.join(version.split('.')[:2])}" for name, version in packages[:_MAX_LISTED_PACKAGES]
+    ]
+    if len(packages) > _MAX_LISTED_PACKAGES:
+        listed.append(f"and {len(packages) - _MAX_LISTED_PACKAGES} more, which `pip list` shows")
     lifetime = f", for {granted.ttl_s:g} s in all" if granted.ttl_s else ""
     if not environment.saves_memory:
         lifetime += f", but variables go after {settings.hibernate_after_s:g} s unused"
@@ -179,11 +181,11 @@ def _facts(environment: SessionEnvironment, settings: Settings) -> dict[str, obj
         "packages": ", ".join(listed),
         "languages": ", ".join(image.languages),
         "lifetime": lifetime,
-        **_network_facts(environment),
+        **_network_template_values(environment),
     }
 
 
-def _network_facts(environment: SessionEnvironment) -> dict[str, str]:
+def _network_template_values(environment: SessionEnvironment) -> dict[str, str]:
     network = "There is no network, so nothing can be fetched or installed."
     if environment.reachable or environment.can_install:
         ways = ["HTTP and HTTPS to allowed hosts"] * bool(environment.reachable) + [
@@ -192,9 +194,11 @@ def _network_facts(environment: SessionEnvironment) -> dict[str, str]:
         network = f"The network is closed but for {' and '.join(ways)}."
     reach = ""
     if environment.reachable:
-        more = " and others" * (len(environment.reachable) > _LISTED_PLACES)
-        places = ", ".join(place[:100] for place in environment.reachable[:_LISTED_PLACES])
-        reach += f" Requests may go to: {places}{more}."
+        more = " and others" * (len(environment.reachable) > _MAX_LISTED_DESTINATIONS)
+        destinations = ", ".join(
+            destination[:100] for destination in environment.reachable[:_MAX_LISTED_DESTINATIONS]
+        )
+        reach += f" Requests may go to: {destinations}{more}."
     if environment.reachable and environment.secrets:
         reach += f" Credentials for request headers are in os.environ: {', '.join(environment.secrets)}."
     installing = ", and `%pip install` adds more" if environment.can_install else " and no others"

@@ -17,31 +17,31 @@ _SIGNATURES = {
     "image/webp": rb"RIFF.{4}WEBP",
 }
 MAX_BYTES = limits.MAX_TOOL_IMAGE_CHARS // 4 * 3
-RULE = (
+LIMITS_NOTICE = (
     f"Up to {limits.MAX_TOOL_IMAGES} are shown, as PNG, JPEG, GIF or WebP, each of up to "
     f"{MAX_BYTES:,} bytes and {limits.MAX_TOOL_IMAGE_SIDE:,} pixels a side."
 )
 
 
-def type_of(data: bytes) -> str | None:
+def mime_type_of(data: bytes) -> str | None:
     return next((kind for kind, start in _SIGNATURES.items() if re.match(start, data, re.DOTALL)), None)
 
 
-def _sides(kind: str, data: bytes) -> tuple[int, ...]:
+def _dimensions(kind: str, data: bytes) -> tuple[int, ...]:
     if kind == "image/png":
         return struct.unpack_from(">II", data, 16)
     return struct.unpack_from("<HH", data, 6) if kind == "image/gif" else ()
 
 
-def fit_to_show(data: bytes) -> ToolImage | None:
-    if (kind := type_of(data)) is None or len(data) > MAX_BYTES:
+def as_tool_image(data: bytes) -> ToolImage | None:
+    if (kind := mime_type_of(data)) is None or len(data) > MAX_BYTES:
         return None
-    if not all(0 < side <= limits.MAX_TOOL_IMAGE_SIDE for side in _sides(kind, data)):
+    if not all(0 < side <= limits.MAX_TOOL_IMAGE_SIDE for side in _dimensions(kind, data)):
         return None
     return ToolImage(mime_type=kind, data=base64.b64encode(data).decode())
 
 
-def among(outputs: Iterable[Json]) -> tuple[list[ToolImage], int]:
+def select_from_outputs(outputs: Iterable[Json]) -> tuple[list[ToolImage], int]:
     """Those to show, and how many more there are."""
     shown: list[ToolImage] = []
     left_out = 0
@@ -49,16 +49,16 @@ def among(outputs: Iterable[Json]) -> tuple[list[ToolImage], int]:
         # SymPy and the like add a picture of what their text already says.
         if "text/latex" in data or not any(kind.startswith("image/") for kind in data):
             continue
-        if len(shown) < limits.MAX_TOOL_IMAGES and (image := _decoded(data)):
+        if len(shown) < limits.MAX_TOOL_IMAGES and (image := _decode_image(data)):
             shown.append(image)
         else:
             left_out += 1
     return shown, left_out
 
 
-def _decoded(data: Json) -> ToolImage | None:
+def _decode_image(data: Json) -> ToolImage | None:
     encoded = next((data[kind] for kind in _SIGNATURES if kind in data), "")
     try:
-        return fit_to_show(binascii.a2b_base64(encoded))
+        return as_tool_image(binascii.a2b_base64(encoded))
     except ValueError:
         return None

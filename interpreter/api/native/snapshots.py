@@ -1,7 +1,7 @@
 """Hibernation, forks, snapshots and the pool."""
 
 from interpreter import models
-from interpreter.api.routing import AgePaging, Json, RequestHeaders, Routes
+from interpreter.api.routing import AgePaging, JsonReply, RequestHeaders, Routes
 from interpreter.models import ForkRequest, Identifier, Page, SnapshotRequest
 from interpreter.policy.roles import Principal
 from interpreter.sessions.manager import SessionManager
@@ -18,17 +18,17 @@ class AllSnapshotsQuery(AgePaging):
 
 
 @routes.add("POST", _SESSION + "/hibernate", "run", {200: models.Session})
-async def hibernate(session: Session) -> Json:
+async def hibernate(session: Session) -> JsonReply:
     """Save a session to disk and free its memory, after the cells that were sent before."""
     await session.hibernate()
-    return Json(session.view())
+    return JsonReply(session.view())
 
 
 @routes.add("POST", _SESSION + "/resume", "run", {200: models.Session})
-async def resume(session: Session) -> Json:
+async def resume(session: Session) -> JsonReply:
     """Wake a session ahead of its next use, which would wake it anyway."""
     await session.wake()
-    return Json(session.view())
+    return JsonReply(session.view())
 
 
 @routes.add("POST", _SESSION + "/fork", "run", {201: models.Session})
@@ -38,41 +38,43 @@ async def fork(
     session: Session,
     body: ForkRequest,
     headers: RequestHeaders,
-) -> Json:
+) -> JsonReply:
     """Make a new session with this one's variables, processes and files. This one goes on."""
     child = await manager.creator.fork(principal, session, body, headers.idempotency_key)
-    return Json(child.view(), 201, f"/v1/sessions/{child.id}")
+    return JsonReply(child.view(), 201, f"/v1/sessions/{child.id}")
 
 
 @routes.add("POST", _SESSION + "/snapshots", "run", {201: models.Snapshot})
 async def take_snapshot(
     manager: SessionManager, principal: Principal, session: Session, body: SnapshotRequest
-) -> Json:
+) -> JsonReply:
     """Save a session as it is now, for new sessions to start from. It goes on."""
     snapshot = await manager.snapshots.create(principal, session, body)
-    return Json(snapshot.view(), 201, f"/v1/snapshots/{snapshot.id}")
+    return JsonReply(snapshot.view(), 201, f"/v1/snapshots/{snapshot.id}")
 
 
 @routes.add("GET", _SESSION + "/snapshots", "read", {200: Page[models.Snapshot]})
 async def list_own_snapshots(
     manager: SessionManager, principal: Principal, session: Session, query: AgePaging
-) -> Json:
+) -> JsonReply:
     """List the snapshots that were taken of a session, oldest first."""
-    return Json(manager.snapshots.page(principal, query.after, query.limit, session.id))
+    return JsonReply(manager.snapshots.page(principal, query.after, query.limit, session.id))
 
 
 @routes.add("GET", "/v1/snapshots", "read", {200: Page[models.Snapshot]})
-async def list_snapshots(manager: SessionManager, principal: Principal, query: AllSnapshotsQuery) -> Json:
+async def list_snapshots(
+    manager: SessionManager, principal: Principal, query: AllSnapshotsQuery
+) -> JsonReply:
     """List snapshots, oldest first."""
     if query.project_id:
         principal = principal.within(manager.authority.projects.find(principal, query.project_id).id)
-    return Json(manager.snapshots.page(principal, query.after, query.limit, None))
+    return JsonReply(manager.snapshots.page(principal, query.after, query.limit, None))
 
 
 @routes.add("GET", _SNAPSHOT, "read", {200: models.Snapshot})
-async def get_snapshot(manager: SessionManager, principal: Principal, snapshot: str) -> Json:
+async def get_snapshot(manager: SessionManager, principal: Principal, snapshot: str) -> JsonReply:
     """Get a snapshot by id or name."""
-    return Json(manager.snapshots.find(principal, snapshot).view())
+    return JsonReply(manager.snapshots.find(principal, snapshot).view())
 
 
 @routes.add("DELETE", _SNAPSHOT, "run", {204: None})
@@ -82,6 +84,6 @@ async def delete_snapshot(manager: SessionManager, principal: Principal, snapsho
 
 
 @routes.add("GET", "/v1/pool", "read", {200: Page[models.Stock]})
-async def get_pool(manager: SessionManager) -> Json:
+async def get_pool(manager: SessionManager) -> JsonReply:
     """List the templates in use, and how many sandboxes wait in the pool of each."""
-    return Json(Page(items=manager.pool_status()))
+    return JsonReply(Page(items=manager.pool_status()))

@@ -9,10 +9,10 @@ from datetime import datetime
 from pydantic import Field
 
 from interpreter import models
-from interpreter.api.base import Services
-from interpreter.api.e2b.files import absolute
-from interpreter.api.e2b.handlers import SANDBOX, not_found
-from interpreter.api.routing import Json, Lenient, Routes, Stream, reply
+from interpreter.api.base_handlers import Services
+from interpreter.api.e2b.files import absolute_path
+from interpreter.api.e2b.handlers import SANDBOX_PREFIX, not_found
+from interpreter.api.routing import JsonReply, LenientModel, Routes, StreamReply, json_reply
 from interpreter.common import limits
 from interpreter.models import Environment, ExecutionRequest, Identifier, SandboxPath
 from interpreter.policy.roles import Principal
@@ -22,7 +22,7 @@ from interpreter.sessions.results.terminal import strip_codes
 from interpreter.sessions.session import Session
 
 routes = Routes()
-_CONTEXTS = SANDBOX + "/contexts"
+_CONTEXTS = SANDBOX_PREFIX + "/contexts"
 _FORMATS = {
     "text/plain": "text",
     "text/html": "html",
@@ -35,29 +35,31 @@ _FORMATS = {
     "application/json": "json",
     "application/javascript": "javascript",
 }
-_STOPS = {"timeout": "TimeoutError", "out_of_memory": "MemoryError"}
+_ERROR_NAME_BY_CAUSE = {"timeout": "TimeoutError", "out_of_memory": "MemoryError"}
 _QUOTED = re.compile(r"""(['"])(.*)\1""", re.DOTALL)
 
 
-class Cell(Lenient):
+class ExecuteRequest(LenientModel):
     code: str = Field(max_length=limits.MAX_CODE_CHARS)
     context_id: Identifier | None = None
     language: Identifier | None = None
     env_vars: Environment | None = None
 
 
-class NewContext(Lenient):
+class CreateContextRequest(LenientModel):
     language: Identifier = "python"
     cwd: SandboxPath | None = None
 
 
-@routes.add("GET", SANDBOX + "/health", "read", {})
+@routes.add("GET", SANDBOX_PREFIX + "/health", "read", {})
 async def health(session: Session) -> None:
     """The handler has refused one that is gone or paused."""
 
 
-@routes.add("POST", SANDBOX + "/execute", "run", {})
-async def execute(services: Services, principal: Principal, session: Session, body: Cell) -> Stream:
+@routes.add("POST", SANDBOX_PREFIX + "/execute", "run", {})
+async def execute(
+    services: Services, principal: Principal, session: Session, body: ExecuteRequest
+) -> StreamReply:
     """The SDK keeps the time limit, by hanging up after a silence. So there is no keepalive."""
     request = ExecutionRequest(
         code=body.code,
@@ -66,7 +68,7 @@ async def execute(services: Services, principal: Principal, session: Session, bo
         env=body.env_vars or {},
         timeout_s=services.settings.max_execution_timeout_s,
     )
-    return Stream(session.log, "application/x-ndjson", _run(principal, session, request))
+    return StreamReply(session.log, "application/x-ndjson", _run(principal, session, request))
 
 
 async def _run(
@@ -79,34 +81,36 @@ async def _run(
                 if session.record.state == "closed":
                     raise not_found(session.id)
                 # ASCII only: the SDK splits lines at U+2028 too.
-                if lines := "".join(f"{json.dumps(line)}\n" for event in page for line in _lines(event, job)):
+                if lines := "".join(
+                    f"{json.dumps(line)}\n" for event in page for line in _event_lines(event, job)
+                ):
                     yield lines.encode()
     finally:
         if not session.log.blocked_by:
             job.stop("interrupt")
 
 
-def _lines(event: messages.Json, job: Execution) -> Iterator[messages.Json]:
-    def printed(stream: str, text: str) -> messages.Json:
+def _event_lines(event: messages.Json, job: Execution) -> Iterator[messages.Json]:
+    def stream_line(stream: str, text: str) -> messages.Json:
         time_ns = int(datetime.fromisoformat(event["time"]).timestamp() * 1e9)
         return {"type": stream, "text": text, "timestamp": time_ns}
 
     match event:
         case {"type": "output", "output": {"output_type": "stream", "name": stream, "text": text}}:
-            yield printed(stream, text)
+            yield stream_line(stream, text)
         case {"type": "output", "output": {"output_type": "execute_result" | "display_data"} as output}:
-            yield _result(output)
+            yield _result_line(output)
         case {"type": "gap" | "dropped"}:
-            yield printed("stderr", "[Some output was too large, and was dropped]\n")
+            yield stream_line("stderr", "[Some output was too large, and was dropped]\n")
         case {"type": "finished"}:
             if job.explanation:
-                yield printed("stderr", f"[{job.explanation}]\n")
+                yield stream_line("stderr", f"[{job.explanation}]\n")
             if job.model.status != "ok":
-                yield _error(job.model, job.explanation)
+                yield _error_line(job.model, job.explanation)
             yield {"type": "number_of_executions", "execution_count": job.model.execution_count}
 
 
-def _result(output: messages.Json) -> messages.Json:
+def _result_line(output: messages.Json) -> messages.Json:
     data = output["data"]
     result = {name: data[kind] for kind, name in _FORMATS.items() if kind in data}
     # E2B shows a string without its quotes.
@@ -121,27 +125,29 @@ def _result(output: messages.Json) -> messages.Json:
     }
 
 
-def _error(execution: models.Execution, explanation: str) -> messages.Json:
+def _error_line(execution: models.Execution, explanation: str) -> messages.Json:
     """The name and the value stay as they are: smolagents carries its final answer in them."""
-    name, value = _STOPS.get(execution.cause or "", "ExecutionStopped"), explanation
+    name, value = _ERROR_NAME_BY_CAUSE.get(execution.cause or "", "ExecutionStopped"), explanation
     if execution.error and execution.status != "timeout":
         name, value = execution.error.ename, execution.error.evalue
     traceback = strip_codes("\n".join(execution.error.traceback)) if execution.error else ""
     return {"type": "error", "name": name, "value": value, "traceback": traceback}
 
 
-def _context(kernel: models.Kernel) -> messages.Json:
-    return {"id": kernel.id, "language": kernel.language, "cwd": absolute(kernel.cwd or "")}
+def _context_info(kernel: models.Kernel) -> messages.Json:
+    return {"id": kernel.id, "language": kernel.language, "cwd": absolute_path(kernel.cwd or "")}
 
 
 @routes.add("POST", _CONTEXTS, "run", {})
-async def create_context(session: Session, body: NewContext) -> Json:
-    return reply(_context(await session.kernels.create(body.language, body.cwd and absolute(body.cwd))))
+async def create_context(session: Session, body: CreateContextRequest) -> JsonReply:
+    return json_reply(
+        _context_info(await session.kernels.create(body.language, body.cwd and absolute_path(body.cwd)))
+    )
 
 
 @routes.add("GET", _CONTEXTS, "read", {})
-async def list_contexts(session: Session) -> Json:
-    return reply(list(map(_context, session.kernels.list_all())))
+async def list_contexts(session: Session) -> JsonReply:
+    return json_reply(list(map(_context_info, session.kernels.list_all())))
 
 
 @routes.add("DELETE", _CONTEXTS + "/{kernel_id}", "run", {})

@@ -65,19 +65,19 @@ class BaseHandler(RequestHandler):
         self.set_header("Content-Security-Policy", "default-src 'none'; sandbox")
         self.set_header("Cache-Control", "no-store")
         self.set_header("Vary", "Origin")
-        if (origin := self.request.headers.get("Origin")) and self._is_listed(origin):
+        if (origin := self.request.headers.get("Origin")) and self._is_cors_origin(origin):
             self.set_header("Access-Control-Allow-Origin", origin)
             self.set_header("Access-Control-Expose-Headers", _EXPOSED_HEADERS)
 
     def compute_etag(self) -> None:
         """Nothing is cached, so hashing each reply would be wasted."""
 
-    def _is_listed(self, origin: str) -> bool:
+    def _is_cors_origin(self, origin: str) -> bool:
         return bool({"*", origin.lower()} & {*self.services.settings.cors_origins})
 
     def require_known_origin(self) -> None:
         origin = self.request.headers.get("Origin")
-        if origin is None or self._is_listed(origin):
+        if origin is None or self._is_cors_origin(origin):
             return
         if origin.lower().partition("://")[2] != self.request.host.lower():
             message = f"Pages from {origin[:200]} may not call this server. Add it to cors_origins."
@@ -108,14 +108,14 @@ class BaseHandler(RequestHandler):
         self.set_header("Content-Type", "application/json")
         self.finish(document)
 
-    def refuse(self, error: RequestError) -> None:
+    def send_request_error(self, error: RequestError) -> None:
         if error.retry_after_s is not None:
             self.set_header("Retry-After", error.retry_after_s)
         if error.status == 401:
             self.set_header("WWW-Authenticate", "Bearer")
-        self.send_json(error.status, self.describe(error))
+        self.send_json(error.status, self.format_error(error))
 
-    def describe(self, error: RequestError) -> str | bytes:
+    def format_error(self, error: RequestError) -> str | bytes:
         body = error_body(error)
         if error.code == "invalid_request":
             body.error.message += " GET /openapi.json describes each request."
@@ -123,7 +123,7 @@ class BaseHandler(RequestHandler):
 
     def write_error(self, status_code: int, **details: Any) -> None:
         error = details.get("exc_info", (None, None))[1]
-        self.refuse(as_refusal(error, status_code))
+        self.send_request_error(as_request_error(error, status_code))
 
     def log_exception(
         self, typ: type[BaseException] | None, value: BaseException | None, tb: TracebackType | None
@@ -132,7 +132,7 @@ class BaseHandler(RequestHandler):
             logger.error("a request failed", exc_info=value, extra={"route": self.route_name})
 
 
-def as_refusal(error: object, status: int = 500) -> RequestError:
+def as_request_error(error: object, status: int = 500) -> RequestError:
     if isinstance(error, RequestError):
         return error
     if isinstance(error, HTTPError):
@@ -140,29 +140,34 @@ def as_refusal(error: object, status: int = 500) -> RequestError:
     if status >= 500:
         return InternalError()
     if status == 405:
-        refusal = RequestError("method_not_allowed", "No route has this method. See GET /openapi.json.")
+        request_error = RequestError("method_not_allowed", "No route has this method. See GET /openapi.json.")
     else:
-        refusal = RequestError("invalid_request", "The URL is malformed: it must be percent-encoded UTF-8.")
-    refusal.status = status
-    return refusal
+        request_error = RequestError(
+            "invalid_request", "The URL is malformed: it must be percent-encoded UTF-8."
+        )
+    request_error.status = status
+    return request_error
 
 
 class SocketHandler(BaseHandler, WebSocketHandler):
     principal: Principal
-    _is_cut_off = False
+    _has_token_ended = False
 
     async def get(self, *args: str, **kwargs: str) -> None:
         """Tornado returns from this when the socket has closed, or the handshake has failed."""
-        with self.services.authority.tokens.watching(self.principal, self._cut_off), self.span():
+        with (
+            self.services.authority.tokens.watching(self.principal, self._close_for_ended_token),
+            self.span(),
+        ):
             await super().get(*args, **kwargs)
 
-    def _cut_off(self) -> None:
-        self._is_cut_off = True
+    def _close_for_ended_token(self) -> None:
+        self._has_token_ended = True
         self.close(_POLICY_VIOLATION, no_longer_valid().message)
 
     def require_valid_token(self) -> None:
         """A client may go on sending after its socket was closed."""
-        if self._is_cut_off:
+        if self._has_token_ended:
             raise no_longer_valid()
 
     def check_origin(self, origin: str) -> bool:
@@ -174,6 +179,6 @@ def no_such_route() -> NotFound:
     return NotFound("route_not_found", "There is no such route. See GET /openapi.json.")
 
 
-class NoRoute(BaseHandler):
+class NotFoundHandler(BaseHandler):
     def prepare(self) -> None:
         raise no_such_route()

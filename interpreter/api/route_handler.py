@@ -11,22 +11,22 @@ from tornado.http1connection import HTTP1Connection
 from tornado.iostream import StreamClosedError
 from tornado.web import stream_request_body
 
-from interpreter.api.base import BaseHandler, as_refusal, error_body
-from interpreter.api.bodies import Body, ClientStalled, parse_json, parse_query
-from interpreter.api.links import Links
+from interpreter.api.base_handlers import BaseHandler, as_request_error, error_body
+from interpreter.api.request_body import ClientStalled, RequestBody, parse_json, parse_query
 from interpreter.api.routing import (
-    Attachment,
-    Document,
-    Download,
-    Empty,
-    EventStream,
-    Json,
+    BytesReply,
+    DownloadReply,
+    EmptyReply,
+    EventStreamReply,
+    GeneratedFileReply,
+    JsonReply,
     Query,
     Reply,
     RequestHeaders,
     Route,
-    Stream,
+    StreamReply,
 )
+from interpreter.api.signed_links import LinkSigner
 from interpreter.common import limits
 from interpreter.errors import RequestError
 from interpreter.observability import telemetry
@@ -46,7 +46,9 @@ def query_arguments(handler: BaseHandler) -> dict[str, str]:
     return {name: handler.decode_argument(handler.request.query_arguments[name][-1]) for name in names}
 
 
-async def _server_sent(pages: AsyncGenerator[list[LoggedEvent], None]) -> AsyncGenerator[bytes, None]:
+async def _as_server_sent_events(
+    pages: AsyncGenerator[list[LoggedEvent], None],
+) -> AsyncGenerator[bytes, None]:
     async with aclosing(pages):
         # The headers go at once, as they tell where the job is.
         yield b""
@@ -61,18 +63,18 @@ async def _server_sent(pages: AsyncGenerator[list[LoggedEvent], None]) -> AsyncG
 class RouteHandler(BaseHandler):
     """The work starts as a task of its own when the headers arrive, and pulls the body as it needs."""
 
-    plain_query: type[BaseModel] = Query
+    default_query_model: type[BaseModel] = Query
     """For routes that declare none."""
 
     def initialize(self, routes: Mapping[str, Route]) -> None:
         self._routes = routes
         self.route_name = next((route.path for route in routes.values()), self.route_name)
-        self._watch = ExitStack()
-        self._is_cut_off = False
-        self._work: asyncio.Task[None] | None = None
+        self._token_watch = ExitStack()
+        self._has_token_ended = False
+        self._task: asyncio.Task[None] | None = None
         self._is_streaming = False
         length = self.request.headers.get("Content-Length", "")
-        self._body = Body(int(length) if length.isdecimal() and len(length) < 19 else None)
+        self._body = RequestBody(int(length) if length.isdecimal() and len(length) < 19 else None)
 
     @property
     def _connection(self) -> HTTP1Connection:
@@ -82,8 +84,8 @@ class RouteHandler(BaseHandler):
     async def prepare(self) -> None:
         # Each route enforces its own limit, with a reason. Tornado would only hang up.
         self._connection.set_max_body_size(2**63)
-        self._work = asyncio.create_task(self._serve())
-        self._work.add_done_callback(lambda _: self._body.abandon())
+        self._task = asyncio.create_task(self._serve())
+        self._task.add_done_callback(lambda _: self._body.abandon())
         await self._body.is_wanted.wait()
 
     async def data_received(self, chunk: bytes) -> None:
@@ -91,45 +93,45 @@ class RouteHandler(BaseHandler):
 
     async def _on_body_end(self, **_: str) -> None:
         await self._body.put(b"")
-        assert self._work is not None
-        await asyncio.wait([self._work])
+        assert self._task is not None
+        await asyncio.wait([self._task])
 
     get = post = put = delete = patch = head = options = _on_body_end
 
     def on_connection_close(self) -> None:
         super().on_connection_close()
-        if self._work:
-            self._work.cancel()
+        if self._task:
+            self._task.cancel()
 
-    def cut_off_with(self, principal: Principal) -> None:
+    def cancel_when_token_ends(self, principal: Principal) -> None:
         """This request ends if the token expires or is revoked."""
 
-        def cut_off() -> None:
-            if self._work and not self._is_cut_off:
-                self._is_cut_off = True
-                self._work.cancel()
+        def cancel() -> None:
+            if self._task and not self._has_token_ended:
+                self._has_token_ended = True
+                self._task.cancel()
 
-        self._watch.enter_context(self.services.authority.tokens.watching(principal, cut_off))
+        self._token_watch.enter_context(self.services.authority.tokens.watching(principal, cancel))
 
-    def _redeem(self, ticket: str, purpose: str, *claims: str) -> Principal:
-        self.cut_off_with(principal := self.services.authority.bearer(ticket, purpose, *claims))
+    def _verify_ticket(self, ticket: str, purpose: str, *claims: str) -> Principal:
+        self.cancel_when_token_ends(principal := self.services.authority.bearer(ticket, purpose, *claims))
         return principal
 
-    async def answer(self) -> None:
-        await self._send(await self._call())
+    async def respond(self) -> None:
+        await self._send(await self._call_endpoint())
 
     async def _serve(self) -> None:
         with self.span():
-            await self._answer_or_refuse()
+            await self._respond_or_send_error()
             telemetry.answered(self.get_status())
 
-    async def _answer_or_refuse(self) -> None:
+    async def _respond_or_send_error(self) -> None:
         try:
-            with self._watch:
-                await self.answer()
+            with self._token_watch:
+                await self.respond()
         except (StreamClosedError, asyncio.CancelledError):
-            if self._is_cut_off and not self._is_streaming:
-                self.refuse(no_longer_valid())
+            if self._has_token_ended and not self._is_streaming:
+                self.send_request_error(no_longer_valid())
                 return
             # 499 is nginx's mark for a client that left. Only the log sees it.
             self.set_status(499, "Client Closed Request")
@@ -142,47 +144,59 @@ class RouteHandler(BaseHandler):
                 return
             if self._body.is_wanted.is_set() or "Expect" not in self.request.headers:
                 await self._body.drain()
-            self.refuse(as_refusal(error))
+            self.send_request_error(as_request_error(error))
 
-    async def _call(self) -> Reply:
+    async def _call_endpoint(self) -> Reply:
         if self.request.method == "OPTIONS":
             await self._preflight()
             return None
         route = self._routes.get(self.request.method or "")
-        given: dict[str, Any] = {**self.path_kwargs, "manager": self.services.sessions, "upload": self._body}
+        arguments: dict[str, Any] = {
+            **self.path_kwargs,
+            "manager": self.services.sessions,
+            "upload": self._body,
+        }
         if route is None:
             self.authenticate()
             self.set_header("Allow", ", ".join(self._routes))
-            raise as_refusal(None, 405)
+            raise as_request_error(None, 405)
         if route.permission != "public":
             (principal := self.authenticate()).require(route.permission)
-            given["principal"] = principal
+            arguments["principal"] = principal
             # A token may revoke itself, and should hear that it has.
             if route.method != "DELETE":
-                self.cut_off_with(principal)
-        needs = route.needs
-        if "upload" not in needs:
+                self.cancel_when_token_ends(principal)
+        parameters = route.needs
+        if "upload" not in parameters:
             data = await self._body.read(
-                limits.MAX_STDIN_BYTES if needs.get("body") is bytes else limits.MAX_JSON_BYTES
+                limits.MAX_STDIN_BYTES if parameters.get("body") is bytes else limits.MAX_JSON_BYTES
             )
-            if "body" in needs:
-                given["body"] = (
-                    data if needs["body"] is bytes else parse_json(needs["body"].model_validate_json, data)
+            if "body" in parameters:
+                arguments["body"] = (
+                    data
+                    if parameters["body"] is bytes
+                    else parse_json(parameters["body"].model_validate_json, data)
                 )
-        given["query"] = parse_query(needs.get("query", self.plain_query), query_arguments(self))
-        if "links" in needs:
-            given["links"] = Links(self.services, given["principal"], self.request)
-        given |= {"services": self.services, "authority": self.services.authority, "redeem": self._redeem}
-        given["base_path"] = self.services.settings.base_path
-        given["headers"] = RequestHeaders(self.request.headers)
-        await self.supply(given)
-        return await route.endpoint(**{name: given[name] for name in needs})
+        arguments["query"] = parse_query(
+            parameters.get("query", self.default_query_model), query_arguments(self)
+        )
+        if "links" in parameters:
+            arguments["links"] = LinkSigner(self.services, arguments["principal"], self.request)
+        arguments |= {
+            "services": self.services,
+            "authority": self.services.authority,
+            "verify_ticket": self._verify_ticket,
+        }
+        arguments["base_path"] = self.services.settings.base_path
+        arguments["headers"] = RequestHeaders(self.request.headers)
+        await self.add_endpoint_arguments(arguments)
+        return await route.endpoint(**{name: arguments[name] for name in parameters})
 
-    async def supply(self, given: dict[str, Any]) -> None:
+    async def add_endpoint_arguments(self, arguments: dict[str, Any]) -> None:
         """Turn the parts of the path into what they name."""
-        if "session" in given:
-            given["session"] = await self.services.sessions.directory.find(
-                given["principal"], given["session"]
+        if "session" in arguments:
+            arguments["session"] = await self.services.sessions.directory.find(
+                arguments["principal"], arguments["session"]
             )
 
     async def _preflight(self) -> None:
@@ -193,35 +207,37 @@ class RouteHandler(BaseHandler):
         self.set_header("Access-Control-Max-Age", 600)
 
     async def _send(self, reply: Reply) -> None:
-        if isinstance(reply, Json | EventStream) and reply.location:
+        if isinstance(reply, JsonReply | EventStreamReply) and reply.location:
             self.set_header("Location", self.services.settings.base_path + reply.location)
         match reply:
-            case None | Empty():
+            case None | EmptyReply():
                 self.set_status(reply.status if reply else 204)
                 self.finish()
-            case Json(document, status):
+            case JsonReply(document, status):
                 for name, value in reply.headers.items():
                     self.set_header(name, value)
                 self.send_json(
                     status, document.model_dump_json() if isinstance(document, BaseModel) else document
                 )
-            case EventStream(log, pages):
-                await self._send_stream(Stream(log, "text/event-stream", _server_sent(pages), b":\n\n"))
-            case Stream():
+            case EventStreamReply(log, pages):
+                await self._send_stream(
+                    StreamReply(log, "text/event-stream", _as_server_sent_events(pages), b":\n\n")
+                )
+            case StreamReply():
                 await self._send_stream(reply)
-            case Download(opening):
-                async with opening as (entry, chunks):
+            case DownloadReply(open_file):
+                async with open_file as (entry, chunks):
                     self.set_header("Content-Length", max(entry.size, 0))
                     await self._send_file(entry.name, "application/octet-stream", chunks)
                 self.finish()
-            case Attachment(name, content_type, chunks):
+            case GeneratedFileReply(name, content_type, chunks):
                 await self._send_file(name, content_type, chunks)
                 self.finish()
-            case Document(content_type, content):
+            case BytesReply(content_type, content):
                 self.set_header("Content-Type", content_type)
                 self.finish(content)
 
-    async def _send_stream(self, stream: Stream) -> None:
+    async def _send_stream(self, stream: StreamReply) -> None:
         """Until its first chunk, it can still be refused."""
         async with AsyncExitStack() as stack:
             stack.enter_context(stream.log.subscription())
@@ -237,12 +253,12 @@ class RouteHandler(BaseHandler):
                 await self.flush()
         self.finish()
 
-    async def _keep_alive(self, signal: bytes) -> None:
+    async def _keep_alive(self, keepalive: bytes) -> None:
         """Proxies drop a quiet connection. Tornado tracks one flush at a time, so never during another."""
         while True:
             await asyncio.sleep(_KEEPALIVE_S)
             if not self._connection.stream.writing():
-                self.write(signal)
+                self.write(keepalive)
                 self.flush().add_done_callback(lambda flushed: flushed.exception())
 
     async def _send_file(self, name: str, content_type: str, chunks: AsyncIterator[bytes]) -> None:

@@ -4,20 +4,20 @@ from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
-from interpreter.api.base import BaseHandler, no_such_route
+from interpreter.api.base_handlers import BaseHandler, no_such_route
 
-FILES = r"(?:/|/console/(?P<name>[\w./-]+))?"
+STATIC_PATH_REGEX = r"(?:/|/console/(?P<name>[\w./-]+))?"
 _STATIC = Path(__file__).parent / "static"
-_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
-_NOTHING_ELSE = "default-src 'none'; base-uri 'none'; form-action 'none'"
-_POLICIES = {
+_CONTENT_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_DENY_BY_DEFAULT = "default-src 'none'; base-uri 'none'; form-action 'none'"
+_CONTENT_SECURITY_POLICIES = {
     "index.html": (
-        f"{_NOTHING_ELSE}; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+        f"{_DENY_BY_DEFAULT}; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
         "frame-src 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'"
     ),
     # No script of an output can run in it. Plotly comes as a blob, and compiles its WebGL plots with eval.
     "frame/index.html": (
-        f"{_NOTHING_ELSE}; script-src 'self' blob: 'unsafe-eval'; style-src 'unsafe-inline'; "
+        f"{_DENY_BY_DEFAULT}; script-src 'self' blob: 'unsafe-eval'; style-src 'unsafe-inline'; "
         "img-src data: blob:; media-src data:; font-src data:; sandbox allow-scripts"
     ),
 }
@@ -25,12 +25,14 @@ _POLICIES = {
 
 @cache
 def _files() -> dict[str, Path]:
-    own = {str(path.relative_to(_STATIC)): path for path in _STATIC.rglob("*") if path.suffix in _TYPES}
+    bundled = {
+        str(path.relative_to(_STATIC)): path for path in _STATIC.rglob("*") if path.suffix in _CONTENT_TYPES
+    }
     plotly = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
-    return own | {"plotly.js": Path(str(plotly))}
+    return bundled | {"plotly.js": Path(str(plotly))}
 
 
-class ConsoleFile(BaseHandler):
+class ConsoleFileHandler(BaseHandler):
     route_name = "/console"
 
     def get(self, name: str | None) -> None:
@@ -40,14 +42,14 @@ class ConsoleFile(BaseHandler):
             return
         if name == "index.html" or (path := _files().get(name := name or "index.html")) is None:
             raise no_such_route()
-        self.set_header("Content-Type", f"{_TYPES[path.suffix]}; charset=utf-8")
+        self.set_header("Content-Type", f"{_CONTENT_TYPES[path.suffix]}; charset=utf-8")
         self.set_header("Cache-Control", "no-cache")
         self.set_header("Referrer-Policy", "no-referrer")
         self.set_header("X-DNS-Prefetch-Control", "off")
         # For pages that embed the transcript, and for the frames, which have no origin.
         self.set_header("Access-Control-Allow-Origin", "*")
-        if name in _POLICIES:
-            self.set_header("Content-Security-Policy", _POLICIES[name])
+        if name in _CONTENT_SECURITY_POLICIES:
+            self.set_header("Content-Security-Policy", _CONTENT_SECURITY_POLICIES[name])
         stat = path.stat()
         self.set_header("Etag", f'"{stat.st_mtime_ns:x}-{stat.st_size:x}"')
         if self.check_etag_header():

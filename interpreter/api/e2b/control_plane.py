@@ -9,10 +9,10 @@ from pydantic import AwareDatetime, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 from pydantic_core import to_json
 
-from interpreter.api.base import Services
-from interpreter.api.bodies import parse_json
-from interpreter.api.e2b.handlers import ACCESS, API, DEFAULT_TIMEOUT_S, unsupported
-from interpreter.api.routing import Json, Lenient, RequestHeaders, Routes, reply
+from interpreter.api.base_handlers import Services
+from interpreter.api.e2b.handlers import ACCESS_TOKEN_PURPOSE, API_PREFIX, DEFAULT_TIMEOUT_S, unsupported
+from interpreter.api.request_body import parse_json
+from interpreter.api.routing import JsonReply, LenientModel, RequestHeaders, Routes, json_reply
 from interpreter.common import limits
 from interpreter.common.clock import now
 from interpreter.errors import Conflict, Invalid, NotFound, RequestError
@@ -32,8 +32,8 @@ from interpreter.sessions.session import Session
 from interpreter.sessions.state.record import E2bTimeout
 
 routes = Routes()
-_SANDBOX = API + "/sandboxes/{session}"
-_STOCK_TEMPLATES = ("base", "code-interpreter-v1")
+_SANDBOX_PATH = API_PREFIX + "/sandboxes/{session}"
+_DEFAULT_TEMPLATES = ("base", "code-interpreter-v1")
 # The SDK itself refuses what later versions added, with a clear error.
 _ENVD_VERSION = "0.5.7"
 _NOT_SUPPORTED = {
@@ -43,11 +43,11 @@ _NOT_SUPPORTED = {
     "volumeMounts": "volumes",
     "pausedRetentionSeconds": "a retention for one sandbox: the server's idle_timeout_s holds for all",
 }
-_NEVER = 10**11
-Timeout = Annotated[float, Field(ge=0, le=10**9)]
+_NEVER_EXPIRES = 10**11
+TimeoutSeconds = Annotated[float, Field(ge=0, le=10**9)]
 
 
-class Body(Lenient):
+class ControlRequest(LenientModel):
     model_config = ConfigDict(alias_generator=to_camel, extra="allow")
     memory: bool = True
 
@@ -59,18 +59,18 @@ class Body(Lenient):
             raise unsupported("saving or resuming the files alone: memory is kept where the backend can")
 
 
-class AutoResume(Lenient):
+class AutoResume(LenientModel):
     enabled: bool
 
 
-class Sizes(Body):
+class SizedRequest(ControlRequest):
     cpu_count: float | None = None
     memory_mb: int | None = Field(None, alias="memoryMB")
 
 
-class NewSandbox(Sizes):
+class CreateSandboxRequest(SizedRequest):
     template_id: Identifier = Field(alias="templateID")
-    timeout: Timeout = DEFAULT_TIMEOUT_S
+    timeout: TimeoutSeconds = DEFAULT_TIMEOUT_S
     metadata: Metadata = Field(default_factory=dict)
     env_vars: Environment = Field(default_factory=dict)
     allow_internet_access: bool | None = Field(None, alias="allow_internet_access")
@@ -79,30 +79,30 @@ class NewSandbox(Sizes):
     auto_resume: AutoResume = AutoResume(enabled=False)
 
 
-class Connection(Sizes):
-    timeout: Timeout = DEFAULT_TIMEOUT_S
+class ConnectRequest(SizedRequest):
+    timeout: TimeoutSeconds = DEFAULT_TIMEOUT_S
 
 
-class NewTimeout(Body):
-    timeout: Timeout
+class SetTimeoutRequest(ControlRequest):
+    timeout: TimeoutSeconds
 
 
-class Forking(Body):
-    timeout: Timeout = DEFAULT_TIMEOUT_S
+class ForkSandboxRequest(ControlRequest):
+    timeout: TimeoutSeconds = DEFAULT_TIMEOUT_S
     count: int = Field(1, ge=1, le=limits.MAX_E2B_FORKS)
 
 
-class NewSnapshot(Body):
+class CreateSnapshotRequest(ControlRequest):
     name: str | None = None
 
 
-class Paging(Lenient):
+class E2bPaging(LenientModel):
     model_config = ConfigDict(alias_generator=to_camel)
     limit: int = Field(100, ge=1, le=limits.MAX_PAGE_ITEMS)
     next_token: float | None = None
 
 
-class SandboxFilter(Paging):
+class SandboxFilter(E2bPaging):
     metadata: str = ""
     state: str = "running,paused"
     template: str | None = None
@@ -110,7 +110,7 @@ class SandboxFilter(Paging):
     order: Literal["asc", "desc"] = "desc"
 
 
-class SnapshotFilter(Paging):
+class SnapshotFilter(E2bPaging):
     sandbox_id: str | None = Field(None, alias="sandboxID")
     name: str | None = None
 
@@ -120,7 +120,7 @@ def _state(session: Session) -> str:
     return "paused" if session.e2b_timer.is_paused else "running"
 
 
-def _listed(session: Session) -> messages.Json:
+def _sandbox_info(session: Session) -> messages.Json:
     record = session.record
     ends_at = session.e2b_timer.timeout.ends_at or record.last_activity
     if record.limits.ttl_s:
@@ -142,18 +142,18 @@ def _listed(session: Session) -> messages.Json:
     }
 
 
-def _with_access(services: Services, principal: Principal, session: Session) -> messages.Json:
-    token = services.authority.issue(principal, _NEVER, ACCESS, session.id)
-    return {**_listed(session), "envdAccessToken": token, "trafficAccessToken": token}
+def _sandbox_info_with_tokens(services: Services, principal: Principal, session: Session) -> messages.Json:
+    token = services.authority.issue(principal, _NEVER_EXPIRES, ACCESS_TOKEN_PURPOSE, session.id)
+    return {**_sandbox_info(session), "envdAccessToken": token, "trafficAccessToken": token}
 
 
-def _page(items: list[messages.Json], cursor: str | None) -> Json:
-    return Json(to_json(items), headers={"X-Next-Token": cursor} if cursor else {})
+def _page(items: list[messages.Json], cursor: str | None) -> JsonReply:
+    return JsonReply(to_json(items), headers={"X-Next-Token": cursor} if cursor else {})
 
 
-def _source(manager: SessionManager, principal: Principal, template: str) -> dict[str, str]:
-    images = [image.name for image in manager.catalog.images()] if template not in _STOCK_TEMPLATES else []
-    if template in _STOCK_TEMPLATES or template in images:
+def _template_fields(manager: SessionManager, principal: Principal, template: str) -> dict[str, str]:
+    images = [image.name for image in manager.catalog.images()] if template not in _DEFAULT_TEMPLATES else []
+    if template in _DEFAULT_TEMPLATES or template in images:
         return {"image": template} if images else {}
     try:
         return {"snapshot_id": manager.snapshots.find(principal, template).id}
@@ -162,8 +162,10 @@ def _source(manager: SessionManager, principal: Principal, template: str) -> dic
         raise Invalid("unknown_image", message) from None
 
 
-@routes.add("POST", API + "/v2/sandboxes", "run", {})
-async def create(services: Services, principal: Principal, body: NewSandbox, headers: RequestHeaders) -> Json:
+@routes.add("POST", API_PREFIX + "/v2/sandboxes", "run", {})
+async def create(
+    services: Services, principal: Principal, body: CreateSandboxRequest, headers: RequestHeaders
+) -> JsonReply:
     body.require_supported()
     fields: dict[str, Any] = {"env": body.env_vars, "metadata": body.metadata}
     fields["egress"] = body.allow_internet_access is not False
@@ -173,24 +175,26 @@ async def create(services: Services, principal: Principal, body: NewSandbox, hea
     ):
         raise unsupported("internet access without egress rules in the project's policy")
     fields["limits"] = {"cpus": body.cpu_count, "memory_mb": body.memory_mb}
-    fields |= _source(services.sessions, principal, body.template_id)
+    fields |= _template_fields(services.sessions, principal, body.template_id)
     request = parse_json(SessionRequest.model_validate_json, to_json(fields))
-    timeout = E2bTimeout(
+    e2b_timeout = E2bTimeout(
         length_s=body.timeout, pauses_at_end=body.auto_pause, resumes_on_use=body.auto_resume.enabled
     )
-    session, _ = await services.sessions.creator.create(principal, request, headers.idempotency_key, timeout)
-    return reply(_with_access(services, principal, session), 201)
+    session, _ = await services.sessions.creator.create(
+        principal, request, headers.idempotency_key, e2b_timeout
+    )
+    return json_reply(_sandbox_info_with_tokens(services, principal, session), 201)
 
 
-@routes.add("GET", API + "/v2/sandboxes", "read", {})
-async def list_sandboxes(manager: SessionManager, principal: Principal, query: SandboxFilter) -> Json:
+@routes.add("GET", API_PREFIX + "/v2/sandboxes", "read", {})
+async def list_sandboxes(manager: SessionManager, principal: Principal, query: SandboxFilter) -> JsonReply:
     # The SDK quotes these twice.
     metadata = {
         unquote(key): unquote(value) for key, value in parse_qsl(query.metadata, keep_blank_values=True)
     }
-    template = manager.catalog.image(None).name if query.template in _STOCK_TEMPLATES else query.template
+    template = manager.catalog.image(None).name if query.template in _DEFAULT_TEMPLATES else query.template
 
-    def is_wanted(session: Session) -> bool:
+    def matches_filter(session: Session) -> bool:
         record = session.record
         return (
             record.e2b_timeout is not None
@@ -201,33 +205,39 @@ async def list_sandboxes(manager: SessionManager, principal: Principal, query: S
             and (query.started_after is None or record.created_at > query.started_after)
         )
 
-    made_at, newest_first = attrgetter("record.created_at"), query.order != "asc"
+    created_at, newest_first = attrgetter("record.created_at"), query.order != "asc"
     found = sorted(
-        filter(is_wanted, manager.directory.open_in_project(principal)), key=made_at, reverse=newest_first
+        filter(matches_filter, manager.directory.open_in_project(principal)),
+        key=created_at,
+        reverse=newest_first,
     )
-    page = paging.by_age(found, made_at, _listed, query.next_token, query.limit, newest_first=newest_first)
+    page = paging.by_age(
+        found, created_at, _sandbox_info, query.next_token, query.limit, newest_first=newest_first
+    )
     return _page(page.items, page.next)
 
 
-@routes.add("GET", _SANDBOX, "read", {})
-async def get_sandbox(manager: SessionManager, session: Session) -> Json:
+@routes.add("GET", _SANDBOX_PATH, "read", {})
+async def get_sandbox(manager: SessionManager, session: Session) -> JsonReply:
     project = manager.authority.projects.get(session.record.project_id)
-    timeout = session.e2b_timer.timeout
+    e2b_timeout = session.e2b_timer.timeout
     lifecycle = {
-        "onTimeout": "pause" if timeout.pauses_at_end else "kill",
-        "autoResume": timeout.resumes_on_use,
+        "onTimeout": "pause" if e2b_timeout.pauses_at_end else "kill",
+        "autoResume": e2b_timeout.resumes_on_use,
     }
     has_network = session.record.has_egress and project.egress.allows_anything
-    return reply({**_listed(session), "allowInternetAccess": has_network, "lifecycle": lifecycle})
+    return json_reply({**_sandbox_info(session), "allowInternetAccess": has_network, "lifecycle": lifecycle})
 
 
-@routes.add("DELETE", _SANDBOX, "run", {})
+@routes.add("DELETE", _SANDBOX_PATH, "run", {})
 async def kill(manager: SessionManager, principal: Principal, session: Session) -> None:
     await manager.delete(principal, session)
 
 
-@routes.add("POST", API + "/v2/sandboxes/{session}/connect", "run", {})
-async def connect(services: Services, principal: Principal, session: Session, body: Connection) -> Json:
+@routes.add("POST", API_PREFIX + "/v2/sandboxes/{session}/connect", "run", {})
+async def connect(
+    services: Services, principal: Principal, session: Session, body: ConnectRequest
+) -> JsonReply:
     """It never shortens the life of one that is running."""
     body.require_supported()
     if body.cpu_count or body.memory_mb:
@@ -235,58 +245,62 @@ async def connect(services: Services, principal: Principal, session: Session, bo
     ends_at = session.e2b_timer.timeout.ends_at
     if ends_at is None or ends_at < now() + timedelta(seconds=body.timeout):
         await session.e2b_timer.renew(body.timeout)
-    return reply(_with_access(services, principal, session), 201 if ends_at is None else 200)
+    return json_reply(
+        _sandbox_info_with_tokens(services, principal, session), 201 if ends_at is None else 200
+    )
 
 
-@routes.add("POST", _SANDBOX + "/timeout", "run", {})
-async def set_timeout(session: Session, body: NewTimeout) -> None:
+@routes.add("POST", _SANDBOX_PATH + "/timeout", "run", {})
+async def set_timeout(session: Session, body: SetTimeoutRequest) -> None:
     if session.e2b_timer.is_paused:
         raise Conflict("session_conflict", "The sandbox is paused. Resume it with connect(timeout=...).")
     await session.e2b_timer.renew(body.timeout)
 
 
-@routes.add("POST", _SANDBOX + "/pause", "run", {})
-async def pause(session: Session, body: Body) -> None:
+@routes.add("POST", _SANDBOX_PATH + "/pause", "run", {})
+async def pause(session: Session, body: ControlRequest) -> None:
     body.require_supported()
     if session.e2b_timer.is_paused:
         raise Conflict("already_paused", "The sandbox is paused already.")
     await session.e2b_timer.pause()
 
 
-@routes.add("POST", _SANDBOX + "/fork", "run", {})
-async def fork(services: Services, principal: Principal, session: Session, body: Forking) -> Json:
-    timeout = session.e2b_timer.timeout.model_copy(update={"length_s": body.timeout, "ends_at": None})
+@routes.add("POST", _SANDBOX_PATH + "/fork", "run", {})
+async def fork(
+    services: Services, principal: Principal, session: Session, body: ForkSandboxRequest
+) -> JsonReply:
+    e2b_timeout = session.e2b_timer.timeout.model_copy(update={"length_s": body.timeout, "ends_at": None})
 
-    async def one() -> messages.Json:
+    async def fork_once() -> messages.Json:
         try:
-            child = await services.sessions.creator.fork(principal, session, ForkRequest(), None, timeout)
+            child = await services.sessions.creator.fork(principal, session, ForkRequest(), None, e2b_timeout)
         except RequestError as error:
             return {"error": {"code": error.status, "message": error.message}}
-        return {"sandbox": _with_access(services, principal, child)}
+        return {"sandbox": _sandbox_info_with_tokens(services, principal, child)}
 
-    return reply([await one() for _ in range(body.count)], 201)
+    return json_reply([await fork_once() for _ in range(body.count)], 201)
 
 
-@routes.add("POST", _SANDBOX + "/snapshots", "run", {})
+@routes.add("POST", _SANDBOX_PATH + "/snapshots", "run", {})
 async def take_snapshot(
-    manager: SessionManager, principal: Principal, session: Session, body: NewSnapshot
-) -> Json:
+    manager: SessionManager, principal: Principal, session: Session, body: CreateSnapshotRequest
+) -> JsonReply:
     body.require_supported()
     request = parse_json(SnapshotRequest.model_validate_json, to_json({"name": body.name}))
     snapshot = await manager.snapshots.create(principal, session, request)
-    return reply(_snapshot_info(snapshot.id, snapshot.name), 201)
+    return json_reply(_snapshot_info(snapshot.id, snapshot.name), 201)
 
 
 def _snapshot_info(snapshot_id: str, name: str | None) -> messages.Json:
     return {"snapshotID": snapshot_id, "names": [name] if name else []}
 
 
-@routes.add("GET", API + "/snapshots", "read", {})
-async def list_snapshots(manager: SessionManager, principal: Principal, query: SnapshotFilter) -> Json:
+@routes.add("GET", API_PREFIX + "/snapshots", "read", {})
+async def list_snapshots(manager: SessionManager, principal: Principal, query: SnapshotFilter) -> JsonReply:
     page = manager.snapshots.page(principal, query.next_token, query.limit, query.sandbox_id, query.name)
     return _page([_snapshot_info(snapshot.id, snapshot.name) for snapshot in page.items], page.next)
 
 
-@routes.add("DELETE", API + "/templates/{snapshot}", "run", {})
+@routes.add("DELETE", API_PREFIX + "/templates/{snapshot}", "run", {})
 async def delete_snapshot(manager: SessionManager, principal: Principal, snapshot: str) -> None:
     await manager.snapshots.delete(principal, manager.snapshots.find(principal, snapshot))

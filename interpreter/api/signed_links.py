@@ -6,7 +6,7 @@ from urllib.parse import quote, urlsplit
 
 from tornado.httputil import HTTPServerRequest
 
-from interpreter.api.base import Services
+from interpreter.api.base_handlers import Services
 from interpreter.errors import Gone
 from interpreter.models import Link, PortLink
 from interpreter.policy.roles import Principal
@@ -14,49 +14,52 @@ from interpreter.sessions.session import Session
 from interpreter.settings import Settings
 
 LINK_PATH = "/v1/links/{session_id}/{ticket}/{path}"
-FILE, PORT = "link", "port"
+FILE_PURPOSE, PORT_PURPOSE = "link", "port"
 TICKET_PARAMETER = "cellblock_ticket"
 
 
-def _base(settings: Settings, request: HTTPServerRequest) -> str:
+def _base_url(settings: Settings, request: HTTPServerRequest) -> str:
     return settings.public_url or f"{request.protocol}://{request.host}{settings.base_path}"
 
 
 def port_origin(settings: Settings, request: HTTPServerRequest, session_id: str, port: int) -> str:
     """With the scheme and the port by which users reach the server."""
-    base = urlsplit(_base(settings, request))
-    own_port = f":{base.port}" if base.port not in (None, 443 if base.scheme == "https" else 80) else ""
-    return f"{base.scheme}://{port}-{session_id}.{settings.ports_domain}{own_port}"
+    base = urlsplit(_base_url(settings, request))
+    port_suffix = f":{base.port}" if base.port not in (None, 443 if base.scheme == "https" else 80) else ""
+    return f"{base.scheme}://{port}-{session_id}.{settings.ports_domain}{port_suffix}"
 
 
-def session_of(services: Services, principal: Principal, session_id: str) -> Session:
+def open_session_for_link(services: Services, principal: Principal, session_id: str) -> Session:
     if (session := services.sessions.directory.find_open(principal, session_id)) is None:
         raise Gone("session_closed", "This link's session has ended, and its files are gone.")
     return session
 
 
-class Links:
+class LinkSigner:
     """Makes them for one principal, whose token they do not outlast."""
 
     def __init__(self, services: Services, principal: Principal, request: HTTPServerRequest) -> None:
         self._authority, self._settings = services.authority, services.settings
         self._principal, self._request = principal, request
 
-    def _ticket(self, ttl_s: float | None, purpose: str, *claims: str) -> tuple[str, datetime]:
+    def _issue_ticket(self, ttl_s: float | None, purpose: str, *claims: str) -> tuple[str, datetime]:
         expiry = int(time.time() + (ttl_s or self._settings.link_ttl_s)) + 1
         return self._authority.issue(self._principal, expiry, purpose, *claims), datetime.fromtimestamp(
             expiry, UTC
         )
 
-    def to(self, session: Session, path: str, size: int, ttl_s: float | None = None) -> Link:
-        ticket, expires_at = self._ticket(ttl_s, FILE, session.id, path)
-        rest = LINK_PATH.format(session_id=session.id, ticket=ticket, path=quote(path, safe=""))
+    def to_file(self, session: Session, path: str, size: int, ttl_s: float | None = None) -> Link:
+        ticket, expires_at = self._issue_ticket(ttl_s, FILE_PURPOSE, session.id, path)
+        link_path = LINK_PATH.format(session_id=session.id, ticket=ticket, path=quote(path, safe=""))
         return Link(
-            path=path, size=size, url=_base(self._settings, self._request) + rest, expires_at=expires_at
+            path=path,
+            size=size,
+            url=_base_url(self._settings, self._request) + link_path,
+            expires_at=expires_at,
         )
 
     def to_port(self, session: Session, port: int, ttl_s: float | None) -> PortLink:
-        ticket, expires_at = self._ticket(ttl_s, PORT, session.id, str(port))
+        ticket, expires_at = self._issue_ticket(ttl_s, PORT_PURPOSE, session.id, str(port))
         origin = port_origin(self._settings, self._request, session.id, port)
         url = f"{origin}/?{TICKET_PARAMETER}={ticket}"
         return PortLink(port=port, url=url, origin=origin, ticket=ticket, expires_at=expires_at)

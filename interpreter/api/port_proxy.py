@@ -14,18 +14,18 @@ import h11
 from tornado.httputil import HTTPInputError
 from tornado.iostream import IOStream, StreamClosedError
 
-from interpreter.api.handler import RouteHandler
-from interpreter.api.links import PORT, TICKET_PARAMETER, port_origin, session_of
+from interpreter.api.route_handler import RouteHandler
+from interpreter.api.signed_links import PORT_PURPOSE, TICKET_PARAMETER, open_session_for_link, port_origin
 from interpreter.common import limits
 from interpreter.egress import wire
 from interpreter.egress.wire import Peer, Stream
 from interpreter.errors import BadGateway, Forbidden, Invalid, Unauthorized
 
 _TICKET_HEADER = "X-Cellblock-Ticket"
-_IN_URL = re.compile(rf"(?:^|(?<=[?&])){TICKET_PARAMETER}=([^&#]*)&?")
-_FOR_SIBLINGS = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
+_TICKET_IN_URL = re.compile(rf"(?:^|(?<=[?&])){TICKET_PARAMETER}=([^&#]*)&?")
+_COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
 # A browser would apply these beyond the service's own pages.
-_NOT_FROM_A_SERVICE = (
+_BLOCKED_RESPONSE_HEADERS = (
     b"clear-site-data",
     b"service-worker-allowed",
     b"strict-transport-security",
@@ -39,7 +39,7 @@ def host_pattern(domain: str) -> str:
 
 
 def _without_ticket(url: str) -> str:
-    return _IN_URL.sub("", url).rstrip("?&") if _IN_URL.search(url) else url
+    return _TICKET_IN_URL.sub("", url).rstrip("?&") if _TICKET_IN_URL.search(url) else url
 
 
 class PortHandler(RouteHandler):
@@ -66,44 +66,48 @@ class PortHandler(RouteHandler):
 
     def _ticket(self) -> str:
         request = self.request
-        if in_url := _IN_URL.search(request.query):
+        if in_url := _TICKET_IN_URL.search(request.query):
             return unquote(in_url[1])
         if _TICKET_HEADER in request.headers:
             return request.headers[_TICKET_HEADER]
         if not (cookies := self._cookies()[0]):
             raise Unauthorized("token_missing", "Open the URL that POST /v1/sessions/{s}/ports gave.")
         # A browser adds the cookie by itself, also when another session's page makes the request.
-        is_foreign = request.headers.get("Sec-Fetch-Site", "none") not in ("same-origin", "none")
-        is_visit = request.method == "GET" and request.headers.get("Sec-Fetch-Mode") == "navigate"
-        if request.headers.get("Origin", self._origin) != self._origin or (is_foreign and not is_visit):
+        is_cross_origin = request.headers.get("Sec-Fetch-Site", "none") not in ("same-origin", "none")
+        is_navigation = request.method == "GET" and request.headers.get("Sec-Fetch-Mode") == "navigate"
+        if request.headers.get("Origin", self._origin) != self._origin or (
+            is_cross_origin and not is_navigation
+        ):
             raise Forbidden("origin_not_allowed", "Other pages must put the ticket in the URL.")
         return cookies[-1]
 
-    async def answer(self) -> None:
+    async def respond(self) -> None:
         services, request = self.services, self.request
-        named = re.fullmatch(host_pattern(services.settings.ports_domain), request.host_name)
-        assert named is not None
-        port, session_id = int(named[1]), named[2]
+        host_match = re.fullmatch(host_pattern(services.settings.ports_domain), request.host_name)
+        assert host_match is not None
+        port, session_id = int(host_match[1]), host_match[2]
         self._origin = port_origin(services.settings, request, session_id, port)
         ticket = self._ticket()
-        session = session_of(services, self._redeem(ticket, PORT, session_id, str(port)), session_id)
+        session = open_session_for_link(
+            services, self._verify_ticket(ticket, PORT_PURPOSE, session_id, str(port)), session_id
+        )
         if "Service-Worker" in request.headers:
             raise Forbidden("not_supported", "A service worker would see the tickets of later visits.")
         if (
-            _IN_URL.search(request.query)
+            _TICKET_IN_URL.search(request.query)
             and request.method == "GET"
             and "text/html" in request.headers.get("Accept", "")
         ):
-            await self._move_into_cookie(ticket)
+            await self._move_ticket_to_cookie(ticket)
             return
         async with session.ports.connect(port) as stream:
             await self._relay(Peer(h11.CLIENT, stream))
 
-    async def _move_into_cookie(self, ticket: str) -> None:
+    async def _move_ticket_to_cookie(self, ticket: str) -> None:
         """The page could read it in its own address."""
         await self._body.drain()
-        framed = "SameSite=None; Secure; Partitioned" if self._is_secure else "SameSite=Lax"
-        self.set_header("Set-Cookie", f"{self._cookie_name}={ticket}; Path=/; HttpOnly; {framed}")
+        same_site = "SameSite=None; Secure; Partitioned" if self._is_secure else "SameSite=Lax"
+        self.set_header("Set-Cookie", f"{self._cookie_name}={ticket}; Path=/; HttpOnly; {same_site}")
         self.set_header("Referrer-Policy", "no-referrer")
         self.redirect(self._origin + _without_ticket(self._target), status=303)
 
@@ -116,21 +120,21 @@ class PortHandler(RouteHandler):
     def _is_upgrade(self) -> bool:
         return self.request.headers.get("Upgrade", "").lower() == "websocket"
 
-    def _request(self) -> h11.Request:
-        given = self.request.headers
-        raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in given.get_all()]
+    def _upstream_request(self) -> h11.Request:
+        incoming = self.request.headers
+        raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in incoming.get_all()]
         headers = wire.without(wire.end_to_end(raw), b"cookie", b"referer", _TICKET_HEADER.lower().encode())
-        own = {
+        rewritten = {
             "Host": self.request.host,
             "Cookie": "; ".join(self._cookies()[1]),
-            "Referer": _without_ticket(given.get("Referer", "")),
+            "Referer": _without_ticket(incoming.get("Referer", "")),
             **(
                 {"Connection": "Upgrade", "Upgrade": "websocket"}
                 if self._is_upgrade
                 else {"Connection": "close"}
             ),
         }
-        headers += [(name.encode(), value.encode("latin-1")) for name, value in own.items() if value]
+        headers += [(name.encode(), value.encode("latin-1")) for name, value in rewritten.items() if value]
         target = _without_ticket(self._target).encode("latin-1")
         try:
             return h11.Request(
@@ -142,15 +146,15 @@ class PortHandler(RouteHandler):
             ) from None
 
     def _reply_headers(self, reply: h11.Response | h11.InformationalResponse) -> wire.Headers:
-        headers = wire.without(wire.end_to_end(reply.headers.raw_items()), *_NOT_FROM_A_SERVICE)
+        headers = wire.without(wire.end_to_end(reply.headers.raw_items()), *_BLOCKED_RESPONSE_HEADERS)
         cookies = (
             value for value in wire.values(headers, b"set-cookie") if TICKET_PARAMETER.encode() not in value
         )
-        own = [(b"Set-Cookie", _FOR_SIBLINGS.sub(b"", cookie)) for cookie in cookies]
-        return [*wire.without(headers, b"set-cookie"), *own]
+        rewritten = [(b"Set-Cookie", _COOKIE_DOMAIN.sub(b"", cookie)) for cookie in cookies]
+        return [*wire.without(headers, b"set-cookie"), *rewritten]
 
     async def _relay(self, service: Peer) -> None:
-        request = self._request()
+        request = self._upstream_request()
 
         async def send() -> None:
             # If the service has hung up, its reply or the lack of one will say so.
@@ -162,13 +166,13 @@ class PortHandler(RouteHandler):
             await asyncio.Event().wait()
 
         try:
-            await wire.race(self._pass_reply(service), send())
+            await wire.race(self._relay_reply(service), send())
         except StreamClosedError:
             raise
         except (OSError, h11.ProtocolError):
             raise BadGateway("port_failed", "The service broke off, or did not answer in HTTP.") from None
 
-    async def _pass_reply(self, service: Peer) -> None:
+    async def _relay_reply(self, service: Peer) -> None:
         async with asyncio.timeout(limits.EGRESS_SILENCE_S):
             while (
                 isinstance(reply := await service.receive(), h11.InformationalResponse)
@@ -176,11 +180,11 @@ class PortHandler(RouteHandler):
             ):
                 pass
         if isinstance(reply, h11.InformationalResponse):
-            await self._switch(reply, service.rest())
+            await self._switch_protocols(reply, service.rest())
             return
         if not isinstance(reply, h11.Response):
             raise ConnectionResetError
-        self._take_head(reply)
+        self._copy_status_and_headers(reply)
         self._is_streaming = True
         self._connection.stream.set_nodelay(True)
         await self.flush()
@@ -189,7 +193,7 @@ class PortHandler(RouteHandler):
             await asyncio.wait_for(self.flush(), limits.CLIENT_SILENCE_S)
         self.finish()
 
-    def _take_head(self, reply: h11.Response) -> None:
+    def _copy_status_and_headers(self, reply: h11.Response) -> None:
         for name in list(self._headers):
             self.clear_header(name)
         self.set_status(reply.status_code, responses.get(reply.status_code, "Unknown"))
@@ -203,7 +207,7 @@ class PortHandler(RouteHandler):
             self.clear()
             raise BadGateway("port_failed", "The service sent a header that HTTP forbids.") from None
 
-    async def _switch(self, reply: h11.InformationalResponse, service: Stream) -> None:
+    async def _switch_protocols(self, reply: h11.InformationalResponse, service: Stream) -> None:
         await self._body.drain()
         headers = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket"), *self._reply_headers(reply)]
         self._is_streaming = True
@@ -211,14 +215,14 @@ class PortHandler(RouteHandler):
             client.set_nodelay(True)
             lines = [b"HTTP/1.1 101 Switching Protocols", *(b": ".join(header) for header in headers)]
             await client.write(b"\r\n".join([*lines, b"", b""]))
-            await wire.race(_inward(client, service), _outward(service, client))
+            await wire.race(_copy_to_service(client, service), _copy_to_client(service, client))
 
 
-async def _inward(client: IOStream, service: Stream) -> None:
+async def _copy_to_service(client: IOStream, service: Stream) -> None:
     while True:
         await service.write(await client.read_bytes(_CHUNK_BYTES, partial=True))
 
 
-async def _outward(service: Stream, client: IOStream) -> None:
+async def _copy_to_client(service: Stream, client: IOStream) -> None:
     while data := await service.read():
         await client.write(data)

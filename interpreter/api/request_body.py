@@ -12,9 +12,9 @@ from interpreter.common import limits
 from interpreter.errors import Invalid, RequestError, TooLarge
 
 Parsed = TypeVar("Parsed")
-_REPORTED_PROBLEMS = 5
+_MAX_REPORTED_ERRORS = 5
 # Many clients cannot read a refusal while they are still sending. Past this, it is sent all the same.
-_DRAINED_BYTES = 32 * limits.MIB
+_MAX_DRAINED_BYTES = 32 * limits.MIB
 
 
 class ClientStalled(RequestError):
@@ -26,7 +26,7 @@ class ClientStalled(RequestError):
         )
 
 
-class Body:
+class RequestBody:
     def __init__(self, declared_size: int | None) -> None:
         self.declared_size = declared_size
         self.is_wanted = asyncio.Event()
@@ -65,15 +65,15 @@ class Body:
         )
         if (self.declared_size or 0) > limit:
             raise too_large
-        whole = bytearray()
+        data = bytearray()
         async for chunk in self.chunks():
-            whole += chunk
-            if len(whole) > limit:
+            data += chunk
+            if len(data) > limit:
                 raise too_large
-        return bytes(whole)
+        return bytes(data)
 
     async def drain(self) -> None:
-        stop_at = self._received + _DRAINED_BYTES
+        stop_at = self._received + _MAX_DRAINED_BYTES
         if (self.declared_size or 0) <= stop_at:
             with suppress(ClientStalled):
                 async for _ in self.chunks():
@@ -85,31 +85,31 @@ def parse_json(validate: Callable[[bytes], Parsed], data: bytes) -> Parsed:
     try:
         return validate(data.removeprefix(codecs.BOM_UTF8).strip() or b"{}")
     except ValidationError as error:
-        raise _explain(error, "field") from None
+        raise _as_client_error(error, "field") from None
 
 
 def parse_query(model: type[BaseModel], arguments: dict[str, str]) -> Any:
     try:
         return model.model_validate(arguments)
     except ValidationError as error:
-        raise _explain(error, "query parameter") from None
+        raise _as_client_error(error, "query parameter") from None
 
 
-def name_problems(error: ValidationError, noun: str) -> str:
+def format_validation_errors(error: ValidationError, noun: str) -> str:
     """It never quotes a value, which could be a password."""
     sentences = []
-    for problem in error.errors(include_url=False, include_input=False)[:_REPORTED_PROBLEMS]:
-        place = ".".join(str(step)[:80] for step in problem["loc"]) or "body"
-        what = f"unknown {noun}" if problem["type"] == "extra_forbidden" else problem["msg"]
-        sentences.append(f"{place}: {what.removeprefix('Value error, ')}.")
+    for problem in error.errors(include_url=False, include_input=False)[:_MAX_REPORTED_ERRORS]:
+        location = ".".join(str(step)[:80] for step in problem["loc"]) or "body"
+        reason = f"unknown {noun}" if problem["type"] == "extra_forbidden" else problem["msg"]
+        sentences.append(f"{location}: {reason.removeprefix('Value error, ')}.")
     return " ".join(sentences)
 
 
-def _explain(error: ValidationError, noun: str) -> RequestError:
+def _as_client_error(error: ValidationError, noun: str) -> RequestError:
     problems = error.errors(include_url=False, include_input=False)
     if problems[0]["type"] == "json_invalid":
         return Invalid("malformed_json", f"{problems[0]['msg']}. Send one JSON object, in UTF-8.")
-    message = name_problems(error, noun)
+    message = format_validation_errors(error, noun)
     if problems[0]["type"] == "string_too_long" and problems[0]["loc"][-1] in ("code", "stdin"):
         return TooLarge("request_too_large", f"{message} Upload large data as a file.")
     return Invalid("invalid_request", message)

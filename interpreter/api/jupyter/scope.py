@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from pydantic import ValidationError
 
-from interpreter.api.base import Services
+from interpreter.api.base_handlers import Services
 from interpreter.errors import Invalid, NotFound
 from interpreter.models import SandboxRequest, SessionRequest
 from interpreter.policy.roles import Principal
@@ -16,12 +16,12 @@ from interpreter.sessions.request_checks import find_kernelspec
 from interpreter.sessions.session import Session
 
 
-class Kernel(NamedTuple):
+class KernelRef(NamedTuple):
     session: Session
     id: str
 
 
-class Site:
+class JupyterScope:
     def __init__(self, services: Services, principal: Principal, pinned: str | None) -> None:
         self.manager, self.started_at = services.sessions, services.started_at
         self.principal, self.pinned = principal, pinned
@@ -32,9 +32,11 @@ class Site:
         return path if self.pinned is None else f"/s/{quote(self.pinned, safe='')}{path}"
 
     def sessions(self) -> list[Session]:
-        own = (s for s in self.manager.directory.open_in_project(self.principal) if not s.record.is_one_shot)
+        sessions = (
+            s for s in self.manager.directory.open_in_project(self.principal) if not s.record.is_one_shot
+        )
         wanted = self.pinned
-        return [s for s in own if wanted is None or wanted == s.record.name or wanted.lower() == s.id]
+        return [s for s in sessions if wanted is None or wanted == s.record.name or wanted.lower() == s.id]
 
     async def pinned_session(self) -> Session:
         """It is made if there is none of that name, as after it has expired."""
@@ -70,35 +72,37 @@ class Site:
         return found
 
     def _kernelspec(self, name: str) -> Kernelspec:
-        offered = self.kernelspecs()
-        for known, kernelspec in offered.items():
+        available = self.kernelspecs()
+        for known, kernelspec in available.items():
             if known.lower() == name.lower():
                 return kernelspec
-        first = next(iter(offered.values())).image
+        first = next(iter(available.values())).image
         with suppress(Invalid):
             return Kernelspec(first, find_kernelspec(first, name))
         raise Invalid(
-            "unknown_language", f"There is no kernelspec {name!r}. There are: {', '.join(offered)}."
+            "unknown_language", f"There is no kernelspec {name!r}. There are: {', '.join(available)}."
         )
 
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[KernelRef]:
         ready = (session for session in self.sessions() if session.has_started.is_set())
-        return [Kernel(session, kernel_id) for session in ready for kernel_id in session.record.kernels]
+        return [KernelRef(session, kernel_id) for session in ready for kernel_id in session.record.kernels]
 
-    def kernel(self, kernel_id: str) -> Kernel:
+    def kernel(self, kernel_id: str) -> KernelRef:
         for kernel in self.kernels():
             if kernel.id == kernel_id.lower():
                 return kernel
         message = f"Kernel does not exist: {kernel_id[:64]}. It may have expired; start another."
         raise NotFound("kernel_not_found", message)
 
-    async def start(self, name: str | None, env: dict[str, str], *, by_gateway: bool = False) -> Kernel:
+    async def start_kernel(
+        self, name: str | None, env: dict[str, str], *, by_gateway: bool = False
+    ) -> KernelRef:
         """A new session, or the pinned session's kernel of this kind."""
         image, kernelspec = self._kernelspec(name or "python3")
         if self.pinned is None:
             # That folder exists only on the client's side.
-            own_env = {key: value for key, value in env.items() if key != "KERNEL_WORKING_DIR"}
-            request = SandboxRequest(image=image.name, env=own_env)
+            sandbox_env = {key: value for key, value in env.items() if key != "KERNEL_WORKING_DIR"}
+            request = SandboxRequest(image=image.name, env=sandbox_env)
             session = await self.manager.creator.create_for_jupyter(self.principal, request, kernelspec)
             kernel_id = session.id
         else:
@@ -106,9 +110,9 @@ class Site:
             kernel_id = session.kernels.choose(None, kernelspec) if name else session.id
             await session.kernels.start(kernel_id)
         await session.kernels.record_jupyter_start(by_gateway=by_gateway)
-        return Kernel(session, kernel_id)
+        return KernelRef(session, kernel_id)
 
-    def owns(self, kernel: Kernel) -> bool:
+    def owns_session(self, kernel: KernelRef) -> bool:
         """Whether shutting it down destroys its session. Otherwise the client only lets go of it."""
         return (
             self.pinned is None
@@ -116,11 +120,11 @@ class Site:
             and kernel.id == kernel.session.id
         )
 
-    async def shut_down(self, kernel: Kernel) -> None:
-        if self.owns(kernel):
+    async def shut_down(self, kernel: KernelRef) -> None:
+        if self.owns_session(kernel):
             await self.manager.delete(self.principal, kernel.session)
 
-    def describe(self, kernel: Kernel) -> Json:
+    def describe(self, kernel: KernelRef) -> Json:
         session, record = kernel.session, kernel.session.record
         name, relay = record.kernels[session.kernels.resolve(kernel.id)], session.jobs.relays.of(kernel.id)
         return {

@@ -1,0 +1,139 @@
+"""Jupyter's /api/sessions, which tie documents to kernels. One path has one tie."""
+
+import asyncio
+import uuid
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from pydantic import Field
+
+from interpreter.api.jupyter.scope import JupyterScope, KernelRef
+from interpreter.api.routing import JsonReply, LenientModel, Routes, json_reply
+from interpreter.errors import NotFound
+from interpreter.models import Identifier, SandboxPath
+from interpreter.sessions.state.record import JupyterSession
+
+routes = Routes()
+_SESSION_PATH = "/api/sessions/{tie_id}"
+_locks: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
+
+
+class KernelSelector(LenientModel):
+    id: str | None = Field(None, max_length=128)
+    name: str | None = Field(None, max_length=128)
+
+
+class UpdateRequest(LenientModel):
+    path: SandboxPath | None = None
+    name: SandboxPath | None = None
+    type: Identifier | None = None
+    kernel: KernelSelector | None = None
+
+
+class CreateRequest(UpdateRequest):
+    path: SandboxPath
+
+
+class NotebookSession(NamedTuple):
+    id: str
+    kernel: KernelRef
+    document: JupyterSession
+
+
+def _lock(scope: JupyterScope, subject: str) -> asyncio.Lock:
+    """Starting a kernel takes a while, and a second request meanwhile must not start another."""
+    return _locks.setdefault((scope.principal.project_id, scope.pinned, subject), asyncio.Lock())
+
+
+def _list_all(scope: JupyterScope) -> list[NotebookSession]:
+    return [
+        NotebookSession(notebook_id, KernelRef(session, document.kernel_id), document)
+        for session in scope.sessions()
+        for notebook_id, document in session.record.jupyter_sessions.items()
+        if document.is_pinned == (scope.pinned is not None)
+    ]
+
+
+def _find(scope: JupyterScope, notebook_id: str) -> NotebookSession:
+    for notebook in _list_all(scope):
+        if notebook.id == notebook_id:
+            return notebook
+    raise NotFound(
+        "session_not_found", f"Session not found: {notebook_id[:64]}. Its kernel may have expired."
+    )
+
+
+def _describe(scope: JupyterScope, notebook: NotebookSession) -> dict[str, object]:
+    fields = notebook.document.model_dump(include={"path", "name", "type"})
+    legacy_fields = (
+        {"notebook": {"path": fields["path"], "name": fields["name"]}} if fields["type"] == "notebook" else {}
+    )
+    return {"id": notebook.id, **fields, "kernel": scope.describe(notebook.kernel), **legacy_fields}
+
+
+async def _find_or_start_kernel(scope: JupyterScope, selector: KernelSelector) -> KernelRef:
+    return scope.kernel(selector.id) if selector.id else await scope.start_kernel(selector.name, {})
+
+
+async def _store(notebook: NotebookSession) -> None:
+    await notebook.kernel.session.kernels.save_jupyter_session(notebook.id, notebook.document)
+
+
+async def _remove(scope: JupyterScope, notebook: NotebookSession) -> None:
+    notebook.kernel.session.kernels.remove_jupyter_session(notebook.id)
+    await scope.shut_down(notebook.kernel)
+
+
+@routes.add("GET", "/api/sessions", "read", {200: list})
+async def list_notebook_sessions(scope: JupyterScope) -> JsonReply:
+    return json_reply([_describe(scope, notebook) for notebook in _list_all(scope)])
+
+
+@routes.add("POST", "/api/sessions", "run", {201: dict})
+async def create_notebook_session(scope: JupyterScope, body: CreateRequest) -> JsonReply:
+    async with _lock(scope, body.path):
+        notebook = next(
+            (notebook for notebook in _list_all(scope) if notebook.document.path == body.path), None
+        )
+        if notebook is None:
+            kernel = await _find_or_start_kernel(scope, body.kernel or KernelSelector())
+            document = JupyterSession(
+                path=body.path,
+                name=body.name or "",
+                type=body.type or "notebook",
+                kernel_id=kernel.id,
+                is_pinned=scope.pinned is not None,
+            )
+            await _store(notebook := NotebookSession(str(uuid.uuid4()), kernel, document))
+    return json_reply(_describe(scope, notebook), 201, scope.url(f"/api/sessions/{notebook.id}"))
+
+
+@routes.add("GET", _SESSION_PATH, "read", {200: dict})
+async def get_notebook_session(scope: JupyterScope, tie_id: str) -> JsonReply:
+    return json_reply(_describe(scope, _find(scope, tie_id)))
+
+
+@routes.add("PATCH", _SESSION_PATH, "run", {200: dict})
+async def update_notebook_session(scope: JupyterScope, tie_id: str, body: UpdateRequest) -> JsonReply:
+    async with _lock(scope, tie_id):
+        old = _find(scope, tie_id)
+        selector = body.kernel
+        kernel = (
+            await _find_or_start_kernel(scope, selector)
+            if selector and (selector.id or selector.name)
+            else old.kernel
+        )
+        changes = body.model_dump(exclude={"kernel"}, exclude_none=True)
+        new = NotebookSession(
+            tie_id, kernel, old.document.model_copy(update={**changes, "kernel_id": kernel.id})
+        )
+        await _store(new)
+        if kernel.session is not old.kernel.session:
+            await _remove(scope, old)
+    return json_reply(_describe(scope, new))
+
+
+@routes.add("DELETE", _SESSION_PATH, "run", {204: None})
+async def delete_notebook_session(scope: JupyterScope, tie_id: str) -> None:
+    async with _lock(scope, tie_id):
+        await _remove(scope, _find(scope, tie_id))
