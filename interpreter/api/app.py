@@ -49,7 +49,7 @@ JUPYTER_ROUTES = Routes([*kernels.routes, *kernelspecs.routes, *notebook_session
 
 @ROUTES.add("GET", "/healthz", "public", {200: Health})
 async def get_health() -> JsonReply:
-    """Answers once sessions can be served."""
+    """Say that the server is up. It answers once sessions can be served."""
     return JsonReply(Health())
 
 
@@ -64,7 +64,7 @@ async def get_readiness(manager: SessionManager) -> JsonReply:
 
 @ROUTES.add("GET", "/openapi.json", "read", {200: dict})
 async def get_openapi(base_path: str) -> JsonReply:
-    """This document."""
+    """Get this OpenAPI document."""
     return JsonReply(_openapi_json(base_path))
 
 
@@ -74,11 +74,14 @@ def _openapi_json(base_path: str) -> bytes:
 
 
 class _WebSocketPathMatches(PathMatches):
+    """A path matcher that accepts only WebSocket upgrades."""
+
     def match(self, request: HTTPServerRequest) -> dict[str, Any] | None:
         return super().match(request) if request.headers.get("Upgrade", "").lower() == "websocket" else None
 
 
 def _log_request(handler: RequestHandler) -> None:
+    """Record a finished request in the metrics and the access log."""
     status, route, duration_s = (
         handler.get_status(),
         getattr(handler, "route_name", None),
@@ -93,6 +96,7 @@ def _log_request(handler: RequestHandler) -> None:
 
 
 def _rules(routes: Routes, handler: type[RouteHandler], template: str) -> list[Rule]:
+    """Build one Tornado rule for each path. `template` wraps the path's regex in its optional prefixes."""
     by_path: dict[str, dict[str, Route]] = {}
     for route in routes:
         by_path.setdefault(route.path, {})[route.method] = route
@@ -103,6 +107,7 @@ def _rules(routes: Routes, handler: type[RouteHandler], template: str) -> list[R
 
 
 def make_application(services: Services) -> Application:
+    """Build the Tornado application. The first rule that matches a request serves it."""
     # A proxy may pass the base path on or strip it.
     base = f"(?:{re.escape(services.settings.base_path)})?"
     native, pinned = base + _NATIVE_TEMPLATE, base + _PINNED_TEMPLATE

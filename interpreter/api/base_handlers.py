@@ -1,4 +1,4 @@
-"""What every handler does first and last: origins, tokens, and the shape of errors."""
+"""Base classes of all handlers: origin checks, authentication, security headers and error replies."""
 
 import asyncio
 import logging
@@ -29,16 +29,20 @@ _EXPOSED_HEADERS = "Content-Disposition, Location, Mcp-Session-Id, Retry-After, 
 
 @dataclass(frozen=True)
 class Services:
+    """The server-wide objects that handlers use."""
+
     settings: Settings
     authority: Authority
     sessions: SessionManager
     script_queue: RunQueue
     mcp_calls: dict[tuple[str, str, str | int], asyncio.Task[dict[str, Any]]] = field(default_factory=dict)
-    """Those under way, by token, connection and id."""
+    """The running MCP tool calls, by token id, MCP connection id and request id."""
     started_at: datetime = field(default_factory=now)
 
 
 class InternalError(RequestError):
+    """The 500 that a client gets for an unexpected exception, with no details."""
+
     status = 500
 
     def __init__(self) -> None:
@@ -50,8 +54,10 @@ def error_body(error: RequestError) -> ErrorBody:
 
 
 class BaseHandler(RequestHandler):
+    """A Tornado handler with CORS, token authentication and JSON errors."""
+
     route_name = "(no route)"
-    """For the log. The URL itself may hold a token or a user's text."""
+    """The route's label in logs and metrics. The URL itself may hold a token or a user's text."""
 
     @property
     def services(self) -> Services:
@@ -70,12 +76,13 @@ class BaseHandler(RequestHandler):
             self.set_header("Access-Control-Expose-Headers", _EXPOSED_HEADERS)
 
     def compute_etag(self) -> None:
-        """Nothing is cached, so hashing each reply would be wasted."""
+        """Disable ETags. Nothing is cached, so hashing each reply would be wasted."""
 
     def _is_cors_origin(self, origin: str) -> bool:
         return bool({"*", origin.lower()} & {*self.services.settings.cors_origins})
 
     def require_known_origin(self) -> None:
+        """Refuse a browser's request unless its origin is the server's own or is in `cors_origins`."""
         origin = self.request.headers.get("Origin")
         if origin is None or self._is_cors_origin(origin):
             return
@@ -84,18 +91,20 @@ class BaseHandler(RequestHandler):
             raise Forbidden("origin_not_allowed", message)
 
     def authenticate(self) -> Principal:
+        """Check the origin, the token and the rate limit, and return the caller."""
         self.require_known_origin()
         authority = self.services.authority
         return authority.admit(authority.tokens.identify(self.token().strip()))
 
     def span(self) -> AbstractContextManager[object]:
-        """A child of the caller's, if it sent a `traceparent`."""
+        """Open the request's tracing span, as a child of the caller's if it sent a `traceparent`."""
         headers = self.request.headers
         return telemetry.serving(
             str(self.request.method), self.route_name, headers.get("traceparent"), headers.get("tracestate")
         )
 
     def token(self) -> str:
+        """Return the request's token: from the path, else the Authorization header, else the query."""
         scheme, _, token = self.request.headers.get("Authorization", "").partition(" ")
         if self.path_kwargs.get("token"):
             token = self.path_kwargs["token"]
@@ -116,6 +125,7 @@ class BaseHandler(RequestHandler):
         self.send_json(error.status, self.format_error(error))
 
     def format_error(self, error: RequestError) -> str | bytes:
+        """Return the body of an error reply. Each protocol overrides this with its own format."""
         body = error_body(error)
         if error.code == "invalid_request":
             body.error.message += " GET /openapi.json describes each request."
@@ -133,6 +143,7 @@ class BaseHandler(RequestHandler):
 
 
 def as_request_error(error: object, status: int = 500) -> RequestError:
+    """Convert an exception or an HTTP status to the error that the client is shown."""
     if isinstance(error, RequestError):
         return error
     if isinstance(error, HTTPError):
@@ -150,11 +161,13 @@ def as_request_error(error: object, status: int = 500) -> RequestError:
 
 
 class SocketHandler(BaseHandler, WebSocketHandler):
+    """A WebSocket handler that closes its socket when the token expires or is revoked."""
+
     principal: Principal
     _has_token_ended = False
 
     async def get(self, *args: str, **kwargs: str) -> None:
-        """Tornado returns from this when the socket has closed, or the handshake has failed."""
+        """Serve the socket until it closes or the handshake fails, watching the token meanwhile."""
         with (
             self.services.authority.tokens.watching(self.principal, self._close_for_ended_token),
             self.span(),
@@ -166,12 +179,12 @@ class SocketHandler(BaseHandler, WebSocketHandler):
         self.close(_POLICY_VIOLATION, no_longer_valid().message)
 
     def require_valid_token(self) -> None:
-        """A client may go on sending after its socket was closed."""
+        """Raise if the token has ended. A client may go on sending after its socket was closed."""
         if self._has_token_ended:
             raise no_longer_valid()
 
     def check_origin(self, origin: str) -> bool:
-        """`authenticate` has done it, by the same rule as for plain requests."""
+        """Skip Tornado's origin check: `authenticate` has applied the same rule as for plain requests."""
         return True
 
 
@@ -180,5 +193,7 @@ def no_such_route() -> NotFound:
 
 
 class NotFoundHandler(BaseHandler):
+    """The 404 for a path that matches no route."""
+
     def prepare(self) -> None:
         raise no_such_route()

@@ -1,4 +1,4 @@
-"""Prometheus."""
+"""The Prometheus endpoint."""
 
 from collections import Counter
 
@@ -24,7 +24,7 @@ def _gauge(
 
 @routes.add("GET", "/metrics", "read", {200: "text/plain"})
 async def get_metrics(manager: SessionManager, principal: Principal) -> BytesReply:
-    """Prometheus metrics: the server's for the operator, and for others their project's."""
+    """Get Prometheus metrics: the server's for the operator, and for others their project's."""
     principal.require_unbound("read its project's metrics")
     sessions = manager.directory.open_in_reach(principal)
     states: Counter[tuple[str, ...]] = Counter({(principal.project_id, "running"): 0})

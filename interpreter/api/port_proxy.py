@@ -1,4 +1,4 @@
-"""A service inside a session, on an origin of its own: PORT-SESSION.ports_domain.
+"""The reverse proxy to a service inside a session, on an origin of its own: PORT-SESSION.ports_domain.
 
 The service is untrusted. It never sees its ticket, and no route of the API answers on its origin.
 """
@@ -24,7 +24,7 @@ from interpreter.errors import BadGateway, Forbidden, Invalid, Unauthorized
 _TICKET_HEADER = "X-Cellblock-Ticket"
 _TICKET_IN_URL = re.compile(rf"(?:^|(?<=[?&])){TICKET_PARAMETER}=([^&#]*)&?")
 _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
-# A browser would apply these beyond the service's own pages.
+# A browser would apply these headers beyond the service's own pages.
 _BLOCKED_RESPONSE_HEADERS = (
     b"clear-site-data",
     b"service-worker-allowed",
@@ -35,6 +35,7 @@ _CHUNK_BYTES = 256 * limits.KIB
 
 
 def host_pattern(domain: str) -> str:
+    """Return the regex of a port's host name. Its groups are the port and the session's id."""
     return rf"([0-9]{{1,5}})-([0-9a-f-]{{36}})\.{re.escape(domain)}\.?"
 
 
@@ -43,13 +44,15 @@ def _without_ticket(url: str) -> str:
 
 
 class PortHandler(RouteHandler):
+    """The handler that checks a port's ticket, and proxies HTTP or a WebSocket to the service."""
+
     route_name = "(a session's port)"
 
     def initialize(self, **_: Any) -> None:  # type: ignore[override]
         super().initialize({})
 
     def _cookies(self) -> tuple[list[str], list[str]]:
-        """The tickets, and all that are the service's own."""
+        """Split the request's cookies into our tickets and the service's own cookies."""
         header = "; ".join(self.request.headers.get_list("Cookie"))
         pairs = [pair.strip() for pair in header.split(";") if pair.strip()]
         tickets = [pair.partition("=")[2] for pair in pairs if pair.startswith(f"{self._cookie_name}=")]
@@ -61,10 +64,11 @@ class PortHandler(RouteHandler):
 
     @property
     def _cookie_name(self) -> str:
-        """With the prefix, a browser lets no sibling origin set it."""
+        """The name of the ticket's cookie. With `__Host-`, a browser lets no sibling origin set it."""
         return "__Host-" * self._is_secure + TICKET_PARAMETER
 
     def _ticket(self) -> str:
+        """Return the request's ticket: from the URL, else the header, else the cookie."""
         request = self.request
         if in_url := _TICKET_IN_URL.search(request.query):
             return unquote(in_url[1])
@@ -104,7 +108,7 @@ class PortHandler(RouteHandler):
             await self._relay(Peer(h11.CLIENT, stream))
 
     async def _move_ticket_to_cookie(self, ticket: str) -> None:
-        """The page could read it in its own address."""
+        """Set the ticket as a cookie and redirect, as the page could read it in its own URL."""
         await self._body.drain()
         same_site = "SameSite=None; Secure; Partitioned" if self._is_secure else "SameSite=Lax"
         self.set_header("Set-Cookie", f"{self._cookie_name}={ticket}; Path=/; HttpOnly; {same_site}")
@@ -121,6 +125,7 @@ class PortHandler(RouteHandler):
         return self.request.headers.get("Upgrade", "").lower() == "websocket"
 
     def _upstream_request(self) -> h11.Request:
+        """Build the request for the service, without the ticket or hop-by-hop headers."""
         incoming = self.request.headers
         raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in incoming.get_all()]
         headers = wire.without(wire.end_to_end(raw), b"cookie", b"referer", _TICKET_HEADER.lower().encode())
@@ -146,6 +151,7 @@ class PortHandler(RouteHandler):
             ) from None
 
     def _reply_headers(self, reply: h11.Response | h11.InformationalResponse) -> wire.Headers:
+        """Return the service's response headers, without any that reach beyond its own origin."""
         headers = wire.without(wire.end_to_end(reply.headers.raw_items()), *_BLOCKED_RESPONSE_HEADERS)
         cookies = (
             value for value in wire.values(headers, b"set-cookie") if TICKET_PARAMETER.encode() not in value
@@ -154,6 +160,7 @@ class PortHandler(RouteHandler):
         return [*wire.without(headers, b"set-cookie"), *rewritten]
 
     async def _relay(self, service: Peer) -> None:
+        """Send the request to the service while relaying its reply to the client."""
         request = self._upstream_request()
 
         async def send() -> None:
@@ -208,6 +215,7 @@ class PortHandler(RouteHandler):
             raise BadGateway("port_failed", "The service sent a header that HTTP forbids.") from None
 
     async def _switch_protocols(self, reply: h11.InformationalResponse, service: Stream) -> None:
+        """Complete a WebSocket upgrade, then copy bytes both ways until either side closes."""
         await self._body.drain()
         headers = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket"), *self._reply_headers(reply)]
         self._is_streaming = True

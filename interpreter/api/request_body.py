@@ -13,11 +13,13 @@ from interpreter.errors import Invalid, RequestError, TooLarge
 
 Parsed = TypeVar("Parsed")
 _MAX_REPORTED_ERRORS = 5
-# Many clients cannot read a refusal while they are still sending. Past this, it is sent all the same.
+# Many clients cannot read an error reply while still sending. Past this many bytes, it is sent anyway.
 _MAX_DRAINED_BYTES = 32 * limits.MIB
 
 
 class ClientStalled(RequestError):
+    """The 408 for a client that has stopped sending or reading."""
+
     status = 408
 
     def __init__(self) -> None:
@@ -27,6 +29,8 @@ class ClientStalled(RequestError):
 
 
 class RequestBody:
+    """A request's body, as a bounded queue of chunks from Tornado to the endpoint."""
+
     def __init__(self, declared_size: int | None) -> None:
         self.declared_size = declared_size
         self.is_wanted = asyncio.Event()
@@ -35,17 +39,19 @@ class RequestBody:
         self._has_ended = self._is_abandoned = False
 
     async def put(self, chunk: bytes) -> None:
-        """An empty chunk ends it."""
+        """Queue a chunk, waiting while the queue is full. An empty chunk ends the body."""
         if not self._is_abandoned:
             await self._chunks.put(chunk)
 
     def abandon(self) -> None:
+        """Discard queued and future chunks, so that Tornado never waits for a reader that has gone."""
         self._is_abandoned = True
         self.is_wanted.set()
         while not self._chunks.empty():
             self._chunks.get_nowait()
 
     async def chunks(self) -> AsyncIterator[bytes]:
+        """Yield the chunks as they arrive. Raise `ClientStalled` after too long a silence."""
         self.is_wanted.set()
         while not self._has_ended:
             try:
@@ -60,6 +66,7 @@ class RequestBody:
                 yield chunk
 
     async def read(self, limit: int) -> bytes:
+        """Read the whole body. Raise `TooLarge` if it has more than `limit` bytes."""
         too_large = TooLarge(
             "request_too_large", f"This body may have {limit:,} bytes. Upload large data as a file."
         )
@@ -73,6 +80,7 @@ class RequestBody:
         return bytes(data)
 
     async def drain(self) -> None:
+        """Read and discard the rest of the body, up to a limit, so that the client can read the reply."""
         stop_at = self._received + _MAX_DRAINED_BYTES
         if (self.declared_size or 0) <= stop_at:
             with suppress(ClientStalled):
@@ -82,6 +90,7 @@ class RequestBody:
 
 
 def parse_json(validate: Callable[[bytes], Parsed], data: bytes) -> Parsed:
+    """Validate a JSON body, raising an error that names the bad fields. An empty body counts as `{}`."""
     try:
         return validate(data.removeprefix(codecs.BOM_UTF8).strip() or b"{}")
     except ValidationError as error:
@@ -96,7 +105,7 @@ def parse_query(model: type[BaseModel], arguments: dict[str, str]) -> Any:
 
 
 def format_validation_errors(error: ValidationError, noun: str) -> str:
-    """It never quotes a value, which could be a password."""
+    """Describe the first few validation errors. No value is quoted, as it could be a password."""
     sentences = []
     for problem in error.errors(include_url=False, include_input=False)[:_MAX_REPORTED_ERRORS]:
         location = ".".join(str(step)[:80] for step in problem["loc"]) or "body"

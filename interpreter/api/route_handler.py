@@ -1,4 +1,4 @@
-"""Serves the routes of one path."""
+"""The Tornado handler that authenticates a request, calls its route's endpoint and sends the reply."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
@@ -42,6 +42,7 @@ _CORS_HEADERS = (
 
 
 def query_arguments(handler: BaseHandler) -> dict[str, str]:
+    """Return the last value of each query parameter, except the token."""
     names = (name for name in handler.request.query_arguments if name != "token")
     return {name: handler.decode_argument(handler.request.query_arguments[name][-1]) for name in names}
 
@@ -49,8 +50,9 @@ def query_arguments(handler: BaseHandler) -> dict[str, str]:
 async def _as_server_sent_events(
     pages: AsyncGenerator[list[LoggedEvent], None],
 ) -> AsyncGenerator[bytes, None]:
+    """Encode pages of the event log as server-sent events."""
     async with aclosing(pages):
-        # The headers go at once, as they tell where the job is.
+        # An empty chunk sends the headers at once, as Location tells the client which job this is.
         yield b""
         try:
             async for page in pages:
@@ -61,10 +63,14 @@ async def _as_server_sent_events(
 
 @stream_request_body
 class RouteHandler(BaseHandler):
-    """The work starts as a task of its own when the headers arrive, and pulls the body as it needs."""
+    """The handler of all the routes of one path.
+
+    A request is served by a task of its own, which starts when the headers arrive and reads the body as it
+    needs it.
+    """
 
     default_query_model: type[BaseModel] = Query
-    """For routes that declare none."""
+    """The model that validates the query string of a route that declares none."""
 
     def initialize(self, routes: Mapping[str, Route]) -> None:
         self._routes = routes
@@ -82,7 +88,7 @@ class RouteHandler(BaseHandler):
         return self.request.connection
 
     async def prepare(self) -> None:
-        # Each route enforces its own limit, with a reason. Tornado would only hang up.
+        # Each route enforces its own size limit, with an error message. Tornado would only hang up.
         self._connection.set_max_body_size(2**63)
         self._task = asyncio.create_task(self._serve())
         self._task.add_done_callback(lambda _: self._body.abandon())
@@ -104,7 +110,7 @@ class RouteHandler(BaseHandler):
             self._task.cancel()
 
     def cancel_when_token_ends(self, principal: Principal) -> None:
-        """This request ends if the token expires or is revoked."""
+        """Cancel this request if the principal's token expires or is revoked."""
 
         def cancel() -> None:
             if self._task and not self._has_token_ended:
@@ -114,10 +120,12 @@ class RouteHandler(BaseHandler):
         self._token_watch.enter_context(self.services.authority.tokens.watching(principal, cancel))
 
     def _verify_ticket(self, ticket: str, purpose: str, *claims: str) -> Principal:
+        """Return the principal of a signed ticket, and tie this request to that principal's token."""
         self.cancel_when_token_ends(principal := self.services.authority.bearer(ticket, purpose, *claims))
         return principal
 
     async def respond(self) -> None:
+        """Call the endpoint and send its reply."""
         await self._send(await self._call_endpoint())
 
     async def _serve(self) -> None:
@@ -147,6 +155,7 @@ class RouteHandler(BaseHandler):
             self.send_request_error(as_request_error(error))
 
     async def _call_endpoint(self) -> Reply:
+        """Check the route's permission, build the arguments that its endpoint declares, and call it."""
         if self.request.method == "OPTIONS":
             await self._preflight()
             return None
@@ -193,13 +202,14 @@ class RouteHandler(BaseHandler):
         return await route.endpoint(**{name: arguments[name] for name in parameters})
 
     async def add_endpoint_arguments(self, arguments: dict[str, Any]) -> None:
-        """Turn the parts of the path into what they name."""
+        """Resolve path parameters to the objects that they name, in place. Each protocol has its own."""
         if "session" in arguments:
             arguments["session"] = await self.services.sessions.directory.find(
                 arguments["principal"], arguments["session"]
             )
 
     async def _preflight(self) -> None:
+        """Set the headers that answer a CORS preflight."""
         self.require_known_origin()
         await self._body.drain()
         self.set_header("Access-Control-Allow-Methods", ", ".join(self._routes))
@@ -238,7 +248,7 @@ class RouteHandler(BaseHandler):
                 self.finish(content)
 
     async def _send_stream(self, stream: StreamReply) -> None:
-        """Until its first chunk, it can still be refused."""
+        """Send a streaming reply. An error before the first chunk still gets an ordinary error reply."""
         async with AsyncExitStack() as stack:
             stack.enter_context(stream.log.subscription())
             async for chunk in await stack.enter_async_context(aclosing(stream.chunks)):
@@ -254,7 +264,10 @@ class RouteHandler(BaseHandler):
         self.finish()
 
     async def _keep_alive(self, keepalive: bytes) -> None:
-        """Proxies drop a quiet connection. Tornado tracks one flush at a time, so never during another."""
+        """Send `keepalive` at intervals, as proxies drop a quiet connection.
+
+        Tornado tracks one flush at a time, so nothing is sent during another.
+        """
         while True:
             await asyncio.sleep(_KEEPALIVE_S)
             if not self._connection.stream.writing():

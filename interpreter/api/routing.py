@@ -1,4 +1,4 @@
-"""The table of routes. A route's handler, its checks and its OpenAPI entry all come from one declaration."""
+"""Route tables and reply types. A route's handler, checks and OpenAPI entry come from one declaration."""
 
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
@@ -21,24 +21,34 @@ MAX_SEQ = 2**62
 
 
 class Query(BaseModel):
+    """The base of query-string models. Unknown parameters are refused."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class Paging(Query):
+    """The query of a paged list."""
+
     limit: int = Field(100, ge=1, le=limits.MAX_PAGE_ITEMS)
 
 
 class WakeQuery(Query):
+    """The query of a read that may leave a hibernated session asleep."""
+
     wake: bool = True
     """With false, this does not count as use: a hibernated session stays so, and the answer is a 409."""
 
 
 class AgePaging(Paging):
+    """The query of a list that is paged by creation time."""
+
     after: float | None = Field(None, ge=0)
 
 
 @dataclass(frozen=True)
 class JsonReply:
+    """A JSON reply, from a model or from bytes that are already encoded."""
+
     document: BaseModel | bytes
     status: int = 200
     location: str | None = None
@@ -47,11 +57,15 @@ class JsonReply:
 
 @dataclass(frozen=True)
 class EmptyReply:
+    """A reply with a status and no body."""
+
     status: int
 
 
 @dataclass(frozen=True)
 class EventStreamReply:
+    """Pages of a session's event log, sent as server-sent events."""
+
     log: SessionLog
     pages: AsyncGenerator[list[LoggedEvent], None]
     location: str | None = None
@@ -59,23 +73,25 @@ class EventStreamReply:
 
 @dataclass(frozen=True)
 class StreamReply:
-    """A job's events, in another protocol's framing."""
+    """A stream of a job's events, in another protocol's framing."""
 
     log: SessionLog
     content_type: str
     chunks: AsyncGenerator[bytes, None]
     keepalive: bytes = b""
-    """Sent now and then, if the protocol has such a thing."""
+    """The bytes to send at intervals, if the protocol has a keep-alive."""
 
 
 @dataclass(frozen=True)
 class DownloadReply:
+    """A file from a sandbox, sent as an attachment."""
+
     open_file: AbstractAsyncContextManager[tuple[FileEntry, AsyncIterator[bytes]]]
 
 
 @dataclass(frozen=True)
 class GeneratedFileReply:
-    """A file that is made as it is sent."""
+    """An attachment that is generated as it is sent."""
 
     name: str
     content_type: str
@@ -84,6 +100,8 @@ class GeneratedFileReply:
 
 @dataclass(frozen=True)
 class BytesReply:
+    """A reply of any content type, held whole in memory."""
+
     content_type: str
     content: bytes
 
@@ -101,6 +119,8 @@ Reply = (
 
 
 class RequestHeaders:
+    """The request headers that endpoints use, parsed."""
+
     def __init__(self, headers: HTTPHeaders) -> None:
         self.get = headers.get
         self.wants_events = "text/event-stream" in headers.get("Accept", "").lower()
@@ -112,7 +132,10 @@ class RequestHeaders:
         self._last_event = int(last_event) if last_event else None
 
     def cursor(self, log: SessionLog, after: int) -> int:
-        """A browser that reconnects repeats its first URL, so the header wins."""
+        """Return the seq after which to read the log: Last-Event-ID if it was sent, or else `after`.
+
+        A browser that reconnects repeats its first URL, so the header wins.
+        """
         cursor = after if self._last_event is None else self._last_event
         log.check_cursor(cursor)
         return cursor
@@ -120,27 +143,30 @@ class RequestHeaders:
 
 @dataclass(frozen=True)
 class Route:
-    """The endpoint's parameters say what it needs, by name.
+    """One method and path, with its permission, its responses and its endpoint function.
 
-    `session`, `body` (a model, or `bytes`), `upload`, `query`, `headers`, `manager`, `principal`,
-    `services`, `authority`, `links`, `redeem`, `base_path` and Jupyter's `site` are supplied by the
-    handler; any other is a part of the path.
+    The handler fills the endpoint's parameters by name: `session`, `body` (a model, or `bytes`), `upload`,
+    `query`, `headers`, `manager`, `principal`, `services`, `authority`, `links`, `verify_ticket`, `base_path`
+    and Jupyter's `scope`. Any other is a path parameter.
     """
 
     method: str
     path: str
     permission: Permission
     responses: Mapping[int, Any]
-    """By status: a model, `bytes`, the media type of a text, or None."""
+    """The response body for each status: a model, `bytes`, the media type of a text, or None."""
     endpoint: Callable[..., Awaitable[Reply]]
     streams_events: bool = False
     needs: dict[str, Any] = field(default_factory=dict)
+    """The types of the endpoint's parameters, by name."""
 
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Awaitable[Reply]])
 
 
 class Routes(list[Route]):
+    """A table of routes."""
+
     def add(
         self,
         method: str,
@@ -150,6 +176,8 @@ class Routes(list[Route]):
         *,
         events: bool = False,
     ) -> Callable[[Endpoint], Endpoint]:
+        """Return a decorator that registers an endpoint. `events` marks one that can stream events."""
+
         def register(endpoint: Endpoint) -> Endpoint:
             needs = {name: kind for name, kind in get_type_hints(endpoint).items() if name != "return"}
             self.append(Route(method, path, permission, responses, endpoint, events, needs))
@@ -159,17 +187,18 @@ class Routes(list[Route]):
 
 
 class LenientModel(BaseModel):
-    """For other projects' protocols, whose clients send fields that we have no use for."""
+    """A model that ignores unknown fields, as other projects' clients send some that we do not use."""
 
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
 
 def json_reply(document: object, status: int = 200, location: str | None = None) -> JsonReply:
+    """Encode plain data as a JSON reply."""
     return JsonReply(to_json(document), status, location)
 
 
 def path_regex(path: str) -> str:
-    """Only a file's path may hold slashes."""
+    """Convert a route's path to a regex with named groups. Only `{path}` may match slashes."""
     return re.sub(
         r"\{(\w+)\}", lambda m: f"(?P<{m[1]}>{'.+' if m[1] == 'path' else '[^/]+'})", path.replace(".", r"\.")
     )

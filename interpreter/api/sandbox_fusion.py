@@ -22,7 +22,7 @@ from interpreter.sessions.session import Session
 routes = Routes()
 _SUFFIXES = {"python": ".py", "bash": ".sh"}
 _STDIN_FILE = "/tmp/.stdin"
-# Gives the script its memory limit and its input, then becomes it.
+# Sets the memory limit ($1) and redirects stdin ($2), then execs the script.
 _LAUNCH_SCRIPT = '[ "$1" = 0 ] || ulimit -v "$1"; [ -z "$2" ] || exec <"$2"; shift 2; exec "$@"'
 _CAPACITY_ERROR_CODES = (
     "too_many_sessions",
@@ -39,12 +39,14 @@ def _from_base64(encoded: object) -> object:
 
 
 class RunCodeRequest(LenientModel):
+    """The body of POST /run_code."""
+
     code: str = Field(max_length=limits.MAX_CODE_CHARS)
     language: str = Field("python", max_length=64)
     stdin: str | None = None
     run_timeout: Seconds = 10
     memory_limit_mb: int | None = Field(None, alias="memory_limit_MB", le=10**7)
-    """Address space. None, 0 and -1 mean the session's own limit."""
+    """The limit on the script's address space. None, 0 and -1 mean the session's own limit."""
     files: dict[SandboxPath, Annotated[bytes | None, BeforeValidator(_from_base64)]] = Field(
         {}, max_length=limits.MAX_SCRIPT_FILES
     )
@@ -52,6 +54,8 @@ class RunCodeRequest(LenientModel):
 
 
 class RunResult(BaseModel):
+    """The exit status, times and output of a script."""
+
     status: Literal["Finished", "Error", "TimeLimitExceeded"]
     execution_time: float
     cpu_time: float
@@ -61,6 +65,8 @@ class RunResult(BaseModel):
 
 
 class RunCodeResponse(BaseModel):
+    """The reply to POST /run_code."""
+
     status: Literal["Success", "Failed", "SandboxError"]
     message: str
     compile_result: None = None
@@ -71,7 +77,10 @@ class RunCodeResponse(BaseModel):
 
 @routes.add("POST", "/run_code", "run", {})
 async def run_code(services: Services, principal: Principal, upload: RequestBody) -> JsonReply:
-    """The status is 200 whatever happens, but for 504: that is the only one on which verl tries again."""
+    """Run one script in a fresh sandbox.
+
+    The status is 200 whatever happens, except for 504, which is the only one that verl retries.
+    """
     try:
         data = await upload.read(limits.MAX_SCRIPT_BYTES)
         script, size = parse_json(RunCodeRequest.model_validate_json, data), len(data)
@@ -99,7 +108,10 @@ async def run_code(services: Services, principal: Principal, upload: RequestBody
 async def _create_session(
     services: Services, principal: Principal, script: RunCodeRequest, deadline: float
 ) -> Session:
-    """Any limit but the default would cost a cold start, so it is changed only to raise it."""
+    """Create an ephemeral session for a script, retrying until `deadline` while the server is full.
+
+    Any memory limit but the default costs a cold start, so it is changed only to raise it.
+    """
     settings, requested_mb = services.settings, script.memory_limit_mb or 0
     session_limits = LimitsRequest(
         memory_mb=requested_mb if requested_mb > settings.default_memory_mb else None
@@ -115,6 +127,7 @@ async def _create_session(
 
 
 async def _run(principal: Principal, session: Session, script: RunCodeRequest) -> RunCodeResponse:
+    """Write the script and its files to the session, run it, and collect the result."""
     language, stdin = script.language.lower(), (script.stdin or "").encode()
     name = f"script_{secrets.token_hex(4)}{_SUFFIXES[language]}"
     source = script.code.removeprefix("\ufeff")
@@ -137,7 +150,7 @@ async def _run(principal: Principal, session: Session, script: RunCodeRequest) -
     request = CommandRequest(
         argv=argv,
         stdin=script.stdin if is_piped else None,
-        # A write for each print would make a fast solution slow.
+        # Buffer the output: a write for each print would make a fast solution slow.
         env={"PYTHONUNBUFFERED": ""},
         timeout_s=script.run_timeout,
     )
@@ -167,14 +180,20 @@ async def _run(principal: Principal, session: Session, script: RunCodeRequest) -
 def _status(
     command: models.Command, *, is_complete: bool
 ) -> Literal["Finished", "Error", "TimeLimitExceeded"]:
-    """Code that wrecks its sandbox has failed. Calling that a SandboxError would have it run again."""
+    """Map a command's result to SandboxFusion's run status.
+
+    Code that wrecks its sandbox has failed. Calling that a SandboxError would have it run again.
+    """
     if command.status == "timeout":
         return "TimeLimitExceeded"
     return "Finished" if command.exit_code is not None and is_complete else "Error"
 
 
 async def _full_output(session: Session, job: Command) -> tuple[str, str, str]:
-    """A verdict needs all of the output, and a result has only its ends. The third says what is lost."""
+    """Read a command's stdout and stderr from the log, with a message if any of it was lost.
+
+    Grading needs all of the output, and a truncated result has only its start and end.
+    """
     pieces: dict[str, list[str]] = {"stdout": [], "stderr": []}
     loss_message = ""
     async for page in session.history.events_of(job):
@@ -187,7 +206,7 @@ async def _full_output(session: Session, job: Command) -> tuple[str, str, str]:
 
 
 async def _fetch_files(session: Session, paths: list[str]) -> dict[str, str]:
-    """What is not there, or is no readable file, is left out."""
+    """Read files as base64, by path. One that is missing, or is no readable file, is left out."""
     fetched, bytes_left = {}, limits.MAX_SCRIPT_BYTES
     for path in paths:
         with suppress(NotFound, Invalid, Forbidden):

@@ -23,20 +23,21 @@ def _base_url(settings: Settings, request: HTTPServerRequest) -> str:
 
 
 def port_origin(settings: Settings, request: HTTPServerRequest, session_id: str, port: int) -> str:
-    """With the scheme and the port by which users reach the server."""
+    """Return the origin of a session's port, with the scheme and port by which users reach the server."""
     base = urlsplit(_base_url(settings, request))
     port_suffix = f":{base.port}" if base.port not in (None, 443 if base.scheme == "https" else 80) else ""
     return f"{base.scheme}://{port}-{session_id}.{settings.ports_domain}{port_suffix}"
 
 
 def open_session_for_link(services: Services, principal: Principal, session_id: str) -> Session:
+    """Return the session that a link points to. Raise `Gone` if it has closed."""
     if (session := services.sessions.directory.find_open(principal, session_id)) is None:
         raise Gone("session_closed", "This link's session has ended, and its files are gone.")
     return session
 
 
 class LinkSigner:
-    """Makes them for one principal, whose token they do not outlast."""
+    """A maker of signed links for one principal. No link outlasts that principal's token."""
 
     def __init__(self, services: Services, principal: Principal, request: HTTPServerRequest) -> None:
         self._authority, self._settings = services.authority, services.settings
@@ -49,6 +50,7 @@ class LinkSigner:
         )
 
     def to_file(self, session: Session, path: str, size: int, ttl_s: float | None = None) -> Link:
+        """Sign a URL that downloads one file."""
         ticket, expires_at = self._issue_ticket(ttl_s, FILE_PURPOSE, session.id, path)
         link_path = LINK_PATH.format(session_id=session.id, ticket=ticket, path=quote(path, safe=""))
         return Link(
@@ -59,6 +61,7 @@ class LinkSigner:
         )
 
     def to_port(self, session: Session, port: int, ttl_s: float | None) -> PortLink:
+        """Sign a URL that opens one port of a session."""
         ticket, expires_at = self._issue_ticket(ttl_s, PORT_PURPOSE, session.id, str(port))
         origin = port_origin(self._settings, self._request, session.id, port)
         url = f"{origin}/?{TICKET_PARAMETER}={ticket}"

@@ -1,1 +1,1 @@
-"""Assembles the layers into a running server, or into the checks of `cellblock doctor`."""
+"""The top layer, which assembles the others into a running server or the checks of `cellblock doctor`."""

@@ -1,4 +1,4 @@
-"""Starts a real sandbox, and reports each protection as the code inside finds it."""
+"""The checks of `cellblock doctor`, which probe each protection from inside a real sandbox."""
 
 import asyncio
 import os
@@ -37,7 +37,7 @@ open("kept", "w").close()
 status = dict(line.split(":", 1) for line in open("/proc/self/status"))
 """
 
-# Each sets `holds` and `seen`.
+# The code of each probe sets `holds` (the verdict) and `seen` (the evidence).
 _PROBES = {
     "gVisor kernel": """
 log = ctypes.create_string_buffer(4096)
@@ -117,13 +117,18 @@ holds, seen = share < 0.7, f"a busy loop got {share:.2f} of a core, with a cap o
 
 
 class Finding(NamedTuple):
+    """The result of one probe: the protection's name, whether it holds, and what was observed."""
+
     protection: str
     holds: bool
     seen: str
 
 
 def examine(settings: Settings, progress: Progress) -> list[Finding]:
-    """It has a folder and a database of its own, so it can run beside a server."""
+    """Start a sandbox and probe each protection.
+
+    The checks have a folder and a database of their own, so they can run beside a server.
+    """
     folder = settings.data_dir / "doctor"
     settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     with lock.exclusive(folder):
@@ -171,6 +176,7 @@ async def _probe_hibernation(session: Session, *, saves_memory: bool) -> Finding
 
 
 async def _probe(session: Session, protection: str, code: str) -> Finding:
+    """Run a probe's code in the session, and parse the `holds` and `seen` that it sets."""
     execution = await session.submitter.execute(
         OPERATOR, ExecutionRequest(code=f"{code}\nprint(holds, seen)", timeout_s=60)
     )

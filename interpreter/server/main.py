@@ -1,4 +1,4 @@
-"""Puts the server together, runs it, and takes it apart."""
+"""The server's start-up, main loop and shutdown."""
 
 import asyncio
 import gc
@@ -46,7 +46,7 @@ _SHUTDOWN_GRACE_S = 0.2
 
 
 def serve(settings: Settings, progress: Progress, on_ready: Callable[[str, str], None]) -> None:
-    """Runs until SIGINT, SIGTERM or SIGHUP. `on_ready` gets the URL and the token."""
+    """Run the server until SIGINT, SIGTERM or SIGHUP. `on_ready` gets the URL and the operator's token."""
     # Each sandbox takes a few descriptors, and the usual allowance of 1,024 would not last.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
@@ -98,6 +98,7 @@ def _tls_context(settings: Settings) -> ssl.SSLContext | None:
 async def running_core(
     settings: Settings, backend: Backend, folder: Path, token: str
 ) -> AsyncIterator[SessionManager]:
+    """Open the stores, policy and egress gateway, and yield the session manager, with no HTTP."""
     keyring = Keyring(settings.keys_dir or folder / "keys")
     blobs = Blobs(folder / "saved", keyring, settings.max_saved_mb)
     packages = index.of_this_host() if settings.allow_package_index else index.PackageIndex()
@@ -120,7 +121,7 @@ async def running_server(
     settings: Settings, backend: Backend, token: str, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[str]:
     """Serve HTTP on top of the core, and yield the URL. Leaving the context shuts down cleanly."""
-    # This comes first: failing later would hibernate the sessions that had just been adopted.
+    # Bind first: failing later would hibernate the sessions that had just been adopted.
     sockets = _listen(settings)
     async with running_core(settings, backend, settings.data_dir, token) as manager:
         script_queue = RunQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
@@ -161,7 +162,7 @@ async def _serve(
     # Before any session is adopted: a failure after that would hibernate them all.
     await trial_run(backend, settings)
     async with running_server(settings, backend, token, tls) as url:
-        # All that is loaded by now stays, and need not be searched for garbage during requests.
+        # Objects loaded by now live for good, so the garbage collector need not scan them.
         gc.freeze()
         gc.enable()
         on_ready(url, token)

@@ -1,4 +1,4 @@
-"""Turns a Markdown output into HTML, which is as untrusted as its source."""
+"""The route that renders a Markdown output as HTML, which is as untrusted as its source."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +15,8 @@ _WORKER = ThreadPoolExecutor(1, "markdown")
 
 
 class MarkdownRequest(Request):
+    """The body of POST /console/markdown."""
+
     text: str = Field(max_length=MAX_MARKDOWN_CHARS)
 
 

@@ -1,4 +1,4 @@
-"""Serves the console's files. They hold no data, and so need no token."""
+"""The console's static files. They hold no data, and so need no token."""
 
 from functools import cache
 from importlib.metadata import distribution
@@ -15,7 +15,7 @@ _CONTENT_SECURITY_POLICIES = {
         f"{_DENY_BY_DEFAULT}; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
         "frame-src 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'"
     ),
-    # No script of an output can run in it. Plotly comes as a blob, and compiles its WebGL plots with eval.
+    # No output's script can run in the frame. Plotly loads as a blob, and needs eval for WebGL plots.
     "frame/index.html": (
         f"{_DENY_BY_DEFAULT}; script-src 'self' blob: 'unsafe-eval'; style-src 'unsafe-inline'; "
         "img-src data: blob:; media-src data:; font-src data:; sandbox allow-scripts"
@@ -25,6 +25,7 @@ _CONTENT_SECURITY_POLICIES = {
 
 @cache
 def _files() -> dict[str, Path]:
+    """Return the only files that may be served, by their name in the URL."""
     bundled = {
         str(path.relative_to(_STATIC)): path for path in _STATIC.rglob("*") if path.suffix in _CONTENT_TYPES
     }
@@ -33,11 +34,13 @@ def _files() -> dict[str, Path]:
 
 
 class ConsoleFileHandler(BaseHandler):
+    """The handler of the console's static files, which gives each page its Content-Security-Policy."""
+
     route_name = "/console"
 
     def get(self, name: str | None) -> None:
         if name is None and self.request.path == self.services.settings.base_path:
-            # The page's links are relative.
+            # The page's links are relative, so its URL must end with a slash.
             self.redirect(f"{self.request.path}/")
             return
         if name == "index.html" or (path := _files().get(name := name or "index.html")) is None:

@@ -1,4 +1,7 @@
-"""What E2B's SDKs speak: a control plane, and each sandbox's interpreter, files and processes."""
+"""The E2B-compatible API: a control plane, and each sandbox's code interpreter, files and processes.
+
+An E2B sandbox is a session that has an E2B timeout. The control plane shows no other session.
+"""
 
 from interpreter.api.e2b import code_interpreter, control_plane, files, processes
 from interpreter.api.e2b.handlers import ANY_PATH_REGEX, ControlHandler, E2bNotFoundHandler, SandboxHandler

@@ -1,4 +1,4 @@
-"""`run_code` and contexts. A context is a kernel."""
+"""E2B's code interpreter: `run_code` and contexts. A context is a kernel."""
 
 import json
 import re
@@ -40,6 +40,8 @@ _QUOTED = re.compile(r"""(['"])(.*)\1""", re.DOTALL)
 
 
 class ExecuteRequest(LenientModel):
+    """The body of POST /execute."""
+
     code: str = Field(max_length=limits.MAX_CODE_CHARS)
     context_id: Identifier | None = None
     language: Identifier | None = None
@@ -47,20 +49,25 @@ class ExecuteRequest(LenientModel):
 
 
 class CreateContextRequest(LenientModel):
+    """The body of POST /contexts."""
+
     language: Identifier = "python"
     cwd: SandboxPath | None = None
 
 
 @routes.add("GET", SANDBOX_PREFIX + "/health", "read", {})
 async def health(session: Session) -> None:
-    """The handler has refused one that is gone or paused."""
+    """Report that the sandbox is running. The handler has already refused one that is gone or paused."""
 
 
 @routes.add("POST", SANDBOX_PREFIX + "/execute", "run", {})
 async def execute(
     services: Services, principal: Principal, session: Session, body: ExecuteRequest
 ) -> StreamReply:
-    """The SDK keeps the time limit, by hanging up after a silence. So there is no keepalive."""
+    """Run a cell, and stream its output as JSON lines.
+
+    The SDK enforces the time limit by hanging up after a silence, so no keep-alive is sent.
+    """
     request = ExecutionRequest(
         code=body.code,
         kernel_id=body.context_id,
@@ -74,6 +81,7 @@ async def execute(
 async def _run(
     principal: Principal, session: Session, request: ExecutionRequest
 ) -> AsyncGenerator[bytes, None]:
+    """Submit a cell and yield its output. The cell is interrupted if the client leaves."""
     job = await session.submitter.execute(principal, request)
     try:
         async with aclosing(session.history.events_of(job)) as pages:
@@ -91,6 +99,8 @@ async def _run(
 
 
 def _event_lines(event: messages.Json, job: Execution) -> Iterator[messages.Json]:
+    """Convert one event of the log to E2B's output lines."""
+
     def stream_line(stream: str, text: str) -> messages.Json:
         time_ns = int(datetime.fromisoformat(event["time"]).timestamp() * 1e9)
         return {"type": stream, "text": text, "timestamp": time_ns}
@@ -126,7 +136,10 @@ def _result_line(output: messages.Json) -> messages.Json:
 
 
 def _error_line(execution: models.Execution, explanation: str) -> messages.Json:
-    """The name and the value stay as they are: smolagents carries its final answer in them."""
+    """Build E2B's error line for a cell that failed.
+
+    The exception's name and value stay as they are: smolagents carries its final answer in them.
+    """
     name, value = _ERROR_NAME_BY_CAUSE.get(execution.cause or "", "ExecutionStopped"), explanation
     if execution.error and execution.status != "timeout":
         name, value = execution.error.ename, execution.error.evalue

@@ -1,4 +1,4 @@
-"""The framing of Connect's streams: a flag byte, a 32-bit length, and JSON."""
+"""The framing of Connect RPC streams. Each envelope is a flag byte, a 32-bit length, and JSON."""
 
 import struct
 from collections.abc import AsyncIterator
@@ -19,10 +19,12 @@ def encode_message(message: object, flags: int = 0) -> bytes:
 
 
 def encode_end_of_stream(code: str | None = None, message: str = "") -> bytes:
+    """Encode a stream's last envelope, which carries an error if `code` is given."""
     return encode_message({"error": {"code": code, "message": message}} if code else {}, _END_OF_STREAM)
 
 
 async def decode_messages(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Yield the JSON of each envelope in a byte stream. Refuse a compressed, huge or partial one."""
     pending = bytearray()
     async for chunk in chunks:
         pending += chunk

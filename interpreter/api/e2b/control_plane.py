@@ -1,4 +1,4 @@
-"""Creating, finding, pausing, copying and killing sandboxes."""
+"""E2B's control plane: creating, listing, pausing, forking, snapshotting and killing sandboxes."""
 
 from datetime import timedelta
 from operator import attrgetter
@@ -34,7 +34,7 @@ from interpreter.sessions.state.record import E2bTimeout
 routes = Routes()
 _SANDBOX_PATH = API_PREFIX + "/sandboxes/{session}"
 _DEFAULT_TEMPLATES = ("base", "code-interpreter-v1")
-# The SDK itself refuses what later versions added, with a clear error.
+# The version of E2B's daemon that is reported. The SDK itself refuses later features, with a clear error.
 _ENVD_VERSION = "0.5.7"
 _NOT_SUPPORTED = {
     "network": "network rules for one sandbox: its project's policy holds",
@@ -48,10 +48,13 @@ TimeoutSeconds = Annotated[float, Field(ge=0, le=10**9)]
 
 
 class ControlRequest(LenientModel):
+    """The base of the control plane's request bodies. Unknown fields are kept, to be checked."""
+
     model_config = ConfigDict(alias_generator=to_camel, extra="allow")
     memory: bool = True
 
     def require_supported(self) -> None:
+        """Refuse a request that asks for an E2B feature that Cellblock lacks."""
         for name, value in (self.model_extra or {}).items():
             if value and name in _NOT_SUPPORTED:
                 raise unsupported(_NOT_SUPPORTED[name])
@@ -60,15 +63,21 @@ class ControlRequest(LenientModel):
 
 
 class AutoResume(LenientModel):
+    """The option that resumes a paused sandbox when it is used."""
+
     enabled: bool
 
 
 class SizedRequest(ControlRequest):
+    """A request that may give a CPU count and a memory size."""
+
     cpu_count: float | None = None
     memory_mb: int | None = Field(None, alias="memoryMB")
 
 
 class CreateSandboxRequest(SizedRequest):
+    """The body of `Sandbox.create`."""
+
     template_id: Identifier = Field(alias="templateID")
     timeout: TimeoutSeconds = DEFAULT_TIMEOUT_S
     metadata: Metadata = Field(default_factory=dict)
@@ -80,29 +89,41 @@ class CreateSandboxRequest(SizedRequest):
 
 
 class ConnectRequest(SizedRequest):
+    """The body of `Sandbox.connect`."""
+
     timeout: TimeoutSeconds = DEFAULT_TIMEOUT_S
 
 
 class SetTimeoutRequest(ControlRequest):
+    """The body of `Sandbox.set_timeout`."""
+
     timeout: TimeoutSeconds
 
 
 class ForkSandboxRequest(ControlRequest):
+    """The body of a request to fork a sandbox."""
+
     timeout: TimeoutSeconds = DEFAULT_TIMEOUT_S
     count: int = Field(1, ge=1, le=limits.MAX_E2B_FORKS)
 
 
 class CreateSnapshotRequest(ControlRequest):
+    """The body of a request to snapshot a sandbox."""
+
     name: str | None = None
 
 
 class E2bPaging(LenientModel):
+    """The query of a paged list, in E2B's names."""
+
     model_config = ConfigDict(alias_generator=to_camel)
     limit: int = Field(100, ge=1, le=limits.MAX_PAGE_ITEMS)
     next_token: float | None = None
 
 
 class SandboxFilter(E2bPaging):
+    """The query of the list of sandboxes."""
+
     metadata: str = ""
     state: str = "running,paused"
     template: str | None = None
@@ -111,12 +132,14 @@ class SandboxFilter(E2bPaging):
 
 
 class SnapshotFilter(E2bPaging):
+    """The query of the list of snapshots."""
+
     sandbox_id: str | None = Field(None, alias="sandboxID")
     name: str | None = None
 
 
 def _state(session: Session) -> str:
-    """One that hibernates for being idle wakes unnoticed, and so counts as running."""
+    """Return E2B's state for a session. One that hibernated when idle wakes unnoticed, so is "running"."""
     return "paused" if session.e2b_timer.is_paused else "running"
 
 
@@ -152,6 +175,7 @@ def _page(items: list[messages.Json], cursor: str | None) -> JsonReply:
 
 
 def _template_fields(manager: SessionManager, principal: Principal, template: str) -> dict[str, str]:
+    """Resolve an E2B template to the `image` or `snapshot_id` field of a session request."""
     images = [image.name for image in manager.catalog.images()] if template not in _DEFAULT_TEMPLATES else []
     if template in _DEFAULT_TEMPLATES or template in images:
         return {"image": template} if images else {}
@@ -188,7 +212,7 @@ async def create(
 
 @routes.add("GET", API_PREFIX + "/v2/sandboxes", "read", {})
 async def list_sandboxes(manager: SessionManager, principal: Principal, query: SandboxFilter) -> JsonReply:
-    # The SDK quotes these twice.
+    # The SDK percent-encodes the metadata twice.
     metadata = {
         unquote(key): unquote(value) for key, value in parse_qsl(query.metadata, keep_blank_values=True)
     }
@@ -238,7 +262,7 @@ async def kill(manager: SessionManager, principal: Principal, session: Session) 
 async def connect(
     services: Services, principal: Principal, session: Session, body: ConnectRequest
 ) -> JsonReply:
-    """It never shortens the life of one that is running."""
+    """Resume a sandbox or extend its timeout, and return its tokens. A timeout is never shortened."""
     body.require_supported()
     if body.cpu_count or body.memory_mb:
         raise unsupported("resizing a sandbox")
@@ -269,6 +293,7 @@ async def pause(session: Session, body: ControlRequest) -> None:
 async def fork(
     services: Services, principal: Principal, session: Session, body: ForkSandboxRequest
 ) -> JsonReply:
+    """Fork a sandbox `count` times. Each entry of the reply is a sandbox or an error."""
     e2b_timeout = session.e2b_timer.timeout.model_copy(update={"length_s": body.timeout, "ends_at": None})
 
     async def fork_once() -> messages.Json:

@@ -1,4 +1,4 @@
-"""`files`. Paths start from /home/user, which is the workspace."""
+"""E2B's filesystem API. Relative paths start from /home/user, which is the workspace."""
 
 import posixpath
 import stat
@@ -28,20 +28,26 @@ _OWNERS = {0: "root", 1000: "user"}
 
 
 class PathRequest(LenientModel):
+    """A query or body that names one path."""
+
     path: SandboxPath = ""
 
 
 class ListDirRequest(PathRequest):
+    """The body of ListDir."""
+
     depth: int = Field(1, ge=0)
 
 
 class MoveRequest(LenientModel):
+    """The body of Move."""
+
     source: SandboxPath
     destination: SandboxPath
 
 
 def absolute_path(path: str) -> str:
-    """`..` is left for the sandbox, which knows the links."""
+    """Resolve a path against the home folder. `..` is left for the sandbox, which knows the symlinks."""
     joined = posixpath.join(_HOME, path[2:] if path == "~" or path.startswith("~/") else path)
     return "/" + "/".join(part for part in joined.split("/") if part not in ("", "."))
 
@@ -82,6 +88,7 @@ async def download(session: Session, query: PathRequest) -> DownloadReply:
 async def upload_files(
     session: Session, query: PathRequest, headers: RequestHeaders, upload: RequestBody
 ) -> JsonReply:
+    """Write the files of a multipart upload, or a raw body as one file. Either may be gzipped."""
     content_type, chunks, size = headers.get("Content-Type", ""), upload.chunks(), upload.declared_size
     if headers.get("Content-Encoding", "").lower() == "gzip":
         chunks, size = uploads.gunzip(chunks), None
@@ -108,6 +115,7 @@ async def describe(session: Session, body: PathRequest) -> JsonReply:
 
 @routes.add("POST", _SERVICE + "/ListDir", "read", {})
 async def list_folder(session: Session, body: ListDirRequest) -> JsonReply:
+    """List a folder, down to `depth` levels."""
     entries: list[messages.Json] = []
     folders = [(absolute_path(body.path), 1)]
     for folder, depth in folders:
@@ -146,13 +154,13 @@ async def move(session: Session, body: MoveRequest) -> JsonReply:
 
 @routes.add("POST", _SERVICE + "/Remove", "run", {})
 async def remove(principal: Principal, session: Session, body: PathRequest) -> JsonReply:
-    """With all that is in it. What is not there counts as removed."""
+    """Remove a file, or a folder with all that is in it. A missing path counts as removed."""
     path = absolute_path(body.path)
     try:
         with suppress(NotFound):
             await session.files.delete(path)
     except Conflict:
-        # A large tree would hold up the supervisor.
+        # The folder is not empty. Use `rm`, as deleting a large tree would block the supervisor.
         removal = await (
             await session.submitter.run_command(principal, CommandRequest(argv=["rm", "-rf", "--", path]))
         ).wait_for_result()

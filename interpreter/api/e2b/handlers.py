@@ -1,4 +1,4 @@
-"""E2B's credentials, and the statuses from which its SDKs choose an exception."""
+"""Handlers for E2B's routes: its credentials, and the statuses from which its SDKs choose an exception."""
 
 import base64
 from typing import Any, ClassVar
@@ -13,7 +13,7 @@ from interpreter.policy.roles import Principal
 from interpreter.sessions.session import Session
 
 API_PREFIX, SANDBOX_PREFIX = "/e2b/api", "/e2b/sandbox"
-# The SDK's download_url and upload_url lose the prefix.
+# The SDK's download_url and upload_url drop the /e2b prefix, so /files is matched too.
 ANY_PATH_REGEX = "(?:/e2b/.*|/files)"
 ACCESS_TOKEN_PURPOSE = "e2b sandbox"
 DEFAULT_TIMEOUT_S = 300
@@ -21,17 +21,20 @@ _DEFAULT_USER_AUTHORIZATION = f"Basic {base64.b64encode(b'user:').decode()}"
 
 
 def not_found(sandbox_id: str, why: str = "It was killed, or reached its timeout.") -> NotFound:
-    """The SDK looks for the words "was not found"."""
+    """Build the error for a missing sandbox. The SDK looks for the words "was not found"."""
     return NotFound("session_not_found", f"The sandbox {sandbox_id[:64]} was not found. {why}")
 
 
 def unsupported(what: str) -> Unsupported:
+    """Build the error for an E2B feature that Cellblock lacks."""
     return Unsupported("not_supported", f"Cellblock does not support {what}. See its docs/e2b.md.")
 
 
 class E2bErrorMixin(BaseHandler):
+    """A handler mixin that sends errors in E2B's format, with the statuses that its SDKs expect."""
+
     status_overrides: ClassVar[dict[str | int, int]] = {}
-    """By code, or else by our status."""
+    """The status to send instead of ours, by error code, or else by our status."""
 
     def send_request_error(self, error: RequestError) -> None:
         translated = RequestError(error.code, error.message, retry_after_s=error.retry_after_s)
@@ -45,6 +48,8 @@ class E2bErrorMixin(BaseHandler):
 
 
 class E2bNotFoundHandler(E2bErrorMixin):
+    """The error reply for any part of E2B's API that is not served."""
+
     def prepare(self) -> None:
         raise unsupported(f"this part of E2B's API, or this version of its SDK: {self._requested_feature()}")
 
@@ -55,6 +60,8 @@ class E2bNotFoundHandler(E2bErrorMixin):
 
 
 class ControlHandler(E2bErrorMixin, RouteHandler):
+    """The handler of the control plane, which takes a token as E2B's API key."""
+
     default_query_model = LenientModel
     # The SDK takes a 409 from `pause` for success.
     status_overrides: ClassVar = {"already_paused": 409, 409: 400, 410: 404}
@@ -63,7 +70,10 @@ class ControlHandler(E2bErrorMixin, RouteHandler):
         return self.request.headers.get("X-API-Key") or super().token()
 
     async def add_endpoint_arguments(self, arguments: dict[str, Any]) -> None:
-        """Sessions that were made through another door are not sandboxes, and must not get a timeout."""
+        """Resolve the sandbox's id to its session.
+
+        Sessions that were made through another API are not sandboxes, and must not get a timeout.
+        """
         if (sandbox_id := arguments.get("session")) is not None:
             session = arguments["session"] = await self.services.sessions.directory.lookup(
                 arguments["principal"], sandbox_id
@@ -73,8 +83,10 @@ class ControlHandler(E2bErrorMixin, RouteHandler):
 
 
 class SandboxHandler(E2bErrorMixin, RouteHandler):
+    """The handler of the routes inside one sandbox, which takes that sandbox's access token."""
+
     default_query_model = LenientModel
-    # And from `make_dir`.
+    # The SDK takes a 409 from `make_dir` for "it exists already".
     status_overrides: ClassVar = {
         "folder_exists": 409,
         "disk_full": 507,
@@ -102,6 +114,7 @@ class SandboxHandler(E2bErrorMixin, RouteHandler):
         return principal
 
     async def add_endpoint_arguments(self, arguments: dict[str, Any]) -> None:
+        """Add the sandbox's session, resuming it if it is paused and has auto-resume."""
         authorization = self.request.headers.get("Authorization", "")
         is_another_user = authorization.startswith("Basic ") and authorization != _DEFAULT_USER_AUTHORIZATION
         if is_another_user or self.get_query_argument("username", "user") != "user":

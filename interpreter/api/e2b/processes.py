@@ -1,4 +1,4 @@
-"""`commands`. A process is a command, and its pid is a handle that no real process has."""
+"""E2B's process API. A process is one of our commands, and its pid is a handle that no real process has."""
 
 import base64
 import re
@@ -30,6 +30,8 @@ _FIRST_PID = 10_000_000
 
 
 class ProcessConfig(LenientModel):
+    """The program to run, with its arguments, environment and working directory."""
+
     cmd: str
     args: list[str] = Field(default_factory=list)
     envs: dict[str, str] = Field(default_factory=dict)
@@ -37,38 +39,52 @@ class ProcessConfig(LenientModel):
 
 
 class StartRequest(LenientModel):
+    """The message of Start."""
+
     process: ProcessConfig
     pty: Any = None
     stdin: bool = True
 
 
 class ProcessSelector(LenientModel):
+    """A reference to a process, by its pid."""
+
     pid: int
 
 
 class ProcessRequest(LenientModel):
+    """A message that names one process."""
+
     process: ProcessSelector
 
 
 class ProcessInput(LenientModel):
+    """Bytes for a process's stdin."""
+
     model_config = ConfigDict(val_json_bytes="base64")
     stdin: bytes = b""
 
 
 class InputData(LenientModel):
+    """A message that carries input."""
+
     input: ProcessInput
 
 
 class SendInputRequest(ProcessRequest, InputData):
-    pass
+    """The message of SendInput."""
 
 
 class StreamInputRequest(LenientModel):
+    """One message of StreamInput: the first names the process, and the others carry input."""
+
     start: ProcessRequest | None = None
     data: InputData | None = None
 
 
 class SendSignalRequest(ProcessRequest):
+    """The message of SendSignal."""
+
     signal: Literal["SIGNAL_SIGTERM", "SIGNAL_SIGKILL"]
 
 
@@ -99,6 +115,7 @@ async def _read_single_message(upload: RequestBody, model: type[Model]) -> Model
 async def start(
     services: Services, principal: Principal, session: Session, upload: RequestBody, headers: RequestHeaders
 ) -> StreamReply:
+    """Start a command, and stream its output and its exit."""
     body = await _read_single_message(upload, StartRequest)
     if body.pty is not None:
         raise unsupported("terminals")
@@ -118,6 +135,7 @@ async def start(
 
 @routes.add("POST", _SERVICE + "/Connect", "read", {})
 async def connect(session: Session, upload: RequestBody) -> StreamReply:
+    """Stream a running command's output from now on."""
     return _stream(
         session, _find(session, await _read_single_message(upload, ProcessRequest)), session.log.stored_seq
     )
@@ -155,6 +173,7 @@ async def _events(session: Session, command: Command, after: int) -> AsyncGenera
 
 
 def _encode_exit(session: Session, command: Command) -> bytes:
+    """Encode the last messages of a command's stream: its exit status, or an error."""
     if session.record.state == "closed":
         return connect_framing.encode_end_of_stream("unavailable", not_found(session.id).message)
     if command.model.status == "rejected":

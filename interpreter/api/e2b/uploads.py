@@ -1,4 +1,4 @@
-"""Takes the files out of an upload as it arrives. One that is cut short is an error, never a shorter file."""
+"""Streaming parsers of gzip and multipart uploads. A truncated one is an error, never a shorter file."""
 
 import zlib
 from collections.abc import AsyncIterator
@@ -18,6 +18,7 @@ def _malformed(why: object) -> Invalid:
 
 
 async def gunzip(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Decompress a gzip stream, in chunks of a bounded size."""
     inflater = zlib.decompressobj(_GZIP_WBITS)
     try:
         async for chunk in chunks:
@@ -35,7 +36,7 @@ async def gunzip(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 async def multipart_files(
     content_type: str, chunks: AsyncIterator[bytes]
 ) -> AsyncIterator[tuple[str, AsyncIterator[bytes]]]:
-    """Each file's name and content. Read one to its end before asking for the next."""
+    """Yield each file's name and content. Read one to its end before asking for the next."""
     pieces = _parse_multipart(content_type, chunks)
 
     async def content() -> AsyncIterator[bytes]:
@@ -52,7 +53,7 @@ async def multipart_files(
 async def _parse_multipart(
     content_type: str, chunks: AsyncIterator[bytes]
 ) -> AsyncIterator[str | bytes | None]:
-    """A name, its bytes and None, for each file."""
+    """Yield, for each file, its name, then its chunks of bytes, then None."""
     found: list[str | bytes | None] = []
     header, has_ended = bytearray(), False
 

@@ -1,4 +1,4 @@
-"""A kernel's WebSocket."""
+"""The WebSocket that carries a Jupyter kernel's channels."""
 
 import asyncio
 
@@ -25,10 +25,14 @@ _BUFFERS_DROPPED_NOTICE = "A widget's binary data was left out, as Jupyter's gat
 
 
 class ChannelsQuery(LenientModel):
+    """The socket's query. `session_id` is Jupyter's name for the client, not one of our sessions."""
+
     session_id: str | None = Field(None, max_length=limits.MAX_JUPYTER_ID_BYTES)
 
 
 class ChannelsSocket(JupyterErrorMixin, SocketHandler):
+    """The handler that passes messages between a WebSocket and a `JupyterConnection`."""
+
     route_name = f"WebSocket {PATH}"
 
     def initialize(self) -> None:
@@ -59,7 +63,8 @@ class ChannelsSocket(JupyterErrorMixin, SocketHandler):
     def open(self, *_: str, **__: str) -> None:
         self.set_nodelay(True)
         self._is_v1 = self.selected_subprotocol == framing.V1
-        # The gateway client's two sockets name Tornado or nothing. One binary frame leaves either deaf.
+        # The gateway client's two sockets send Tornado's User-Agent or none. Either stops reading
+        # after one binary frame.
         agent = self.request.headers.get("User-Agent", "Tornado")
         self._is_gateway = self._kernel.session.record.has_gateway_client and agent.startswith("Tornado")
         self._kernel_connection = JupyterConnection(
@@ -72,6 +77,7 @@ class ChannelsSocket(JupyterErrorMixin, SocketHandler):
         self._sender = asyncio.create_task(self._send_messages(self._kernel_connection))
 
     async def _send_messages(self, connection: JupyterConnection) -> None:
+        """Send the kernel's messages until the connection ends, then close the socket."""
         while message := await connection.next_message():
             try:
                 await self._send(message)
@@ -92,6 +98,7 @@ class ChannelsSocket(JupyterErrorMixin, SocketHandler):
             await self.write_message(*framing.encode_legacy(message))
 
     async def _send_without_buffers(self, message: OutboundMessage) -> None:
+        """Send a message without its binary buffers, and warn the client the first time."""
         stripped = Message.decode(message.parts[:4])
         if isinstance(data := stripped.content.get("data"), dict):
             data["buffer_paths"] = []

@@ -1,4 +1,4 @@
-"""Files to and from the JSON that /api/contents speaks."""
+"""Conversion between files and the JSON models of /api/contents."""
 
 import asyncio
 import base64
@@ -21,7 +21,7 @@ _NULL_FIELDS = dict.fromkeys(("content", "format", "hash", "hash_algorithm"))
 
 
 def base_model(path: str, entry: FileEntry, requested_type: ContentType | None = None) -> Json:
-    """A model without its content."""
+    """Build a file's or folder's contents model, without its content."""
     is_folder = entry.type == "directory"
     kind = requested_type or ("directory" if is_folder else "notebook" if path.endswith(".ipynb") else "file")
     if is_folder != (kind == "directory"):
@@ -40,7 +40,7 @@ def base_model(path: str, entry: FileEntry, requested_type: ContentType | None =
 
 
 def empty_root(time: datetime) -> Json:
-    """For a URL that names no session."""
+    """Build the model of an empty, read-only root folder, for a URL that names no session."""
     entry = FileEntry(name="", path="", type="directory", size=0, modified_at=time)
     return base_model("", entry) | {"writable": False, "content": [], "format": "json"}
 
@@ -50,6 +50,7 @@ def hash_fields(data: bytes) -> Json:
 
 
 async def content_fields(model: Json, data: bytes, wanted_format: str | None) -> Json:
+    """Return a model's content, format and mimetype fields for a file's bytes."""
     if model["type"] == "notebook":
         return {"content": await asyncio.to_thread(_read_notebook, data), "format": "json"}
     if wanted_format != "base64":
@@ -85,13 +86,16 @@ def _write_notebook(notebook: Any) -> bytes:
 
 
 class SaveRequest(LenientModel):
+    """The body of PUT /api/contents/{path}."""
+
     type: ContentType
     format: Literal["text", "base64", "json"] | None = None
     content: Any = None
     chunk: int | None = None
-    """1, 2, 3 and so on, and -1 for the last."""
+    """The chunk's number in a chunked upload: 1, 2, 3 and so on, and -1 for the last."""
 
     async def as_bytes(self) -> bytes:
+        """Decode the content to the bytes to write."""
         if self.type == "directory":
             return b""
         if self.type == "notebook":

@@ -26,6 +26,8 @@ _UNTITLED = {"directory": ("Untitled Folder", " "), "notebook": ("Untitled", "")
 
 
 class GetQuery(LenientModel):
+    """The query of a request for a file or folder."""
+
     type: ContentType | None = None
     format: Literal["text", "base64", "json"] | None = None
     content: bool = True
@@ -33,17 +35,21 @@ class GetQuery(LenientModel):
 
 
 class CreateRequest(LenientModel):
+    """The body of a request for an untitled item or a copy."""
+
     type: ContentType | None = None
     ext: str | None = Field(None, max_length=64, pattern=r"^[^/]*$")
     copy_from: SandboxPath | None = None
 
 
 class RenameRequest(LenientModel):
+    """The body of a rename, which gives the new path."""
+
     path: SandboxPath
 
 
 def _workspace_path(path: str) -> str:
-    """Jupyter's paths start at the workspace, with or without a slash."""
+    """Normalize a Jupyter path, which starts at the workspace with or without a leading slash."""
     normal = posixpath.normpath(path.strip("/"))
     if normal.partition("/")[0] == "..":
         raise NotFound("file_not_found", f"{path[:200]!r} is outside the workspace.")
@@ -80,7 +86,7 @@ async def _model_reply(scope: JupyterScope, files: Files, path: str, status: int
 
 
 async def _is_checkpoints_path(files: Files, path: str) -> bool:
-    """Jupyter puts a file's checkpoints below it. Below a folder, that is an ordinary name."""
+    """Say whether a path is a file's `checkpoints` resource. Below a folder, that name is ordinary."""
     parent, name = posixpath.split(path)
     return name == "checkpoints" and (await files.describe(parent)).type != "directory"
 
@@ -114,6 +120,7 @@ async def get_item(scope: JupyterScope, path: str, query: GetQuery) -> JsonReply
 
 @routes.add("PUT", _ITEM, "run", {200: dict, 201: dict})
 async def save_item(scope: JupyterScope, path: str, upload: RequestBody) -> JsonReply:
+    """Save a file, a notebook, a folder, or one chunk of an upload."""
     request = parse_json(
         SaveRequest.model_validate_json, await upload.read(limits.MAX_CONTENTS_BYTES * 3 // 2)
     )
@@ -148,7 +155,7 @@ async def create_in_root(scope: JupyterScope, body: CreateRequest) -> JsonReply:
 
 @routes.add("POST", _ITEM, "run", {201: dict})
 async def create_item(scope: JupyterScope, path: str, body: CreateRequest) -> JsonReply:
-    """An untitled file, notebook or folder, or a copy, in this folder."""
+    """Create an untitled file, notebook or folder, or a copy of a file, in the folder at `path`."""
     files, folder = await _files(scope), _workspace_path(path)
     if await _is_checkpoints_path(files, folder):
         raise Forbidden("not_supported", "This server keeps no checkpoints of files.")

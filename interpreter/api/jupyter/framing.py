@@ -19,18 +19,19 @@ def _malformed(why: str) -> Invalid:
 
 
 def _offset_table(int_format: str, count: int, sizes: list[int]) -> bytes:
-    """A count, then where each piece starts. `number` is struct's byte order and type."""
+    """Pack `count`, then that many offsets of pieces. `int_format` is struct's byte order and type."""
     starts = list(accumulate(sizes, initial=struct.calcsize(int_format) * (count + 1)))
     return struct.pack(f"{int_format[0]}{count + 1}{int_format[1]}", count, *starts[:count])
 
 
 def encode_v1(message: OutboundMessage) -> bytes:
+    """Encode a message as a binary frame of the v1 subprotocol."""
     pieces = [message.channel.encode(), *message.parts]
     return b"".join([_offset_table("<Q", len(pieces) + 1, list(map(len, pieces))), *pieces])
 
 
 def encode_legacy(message: OutboundMessage) -> tuple[bytes, bool]:
-    """The frame, and whether it is binary, which only buffers make it."""
+    """Encode a message in the legacy format. Return the frame, and whether buffers made it binary."""
     buffers = message.parts[4:]
     routing_fields = {"channel": message.channel, "msg_type": message.type, "msg_id": message.id}
     fields = [b'"%b":%b' % (name.encode(), part) for name, part in zip(_PARTS, message.parts, strict=False)]
@@ -45,6 +46,7 @@ def encode_legacy(message: OutboundMessage) -> tuple[bytes, bool]:
 
 
 def _split_frame(frame: bytes, int_format: str, *, has_end_offset: bool) -> list[bytes]:
+    """Split a binary frame into its pieces, by its table of offsets."""
     width = struct.calcsize(int_format)
     count = struct.unpack_from(int_format, frame)[0] if len(frame) >= width else 0
     if not 0 < count <= MAX_JUPYTER_BUFFERS + 6 or len(frame) < width * (count + 1):
@@ -76,7 +78,7 @@ def _message(parts: list[object], buffers: list[bytes]) -> Message:
 
 
 def decode(frame: bytes | str, *, is_v1: bool) -> tuple[str, Message]:
-    """The channel and the message."""
+    """Decode a frame in any of the three formats, and return its channel and its message."""
     if is_v1 and isinstance(frame, bytes):
         pieces = _split_frame(frame, "<Q", has_end_offset=True)
         if len(pieces) < 5:

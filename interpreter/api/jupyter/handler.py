@@ -1,4 +1,4 @@
-"""What sets Jupyter's routes apart: the shape of errors, and tolerance of fields that we have no use for."""
+"""Handlers for Jupyter's routes, which have their own error format and ignore unknown query parameters."""
 
 from typing import Any
 
@@ -12,11 +12,15 @@ from interpreter.errors import NotFound, RequestError
 
 
 class JupyterErrorMixin(BaseHandler):
+    """A handler mixin that sends errors in Jupyter Server's format."""
+
     def format_error(self, error: RequestError) -> bytes:
         return to_json({"message": error.message, "reason": error.code})
 
 
 class JupyterRouteHandler(JupyterErrorMixin, RouteHandler):
+    """The handler of Jupyter's REST routes, which gives each endpoint its `JupyterScope`."""
+
     default_query_model = LenientModel
 
     async def add_endpoint_arguments(self, arguments: dict[str, Any]) -> None:
@@ -24,5 +28,7 @@ class JupyterRouteHandler(JupyterErrorMixin, RouteHandler):
 
 
 class JupyterNotFoundHandler(JupyterErrorMixin):
+    """The 404 for the parts of Jupyter's API that are not served."""
+
     def prepare(self) -> None:
         raise NotFound("route_not_found", "This server has Jupyter's kernels, sessions and contents only.")

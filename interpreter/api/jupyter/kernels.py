@@ -1,4 +1,4 @@
-"""The server's own state, and its kernels."""
+"""Jupyter's /api, /api/status and /api/kernels."""
 
 from interpreter.api.jupyter.scope import JupyterScope
 from interpreter.api.routing import JsonReply, LenientModel, RequestHeaders, Routes, json_reply
@@ -12,6 +12,8 @@ _KERNEL = "/api/kernels/{kernel_id}"
 
 
 class StartKernelRequest(LenientModel):
+    """The body of POST /api/kernels."""
+
     name: Identifier | None = None
     env: Environment | None = None
 
@@ -42,7 +44,7 @@ async def list_kernels(scope: JupyterScope) -> JsonReply:
 
 @routes.add("POST", "/api/kernels", "run", {201: dict})
 async def start_kernel(scope: JupyterScope, body: StartKernelRequest, headers: RequestHeaders) -> JsonReply:
-    # jupyter_server's gateway client does not name itself, but always does both of these.
+    # jupyter_server's gateway client does not name itself, but always sends `env`, through Tornado.
     by_gateway = body.env is not None and headers.user_agent.startswith("Tornado")
     kernel = await scope.start_kernel(body.name, body.env or {}, by_gateway=by_gateway)
     return json_reply(scope.describe(kernel), 201, scope.url(f"/api/kernels/{kernel.id}"))

@@ -1,4 +1,4 @@
-"""Kernelspecs: one for each image and language."""
+"""Jupyter's /api/kernelspecs: one kernelspec for each image and language."""
 
 from urllib.parse import quote
 

@@ -1,4 +1,7 @@
-"""Jupyter's /api/sessions, which tie documents to kernels. One path has one tie."""
+"""Jupyter's /api/sessions, which bind documents to kernels. A path has at most one.
+
+They are called notebook sessions here, to tell them from Cellblock's. `tie_id` in a route is the id of one.
+"""
 
 import asyncio
 import uuid
@@ -19,11 +22,15 @@ _locks: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDiction
 
 
 class KernelSelector(LenientModel):
+    """The id of a running kernel, or the kernelspec name of one to start."""
+
     id: str | None = Field(None, max_length=128)
     name: str | None = Field(None, max_length=128)
 
 
 class UpdateRequest(LenientModel):
+    """The body of PATCH /api/sessions/{tie_id}."""
+
     path: SandboxPath | None = None
     name: SandboxPath | None = None
     type: Identifier | None = None
@@ -31,17 +38,21 @@ class UpdateRequest(LenientModel):
 
 
 class CreateRequest(UpdateRequest):
+    """The body of POST /api/sessions."""
+
     path: SandboxPath
 
 
 class NotebookSession(NamedTuple):
+    """One Jupyter session: its id, its kernel, and the stored description of its document."""
+
     id: str
     kernel: KernelRef
     document: JupyterSession
 
 
 def _lock(scope: JupyterScope, subject: str) -> asyncio.Lock:
-    """Starting a kernel takes a while, and a second request meanwhile must not start another."""
+    """Return the lock for a path or an id, so that two requests at once do not start two kernels."""
     return _locks.setdefault((scope.principal.project_id, scope.pinned, subject), asyncio.Lock())
 
 
@@ -80,6 +91,7 @@ async def _store(notebook: NotebookSession) -> None:
 
 
 async def _remove(scope: JupyterScope, notebook: NotebookSession) -> None:
+    """Delete a notebook session, and shut its kernel down."""
     notebook.kernel.session.kernels.remove_jupyter_session(notebook.id)
     await scope.shut_down(notebook.kernel)
 
@@ -91,6 +103,7 @@ async def list_notebook_sessions(scope: JupyterScope) -> JsonReply:
 
 @routes.add("POST", "/api/sessions", "run", {201: dict})
 async def create_notebook_session(scope: JupyterScope, body: CreateRequest) -> JsonReply:
+    """Return the path's notebook session, creating it if there is none."""
     async with _lock(scope, body.path):
         notebook = next(
             (notebook for notebook in _list_all(scope) if notebook.document.path == body.path), None
@@ -115,6 +128,7 @@ async def get_notebook_session(scope: JupyterScope, tie_id: str) -> JsonReply:
 
 @routes.add("PATCH", _SESSION_PATH, "run", {200: dict})
 async def update_notebook_session(scope: JupyterScope, tie_id: str, body: UpdateRequest) -> JsonReply:
+    """Rename a notebook session, or give it another kernel."""
     async with _lock(scope, tie_id):
         old = _find(scope, tie_id)
         selector = body.kernel

@@ -1,4 +1,4 @@
-"""What one base URL shows: all of a project's kernels or, under /s/{session}, that session's."""
+"""The scope of a Jupyter base URL: all of a project's kernels or, under /s/{session}, one session's."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -17,21 +17,29 @@ from interpreter.sessions.session import Session
 
 
 class KernelRef(NamedTuple):
+    """A kernel's id, with the session that holds it."""
+
     session: Session
     id: str
 
 
 class JupyterScope:
+    """The sessions, kernels and kernelspecs that a principal sees at one base URL.
+
+    `pinned` is the session's name or id from /s/{session}, or None for the whole project.
+    """
+
     def __init__(self, services: Services, principal: Principal, pinned: str | None) -> None:
         self.manager, self.started_at = services.sessions, services.started_at
         self.principal, self.pinned = principal, pinned
         self.base_path = services.settings.base_path
 
     def url(self, path: str) -> str:
-        """Never with the token, nor with the base path."""
+        """Prefix a path with the pinned session. The result never has the token or the base path."""
         return path if self.pinned is None else f"/s/{quote(self.pinned, safe='')}{path}"
 
     def sessions(self) -> list[Session]:
+        """List the open sessions in this scope, except one-shot runs."""
         sessions = (
             s for s in self.manager.directory.open_in_project(self.principal) if not s.record.is_one_shot
         )
@@ -39,7 +47,7 @@ class JupyterScope:
         return [s for s in sessions if wanted is None or wanted == s.record.name or wanted.lower() == s.id]
 
     async def pinned_session(self) -> Session:
-        """It is made if there is none of that name, as after it has expired."""
+        """Return the pinned session, creating it if none has that name, as after it has expired."""
         if self.pinned is None:
             raise NotFound(
                 "no_workspace", "Files belong to a session. Use /s/{session}/ as the server's URL."
@@ -60,7 +68,7 @@ class JupyterScope:
         return (await self.manager.creator.create(self.principal, request))[0]
 
     def kernelspecs(self) -> dict[str, Kernelspec]:
-        """By Jupyter's name for each. Those of the default image, or the pinned session's, come first."""
+        """Return the kernelspecs by Jupyter's name, the default or pinned session's image first."""
         catalog = self.manager.catalog
         if self.pinned is not None:
             image = next((session.record.image for session in self.sessions()), None) or catalog.image(None)
@@ -88,6 +96,7 @@ class JupyterScope:
         return [KernelRef(session, kernel_id) for session in ready for kernel_id in session.record.kernels]
 
     def kernel(self, kernel_id: str) -> KernelRef:
+        """Find a kernel by its id, or raise `NotFound`."""
         for kernel in self.kernels():
             if kernel.id == kernel_id.lower():
                 return kernel
@@ -97,10 +106,10 @@ class JupyterScope:
     async def start_kernel(
         self, name: str | None, env: dict[str, str], *, by_gateway: bool = False
     ) -> KernelRef:
-        """A new session, or the pinned session's kernel of this kind."""
+        """Start a kernel in a new session or, if one is pinned, get its kernel of this kernelspec."""
         image, kernelspec = self._kernelspec(name or "python3")
         if self.pinned is None:
-            # That folder exists only on the client's side.
+            # KERNEL_WORKING_DIR names a folder on the client's machine.
             sandbox_env = {key: value for key, value in env.items() if key != "KERNEL_WORKING_DIR"}
             request = SandboxRequest(image=image.name, env=sandbox_env)
             session = await self.manager.creator.create_for_jupyter(self.principal, request, kernelspec)
@@ -113,7 +122,7 @@ class JupyterScope:
         return KernelRef(session, kernel_id)
 
     def owns_session(self, kernel: KernelRef) -> bool:
-        """Whether shutting it down destroys its session. Otherwise the client only lets go of it."""
+        """Say whether shutting a kernel down destroys its session. If not, the client only detaches."""
         return (
             self.pinned is None
             and kernel.session.record.belongs_to_jupyter
@@ -121,10 +130,12 @@ class JupyterScope:
         )
 
     async def shut_down(self, kernel: KernelRef) -> None:
+        """Delete the kernel's session if the kernel owns it. Any other kernel keeps running."""
         if self.owns_session(kernel):
             await self.manager.delete(self.principal, kernel.session)
 
     def describe(self, kernel: KernelRef) -> Json:
+        """Build Jupyter's model of a kernel."""
         session, record = kernel.session, kernel.session.record
         name, relay = record.kernels[session.kernels.resolve(kernel.id)], session.jobs.relays.of(kernel.id)
         return {

@@ -13,7 +13,7 @@ from interpreter.sessions.messages import Json
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS_VERSIONS = ("2026-07-28",)
 DEFAULT_VERSION = "2025-03-26"
-"""What a request that names no revision is taken for."""
+"""The revision that is assumed for a request that names none."""
 _FIRST_VERSION_WITH_LINKS = "2025-06-18"
 _VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 
@@ -29,6 +29,8 @@ CACHE_HINTS = {"cacheScope": "private", "ttlMs": 60_000}
 
 
 class JsonRpcError(Exception):
+    """An error that is sent to the client as a JSON-RPC error object."""
+
     def __init__(self, code: int, message: str, data: Json | None = None) -> None:
         super().__init__(message)
         self.code = code
@@ -39,10 +41,12 @@ class JsonRpcError(Exception):
 
 
 class Message(LenientModel):
+    """A JSON-RPC request, notification or response from a client."""
+
     jsonrpc: Literal["2.0"]
     id: StrictStr | StrictInt | None = None
     method: str | None = None
-    """None in a client's answer, though we never ask."""
+    """The method's name. None in a client's response, though this server sends no requests."""
     params: dict[str, Any] | None = None
 
     @classmethod
@@ -58,6 +62,7 @@ class Message(LenientModel):
         return (self.params or {}).get(name)
 
     def version(self, in_header: str | None) -> str:
+        """Return the MCP revision that the message uses. Refuse an unsupported or contradictory one."""
         meta = self.param("_meta")
         stated = meta.get(_VERSION_KEY) if isinstance(meta, dict) else None
         if stated and in_header and stated != in_header:
@@ -74,6 +79,7 @@ class Message(LenientModel):
         return version
 
     def result_reply(self, result: Json, version: str) -> Json:
+        """Wrap a result in the JSON-RPC response to this message."""
         if version in STATELESS_VERSIONS:
             result = {
                 **result,
@@ -84,11 +90,13 @@ class Message(LenientModel):
 
 
 def initialize_result(requested_version: object) -> Json:
+    """Build the result of `initialize`, with the client's revision or else the latest that has it."""
     agreed = requested_version if requested_version in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[-1]
     return {"protocolVersion": agreed, "serverInfo": SERVER_INFO, **_SERVER_DESCRIPTION}
 
 
 def discover_result() -> Json:
+    """Build the result of `server/discover`."""
     return {
         "supportedVersions": [*HANDSHAKE_VERSIONS, *STATELESS_VERSIONS],
         **_SERVER_DESCRIPTION,
@@ -97,6 +105,7 @@ def discover_result() -> Json:
 
 
 def as_content(result: ToolResult, version: str) -> list[Json]:
+    """Convert a tool's result to the content blocks that an MCP revision has."""
     content: list[Json] = [{"type": "text", "text": result.text}]
     content += [{"type": "image", "mimeType": image.mime_type, "data": image.data} for image in result.images]
     if version >= _FIRST_VERSION_WITH_LINKS:

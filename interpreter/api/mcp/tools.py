@@ -28,6 +28,8 @@ _SESSION_HELP_WITH_DEFAULT = (
 
 @dataclass(frozen=True)
 class McpTools:
+    """The tools of one MCP request, with the rules for choosing each call's session."""
+
     services: Services
     principal: Principal
     links: LinkSigner
@@ -35,9 +37,10 @@ class McpTools:
     """The only session that calls can reach."""
     default_session: str | None
     image: str | None
-    """For new sessions."""
+    """The image of any session that a call creates."""
 
     async def list_all(self) -> list[Json]:
+        """Describe the tools for `tools/list`, for the default session or else for a new one."""
         manager, default_name = self.services.sessions, self.pinned or self.default_session
         session = await manager.directory.lookup(self.principal, default_name) if default_name else None
         if session and session.record.state != "closed":
@@ -51,16 +54,14 @@ class McpTools:
         ]
 
     def _tool_entry(self, tool: Tool, *, has_network: bool) -> Json:
+        """Build a tool's MCP definition, with a `session` argument unless the URL pins one."""
         schema = tool.input_schema
         if not self.pinned:
             is_required = not (self.default_session or catalog.TOOLS[tool.name].can_start_session)
-            description = (
-                _SESSION_HELP_WITH_DEFAULT
-                if self.default_session
-                else "The sandbox's name."
-                if is_required
-                else _SESSION_HELP_WITHOUT_DEFAULT
-            )
+            if self.default_session:
+                description = _SESSION_HELP_WITH_DEFAULT
+            else:
+                description = "The sandbox's name." if is_required else _SESSION_HELP_WITHOUT_DEFAULT
             schema["properties"]["session"] = {"type": "string", "description": description}
             schema["required"] += ["session"] * is_required
         hints = {
@@ -75,6 +76,7 @@ class McpTools:
         }
 
     async def call(self, name: object, arguments: object, idempotency_key: str | None, version: str) -> Json:
+        """Run a tool in the session that its arguments name, and return the result of `tools/call`."""
         try:
             tool_class = catalog.find_tool(str(name))
         except Invalid as error:
@@ -100,7 +102,7 @@ class McpTools:
     async def _find_or_create_session(
         self, requested_name: object, tool_class: type[catalog.Arguments], idempotency_key: str | None
     ) -> tuple[Session, str]:
-        """With what the model must be told about it, if anything."""
+        """Return a call's session, with a notice for the model if the session is new to it."""
         if not isinstance(requested_name, str | None):
             raise Invalid("invalid_request", "session: it must be a string.")
         if self.pinned and requested_name and requested_name != self.pinned:
@@ -110,8 +112,9 @@ class McpTools:
         if (name := requested_name or default_name) is None:
             if not tool_class.can_start_session:
                 raise Invalid("invalid_request", "session: give the name that your first call's result had.")
-            # A retry must come to the same one.
-            name = f"mcp-{hashlib.sha256(idempotency_key.encode()).hexdigest()[:16] if idempotency_key else secrets.token_hex(8)}"
+            # A retry with the same idempotency key must reach the same session.
+            digest = idempotency_key and hashlib.sha256(idempotency_key.encode()).hexdigest()[:16]
+            name = f"mcp-{digest or secrets.token_hex(8)}"
             notice = f'This is a new sandbox. To keep its variables and files, pass session "{name}"'
         found = await manager.directory.lookup(self.principal, name)
         if found and found.record.state != "closed":

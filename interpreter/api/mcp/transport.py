@@ -1,4 +1,4 @@
-"""One POST, one JSON reply."""
+"""MCP's HTTP endpoint: each POST gets one JSON reply."""
 
 import asyncio
 import codecs
@@ -26,12 +26,16 @@ _HTTP_STATUS = {protocol.METHOD_NOT_FOUND: 404, protocol.CANCELLED: 200}
 
 
 class McpHandler(RouteHandler):
+    """The handler of /mcp, which sends HTTP-level errors as JSON-RPC errors."""
+
     def format_error(self, error: RequestError) -> bytes:
         message = "This server takes MCP by POST only." if error.status == 405 else error.message
         return to_json(JsonRpcError(protocol.REFUSED, message, {"code": error.code}).as_reply(None))
 
 
 class McpQuery(Query):
+    """The query of /mcp: the default session, and the image of new sessions."""
+
     default_session: Identifier | None = None
     image: Identifier | None = None
 
@@ -46,8 +50,9 @@ async def post_message(
     headers: RequestHeaders,
     upload: RequestBody,
 ) -> Reply:
-    default = query.default_session or principal.session_id
-    tools = McpTools(services, principal, links, pinned, default, query.image)
+    """Answer one JSON-RPC message, or a batch of them."""
+    default_session = query.default_session or principal.session_id
+    tools = McpTools(services, principal, links, pinned, default_session, query.image)
     dispatcher = _Dispatcher(tools, headers)
     try:
         document = from_json((await upload.read(limits.MAX_JSON_BYTES)).removeprefix(codecs.BOM_UTF8))
@@ -71,6 +76,8 @@ async def post_message(
 
 @dataclass(frozen=True)
 class _Dispatcher:
+    """The dispatcher of one HTTP request's JSON-RPC messages to MCP's methods."""
+
     tools: McpTools
     headers: RequestHeaders
 
@@ -87,15 +94,18 @@ class _Dispatcher:
                 return EmptyReply(202)
             answer = to_json(message.result_reply(await self._result(message, version), version))
         except JsonRpcError as error:
-            # To earlier clients, a 404 means that their connection has expired.
+            # To clients of earlier revisions, a 404 means that their connection has expired.
             status = _HTTP_STATUS.get(error.code, 400) if version in protocol.STATELESS_VERSIONS else 200
             return json_reply(error.as_reply(request_id), status)
-        # It only tells one client's request ids from another's, for cancelling.
+        # This id only tells one client's request ids from another's, for cancellation.
         connection = {"Mcp-Session-Id": secrets.token_hex(16)} if message.method == "initialize" else {}
         return JsonReply(answer, headers=connection)
 
     def _require_matching_headers(self, message: Message) -> None:
-        """A gateway may have routed or allowed it by these."""
+        """Refuse Mcp-Method or Mcp-Name if it differs from the body.
+
+        A gateway may have routed or allowed the request by these headers.
+        """
         name = message.param("name") if message.method == "tools/call" else None
         for header, actual in (("Mcp-Method", message.method), ("Mcp-Name", name)):
             if actual and self.headers.get(header, actual) != actual:
@@ -119,6 +129,7 @@ class _Dispatcher:
         )
 
     def _call_key(self, request_id: object) -> tuple[str, str, str | int] | None:
+        """Return a call's key in `Services.mcp_calls`, or None if it cannot be cancelled by id."""
         connection = self.headers.get("Mcp-Session-Id")
         if connection and isinstance(request_id, str | int):
             return self.tools.principal.token_id, connection, request_id
@@ -129,6 +140,7 @@ class _Dispatcher:
             task.cancel()
 
     async def _call(self, message: Message, version: str) -> messages.Json:
+        """Run a tool call, in a task that `notifications/cancelled` can cancel if the call has a key."""
         name, arguments = message.param("name"), message.param("arguments")
         call = self.tools.call(name, arguments, self.headers.idempotency_key, version)
         if (key := self._call_key(message.id)) is None:

@@ -1,4 +1,4 @@
-"""Seeing and deciding what waits for an approver."""
+"""Routes that list, approve and reject pending approvals."""
 
 from operator import attrgetter
 from typing import Any
@@ -25,7 +25,7 @@ _COMMAND = "/v1/sessions/{session}/commands/{command_id}"
 async def view_for_principal(
     principal: Principal, session: Session, job: Job[Any], view: models.Job
 ) -> models.Job:
-    """An approver gets the dry run too."""
+    """Return a job's view, adding the dry run of its pending approval if the caller may approve."""
     pending = view.approval and session.approvals.find(view.approval.id)
     if not (pending and principal.may("approve")):
         return view

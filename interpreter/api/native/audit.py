@@ -1,4 +1,4 @@
-"""The audit log."""
+"""Routes that list and export the audit log."""
 
 import json
 
@@ -15,6 +15,8 @@ routes = Routes()
 
 
 class AuditFilter(Query):
+    """The query that selects audit records."""
+
     project_id: Identifier | None = None
     session_id: Identifier | None = None
     """An id, or a name."""
@@ -24,7 +26,7 @@ class AuditFilter(Query):
 
 
 class AuditQuery(AuditFilter, Paging):
-    pass
+    """The query of one page of audit records."""
 
 
 async def _reader(manager: SessionManager, principal: Principal, query: AuditFilter) -> AuditReader:
@@ -54,6 +56,6 @@ async def list_audit_records(manager: SessionManager, principal: Principal, quer
 async def export_audit_records(
     manager: SessionManager, principal: Principal, query: AuditFilter
 ) -> GeneratedFileReply:
-    """The same records as JSON Lines, all at once."""
+    """Export audit records as JSON Lines, all at once."""
     reader = await _reader(manager, principal, query)
     return GeneratedFileReply("audit.jsonl", "application/jsonl", reader.lines(query.after))

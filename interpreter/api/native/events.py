@@ -30,6 +30,8 @@ _NORMAL_CLOSURE, _TRY_AGAIN_LATER = 1000, 1013
 
 
 class EventsQuery(Query):
+    """The query of the event log, for a page, a stream or a WebSocket."""
+
     after: int = Field(0, ge=0, le=MAX_SEQ)
     """The last seq already seen."""
     limit: int = Field(limits.MAX_PAGE_ITEMS, ge=1, le=limits.MAX_PAGE_ITEMS)
@@ -49,19 +51,27 @@ async def list_events(session: Session, query: EventsQuery, headers: RequestHead
 
 
 class _SocketRequest(Request):
+    """The base of requests on the socket. One that has a `request_id` is acknowledged."""
+
     request_id: Identifier | None = None
 
 
 class _Execute(_SocketRequest, ExecutionRequest):
+    """A request to run a cell."""
+
     type: Literal["execute"]
     idempotency_key: str | None = None
 
 
 class _Interrupt(_SocketRequest, KernelChoice):
+    """A request to interrupt a kernel."""
+
     type: Literal["interrupt"]
 
 
 class _Input(_SocketRequest, InputRequest):
+    """An answer to a cell's input prompt."""
+
     type: Literal["input"]
     execution_id: Identifier | None = None
 
@@ -71,13 +81,18 @@ _REQUEST: TypeAdapter[_Request] = TypeAdapter(Annotated[_Request, Field(discrimi
 
 
 class EventSocket(SocketHandler):
+    """The WebSocket that sends a session's events, and takes execute, interrupt and input requests."""
+
     route_name = f"WebSocket {PATH}"
 
     def initialize(self) -> None:
         self._cleanup = ExitStack()
 
     def token(self) -> str:
-        """A browser can set no other header, and a URL ends up in proxies' logs."""
+        """Return the token from the subprotocol header, or else from the usual places.
+
+        A browser can set no other header, and a URL ends up in proxies' logs.
+        """
         token_match = _TOKEN_PROTOCOL.search(self.request.headers.get("Sec-WebSocket-Protocol", ""))
         return unquote(token_match[1]) if token_match else super().token()
 
@@ -101,6 +116,7 @@ class EventSocket(SocketHandler):
         self._cleanup.callback(asyncio.create_task(self._send_events()).cancel)
 
     async def _send_events(self) -> None:
+        """Send the log's events until the session closes, then close the socket."""
         with suppress(WebSocketClosedError):
             try:
                 async with aclosing(self._session.history.follow_all(self._after)) as pages:
@@ -132,6 +148,7 @@ class EventSocket(SocketHandler):
                 )
 
     async def _handle_request(self, request: _Request) -> str | None:
+        """Carry out a client's request, and return the id of its execution, if it has one."""
         session = self._session
         self.require_valid_token()
         self.services.authority.admit(self.principal).require("run")

@@ -1,4 +1,4 @@
-"""Files, and links to them and to ports."""
+"""Routes for a session's files, and for signed links to its files and ports."""
 
 from collections.abc import Callable
 
@@ -19,6 +19,8 @@ _FILE = "/v1/sessions/{session}/files/{path}"
 
 
 class FolderQuery(WakeQuery):
+    """The query of a folder's listing."""
+
     path: str = ""
     """Relative to the workspace, or absolute."""
     after: str = Field("", max_length=1024)

@@ -1,4 +1,4 @@
-"""Executions and commands."""
+"""Routes for executions and commands."""
 
 from typing import Any
 
@@ -41,10 +41,14 @@ _EXECUTION_RESPONSES = {200: models.Execution, 202: models.Execution}
 
 
 class HistoryQuery(Paging):
+    """The query of a list of executions or commands."""
+
     after: int = Field(0, ge=0, le=MAX_SEQ)
 
 
 class JobQuery(Query):
+    """The query of one execution or command."""
+
     wait: bool = False
     """Wait, through any approval, until it ends or asks for input."""
     after: int = Field(0, ge=0, le=MAX_SEQ)
@@ -52,11 +56,14 @@ class JobQuery(Query):
 
 
 class StdinQuery(Query):
+    """The query of a write to a command's stdin."""
+
     close: bool = False
     """End the command's input after these bytes."""
 
 
 async def _submission_reply(session: Session, job: Job[Any], headers: RequestHeaders, *, wait: bool) -> Reply:
+    """Reply to a new job with its event stream, its result, or a 202."""
     if headers.wants_events:
         return _event_stream(session, job, headers, 0)
     view = await (job.wait_for_result(or_held=True) if wait else job.stored_view())
@@ -66,6 +73,7 @@ async def _submission_reply(session: Session, job: Job[Any], headers: RequestHea
 async def _job_reply(
     session: Session, principal: Principal, job: Job[Any], query: JobQuery, headers: RequestHeaders
 ) -> Reply:
+    """Reply to a GET of a job with its event stream or its view."""
     if headers.wants_events:
         return _event_stream(session, job, headers, query.after)
     view = await (job.wait_for_result() if query.wait else job.stored_view())

@@ -25,6 +25,7 @@ def _is_model(kind: Any) -> bool:
 
 
 def document(routes: Iterable[Route]) -> Json:
+    """Build the OpenAPI document for a table of routes."""
     routes = list(routes)
     used: list[tuple[Any, JsonSchemaMode]] = [(ErrorBody, "serialization")]
     for route in routes:

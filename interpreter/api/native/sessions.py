@@ -1,4 +1,4 @@
-"""Sessions and their kernels."""
+"""Routes for images, sessions and their kernels."""
 
 from typing import Literal
 
@@ -22,6 +22,8 @@ routes = Routes()
 
 
 class SessionQuery(Query):
+    """The query that says how much to show of a session."""
+
     usage: bool = False
     """Also measure what each sandbox uses."""
 
@@ -30,6 +32,8 @@ class SessionQuery(Query):
 
 
 class ListSessionsQuery(AgePaging, SessionQuery):
+    """The query of the list of sessions."""
+
     order: Literal["oldest", "newest"] = "oldest"
     state: Literal["open", "closed"] = "open"
     project_id: Identifier | None = None
@@ -37,11 +41,13 @@ class ListSessionsQuery(AgePaging, SessionQuery):
 
 
 class KernelQuery(Query):
+    """A query that may name one kernel."""
+
     kernel_id: str | None = None
 
 
 class VariablesQuery(KernelQuery, WakeQuery):
-    pass
+    """The query of a kernel's variables."""
 
 
 @routes.add("GET", "/v1/images", "read", {200: Page[models.Image]})
@@ -121,7 +127,7 @@ async def restart(session: Session, body: KernelChoice, query: KernelQuery) -> J
 async def export_notebook(
     manager: SessionManager, session: Session, query: KernelQuery
 ) -> GeneratedFileReply:
-    """The history as a notebook with outputs: the cells of one kernel, or of all."""
+    """Export the history as a notebook with outputs: the cells of one kernel, or of all."""
     record = session.record
     kernelspec = record.kernels[session.kernels.resolve(query.kernel_id)]
     cells = as_notebook(session, query.kernel_id, manager.catalog.kernelspec_name(record.image, kernelspec))

@@ -1,4 +1,4 @@
-"""Hibernation, forks, snapshots and the pool."""
+"""Routes for hibernation, forks, snapshots and the pool."""
 
 from interpreter import models
 from interpreter.api.routing import AgePaging, JsonReply, RequestHeaders, Routes
@@ -13,6 +13,8 @@ _SNAPSHOT = "/v1/snapshots/{snapshot}"
 
 
 class AllSnapshotsQuery(AgePaging):
+    """The query of a project's list of snapshots."""
+
     project_id: Identifier | None = None
     """For the operator, who otherwise gets the default project's."""
 

@@ -1,4 +1,4 @@
-"""Projects, tokens and secrets."""
+"""Routes for projects, tokens and secrets."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -26,6 +26,8 @@ _PROJECT = "/v1/projects/{project}"
 
 
 class TokensQuery(AgePaging):
+    """The query of the list of tokens."""
+
     project_id: Identifier | None = None
 
 

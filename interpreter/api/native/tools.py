@@ -1,4 +1,4 @@
-"""Tools for a model, bound to one session."""
+"""Routes that list and call a model's tools in one session."""
 
 from pydantic import RootModel
 
@@ -22,7 +22,7 @@ async def list_tools(services: Services, session: Session) -> JsonReply:
 
 
 class ToolArguments(RootModel[object]):
-    """As the model gave them: an object, or its JSON text."""
+    """A tool's arguments as the model gave them: an object, or its JSON text."""
 
 
 @routes.add("POST", _TOOLS + "/{name}", "run", {200: ToolResult})

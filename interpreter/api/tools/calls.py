@@ -1,4 +1,4 @@
-"""Carries out a tool call in a session, and words its result."""
+"""Tool calls: running one in a session, and writing its result for a model to read."""
 
 import asyncio
 import codecs
@@ -29,7 +29,10 @@ _MAX_LISTED_ENTRIES = 200
 
 
 async def errors_as_results(call: Awaitable[ToolResult]) -> ToolResult:
-    """A refusal is for the model to read, but for the one that a client's retry will get past."""
+    """Await a tool call, and turn a request error into an error result for the model to read.
+
+    `shutting_down` is raised instead, as the client's retry will get past it.
+    """
     try:
         return await call
     except RequestError as error:
@@ -39,6 +42,7 @@ async def errors_as_results(call: Awaitable[ToolResult]) -> ToolResult:
 
 
 def _with_notices(body: str, *notices: str) -> str:
+    """Append each notice that is not empty to a text, in brackets on a line of its own."""
     lines = [f"[{notice}]" for notice in notices if notice]
     return "\n".join([body.removesuffix("\n"), *lines]) if lines else body
 
@@ -49,11 +53,13 @@ def _printable(name: str) -> str:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """One tool call in one session. The tool `name` is run by the method `_name`."""
+
     principal: Principal
     session: Session
     links: LinkSigner
     max_chars: int
-    """Characters of output."""
+    """The most characters of output in a result."""
     idempotency_key: str | None
 
     async def run(self, arguments: catalog.Arguments) -> ToolResult:
@@ -64,12 +70,13 @@ class ToolCall:
         try:
             return await job.wait_for_result()
         except asyncio.CancelledError:
-            # With no key, whoever left could never come back for the result.
+            # Without an idempotency key, a client that left can never fetch the result.
             if self.idempotency_key is None and not self.session.log.blocked_by:
                 job.stop("cancel")
             raise
 
     def _job_result(self, job: models.Job, message: str, *notices: str) -> ToolResult:
+        """Build a job's tool result, with links to changed files and how to read truncated output."""
         changed = [file for file in job.files if file.change != "deleted"]
         links = [
             self.links.to_file(self.session, file.path, file.size)
@@ -123,7 +130,7 @@ class ToolCall:
         return ToolResult(text=content or f"[Nothing to read: the file has {entry.size:,} bytes]")
 
     async def _read(self, path: str, offset: int) -> tuple[FileEntry, bytes]:
-        """At least a budget's worth, or all of a picture."""
+        """Read a file from `offset`: at least `max_chars` bytes if it has them, or all of an image."""
         data, to_skip = bytearray(), offset
         async with self.session.files.read(path) as (entry, chunks):
             async for chunk in chunks:
@@ -190,7 +197,7 @@ class ToolCall:
 
 
 def _download_notice(link: Link) -> str:
-    """It ends with a space, so that no bracket is taken for a part of the URL."""
+    """Describe a download link. A space follows it, so that no bracket is taken for part of the URL."""
     return f"Download {_printable(link.path)[:200]} at {link.url} "
 
 

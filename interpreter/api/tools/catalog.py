@@ -1,4 +1,4 @@
-"""What each tool takes, and what a model is told about it."""
+"""The tools' argument models, and the descriptions that a model is given."""
 
 from typing import Any, ClassVar
 
@@ -17,13 +17,16 @@ _MAX_LISTED_DESTINATIONS = 30
 
 
 class Arguments(BaseModel):
-    """A subclass's docstring is its tool's description. OpenAI's APIs have cut those at 1,024 characters."""
+    """The base of the tools' argument models.
+
+    A subclass's docstring is its tool's description. OpenAI's APIs have cut those at 1,024 characters.
+    """
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
     name: ClassVar[str]
     is_read_only: ClassVar[bool] = False
     can_start_session: ClassVar[bool] = False
-    """Whether it is of any use in an empty session."""
+    """Whether the tool is of any use in an empty session, so that a call may create one."""
 
 
 class RunCode(Arguments):
@@ -109,13 +112,17 @@ TOOLS = {tool_class.name: tool_class for tool_class in Arguments.__subclasses__(
 
 
 def find_tool(name: str) -> type[Arguments]:
+    """Return a tool's argument model by the tool's name, or raise `Invalid`."""
     if name not in TOOLS:
         raise Invalid("unknown_tool", f"There is no tool {name[:80]!r}. The tools are: {', '.join(TOOLS)}.")
     return TOOLS[name]
 
 
 def parse(name: str, arguments: object) -> Arguments:
-    """Null stands for an argument that is left out, as models in a strict mode send it."""
+    """Validate a tool's arguments, given as an object or as JSON text.
+
+    Null stands for an argument that is left out, as models in a strict mode send it.
+    """
     tool_class = find_tool(name)
     usage = f"{name} takes a JSON object with: {', '.join(tool_class.model_fields)}."
     try:
@@ -131,6 +138,7 @@ def parse(name: str, arguments: object) -> Arguments:
 
 
 def describe(environment: SessionEnvironment, settings: Settings) -> list[Tool]:
+    """Build the tools' definitions, with the environment's limits and packages in their descriptions."""
     values = _template_values(environment, settings)
 
     def render(text: str) -> str:
@@ -157,12 +165,13 @@ def describe(environment: SessionEnvironment, settings: Settings) -> list[Tool]:
 
 
 def _portable_schema(field: dict[str, Any]) -> dict[str, Any]:
-    """Only the keywords that every vendor takes."""
+    """Reduce a field's JSON schema to the keywords that every model vendor accepts."""
     merged = field | next(iter(field.get("anyOf", [])), {})
     return {key: merged[key] for key in ("type", "description") if key in merged}
 
 
 def _template_values(environment: SessionEnvironment, settings: Settings) -> dict[str, object]:
+    """Return the values of the placeholders in the tools' descriptions."""
     image, granted, packages = environment.image, environment.limits, sorted(environment.packages.items())
     listed = [
         f"{name} {'.'.join(version.split('.')[:2])}" for name, version in packages[:_MAX_LISTED_PACKAGES]

@@ -1,4 +1,4 @@
-"""Picks the pictures that a model's API will take. It would refuse a whole connection for one bad one."""
+"""Selection of the images that a model's API accepts. One bad image would have a whole request refused."""
 
 import base64
 import binascii
@@ -24,16 +24,19 @@ LIMITS_NOTICE = (
 
 
 def mime_type_of(data: bytes) -> str | None:
+    """Return the MIME type that an image's first bytes show, or None if it is no supported image."""
     return next((kind for kind, start in _SIGNATURES.items() if re.match(start, data, re.DOTALL)), None)
 
 
 def _dimensions(kind: str, data: bytes) -> tuple[int, ...]:
+    """Return the width and height of a PNG or GIF. Other formats are not measured."""
     if kind == "image/png":
         return struct.unpack_from(">II", data, 16)
     return struct.unpack_from("<HH", data, 6) if kind == "image/gif" else ()
 
 
 def as_tool_image(data: bytes) -> ToolImage | None:
+    """Encode an image for a model, or return None if its format or size is not accepted."""
     if (kind := mime_type_of(data)) is None or len(data) > MAX_BYTES:
         return None
     if not all(0 < side <= limits.MAX_TOOL_IMAGE_SIDE for side in _dimensions(kind, data)):
@@ -42,7 +45,7 @@ def as_tool_image(data: bytes) -> ToolImage | None:
 
 
 def select_from_outputs(outputs: Iterable[Json]) -> tuple[list[ToolImage], int]:
-    """Those to show, and how many more there are."""
+    """Return the images to show from a cell's outputs, and the number that were left out."""
     shown: list[ToolImage] = []
     left_out = 0
     for data in (output.get("data", {}) for output in outputs):
