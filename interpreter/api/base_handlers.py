@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from types import TracebackType
 from typing import Any
 
 from tornado.web import HTTPError, RequestHandler
-from tornado.websocket import WebSocketHandler
+from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from interpreter.common.clock import now
 from interpreter.errors import Forbidden, NotFound, RequestError
@@ -23,7 +24,7 @@ from interpreter.sessions.run_queue import RunQueue
 from interpreter.settings import Settings
 
 logger = logging.getLogger(__name__)
-_POLICY_VIOLATION = 1008
+_POLICY_VIOLATION, _INTERNAL_ERROR = 1008, 1011
 _EXPOSED_HEADERS = "Content-Disposition, Location, Mcp-Session-Id, Retry-After, X-Next-Token"
 
 
@@ -177,6 +178,17 @@ class SocketHandler(BaseHandler, WebSocketHandler):
     def _close_for_ended_token(self) -> None:
         self._has_token_ended = True
         self.close(_POLICY_VIOLATION, no_longer_valid().message)
+
+    @contextmanager
+    def closing_on_fault(self) -> Iterator[None]:
+        """Log an exception from the block and close the socket with 1011, so the client stops waiting."""
+        try:
+            yield
+        except WebSocketClosedError:
+            pass
+        except Exception:
+            logger.exception("a WebSocket failed", extra={"route": self.route_name})
+            self.close(_INTERNAL_ERROR)
 
     def require_valid_token(self) -> None:
         """Raise if the token has ended. A client may go on sending after its socket was closed."""

@@ -129,9 +129,15 @@ class RouteHandler(BaseHandler):
         await self._send(await self._call_endpoint())
 
     async def _serve(self) -> None:
-        with self.span():
-            await self._respond_or_send_error()
-            telemetry.answered(self.get_status())
+        try:
+            with self.span():
+                await self._respond_or_send_error()
+                telemetry.answered(self.get_status())
+        except Exception as error:
+            # Not even an error reply could be sent. Tornado would finish the request with an empty 200.
+            self.log_exception(type(error), error, error.__traceback__)
+            self.set_status(500)
+            self._connection.close()
 
     async def _respond_or_send_error(self) -> None:
         try:
@@ -268,11 +274,17 @@ class RouteHandler(BaseHandler):
 
         Tornado tracks one flush at a time, so nothing is sent during another.
         """
-        while True:
-            await asyncio.sleep(_KEEPALIVE_S)
-            if not self._connection.stream.writing():
-                self.write(keepalive)
-                self.flush().add_done_callback(lambda flushed: flushed.exception())
+        try:
+            while True:
+                await asyncio.sleep(_KEEPALIVE_S)
+                if not self._connection.stream.writing():
+                    self.write(keepalive)
+                    self.flush().add_done_callback(lambda flushed: flushed.exception())
+        except Exception as error:
+            # Hang up now, so that the client reconnects before a proxy silently drops the stream.
+            self.log_exception(type(error), error, error.__traceback__)
+            assert self._task is not None
+            self._task.cancel()
 
     async def _send_file(self, name: str, content_type: str, chunks: AsyncIterator[bytes]) -> None:
         # With the headers that every reply has, a browser saves the file and never renders or runs it.

@@ -19,7 +19,7 @@ from interpreter.sessions.jupyter_connection import JupyterConnection
 from interpreter.sessions.messages import Message
 
 PATH = "/api/kernels/{kernel_id}/channels"
-_NORMAL_CLOSURE, _INVALID_DATA, _SERVER_FAULT, _TRY_AGAIN_LATER = 1000, 1007, 1011, 1013
+_NORMAL_CLOSURE, _INVALID_DATA, _TRY_AGAIN_LATER = 1000, 1007, 1013
 _MAX_CLOSE_REASON_BYTES = 120
 _BUFFERS_DROPPED_NOTICE = "A widget's binary data was left out, as Jupyter's gateway client cannot carry it."
 
@@ -78,16 +78,17 @@ class ChannelsSocket(JupyterErrorMixin, SocketHandler):
 
     async def _send_messages(self, connection: JupyterConnection) -> None:
         """Send the kernel's messages until the connection ends, then close the socket."""
-        while message := await connection.next_message():
-            try:
-                await self._send(message)
-            except WebSocketClosedError:
-                connection.give_back(message)
-                return
-        if connection.has_fallen_behind:
-            self.close(_TRY_AGAIN_LATER, "This client fell too far behind.")
-        else:
-            self.close(_NORMAL_CLOSURE)
+        with self.closing_on_fault():
+            while message := await connection.next_message():
+                try:
+                    await self._send(message)
+                except WebSocketClosedError:
+                    connection.give_back(message)
+                    return
+            if connection.has_fallen_behind:
+                self.close(_TRY_AGAIN_LATER, "This client fell too far behind.")
+            else:
+                self.close(_NORMAL_CLOSURE)
 
     async def _send(self, message: OutboundMessage) -> None:
         if self._is_v1:
@@ -113,13 +114,10 @@ class ChannelsSocket(JupyterErrorMixin, SocketHandler):
 
     async def on_message(self, message: str | bytes) -> None:
         assert self._kernel_connection is not None
-        try:
-            self.require_valid_token()
-            await self._kernel_connection.receive(*framing.decode(message, is_v1=self._is_v1))
-        except RequestError as error:
-            self.close(
-                _INVALID_DATA, error.message.encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
-            )
-        except Exception as error:
-            self.log_exception(type(error), error, error.__traceback__)
-            self.close(_SERVER_FAULT)
+        with self.closing_on_fault():
+            try:
+                self.require_valid_token()
+                await self._kernel_connection.receive(*framing.decode(message, is_v1=self._is_v1))
+            except RequestError as error:
+                reason = error.message.encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
+                self.close(_INVALID_DATA, reason)

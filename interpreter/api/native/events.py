@@ -117,7 +117,7 @@ class EventSocket(SocketHandler):
 
     async def _send_events(self) -> None:
         """Send the log's events until the session closes, then close the socket."""
-        with suppress(WebSocketClosedError):
+        with self.closing_on_fault():
             try:
                 async with aclosing(self._session.history.follow_all(self._after)) as pages:
                     async for page in pages:
