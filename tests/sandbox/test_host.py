@@ -11,6 +11,7 @@ import pytest
 from interpreter.errors import SetupError
 from interpreter.models import Limits
 from interpreter.sandbox.confinement import HostCaps
+from interpreter.sandbox.host import try_locked_scratch
 from interpreter.sandbox.runsc import binary
 from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup
 from tests.support.server import ASSETS, COMMAND, environment
@@ -109,6 +110,6 @@ async def test_without_cgroups_serve_refuses_unless_told_to_go_on(own_server, tm
 
 def test_what_is_built_under_a_set_group_id_folder_does_not_inherit_the_bit(tmp_path):
     tmp_path.chmod(0o2755)
-    with host.scratch_folder(tmp_path) as scratch:
+    with try_locked_scratch(tmp_path) as scratch:
         (scratch / "usr").mkdir()
         assert not (scratch / "usr").stat().st_mode & stat.S_ISGID
