@@ -178,8 +178,9 @@ class Kernels:
                     self._record.pending_notices.add(audience, notice)
             relay.announce_restart()
 
+        self._log.require_writable()
         relay = self._relays.of(kernel_id)
-        await self._wait_for(self._end_process("restart_kernel", kernel_id, tell_the_others))
+        await self._wait_for(self._end_process("restart_kernel", kernel_id, tell_the_others), kernel_id)
         self._log.append_change("kernel_restarted", kernel_id=kernel_id)
         await self._log.commit()
 
@@ -201,7 +202,7 @@ class Kernels:
         documents = self._record.jupyter_sessions.items()
         self._record.jupyter_sessions = {key: doc for key, doc in documents if doc.kernel_id != kernel_id}
         self._log.save()
-        await self._wait_for(removal)
+        await self._wait_for(removal, kernel_id)
 
     def _end_process(self, call: str, kernel_id: str, then: Callable[[], None]) -> asyncio.Task[None]:
         """Stop a kernel's cells. Then, in the background, make the call that restarts or removes it."""
@@ -220,10 +221,11 @@ class Kernels:
         self._queues.pause_for(kernel_id, task)
         return task
 
-    async def _wait_for(self, task: asyncio.Task[None]) -> None:
+    async def _wait_for(self, task: asyncio.Task[None], kernel_id: str) -> None:
         """Wait for a restart or a removal. While the log fails, a cell may be unable to end, so raise."""
         while not task.done():
-            self._log.require_writable()
+            if self._jobs.in_kernel(kernel_id):
+                self._log.require_writable()
             written = asyncio.ensure_future(self._log.next_write.wait())
             try:
                 await asyncio.wait([task, written], return_when=asyncio.FIRST_COMPLETED)
