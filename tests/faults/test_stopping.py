@@ -199,3 +199,14 @@ async def test_bash_is_interrupted_and_keeps_its_variables(box):
         assert ending(result) == ("timeout", "timeout", False)
         assert "unreachable" not in result["text"]
         assert await box.text("echo $k", language="bash") == "7"
+
+
+async def test_deleting_a_kernel_right_after_sending_it_a_cell_ends_both(box):
+    """tests/sessions/test_surprises.py holds the exact moment. Here the real supervisor has to agree."""
+    for _ in range(3):
+        kernel = await box.post("/kernels", language="python")
+        cell = await box.run("import time; time.sleep(600)", kernel_id=kernel["id"], wait=False)
+        (await box.request("DELETE", f"/kernels/{kernel['id']}")).expect(204)
+        assert (await box.wait(cell))["status"] == "interrupted"
+        assert not (await box.get())["busy"]
+    assert await box.text("1 + 1") == "2"
