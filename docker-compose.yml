@@ -15,7 +15,7 @@ x-server: &server
   build:
     <<: *build
     dockerfile: images/server.Dockerfile
-  # The settings of docs/configuration.md go here too.
+  # The settings of docs/reference/settings.md go here too.
   environment:
     CELLBLOCK_OPERATOR_TOKEN: ${CELLBLOCK_OPERATOR_TOKEN:-}
   healthcheck:

@@ -68,7 +68,7 @@ Profiles = Annotated[list[LimitsRequest], NoDecode, BeforeValidator(_parse_profi
 
 
 class Settings(SharedSettings):
-    """All of a server's settings. docs/configuration.md explains each.
+    """All of a server's settings. docs/reference/settings.md explains each.
 
     `port`, `tls_cert_path`, `data_dir` and `operator_token` are inherited, as the SDK reads them too.
     """

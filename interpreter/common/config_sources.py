@@ -73,7 +73,9 @@ def _read_toml(path: Path, known: Collection[str], skip_unknown_keys: bool) -> d
             if skip_unknown_keys:
                 continue
             similar = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {similar[0]}?" if similar else "docs/configuration.md lists the settings."
+            hint = (
+                f"Did you mean {similar[0]}?" if similar else "docs/reference/settings.md lists the settings."
+            )
             raise SetupError(f"{path}, key {key}: there is no such setting. {hint}")
         if name in values:
             raise SetupError(f"{path}, key {key}: {name} is set twice.")

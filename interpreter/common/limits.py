@@ -1,4 +1,4 @@
-"""The fixed limits. Those that an operator may change are in `settings`; docs/limits.md lists both."""
+"""The fixed limits. Those that an operator sets are in `settings`; docs/reference/limits.md lists both."""
 
 KIB = 1024
 MIB = 1024 * KIB

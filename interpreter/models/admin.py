@@ -140,7 +140,7 @@ class Secret(Result):
 
 
 class AuditRecord(Result):
-    """A record of the audit log. docs/audit.md gives each type's own fields."""
+    """A record of the audit log. docs/reference/audit-records.md gives each type's fields."""
 
     model_config = ConfigDict(extra="allow")
 

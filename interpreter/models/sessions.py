@@ -191,7 +191,7 @@ class Variable(Result):
 
 
 class Event(Result):
-    """An entry of a session's log. docs/api.md gives each type's own fields."""
+    """An entry of a session's log. docs/reference/api.md gives each type's own fields."""
 
     model_config = ConfigDict(extra="allow")
 

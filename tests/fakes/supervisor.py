@@ -1,4 +1,4 @@
-"""A fake supervisor. It answers the host's calls over the real link, as docs/link.md describes them."""
+"""A fake supervisor. It answers the host's calls over the real link, as docs/reference/link.md has them."""
 
 import asyncio
 import errno
