@@ -16,9 +16,9 @@ from interpreter.common.clock import now
 from interpreter.errors import Forbidden, NotFound, RequestError
 from interpreter.models import ErrorBody, ErrorDetail
 from interpreter.observability import telemetry
-from interpreter.policy.authority import Authority
+from interpreter.policy.access_control import AccessControl
 from interpreter.policy.roles import Principal
-from interpreter.policy.tokens import no_longer_valid
+from interpreter.policy.tokens import token_invalid_error
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.run_queue import RunQueue
 from interpreter.settings import Settings
@@ -33,7 +33,7 @@ class Services:
     """The server-wide objects that handlers use."""
 
     settings: Settings
-    authority: Authority
+    access_control: AccessControl
     sessions: SessionManager
     script_queue: RunQueue
     mcp_calls: dict[tuple[str, str, str | int], asyncio.Task[dict[str, Any]]] = field(default_factory=dict)
@@ -94,13 +94,13 @@ class BaseHandler(RequestHandler):
     def authenticate(self) -> Principal:
         """Check the origin, the token and the rate limit, and return the caller."""
         self.require_known_origin()
-        authority = self.services.authority
-        return authority.admit(authority.tokens.identify(self.token().strip()))
+        access_control = self.services.access_control
+        return access_control.count_request(access_control.tokens.authenticate(self.token().strip()))
 
     def span(self) -> AbstractContextManager[object]:
         """Open the request's tracing span, as a child of the caller's if it sent a `traceparent`."""
         headers = self.request.headers
-        return telemetry.serving(
+        return telemetry.request_span(
             str(self.request.method), self.route_name, headers.get("traceparent"), headers.get("tracestate")
         )
 
@@ -170,14 +170,14 @@ class SocketHandler(BaseHandler, WebSocketHandler):
     async def get(self, *args: str, **kwargs: str) -> None:
         """Serve the socket until it closes or the handshake fails, watching the token meanwhile."""
         with (
-            self.services.authority.tokens.watching(self.principal, self._close_for_ended_token),
+            self.services.access_control.tokens.watch(self.principal, self._close_for_ended_token),
             self.span(),
         ):
             await super().get(*args, **kwargs)
 
     def _close_for_ended_token(self) -> None:
         self._has_token_ended = True
-        self.close(_POLICY_VIOLATION, no_longer_valid().message)
+        self.close(_POLICY_VIOLATION, token_invalid_error().message)
 
     @contextmanager
     def closing_on_fault(self) -> Iterator[None]:
@@ -193,7 +193,7 @@ class SocketHandler(BaseHandler, WebSocketHandler):
     def require_valid_token(self) -> None:
         """Raise if the token has ended. A client may go on sending after its socket was closed."""
         if self._has_token_ended:
-            raise no_longer_valid()
+            raise token_invalid_error()
 
     def check_origin(self, origin: str) -> bool:
         """Skip Tornado's origin check: `authenticate` has applied the same rule as for plain requests."""

@@ -50,5 +50,5 @@ async def get_metrics(manager: SessionManager, principal: Principal) -> BytesRep
             "cellblock_memory_spare_bytes", "What is left of it.", manager.admission.spare_bytes()
         ),
     ]
-    text = telemetry.exposition(gauges, None if principal.is_operator else principal.project_id)
+    text = telemetry.render_metrics(gauges, None if principal.is_operator else principal.project_id)
     return BytesReply("text/plain; version=0.0.4; charset=utf-8", text)

@@ -17,8 +17,8 @@ from tornado.iostream import IOStream, StreamClosedError
 from interpreter.api.route_handler import RouteHandler
 from interpreter.api.signed_links import PORT_PURPOSE, TICKET_PARAMETER, open_session_for_link, port_origin
 from interpreter.common import limits
-from interpreter.egress import wire
-from interpreter.egress.wire import Peer, Stream
+from interpreter.egress import http1
+from interpreter.egress.http1 import HttpConnection, Stream
 from interpreter.errors import BadGateway, Forbidden, Invalid, Unauthorized
 
 _TICKET_HEADER = "X-Cellblock-Ticket"
@@ -105,7 +105,7 @@ class PortHandler(RouteHandler):
             await self._move_ticket_to_cookie(ticket)
             return
         async with session.ports.connect(port) as stream:
-            await self._relay(Peer(h11.CLIENT, stream))
+            await self._relay(HttpConnection(h11.CLIENT, stream))
 
     async def _move_ticket_to_cookie(self, ticket: str) -> None:
         """Set the ticket as a cookie and redirect, as the page could read it in its own URL."""
@@ -128,7 +128,9 @@ class PortHandler(RouteHandler):
         """Build the request for the service, without the ticket or hop-by-hop headers."""
         incoming = self.request.headers
         raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in incoming.get_all()]
-        headers = wire.without(wire.end_to_end(raw), b"cookie", b"referer", _TICKET_HEADER.lower().encode())
+        headers = http1.without_headers(
+            http1.end_to_end_headers(raw), b"cookie", b"referer", _TICKET_HEADER.lower().encode()
+        )
         rewritten = {
             "Host": self.request.host,
             "Cookie": "; ".join(self._cookies()[1]),
@@ -143,23 +145,29 @@ class PortHandler(RouteHandler):
         target = _without_ticket(self._target).encode("latin-1")
         try:
             return h11.Request(
-                method=str(self.request.method), target=target, headers=[*headers, *wire.framing(raw)]
+                method=str(self.request.method),
+                target=target,
+                headers=[*headers, *http1.framing_headers(raw)],
             )
         except h11.LocalProtocolError:
             raise Invalid(
                 "invalid_request", "The URL or a header has characters that HTTP forbids."
             ) from None
 
-    def _reply_headers(self, reply: h11.Response | h11.InformationalResponse) -> wire.Headers:
+    def _reply_headers(self, reply: h11.Response | h11.InformationalResponse) -> http1.Headers:
         """Return the service's response headers, without any that reach beyond its own origin."""
-        headers = wire.without(wire.end_to_end(reply.headers.raw_items()), *_BLOCKED_RESPONSE_HEADERS)
+        headers = http1.without_headers(
+            http1.end_to_end_headers(reply.headers.raw_items()), *_BLOCKED_RESPONSE_HEADERS
+        )
         cookies = (
-            value for value in wire.values(headers, b"set-cookie") if TICKET_PARAMETER.encode() not in value
+            value
+            for value in http1.header_values(headers, b"set-cookie")
+            if TICKET_PARAMETER.encode() not in value
         )
         rewritten = [(b"Set-Cookie", _COOKIE_DOMAIN.sub(b"", cookie)) for cookie in cookies]
-        return [*wire.without(headers, b"set-cookie"), *rewritten]
+        return [*http1.without_headers(headers, b"set-cookie"), *rewritten]
 
-    async def _relay(self, service: Peer) -> None:
+    async def _relay(self, service: HttpConnection) -> None:
         """Send the request to the service while relaying its reply to the client."""
         request = self._upstream_request()
 
@@ -173,21 +181,21 @@ class PortHandler(RouteHandler):
             await asyncio.Event().wait()
 
         try:
-            await wire.race(self._relay_reply(service), send())
+            await http1.race(self._relay_reply(service), send())
         except StreamClosedError:
             raise
         except (OSError, h11.ProtocolError):
             raise BadGateway("port_failed", "The service broke off, or did not answer in HTTP.") from None
 
-    async def _relay_reply(self, service: Peer) -> None:
-        async with asyncio.timeout(limits.EGRESS_SILENCE_S):
+    async def _relay_reply(self, service: HttpConnection) -> None:
+        async with asyncio.timeout(limits.EGRESS_IDLE_TIMEOUT_S):
             while (
                 isinstance(reply := await service.receive(), h11.InformationalResponse)
                 and reply.status_code != 101
             ):
                 pass
         if isinstance(reply, h11.InformationalResponse):
-            await self._switch_protocols(reply, service.rest())
+            await self._switch_protocols(reply, service.raw_stream())
             return
         if not isinstance(reply, h11.Response):
             raise ConnectionResetError
@@ -195,16 +203,16 @@ class PortHandler(RouteHandler):
         self._is_streaming = True
         self._connection.stream.set_nodelay(True)
         await self.flush()
-        while chunk := await service.body_chunk():
+        while chunk := await service.read_body_chunk():
             self.write(chunk)
-            await asyncio.wait_for(self.flush(), limits.CLIENT_SILENCE_S)
+            await asyncio.wait_for(self.flush(), limits.CLIENT_IDLE_TIMEOUT_S)
         self.finish()
 
     def _copy_status_and_headers(self, reply: h11.Response) -> None:
         for name in list(self._headers):
             self.clear_header(name)
         self.set_status(reply.status_code, responses.get(reply.status_code, "Unknown"))
-        length = wire.declared_length(reply.headers.raw_items())
+        length = http1.declared_length(reply.headers.raw_items())
         if length is not None and reply.status_code not in (204, 304):
             self.set_header("Content-Length", length)
         try:
@@ -223,7 +231,7 @@ class PortHandler(RouteHandler):
             client.set_nodelay(True)
             lines = [b"HTTP/1.1 101 Switching Protocols", *(b": ".join(header) for header in headers)]
             await client.write(b"\r\n".join([*lines, b"", b""]))
-            await wire.race(_copy_to_service(client, service), _copy_to_client(service, client))
+            await http1.race(_copy_to_service(client, service), _copy_to_client(service, client))
 
 
 async def _copy_to_service(client: IOStream, service: Stream) -> None:

@@ -24,7 +24,7 @@ class ClientStalled(RequestError):
 
     def __init__(self) -> None:
         super().__init__(
-            "client_stalled", f"The request stood still for {limits.CLIENT_SILENCE_S} s. Send it again."
+            "client_stalled", f"The request stood still for {limits.CLIENT_IDLE_TIMEOUT_S} s. Send it again."
         )
 
 
@@ -55,7 +55,7 @@ class RequestBody:
         self.is_wanted.set()
         while not self._has_ended:
             try:
-                async with asyncio.timeout(limits.CLIENT_SILENCE_S):
+                async with asyncio.timeout(limits.CLIENT_IDLE_TIMEOUT_S):
                     chunk = await self._chunks.get()
             except TimeoutError:
                 self._has_ended = True

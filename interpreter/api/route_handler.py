@@ -31,7 +31,7 @@ from interpreter.common import limits
 from interpreter.errors import RequestError
 from interpreter.observability import telemetry
 from interpreter.policy.roles import Principal
-from interpreter.policy.tokens import no_longer_valid
+from interpreter.policy.tokens import token_invalid_error
 from interpreter.sessions.state.log import LoggedEvent
 
 _KEEPALIVE_S = 15
@@ -117,11 +117,13 @@ class RouteHandler(BaseHandler):
                 self._has_token_ended = True
                 self._task.cancel()
 
-        self._token_watch.enter_context(self.services.authority.tokens.watching(principal, cancel))
+        self._token_watch.enter_context(self.services.access_control.tokens.watch(principal, cancel))
 
     def _verify_ticket(self, ticket: str, purpose: str, *claims: str) -> Principal:
         """Return the principal of a signed ticket, and tie this request to that principal's token."""
-        self.cancel_when_token_ends(principal := self.services.authority.bearer(ticket, purpose, *claims))
+        self.cancel_when_token_ends(
+            principal := self.services.access_control.verify_ticket(ticket, purpose, *claims)
+        )
         return principal
 
     async def respond(self) -> None:
@@ -132,7 +134,7 @@ class RouteHandler(BaseHandler):
         try:
             with self.span():
                 await self._respond_or_send_error()
-                telemetry.answered(self.get_status())
+                telemetry.record_response_status(self.get_status())
         except Exception as error:
             # Not even an error reply could be sent. Tornado would finish the request with an empty 200.
             self.log_exception(type(error), error, error.__traceback__)
@@ -145,7 +147,7 @@ class RouteHandler(BaseHandler):
                 await self.respond()
         except (StreamClosedError, asyncio.CancelledError):
             if self._has_token_ended and not self._is_streaming:
-                self.send_request_error(no_longer_valid())
+                self.send_request_error(token_invalid_error())
                 return
             # 499 is nginx's mark for a client that left. Only the log sees it.
             self.set_status(499, "Client Closed Request")
@@ -199,7 +201,7 @@ class RouteHandler(BaseHandler):
             arguments["links"] = LinkSigner(self.services, arguments["principal"], self.request)
         arguments |= {
             "services": self.services,
-            "authority": self.services.authority,
+            "access_control": self.services.access_control,
             "verify_ticket": self._verify_ticket,
         }
         arguments["base_path"] = self.services.settings.base_path
@@ -294,6 +296,6 @@ class RouteHandler(BaseHandler):
         async for chunk in chunks:
             self.write(chunk)
             try:
-                await asyncio.wait_for(self.flush(), limits.CLIENT_SILENCE_S)
+                await asyncio.wait_for(self.flush(), limits.CLIENT_IDLE_TIMEOUT_S)
             except TimeoutError:
                 raise ClientStalled from None

@@ -146,8 +146,8 @@ class Route:
     """One method and path, with its permission, its responses and its endpoint function.
 
     The handler fills the endpoint's parameters by name: `session`, `body` (a model, or `bytes`), `upload`,
-    `query`, `headers`, `manager`, `principal`, `services`, `authority`, `links`, `verify_ticket`, `base_path`
-    and Jupyter's `scope`. Any other is a path parameter.
+    `query`, `headers`, `manager`, `principal`, `services`, `access_control`, `links`, `verify_ticket`,
+    `base_path` and Jupyter's `scope`. Any other is a path parameter.
     """
 
     method: str

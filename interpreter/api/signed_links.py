@@ -40,14 +40,14 @@ class LinkSigner:
     """A maker of signed links for one principal. No link outlasts that principal's token."""
 
     def __init__(self, services: Services, principal: Principal, request: HTTPServerRequest) -> None:
-        self._authority, self._settings = services.authority, services.settings
+        self._access_control, self._settings = services.access_control, services.settings
         self._principal, self._request = principal, request
 
     def _issue_ticket(self, ttl_s: float | None, purpose: str, *claims: str) -> tuple[str, datetime]:
         expiry = int(time.time() + (ttl_s or self._settings.link_ttl_s)) + 1
-        return self._authority.issue(self._principal, expiry, purpose, *claims), datetime.fromtimestamp(
-            expiry, UTC
-        )
+        return self._access_control.issue_ticket(
+            self._principal, expiry, purpose, *claims
+        ), datetime.fromtimestamp(expiry, UTC)
 
     def to_file(self, session: Session, path: str, size: int, ttl_s: float | None = None) -> Link:
         """Sign a URL that downloads one file."""

@@ -41,16 +41,18 @@ def verify(
     config: Config = None,
 ) -> None:
     """Check the hash chain, and print its head. Exits 1 if a record was edited, removed or moved."""
-    from interpreter.store import chain
+    from interpreter.store import audit_chain
 
     earlier_head = None
     if head is not None:
         if not (found := re.fullmatch(r"([0-9]{1,18}):([0-9a-f]{64})", head.strip().lower())):
             raise SetupError("--head is what an earlier check printed: a number, a colon and 64 hex digits.")
-        earlier_head = chain.Head(int(found[1]), found[2])
+        earlier_head = audit_chain.Head(int(found[1]), found[2])
     try:
-        latest = chain.verify(_read_export(file) if file else _read_database(config, data_dir), earlier_head)
-    except chain.Broken as error:
+        latest = audit_chain.verify(
+            _read_export(file) if file else _read_database(config, data_dir), earlier_head
+        )
+    except audit_chain.BrokenChain as error:
         print_message(f"The audit log is NOT intact. {error}")
         raise typer.Exit(1) from None
     print_message(

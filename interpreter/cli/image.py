@@ -60,8 +60,8 @@ def import_image(
     config: Config = None,
 ) -> None:
     """Make an image from one that was built elsewhere. It needs Python, ipykernel, bash and tar."""
+    from interpreter.sandbox.image_transfer import find_source
     from interpreter.sandbox.provision import image_library
-    from interpreter.sandbox.transfer import find_source
 
     if name is None and source == "-":
         raise SetupError("An image from standard input needs --name.")
@@ -80,7 +80,7 @@ def load(
     config: Config = None,
 ) -> None:
     """Load an image into Docker, and print its name there. The docker backend does so itself when it must."""
-    from interpreter.sandbox.transfer import load_into_docker
+    from interpreter.sandbox.image_transfer import load_into_docker
 
     print(load_into_docker(settings.load(config, data_dir=data_dir), name, progress_printer()))
 

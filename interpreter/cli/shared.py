@@ -14,7 +14,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from interpreter.client.sync import Client
-    from interpreter.sandbox.host import Progress
+    from interpreter.sandbox.host_tools import Progress
 
 EXIT_CLI_ERROR = 2
 """The exit status when the command itself fails, as opposed to the code that it runs."""

@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 from interpreter.common import limits
-from interpreter.egress.request_record import Refusal
-from interpreter.egress.scrubbing import Scrubber, spellings
-from interpreter.egress.wire import Headers, without
+from interpreter.egress.http1 import Headers, without_headers
+from interpreter.egress.request_record import EgressError
+from interpreter.egress.scrubbing import Scrubber, encoded_forms
 
 _PREFIX = "cellblock_secret_"
 _PLACEHOLDER = re.compile(rb"%b[0-9a-f]{32}" % _PREFIX.encode())
@@ -35,7 +35,7 @@ class SecretSubstitution:
         self._replacements = {
             form: placeholder(seeds[0], name).encode()
             for name, value in secrets.items()
-            for form in spellings(value)
+            for form in encoded_forms(value)
         }
         self._count = 0
         self.used: set[str] = set()
@@ -52,7 +52,7 @@ class SecretSubstitution:
             return match[0]
         self._count += 1
         if self._count > limits.MAX_SECRETS:
-            raise Refusal(f"it has over {limits.MAX_SECRETS} placeholders", 400)
+            raise EgressError(f"it has over {limits.MAX_SECRETS} placeholders", 400)
         self.used.add(name)
         return self._secrets[name]
 
@@ -73,15 +73,15 @@ class SecretSubstitution:
         """Return the headers with secrets in place. `credentials` is a package index's `user:password`."""
         headers = [(name, self._substitute(value)) for name, value in headers]
         if credentials:
-            self._replacements |= dict.fromkeys(spellings(credentials), _HIDDEN)
+            self._replacements |= dict.fromkeys(encoded_forms(credentials), _HIDDEN)
             headers = [
-                *without(headers, b"authorization"),
+                *without_headers(headers, b"authorization"),
                 (b"Authorization", b"Basic " + base64.b64encode(credentials)),
             ]
         if not self._replacements:
             return headers
         # A reply in ranges could give a secret away a byte at a time.
-        headers = without(headers, b"range", b"if-range", b"request-range", b"accept-encoding")
+        headers = without_headers(headers, b"range", b"if-range", b"request-range", b"accept-encoding")
         return [*headers, (b"Accept-Encoding", b"identity")]
 
     def scrubber(self) -> Scrubber | None:

@@ -11,19 +11,19 @@ from typing import NamedTuple
 import h11
 
 from interpreter.common import limits
-from interpreter.egress import request_parsing, tls, wire
+from interpreter.egress import http1, request_parsing, tls
 from interpreter.egress.exchange import Exchange
-from interpreter.egress.gateway import Gateway, check_addresses
+from interpreter.egress.http1 import HttpConnection, PrefixedStream, Stream
 from interpreter.egress.request_record import (
     EgressAuditor,
     EgressContext,
-    Refusal,
+    EgressError,
     RequestRecord,
     TrafficMeter,
     check_size_limits,
 )
+from interpreter.egress.service import EgressService, check_addresses
 from interpreter.egress.upstream import UpstreamSocket
-from interpreter.egress.wire import Peer, PrefixedStream, Stream
 from interpreter.errors import RequestError
 from interpreter.policy.addresses import Address
 from interpreter.policy.destinations import Destination
@@ -39,22 +39,22 @@ class _Upstream(NamedTuple):
 
     route: tuple[object, ...]
     socket: UpstreamSocket
-    peer: Peer
+    peer: HttpConnection
     idle_since: float
 
 
-class Connection:
+class ProxyConnection:
     """One client connection from a sandbox to the egress proxy."""
 
-    def __init__(self, gateway: Gateway, context: EgressContext) -> None:
-        self._gateway, self._context = gateway, context
+    def __init__(self, egress_service: EgressService, context: EgressContext) -> None:
+        self._egress_service, self._context = egress_service, context
         self._upstream: _Upstream | None = None
 
     async def serve(self, stream: Stream) -> None:
         """Serve requests until the client hangs up, or one is refused."""
         try:
             with suppress(OSError, h11.RemoteProtocolError):
-                await self._serve_requests(Peer(h11.SERVER, stream), None)
+                await self._serve_requests(HttpConnection(h11.SERVER, stream), None)
         finally:
             self._close_upstream()
 
@@ -63,10 +63,10 @@ class Connection:
             self._upstream.socket.close()
             self._upstream = None
 
-    async def _serve_requests(self, client: Peer, tunnel: Destination | None) -> None:
+    async def _serve_requests(self, client: HttpConnection, tunnel: Destination | None) -> None:
         while True:
             try:
-                async with asyncio.timeout(limits.CLIENT_SILENCE_S):
+                async with asyncio.timeout(limits.CLIENT_IDLE_TIMEOUT_S):
                     if not isinstance(request := await client.receive(), h11.Request):
                         return
             except h11.RemoteProtocolError:
@@ -75,12 +75,12 @@ class Connection:
             try:
                 with self._context.audit(record) as auditor:
                     intercepted = await self._serve_request(client, request, tunnel, record, auditor)
-            except Refusal as refusal:
+            except EgressError as refusal:
                 await _send_refusal(client, record, refusal)
                 return
             if intercepted:
                 stream, to = intercepted
-                await self._serve_requests(Peer(h11.SERVER, stream), to)
+                await self._serve_requests(HttpConnection(h11.SERVER, stream), to)
                 if isinstance(stream, tls.TlsServerStream):
                     await stream.send_close_notify()
             if intercepted or not client.start_next_request():
@@ -88,7 +88,7 @@ class Connection:
 
     async def _serve_request(
         self,
-        client: Peer,
+        client: HttpConnection,
         request: h11.Request | None,
         tunnel: Destination | None,
         record: RequestRecord,
@@ -97,7 +97,7 @@ class Connection:
         """Serve one request. For a CONNECT that is intercepted, return the tunnel's stream and target."""
         self._enforce_rate_limit()
         if request is None:
-            raise Refusal("it is not HTTP/1.1, or its headers are too long", 400)
+            raise EgressError("it is not HTTP/1.1, or its headers are too long", 400)
         to = record.destination = request_parsing.parse_destination(request, tunnel)
         request_parsing.require_consistent_host(request, to, tunnel)
         if to.scheme is None:
@@ -107,9 +107,9 @@ class Connection:
 
     def _enforce_rate_limit(self) -> None:
         try:
-            self._context.project.spend("egress_requests_per_minute")
+            self._context.project.enforce_rate_limit("egress_requests_per_minute")
         except RequestError as error:
-            raise Refusal(error.message[0].lower() + error.message[1:-1], error.status) from None
+            raise EgressError(error.message[0].lower() + error.message[1:-1], error.status) from None
 
     @asynccontextmanager
     async def _metered(self, record: RequestRecord) -> AsyncIterator[TrafficMeter]:
@@ -117,34 +117,40 @@ class Connection:
             async with asyncio.timeout(None) as idle_timeout:
                 yield TrafficMeter(record, self._context.project, idle_timeout)
         except TimeoutError:
-            raise Refusal(f"it stood still for {limits.EGRESS_SILENCE_S} s", 504) from None
+            raise EgressError(f"it stood still for {limits.EGRESS_IDLE_TIMEOUT_S} s", 504) from None
 
     async def _forward(
         self,
-        client: Peer,
+        client: HttpConnection,
         request: h11.Request,
         to: Destination,
         record: RequestRecord,
         auditor: EgressAuditor,
     ) -> None:
         """Check a request, wait for any approval, put in its secrets, record it and send it upstream."""
-        gateway, context, client_headers = self._gateway, self._context, request.headers.raw_items()
+        egress_service, context, client_headers = (
+            self._egress_service,
+            self._context,
+            request.headers.raw_items(),
+        )
         interpretations = request_parsing.interpretations(request, to)
-        name_verdict = gateway.check_name(context, interpretations)
-        check_size_limits(context.project.policy, sent=wire.declared_length(client_headers) or 0)
+        name_verdict = egress_service.check_name(context, interpretations)
+        check_size_limits(context.project.policy, sent=http1.declared_length(client_headers) or 0)
         if name_verdict.action == "approve":
-            await wire.race(auditor.wait_for_approval(name_verdict.reason), client.wait_for_disconnect())
-        addresses, verdict = await gateway.resolve_and_check(context, interpretations)
+            await http1.race(auditor.wait_for_approval(name_verdict.reason), client.wait_for_disconnect())
+        addresses, verdict = await egress_service.resolve_and_check(context, interpretations)
         if verdict.action == "approve" and name_verdict.action != "approve":
-            await wire.race(auditor.wait_for_approval(verdict.reason), client.wait_for_disconnect())
+            await http1.race(auditor.wait_for_approval(verdict.reason), client.wait_for_disconnect())
             # The policy may have changed meanwhile.
             addresses = check_addresses(context.project.egress, interpretations, addresses).addresses
-        substitution = gateway.substitution_for(context, to, addresses)
-        headers = substitution.apply(wire.end_to_end(client_headers), gateway.index.credentials_for(to))
+        substitution = egress_service.substitution_for(context, to, addresses)
+        headers = substitution.apply(
+            http1.end_to_end_headers(client_headers), egress_service.index.credentials_for(to)
+        )
         record.secrets = sorted(substitution.used)
         if substitution.was_withheld:
             auditor.add_note(f"A request to {to.origin} {_WITHHELD_NOTE}")
-        headers = [(b"Host", to.authority.encode()), *headers, *wire.framing(client_headers)]
+        headers = [(b"Host", to.authority.encode()), *headers, *http1.framing_headers(client_headers)]
         outgoing = h11.Request(
             method=request.method, target=str(to.target).encode("latin-1"), headers=headers
         )
@@ -166,33 +172,33 @@ class Connection:
         ):
             return upstream
         self._close_upstream()
-        socket = await self._gateway.dialer.dial(to, addresses, with_tls=to.scheme == "https")
-        self._upstream = _Upstream(route, socket, Peer(h11.CLIENT, socket), time.monotonic())
+        socket = await self._egress_service.dialer.dial(to, addresses, with_tls=to.scheme == "https")
+        self._upstream = _Upstream(route, socket, HttpConnection(h11.CLIENT, socket), time.monotonic())
         return self._upstream
 
     async def _open_tunnel(
-        self, client: Peer, to: Destination, record: RequestRecord, auditor: EgressAuditor
+        self, client: HttpConnection, to: Destination, record: RequestRecord, auditor: EgressAuditor
     ) -> tuple[Stream, Destination] | None:
         """Answer a CONNECT. Return its stream and target if it is intercepted, or else relay it."""
-        gateway, context = self._gateway, self._context
-        gateway.check_name(context, [to])
+        egress_service, context = self._egress_service, self._context
+        egress_service.check_name(context, [to])
         addresses: list[Address] = []
         # In an intercepted tunnel each request is checked, and only then is the name resolved.
-        if not gateway.needs_interception(context, to, []):
-            addresses = (await gateway.resolve_and_check(context, [to])).addresses
+        if not egress_service.needs_interception(context, to, []):
+            addresses = (await egress_service.resolve_and_check(context, [to])).addresses
             await auditor.record_start(addresses)
-        async with asyncio.timeout(limits.CLIENT_SILENCE_S):
-            if await client.body_chunk():
-                raise Refusal("CONNECT has no body", 400)
+        async with asyncio.timeout(limits.CLIENT_IDLE_TIMEOUT_S):
+            if await client.read_body_chunk():
+                raise EgressError("CONNECT has no body", 400)
             await client.send(h11.Response(status_code=200, reason=b"Connection established", headers=[]))
-            first = await (stream := client.rest()).read()
+            first = await (stream := client.raw_stream()).read()
             if not first.startswith(tls.HANDSHAKE_RECORD):
                 return PrefixedStream(stream, first), replace(to, scheme="http")
             client_hello, server_name = await tls.read_client_hello(PrefixedStream(stream, first))
         request_parsing.require_matching_sni(server_name, to)
         stream, to = PrefixedStream(stream, client_hello), replace(to, scheme="https")
-        if not addresses or gateway.needs_interception(context, to, addresses):
-            return tls.TlsServerStream(stream, gateway.certificates.context_for(to.host)), to
+        if not addresses or egress_service.needs_interception(context, to, addresses):
+            return tls.TlsServerStream(stream, egress_service.certificates.context_for(to.host)), to
         await self._relay_tunnel(stream, to, addresses, record)
         return None
 
@@ -209,7 +215,7 @@ class Connection:
                 project = self._context.project
                 is_allowed = check_addresses(project.egress, [to], addresses).addresses == addresses
                 if not is_allowed or project.egress.needs_interception(to, addresses):
-                    raise Refusal("the project's policy has changed. Connect again")
+                    raise EgressError("the project's policy has changed. Connect again")
 
         async def upload() -> None:
             while data := await stream.read():
@@ -224,11 +230,11 @@ class Connection:
                 await stream.write(data)
 
         async with self._metered(record) as meter:
-            with closing(await self._gateway.dialer.dial(to, addresses, with_tls=False)) as socket:
-                await wire.race(download(), upload())
+            with closing(await self._egress_service.dialer.dial(to, addresses, with_tls=False)) as socket:
+                await http1.race(download(), upload())
 
 
-async def _send_refusal(client: Peer, record: RequestRecord, refusal: Refusal) -> None:
+async def _send_refusal(client: HttpConnection, record: RequestRecord, refusal: EgressError) -> None:
     """Send a refusal as an HTTP response, unless a response or a tunnel has begun.
 
     In that case, hanging up is all that is left.
@@ -246,5 +252,5 @@ async def _send_refusal(client: Peer, record: RequestRecord, refusal: Refusal) -
     # Many clients read no reply until they have sent all, and closing first would reset the connection.
     if client.http.their_state is h11.SEND_BODY:
         async with asyncio.timeout(_DRAIN_S):
-            while await client.body_chunk():
+            while await client.read_body_chunk():
                 pass

@@ -14,7 +14,7 @@ from interpreter.policy.destinations import Destination
 from interpreter.policy.projects import Project
 
 
-class Refusal(Exception):
+class EgressError(Exception):
     """An outbound request that the proxy refused, or that failed.
 
     The message is for the sandbox, and reads on from "refused:" or "failed:".
@@ -42,7 +42,7 @@ class RequestRecord:
     def __str__(self) -> str:
         return f"{self.method} {self.destination.url}" if self.destination else "A request"
 
-    def describe_refusal(self, refusal: Refusal) -> str:
+    def describe_refusal(self, refusal: EgressError) -> str:
         """Return the sentence that tells the sandbox why this request was refused or failed."""
         outcome = "failed" if refusal.status >= 500 else "was refused by the egress proxy"
         return f"{str(self)[:200]} {outcome}: {refusal}."
@@ -52,10 +52,10 @@ class EgressAuditor(Protocol):
     """The session's hooks for approving and recording one outbound request."""
 
     async def wait_for_approval(self, reason: str) -> None:
-        """Wait until an approver allows the request, or raise `Refusal`."""
+        """Wait until an approver allows the request, or raise `EgressError`."""
 
     async def record_start(self, addresses: Sequence[Address]) -> None:
-        """Store the request's audit record before it leaves, or raise `Refusal`."""
+        """Store the request's audit record before it leaves, or raise `EgressError`."""
 
     def add_note(self, text: str) -> None:
         """Add a note to the results of the session's running jobs."""
@@ -72,7 +72,7 @@ class EgressContext(Protocol):
         """The seeds whose placeholders are honoured: the session's own, and then its ancestors'."""
 
     @property
-    def why_blocked(self) -> str | None:
+    def blocked_reason(self) -> str | None:
         """The reason that no request at all may leave, or None if the rules decide."""
 
     def audit(self, record: RequestRecord) -> AbstractContextManager[EgressAuditor]:
@@ -80,10 +80,10 @@ class EgressContext(Protocol):
 
 
 def check_size_limits(policy: Policy, sent: int = 0, received: int = 0) -> None:
-    """Raise `Refusal` if the bytes sent or received are over the project's limits for one request."""
+    """Raise `EgressError` if the bytes sent or received are over the project's limits for one request."""
     for name, size in (("egress_upload_mb", sent), ("egress_download_mb", received)):
         if size > (limit_mb := getattr(policy, name)) * limits.MIB:
-            raise Refusal(f"it is larger than the project's {name} of {limit_mb:,}")
+            raise EgressError(f"it is larger than the project's {name} of {limit_mb:,}")
 
 
 class TrafficMeter:
@@ -95,14 +95,14 @@ class TrafficMeter:
 
     def _reset_idle_timeout(self) -> None:
         if not self._idle_timeout.expired():
-            self._idle_timeout.reschedule(asyncio.get_running_loop().time() + limits.EGRESS_SILENCE_S)
+            self._idle_timeout.reschedule(asyncio.get_running_loop().time() + limits.EGRESS_IDLE_TIMEOUT_S)
 
     def check_declared_size(self, received: int) -> None:
-        """Raise `Refusal` if a response's declared length is over the download limit."""
+        """Raise `EgressError` if a response's declared length is over the download limit."""
         check_size_limits(self._policy, received=received)
 
     def count(self, sent: int = 0, received: int = 0) -> None:
-        """Add to the counts and restart the idle timeout, or raise `Refusal` at a size limit."""
+        """Add to the counts and restart the idle timeout, or raise `EgressError` at a size limit."""
         record = self._record
         check_size_limits(self._policy, record.bytes_sent + sent, record.bytes_received + received)
         record.bytes_sent += sent

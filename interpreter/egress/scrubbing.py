@@ -11,7 +11,7 @@ from functools import lru_cache
 from urllib.parse import quote, quote_plus
 
 from interpreter.common import limits
-from interpreter.egress.request_record import Refusal
+from interpreter.egress.request_record import EgressError
 
 _HOLDBACK_STEP_BYTES = 64
 _MAX_PIECE_BYTES = 256 * limits.KIB
@@ -19,7 +19,7 @@ _SHORTEST_FRAGMENT = 8
 
 
 @lru_cache(256)
-def spellings(value: bytes) -> frozenset[bytes]:
+def encoded_forms(value: bytes) -> frozenset[bytes]:
     """Return the forms in which a server may echo a secret: plain, JSON, HTML, URL, or anywhere in base64."""
     text = value.decode()
     in_json, in_html = json.dumps(text)[1:-1], html.escape(text)
@@ -86,18 +86,18 @@ class Scrubber:
         return self.whole(rest)
 
 
-class Inflater:
+class Decompressor:
     """A decoder of a response's Content-Encoding, whose output comes in pieces of bounded size."""
 
     def __init__(self, encodings: Sequence[bytes]) -> None:
         encodings = [encoding for encoding in encodings if encoding != b"identity"]
         if encodings not in ([], [b"gzip"], [b"x-gzip"], [b"deflate"]):
-            raise Refusal("its reply was compressed in a way that cannot be searched for secrets", 502)
+            raise EgressError("its reply was compressed in a way that cannot be searched for secrets", 502)
         self._is_plain = not encodings
         self._member: zlib._Decompress | None = None
 
     def feed(self, data: bytes) -> Iterator[bytes]:
-        """Yield the decompressed pieces of a chunk, or raise `Refusal` if it is damaged."""
+        """Yield the decompressed pieces of a chunk, or raise `EgressError` if it is damaged."""
         if self._is_plain:
             yield data
             return
@@ -108,13 +108,13 @@ class Inflater:
             try:
                 piece = member.decompress(data, _MAX_PIECE_BYTES)
             except zlib.error:
-                raise Refusal("its compressed reply was damaged", 502) from None
+                raise EgressError("its compressed reply was damaged", 502) from None
             data, self._member = (
                 (member.unused_data, None) if member.eof else (member.unconsumed_tail, member)
             )
             yield piece
 
     def finish(self) -> None:
-        """Raise `Refusal` if the compressed body was cut short."""
+        """Raise `EgressError` if the compressed body was cut short."""
         if self._member:
-            raise Refusal("its compressed reply was cut short", 502)
+            raise EgressError("its compressed reply was cut short", 502)

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import TypeVar
 
 from interpreter.common import limits
-from interpreter.egress.request_record import Refusal
-from interpreter.egress.wire import Stream
+from interpreter.egress.http1 import Stream
+from interpreter.egress.request_record import EgressError
 
 HANDSHAKE_RECORD = b"\x16"
 _RECORD_BYTES = 16 * limits.KIB
@@ -37,7 +37,7 @@ async def read_client_hello(stream: Stream) -> tuple[bytes, str | None]:
         except ssl.SSLError:
             break
     if not names:
-        raise Refusal("it did not begin as TLS 1.2 or later does")
+        raise EgressError("it did not begin as TLS 1.2 or later does")
     return seen, names[0]
 
 

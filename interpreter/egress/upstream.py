@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from interpreter.common import limits
-from interpreter.egress.request_record import Refusal
+from interpreter.egress.request_record import EgressError
 from interpreter.errors import SetupError
 from interpreter.policy.addresses import Address, Host, parse_address
 from interpreter.policy.destinations import Destination
@@ -61,7 +61,7 @@ class Dialer:
         return context
 
     async def resolve(self, host: Host) -> list[Address]:
-        """Return a host's addresses, or raise `Refusal`."""
+        """Return a host's addresses, or raise `EgressError`."""
         if not isinstance(host, str):
             return [host]
         lookup = partial(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
@@ -69,11 +69,11 @@ class Dialer:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 found = await asyncio.get_running_loop().run_in_executor(self._lookups, lookup)
         except OSError:
-            raise Refusal("its name could not be resolved", 502) from None
+            raise EgressError("its name could not be resolved", 502) from None
         return list(dict.fromkeys(parse_address(str(entry[4][0])) for entry in found))
 
     async def dial(self, to: Destination, addresses: Sequence[Address], *, with_tls: bool) -> UpstreamSocket:
-        """Connect to the first address that answers, or raise `Refusal`.
+        """Connect to the first address that answers, or raise `EgressError`.
 
         TLS is verified against the destination's own name.
         """
@@ -88,11 +88,11 @@ class Dialer:
                         )
                     )
             except ssl.SSLCertVerificationError as error:
-                raise Refusal(f"its certificate is not trusted ({error.verify_message})", 502) from None
+                raise EgressError(f"its certificate is not trusted ({error.verify_message})", 502) from None
             except ssl.SSLError:
                 reason = "its TLS handshake failed"
             except TimeoutError:
                 reason = f"it did not answer in {_CONNECT_TIMEOUT_S} s"
             except OSError:
                 reason = "it could not be reached"
-        raise Refusal(reason, 502)
+        raise EgressError(reason, 502)

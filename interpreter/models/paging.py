@@ -15,7 +15,7 @@ def cursor_at(time: datetime) -> str:
     return repr(time.timestamp())
 
 
-def by_age(
+def paginate(
     in_order: Iterable[Source],
     created_at_of: Callable[[Source], datetime],
     view: Callable[[Source], Item],

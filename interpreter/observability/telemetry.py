@@ -58,12 +58,14 @@ class _ProjectCollector:
                 yield metric
 
 
-def exposition(gauges: Iterable[Metric], project_id: str | None) -> bytes:
+def render_metrics(gauges: Iterable[Metric], project_id: str | None) -> bytes:
     """Render the metrics as Prometheus text: one project's series, or all if `project_id` is None."""
     return generate_latest(_ProjectCollector([*gauges, *_REGISTRY.collect()], project_id))
 
 
-def serving(method: str, route: str, parent: str | None, state: str | None) -> AbstractContextManager[object]:
+def request_span(
+    method: str, route: str, parent: str | None, state: str | None
+) -> AbstractContextManager[object]:
     """Open the span of an HTTP request. `parent` and `state` are its `traceparent` and `tracestate`.
 
     Exceptions are not recorded in the span, as their messages may quote a request.
@@ -84,7 +86,7 @@ def serving(method: str, route: str, parent: str | None, state: str | None) -> A
     )
 
 
-def answered(status: int) -> None:
+def record_response_status(status: int) -> None:
     """Record a response's status on the current span."""
     (span := trace.get_current_span()).set_attribute("http.response.status_code", status)
     if status >= 500:
@@ -98,7 +100,7 @@ def trace_id(span: trace.Span) -> str | None:
 
 
 @contextmanager
-def exporting(endpoint: str | None) -> Iterator[None]:
+def export_spans(endpoint: str | None) -> Iterator[None]:
     """Export spans to an OTLP endpoint for the length of a `with` block.
 
     Without an endpoint, spans only carry the caller's trace id to the audit log.

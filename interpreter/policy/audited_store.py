@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from interpreter.store import chain
-from interpreter.store.registry import Key, Registry
+from interpreter.store import audit_chain
+from interpreter.store.registry import DocumentKey, Registry
 
 Document = TypeVar("Document", bound=BaseModel)
 
@@ -26,8 +26,8 @@ class AuditedStore:
 
     async def commit(
         self,
-        documents: Mapping[Key, BaseModel | None],
-        *entries: chain.Record,
+        documents: Mapping[DocumentKey, BaseModel | None],
+        *entries: audit_chain.Record,
         on_stored: Callable[[], object],
     ) -> None:
         """Store documents with their audit entries, and then call `on_stored` to update memory.

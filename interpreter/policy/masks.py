@@ -62,7 +62,7 @@ def mask(text: str, kinds: Collection[Mask]) -> str:
     return "".join(pieces)
 
 
-def unfinished_end(text: str) -> int:
+def partial_match_start(text: str) -> int:
     """Return the index from which the end of a text could become a match, if more text followed."""
     key_start = text.rfind("-----BEGIN ", -_MAX_PRIVATE_KEY_CHARS)
     if key_start >= 0 and _PARTIAL_PRIVATE_KEY.match(text, key_start):

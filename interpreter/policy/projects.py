@@ -17,10 +17,10 @@ from interpreter.observability import telemetry
 from interpreter.policy.audited_store import AuditedStore
 from interpreter.policy.egress_rules import EgressRules, Rule
 from interpreter.policy.guards import CodeRule, Guards, check_judge
-from interpreter.policy.rates import Bucket
+from interpreter.policy.rate_limiter import RateLimiter
 from interpreter.policy.roles import DEFAULT_PROJECT, Principal
-from interpreter.store import chain
-from interpreter.store.registry import Key
+from interpreter.store import audit_chain
+from interpreter.store.registry import DocumentKey
 
 RateLimit = Literal["requests_per_minute", "executions_per_minute", "egress_requests_per_minute"]
 _KIND = "project"
@@ -60,7 +60,10 @@ class Project:
     """A project with its compiled policy. A change of policy makes a new one, with the same rate limiters."""
 
     def __init__(
-        self, stored: _StoredProject, common_rules: Sequence[Rule], rate_limiters: defaultdict[str, Bucket]
+        self,
+        stored: _StoredProject,
+        common_rules: Sequence[Rule],
+        rate_limiters: defaultdict[str, RateLimiter],
     ) -> None:
         self.stored, self.id, self.policy, self.rate_limiters = (
             stored,
@@ -81,7 +84,7 @@ class Project:
             view.policy.judge.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         return view
 
-    def spend(self, limit: RateLimit) -> None:
+    def enforce_rate_limit(self, limit: RateLimit) -> None:
         """Count one use against a rate limit, or raise `TooMany`."""
         if wait_s := self.rate_limiters[limit].take(per_minute := getattr(self.policy, limit)):
             telemetry.RATE_LIMITED.labels(self.id, limit).inc()
@@ -110,7 +113,7 @@ class Projects:
     def _build(self, stored: _StoredProject) -> Project:
         previous = self.by_id.get(stored.id)
         return Project(
-            stored, self._common_rules, previous.rate_limiters if previous else defaultdict(Bucket)
+            stored, self._common_rules, previous.rate_limiters if previous else defaultdict(RateLimiter)
         )
 
     async def load(self) -> None:
@@ -148,7 +151,7 @@ class Projects:
         project = self._build(stored)
         await self._store.commit(
             {(_KIND, stored.id): stored},
-            chain.entry(
+            audit_chain.entry(
                 audit_type, stored.id, actor=principal.actor, project=project.view(is_for_operator=False)
             ),
             on_stored=lambda: self.by_id.update({stored.id: project}),
@@ -170,6 +173,6 @@ class Projects:
             stored = self.get(project_id).stored.model_copy(update={"policy": policy})
             return await self._save(principal, "policy_set", stored)
 
-    def key_of(self, project_id: str) -> Key:
+    def key_of(self, project_id: str) -> DocumentKey:
         """Return the key that a project is stored under."""
         return _KIND, project_id

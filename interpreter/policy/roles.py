@@ -51,11 +51,11 @@ class Principal:
             message = f"The role {self.role} cannot {action}. Use a token with the role {' or '.join(roles)}."
             raise Forbidden("permission_denied", message)
 
-    def reaches(self, project_id: str, session_id: str | None = None) -> bool:
+    def can_access(self, project_id: str, session_id: str | None = None) -> bool:
         """Return whether the principal can see a resource of this project, and of this session if any."""
         return self.is_operator or (project_id == self.project_id and self.session_id in (None, session_id))
 
-    def within(self, project_id: str) -> "Principal":
+    def in_project(self, project_id: str) -> "Principal":
         """Return the principal with a project as its own. Only the operator may take another project."""
         assert self.is_operator or project_id == self.project_id
         return replace(self, project_id=project_id)

@@ -21,9 +21,9 @@ from interpreter.models.admin import SecretRequest
 from interpreter.policy.audited_store import AuditedStore
 from interpreter.policy.destinations import Destination, UrlPattern
 from interpreter.policy.roles import Principal
-from interpreter.store import chain
+from interpreter.store import audit_chain
 from interpreter.store.keys import KeyMissing, Keyring
-from interpreter.store.registry import Key
+from interpreter.store.registry import DocumentKey
 
 logger = logging.getLogger(__name__)
 _NONCE_BYTES = 12
@@ -64,7 +64,7 @@ class _StoredSecret(admin_models.Secret):
     sealed_value: str
 
     @property
-    def key(self) -> Key:
+    def key(self) -> DocumentKey:
         return "secret", f"{self.project_id}/{self.name}"
 
     @property
@@ -169,7 +169,7 @@ class Secrets:
     def _add(self, stored: _StoredSecret) -> None:
         self._by_project.setdefault(stored.project_id, {})[stored.name] = Secret(stored)
 
-    def of(self, project_id: str) -> list[Secret]:
+    def for_project(self, project_id: str) -> list[Secret]:
         """Return a project's secrets."""
         return list(self._by_project.get(project_id, {}).values())
 
@@ -191,7 +191,7 @@ class Secrets:
         """Create or replace a secret."""
         value, org = _validated_value(name, request), project.org
         async with self._store.lock:
-            if sum(secret.name != name for secret in self.of(project.id)) >= limits.MAX_SECRETS:
+            if sum(secret.name != name for secret in self.for_project(project.id)) >= limits.MAX_SECRETS:
                 raise TooMany("too_many_secrets", f"A project may have {limits.MAX_SECRETS}. Delete some.")
             # An organisation with no secrets gets a new key, which is how it recovers from a lost one.
             if not any(
@@ -211,7 +211,7 @@ class Secrets:
             stored.sealed_value = _encrypt(
                 self._organisation_key(org), value.encode(), *stored.associated_data
             )
-            audit_entry = chain.entry(
+            audit_entry = audit_chain.entry(
                 "secret_set", project.id, actor=principal.actor, name=name, hosts=stored.hosts
             )
             await self._store.commit({stored.key: stored}, audit_entry, on_stored=lambda: self._add(stored))
@@ -222,7 +222,7 @@ class Secrets:
             project_secrets = self._by_project.get(project_id, {})
             if name not in project_secrets:
                 raise NotFound("secret_not_found", f"The project has no secret {name[:128]!r}. List them.")
-            audit_entry = chain.entry("secret_deleted", project_id, actor=principal.actor, name=name)
+            audit_entry = audit_chain.entry("secret_deleted", project_id, actor=principal.actor, name=name)
             await self._store.commit(
                 {project_secrets[name].stored.key: None},
                 audit_entry,

@@ -15,8 +15,8 @@ from interpreter.errors import Invalid, NotFound, TooMany, Unauthorized
 from interpreter.models.admin import NewToken, Token, TokenRequest
 from interpreter.policy.audited_store import AuditedStore
 from interpreter.policy.roles import OPERATOR, Principal
-from interpreter.store import chain
-from interpreter.store.registry import Key
+from interpreter.store import audit_chain
+from interpreter.store.registry import DocumentKey
 
 _KIND = "token"
 
@@ -43,7 +43,7 @@ def _digest(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
-def no_longer_valid() -> Unauthorized:
+def token_invalid_error() -> Unauthorized:
     """Return the error for a token that has expired or was revoked."""
     return Unauthorized("token_invalid", "The token has expired or was revoked. Ask for a new one.")
 
@@ -64,7 +64,7 @@ class Tokens:
     def _add(self, token: _StoredToken) -> None:
         self._by_id[token.id] = self._by_digest[token.sha256] = token
 
-    def forget(self, keys: list[Key]) -> None:
+    def forget(self, keys: list[DocumentKey]) -> None:
         """Drop tokens from memory once their removal is stored, and notify their watchers."""
         for _, token_id in keys:
             del self._by_digest[self._by_id.pop(token_id).sha256]
@@ -72,11 +72,11 @@ class Tokens:
         for on_invalid in orphaned:
             on_invalid()
 
-    def keys_of(self, project_id: str) -> list[Key]:
+    def keys_of(self, project_id: str) -> list[DocumentKey]:
         """Return the keys that a project's tokens are stored under."""
         return [(_KIND, token.id) for token in self._by_id.values() if token.project_id == project_id]
 
-    def identify(self, token: str) -> Principal:
+    def authenticate(self, token: str) -> Principal:
         """Return the principal that a token's value stands for, or raise `Unauthorized`."""
         if not token:
             message = "Send the token that `cellblock serve` printed: 'Authorization: Bearer TOKEN'."
@@ -96,11 +96,11 @@ class Tokens:
         if token_id == OPERATOR.token_id:
             return OPERATOR
         if (token := self._by_id.get(token_id)) is None or token.has_expired:
-            raise no_longer_valid()
+            raise token_invalid_error()
         return Principal(token.project_id, token.role, token.id, token.name, token.session_id)
 
     @contextmanager
-    def watching(self, principal: Principal, on_invalid: Callable[[], object]) -> Iterator[None]:
+    def watch(self, principal: Principal, on_invalid: Callable[[], object]) -> Iterator[None]:
         """Call `on_invalid` if the principal's token expires or is revoked during the `with` block."""
         with ExitStack() as stack:
             if not principal.is_operator:
@@ -113,7 +113,9 @@ class Tokens:
 
     def list_all(self, principal: Principal, project_id: str | None) -> list[Token]:
         """List the unexpired tokens that the principal can see, of one project or of all."""
-        visible = (t for t in self._by_id.values() if principal.reaches(t.project_id) and not t.has_expired)
+        visible = (
+            t for t in self._by_id.values() if principal.can_access(t.project_id) and not t.has_expired
+        )
         return [token.view() for token in visible if project_id in (None, token.project_id)]
 
     def _expiry(self, principal: Principal, request: TokenRequest) -> datetime | None:
@@ -155,7 +157,7 @@ class Tokens:
 
             await self._store.commit(
                 {**dict.fromkeys(expired), (_KIND, token.id): token},
-                chain.entry("token_created", project_id, actor=principal.actor, token=token.view()),
+                audit_chain.entry("token_created", project_id, actor=principal.actor, token=token.view()),
                 on_stored=take_effect,
             )
         return NewToken(**token.view().model_dump(), token=secret)
@@ -163,13 +165,15 @@ class Tokens:
     async def revoke(self, principal: Principal, token_id: str) -> None:
         async with self._store.lock:
             token = self._by_id.get(token_id.lower())
-            if token is None or not principal.reaches(token.project_id):
+            if token is None or not principal.can_access(token.project_id):
                 raise NotFound(
                     "token_not_found", "There is no token with that id. List them: GET /v1/tokens."
                 )
             key = (_KIND, token.id)
             await self._store.commit(
                 {key: None},
-                chain.entry("token_revoked", token.project_id, actor=principal.actor, token=token.view()),
+                audit_chain.entry(
+                    "token_revoked", token.project_id, actor=principal.actor, token=token.view()
+                ),
                 on_stored=lambda: self.forget([key]),
             )

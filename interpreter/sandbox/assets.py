@@ -13,7 +13,7 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from interpreter.sandbox import host
+from interpreter.sandbox import host_tools
 
 logger = logging.getLogger(__name__)
 _KINDS = ("images", "supervisors", "runsc")
@@ -50,7 +50,7 @@ def _claimed(assets: Path) -> set[str]:
 def collect(assets: Path, after_s: float) -> None:
     """Remove the assets that have been unclaimed for `after_s` seconds. Blocking."""
     for kind in filter(lambda kind: (assets / kind).exists(), _KINDS):
-        with host.try_locked_scratch(assets / kind) as scratch:
+        with host_tools.try_locked_scratch(assets / kind) as scratch:
             if scratch:
                 claimed = _claimed(assets)
                 for path in (assets / kind).iterdir():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from interpreter.sandbox import assets, guest_code
 from interpreter.sandbox.contract import Image
-from interpreter.sandbox.host import Progress
+from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.origin import Origin
 from interpreter.settings import Settings

@@ -48,7 +48,7 @@ class HostCaps:
     tasks: int
 
     @classmethod
-    def around(cls, limits: Limits) -> Self:
+    def from_limits(cls, limits: Limits) -> Self:
         """Return the caps for a session's limits.
 
         They are backstops, above what the supervisor enforces: reaching one of them can cost the whole

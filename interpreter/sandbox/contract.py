@@ -117,7 +117,7 @@ class Sandbox(Protocol):
         A backend may ignore this.
         """
 
-    def end_with_server(self, enabled: bool) -> None:
+    def set_kill_on_server_exit(self, enabled: bool) -> None:
         """Set whether the sandbox dies with this process, even by kill -9.
 
         Only for a sandbox that this process started.
@@ -158,7 +158,7 @@ class Backend(Protocol):
         """Start an anonymous sandbox, which outlives this process.
 
         It may return before the supervisor runs; a later failure shows as the end of the pipe. If it
-        fails or is cancelled, nothing is left. If the process dies meanwhile, `existing` lists the id.
+        fails or is cancelled, nothing is left. If the process dies meanwhile, `sandbox_ids` lists the id.
         """
 
     async def restore(self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits) -> Sandbox:
@@ -173,7 +173,7 @@ class Backend(Protocol):
     def stage(self, origin: str) -> Checkpoint:
         """Create an empty checkpoint, for the caller to fill with the parts of an earlier one."""
 
-    def staged(self, checkpoint_id: str) -> Checkpoint | None:
+    def find_staged(self, checkpoint_id: str) -> Checkpoint | None:
         """Find a checkpoint by its id, such as one that an earlier server left."""
 
     async def clear_staging(self, keep: Collection[str] = ()) -> None:
@@ -185,7 +185,7 @@ class Backend(Protocol):
         That includes the sandboxes that exist, and those that could be started now.
         """
 
-    def existing(self) -> list[str]:
+    def sandbox_ids(self) -> list[str]:
         """Return the ids of this data folder's sandboxes, alive or not, whichever process started them."""
 
     async def adopt(self, sandbox_id: str) -> Sandbox:

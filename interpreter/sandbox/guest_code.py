@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from interpreter import kernels
 from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
-from interpreter.sandbox import host
+from interpreter.sandbox import host_tools
 from interpreter.sandbox.contract import Image, KernelSpec
 
 _SOURCE = Path(kernels.__file__).parent
@@ -65,7 +65,7 @@ def digest(compiled_by: str) -> str:
     return hashlib.sha256(repr((_sources(), compiled_by)).encode()).hexdigest()
 
 
-def install(folder: Path, image: Image, run_once: RunOnce, progress: host.Progress) -> Path:
+def install(folder: Path, image: Image, run_once: RunOnce, progress: host_tools.Progress) -> Path:
     """Install the guest code for an image, and return its folder. Blocking.
 
     The copy is named by digest, so that upgrading the server changes nothing under a running sandbox.
@@ -73,7 +73,7 @@ def install(folder: Path, image: Image, run_once: RunOnce, progress: host.Progre
     target = folder / digest(image.digest)
     if target.exists():
         return target
-    with host.locked_scratch(folder, progress) as scratch:
+    with host_tools.locked_scratch(folder, progress) as scratch:
         if not target.exists():
             copy = scratch / "copy"
             for name, content in [*_sources().items(), *_byte_compiled(image, run_once)]:
@@ -81,7 +81,7 @@ def install(folder: Path, image: Image, run_once: RunOnce, progress: host.Progre
                 (copy / name).write_bytes(content)
             for path in (copy, *copy.rglob("*")):
                 path.chmod(0o755 if path.is_dir() else 0o644)
-            host.run("write the supervisor to disk", ["sync", *copy.rglob("*")])
+            host_tools.run("write the supervisor to disk", ["sync", *copy.rglob("*")])
             copy.rename(target)
     return target
 

@@ -124,7 +124,7 @@ class JournalReader:
         return _parse(*await self._channel.read_record())
 
     @property
-    def owes_acknowledgement(self) -> bool:
+    def needs_acknowledgement(self) -> bool:
         """Whether enough has been read since the last acknowledgement to send another."""
         return self.position - self._acknowledged >= _ACKNOWLEDGE_EVERY
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from interpreter.errors import SetupError
 from interpreter.models import Limits
 from interpreter.sandbox.contract import Backend, SandboxError
-from interpreter.sandbox.host import Progress
+from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.runsc import binary, delegation
 from interpreter.sandbox.runsc.backend import NEEDS_NAMESPACES, RunscBackend
@@ -78,7 +78,7 @@ def _provision_docker(settings: Settings, sandboxes: Path, progress: Progress) -
     return backend
 
 
-async def trial_run(backend: Backend, settings: Settings) -> None:
+async def check_sandbox_starts(backend: Backend, settings: Settings) -> None:
     """Start a sandbox, bind it and destroy it. Raise `SetupError` if that fails.
 
     Only a real start shows that this runtime works on this host, with these settings.
@@ -86,14 +86,14 @@ async def trial_run(backend: Backend, settings: Settings) -> None:
     image = backend.find_image(settings.default_image)
     assert image is not None
     limits, trial_id, advice = Limits(), secrets.token_hex(8), _ADVICE[settings.backend]
-    binding = Binding.within(
+    binding = Binding.from_limits(
         limits, session=trial_id, env={}, grace_s=1, start_timeout_s=settings.start_timeout_s
     )
     try:
         sandbox = await backend.start(trial_id, image, limits)
     except SandboxError as error:
         raise SetupError(f"A trial sandbox could not be prepared: {error}\n{advice}") from None
-    supervisor = Supervisor(sandbox.pipe, patience_s=settings.unresponsive_s)
+    supervisor = Supervisor(sandbox.pipe, timeout_s=settings.unresponsive_s)
     try:
         await supervisor.bind(binding, resuming=False)
     except (LinkLost, TimeoutError):

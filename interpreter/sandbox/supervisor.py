@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from interpreter.kernels.link.channels import Channel, ChannelClosed
-from interpreter.kernels.link.ends import HostEnd
+from interpreter.kernels.link.endpoints import HostEndpoint
 from interpreter.kernels.link.frames import ProtocolError
 from interpreter.kernels.link.pipe import BytePipe
 from interpreter.models import FileEntry, Limits
@@ -32,7 +32,7 @@ class Refused(Exception):
         self.message = message
 
 
-class Done(BaseModel):
+class EmptyReply(BaseModel):
     """The reply to a call that returns nothing."""
 
 
@@ -86,7 +86,7 @@ class Binding(BaseModel):
     """How much of the journal the host has stored. With None, the journal is not read yet."""
 
     @classmethod
-    def within(cls, limits: Limits, **fields: object) -> Self:
+    def from_limits(cls, limits: Limits, **fields: object) -> Self:
         """Return a binding with the budget from `limits`, and these other fields."""
         return cls.model_validate({**limits.model_dump(), **fields})
 
@@ -110,16 +110,16 @@ class Supervisor:
     Every wait for the sandbox is bounded by the timeout that it is given, and raises `TimeoutError` past it.
     """
 
-    def __init__(self, pipe: BytePipe, *, patience_s: float) -> None:
-        self._pipe, self._timeout_s = pipe, patience_s
-        self._epoch: HostEnd | None = None
+    def __init__(self, pipe: BytePipe, *, timeout_s: float) -> None:
+        self._pipe, self._timeout_s = pipe, timeout_s
+        self._epoch: HostEndpoint | None = None
         self._accepts_calls, self._has_no_calls = asyncio.Event(), asyncio.Event()
         self._has_no_calls.set()
         self._calls = 0
         self._is_closed = False
 
     @property
-    def _link(self) -> HostEnd:
+    def _link(self) -> HostEndpoint:
         if self._epoch is None:
             raise LinkLost("it was never reached")
         return self._epoch
@@ -138,7 +138,7 @@ class Supervisor:
             await self._epoch.aclose()
         if self._is_closed:
             raise LinkLost("it was let go")
-        self._epoch = HostEnd(self._pipe, resuming=resuming)
+        self._epoch = HostEndpoint(self._pipe, resuming=resuming)
         try:
             with self._translate_errors():
                 await asyncio.wait_for(self._link.connect(), within_s or binding.start_timeout_s)
@@ -174,7 +174,7 @@ class Supervisor:
         with self._translate_errors():
             await asyncio.wait_for(self._link.quiesce(), self._timeout_s)
 
-    async def is_quiet(self) -> bool:
+    async def is_idle(self) -> bool:
         """Return whether no user code is running, and the journal has been read to its end."""
         answer = await self.call("is_quiet", {}, _IdleReply)
         return answer.is_quiet and self.journal.position >= answer.journal_end
@@ -253,7 +253,7 @@ class Supervisor:
             channel = close_on_error.enter_context(self._link.open(name.encode()))
             channel.send_record(arguments)
             async with asyncio.timeout(within_s):
-                _parse((await channel.read_record())[0], Done)
+                _parse((await channel.read_record())[0], EmptyReply)
             close_on_error.pop_all()
         return Tunnel(channel)
 
@@ -285,7 +285,7 @@ class Supervisor:
 
     async def unpack_workspace(self, chunks: AsyncIterator[bytes]) -> None:
         """Extract a tar archive into the workspace."""
-        await self._upload("unpack", {}, chunks, Done)
+        await self._upload("unpack", {}, chunks, EmptyReply)
 
     async def pack_workspace(self, max_bytes: int, write: Callable[[bytes], Awaitable[None]]) -> int:
         """Pass the workspace to `write` as a tar archive. Return how many files were left out."""
@@ -305,7 +305,7 @@ class Supervisor:
         self, name: str, arguments: Mapping[str, object], chunks: AsyncIterator[bytes], answer: type[Answer]
     ) -> Answer:
         async with self._open(name, arguments) as channel:
-            await self._reply(channel, Done)
+            await self._reply(channel, EmptyReply)
             # If the supervisor gives up midway, its reply says why.
             with suppress(ChannelClosed):
                 async for chunk in chunks:

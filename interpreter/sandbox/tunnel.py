@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Self
 
-from interpreter.common.limits import CLIENT_SILENCE_S
+from interpreter.common.limits import CLIENT_IDLE_TIMEOUT_S
 from interpreter.kernels.link.channels import Channel, ChannelClosed
 
 
@@ -33,5 +33,5 @@ class Tunnel:
         """Close the tunnel. After an orderly end, what was written is delivered, unless no one reads it."""
         with self._channel, suppress(TimeoutError):
             if kind is None:
-                await asyncio.wait_for(self._channel.flush(), CLIENT_SILENCE_S)
+                await asyncio.wait_for(self._channel.flush(), CLIENT_IDLE_TIMEOUT_S)
                 self._channel.end()

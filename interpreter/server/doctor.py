@@ -11,8 +11,8 @@ from interpreter.errors import RequestError
 from interpreter.models import ExecutionRequest, LimitsRequest, SessionRequest
 from interpreter.policy.roles import OPERATOR
 from interpreter.sandbox.contract import Backend
-from interpreter.sandbox.host import Progress
-from interpreter.sandbox.provision import provision, trial_run
+from interpreter.sandbox.host_tools import Progress
+from interpreter.sandbox.provision import check_sandbox_starts, provision
 from interpreter.server.main import running_core
 from interpreter.sessions.session import Session
 from interpreter.settings import Settings
@@ -144,7 +144,7 @@ def examine(settings: Settings, progress: Progress) -> list[Finding]:
 
 async def _findings(settings: Settings, backend: Backend) -> AsyncIterator[Finding]:
     canary = os.environ["CELLBLOCK_DOCTOR_CANARY"] = secrets.token_hex(8)
-    await trial_run(backend, settings)
+    await check_sandbox_starts(backend, settings)
     unbounded = {f"max_{name}": None for name in LimitsRequest.model_fields}
     probe_settings = settings.model_copy(
         update={**unbounded, "use_templates": False, "pool_size": 0, "keys_dir": None}

@@ -18,17 +18,17 @@ from tornado.netutil import bind_sockets
 from interpreter.api.app import make_application
 from interpreter.api.base_handlers import Services
 from interpreter.common import limits
-from interpreter.egress import index
+from interpreter.egress import package_index
 from interpreter.egress.certificates import CertificateAuthority
-from interpreter.egress.gateway import Gateway
+from interpreter.egress.service import EgressService
 from interpreter.egress.upstream import Dialer
 from interpreter.errors import SetupError
 from interpreter.observability import logs, telemetry
 from interpreter.policy import operator_token
-from interpreter.policy.authority import Authority
+from interpreter.policy.access_control import AccessControl
 from interpreter.sandbox.contract import Backend
-from interpreter.sandbox.host import Progress
-from interpreter.sandbox.provision import provision, trial_run
+from interpreter.sandbox.host_tools import Progress
+from interpreter.sandbox.provision import check_sandbox_starts, provision
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.run_queue import RunQueue
 from interpreter.sessions.state.log import Stores
@@ -58,7 +58,7 @@ def serve(settings: Settings, progress: Progress, on_ready: Callable[[str, str],
         backend = provision(settings, settings.data_dir / "sandboxes", progress)
         token = operator_token.ensure_token(settings)
         logs.configure(settings.log_level, [token])
-        with telemetry.exporting(settings.otlp_endpoint):
+        with telemetry.export_spans(settings.otlp_endpoint):
             asyncio.run(_serve(settings, backend, token, tls, on_ready))
 
 
@@ -101,14 +101,18 @@ async def running_core(
     """Open the stores, policy and egress gateway, and yield the session manager, with no HTTP."""
     keyring = Keyring(settings.keys_dir or folder / "keys")
     blobs = Blobs(folder / "saved", keyring, settings.max_saved_mb)
-    packages = index.of_this_host() if settings.allow_package_index else index.PackageIndex()
+    packages = (
+        package_index.from_pip_config() if settings.allow_package_index else package_index.PackageIndex()
+    )
     dialer = Dialer([*filter(None, [settings.egress_ca_path]), *packages.ca_paths])
     with closing(Database(folder / "cellblock.db")) as database, closing(Database(None)) as in_memory:
-        authority = Authority(database, keyring, token, packages.rules)
-        await authority.load()
-        gateway = Gateway(CertificateAuthority(keyring.current.secret), dialer, packages, authority.secrets)
-        stores = Stores(Store(database), Store(in_memory, authority.audit))
-        manager = SessionManager(settings, backend, stores, blobs, authority, gateway)
+        access_control = AccessControl(database, keyring, token, packages.rules)
+        await access_control.load()
+        egress_service = EgressService(
+            CertificateAuthority(keyring.current.secret), dialer, packages, access_control.secrets
+        )
+        stores = Stores(Store(database), Store(in_memory, access_control.audit))
+        manager = SessionManager(settings, backend, stores, blobs, access_control, egress_service)
         await manager.open()
         try:
             yield manager
@@ -125,7 +129,7 @@ async def running_server(
     sockets = _listen(settings)
     async with running_core(settings, backend, settings.data_dir, token) as manager:
         script_queue = RunQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
-        application = make_application(Services(settings, manager.authority, manager, script_queue))
+        application = make_application(Services(settings, manager.access_control, manager, script_queue))
         http = HTTPServer(
             application, ssl_options=tls, chunk_size=256 * limits.KIB, max_body_size=limits.MAX_JSON_BYTES
         )
@@ -160,7 +164,7 @@ async def _serve(
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     # Before any session is adopted: a failure after that would hibernate them all.
-    await trial_run(backend, settings)
+    await check_sandbox_starts(backend, settings)
     async with running_server(settings, backend, token, tls) as url:
         # Objects loaded by now live for good, so the garbage collector need not scan them.
         gc.freeze()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from interpreter.common.limits import MIB
 from interpreter.common.tasks import Background
-from interpreter.egress.gateway import Gateway
+from interpreter.egress.service import EgressService
 from interpreter.policy.projects import Projects
 from interpreter.sandbox.contract import Capabilities
 from interpreter.sessions.closing import SessionCloser
@@ -50,7 +50,7 @@ class SessionAssembler:
     background: Background
     stores: Stores
     projects: Projects
-    gateway: Gateway
+    egress_service: EgressService
     factory: SandboxFactory
     checkpoints: CheckpointStore
     index: SessionIndex[Session]
@@ -73,7 +73,7 @@ class SessionAssembler:
 
         # The sandbox, and what comes out of it.
         dispatcher = JournalDispatcher(context, jobs, self.projects)
-        egress = SessionEgress(context, jobs, approvals, self.projects, self.gateway)
+        egress = SessionEgress(context, jobs, approvals, self.projects, self.egress_service)
         controller = SandboxController(context, self.factory, self.checkpoints, dispatcher, egress)
         access = SandboxAccess(context, controller)
         saver = Saver(context, controller, jobs, self.checkpoints)

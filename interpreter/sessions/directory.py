@@ -38,7 +38,7 @@ class Directory:
         session = self._index.lookup(project_id, id_or_name) or await self._read_closed(
             project_id, id_or_name
         )
-        if session is None or not principal.reaches(session.record.project_id, session.id):
+        if session is None or not principal.can_access(session.record.project_id, session.id):
             return None
         if session.record.state != "closed":
             await session.has_started.wait()
@@ -59,7 +59,7 @@ class Directory:
     def find_open(self, principal: Principal, session_id: str) -> Session | None:
         """Return an open session by its exact id, without waiting for it to start."""
         session = self._index.get(session_id)
-        return session if session and principal.reaches(session.record.project_id, session.id) else None
+        return session if session and principal.can_access(session.record.project_id, session.id) else None
 
     def open_in_project(self, principal: Principal) -> Iterator[Session]:
         """Iterate over the open sessions that a principal may reach in its own project."""
@@ -93,6 +93,6 @@ class Directory:
         else:
             sessions = self.open_in_project(principal)
             sessions = reversed([*sessions]) if newest_first else sessions
-        return paging.by_age(
+        return paging.paginate(
             sessions, lambda session: session.record.created_at, view, after, limit, newest_first=newest_first
         )

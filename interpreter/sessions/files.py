@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from interpreter import errors
 from interpreter.common.limits import MAX_PATH_CHARS, MIB
 from interpreter.models import FileEntry, Page
-from interpreter.sandbox.supervisor import Done, Refused, Supervisor
+from interpreter.sandbox.supervisor import EmptyReply, Refused, Supervisor
 from interpreter.sessions.control.sandbox_access import SandboxAccess
 
 _REFUSALS: dict[str, tuple[type[errors.RequestError], str, str]] = {
@@ -82,14 +82,14 @@ class Files:
 
     async def delete(self, path: str) -> None:
         async with self._supervisor_for(path) as supervisor:
-            await supervisor.call("delete_file", {"path": path}, Done)
+            await supervisor.call("delete_file", {"path": path}, EmptyReply)
 
     async def append(self, path: str, data: bytes) -> None:
         self._check_size((await self.describe(path)).size + len(data))
         async with self._supervisor_for(path) as supervisor:
             for start in range(0, len(data), _APPENDED_AT_ONCE):
                 piece = data[start : start + _APPENDED_AT_ONCE]
-                await supervisor.call("append_file", {"path": path}, Done, parts=[piece])
+                await supervisor.call("append_file", {"path": path}, EmptyReply, parts=[piece])
 
     async def describe(self, path: str, *, follow_links: bool = True) -> FileEntry:
         async with self._supervisor_for(path) as supervisor:
@@ -97,12 +97,12 @@ class Files:
 
     async def make_folder(self, path: str) -> None:
         async with self._supervisor_for(path) as supervisor:
-            await supervisor.call("make_folder", {"path": path}, Done)
+            await supervisor.call("make_folder", {"path": path}, EmptyReply)
 
     async def move(self, path: str, to: str, *, replace: bool = False) -> None:
         _check_path(to)
         async with self._supervisor_for(path) as supervisor:
-            await supervisor.call("move_file", {"path": path, "to": to, "replace": replace}, Done)
+            await supervisor.call("move_file", {"path": path, "to": to, "replace": replace}, EmptyReply)
 
     async def list(
         self, path: str, after: str, limit: int, *, follow_links: bool = False, wake: bool = True

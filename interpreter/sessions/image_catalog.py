@@ -81,5 +81,5 @@ class ImageCatalog:
             self._backend.capabilities.saves_memory,
             reachable=[rule.match for rule in rules if rule.action != "deny"],
             can_install=has_egress and self._settings.allow_package_index,
-            secrets=[secret.name for secret in self._secrets.of(project_id)],
+            secrets=[secret.name for secret in self._secrets.for_project(project_id)],
         )

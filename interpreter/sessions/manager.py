@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from interpreter import models
 from interpreter.common.tasks import Background
-from interpreter.egress.gateway import Gateway
+from interpreter.egress.service import EgressService
 from interpreter.errors import Conflict, RequestError
-from interpreter.policy.authority import Authority
+from interpreter.policy.access_control import AccessControl
 from interpreter.policy.roles import Principal
 from interpreter.sandbox.contract import Backend
 from interpreter.sessions.assembly import SessionAssembler
@@ -56,18 +56,18 @@ class SessionManager:
         backend: Backend,
         stores: Stores,
         blobs: Blobs,
-        authority: Authority,
-        gateway: Gateway,
+        access_control: AccessControl,
+        egress_service: EgressService,
     ) -> None:
         self._settings = settings = _within_capabilities(settings, backend)
-        self._backend, self._stores, self.authority = backend, stores, authority
+        self._backend, self._stores, self.access_control = backend, stores, access_control
         self._background = background = Background()
         self._loops: list[asyncio.Task[None]] = []
 
         # Where sandboxes come from.
         self.admission = admission = Admission(settings, backend.host_memory_bytes())
         checkpoints = CheckpointStore(blobs, backend, background)
-        launcher = Launcher(settings, backend, background, gateway.certificates.certificate)
+        launcher = Launcher(settings, backend, background, egress_service.certificates.certificate)
         self._provisioner = provisioner = Provisioner(
             settings, backend, checkpoints, launcher, admission, background
         )
@@ -80,20 +80,20 @@ class SessionManager:
             capabilities=backend.capabilities,
             background=background,
             stores=stores,
-            projects=authority.projects,
-            gateway=gateway,
+            projects=access_control.projects,
+            egress_service=egress_service,
             factory=SandboxFactory(admission, launcher, provisioner, restorer),
             checkpoints=checkpoints,
             index=sessions,
         )
         starter = SessionStarter(
-            sessions, assembler, admission, authority.projects, settings.max_open_sessions
+            sessions, assembler, admission, access_control.projects, settings.max_open_sessions
         )
         self.directory = Directory(sessions, stores, assembler)
         self.snapshots = Snapshots(
-            stores.on_disk, checkpoints, authority.projects, background, settings.max_snapshots
+            stores.on_disk, checkpoints, access_control.projects, background, settings.max_snapshots
         )
-        self.catalog = ImageCatalog(settings, backend, authority.projects, authority.secrets)
+        self.catalog = ImageCatalog(settings, backend, access_control.projects, access_control.secrets)
         self.creator = SessionCreator(settings, starter, self.directory, self.snapshots, self.catalog)
 
         # What goes on unasked.
@@ -116,7 +116,7 @@ class SessionManager:
             if session.record.state == "starting":
                 session.closer.close("start_failed")
         sessions = list(self._sessions)
-        orphans = set(self._backend.existing()) - {session.record.sandbox_id for session in sessions}
+        orphans = set(self._backend.sandbox_ids()) - {session.record.sandbox_id for session in sessions}
         for orphan in orphans:
             logger.info("removing a sandbox that belongs to no session", extra={"sandbox": orphan})
         await asyncio.gather(*map(self._backend.remove, orphans), *(session.reload() for session in sessions))
@@ -167,7 +167,7 @@ class SessionManager:
                     "project_conflict", "The project has sessions or snapshots. Delete those first."
                 )
 
-        await self.authority.delete_project(principal, project_id, require_empty)
+        await self.access_control.delete_project(principal, project_id, require_empty)
 
     async def delete(self, principal: Principal, session: Session) -> None:
         """Delete a session. Its sandbox goes even if the disk is too full to record that."""

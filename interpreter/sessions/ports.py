@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager
 from datetime import datetime
 
 from interpreter.common import limits
-from interpreter.egress.wire import Stream
+from interpreter.egress.http1 import Stream
 from interpreter.errors import BadGateway, Invalid, TooMany
-from interpreter.kernels.link.ends import PROXY_PORT
+from interpreter.kernels.link.endpoints import PROXY_PORT
 from interpreter.policy.roles import Principal
 from interpreter.sandbox.supervisor import Refused
 from interpreter.sandbox.tunnel import Tunnel

@@ -21,7 +21,7 @@ from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.session import Session
 from interpreter.sessions.state.saved import CloneSpec, SavedState
 from interpreter.sessions.state.stored import Stored
-from interpreter.store import chain
+from interpreter.store import audit_chain
 from interpreter.store.queries import Store
 from interpreter.store.rows import SnapshotRow
 
@@ -38,8 +38,8 @@ class Snapshot(Stored):
     saved: SavedState
     clone_spec: CloneSpec = Field(alias="likeness")
 
-    def audit_record(self, kind: str, principal: Principal) -> chain.Record:
-        return chain.entry(
+    def audit_record(self, kind: str, principal: Principal) -> audit_chain.Record:
+        return audit_chain.entry(
             kind, self.project_id, self.clone_spec.session, snapshot_id=self.id, actor=principal.actor
         )
 
@@ -83,7 +83,7 @@ class Snapshots:
 
     def find(self, principal: Principal, id_or_name: str) -> Snapshot:
         snapshot = self._by_id.get(id_or_name.lower()) or self._lookup(principal.project_id, id_or_name)
-        if snapshot and principal.reaches(snapshot.project_id):
+        if snapshot and principal.can_access(snapshot.project_id):
             return snapshot
         message = f"There is no snapshot {id_or_name[:128]!r}. List them with GET /v1/snapshots."
         raise NotFound("snapshot_not_found", message)
@@ -104,11 +104,11 @@ class Snapshots:
         name: str | None = None,
     ) -> models.Page[models.Snapshot]:
         """Return a page of one session's snapshots, or else of the principal's project's."""
-        reached = (s for s in self._by_id.values() if principal.reaches(s.project_id))
+        reached = (s for s in self._by_id.values() if principal.can_access(s.project_id))
         own = (s for s in reached if session_id or s.project_id == principal.project_id)
         made_at = attrgetter("created_at")
         wanted = (s for s in own if session_id in (None, s.clone_spec.session) and name in (None, s.name))
-        return paging.by_age(sorted(wanted, key=made_at), made_at, Snapshot.view, after, limit)
+        return paging.paginate(sorted(wanted, key=made_at), made_at, Snapshot.view, after, limit)
 
     def count(self, project_id: str) -> int:
         """Count a project's snapshots, with those that are being taken."""

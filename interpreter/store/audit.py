@@ -8,7 +8,7 @@ from pathlib import Path
 from sqlalchemy import Connection, func, insert, select
 
 from interpreter.errors import SetupError
-from interpreter.store import chain
+from interpreter.store import audit_chain
 from interpreter.store.database import Database, PreparedStatement, take_page
 from interpreter.store.rows import AuditRow
 from interpreter.store.schema import audit
@@ -19,14 +19,14 @@ _HEAD = PreparedStatement(select(audit.c.seq, audit.c.hash).where(audit.c.seq ==
 _ROWS_PER_READ = 200
 
 
-def append(connection: Connection, entries: Sequence[chain.Record]) -> None:
+def append(connection: Connection, entries: Sequence[audit_chain.Record]) -> None:
     """Append audit records in the caller's transaction.
 
     An action and its record are thus stored together or not at all.
     """
     if entries:
-        head = chain.Head(*_HEAD.first(connection) or chain.START)
-        _INSERT.run(connection, [row._asdict() for row in chain.link_records(entries, head)])
+        head = audit_chain.Head(*_HEAD.first(connection) or audit_chain.START)
+        _INSERT.run(connection, [row._asdict() for row in audit_chain.link_records(entries, head)])
 
 
 class AuditTable:
@@ -35,7 +35,7 @@ class AuditTable:
     def __init__(self, database: Database) -> None:
         self._transact = database.transact
 
-    async def append(self, entries: Sequence[chain.Record]) -> None:
+    async def append(self, entries: Sequence[audit_chain.Record]) -> None:
         await self._transact(lambda connection: append(connection, entries))
 
     async def page(

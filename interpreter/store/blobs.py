@@ -12,8 +12,8 @@ import zstandard
 from interpreter.common.durable_files import sync_folder
 from interpreter.common.limits import MIB
 from interpreter.errors import StorageFull
+from interpreter.store.encryption import CHUNK, Damaged, Decryptor, Encryptor
 from interpreter.store.keys import Keyring
-from interpreter.store.sealing import CHUNK, Damaged, Decryptor, Encryptor
 
 _UNFINISHED = ".unfinished-"
 _COMPRESSION_LEVEL = 1

@@ -16,7 +16,7 @@ from sqlalchemy import (
     update,
 )
 
-from interpreter.store import audit, chain
+from interpreter.store import audit, audit_chain
 from interpreter.store.database import Database, PreparedStatement, take_page
 from interpreter.store.rows import EventRow, JobRow, SessionRow, SnapshotRow
 from interpreter.store.schema import events, jobs, sessions, snapshots
@@ -75,7 +75,7 @@ class Store:
         session: SessionRow,
         changed_jobs: Sequence[JobRow],
         new_events: Sequence[EventRow],
-        audit_records: Sequence[chain.Record],
+        audit_records: Sequence[audit_chain.Record],
     ) -> None:
         """Store a session's row, changed jobs, new events and audit records in one transaction.
 
@@ -131,10 +131,10 @@ class Store:
     async def snapshots(self) -> list[SnapshotRow]:
         return await self._select(SnapshotRow, select(snapshots))
 
-    async def add_snapshot(self, row: SnapshotRow, audit_record: chain.Record) -> None:
+    async def add_snapshot(self, row: SnapshotRow, audit_record: audit_chain.Record) -> None:
         await self._execute(insert(snapshots).values(row._asdict()), audit_record)
 
-    async def delete_snapshot(self, snapshot_id: str, audit_record: chain.Record) -> None:
+    async def delete_snapshot(self, snapshot_id: str, audit_record: audit_chain.Record) -> None:
         await self._execute(delete(snapshots).where(snapshots.c.id == snapshot_id), audit_record)
 
     async def _jobs(self, session_id: str, condition: ColumnElement[bool]) -> list[JobRow]:
@@ -235,7 +235,7 @@ class Store:
         while times := await self._select(float, batch):
             await self._execute(delete(events).where(condition, events.c.time <= times[-1]))
 
-    async def _execute(self, statement: Any, *audit_records: chain.Record) -> None:
+    async def _execute(self, statement: Any, *audit_records: audit_chain.Record) -> None:
         def execute(connection: Connection) -> None:
             connection.execute(statement).close()
             audit.append(connection, audit_records)

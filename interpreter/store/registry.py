@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from sqlalchemy import Connection, delete, insert, select
 
-from interpreter.store import audit, chain
+from interpreter.store import audit, audit_chain
 from interpreter.store.database import Database
 from interpreter.store.schema import registry
 
-Key = tuple[str, str]
+DocumentKey = tuple[str, str]
 """A document's kind and id."""
 
 
@@ -23,7 +23,9 @@ class Registry:
         query = select(registry.c.document).where(registry.c.kind == kind)
         return await self._transact(lambda connection: list(connection.scalars(query)))
 
-    async def change(self, documents: Mapping[Key, str | None], entries: Sequence[chain.Record]) -> None:
+    async def change(
+        self, documents: Mapping[DocumentKey, str | None], entries: Sequence[audit_chain.Record]
+    ) -> None:
         """Write documents and their audit records in one transaction. None removes a document."""
 
         def write(connection: Connection) -> None:

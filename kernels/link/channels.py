@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
-from .frames import MAX_PAYLOAD, Frame, Kind, ProtocolError
+from .frames import MAX_PAYLOAD, Frame, FrameKind, ProtocolError
 from .multiplexer import WINDOW, Multiplexer
 from .records import RecordDecoder, encode_record
 
@@ -88,9 +88,9 @@ class Channel:
 
     def deliver(self, frame: Frame) -> None:
         """Take a DATA or END frame from the peer."""
-        if frame.kind is Kind.DATA:
+        if frame.kind is FrameKind.DATA:
             self._receive_buffer += frame.payload
-        self._ended |= frame.kind is Kind.END
+        self._ended |= frame.kind is FrameKind.END
         self._changed.set()
 
     def wake(self) -> None:
@@ -145,11 +145,11 @@ class Channels:
         """Apply a frame from the peer to its channel."""
         if not self.multiplexer.receive(frame):
             return
-        if frame.kind in (Kind.CREDIT, Kind.QUIESCE):
+        if frame.kind in (FrameKind.CREDIT, FrameKind.QUIESCE):
             self.on_output()
-        elif frame.kind is Kind.OPEN:
+        elif frame.kind is FrameKind.OPEN:
             self._on_open(self._add(frame.channel), frame.payload)
-        elif (channel := self._open.get(frame.channel)) and frame.kind is Kind.RESET:
+        elif (channel := self._open.get(frame.channel)) and frame.kind is FrameKind.RESET:
             self._open.pop(frame.channel).mark_closed()
         elif channel:
             channel.deliver(frame)
@@ -159,6 +159,6 @@ class Channels:
         encoded = bytearray()
         while len(encoded) < MAX_PAYLOAD and (frame := self.multiplexer.next_frame()):
             encoded += frame.encode()
-            if frame.kind is Kind.DATA and (channel := self._open.get(frame.channel)):
+            if frame.kind is FrameKind.DATA and (channel := self._open.get(frame.channel)):
                 channel.wake()
         return bytes(encoded)

@@ -15,7 +15,7 @@ class ProtocolError(Exception):
     """The peer broke the link's rules."""
 
 
-class Kind(IntEnum):
+class FrameKind(IntEnum):
     """A frame's type."""
 
     # Zero is padding, which may stand between frames.
@@ -32,7 +32,7 @@ class Kind(IntEnum):
 class Frame(NamedTuple):
     """The link's unit of transfer, sent with a header and a CRC-32."""
 
-    kind: Kind
+    kind: FrameKind
     epoch: int
     channel: int = 0
     payload: bytes = b""
@@ -42,7 +42,7 @@ class Frame(NamedTuple):
         return body + _CHECKSUM.pack(zlib.crc32(body))
 
 
-def frame_prefix(kind: Kind, epoch: int) -> bytes:
+def frame_prefix(kind: FrameKind, epoch: int) -> bytes:
     """Return the bytes that begin every frame of this kind and epoch."""
     return struct.pack(">BQ", kind, epoch)
 
@@ -67,7 +67,7 @@ class Decoder:
         if len(buffer) < _HEADER.size:
             return None
         kind, epoch, channel, length = _HEADER.unpack_from(buffer)
-        if not Kind.HELLO <= kind <= max(Kind) or length > MAX_PAYLOAD:
+        if not FrameKind.HELLO <= kind <= max(FrameKind) or length > MAX_PAYLOAD:
             del buffer[: _HEADER.size]
             raise ProtocolError(f"not a frame header: kind {kind}, length {length}")
         end = _HEADER.size + length
@@ -78,4 +78,4 @@ class Decoder:
         del buffer[: end + _CHECKSUM.size]
         if checksum != zlib.crc32(body):
             raise ProtocolError("a frame failed its checksum")
-        return Frame(Kind(kind), epoch, channel, body[_HEADER.size :])
+        return Frame(FrameKind(kind), epoch, channel, body[_HEADER.size :])

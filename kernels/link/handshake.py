@@ -5,7 +5,7 @@ random epoch. It then skips stale bytes up to the WELCOME that repeats the epoch
 frames inside a payload by anything that user code could know, so a file cannot forge one.
 """
 
-from .frames import MAX_FRAME, Frame, Kind, ProtocolError, frame_prefix
+from .frames import MAX_FRAME, Frame, FrameKind, ProtocolError, frame_prefix
 
 VERSIONS = (1,)
 MAX_STALE_BYTES = 4 << 20
@@ -14,7 +14,7 @@ MAX_STALE_BYTES = 4 << 20
 def hello(epoch: int, *, resuming: bool) -> bytes:
     """Return the host's opening bytes: padding if it is resuming, then HELLO."""
     padding = bytes(MAX_FRAME) if resuming else b""
-    return padding + Frame(Kind.HELLO, epoch, payload=bytes(VERSIONS)).encode()
+    return padding + Frame(FrameKind.HELLO, epoch, payload=bytes(VERSIONS)).encode()
 
 
 def welcome(hello_frame: Frame) -> Frame:
@@ -23,7 +23,7 @@ def welcome(hello_frame: Frame) -> Frame:
     If there is none, it names our own newest, for the host's error message.
     """
     version = max(set(hello_frame.payload) & set(VERSIONS), default=max(VERSIONS))
-    return Frame(Kind.WELCOME, hello_frame.epoch, payload=bytes([version]))
+    return Frame(FrameKind.WELCOME, hello_frame.epoch, payload=bytes([version]))
 
 
 def check_version(welcome_frame: Frame) -> None:
@@ -37,7 +37,7 @@ class StaleBytes:
     """A filter that drops all the bytes before an epoch's WELCOME."""
 
     def __init__(self, epoch: int) -> None:
-        self._prefix = frame_prefix(Kind.WELCOME, epoch)
+        self._prefix = frame_prefix(FrameKind.WELCOME, epoch)
         self._tail = b""
         self._dropped = 0
         self._found = False

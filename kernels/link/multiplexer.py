@@ -4,7 +4,7 @@ import struct
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
-from .frames import MAX_PAYLOAD, Frame, Kind, ProtocolError
+from .frames import MAX_PAYLOAD, Frame, FrameKind, ProtocolError
 
 WINDOW = 256 * 1024
 MAX_CHANNELS = 1024
@@ -43,7 +43,7 @@ class Multiplexer:
         """Open a channel and return its number."""
         number, self._next_own = self._next_own, self._next_own + 2
         self._channels[number] = _ChannelState()
-        self._control.append(Frame(Kind.OPEN, self.epoch, number, purpose))
+        self._control.append(Frame(FrameKind.OPEN, self.epoch, number, purpose))
         # A new channel goes first, so that a short call overtakes bulk transfers.
         self._send_order[number] = None
         self._send_order.move_to_end(number, last=False)
@@ -69,7 +69,7 @@ class Multiplexer:
             return
         del self._channels[number]
         if not (channel.sent_end and channel.received_end):
-            self._control.append(Frame(Kind.RESET, self.epoch, number))
+            self._control.append(Frame(FrameKind.RESET, self.epoch, number))
 
     def consume(self, number: int, count: int) -> None:
         """Acknowledge bytes that were read, which lets the peer send as many more."""
@@ -77,7 +77,7 @@ class Multiplexer:
             return
         channel.consumed += count
         if channel.consumed >= WINDOW // 4 and not channel.received_end:
-            self._control.append(Frame(Kind.CREDIT, self.epoch, number, _CREDIT.pack(channel.consumed)))
+            self._control.append(Frame(FrameKind.CREDIT, self.epoch, number, _CREDIT.pack(channel.consumed)))
             channel.receive_credit += channel.consumed
             channel.consumed = 0
 
@@ -98,7 +98,7 @@ class Multiplexer:
             return None
         if self._quiescing:
             self._has_quiesced = True
-            return Frame(Kind.QUIESCE, self.epoch)
+            return Frame(FrameKind.QUIESCE, self.epoch)
         if self._control:
             return self._control.popleft()
         while self._send_order:
@@ -113,21 +113,25 @@ class Multiplexer:
             del channel.send_buffer[:size]
             channel.send_credit -= size
             self._send_order[number] = None
-            return Frame(Kind.DATA, self.epoch, number, payload)
+            return Frame(FrameKind.DATA, self.epoch, number, payload)
         if channel.send_buffer or not channel.ending or channel.sent_end:
             return None
         channel.sent_end = True
         if channel.closing:
             self.close(number)
-        return Frame(Kind.END, self.epoch, number)
+        return Frame(FrameKind.END, self.epoch, number)
 
     def receive(self, frame: Frame) -> bool:
         """Check a frame and apply it. Return False if its channel was closed while it was in flight."""
-        if frame.epoch != self.epoch or self.peer_has_quiesced or frame.kind in (Kind.HELLO, Kind.WELCOME):
+        if (
+            frame.epoch != self.epoch
+            or self.peer_has_quiesced
+            or frame.kind in (FrameKind.HELLO, FrameKind.WELCOME)
+        ):
             raise ProtocolError(f"a {frame.kind.name} frame outside its epoch")
-        if frame.kind is Kind.QUIESCE:
+        if frame.kind is FrameKind.QUIESCE:
             self.peer_has_quiesced = self._quiescing = True
-        elif frame.kind is Kind.OPEN:
+        elif frame.kind is FrameKind.OPEN:
             self._accept(frame.channel)
         elif channel := self._channels.get(frame.channel):
             self._apply(frame, channel)
@@ -147,9 +151,9 @@ class Multiplexer:
         self._channels[number] = _ChannelState()
 
     def _apply(self, frame: Frame, channel: _ChannelState) -> None:
-        if frame.kind is Kind.RESET:
+        if frame.kind is FrameKind.RESET:
             del self._channels[frame.channel]
-        elif frame.kind is Kind.CREDIT:
+        elif frame.kind is FrameKind.CREDIT:
             if len(frame.payload) != _CREDIT.size:
                 raise ProtocolError("a malformed CREDIT frame")
             channel.send_credit += _CREDIT.unpack(frame.payload)[0]
@@ -158,7 +162,7 @@ class Multiplexer:
             self._send_order.setdefault(frame.channel)
         elif channel.received_end:
             raise ProtocolError(f"a {frame.kind.name} frame after its channel's end")
-        elif frame.kind is Kind.END:
+        elif frame.kind is FrameKind.END:
             channel.received_end = True
         else:
             channel.receive_credit -= len(frame.payload)

@@ -9,7 +9,7 @@ import time
 import traceback
 from typing import Any
 
-from ..link.ends import SandboxEnd
+from ..link.endpoints import SandboxEndpoint
 from ..link.pipe import DescriptorPipe
 from . import user
 from .base import CallError, libc
@@ -57,7 +57,7 @@ async def _supervise() -> None:
     # Nothing that is printed by mistake may reach the link.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    await SandboxEnd(pipe, Service().on_open).closed.wait()
+    await SandboxEndpoint(pipe, Service().on_open).closed.wait()
 
 
 def _is_on_gvisor() -> bool:

@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 
 from ..link.channels import Channel, ChannelClosed
-from ..link.ends import PROXY_PORT
+from ..link.endpoints import PROXY_PORT
 from .base import CallError, spawn
 from .user import TRUSTED_CERTIFICATES, as_user
 

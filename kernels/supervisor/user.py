@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from ..link.ends import PROXY_PORT
+from ..link.endpoints import PROXY_PORT
 
 UID = GID = 1000
 TRUSTED_CERTIFICATES = "/run/ca-certificates.crt"

@@ -32,7 +32,7 @@ async def test_a_container_is_confined_and_its_caps_are_in_a_cgroup(server, shar
 
     shutil.copy(f"/proc/{container['State']['Pid']}/cgroup", tmp_path)
     shutil.copy("/proc/self/mountinfo", tmp_path)
-    cgroup, caps = Cgroup.of_this_process(Path(tmp_path)), HostCaps.around(Limits())
+    cgroup, caps = Cgroup.of_this_process(Path(tmp_path)), HostCaps.from_limits(Limits())
     assert cgroup.memory_ceiling() == caps.memory_bytes
     assert int((cgroup.folders["pids"] / "pids.max").read_text()) == caps.tasks
 

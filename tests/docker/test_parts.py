@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from interpreter.errors import SetupError
-from interpreter.sandbox.docker.attach import Streams
-from interpreter.sandbox.docker.containers import identity
+from interpreter.sandbox.docker.attach import StdioDemultiplexer
+from interpreter.sandbox.docker.containers import owner_id
 from interpreter.sandbox.docker.engine import Engine, enforces_caps
 
 ABLE = {"MemoryLimit": True, "CpuCfsQuota": True, "PidsLimit": True, "Runtimes": {"runsc": {}}}
@@ -22,8 +22,8 @@ ABLE = {"MemoryLimit": True, "CpuCfsQuota": True, "PidsLimit": True, "Runtimes":
 )
 def test_streams_are_parted_however_the_bytes_arrive(packets, cuts):
     wire = b"".join(struct.pack(">B3xI", stream, len(data)) + data for stream, data in packets)
-    edges, streams = [0, *sorted(cuts), None], Streams()
-    stdout = b"".join(streams.stdout_in(wire[start:end]) for start, end in itertools.pairwise(edges))
+    edges, streams = [0, *sorted(cuts), None], StdioDemultiplexer()
+    stdout = b"".join(streams.extract_stdout(wire[start:end]) for start, end in itertools.pairwise(edges))
     assert [stdout, streams.stderr] == [b"".join(data for to, data in packets if to == n) for n in (1, 2)]
 
 
@@ -49,6 +49,6 @@ def test_an_engine_on_another_host_is_refused():
 
 def test_a_moved_data_folder_keeps_its_containers_and_a_copy_does_not_get_them(tmp_path):
     (tmp_path / "data").mkdir()
-    original = identity(tmp_path / "data")
-    assert identity(shutil.copytree(tmp_path / "data", tmp_path / "copy")) != original
-    assert identity((tmp_path / "data").rename(tmp_path / "moved")) == original
+    original = owner_id(tmp_path / "data")
+    assert owner_id(shutil.copytree(tmp_path / "data", tmp_path / "copy")) != original
+    assert owner_id((tmp_path / "data").rename(tmp_path / "moved")) == original

@@ -186,7 +186,7 @@ class FakeBackend:
         self.checkpoints[checkpoint.id] = checkpoint
         return checkpoint
 
-    def staged(self, checkpoint_id):
+    def find_staged(self, checkpoint_id):
         return self.checkpoints.get(checkpoint_id)
 
     async def clear_staging(self, keep=()):
@@ -197,7 +197,7 @@ class FakeBackend:
     async def collect(self, origins, images):
         await self.removing("collect", None, lambda: None)
 
-    def existing(self):
+    def sandbox_ids(self):
         return list(self.sandboxes)
 
     async def adopt(self, sandbox_id):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import time_machine
 
-from interpreter.policy.rates import Bucket
+from interpreter.policy.rate_limiter import RateLimiter
 
 _SHORTEST_STEP_S = 0.05
 _STEP_GROWTH = 0.05
@@ -76,5 +76,5 @@ def movable_clock():
         patch.setattr(time, "monotonic", clock.monotonic)
         patch.setattr(loop, "run_in_executor", clock.run_in_executor)
         # A default argument was bound to the real function at import.
-        patch.setattr(Bucket.__init__, "__defaults__", (clock.monotonic,))
+        patch.setattr(RateLimiter.__init__, "__defaults__", (clock.monotonic,))
         yield clock

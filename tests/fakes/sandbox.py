@@ -94,7 +94,7 @@ class SandboxHandle:
     def use_spare_cpu_only(self, spare_only):
         pass
 
-    def end_with_server(self, ends):
+    def set_kill_on_server_exit(self, ends):
         self._sandbox.ends_with_server = ends
 
     async def checkpoint(self):

@@ -8,7 +8,7 @@ import posixpath
 from contextlib import suppress
 
 from interpreter.kernels.link.channels import ChannelClosed
-from interpreter.kernels.link.ends import SandboxEnd
+from interpreter.kernels.link.endpoints import SandboxEndpoint
 from tests.fakes.files import absolute
 from tests.fakes.holds import Refusal
 from tests.fakes.jobs import Cell, Command
@@ -26,7 +26,7 @@ class FakeSupervisor:
         self._tasks, self._launches = set(), {}
         self._changed, self.is_running = asyncio.Event(), asyncio.Event()
         self.is_running.set()
-        self._link = SandboxEnd(pipe, self._on_open)
+        self._link = SandboxEndpoint(pipe, self._on_open)
         # Those of a checkpoint go on where they were.
         for job in state.jobs.values():
             self._spawn(self._run(job))

@@ -155,7 +155,7 @@ async def test_reaching_the_hosts_cap_is_a_lost_sandbox(server, api):
     # gVisor's own memory for each file is invisible from inside, so only the host's cap bounds it.
     box = await api.create(limits={"memory_mb": 128, "disk_mb": 1, "pids": 32, "cpus": 2})
     # A lower cap is reached in the same way, and much sooner.
-    cgroup = server.sandbox_of(box.id).describe().cgroup
+    cgroup = server.sandbox_of(box.id).read_metadata().cgroup
     for name in ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes", "memory.max"]:
         if (path := cgroup.folders["memory"] / name).exists():
             path.write_text(str(200 << 20))

@@ -5,12 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from interpreter.kernels.link import handshake
-from interpreter.kernels.link.frames import MAX_FRAME, MAX_PAYLOAD, Decoder, Frame, Kind, ProtocolError
+from interpreter.kernels.link.frames import MAX_FRAME, MAX_PAYLOAD, Decoder, Frame, FrameKind, ProtocolError
 from interpreter.kernels.link.records import MAX_RECORD, RecordDecoder, encode_record
 from tests.support.strategies import cuts, split
 
 epochs = st.integers(0, 2**64 - 1)
-frames = st.builds(Frame, st.sampled_from(Kind), epochs, st.integers(0, 2**32 - 1), st.binary(max_size=200))
+frames = st.builds(
+    Frame, st.sampled_from(FrameKind), epochs, st.integers(0, 2**32 - 1), st.binary(max_size=200)
+)
 
 
 def decode(pieces, *, leniently=False):
@@ -45,22 +47,24 @@ def test_a_flipped_bit_is_never_a_frame(frame, data):
 
 def test_an_oversized_frame_is_refused_by_its_header():
     with pytest.raises(ProtocolError, match=f"length {MAX_PAYLOAD + 1}"):
-        decode([Frame(Kind.DATA, 1, 1, bytes(MAX_PAYLOAD + 1)).encode()[:17]])
+        decode([Frame(FrameKind.DATA, 1, 1, bytes(MAX_PAYLOAD + 1)).encode()[:17]])
 
 
 @given(epochs, st.sampled_from([0, 100, MAX_PAYLOAD - 100]), st.data())
 def test_hello_is_found_after_any_partial_frame_and_not_inside_one(epoch, padding, data):
-    forged = Frame(Kind.HELLO, epoch ^ 1, payload=b"\1").encode()
-    upload = Frame(Kind.DATA, 5, 1, forged + b"x" * padding + forged).encode()
+    forged = Frame(FrameKind.HELLO, epoch ^ 1, payload=b"\1").encode()
+    upload = Frame(FrameKind.DATA, 5, 1, forged + b"x" * padding + forged).encode()
     partial = upload[: data.draw(st.integers(0, len(upload) - 5))]
     [hello] = decode([partial, handshake.hello(epoch, resuming=True)], leniently=True)
-    assert (hello.kind, hello.epoch) == (Kind.HELLO, epoch)
+    assert (hello.kind, hello.epoch) == (FrameKind.HELLO, epoch)
 
 
 @given(st.binary(), st.lists(frames, max_size=3), cuts)
 def test_welcome_is_found_after_any_stale_bytes(stale, following, sizes):
     epoch = 0x9E3779B97F4A7C15
-    welcome, older = (handshake.welcome(Frame(Kind.HELLO, number, payload=b"\1")) for number in (epoch, 1))
+    welcome, older = (
+        handshake.welcome(Frame(FrameKind.HELLO, number, payload=b"\1")) for number in (epoch, 1)
+    )
     stream = stale + b"".join(frame.encode() for frame in [older, welcome, *following])
     assert decode(map(handshake.StaleBytes(epoch).skip, split(stream, sizes))) == [welcome, *following]
 
@@ -71,9 +75,9 @@ def test_stale_bytes_are_bounded():
 
 
 def test_the_ends_agree_on_a_version_or_name_both():
-    assert handshake.welcome(Frame(Kind.HELLO, 1, payload=b"\1\2")).payload == b"\1"
+    assert handshake.welcome(Frame(FrameKind.HELLO, 1, payload=b"\1\2")).payload == b"\1"
     with pytest.raises(ProtocolError, match=r"version \[9\], and this server \[1\]"):
-        handshake.check_version(Frame(Kind.WELCOME, 1, payload=b"\x09"))
+        handshake.check_version(Frame(FrameKind.WELCOME, 1, payload=b"\x09"))
 
 
 @given(st.lists(st.lists(st.binary(max_size=50), max_size=4), max_size=5), cuts)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, rule
 
-from interpreter.kernels.link.frames import MAX_PAYLOAD, Frame, Kind, ProtocolError
+from interpreter.kernels.link.frames import MAX_PAYLOAD, Frame, FrameKind, ProtocolError
 from interpreter.kernels.link.multiplexer import MAX_CHANNELS, WINDOW, Multiplexer
 
 
@@ -52,10 +52,10 @@ class TwoEnds(RuleBasedStateMachine):
     def deliver(self, from_host):
         sender, receiver = (self.host, self.sandbox) if from_host else (self.sandbox, self.host)
         while self.in_flight[sender]:
-            if receiver.receive(frame := self.in_flight[sender].popleft()) and frame.kind is Kind.DATA:
+            if receiver.receive(frame := self.in_flight[sender].popleft()) and frame.kind is FrameKind.DATA:
                 self.received[frame.channel] += frame.payload
                 self.unread[frame.channel] += len(frame.payload)
-            if frame.kind is Kind.END:
+            if frame.kind is FrameKind.END:
                 self.seen_ending.add(frame.channel)
 
     @rule()
@@ -87,7 +87,7 @@ TestTwoEnds.settings = settings(max_examples=60, stateful_step_count=30)
 def test_a_new_call_overtakes_queued_bulk_data():
     host = Multiplexer(1, is_host=True)
     host.send(bulk := host.open(b"upload"), bytes(10 * WINDOW))
-    assert [host.next_frame().kind for _ in range(2)] == [Kind.OPEN, Kind.DATA]
+    assert [host.next_frame().kind for _ in range(2)] == [FrameKind.OPEN, FrameKind.DATA]
     host.send(urgent := host.open(b"stop"), b"now")
     assert [host.next_frame().channel for _ in range(3)] == [urgent, urgent, bulk]
 
@@ -100,16 +100,16 @@ def test_a_stalled_channel_holds_up_no_other():
     assert list(iter(host.next_frame, None))[-1].payload == b"through"
 
 
-FULL = Frame(Kind.DATA, 1, 1, bytes(MAX_PAYLOAD))
+FULL = Frame(FrameKind.DATA, 1, 1, bytes(MAX_PAYLOAD))
 BREACHES = {
     "beyond the channel's credit": [FULL] * 5,
-    "never opened": [Frame(Kind.DATA, 1, 3, b"x")],
-    "outside its epoch": [Frame(Kind.DATA, 2, 1, b"x")],
-    "after its channel's end": [Frame(Kind.END, 1, 1), FULL],
-    "more than was sent": [Frame(Kind.CREDIT, 1, 1, b"\0\0\0\1")],
-    "malformed CREDIT": [Frame(Kind.CREDIT, 1, 1, b"\1")],
-    "was due": [Frame(Kind.OPEN, 1, 1)],
-    "open channels": [Frame(Kind.OPEN, 1, 2 * n + 2) for n in range(MAX_CHANNELS)],
+    "never opened": [Frame(FrameKind.DATA, 1, 3, b"x")],
+    "outside its epoch": [Frame(FrameKind.DATA, 2, 1, b"x")],
+    "after its channel's end": [Frame(FrameKind.END, 1, 1), FULL],
+    "more than was sent": [Frame(FrameKind.CREDIT, 1, 1, b"\0\0\0\1")],
+    "malformed CREDIT": [Frame(FrameKind.CREDIT, 1, 1, b"\1")],
+    "was due": [Frame(FrameKind.OPEN, 1, 1)],
+    "open channels": [Frame(FrameKind.OPEN, 1, 2 * n + 2) for n in range(MAX_CHANNELS)],
 }
 
 
@@ -124,7 +124,9 @@ def test_each_breach_is_named(cause, frames):
 
 
 @given(
-    st.lists(st.builds(Frame, st.sampled_from(Kind), st.just(1), st.integers(0, 4), st.binary(max_size=4)))
+    st.lists(
+        st.builds(Frame, st.sampled_from(FrameKind), st.just(1), st.integers(0, 4), st.binary(max_size=4))
+    )
 )
 def test_no_frames_raise_anything_but_a_protocol_error_or_earn_extra_credit(frames):
     host = Multiplexer(1, is_host=True)

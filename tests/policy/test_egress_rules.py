@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interpreter.egress.gateway import Gateway, check_addresses
-from interpreter.egress.index import PackageIndex
+from interpreter.egress.package_index import PackageIndex
 from interpreter.egress.placeholders import placeholder
-from interpreter.egress.request_record import Refusal
+from interpreter.egress.request_record import EgressError
+from interpreter.egress.service import EgressService, check_addresses
 from interpreter.models.admin import EgressRule
 from interpreter.policy.addresses import parse_host
 from interpreter.policy.destinations import Destination, UrlPattern
@@ -64,7 +64,7 @@ def decide(policy, url, method="GET", resolved=(PUBLIC,)):
         return check_addresses(
             policy, [to], list(map(ip_address, resolved)) if isinstance(to.host, str) else [to.host]
         ).verdict.action
-    except Refusal:
+    except EgressError:
         return "deny"
 
 
@@ -175,11 +175,11 @@ def test_a_tunnel_is_looked_into_only_where_its_requests_could_differ():
 )
 def test_a_secret_goes_in_the_clear_only_to_an_address_that_the_operator_named(url, policy, is_sent):
     secret = SimpleNamespace(name="KEY", may_be_known_to=lambda _: True, may_be_sent_to=lambda _: True)
-    secrets = SimpleNamespace(of=lambda _: [secret], value=lambda _: b"the value")
+    secrets = SimpleNamespace(for_project=lambda _: [secret], value=lambda _: b"the value")
     context = SimpleNamespace(
         project=SimpleNamespace(id="p", egress=rules("*", *policy)), placeholder_seeds=["seed"]
     )
-    swap = Gateway(None, None, None, secrets).substitution_for(
+    swap = EgressService(None, None, None, secrets).substitution_for(
         context, Destination.from_url("GET", url), [IPv4Address(PUBLIC)]
     )
     assert (

@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interpreter.egress.request_record import Refusal
-from interpreter.egress.scrubbing import Inflater, Scrubber, spellings
+from interpreter.egress.request_record import EgressError
+from interpreter.egress.scrubbing import Decompressor, Scrubber, encoded_forms
 from interpreter.policy.masks import mask
-from interpreter.policy.rates import Bucket
+from interpreter.policy.rate_limiter import RateLimiter
 from interpreter.sandbox import journal
 from interpreter.sessions.enforcement.masking import Masker
 from interpreter.sessions.messages import Message
@@ -31,7 +31,7 @@ def in_pieces(whole, places):
 
 
 def scrubber():
-    return Scrubber(dict.fromkeys(spellings(SECRET), b"#"))
+    return Scrubber(dict.fromkeys(encoded_forms(SECRET), b"#"))
 
 
 @given(st.lists(st.sampled_from([SECRET, SECRET[:-1], SECRET[1:], b" ", b"x" * 70]), max_size=12), cuts)
@@ -61,14 +61,14 @@ def test_a_secret_is_scrubbed_in_the_usual_encodings(before, after):
 
 @given(st.lists(st.sampled_from([b"", b"text", bytes(600_000)]), min_size=1, max_size=3), cuts, st.booleans())
 def test_a_compressed_reply_comes_whole_in_bounded_pieces(members, places, is_gzip):
-    inflater = Inflater([b"gzip" if is_gzip else b"deflate"])
+    decompressor = Decompressor([b"gzip" if is_gzip else b"deflate"])
     packed = b"".join(map(gzip.compress if is_gzip else zlib.compress, members))
-    pieces = [piece for data in in_pieces(packed, places) for piece in inflater.feed(data)]
-    inflater.finish()
+    pieces = [piece for data in in_pieces(packed, places) for piece in decompressor.feed(data)]
+    decompressor.finish()
     assert (b"".join(pieces), max(map(len, pieces)) <= 256 * 1024) == (b"".join(members), True)
-    list(inflater.feed(packed[:5]))
-    with pytest.raises(Refusal, match="cut short"):
-        inflater.finish()
+    list(decompressor.feed(packed[:5]))
+    with pytest.raises(EgressError, match="cut short"):
+        decompressor.finish()
 
 
 SAMPLES = {
@@ -111,7 +111,7 @@ def test_no_output_makes_masking_backtrack(unit):
 @given(st.integers(1, 20), st.lists(st.floats(0, 10), max_size=80))
 def test_a_bucket_lets_through_a_minutes_worth_and_then_its_rate(per_minute, pauses):
     clock = [0.0]
-    bucket = Bucket(lambda: clock[0])
+    bucket = RateLimiter(lambda: clock[0])
     for taken, pause in enumerate(pauses, 1):
         clock[0] += pause
         if wait_s := bucket.take(per_minute):

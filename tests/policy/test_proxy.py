@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interpreter.egress.gateway import Gateway
-from interpreter.egress.index import PackageIndex
+from interpreter.egress.package_index import PackageIndex
 from interpreter.egress.placeholders import placeholder
-from interpreter.egress.proxy import Connection
+from interpreter.egress.proxy import ProxyConnection
+from interpreter.egress.service import EgressService
 from interpreter.models.admin import Policy
 from tests.policy.test_egress_rules import PUBLIC, rules
 from tests.support.origin import AUTHORITY
@@ -59,19 +59,21 @@ def serve(sent, answered, rule=RULE, steps=None):
         return servers[-1][1]
 
     secret = SimpleNamespace(name="KEY", may_be_known_to=lambda _: True, may_be_sent_to=lambda _: True)
-    secrets = SimpleNamespace(of=lambda _: [secret], value=lambda _: SECRET)
-    gateway = Gateway(AUTHORITY, SimpleNamespace(resolve=resolve, dial=dial), PackageIndex(), secrets)
+    secrets = SimpleNamespace(for_project=lambda _: [secret], value=lambda _: SECRET)
+    egress_service = EgressService(
+        AUTHORITY, SimpleNamespace(resolve=resolve, dial=dial), PackageIndex(), secrets
+    )
     egress = rules(rule)
-    project = SimpleNamespace(id="p", egress=egress, policy=Policy(), spend=lambda _: None)
+    project = SimpleNamespace(id="p", egress=egress, policy=Policy(), enforce_rate_limit=lambda _: None)
     auditor = nullcontext(
         SimpleNamespace(
             record_start=step("record"), wait_for_approval=step("approval"), add_note=lambda _: None
         )
     )
     context = SimpleNamespace(
-        project=project, placeholder_seeds=["s"], why_blocked=None, audit=lambda _: auditor
+        project=project, placeholder_seeds=["s"], blocked_reason=None, audit=lambda _: auditor
     )
-    asyncio.run(Connection(gateway, context).serve(client))
+    asyncio.run(ProxyConnection(egress_service, context).serve(client))
     return client.written, servers
 
 

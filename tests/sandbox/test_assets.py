@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from interpreter.errors import SetupError
-from interpreter.sandbox import assets, host
+from interpreter.sandbox import assets, host_tools
 from interpreter.sandbox.contract import SandboxError
 from interpreter.sandbox.runsc import binary
 from interpreter.sandbox.runsc.staging import Staging
@@ -34,7 +34,7 @@ def test_an_asset_goes_when_no_name_and_no_data_folder_has_claimed_it_for_a_whil
 
     for after_s in (0, 1000):
         assets.collect(shared, after_s)
-    with host.locked_scratch(shared / "images", print):
+    with host_tools.locked_scratch(shared / "images", print):
         assets.collect(shared, 0)
     assert digests(shared) == {NAMED, OURS, THEIRS, UNUSED}
     assets.collect(shared, 0)

@@ -16,7 +16,7 @@ from interpreter.models import Limits
 from interpreter.sandbox.contract import CannotRestore, SandboxError
 from interpreter.sandbox.journal import CommandOutput, JobEnded
 from interpreter.sandbox.provision import provision
-from interpreter.sandbox.supervisor import Binding, Done, LinkLost, Refused, Supervisor
+from interpreter.sandbox.supervisor import Binding, EmptyReply, LinkLost, Refused, Supervisor
 from tests.fakes.backend import FakeBackend
 from tests.support import docker
 from tests.support.client import eventually
@@ -37,7 +37,7 @@ async def backend(backend_name, server, tmp_path, monkeypatch):
         chosen = settings.load(backend=backend_name, assets_dir=ASSETS)
         ready = provision(chosen, tmp_path / "sandboxes", print)
     yield ready
-    for sandbox_id in ready.existing():
+    for sandbox_id in ready.sandbox_ids():
         await ready.remove(sandbox_id)
     await ready.clear_staging()
 
@@ -47,15 +47,17 @@ class Guest:
         self.sandbox = sandbox
 
     async def bind(self, *, resuming=False, **changes):
-        self.supervisor = Supervisor(self.sandbox.pipe, patience_s=30)
-        binding = Binding.within(LIMITS, session="s", env={}, grace_s=1, start_timeout_s=30)
+        self.supervisor = Supervisor(self.sandbox.pipe, timeout_s=30)
+        binding = Binding.from_limits(LIMITS, session="s", env={}, grace_s=1, start_timeout_s=30)
         await self.supervisor.bind(binding.model_copy(update=changes), resuming=resuming)
         return self
 
     async def begin(self, script, job=None):
         job = job or secrets.token_hex(4)
         call = {"argv": ["bash", "-c", script], "cwd": None, "env": {}, "keep_stdin_open": False}
-        await self.supervisor.call("run_command", {**call, "job": job, "timeout_s": 60}, Done, parts=[b""])
+        await self.supervisor.call(
+            "run_command", {**call, "job": job, "timeout_s": 60}, EmptyReply, parts=[b""]
+        )
         return job
 
     async def output(self, job):
@@ -197,10 +199,10 @@ async def test_a_checkpoint_restores_many_times_and_its_original_goes_on(backend
     await original.supervisor.quiesce()
     checkpoint = await original.sandbox.checkpoint()
     await original.bind(resuming=True)
-    for guest in (original, await start(checkpoint), await start(backend.staged(checkpoint.id))):
+    for guest in (original, await start(checkpoint), await start(backend.find_staged(checkpoint.id))):
         assert await guest.shell("echo after >> file; cat file") == "before\nafter"
     await checkpoint.discard()
-    assert backend.staged(checkpoint.id) is None
+    assert backend.find_staged(checkpoint.id) is None
     assert await guest.shell("echo alive") == "alive"
 
 
@@ -221,11 +223,11 @@ async def test_a_frozen_sandbox_answers_when_it_is_thawed(backend, start):
 @pytest.mark.also_in_memory
 async def test_removal_ends_the_pipe_and_leaves_nothing(backend, start):
     guest = await start()
-    assert backend.existing() == [guest.sandbox.id]
+    assert backend.sandbox_ids() == [guest.sandbox.id]
     await backend.remove(guest.sandbox.id)
     with pytest.raises(LinkLost):
         await guest.supervisor.next_entry()
-    assert backend.existing() == []
+    assert backend.sandbox_ids() == []
     await backend.remove(guest.sandbox.id)
     with pytest.raises(SandboxError):
         await backend.adopt(guest.sandbox.id)
@@ -260,7 +262,7 @@ async def test_it_can_be_destroyed_while_it_is_saved(backend, start):
 @pytest.mark.also_in_memory
 async def test_it_can_be_destroyed_while_it_is_restored_and_the_checkpoint_still_serves(backend, start):
     if not backend.capabilities.saves_memory:
-        assert backend.staged("any") is None
+        assert backend.find_staged("any") is None
         return
     original = await start()
     await original.supervisor.quiesce()
@@ -273,7 +275,7 @@ async def test_it_can_be_destroyed_while_it_is_restored_and_the_checkpoint_still
 
 
 async def assert_gone(backend, *names):
-    assert backend.existing() == []
+    assert backend.sandbox_ids() == []
     await eventually(lambda: not any(map(processes_naming, names)), within_s=20)
 
 
@@ -295,4 +297,4 @@ async def test_a_broken_image_ends_the_pipe_or_fails_the_start(backend):
     if guest:
         await guest.supervisor.close()
         await guest.sandbox.destroy()
-    assert backend.existing() == []
+    assert backend.sandbox_ids() == []

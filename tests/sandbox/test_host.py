@@ -11,7 +11,7 @@ import pytest
 from interpreter.errors import SetupError
 from interpreter.models import Limits
 from interpreter.sandbox.confinement import HostCaps
-from interpreter.sandbox.host import try_locked_scratch
+from interpreter.sandbox.host_tools import try_locked_scratch
 from interpreter.sandbox.runsc import binary
 from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup
 from tests.support.server import ASSETS, COMMAND, environment
@@ -60,8 +60,8 @@ def test_an_old_runsc_is_warned_of():
 
 async def test_the_caps_of_a_live_sandbox_are_in_its_cgroup(server, shared):
     sandbox = server.sandbox_of(shared.id)
-    cgroup = sandbox.describe().cgroup
-    assert cgroup.memory_ceiling() == HostCaps.around(Limits()).memory_bytes > (2048 + 3 * 512) << 20
+    cgroup = sandbox.read_metadata().cgroup
+    assert cgroup.memory_ceiling() == HostCaps.from_limits(Limits()).memory_bytes > (2048 + 3 * 512) << 20
     for folder in cgroup.folders.values():
         assert sandbox.sentry_pid.read_text() in (folder / "cgroup.procs").read_text().split()
 
@@ -93,7 +93,7 @@ def test_a_cap_that_does_not_read_back_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "read_text", lambda _: "max\n")
     forgetful = Cgroup(2, dict.fromkeys(("memory", "cpu", "pids"), tmp_path / "child"))
     with pytest.raises(CapsUnavailable, match=r"memory\.max reads max after it was set to \d+"):
-        forgetful.create(HostCaps.around(Limits()))
+        forgetful.create(HostCaps.from_limits(Limits()))
 
 
 async def test_without_cgroups_serve_refuses_unless_told_to_go_on(own_server, tmp_path):

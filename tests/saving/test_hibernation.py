@@ -65,7 +65,7 @@ async def test_what_gvisor_could_not_restore_is_not_saved(box):
 @pytest.mark.thorough
 async def test_a_session_near_all_its_limits_can_be_saved(server, api):
     box = await api.create(limits={"memory_mb": 600, "pids": 32, "disk_mb": 8})
-    cgroup = server.sandbox_of(box.id).describe().cgroup
+    cgroup = server.sandbox_of(box.id).read_metadata().cgroup
     cap = cgroup.memory_ceiling()
     await box.text("block = b'x' * 500 * 2**20; open('full', 'wb').write(block[: 8 << 20])")
     await box.text("1", rollback_on_error=True)

@@ -91,7 +91,7 @@ async def test_across_changes_of_key_runsc_and_image(own_server, tmp_path):
     boxes = upgraded, retired, refused, imageless = [await api.create() for _ in range(4)]
     for box in boxes:
         await box.text("k = 7; open('f', 'w').write('kept')")
-    [old_runsc] = {sandbox.describe().origin.runsc for sandbox in server.sandboxes()}
+    [old_runsc] = {sandbox.read_metadata().origin.runsc for sandbox in server.sandboxes()}
     server.stop()
 
     # As on another CPU, runsc itself turns this one down.

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from interpreter.errors import SetupError, StorageFull
-from interpreter.store import difference, sealing
+from interpreter.store import delta, encryption
 from interpreter.store.blobs import Blobs
+from interpreter.store.encryption import CHUNK, Damaged, Decryptor, Encryptor, NewerFormat
 from interpreter.store.keys import Key, KeyMissing, Keyring
-from interpreter.store.sealing import CHUNK, Damaged, Decryptor, Encryptor, NewerFormat
 
 KEY = Key(bytes(range(32)))
-PAGE = difference.PAGE
+PAGE = delta.PAGE
 HEADER = 58
 # Written by the first release. It must stay readable.
 FORMAT_1 = bytes.fromhex(
@@ -64,7 +64,7 @@ def test_chunks_cannot_trade_places_nor_blobs_names():
 
 def test_a_newer_format_is_not_taken_for_damage(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(sealing, "FORMAT", 2)
+        patch.setattr(encryption, "FORMAT", 2)
         newer = sealed(b"")
     with pytest.raises(NewerFormat):
         record(newer)
@@ -81,9 +81,9 @@ FILES = st.builds(pages, st.lists(st.integers(0, 9), max_size=12), st.binary(max
 def test_a_difference_restores_the_file_and_holds_only_new_pages(base, content, batch_pages):
     pieces, restored = [], io.BytesIO()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(difference, "_BATCH", batch_pages * PAGE)
-        difference.encode(io.BytesIO(content), base, difference.index_of(base), pieces.append)
-    difference.decode(io.BytesIO(b"".join(pieces)), base, restored)
+        patch.setattr(delta, "_BATCH", batch_pages * PAGE)
+        delta.encode(io.BytesIO(content), base, delta.index_of(base), pieces.append)
+    delta.decode(io.BytesIO(b"".join(pieces)), base, restored)
     assert restored.getvalue() == content
     new = sum(content[at : at + PAGE] not in base for at in range(0, len(content), PAGE))
     assert len(b"".join(pieces)) < new * PAGE + 200
@@ -105,7 +105,7 @@ def test_format_1_stays_readable(blobs):
     (blobs.folder / "old").write_bytes(FORMAT_1)
     restored = io.BytesIO()
     with blobs.open("old") as source:
-        difference.decode(source, b"a" * PAGE + b"b" * PAGE, restored)
+        delta.decode(source, b"a" * PAGE + b"b" * PAGE, restored)
     assert restored.getvalue() == b"b" * PAGE + b"new"
 
 

@@ -6,7 +6,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from interpreter.errors import SetupError, Unavailable
-from interpreter.store import chain
+from interpreter.store import audit_chain
 from interpreter.store.audit import AuditTable
 from interpreter.store.database import Database
 from interpreter.store.queries import Store
@@ -32,7 +32,7 @@ async def test_the_migrations_arrive_at_the_schema(database):
 async def test_a_write_is_all_or_nothing(database):
     session, event = SessionRow("s", "p", None, 0, None, None, 1, "{}"), EventRow("s", 1, None, 0, 2, "{}")
     with pytest.raises(Unavailable):
-        await Store(database).write(session, [], [event, event], [chain.entry("act", "p")])
+        await Store(database).write(session, [], [event, event], [audit_chain.entry("act", "p")])
     assert await Store(database).open_sessions() == []
     assert await AuditTable(database).page({}, 0, 1) == ([], False)
 

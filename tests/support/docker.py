@@ -11,7 +11,7 @@ import docker
 
 from interpreter import settings
 from interpreter.errors import SetupError
-from interpreter.sandbox.docker.containers import OWNER, identity
+from interpreter.sandbox.docker.containers import OWNER, owner_id
 from interpreter.sandbox.docker.engine import Engine, require_runtime
 
 ROOT = Path(__file__).parents[2]
@@ -36,7 +36,7 @@ def client(host=HOST):
 
 def containers_of(server):
     engine = client(server.overrides.get("docker_host", HOST))
-    label = f"{OWNER}={identity(server.data_dir)}"
+    label = f"{OWNER}={owner_id(server.data_dir)}"
     return engine.containers.list(all=True, filters={"label": label}, ignore_removed=True)
 
 

@@ -204,7 +204,7 @@ class Footprint:
     def note(self, sandboxes):
         for sandbox in sandboxes:
             self._folders.add(sandbox.path)
-            if (description := sandbox.describe()) and description.cgroup:
+            if (description := sandbox.read_metadata()) and description.cgroup:
                 self._folders.update(description.cgroup.folders.values())
             try:
                 launcher = psutil.Process(int(sandbox.launcher_pid.read_text()))

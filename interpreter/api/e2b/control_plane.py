@@ -166,7 +166,7 @@ def _sandbox_info(session: Session) -> messages.Json:
 
 
 def _sandbox_info_with_tokens(services: Services, principal: Principal, session: Session) -> messages.Json:
-    token = services.authority.issue(principal, _NEVER_EXPIRES, ACCESS_TOKEN_PURPOSE, session.id)
+    token = services.access_control.issue_ticket(principal, _NEVER_EXPIRES, ACCESS_TOKEN_PURPOSE, session.id)
     return {**_sandbox_info(session), "envdAccessToken": token, "trafficAccessToken": token}
 
 
@@ -195,7 +195,7 @@ async def create(
     fields["egress"] = body.allow_internet_access is not False
     if (
         body.allow_internet_access
-        and not services.authority.projects.get(principal.project_id).egress.allows_anything
+        and not services.access_control.projects.get(principal.project_id).egress.allows_anything
     ):
         raise unsupported("internet access without egress rules in the project's policy")
     fields["limits"] = {"cpus": body.cpu_count, "memory_mb": body.memory_mb}
@@ -235,7 +235,7 @@ async def list_sandboxes(manager: SessionManager, principal: Principal, query: S
         key=created_at,
         reverse=newest_first,
     )
-    page = paging.by_age(
+    page = paging.paginate(
         found, created_at, _sandbox_info, query.next_token, query.limit, newest_first=newest_first
     )
     return _page(page.items, page.next)
@@ -243,7 +243,7 @@ async def list_sandboxes(manager: SessionManager, principal: Principal, query: S
 
 @routes.add("GET", _SANDBOX_PATH, "read", {})
 async def get_sandbox(manager: SessionManager, session: Session) -> JsonReply:
-    project = manager.authority.projects.get(session.record.project_id)
+    project = manager.access_control.projects.get(session.record.project_id)
     e2b_timeout = session.e2b_timer.timeout
     lifecycle = {
         "onTimeout": "pause" if e2b_timeout.pauses_at_end else "kill",

@@ -50,7 +50,7 @@ async def list_approvals(manager: SessionManager, principal: Principal, query: A
     found = sorted(
         (p for s in manager.directory.open_in_reach(principal) for p in s.approvals.pending()), key=created_at
     )
-    page = paging.by_age(found, created_at, PendingApproval.for_approvers, query.after, query.limit)
+    page = paging.paginate(found, created_at, PendingApproval.for_approvers, query.after, query.limit)
     size = 0
     for count, approval in enumerate(page.items[:-1], 1):
         if (size := size + len(approval.model_dump_json())) >= PAGE_BYTES:

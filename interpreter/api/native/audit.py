@@ -36,7 +36,7 @@ async def _reader(manager: SessionManager, principal: Principal, query: AuditFil
         "session_id": session.id if session else query.session_id,
         "execution_id": query.execution_id,
     }
-    reader = AuditReader(manager.authority.audit, principal, filters)
+    reader = AuditReader(manager.access_control.audit, principal, filters)
     if session:
         await session.log.commit()
     await reader.require_known()

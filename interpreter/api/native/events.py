@@ -151,7 +151,7 @@ class EventSocket(SocketHandler):
         """Carry out a client's request, and return the id of its execution, if it has one."""
         session = self._session
         self.require_valid_token()
-        self.services.authority.admit(self.principal).require("run")
+        self.services.access_control.count_request(self.principal).require("run")
         if isinstance(request, _Interrupt):
             await session.kernels.interrupt(request.kernel_id)
             return None

@@ -74,7 +74,7 @@ async def create_session(
 async def list_sessions(manager: SessionManager, principal: Principal, query: ListSessionsQuery) -> JsonReply:
     """List sessions."""
     if query.project_id:
-        principal = principal.within(manager.authority.projects.find(principal, query.project_id).id)
+        principal = principal.in_project(manager.access_control.projects.find(principal, query.project_id).id)
     options = {"closed": query.state == "closed", "newest_first": query.order == "newest"}
     return JsonReply(await manager.directory.page(principal, query.after, query.limit, query.view, **options))
 

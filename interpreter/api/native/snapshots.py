@@ -69,7 +69,7 @@ async def list_snapshots(
 ) -> JsonReply:
     """List snapshots, oldest first."""
     if query.project_id:
-        principal = principal.within(manager.authority.projects.find(principal, query.project_id).id)
+        principal = principal.in_project(manager.access_control.projects.find(principal, query.project_id).id)
     return JsonReply(manager.snapshots.page(principal, query.after, query.limit, None))
 
 

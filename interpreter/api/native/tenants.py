@@ -17,7 +17,7 @@ from interpreter.models.admin import (
     Token,
     TokenRequest,
 )
-from interpreter.policy.authority import Authority
+from interpreter.policy.access_control import AccessControl
 from interpreter.policy.roles import PERMISSIONS, Principal
 from interpreter.sessions.manager import SessionManager
 
@@ -33,7 +33,9 @@ class TokensQuery(AgePaging):
 
 def _page(oldest_first: Sequence[Project | Token], query: AgePaging) -> JsonReply:
     return JsonReply(
-        paging.by_age(oldest_first, lambda item: item.created_at, lambda item: item, query.after, query.limit)
+        paging.paginate(
+            oldest_first, lambda item: item.created_at, lambda item: item, query.after, query.limit
+        )
     )
 
 
@@ -45,30 +47,38 @@ async def get_identity(principal: Principal) -> JsonReply:
 
 
 @routes.add("POST", "/v1/projects", "operate", {201: Project})
-async def create_project(authority: Authority, principal: Principal, body: ProjectRequest) -> JsonReply:
+async def create_project(
+    access_control: AccessControl, principal: Principal, body: ProjectRequest
+) -> JsonReply:
     """Create a project, and its organisation if need be."""
-    project = await authority.projects.create(principal, body)
+    project = await access_control.projects.create(principal, body)
     return JsonReply(project.view(is_for_operator=True), 201, f"/v1/projects/{project.id}")
 
 
 @routes.add("GET", "/v1/projects", "administer", {200: Page[Project]})
-async def list_projects(authority: Authority, principal: Principal, query: AgePaging) -> JsonReply:
+async def list_projects(access_control: AccessControl, principal: Principal, query: AgePaging) -> JsonReply:
     """List projects, oldest first. An admin gets its own."""
-    visible = (project for project in authority.projects.by_id.values() if principal.reaches(project.id))
+    visible = (
+        project for project in access_control.projects.by_id.values() if principal.can_access(project.id)
+    )
     return _page([project.view(is_for_operator=principal.is_operator) for project in visible], query)
 
 
 @routes.add("GET", _PROJECT, "administer", {200: Project})
-async def get_project(authority: Authority, principal: Principal, project: str) -> JsonReply:
+async def get_project(access_control: AccessControl, principal: Principal, project: str) -> JsonReply:
     """Get a project by id or name."""
-    return JsonReply(authority.projects.find(principal, project).view(is_for_operator=principal.is_operator))
+    return JsonReply(
+        access_control.projects.find(principal, project).view(is_for_operator=principal.is_operator)
+    )
 
 
 @routes.add("PUT", _PROJECT + "/policy", "operate", {200: Project})
-async def set_policy(authority: Authority, principal: Principal, project: str, body: Policy) -> JsonReply:
+async def set_policy(
+    access_control: AccessControl, principal: Principal, project: str, body: Policy
+) -> JsonReply:
     """Replace a project's policy. It holds at once, for sessions that are running too."""
-    changed = await authority.projects.set_policy(
-        principal, authority.projects.find(principal, project).id, body
+    changed = await access_control.projects.set_policy(
+        principal, access_control.projects.find(principal, project).id, body
     )
     return JsonReply(changed.view(is_for_operator=True))
 
@@ -76,56 +86,58 @@ async def set_policy(authority: Authority, principal: Principal, project: str, b
 @routes.add("DELETE", _PROJECT, "operate", {204: None})
 async def delete_project(manager: SessionManager, principal: Principal, project: str) -> None:
     """Delete a project that has no sessions or snapshots, with its tokens and secrets."""
-    await manager.delete_project(principal, manager.authority.projects.find(principal, project).id)
+    await manager.delete_project(principal, manager.access_control.projects.find(principal, project).id)
 
 
 @routes.add("POST", "/v1/tokens", "administer", {201: NewToken})
 async def create_token(manager: SessionManager, principal: Principal, body: TokenRequest) -> JsonReply:
     """Make a token. Only its hash is kept."""
-    project_id = manager.authority.projects.find(principal, body.project_id or principal.project_id).id
+    project_id = manager.access_control.projects.find(principal, body.project_id or principal.project_id).id
     session_id = None
     if body.session_id:
-        session = await manager.directory.find(principal.within(project_id), body.session_id)
+        session = await manager.directory.find(principal.in_project(project_id), body.session_id)
         if session.record.project_id != project_id:
             raise NotFound("session_not_found", "That session is in another project. Give its project_id.")
         session.require_usable()
         session_id = session.id
-    return JsonReply(await manager.authority.tokens.create(principal, project_id, session_id, body), 201)
+    return JsonReply(await manager.access_control.tokens.create(principal, project_id, session_id, body), 201)
 
 
 @routes.add("GET", "/v1/tokens", "administer", {200: Page[Token]})
-async def list_tokens(authority: Authority, principal: Principal, query: TokensQuery) -> JsonReply:
+async def list_tokens(access_control: AccessControl, principal: Principal, query: TokensQuery) -> JsonReply:
     """List the tokens that are valid, oldest first."""
-    project_id = query.project_id and authority.projects.find(principal, query.project_id).id
-    return _page(authority.tokens.list_all(principal, project_id), query)
+    project_id = query.project_id and access_control.projects.find(principal, query.project_id).id
+    return _page(access_control.tokens.list_all(principal, project_id), query)
 
 
 @routes.add("DELETE", "/v1/tokens/{token_id}", "administer", {204: None})
-async def revoke_token(authority: Authority, principal: Principal, token_id: str) -> None:
+async def revoke_token(access_control: AccessControl, principal: Principal, token_id: str) -> None:
     """Revoke a token. Its sockets and streams close, and its links stop working."""
-    await authority.tokens.revoke(principal, token_id)
+    await access_control.tokens.revoke(principal, token_id)
 
 
 @routes.add("PUT", _PROJECT + "/secrets/{name}", "administer", {200: Secret})
 async def set_secret(
-    authority: Authority, principal: Principal, project: str, name: str, body: SecretRequest
+    access_control: AccessControl, principal: Principal, project: str, name: str, body: SecretRequest
 ) -> JsonReply:
     """Set a secret. Its value can never be read back."""
     return JsonReply(
-        await authority.secrets.put(principal, authority.projects.find(principal, project).stored, name, body)
+        await access_control.secrets.put(
+            principal, access_control.projects.find(principal, project).stored, name, body
+        )
     )
 
 
 @routes.add("GET", _PROJECT + "/secrets", "administer", {200: Page[Secret]})
-async def list_secrets(authority: Authority, principal: Principal, project: str) -> JsonReply:
+async def list_secrets(access_control: AccessControl, principal: Principal, project: str) -> JsonReply:
     """List the names and hosts of a project's secrets."""
-    secrets = authority.secrets.of(authority.projects.find(principal, project).id)
+    secrets = access_control.secrets.for_project(access_control.projects.find(principal, project).id)
     return JsonReply(
         Page(items=sorted((secret.view() for secret in secrets), key=lambda secret: secret.name))
     )
 
 
 @routes.add("DELETE", _PROJECT + "/secrets/{name}", "administer", {204: None})
-async def delete_secret(authority: Authority, principal: Principal, project: str, name: str) -> None:
+async def delete_secret(access_control: AccessControl, principal: Principal, project: str, name: str) -> None:
     """Delete a secret. Its placeholders then stand for nothing."""
-    await authority.secrets.delete(principal, authority.projects.find(principal, project).id, name)
+    await access_control.secrets.delete(principal, access_control.projects.find(principal, project).id, name)

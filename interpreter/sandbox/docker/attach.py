@@ -21,7 +21,7 @@ _STDERR_TAIL = 4096
 _MAX_REPLY_HEAD = 8192
 
 
-class Streams:
+class StdioDemultiplexer:
     """A parser that splits the engine's multiplexed stream into stdout and the tail of stderr.
 
     It holds back only part of a header.
@@ -32,7 +32,7 @@ class Streams:
         self._header = b""
         self._stream = self._payload_left = 0
 
-    def stdout_in(self, data: bytes) -> bytes:
+    def extract_stdout(self, data: bytes) -> bytes:
         """Take more of the stream, and return the stdout in it."""
         stdout, at = [], 0
         while at < len(data):
@@ -57,7 +57,7 @@ class AttachedPipe(DescriptorPipe):
     def __init__(self, descriptor: int, before_end: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Wrap a descriptor. The listener hears of the end only once `before_end` has found its cause."""
         super().__init__(descriptor, os.dup(descriptor))
-        self.streams = Streams()
+        self.streams = StdioDemultiplexer()
         self._before_end = before_end
         self._background = Background()
         self._ending: asyncio.Task[None] | None = None
@@ -67,7 +67,7 @@ class AttachedPipe(DescriptorPipe):
             if not data:
                 self._ending = self._ending or self._background.spawn(self._before_end())
                 self._ending.add_done_callback(lambda _: on_data(b""))
-            elif stdout := self.streams.stdout_in(data):
+            elif stdout := self.streams.extract_stdout(data):
                 on_data(stdout)
 
         super().listen(receive)

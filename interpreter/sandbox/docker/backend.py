@@ -18,11 +18,11 @@ from interpreter.sandbox.contract import CannotRestore, Capabilities, Checkpoint
 from interpreter.sandbox.docker import images as docker_images
 from interpreter.sandbox.docker import spec
 from interpreter.sandbox.docker.attach import attach
-from interpreter.sandbox.docker.containers import Containers, container_name, identity
+from interpreter.sandbox.docker.containers import Containers, container_name, owner_id
 from interpreter.sandbox.docker.engine import Engine, EngineUnreachable, NotInEngine, during_setup
 from interpreter.sandbox.docker.reaper import Reaper
 from interpreter.sandbox.docker.sandbox import DockerSandbox
-from interpreter.sandbox.host import Progress
+from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.origin import Origin
 from interpreter.settings import Settings
@@ -48,8 +48,8 @@ class DockerBackend(BaseBackend):
         super().__init__(settings, images, folder)
         self.capabilities = Capabilities(host_caps=host_caps, saves_memory=False, freezes=False)
         self._engine, self._host_memory_bytes = engine, host_memory_bytes
-        self._assets_id = identity(settings.assets)
-        self._containers = Containers(engine, identity(folder.parent))
+        self._assets_id = owner_id(settings.assets)
+        self._containers = Containers(engine, owner_id(folder.parent))
         self._reaper = Reaper(engine.host)
         self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -145,7 +145,7 @@ class DockerBackend(BaseBackend):
         descriptor = await attach(self._engine, container_name(sandbox_id), self._settings.start_timeout_s)
         return DockerSandbox(sandbox_id, descriptor, self._engine, self._containers, self._reaper)
 
-    def existing(self) -> list[str]:
+    def sandbox_ids(self) -> list[str]:
         return list(self._containers.ids)
 
     async def adopt(self, sandbox_id: str) -> Sandbox:
@@ -186,7 +186,7 @@ class DockerBackend(BaseBackend):
     def stage(self, origin: str) -> Checkpoint:
         raise CannotRestore(_CANNOT_RESTORE)
 
-    def staged(self, checkpoint_id: str) -> Checkpoint | None:
+    def find_staged(self, checkpoint_id: str) -> Checkpoint | None:
         return None
 
     async def clear_staging(self, keep: Collection[str] = ()) -> None:

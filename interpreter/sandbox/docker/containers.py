@@ -20,7 +20,7 @@ def container_name(sandbox_id: str) -> str:
     return f"cellblock-{sandbox_id}"
 
 
-def identity(folder: Path) -> str:
+def owner_id(folder: Path) -> str:
     """Return an id for a folder, to label what it owns in Docker.
 
     It is not the path, which repeats between containers. The inode tells a restored backup from its original.

@@ -14,7 +14,7 @@ from urllib3.exceptions import HTTPError
 from interpreter.common.tasks import in_thread
 from interpreter.errors import SetupError
 from interpreter.sandbox.contract import SandboxError
-from interpreter.sandbox.host import Progress
+from interpreter.sandbox.host_tools import Progress
 
 Parameters = ParamSpec("Parameters")
 Outcome = TypeVar("Outcome")

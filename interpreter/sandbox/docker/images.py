@@ -17,9 +17,9 @@ from docker.errors import APIError, ImageNotFound, NotFound
 from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
 from interpreter.sandbox import guest_code
-from interpreter.sandbox.docker.attach import Streams
+from interpreter.sandbox.docker.attach import StdioDemultiplexer
 from interpreter.sandbox.docker.engine import Engine, during_setup
-from interpreter.sandbox.host import Progress
+from interpreter.sandbox.host_tools import Progress
 
 ROOTS, SANDBOXES = "cellblock-root", "cellblock-sandbox"
 """The repositories of plain images, and of images with a supervisor. Tags are image or supervisor digests."""
@@ -81,13 +81,13 @@ def run_to_completion(engine: Engine, container: str, timeout_s: float) -> bytes
     # The engine says nothing before the start, so here the SDK's socket has swallowed nothing.
     with engine.api.attach_socket(container, {"stdout": 1, "stderr": 1, "stream": 1}) as attached:
         engine.api.start(container)
-        streams, output, deadline = Streams(), b"", time.monotonic() + timeout_s
+        streams, output, deadline = StdioDemultiplexer(), b"", time.monotonic() + timeout_s
         while (
             (data := attached.read(MIB))
             and len(output) < guest_code.MAX_OUTPUT
             and time.monotonic() < deadline
         ):
-            output += streams.stdout_in(data)
+            output += streams.extract_stdout(data)
     if data or engine.api.wait(container, timeout=math.ceil(timeout_s))["StatusCode"]:
         raise SetupError(f"The image's Python failed in Docker. {streams.stderr.decode(errors='replace')}")
     return output

@@ -101,7 +101,7 @@ class DockerSandbox:
     def use_spare_cpu_only(self, spare_only: bool) -> None:
         """Do nothing: runsc cannot change a running container's CPU share."""
 
-    def end_with_server(self, enabled: bool) -> None:
+    def set_kill_on_server_exit(self, enabled: bool) -> None:
         if self._removal is None:
             self._reaper.mark(self._name, enabled)
 

@@ -13,7 +13,7 @@ CAPS = ("Runtime", "Memory", "CpuQuota", "PidsLimit")
 def container_config(
     docker_image: str, argv: list[str], limits: Limits, runtime: str, labels: dict[str, str]
 ) -> dict[str, Any]:
-    caps = HostCaps.around(limits)
+    caps = HostCaps.from_limits(limits)
     return {
         "Image": docker_image,
         "Entrypoint": argv,

@@ -7,7 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
-from interpreter.sandbox import host
+from interpreter.sandbox import host_tools
 from interpreter.sandbox.images import pins
 from interpreter.sandbox.images.recipe import Recipe
 
@@ -37,18 +37,18 @@ exec unshare --root="$1" /bin/sh -ec "$2"
 """
 
 
-def build_root(recipe: Recipe, root: Path, progress: host.Progress) -> None:
+def build_root(recipe: Recipe, root: Path, progress: host_tools.Progress) -> None:
     """Install a recipe's Python and Debian packages into a new folder, `root`."""
     packages = root.with_name("packages")
     progress(f"Image {recipe.name}, step 1 of 4: installing Python packages")
     pins.install(recipe, packages)
     progress(f"Image {recipe.name}, step 2 of 4: installing Debian packages")
-    host.bootstrap_debian("install the Debian packages", "essential", recipe.apt, root, progress)
+    host_tools.bootstrap_debian("install the Debian packages", "essential", recipe.apt, root, progress)
     # mmdebstrap copies it from the host.
     (root / "etc/apt/sources.list").unlink(missing_ok=True)
     progress(f"Image {recipe.name}, step 3 of 4: byte-compiling and filling caches")
     script = populate(recipe, packages, root)
-    host.run(
+    host_tools.run(
         "finish the image", [*_NAMESPACES, "sh", "-ec", _RUN_IN_ROOT, "sh", root, script], env=FINISH_ENV
     )
     (root / "dev/null").unlink()

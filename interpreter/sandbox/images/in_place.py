@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from interpreter.errors import SetupError
-from interpreter.sandbox import host
+from interpreter.sandbox import host_tools
 from interpreter.sandbox.images import build, pins
 from interpreter.sandbox.images.recipe import builtin
 
@@ -17,10 +17,10 @@ def install(name: str) -> None:
             f"The base has Python {version}. The pins are for {pins.PYTHON_VERSION}, as in Debian 13."
         )
     apt = ["apt-get", "install", "--yes", "--no-install-recommends", *recipe.apt]
-    host.run("install the Debian packages", apt, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"})
+    host_tools.run("install the Debian packages", apt, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"})
     packages = Path("/tmp/packages")
     pins.install(recipe, packages)
-    host.run(
+    host_tools.run(
         "finish the image", ["sh", "-ec", build.populate(recipe, packages, Path("/"))], env=build.FINISH_ENV
     )
 

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Literal
 from pydantic import ValidationError
 
 from interpreter.errors import SetupError
-from interpreter.sandbox import guest_code, host
+from interpreter.sandbox import guest_code, host_tools
 from interpreter.sandbox.contract import Image, KernelSpec, Runtime
 from interpreter.sandbox.images import build, inspection
 from interpreter.sandbox.images.recipe import Recipe, builtin, builtin_names
@@ -99,10 +99,10 @@ class ImageLibrary:
     def _manifest_by_name(self, name: str) -> Manifest | None:
         return self.manifest(image.digest) if (image := self.find(name)) else None
 
-    def ensure(self, name: str, progress: host.Progress) -> Image:
+    def ensure(self, name: str, progress: host_tools.Progress) -> Image:
         """Return an image, first building a built-in one that is missing or older than its recipe."""
         if name in builtin_names() and not self._is_current(recipe := builtin(name)):
-            with host.locked_scratch(self.folder, progress) as scratch:
+            with host_tools.locked_scratch(self.folder, progress) as scratch:
                 if not self._is_current(recipe):
                     self._build(recipe, scratch, progress)
         if (image := self.find(name)) is None:
@@ -117,26 +117,28 @@ class ImageLibrary:
         manifest = self._manifest_by_name(recipe.name)
         return manifest is not None and manifest.recipe_fingerprint in (None, recipe.fingerprint)
 
-    def build(self, recipe: Recipe, progress: host.Progress) -> str:
+    def build(self, recipe: Recipe, progress: host_tools.Progress) -> str:
         """Build an image from a recipe, and return its digest."""
         _require_name(recipe.name)
-        with host.locked_scratch(self.folder, progress) as scratch:
+        with host_tools.locked_scratch(self.folder, progress) as scratch:
             return self._build(recipe, scratch, progress)
 
-    def _build(self, recipe: Recipe, scratch: Path, progress: host.Progress) -> str:
+    def _build(self, recipe: Recipe, scratch: Path, progress: host_tools.Progress) -> str:
         build.build_root(recipe, scratch / "root", progress)
         prepare_rootfs(scratch / "root", progress)
         progress(f"Image {recipe.name}, step 4 of 4: computing the digest")
         manifest_fields = {"description": recipe.description, "recipe_fingerprint": recipe.fingerprint}
         return self._add(recipe.name, scratch, inspection.find_python(scratch / "root"), {}, manifest_fields)
 
-    def import_root(self, name: str, source: Source, python: str | None, progress: host.Progress) -> str:
+    def import_root(
+        self, name: str, source: Source, python: str | None, progress: host_tools.Progress
+    ) -> str:
         """Import a root filesystem as an image, and return its digest.
 
         `python` is the interpreter's path in the image. With None, it is looked for.
         """
         _require_name(name)
-        with host.locked_scratch(self.folder, progress) as scratch:
+        with host_tools.locked_scratch(self.folder, progress) as scratch:
             present = self._manifest_by_name(name)
             if present and source.id and present.source_id == source.id and python in (None, present.python):
                 return (self._names / name).readlink().name
@@ -177,7 +179,7 @@ class ImageLibrary:
         )
         (root.parent / "manifest.json").write_text(manifest.model_dump_json(indent=2))
         # The name must never reach the disk before the files that it stands for.
-        host.run("write the image to disk", ["sync", "--file-system", root])
+        host_tools.run("write the image to disk", ["sync", "--file-system", root])
         if (self.folder / digest).exists():
             (root.parent / "manifest.json").replace(self.folder / digest / "manifest.json")
         else:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from interpreter.sandbox import host
+from interpreter.sandbox import host_tools
 from interpreter.sandbox.images.recipe import RECIPES, Recipe, builtin, builtin_names
 
 PYTHON_VERSION = "3.13"
@@ -22,7 +22,7 @@ def _uv_pip(doing: str, *arguments: str | Path) -> None:
         f"--python-platform={platform.machine()}-manylinux_2_40",
         "--only-binary=:all:",
     ]
-    host.run(doing, [find_uv_bin(), "pip", *arguments, *target, "--quiet", "--color=never"])
+    host_tools.run(doing, [find_uv_bin(), "pip", *arguments, *target, "--quiet", "--color=never"])
 
 
 def resolve(recipe: Recipe, options: Sequence[str] = ()) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
 from interpreter.sandbox import confinement, guest_code
-from interpreter.sandbox.host import Progress
+from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.unpack import clear_path, resolve_in_root
 
 _ACCOUNTS = {"etc/passwd": "user:x:1000:1000::/home/user:/bin/bash", "etc/group": "user:x:1000:"}

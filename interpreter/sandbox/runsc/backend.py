@@ -25,7 +25,7 @@ from interpreter.sandbox.contract import (
     Sandbox,
     SandboxError,
 )
-from interpreter.sandbox.host import Progress
+from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.origin import Origin, this_cpu
 from interpreter.sandbox.runsc.binary import Runsc
@@ -146,7 +146,7 @@ class RunscBackend(BaseBackend):
         """Make a sandbox's folder, cgroup and FIFOs, and launch runsc. A failure undoes all of it."""
         folder = SandboxFolder(self._folder / sandbox_id)
         cgroup = self._cgroup.child(f"cellblock-{sandbox_id}") if self._cgroup else None
-        metadata = SandboxMetadata(cgroup=cgroup, caps=HostCaps.around(limits), origin=origin)
+        metadata = SandboxMetadata(cgroup=cgroup, caps=HostCaps.from_limits(limits), origin=origin)
         guest_folder = self._supervisors / origin.supervisor
         runsc = self._command(folder, origin)
         try:
@@ -175,7 +175,7 @@ class RunscBackend(BaseBackend):
     def stage(self, origin: str) -> Checkpoint:
         return self._staging.create(origin)
 
-    def staged(self, checkpoint_id: str) -> Checkpoint | None:
+    def find_staged(self, checkpoint_id: str) -> Checkpoint | None:
         return self._staging.find(checkpoint_id)
 
     async def clear_staging(self, keep: Collection[str] = ()) -> None:
@@ -183,7 +183,7 @@ class RunscBackend(BaseBackend):
 
     def _lower_memory_cap(self, sandbox_id: str) -> None:
         """Lower a sandbox's memory cap again, after a checkpoint that it wrote was discarded."""
-        if metadata := SandboxFolder(self._folder / sandbox_id).describe():
+        if metadata := SandboxFolder(self._folder / sandbox_id).read_metadata():
             # The sandbox may be on its way out.
             with suppress(OSError):
                 metadata.adjust_memory_cap(*self._staging.written_by(sandbox_id))
@@ -191,18 +191,18 @@ class RunscBackend(BaseBackend):
     async def collect(self, origins: Collection[str], images: Collection[Image]) -> None:
         def claim_and_collect() -> None:
             saved = list(map(Origin.model_validate_json, origins))
-            running = (SandboxFolder(self._folder / name).describe() for name in self.existing())
+            running = (SandboxFolder(self._folder / name).read_metadata() for name in self.sandbox_ids())
             needed = [*filter(self._may_use, saved), *(found.origin for found in running if found)]
             self._claim_and_collect(needed, images, [self.runsc.path.parent.name])
 
         await in_thread(claim_and_collect)
 
-    def existing(self) -> list[str]:
+    def sandbox_ids(self) -> list[str]:
         return [path.name for path in self._folder.iterdir()]
 
     async def adopt(self, sandbox_id: str) -> Sandbox:
         folder = SandboxFolder(self._folder / sandbox_id)
-        if (metadata := folder.describe()) is None:
+        if (metadata := folder.read_metadata()) is None:
             raise SandboxError("its description is missing or unreadable")
         try:
             sandbox = RunscSandbox(folder, metadata, self._command(folder, metadata.origin), self._staging)

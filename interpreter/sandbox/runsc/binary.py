@@ -9,7 +9,7 @@ from datetime import date, timedelta
 from pathlib import Path
 
 from interpreter.errors import SetupError
-from interpreter.sandbox import host
+from interpreter.sandbox import host_tools
 
 # Current releases run helper programs from this folder beside the binary.
 _HELPERS = "gvisor-bin"
@@ -65,7 +65,7 @@ def probe(path: Path) -> Runsc:
     return Runsc(path, version[1])
 
 
-def obtain(configured: Path | None, folder: Path, progress: host.Progress) -> Runsc:
+def obtain(configured: Path | None, folder: Path, progress: host_tools.Progress) -> Runsc:
     """Return the configured runsc, else a usable one on PATH, else Debian's, which is fetched once."""
     if configured:
         try:
@@ -79,19 +79,19 @@ def obtain(configured: Path | None, folder: Path, progress: host.Progress) -> Ru
             return probe(Path(installed))
         except SetupError as error:
             progress(f"Passing over the installed runsc: {error}")
-    own = folder / f"debian-{host.DEBIAN_SUITE}"
+    own = folder / f"debian-{host_tools.DEBIAN_SUITE}"
     if not own.exists():
-        with host.locked_scratch(folder, progress) as scratch:
+        with host_tools.locked_scratch(folder, progress) as scratch:
             if not own.exists():
                 progress("Obtaining runsc from Debian 13")
-                host.bootstrap_debian("obtain runsc", "extract", ["runsc"], scratch / "root", progress)
+                host_tools.bootstrap_debian("obtain runsc", "extract", ["runsc"], scratch / "root", progress)
                 fetched = probe(scratch / "root/usr/bin/runsc").path
-                host.run("write runsc to disk", ["sync", fetched])
+                host_tools.run("write runsc to disk", ["sync", fetched])
                 fetched.rename(own)
     return probe(own)
 
 
-def copy_to_assets(runsc: Runsc, folder: Path, progress: host.Progress) -> Runsc:
+def copy_to_assets(runsc: Runsc, folder: Path, progress: host_tools.Progress) -> Runsc:
     """Copy a runsc and its helpers into the assets, and return the copy.
 
     The copy is named by digest, so that upgrading gVisor changes nothing under a running or saved sandbox.
@@ -105,11 +105,11 @@ def copy_to_assets(runsc: Runsc, folder: Path, progress: host.Progress) -> Runsc
             digest.update(bytes(name) + hashlib.file_digest(file, "sha256").digest())
     target = folder / digest.hexdigest()
     if not target.exists():
-        with host.locked_scratch(folder, progress) as scratch:
+        with host_tools.locked_scratch(folder, progress) as scratch:
             for name, path in files.items():
                 (scratch / "copy" / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, scratch / "copy" / name)
-            host.run("write runsc to disk", ["sync", *(scratch / "copy").rglob("*")])
+            host_tools.run("write runsc to disk", ["sync", *(scratch / "copy").rglob("*")])
             if not target.exists():
                 (scratch / "copy").rename(target)
     return Runsc(target / "runsc", runsc.version)

@@ -9,7 +9,7 @@ from pathlib import Path
 from interpreter.errors import SetupError
 from interpreter.models import Limits
 from interpreter.sandbox.confinement import HostCaps
-from interpreter.sandbox.host import Progress
+from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup
 
 _ALREADY_DELEGATED = "_CELLBLOCK_DELEGATED"
@@ -21,7 +21,7 @@ def _own_cgroup() -> Cgroup:
     own.enable_child_controllers()
     trial = own.child(f"cellblock-trial-{os.urandom(6).hex()}")
     try:
-        trial.create(HostCaps.around(Limits(cpus=0.1)))
+        trial.create(HostCaps.from_limits(Limits(cpus=0.1)))
     finally:
         for folder in {folder for folder in trial.folders.values() if folder.exists()}:
             folder.rmdir()

@@ -49,7 +49,7 @@ class SandboxFolder:
         self.launcher_pid = path / "launcher.pid"
         self.sentry_pid = path / "sentry.pid"
 
-    def describe(self) -> SandboxMetadata | None:
+    def read_metadata(self) -> SandboxMetadata | None:
         """Read sandbox.json. Return None if it is missing or unreadable."""
         try:
             return SandboxMetadata.model_validate_json(self.metadata_file.read_bytes())
@@ -93,7 +93,7 @@ class SandboxFolder:
                         pidfd.send_signal(victim, signal.SIGKILL)
                     with suppress(TimeoutError):
                         await asyncio.wait_for(ready(victim if launcher is None else launcher), _EXIT_WAIT_S)
-        if (metadata := self.describe()) and metadata.cgroup:
+        if (metadata := self.read_metadata()) and metadata.cgroup:
             await metadata.cgroup.remove()
         # Where our path is too long for a socket, runsc puts it in one of these, and leaves it if killed.
         for elsewhere in ("/run", "/tmp"):

@@ -116,7 +116,7 @@ class RunscSandbox:
             with suppress(OSError):
                 self._cgroup.use_spare_cpu_only(spare_only)
 
-    def end_with_server(self, enabled: bool) -> None:
+    def set_kill_on_server_exit(self, enabled: bool) -> None:
         if enabled and self._kill_on_exit is None and self.launcher and self._removal is None:
             self._kill_on_exit = KillOnExit(self.launcher.pid)
         elif not enabled and self._kill_on_exit:
@@ -191,7 +191,7 @@ class RunscSandbox:
             steps.callback(self.pipe.close)
             # At idle priority on a busy host, it would not get even the CPU time to die.
             steps.callback(self.use_spare_cpu_only, False)
-            steps.callback(self.end_with_server, False)
+            steps.callback(self.set_kill_on_server_exit, False)
 
     def _kill_launcher_if_starting(self) -> None:
         """Kill a launcher that has no Sentry yet: it may not even have written its own pid file."""

@@ -54,7 +54,7 @@ class JournalDispatcher:
                 for _ in range(_ENTRIES_PER_TURN):
                     self.apply(await supervisor.next_entry())
                     self.note_position(sandbox)
-                    if reader.owes_acknowledgement:
+                    if reader.needs_acknowledgement:
                         # Reading no further until this is stored is what bounds the server's memory.
                         log.save()
                         await log.commit(retry_forever=True)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
 from interpreter.common.tasks import first_of
 from interpreter.errors import RequestError, Unavailable
-from interpreter.sandbox.supervisor import Done, LinkLost, Supervisor
+from interpreter.sandbox.supervisor import EmptyReply, LinkLost, Supervisor
 from interpreter.sessions import notes
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
 from interpreter.sessions.control.sandbox_lock import SandboxLock
@@ -189,7 +189,7 @@ class SandboxController:
         with connected.destroyed_on_error():
             record.require_open()
             connected.supervisor.open_journal(connected.journal_end if position is None else position)
-            connected.sandbox.end_with_server(record.is_ephemeral)
+            connected.sandbox.set_kill_on_server_exit(record.is_ephemeral)
             self._state.apply(Event.ATTACH)
         record.sandbox_id, record.template, record.saved = connected.sandbox.id, connected.template, None
         record.touch()
@@ -238,7 +238,7 @@ class SandboxController:
     @asynccontextmanager
     async def link_paused(self, connected: ConnectedSandbox) -> AsyncIterator[None]:
         """Stop all traffic on the link, for a checkpoint. Then reconnect, if the sandbox is still there."""
-        await connected.supervisor.call("before_save", {}, Done)
+        await connected.supervisor.call("before_save", {}, EmptyReply)
         await connected.supervisor.pause()
         if self._current is not connected:
             raise LinkLost("it died")

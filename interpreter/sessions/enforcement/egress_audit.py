@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from opentelemetry import trace
 
 from interpreter.common import limits
-from interpreter.egress.request_record import Refusal, RequestRecord
+from interpreter.egress.request_record import EgressError, RequestRecord
 from interpreter.errors import RequestError
 from interpreter.observability import telemetry
 from interpreter.policy.addresses import Address
@@ -35,7 +35,7 @@ class EgressLog:
         try:
             yield auditor
             problem = ""
-        except Refusal as refusal:
+        except EgressError as refusal:
             problem = str(refusal)
             auditor.add_note(request.describe_refusal(refusal))
             if not auditor.has_started:
@@ -47,7 +47,7 @@ class EgressLog:
             if auditor.has_started:
                 auditor.record_end(problem)
 
-    def _is_worth_a_record(self, refusal: Refusal) -> bool:
+    def _is_worth_a_record(self, refusal: EgressError) -> bool:
         if refusal.status != 429:
             return True
         if is_due := time.monotonic() - self._throttled_at >= _THROTTLED_RECORD_EVERY_S:
@@ -102,15 +102,15 @@ class _RequestAuditor:
         try:
             approvals.require_room()
         except RequestError:
-            raise Refusal("it needs an approval, and too many are pending", 429) from None
+            raise EgressError("it needs an approval, and too many are pending", 429) from None
         pending = approvals.open(self._job, reason, self._approval_timeout_s, str(self._request))
         try:
             if (approval := await approvals.wait(pending)).status != "approved":
-                raise Refusal(notes.not_approved(approval))
+                raise EgressError(notes.not_approved(approval))
         finally:
             approvals.settle(pending, "withdrawn")
 
-    def record_refusal(self, refusal: Refusal) -> None:
+    def record_refusal(self, refusal: EgressError) -> None:
         self._audit("egress_refused", status=refusal.status, **self._reason_field(str(refusal)))
 
     async def record_start(self, addresses: Sequence[Address]) -> None:
@@ -122,7 +122,7 @@ class _RequestAuditor:
         try:
             await self._log.commit()
         except RequestError:
-            raise Refusal("the server cannot write its audit log", 503) from None
+            raise EgressError("the server cannot write its audit log", 503) from None
 
     def record_end(self, problem: str) -> None:
         """Record the response to a request that left. `problem` is empty if it went well."""

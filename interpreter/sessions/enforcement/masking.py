@@ -104,7 +104,7 @@ class Masker:
             self._held.remove(earlier)
             piece.text = earlier.text + piece.text
         may_hold = self._kinds and len(self._held) < _MAX_HELD
-        cut = masks.unfinished_end(piece.text) if may_hold else len(piece.text)
+        cut = masks.partial_match_start(piece.text) if may_hold else len(piece.text)
         if piece.text[cut:]:
             self._held.append(piece.model_copy(update={"text": piece.text[cut:]}))
         if cut:

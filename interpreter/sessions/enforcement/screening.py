@@ -64,7 +64,7 @@ class Screener:
         """Check the sender's role and the project's rate limit, then ask the project's guards."""
         submission.principal.require("run")
         project = self._projects.get(self._record.project_id)
-        project.spend("executions_per_minute")
+        project.enforce_rate_limit("executions_per_minute")
         facts = {"execution_id": job_id, "session_id": self._record.id, "project_id": project.id}
         facts |= {"kind": kind, "language": submission.language or ""}
         verdict = await project.guards.screen(submission.text, facts)

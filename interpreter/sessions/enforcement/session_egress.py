@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from interpreter.common import limits
-from interpreter.egress.gateway import Gateway
-from interpreter.egress.proxy import Connection
+from interpreter.egress.proxy import ProxyConnection
 from interpreter.egress.request_record import EgressAuditor, RequestRecord
+from interpreter.egress.service import EgressService
 from interpreter.policy.projects import Project, Projects
 from interpreter.sandbox.supervisor import LinkLost, Refused, Supervisor
 from interpreter.sandbox.tunnel import Tunnel
@@ -32,20 +32,22 @@ class SessionEgress:
         jobs: ActiveJobs,
         approvals: Approvals,
         projects: Projects,
-        gateway: Gateway,
+        egress_service: EgressService,
     ) -> None:
         self._record, self._background = context.record, context.background
-        self._approvals, self._projects, self._gateway = approvals, projects, gateway
+        self._approvals, self._projects, self._egress_service = approvals, projects, egress_service
         self._egress_log = EgressLog(context, jobs, approvals)
         self._granted_for: object = None
-        self.why_blocked = (
+        self.blocked_reason = (
             None if context.record.has_egress else "this session was made with egress set to false"
         )
 
     def for_dry_run(self, job: Job[Any]) -> "SessionEgress":
         """Return the egress of a job's throwaway copy, which refuses everything."""
-        egress = SessionEgress(job.context, DryRunJobs(job), self._approvals, self._projects, self._gateway)
-        egress.why_blocked = "a dry run has no network"
+        egress = SessionEgress(
+            job.context, DryRunJobs(job), self._approvals, self._projects, self._egress_service
+        )
+        egress.blocked_reason = "a dry run has no network"
         return egress
 
     @property
@@ -64,15 +66,17 @@ class SessionEgress:
 
         A session's own `env` wins over these, but not over a secret.
         """
-        record, gateway = self._record, self._gateway
-        basis = (self.project, gateway.secrets.of(record.project_id))
+        record, egress_service = self._record, self._egress_service
+        basis = (self.project, egress_service.secrets.for_project(record.project_id))
         if basis == self._granted_for:
             return
         self._granted_for = basis
-        offered = {name: value for name, value in gateway.environment(self).items() if name not in record.env}
+        offered = {
+            name: value for name, value in egress_service.environment(self).items() if name not in record.env
+        }
         # In place, as a preview's copy of the record shares this dictionary.
         record.granted_env.clear()
-        record.granted_env.update(offered | gateway.placeholders(self))
+        record.granted_env.update(offered | egress_service.placeholders(self))
 
     async def serve(self, supervisor: Supervisor) -> None:
         """Proxy a sandbox's connections until cancelled, or until the link is lost.
@@ -104,4 +108,4 @@ class SessionEgress:
 
     async def _serve_one(self, tunnel: Tunnel) -> None:
         async with tunnel:
-            await Connection(self._gateway, self).serve(tunnel)
+            await ProxyConnection(self._egress_service, self).serve(tunnel)

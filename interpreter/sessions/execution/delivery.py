@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from interpreter.common.tasks import first_of
-from interpreter.sandbox.supervisor import Done, LinkLost, Refused, Supervisor
+from interpreter.sandbox.supervisor import EmptyReply, LinkLost, Refused, Supervisor
 from interpreter.sessions import notes
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.jobs.job import Job
@@ -55,7 +55,7 @@ async def _run(job: Job[Any], supervisor: Supervisor) -> None:
     name, arguments, parts = job.supervisor_call()
     job.supervisor = supervisor
     await supervisor.call(
-        name, {**arguments, "job": job.id, "timeout_s": job.model.timeout_s}, Done, parts=parts
+        name, {**arguments, "job": job.id, "timeout_s": job.model.timeout_s}, EmptyReply, parts=parts
     )
     job.mark_delivered()
     start_timeout_s = job.context.settings.start_timeout_s
@@ -70,7 +70,7 @@ async def _stop(job: Job[Any], supervisor: Supervisor) -> None:
     """Have the supervisor interrupt a job, then kill it. Raise `TimeoutError` if it does neither."""
     settings, log = job.context.settings, job.context.log
     arguments = {"job": job.id, "reason": job.metadata.stop_reason}
-    await supervisor.call("stop", arguments, Done, extra_s=2 * settings.stop_grace_s)
+    await supervisor.call("stop", arguments, EmptyReply, extra_s=2 * settings.stop_grace_s)
     while not job.has_stopped.is_set():
         position = supervisor.journal.position
         with suppress(TimeoutError):

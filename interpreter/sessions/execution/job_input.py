@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from interpreter.errors import Conflict
-from interpreter.sandbox.supervisor import Done, Refused
+from interpreter.sandbox.supervisor import EmptyReply, Refused
 from interpreter.sessions.control.sandbox_access import link_faults_as_errors
 from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.jobs.executions import Execution
@@ -44,7 +44,7 @@ async def _call(job: Job[Any], name: str, arguments: dict[str, Any], data: bytes
         raise Conflict("already_finished", f"The {job.kind} has ended, with status {job.model.status}.")
     with link_faults_as_errors(job.context.record):
         try:
-            await supervisor.call(name, {"job": job.id, **arguments}, Done, parts=[data])
+            await supervisor.call(name, {"job": job.id, **arguments}, EmptyReply, parts=[data])
         except Refused as refusal:
             known = refusal.code in ("stdin_closed", "not_waiting_for_input")
             code = refusal.code if known else "already_finished"

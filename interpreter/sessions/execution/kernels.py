@@ -11,7 +11,7 @@ from interpreter.common import limits
 from interpreter.errors import Conflict, Invalid, NotFound, Unavailable
 from interpreter.policy.masks import mask
 from interpreter.policy.projects import Projects
-from interpreter.sandbox.supervisor import Done, Refused
+from interpreter.sandbox.supervisor import EmptyReply, Refused
 from interpreter.sessions import notes
 from interpreter.sessions.control.sandbox_access import SandboxAccess
 from interpreter.sessions.execution.kernel_queues import KernelQueues
@@ -117,7 +117,7 @@ class Kernels:
         async with self._access.borrow() as supervisor:
             try:
                 await supervisor.call(
-                    name, arguments, Done, parts=parts, extra_s=self._settings.start_timeout_s
+                    name, arguments, EmptyReply, parts=parts, extra_s=self._settings.start_timeout_s
                 )
             except Refused as refusal:
                 if refusal.code == "kernel_busy":

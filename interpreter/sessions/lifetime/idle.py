@@ -85,5 +85,5 @@ class IdleTracker:
 
         acquisitions, self._checked_at = self._controller.acquisitions, time.monotonic()
         with suppress(*SANDBOX_FAULTS):
-            if is_untouched() and await connected.supervisor.is_quiet() and is_untouched():
+            if is_untouched() and await connected.supervisor.is_idle() and is_untouched():
                 self._controller.freeze()

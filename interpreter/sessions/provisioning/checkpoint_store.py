@@ -21,11 +21,11 @@ from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
 from interpreter.sessions.state.log import SessionLog
 from interpreter.sessions.state.saved import SandboxIdentity, SavedState
-from interpreter.store import difference
+from interpreter.store import delta
 from interpreter.store.blobs import Blobs, BlobWriter
 from interpreter.store.database import disk_full
+from interpreter.store.encryption import Damaged, NewerFormat
 from interpreter.store.keys import KeyMissing
-from interpreter.store.sealing import Damaged, NewerFormat
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +40,11 @@ class _StagedTemplate:
 
     checkpoint: Checkpoint
     size: int
-    indexes: dict[str, difference.Index] = field(default_factory=dict)
+    indexes: dict[str, delta.Index] = field(default_factory=dict)
 
 
 @contextmanager
-def _pages(base: _StagedTemplate | None, part: str) -> Iterator[difference.Base]:
+def _pages(base: _StagedTemplate | None, part: str) -> Iterator[delta.Base]:
     """Map one part of a template into memory. With no such part, there are no pages."""
     if base is None or not base.checkpoint.parts().get(part):
         yield b""
@@ -77,7 +77,7 @@ class CheckpointStore:
 
     def find_staged(self, checkpoint_id: str, identity: SandboxIdentity) -> SharedCheckpoint | None:
         """Take over a checkpoint that an earlier server staged, if it is still there."""
-        checkpoint = self._backend.staged(checkpoint_id)
+        checkpoint = self._backend.find_staged(checkpoint_id)
         return self.shared(checkpoint, identity) if checkpoint else None
 
     @contextmanager
@@ -166,7 +166,7 @@ class CheckpointStore:
 
     async def _base(self, name: str, origin: str) -> _StagedTemplate:
         async with self._loading[name]:
-            if name not in self._bases or self._backend.staged(self._bases[name].checkpoint.id) is None:
+            if name not in self._bases or self._backend.find_staged(self._bases[name].checkpoint.id) is None:
                 checkpoint = await self._load(name, origin, None)
                 self._bases[name] = _StagedTemplate(checkpoint, sum(checkpoint.parts().values()))
             return self._bases[name]
@@ -183,10 +183,10 @@ class CheckpointStore:
 
     def _decode(self, name: str, base: _StagedTemplate | None, checkpoint: Checkpoint) -> None:
         with self._blobs.open(name) as source:
-            while length := _NAME_LENGTH.unpack(difference.read_exactly(source, _NAME_LENGTH.size))[0]:
-                part = difference.read_exactly(source, length).decode()
+            while length := _NAME_LENGTH.unpack(delta.read_exactly(source, _NAME_LENGTH.size))[0]:
+                part = delta.read_exactly(source, length).decode()
                 with _pages(base, part) as pages, checkpoint.write(part) as target:
-                    difference.decode(source, pages, target)
+                    delta.decode(source, pages, target)
 
     async def read_files(self, name: str) -> AsyncGenerator[bytes, None]:
         with _reading(), self._blobs.open(name) as source:
@@ -234,7 +234,7 @@ def _encode(checkpoint: Checkpoint, base: _StagedTemplate | None, writer: BlobWr
                 opened.enter_context(checkpoint.read(part)),
             )
             if base and part not in base.indexes:
-                base.indexes[part] = difference.index_of(pages)
-            difference.encode(source, pages, base.indexes[part] if base else {}, writer.write)
+                base.indexes[part] = delta.index_of(pages)
+            delta.encode(source, pages, base.indexes[part] if base else {}, writer.write)
     writer.write(_NAME_LENGTH.pack(0))
     return writer.finish()

@@ -35,7 +35,7 @@ class ConnectedSandbox:
     ) -> None:
         self.sandbox, self.template = sandbox, template
         self._binding, self._settings, self._background = binding, settings, background
-        self.supervisor = Supervisor(sandbox.pipe, patience_s=settings.unresponsive_s)
+        self.supervisor = Supervisor(sandbox.pipe, timeout_s=settings.unresponsive_s)
         self.journal_end = 0
         """The journal's length at the last `connect` or `rebind`."""
         self.has_caught_up = asyncio.Event()

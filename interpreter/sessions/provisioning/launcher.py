@@ -27,7 +27,7 @@ class Launcher:
 
     def _wrap(self, sandbox: Sandbox, limits: Limits, session: str, template: str | None) -> ConnectedSandbox:
         settings = self._settings
-        binding = Binding.within(
+        binding = Binding.from_limits(
             limits,
             session=session,
             env={},

@@ -28,7 +28,7 @@ class PoolMember:
 
     def _on_created(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
-        sandbox.end_with_server(True)
+        sandbox.set_kill_on_server_exit(True)
         sandbox.use_spare_cpu_only(not self._is_wanted)
         asyncio.get_running_loop().call_later(_LONGEST_STARVED_S, sandbox.use_spare_cpu_only, False)
 

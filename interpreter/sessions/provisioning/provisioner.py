@@ -9,7 +9,7 @@ from interpreter.common.tasks import Background
 from interpreter.errors import SetupError, Unavailable
 from interpreter.models import Limits, LimitsRequest
 from interpreter.sandbox.contract import Backend, Image
-from interpreter.sandbox.supervisor import Done, Rebinding, Refused
+from interpreter.sandbox.supervisor import EmptyReply, Rebinding, Refused
 from interpreter.sessions.provisioning.admission import SMALL_SESSION, Admission
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.provisioning.connected_sandbox import SANDBOX_FAULTS, ConnectedSandbox
@@ -105,7 +105,7 @@ class Provisioner:
             arguments = record.kernel_arguments(record.id)
             try:
                 await connected.supervisor.call(
-                    "start_kernel", arguments, Done, extra_s=self._settings.start_timeout_s
+                    "start_kernel", arguments, EmptyReply, extra_s=self._settings.start_timeout_s
                 )
             except Refused as refusal:
                 message = f"The kernel could not start. {refusal.message}"

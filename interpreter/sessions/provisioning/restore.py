@@ -17,7 +17,7 @@ from interpreter.sessions.provisioning.provisioner import Provisioner
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.sessions.state.saved import SandboxIdentity, SavedState
-from interpreter.store.sealing import Damaged
+from interpreter.store.encryption import Damaged
 
 logger = logging.getLogger(__name__)
 _MAX_TIMEOUTS = 3

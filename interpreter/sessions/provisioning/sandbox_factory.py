@@ -78,7 +78,7 @@ class SandboxFactory:
                 cleanup.callback(reservation.release)
                 copy = (await self.create(record, RestoreSource(checkpoint))).connected
                 cleanup.callback(copy.destroy_in_background)
-                copy.sandbox.end_with_server(True)
+                copy.sandbox.set_kill_on_server_exit(True)
                 copy.supervisor.open_journal(copy.journal_end)
             reservation.track(copy.sandbox)
             yield copy

@@ -11,7 +11,7 @@ from interpreter.common.tasks import Background
 from interpreter.errors import RequestError
 from interpreter.models import Limits
 from interpreter.sandbox.contract import Backend, Image
-from interpreter.sandbox.supervisor import Done, Rebinding
+from interpreter.sandbox.supervisor import EmptyReply, Rebinding
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.provisioning.connected_sandbox import (
     SANDBOX_FAULTS,
@@ -22,7 +22,7 @@ from interpreter.sessions.provisioning.launcher import Launcher, OnCreated
 from interpreter.sessions.state.record import DEFAULT_KERNELSPEC
 from interpreter.sessions.state.saved import SandboxIdentity
 from interpreter.settings import Settings
-from interpreter.store.sealing import Damaged
+from interpreter.store.encryption import Damaged
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class Template:
             self._checkpoints.may_hold_garbage.set()
 
     async def _store(self, name: str) -> None:
-        async with self.start_preloaded(lambda sandbox: sandbox.end_with_server(True)) as connected:
+        async with self.start_preloaded(lambda sandbox: sandbox.set_kill_on_server_exit(True)) as connected:
             checkpoint = await connected.checkpoint()
         try:
             await connected.destroy()
@@ -127,7 +127,7 @@ class Template:
             "preload": preload,
         }
         await connected.supervisor.call(
-            "warm_up", arguments, Done, extra_s=2 * self._settings.start_timeout_s
+            "warm_up", arguments, EmptyReply, extra_s=2 * self._settings.start_timeout_s
         )
 
     @asynccontextmanager

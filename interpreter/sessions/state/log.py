@@ -14,7 +14,7 @@ from interpreter.common.clock import now
 from interpreter.common.tasks import Background
 from interpreter.errors import Invalid, RequestError, TooMany, Unavailable
 from interpreter.sessions.state.record import SessionRecord
-from interpreter.store import chain
+from interpreter.store import audit_chain
 from interpreter.store.queries import Store
 from interpreter.store.rows import EventRow, JobRow
 
@@ -68,7 +68,7 @@ class SessionLog:
         self._size = 0
         self.last_seq = self.stored_seq = last_seq
         self._events: list[EventRow] = []
-        self._audit_records: list[chain.Record] = []
+        self._audit_records: list[audit_chain.Record] = []
         self._jobs: dict[str, Callable[[], JobRow]] = {}
         self._changes = self._stored_changes = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -133,7 +133,9 @@ class SessionLog:
 
     def audit(self, kind: str, /, **fields: object) -> None:
         """Add an audit record, to be stored soon."""
-        self._audit_records.append(chain.entry(kind, self._record.project_id, self._record.id, **fields))
+        self._audit_records.append(
+            audit_chain.entry(kind, self._record.project_id, self._record.id, **fields)
+        )
         self.save()
 
     def save_job(self, job_id: str, to_row: Callable[[], JobRow]) -> None:
@@ -192,7 +194,7 @@ class SessionLog:
         self._wake_waiters()
 
     async def _write_rows(
-        self, jobs: list[JobRow], events: list[EventRow], audit: list[chain.Record]
+        self, jobs: list[JobRow], events: list[EventRow], audit: list[audit_chain.Record]
     ) -> None:
         await self._store.write(self._record.to_row(self.last_seq), jobs, events, audit)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from . import handshake
 from .channels import Channel, ChannelClosed, Channels
-from .frames import Decoder, Frame, Kind, ProtocolError
+from .frames import Decoder, Frame, FrameKind, ProtocolError
 from .multiplexer import Multiplexer
 from .pipe import BytePipe
 
@@ -71,7 +71,7 @@ class _Endpoint:
         await asyncio.wait([self._writer])
 
 
-class HostEnd(_Endpoint):
+class HostEndpoint(_Endpoint):
     """The host's endpoint, for one epoch. It is strict: the first protocol error closes it for good."""
 
     def __init__(self, pipe: BytePipe, *, resuming: bool) -> None:
@@ -93,7 +93,7 @@ class HostEnd(_Endpoint):
         return self._channels.open(purpose)
 
     async def quiesce(self) -> None:
-        """End the epoch with both pipes empty, as saving a sandbox needs. A new `HostEnd` resumes."""
+        """End the epoch with both pipes empty, as saving a sandbox needs. A new `HostEndpoint` resumes."""
         if self._channels:
             self._channels.multiplexer.quiesce()
             self._has_output.set()
@@ -122,7 +122,7 @@ class HostEnd(_Endpoint):
             self._handshake_over.set()
             return
         self._channels.receive(frame)
-        if frame.kind is Kind.QUIESCE:
+        if frame.kind is FrameKind.QUIESCE:
             self.close()
 
 
@@ -130,7 +130,7 @@ def _reject_channel(_channel: Channel, _purpose: bytes) -> None:
     raise ProtocolError("the sandbox opened a channel")
 
 
-class SandboxEnd(_Endpoint):
+class SandboxEndpoint(_Endpoint):
     """The sandbox's endpoint, for all epochs.
 
     A broken frame means that the host died, and another will connect.
@@ -151,7 +151,7 @@ class SandboxEnd(_Endpoint):
                 self._end_epoch()
 
     def _handle(self, frame: Frame) -> None:
-        if frame.kind is Kind.HELLO:
+        if frame.kind is FrameKind.HELLO:
             self._end_epoch()
             multiplexer = Multiplexer(frame.epoch, is_host=False)
             self._channels = Channels(multiplexer, self._has_output.set, self._on_open)

@@ -11,14 +11,14 @@ from interpreter.policy.roles import DEFAULT_PROJECT, Principal
 from interpreter.policy.secrets import Secrets
 from interpreter.policy.signatures import Signer
 from interpreter.policy.tokens import Tokens
-from interpreter.store import chain
+from interpreter.store import audit_chain
 from interpreter.store.audit import AuditTable
 from interpreter.store.database import Database
 from interpreter.store.keys import Keyring
 from interpreter.store.registry import Registry
 
 
-class Authority:
+class AccessControl:
     """A server's projects, tokens and secrets, and the signing and checking of its tickets."""
 
     def __init__(
@@ -36,21 +36,21 @@ class Authority:
         for part in (self.projects, self.tokens, self.secrets):
             await part.load()
 
-    def admit(self, principal: Principal) -> Principal:
+    def count_request(self, principal: Principal) -> Principal:
         """Count a request against its project's rate limit, and return the principal.
 
         The operator's requests are not counted, so that no limit can lock it out.
         """
         if not principal.is_operator:
-            self.projects.get(principal.project_id).spend("requests_per_minute")
+            self.projects.get(principal.project_id).enforce_rate_limit("requests_per_minute")
         return principal
 
-    def issue(self, principal: Principal, expiry: int, purpose: str, *claims: str) -> str:
+    def issue_ticket(self, principal: Principal, expiry: int, purpose: str, *claims: str) -> str:
         """Sign a ticket for one purpose. It lasts until `expiry`, or the end of the principal's token."""
         fields = (str(expiry), principal.token_id)
         return ".".join([*fields, self._signer.sign(purpose, *fields, *claims)])
 
-    def bearer(self, ticket: str, purpose: str, *claims: str) -> Principal:
+    def verify_ticket(self, ticket: str, purpose: str, *claims: str) -> Principal:
         """Verify a ticket and count its request, and return the principal that it was issued for."""
         *fields, signature = ticket.split(".")
         if len(fields) != 2 or not self._signer.has_signed(signature, purpose, *fields, *claims):
@@ -60,7 +60,7 @@ class Authority:
         if int(fields[0]) <= time.time():
             raise Gone("link_expired", "This link has expired. Ask for a new one.")
         try:
-            return self.admit(self.tokens.principal_for(fields[1]))
+            return self.count_request(self.tokens.principal_for(fields[1]))
         except Unauthorized:
             raise Gone(
                 "link_expired", "This link ended with the token that made it. Ask for a new one."
@@ -77,7 +77,7 @@ class Authority:
             # Removed at once, so that no session starts in it while this is stored.
             project = self.projects.by_id.pop(self.projects.get(project_id).id)
             tokens = self.tokens.keys_of(project_id)
-            secrets = [secret.stored.key for secret in self.secrets.of(project_id)]
+            secrets = [secret.stored.key for secret in self.secrets.for_project(project_id)]
 
             def take_effect() -> None:
                 self.tokens.forget(tokens)
@@ -86,7 +86,7 @@ class Authority:
             try:
                 await self._store.commit(
                     dict.fromkeys([self.projects.key_of(project_id), *tokens, *secrets]),
-                    chain.entry("project_deleted", project_id, actor=principal.actor),
+                    audit_chain.entry("project_deleted", project_id, actor=principal.actor),
                     on_stored=take_effect,
                 )
             except RequestError:

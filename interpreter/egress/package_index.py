@@ -57,7 +57,7 @@ class PackageIndex:
         return parts._replace(netloc=host).geturl()
 
 
-def of_this_host() -> PackageIndex:
+def from_pip_config() -> PackageIndex:
     """Build the `PackageIndex` from the host's pip configuration, or raise `SetupError`. Blocking."""
     process = subprocess.run(
         [sys.executable, "-P", "-c", _READ_PIP_CONFIG], capture_output=True, text=True, check=False

@@ -6,9 +6,9 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from interpreter.egress.certificates import CertificateAuthority
-from interpreter.egress.index import PackageIndex
+from interpreter.egress.package_index import PackageIndex
 from interpreter.egress.placeholders import SecretSubstitution, placeholder
-from interpreter.egress.request_record import EgressContext, Refusal
+from interpreter.egress.request_record import EgressContext, EgressError
 from interpreter.egress.upstream import Dialer
 from interpreter.errors import RequestError
 from interpreter.policy.addresses import Address
@@ -29,14 +29,14 @@ class AddressVerdict(NamedTuple):
 def _require_allowed_name(rules: EgressRules, interpretations: Sequence[Destination]) -> Verdict:
     verdict = strictest(map(rules.check_name, interpretations))
     if verdict.action == "deny":
-        raise Refusal(verdict.reason)
+        raise EgressError(verdict.reason)
     return verdict
 
 
 def check_addresses(
     rules: EgressRules, interpretations: Sequence[Destination], addresses: Sequence[Address]
 ) -> AddressVerdict:
-    """Return the addresses that the rules allow a request to go to, or raise `Refusal` if there are none.
+    """Return the addresses that the rules allow a request to go to, or raise `EgressError` if there are none.
 
     `interpretations` are the ways that a server might read the request. An address must be allowed for all.
     """
@@ -46,12 +46,12 @@ def check_addresses(
         for address in addresses
     }
     if not (allowed := [address for address, verdict in verdicts.items() if verdict.action != "deny"]):
-        raise Refusal(strictest(verdicts.values()).reason)
+        raise EgressError(strictest(verdicts.values()).reason)
     return AddressVerdict(allowed, strictest([name_verdict, *(verdicts[address] for address in allowed)]))
 
 
 @dataclass(frozen=True)
-class Gateway:
+class EgressService:
     """The egress proxy's server-wide parts, and its checks of a request against a project's policy."""
 
     certificates: CertificateAuthority
@@ -66,18 +66,23 @@ class Gateway:
         """
         rules = context.project.egress.rules
         named_hosts = {rule.pattern.host for rule in rules if rule.may_be_private or rule.pattern.is_literal}
-        direct = ",".join(str(host) for host in _LOOPBACK if context.why_blocked or host not in named_hosts)
+        direct = ",".join(
+            str(host) for host in _LOOPBACK if context.blocked_reason or host not in named_hosts
+        )
         return {"NO_PROXY": direct, "no_proxy": direct, **self.index.env}
 
     def placeholders(self, context: EgressContext) -> dict[str, str]:
         """Return a session's placeholder for each of its project's secrets, by the secret's name."""
         seed = context.placeholder_seeds[0]
-        return {secret.name: placeholder(seed, secret.name) for secret in self.secrets.of(context.project.id)}
+        return {
+            secret.name: placeholder(seed, secret.name)
+            for secret in self.secrets.for_project(context.project.id)
+        }
 
     def check_name(self, context: EgressContext, interpretations: Sequence[Destination]) -> Verdict:
-        """Check a request before any DNS lookup, and raise `Refusal` if it is denied."""
-        if context.why_blocked:
-            raise Refusal(context.why_blocked)
+        """Check a request before any DNS lookup, and raise `EgressError` if it is denied."""
+        if context.blocked_reason:
+            raise EgressError(context.blocked_reason)
         return _require_allowed_name(context.project.egress, interpretations)
 
     async def resolve_and_check(
@@ -93,7 +98,7 @@ class Gateway:
     ) -> bool:
         """Return whether a tunnel's TLS must be terminated, for a secret or for per-request rules."""
         project = context.project
-        has_secret = any(secret.may_be_known_to(tunnel) for secret in self.secrets.of(project.id))
+        has_secret = any(secret.may_be_known_to(tunnel) for secret in self.secrets.for_project(project.id))
         return has_secret or project.egress.needs_interception(tunnel, addresses)
 
     def substitution_for(
@@ -106,12 +111,16 @@ class Gateway:
         project = context.project
         try:
             values = {
-                s.name: self.secrets.value(s) for s in self.secrets.of(project.id) if s.may_be_known_to(to)
+                s.name: self.secrets.value(s)
+                for s in self.secrets.for_project(project.id)
+                if s.may_be_known_to(to)
             }
         except RequestError as error:
-            raise Refusal(f"its host has a secret. {error.message}".rstrip("."), 502) from None
+            raise EgressError(f"its host has a secret. {error.message}".rstrip("."), 502) from None
         is_protected = to.scheme == "https" or all(map(project.egress.names_address, addresses))
         allowed = (
-            {s.name for s in self.secrets.of(project.id) if s.may_be_sent_to(to)} if is_protected else set()
+            {s.name for s in self.secrets.for_project(project.id) if s.may_be_sent_to(to)}
+            if is_protected
+            else set()
         )
         return SecretSubstitution(context.placeholder_seeds, values, allowed)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 
-class Bucket:
+class RateLimiter:
     """A token-bucket rate limiter. A minute's worth may come at once, and is then refilled evenly."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:

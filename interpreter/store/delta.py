@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable
 from typing import BinaryIO
 
-from interpreter.store.sealing import Damaged
+from interpreter.store.encryption import Damaged
 
 PAGE = 4096
 _BATCH = 256 * PAGE

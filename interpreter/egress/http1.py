@@ -38,7 +38,7 @@ class PrefixedStream:
         return first or await self._stream.read()
 
 
-class Peer:
+class HttpConnection:
     """One HTTP/1.1 connection over a stream, as its client or its server."""
 
     def __init__(self, our_role: type[h11.CLIENT] | type[h11.SERVER], stream: Stream) -> None:
@@ -60,7 +60,7 @@ class Peer:
         if data := b"".join(self.http.send(event) or b"" for event in events):
             await self.stream.write(data)
 
-    async def body_chunk(self) -> bytes:
+    async def read_body_chunk(self) -> bytes:
         """Return the body's next bytes, or `b""` at its end. Trailers are dropped."""
         while isinstance(event := await self.receive(), h11.Data):
             if event.data:
@@ -81,43 +81,43 @@ class Peer:
             self.http.start_next_cycle()
         return is_done
 
-    def rest(self) -> Stream:
+    def raw_stream(self) -> Stream:
         """Return the raw stream after a switch of protocol, starting with any bytes already read."""
         return PrefixedStream(self.stream, self.http.trailing_data[0])
 
 
-def values(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> list[bytes]:
+def header_values(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> list[bytes]:
     """Return the values of the headers that have a lower-case name."""
     return [value for name, value in headers if name.lower() == wanted]
 
 
 def header_tokens(headers: Iterable[tuple[bytes, bytes]], wanted: bytes) -> list[bytes]:
     """Return the comma-separated items, in lower case, of the headers that have a name."""
-    words = (word.strip().lower() for value in values(headers, wanted) for word in value.split(b","))
+    words = (word.strip().lower() for value in header_values(headers, wanted) for word in value.split(b","))
     return [word for word in words if word]
 
 
-def without(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:
+def without_headers(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:
     """Return the headers except those with the given lower-case names."""
     return [(name, value) for name, value in headers if name.lower() not in names]
 
 
-def end_to_end(headers: Headers) -> Headers:
+def end_to_end_headers(headers: Headers) -> Headers:
     """Return the headers to forward: all but the hop-by-hop ones, Host and the body's framing."""
-    return without(headers, *_HOP_BY_HOP, *header_tokens(headers, b"connection"))
+    return without_headers(headers, *_HOP_BY_HOP, *header_tokens(headers, b"connection"))
 
 
 def declared_length(headers: Headers) -> int | None:
     """Return the Content-Length, or None if there is none or the body is chunked."""
-    lengths = values(headers, b"content-length")
-    return int(lengths[0]) if lengths and not values(headers, b"transfer-encoding") else None
+    lengths = header_values(headers, b"content-length")
+    return int(lengths[0]) if lengths and not header_values(headers, b"transfer-encoding") else None
 
 
-def framing(headers: Headers) -> Headers:
+def framing_headers(headers: Headers) -> Headers:
     """Return the header that frames the body. Never both kinds, which two servers might read differently."""
-    if values(headers, b"transfer-encoding"):
+    if header_values(headers, b"transfer-encoding"):
         return [(b"Transfer-Encoding", b"chunked")]
-    return [(b"Content-Length", value) for value in values(headers, b"content-length")[:1]]
+    return [(b"Content-Length", value) for value in header_values(headers, b"content-length")[:1]]
 
 
 async def race(*coroutines: Coroutine[Any, Any, None]) -> None:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from interpreter.errors import SetupError
 from interpreter.sandbox.docker import images as docker_images
-from interpreter.sandbox.docker.containers import identity
+from interpreter.sandbox.docker.containers import owner_id
 from interpreter.sandbox.docker.engine import Engine, during_setup
-from interpreter.sandbox.host import Progress
+from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import Source
 from interpreter.sandbox.provision import image_library
 from interpreter.settings import Settings
@@ -41,7 +41,7 @@ def load_into_docker(settings: Settings, name: str, progress: Progress) -> str:
     engine, library = Engine(settings.docker_host, None), image_library(settings)
     digest = library.ensure(name, progress).digest
     loaded = docker_images.load_root(
-        engine, digest, library.root(digest), identity(settings.assets), progress
+        engine, digest, library.root(digest), owner_id(settings.assets), progress
     )
     with during_setup("name the image in Docker"):
         engine.api.tag(loaded, "cellblock-image", name, force=True)

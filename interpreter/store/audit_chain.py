@@ -27,7 +27,7 @@ class Head(NamedTuple):
 START = Head(0, "0" * 64)
 
 
-class Broken(Exception):
+class BrokenChain(Exception):
     """A failed check of the chain. The message names the first record that is wrong."""
 
 
@@ -73,12 +73,12 @@ def _parse(document: str, seq: int) -> Record:
     except (ValueError, TypeError, RecursionError):
         record = None
     if not isinstance(record, dict) or not {"previous", *AuditRow._fields[:-1]} <= record.keys():
-        raise Broken(f"Record {seq} was edited: it is no audit record.")
+        raise BrokenChain(f"Record {seq} was edited: it is no audit record.")
     return record
 
 
 def verify(stored: Iterable[str | AuditRow], earlier: Head | None = None) -> Head:
-    """Check a whole chain, given as an export's lines or as rows. Return its head, or raise `Broken`.
+    """Check a whole chain, given as an export's lines or as rows. Return its head, or raise `BrokenChain`.
 
     `earlier` is a head noted before, which the chain must still contain.
     """
@@ -88,16 +88,18 @@ def verify(stored: Iterable[str | AuditRow], earlier: Head | None = None) -> Hea
         record = _parse(item if isinstance(item, str) else item.document, seq)
         claimed, row = record.pop("hash"), _as_row(record)
         if claimed != row.hash:
-            raise Broken(f"Record {seq} was edited: it does not match its hash.")
+            raise BrokenChain(f"Record {seq} was edited: it does not match its hash.")
         if record["seq"] != seq:
-            raise Broken(f"Record {seq} was removed or moved: record {record['seq']} is in its place.")
+            raise BrokenChain(f"Record {seq} was removed or moved: record {record['seq']} is in its place.")
         if record["previous"] != head.hash:
-            raise Broken(f"Record {head.seq} was edited or replaced: record {seq} follows another.")
+            raise BrokenChain(f"Record {head.seq} was edited or replaced: record {seq} follows another.")
         if isinstance(item, AuditRow) and item != row:
-            raise Broken(f"Record {seq} was edited or moved: its row does not match it.")
+            raise BrokenChain(f"Record {seq} was edited or moved: its row does not match it.")
         head = Head(seq, row.hash)
         if earlier and earlier.seq == seq and earlier != head:
-            raise Broken(f"The log was rewritten: record {seq} is not the earlier head.")
+            raise BrokenChain(f"The log was rewritten: record {seq} is not the earlier head.")
     if earlier and head.seq < earlier.seq:
-        raise Broken(f"The log's tail was cut: it ends at record {head.seq}, and once had {earlier.seq}.")
+        raise BrokenChain(
+            f"The log's tail was cut: it ends at record {head.seq}, and once had {earlier.seq}."
+        )
     return head

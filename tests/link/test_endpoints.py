@@ -6,8 +6,8 @@ import os
 import pytest
 
 from interpreter.kernels.link.channels import ChannelClosed
-from interpreter.kernels.link.ends import HostEnd, SandboxEnd
-from interpreter.kernels.link.frames import Frame, Kind
+from interpreter.kernels.link.endpoints import HostEndpoint, SandboxEndpoint
+from interpreter.kernels.link.frames import Frame, FrameKind
 from interpreter.kernels.link.pipe import DescriptorPipe
 
 
@@ -27,7 +27,7 @@ async def pipe():
         echoes.append(asyncio.create_task(echo(channel)))
         channel.on_close = echoes[-1].cancel
 
-    sandbox = SandboxEnd(inner, on_open)
+    sandbox = SandboxEndpoint(inner, on_open)
     yield outer
     await sandbox.aclose()
     inner.close()
@@ -35,7 +35,7 @@ async def pipe():
 
 
 async def connected(pipe, *, resuming):
-    host = HostEnd(pipe, resuming=resuming)
+    host = HostEndpoint(pipe, resuming=resuming)
     await host.connect()
     return host
 
@@ -66,7 +66,7 @@ async def test_a_new_host_resumes_after_one_that_died_in_mid_frame(pipe):
     await first.aclose()
     with pytest.raises(ChannelClosed):
         unread.send(b"x")
-    await pipe.write(Frame(Kind.DATA, 7, 1, b"x" * 999).encode()[:500])
+    await pipe.write(Frame(FrameKind.DATA, 7, 1, b"x" * 999).encode()[:500])
 
     second = await connected(pipe, resuming=True)
     assert await echoed(second, b"again") == b"again"
