@@ -2,8 +2,6 @@
 
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -13,7 +11,6 @@ from pathlib import Path
 
 from benchmarks.peers import Cellblock, NativeSession
 from benchmarks.report import figures, timed_ms
-from tests.support.docker import ROOT
 from tests.support.origin import AUTHORITY, origin
 from tests.support.server import Server
 
@@ -25,17 +22,6 @@ POLICY = {
     "mask": ["email", "card", "key"],
     "max_sessions": 100,
 }
-
-
-def unpack_baseline(folder):
-    """Cellblock as it was before it had projects."""
-
-    def git(*arguments):
-        return subprocess.run(["git", "-C", ROOT, *arguments], capture_output=True, check=True).stdout
-
-    first = git("log", "--diff-filter=A", "--format=%H", "--", "interpreter/admin_models.py").split()[-1]
-    subprocess.run(["tar", "-x", "-C", folder], input=git("archive", f"{first.decode()}^"), check=True)
-    return ["env", f"PYTHONPATH={folder}", sys.executable, "-m", "interpreter"]
 
 
 class Runner(Cellblock):
@@ -144,7 +130,6 @@ def measure():
         traced = serve(otlp_endpoint=outside.url, egress_ca_path=trusted)
         guarded = Runner(traced, "guarded", POLICY)
         clients = {
-            "Before projects, the audit log and the allowlist": serve(command=unpack_baseline(folder())),
             "With no configuration": serve(),
             "All on, but for a judge": guarded,
             "With a judge on loopback too": Runner(
