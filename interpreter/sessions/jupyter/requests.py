@@ -40,10 +40,12 @@ class Answer(Content):
 
 
 class Interrupt(Content):
-    pass
+    """An `interrupt_request`."""
 
 
 class Shutdown(Content):
+    """A `shutdown_request`."""
+
     restart: bool = False
 
 
