@@ -126,6 +126,19 @@ class SandboxUsage(Result):
     measured_at: datetime
 
 
+class Loss(Result):
+    """The loss of a session's sandbox or of its memory, and what the session goes on from."""
+
+    time: datetime
+    cause: str
+    restored_from: datetime | None
+    """The time of the save that the session goes on from. None if there was none, and it goes on empty."""
+    restored: Annotated[Literal["memory", "files", "nothing"], OPEN_ENUM]
+    """What comes back. `memory` is variables and processes, with the files."""
+    note: str
+    """All of this in words, for a person or a model."""
+
+
 class Session(Result):
     """A session: a sandbox with its kernels, files and history."""
 
@@ -149,6 +162,9 @@ class Session(Result):
     metadata: dict[str, Any]
     created_at: datetime
     last_activity: datetime
+    saved_at: datetime | None = None
+    """The time of the newest save, which the session would go on from if its sandbox were lost."""
+    last_loss: Loss | None = None
     last_seq: int = 0
     """The `seq` of the last event in the session's log."""
     usage: SandboxUsage | None = None

@@ -18,12 +18,7 @@ from interpreter.sessions.directory import Directory
 from interpreter.sessions.garbage_collection import GarbageCollector, start_retention
 from interpreter.sessions.image_catalog import ImageCatalog
 from interpreter.sessions.maintenance import Maintenance
-from interpreter.sessions.provisioning.admission import Admission
-from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
-from interpreter.sessions.provisioning.launcher import Launcher
-from interpreter.sessions.provisioning.provisioner import Provisioner
-from interpreter.sessions.provisioning.restore import Restorer
-from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
+from interpreter.sessions.provisioning.services import SandboxServices
 from interpreter.sessions.session import Session
 from interpreter.sessions.snapshots import Snapshots
 from interpreter.sessions.starter import SessionStarter
@@ -65,13 +60,18 @@ class SessionManager:
         self._loops: list[asyncio.Task[None]] = []
 
         # Where sandboxes come from.
-        self.admission = admission = Admission(settings, backend.host_memory_bytes())
-        checkpoints = CheckpointStore(blobs, backend, background)
-        launcher = Launcher(settings, backend, background, egress_service.certificates.certificate)
-        self._provisioner = provisioner = Provisioner(
-            settings, backend, checkpoints, launcher, admission, background
+        sandboxes = SandboxServices(
+            settings,
+            backend,
+            background,
+            store=stores.on_disk,
+            blobs=blobs,
+            projects=access_control.projects,
+            proxy_certificate=egress_service.certificates.certificate,
         )
-        restorer = Restorer(launcher, provisioner, admission, checkpoints)
+        self.admission = admission = sandboxes.admission
+        self._provisioner = provisioner = sandboxes.provisioner
+        checkpoints = sandboxes.checkpoints
 
         # Where sessions come from.
         self._sessions = sessions = SessionIndex[Session]()
@@ -82,7 +82,7 @@ class SessionManager:
             stores=stores,
             projects=access_control.projects,
             egress_service=egress_service,
-            factory=SandboxFactory(admission, launcher, provisioner, restorer),
+            factory=sandboxes.factory,
             checkpoints=checkpoints,
             index=sessions,
         )

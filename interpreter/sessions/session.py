@@ -96,6 +96,8 @@ class Session:
             metadata=record.metadata,
             created_at=record.created_at,
             last_activity=record.last_activity,
+            saved_at=record.saved_at,
+            last_loss=record.last_loss,
             last_seq=self.log.stored_seq,
             usage=connected.sandbox.usage() if with_usage and connected else None,
         )

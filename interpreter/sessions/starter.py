@@ -63,7 +63,7 @@ class SessionStarter:
 
         self.require_quota(record.project_id, record.limits)
         expected_bytes = source.state.memory_bytes if source else 0
-        reservation = await self._admission.admit(record.limits.memory_mb, expected_bytes, unless=is_taken)
+        reservation = await self._admission.admit(record, expected_bytes, unless=is_taken)
         try:
             self._admission.require_serving()
             if not is_taken():

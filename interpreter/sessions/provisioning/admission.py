@@ -11,6 +11,7 @@ from interpreter.common.limits import MIB
 from interpreter.errors import Invalid, RequestError, TooMany, Unavailable
 from interpreter.sandbox.contract import Sandbox
 from interpreter.sessions.state.log import shutting_down
+from interpreter.sessions.state.record import SessionRecord
 from interpreter.settings import Settings
 
 SMALL_SESSION = 150 * MIB
@@ -95,7 +96,7 @@ class Admission:
 
     async def admit(
         self,
-        memory_mb: int,
+        record: SessionRecord,
         expected_bytes: int = 0,
         *,
         is_waking: bool = False,
@@ -106,6 +107,7 @@ class Admission:
         Idle sessions give way when memory is short. At a count that the operator chose, they give way only
         to a session that wakes: that one was let in once.
         """
+        memory_mb = record.limits.memory_mb
         if memory_mb > self._promisable_mb:
             message = (
                 f"limits.memory_mb is {memory_mb}, above the server's total of {self._promisable_mb:.0f}."

@@ -48,7 +48,7 @@ class SandboxFactory:
     async def reserve_for_wake(self, record: SessionRecord) -> Reservation:
         """Wait for room on the host for a hibernated session."""
         expected_bytes = record.saved.memory_bytes if record.saved else 0
-        return await self._admission.admit(record.limits.memory_mb, expected_bytes, is_waking=True)
+        return await self._admission.admit(record, expected_bytes, is_waking=True)
 
     def reserve_for_adoption(self, record: SessionRecord) -> Reservation:
         """Count a session that an earlier server admitted, whether or not there is room."""
@@ -74,7 +74,7 @@ class SandboxFactory:
         """Restore a sandbox that lasts as long as the block. The checkpoint is released once it is up."""
         with ExitStack() as cleanup:
             with checkpoint, start_faults_as_errors(record.id):
-                reservation = await self._admission.admit(record.limits.memory_mb, checkpoint.memory_bytes)
+                reservation = await self._admission.admit(record, checkpoint.memory_bytes)
                 cleanup.callback(reservation.release)
                 copy = (await self.create(record, RestoreSource(checkpoint))).connected
                 cleanup.callback(copy.destroy_in_background)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from interpreter.common.clock import now
 from interpreter.errors import Gone
-from interpreter.models import CloseReason, Limits, SessionState
+from interpreter.models import CloseReason, Limits, Loss, SessionState
 from interpreter.sandbox.contract import Image
 from interpreter.sessions.state.notices import COMMANDS_AUDIENCE, PendingNotices, notebook_audience
 from interpreter.sessions.state.saved import CloneSpec, SandboxIdentity, SavedState
@@ -105,6 +105,9 @@ class SessionRecord(Stored):
     template: str | None = None
     saved: SavedState | None = None
     """What it will wake from. A sandbox left running for the next server may have one too, as a backup."""
+    unsaved_since: datetime | None = None
+    """Since when the sandbox may hold changes that `saved` lacks."""
+    last_loss: Loss | None = None
 
     # Changed by `JournalDispatcher`.
     journal_position: int = 0
@@ -140,6 +143,11 @@ class SessionRecord(Stored):
     def lookup_name(self) -> str | None:
         """The name that still finds it once it has closed. A one-shot session's result outlives it."""
         return self.idempotency_name if self.is_one_shot else self.name
+
+    @property
+    def saved_at(self) -> datetime | None:
+        """The time of the newest save. Release 0.1.0 stored none, and saved a session after its last use."""
+        return (self.saved.saved_at or self.last_activity) if self.saved else None
 
     @property
     def sandbox_identity(self) -> SandboxIdentity:

@@ -1,5 +1,6 @@
 """The stored description of a saved sandbox, and of what a clone takes over from its session."""
 
+from datetime import datetime
 from typing import Literal
 
 from pydantic import Field
@@ -32,6 +33,13 @@ class SavedState(Stored):
     origin: str | None = None
     identity: SandboxIdentity | None = Field(None, alias="imprint")
     memory_bytes: int = 0
+    saved_at: datetime | None = None
+    """When the sandbox was in this state. Release 0.1.0 did not store it."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes that each of its blobs takes on the disk. Its template belongs to the server."""
+        return {self.files: self.stored_bytes} | ({self.memory: 0} if self.memory else {})
 
     @property
     def blobs(self) -> tuple[str | None, ...]:

@@ -1,0 +1,36 @@
+"""Builds the services that sandboxes come from, which all sessions of a server share."""
+
+from interpreter.common.tasks import Background
+from interpreter.policy.projects import Projects
+from interpreter.sandbox.contract import Backend
+from interpreter.sessions.provisioning.admission import Admission
+from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
+from interpreter.sessions.provisioning.launcher import Launcher
+from interpreter.sessions.provisioning.provisioner import Provisioner
+from interpreter.sessions.provisioning.restore import Restorer
+from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
+from interpreter.settings import Settings
+from interpreter.store.blobs import Blobs
+from interpreter.store.queries import Store
+
+
+class SandboxServices:
+    """Admission, saved state, the pool, and the factory that draws on all three."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        backend: Backend,
+        background: Background,
+        *,
+        store: Store,
+        blobs: Blobs,
+        projects: Projects,
+        proxy_certificate: str,
+    ) -> None:
+        self.admission = admission = Admission(settings, backend.host_memory_bytes())
+        self.checkpoints = checkpoints = CheckpointStore(blobs, backend, background)
+        launcher = Launcher(settings, backend, background, proxy_certificate)
+        self.provisioner = Provisioner(settings, backend, checkpoints, launcher, admission, background)
+        restorer = Restorer(launcher, self.provisioner, admission, checkpoints)
+        self.factory = SandboxFactory(admission, launcher, self.provisioner, restorer)
