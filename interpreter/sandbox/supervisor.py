@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cache
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -49,10 +49,23 @@ class _IdleReply(_BindReply):
 
 
 class _ArchivePart(BaseModel):
-    """One of the replies to `pack`."""
+    """One of the replies to `pack`. A supervisor of 0.1.0 sends only the fields that have no default."""
 
     is_last: bool
     left_out: Count
+    is_whole: bool = True
+    is_empty: bool = False
+
+
+class Packed(NamedTuple):
+    """What kind of layer a pack of the workspace gave."""
+
+    is_whole: bool
+    """Whether it holds the whole workspace, and so starts a new chain."""
+    is_empty: bool
+    """Whether it is an increment with no change. Discard it, and go on using the same `since`."""
+    left_out: int
+    """How many files the whole chain lacks, as of this layer."""
 
 
 class _ErrorReply(BaseModel):
@@ -283,13 +296,37 @@ class Supervisor:
         """
         return await self._upload("write_file", {"path": path, "size": size}, chunks, FileEntry)
 
-    async def unpack_workspace(self, chunks: AsyncIterator[bytes]) -> None:
-        """Extract a tar archive into the workspace."""
-        await self._upload("unpack", {}, chunks, EmptyReply)
+    async def unpack_workspace(self, chunks: AsyncIterator[bytes], label: str = "") -> None:
+        """Apply a whole layer to an empty workspace, or an increment to the state before it.
 
-    async def pack_workspace(self, max_bytes: int, write: Callable[[bytes], Awaitable[None]]) -> int:
-        """Pass the workspace to `write` as a tar archive. Return how many files were left out."""
-        async with self._open("pack", {"max_bytes": max_bytes}) as channel:
+        With a `label`, a later pack can name the resulting state as its `since`.
+        """
+        await self._upload("unpack", {"label": label}, chunks, EmptyReply)
+
+    async def pack_workspace(
+        self,
+        max_bytes: int,
+        write: Callable[[bytes], Awaitable[None]],
+        *,
+        label: str = "",
+        since: str | None = None,
+        min_kept_bytes: int = 0,
+        in_background: bool = False,
+    ) -> Packed:
+        """Pass the workspace to `write` as a tar archive: whole, or what changed after the state `since`.
+
+        `label` names the state as this pack begins. The layer is whole if the supervisor does not know
+        `since`, or if what is unchanged since then takes fewer than `min_kept_bytes` in an archive.
+        `max_bytes` bounds the layer together with what is unchanged. `in_background` gives way to jobs.
+        """
+        arguments = {
+            "max_bytes": max_bytes,
+            "label": label,
+            "since": since,
+            "min_kept_bytes": min_kept_bytes,
+            "in_background": in_background,
+        }
+        async with self._open("pack", arguments) as channel:
             channel.end()
             while True:
                 async with asyncio.timeout(self._timeout_s):
@@ -297,9 +334,11 @@ class Supervisor:
                 answer, data = _parse(head, _ArchivePart), b"".join(parts)
                 if not data or (max_bytes := max_bytes - len(data)) < 0:
                     raise ProtocolError("an archive that is empty, or larger than was allowed")
+                if not answer.is_whole and since is None:
+                    raise ProtocolError("an increment where a whole archive was due")
                 await write(data)
                 if answer.is_last:
-                    return answer.left_out
+                    return Packed(answer.is_whole, answer.is_empty and not answer.is_whole, answer.left_out)
 
     async def _upload(
         self, name: str, arguments: Mapping[str, object], chunks: AsyncIterator[bytes], answer: type[Answer]

@@ -8,6 +8,7 @@ import tarfile
 import time
 
 WORKSPACE = "/workspace"
+INCREMENT = "/cellblock/increment/1"
 
 
 def _failure(number, path):
@@ -26,6 +27,7 @@ class Files:
     def __init__(self):
         # A folder's content is None.
         self._contents = dict.fromkeys(("/", "/tmp", WORKSPACE))
+        self._labelled = {}
 
     def exists(self, path):
         return absolute(path) in self._contents
@@ -100,20 +102,54 @@ class Files:
                 changes.append({"path": path, "size": len(new or b""), "change": change})
         return changes
 
-    def pack(self):
-        packed = io.BytesIO()
-        with tarfile.open(fileobj=packed, mode="w") as archive:
-            for path, data in sorted(self.workspace().items()):
-                member = tarfile.TarInfo(path)
-                member.type = tarfile.DIRTYPE if data is None else tarfile.REGTYPE
-                member.size = len(data or b"")
-                archive.addfile(member, io.BytesIO(data))
-        return packed.getvalue()
+    def pack(self, label="", since=None, min_kept_bytes=0):
+        """Return a layer, and the fields of the reply that say what kind it is."""
+        now, before = self.workspace(), self._labelled.get(since)
+        while before is not None and (oldest := next(iter(self._labelled))) != since:
+            del self._labelled[oldest]
+        self._remember(label)
+        kept = dict(now.items() & (before or {}).items())
+        if before is None or sum(map(_archive_bytes, kept.values())) < min_kept_bytes:
+            return _archive(sorted(now.items())), {"is_whole": True, "is_empty": False}
+        removed = "".join(f"{path}\0" for path in sorted(before.keys() - now.keys()))
+        changed = sorted(now.items() - kept.items())
+        archive = _archive([(INCREMENT, removed.encode()), *changed])
+        return archive, {"is_whole": False, "is_empty": not removed and not changed}
 
-    def unpack(self, packed):
+    def unpack(self, packed, label=""):
         with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
             for member in archive:
-                if member.isdir():
-                    self.make_folder(member.name)
-                else:
-                    self.write(member.name, archive.extractfile(member).read())
+                data = None if member.isdir() else archive.extractfile(member).read()
+                if member.name == INCREMENT:
+                    for path in data.decode().split("\0")[:-1]:
+                        self._remove_tree(path)
+                    continue
+                if data is not None or self._contents.get(absolute(member.name)) is not None:
+                    self._remove_tree(member.name)
+                self.make_folder(posixpath.dirname(absolute(member.name)))
+                self._contents[absolute(member.name)] = data
+        self._remember(label)
+
+    def _remember(self, label):
+        if label:
+            self._labelled.pop(label, None)
+            self._labelled[label] = self.workspace()
+
+    def _remove_tree(self, path):
+        for known in [known for known in self._contents if f"{known}/".startswith(f"{absolute(path)}/")]:
+            del self._contents[known]
+
+
+def _archive_bytes(data):
+    return tarfile.BLOCKSIZE + len(data or b"") + -len(data or b"") % tarfile.BLOCKSIZE
+
+
+def _archive(entries):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        for path, data in entries:
+            member = tarfile.TarInfo(path)
+            member.type = tarfile.DIRTYPE if data is None else tarfile.REGTYPE
+            member.size = len(data or b"")
+            archive.addfile(member, io.BytesIO(data))
+    return packed.getvalue()

@@ -315,13 +315,13 @@ class FakeSupervisor:
             "next": names[limit - 1].encode().hex() if len(names) > limit else None,
         }
 
-    async def call_pack(self, _, __, channel):
-        archive = self._state.files.pack()
+    async def call_pack(self, call, _, channel):
+        archive, kind = self._state.files.pack(call["label"], call["since"], call["min_kept_bytes"])
         for start in range(0, len(archive), _ARCHIVE_PART):
-            result = {"is_last": start + _ARCHIVE_PART >= len(archive), "left_out": 0}
+            result = {"is_last": start + _ARCHIVE_PART >= len(archive), "left_out": 0, **kind}
             channel.send_record({"result": result}, [archive[start : start + _ARCHIVE_PART]])
             await channel.flush()
 
-    async def call_unpack(self, _, __, channel):
-        self._state.files.unpack(await self._receive(channel))
+    async def call_unpack(self, call, _, channel):
+        self._state.files.unpack(await self._receive(channel), call["label"])
         return {}

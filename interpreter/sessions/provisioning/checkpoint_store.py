@@ -137,8 +137,8 @@ class CheckpointStore:
         """Store a sandbox's workspace. Return the blob's size, and how many files it lacks."""
         async with self._writing(name) as writer:
             max_bytes = disk_mb * MIB + _ARCHIVE_HEADERS
-            left_out = await supervisor.pack_workspace(max_bytes, partial(in_thread, writer.write))
-            return await in_thread(writer.finish), left_out
+            packed = await supervisor.pack_workspace(max_bytes, partial(in_thread, writer.write))
+            return await in_thread(writer.finish), packed.left_out
 
     async def store_memory(
         self, name: str, checkpoint: Checkpoint, template: str | None
