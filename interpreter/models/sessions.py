@@ -19,7 +19,7 @@ from interpreter.models.base import (
 )
 
 SessionState = Literal["starting", "running", "hibernated", "closed"]
-CloseReason = Literal["deleted", "idle_timeout", "ttl", "finished", "shutdown", "start_failed"]
+CloseReason = Literal["deleted", "idle_timeout", "ttl", "finished", "shutdown", "start_failed", "evicted"]
 
 
 class Limits(Result):
