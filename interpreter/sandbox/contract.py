@@ -66,7 +66,10 @@ class CannotRestore(SandboxError):
 
 
 class Checkpoint(Protocol):
-    """A sandbox's memory and files, unencrypted and in the host's memory. It outlives this process."""
+    """A sandbox's memory and files, unencrypted and in the host's memory.
+
+    It goes when this process ends, however it ends, unless it is kept for the next server.
+    """
 
     id: str
     origin: str
@@ -75,9 +78,14 @@ class Checkpoint(Protocol):
     def parts(self) -> dict[str, int]:
         """Return the size of each of the checkpoint's files, by name."""
 
-    def read(self, part: str) -> BinaryIO: ...
+    def read(self, part: str) -> BinaryIO:
+        """Open a part. It is a real file, which can be mapped."""
 
-    def write(self, part: str) -> BinaryIO: ...
+    def write(self, part: str) -> BinaryIO:
+        """Create a part. It is a real file, which can be sought in and truncated."""
+
+    def keep_for_next_server(self) -> None:
+        """Let the checkpoint outlive this process, for `find_staged`. `discard` still deletes it."""
 
     async def discard(self) -> None:
         """Delete the checkpoint. Safe to repeat.

@@ -32,6 +32,7 @@ class FakeCheckpoint:
     def __init__(self, backend, origin):
         self._backend, self.origin, self.id = backend, origin, secrets.token_hex(6)
         self._folder = tempfile.TemporaryDirectory(prefix="fake-checkpoint-")
+        self.is_kept = False
 
     def parts(self):
         return {path.name: path.stat().st_size for path in sorted(Path(self._folder.name).iterdir())}
@@ -41,6 +42,9 @@ class FakeCheckpoint:
 
     def write(self, part):
         return Path(self._folder.name, part).open("xb")
+
+    def keep_for_next_server(self):
+        self.is_kept = True
 
     async def discard(self):
         await self._backend.removing("discard", None, self.drop)

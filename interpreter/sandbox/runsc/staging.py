@@ -15,7 +15,7 @@ from interpreter.common.tasks import in_thread
 from interpreter.errors import SetupError
 from interpreter.sandbox.contract import SandboxError
 
-_ORIGIN = ".origin"
+_ORIGIN, _KEEP = ".origin", ".keep"
 
 
 class StagedCheckpoint:
@@ -27,7 +27,9 @@ class StagedCheckpoint:
 
     def parts(self) -> dict[str, int]:
         return {
-            path.name: path.stat().st_size for path in sorted(self.path.iterdir()) if path.name != _ORIGIN
+            path.name: path.stat().st_size
+            for path in sorted(self.path.iterdir())
+            if not path.name.startswith(".")
         }
 
     def read(self, part: str) -> BinaryIO:
@@ -35,6 +37,9 @@ class StagedCheckpoint:
 
     def write(self, part: str) -> BinaryIO:
         return (self.path / Path(part).name).open("xb")
+
+    def keep_for_next_server(self) -> None:
+        (self.path / _KEEP).touch()
 
     async def discard(self) -> None:
         # Freeing gigabytes takes a while.
