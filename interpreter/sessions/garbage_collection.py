@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from interpreter.common.tasks import Background
+from interpreter.common.tasks import Background, in_thread
 from interpreter.sandbox.contract import Backend
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.provisioning.provisioner import Provisioner
@@ -13,6 +13,7 @@ from interpreter.sessions.state.index import SessionIndex
 from interpreter.sessions.state.log import Stores
 from interpreter.sessions.state.saved import SavedState
 from interpreter.settings import Settings
+from interpreter.store.queries import Store
 
 _EVERY_S = 60
 # Streams that were open when a session was deleted get this long to read its last events.
@@ -39,11 +40,12 @@ class GarbageCollector:
         self,
         sessions: SessionIndex[Session],
         snapshots: Snapshots,
+        store: Store,
         provisioner: Provisioner,
         checkpoints: CheckpointStore,
         backend: Backend,
     ) -> None:
-        self._sessions, self._snapshots = sessions, snapshots
+        self._sessions, self._snapshots, self._store = sessions, snapshots, store
         self._provisioner, self._checkpoints, self._backend = provisioner, checkpoints, backend
 
     def start(self, settings: Settings, background: Background) -> list[asyncio.Task[None]]:
@@ -73,7 +75,19 @@ class GarbageCollector:
         await self._backend.collect({saved.origin for saved in self._all_saved() if saved.origin}, images)
 
     async def _collect_blobs(self) -> None:
-        await self._checkpoints.collect(self._referenced_blobs)
+        """Delete the blobs that nothing in memory needs, and no row could name even after a power cut."""
+        wanted = self._checkpoints.may_hold_garbage
+        wanted.clear()
+        names = await in_thread(self._checkpoints.names, "")
+        unreferenced = await self._store.references.unreferenced(names)
+        if unreferenced - self._referenced_blobs(names):
+            await self._store.flush()
+        else:
+            unreferenced.clear()
+        was_asked_meanwhile = wanted.is_set()
+        await self._checkpoints.collect(lambda found: {*found} - unreferenced | self._referenced_blobs(found))
+        if was_asked_meanwhile:
+            wanted.set()
 
     def _all_saved(self) -> list[SavedState]:
         of_sessions = (session.record.saved for session in self._sessions)

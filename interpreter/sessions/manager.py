@@ -99,7 +99,9 @@ class SessionManager:
         # What goes on unasked.
         saves_memory = backend.capabilities.saves_memory
         self._maintenance = Maintenance(settings, sessions, admission, background, saves_memory=saves_memory)
-        self._collector = GarbageCollector(sessions, self.snapshots, provisioner, checkpoints, backend)
+        self._collector = GarbageCollector(
+            sessions, self.snapshots, stores.on_disk, provisioner, checkpoints, backend
+        )
 
     def pool_status(self) -> list[models.Stock]:
         return self._provisioner.pool_status()

@@ -19,6 +19,7 @@ from interpreter.policy.projects import Projects
 from interpreter.policy.roles import Principal
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.session import Session
+from interpreter.sessions.state.record import blob_sizes
 from interpreter.sessions.state.saved import CloneSpec, SavedState
 from interpreter.sessions.state.stored import Stored
 from interpreter.store import audit_chain
@@ -152,6 +153,7 @@ class Snapshots:
             )
             await self._store.add_snapshot(
                 SnapshotRow(snapshot.id, snapshot.project_id, snapshot.model_dump_json()),
+                blob_sizes(saved),
                 snapshot.audit_record("snapshot_taken", principal),
             )
             self._by_id[snapshot.id] = snapshot
@@ -161,7 +163,7 @@ class Snapshots:
     async def delete(self, principal: Principal, snapshot: Snapshot) -> None:
         async def remove() -> None:
             await self._store.delete_snapshot(
-                snapshot.id, snapshot.audit_record("snapshot_deleted", principal)
+                snapshot.id, snapshot.project_id, snapshot.audit_record("snapshot_deleted", principal)
             )
             self._by_id.pop(snapshot.id, None)
             self._checkpoints.may_hold_garbage.set()

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -22,8 +22,8 @@ _COMPRESSION_LEVEL = 1
 class BlobWriter:
     """A blob being written. It appears only on `finish`, and `close` without that discards it."""
 
-    def __init__(self, blobs: "Blobs", name: str) -> None:
-        self._blobs, self._name = blobs, name
+    def __init__(self, blobs: "Blobs", name: str, on_growth: Callable[[int], None] | None) -> None:
+        self._blobs, self._name, self._on_growth = blobs, name, on_growth
         self._scratch = blobs.folder / f"{_UNFINISHED}{name}"
         self._size = 0
         self._is_finished = False
@@ -32,6 +32,8 @@ class BlobWriter:
         self._encryptor: Encryptor | None = None
 
     def _write_encrypted(self, encrypted: bytes) -> None:
+        if self._on_growth:
+            self._on_growth(len(encrypted))
         self._blobs.charge(len(encrypted))
         self._size += len(encrypted)
         self._file.write(encrypted)
@@ -70,15 +72,27 @@ class Blobs:
     def __init__(self, folder: Path, keyring: Keyring, limit_mb: int) -> None:
         self.folder, self.keyring, self._limit_mb = folder, keyring, limit_mb
         folder.mkdir(mode=0o700, exist_ok=True)
-        for abandoned in folder.glob(f"{_UNFINISHED}*"):
-            abandoned.unlink()
-        self._size = sum(path.stat().st_size for path in folder.iterdir())
+        self._size = 0
+        for entry in list(os.scandir(folder)):
+            if entry.name.startswith(_UNFINISHED):
+                Path(entry).unlink()
+            else:
+                self._size += entry.stat().st_size
         self._size_lock = threading.Lock()
+
+    @property
+    def size(self) -> int:
+        """The bytes that all blobs take, those being written included."""
+        return self._size
+
+    @property
+    def limit_bytes(self) -> int:
+        return self._limit_mb * MIB
 
     def charge(self, size: int) -> None:
         """Add `size`, which may be negative, to the total. Raise `StorageFull` if that passes the limit."""
         with self._size_lock:
-            if size > 0 and self._size + size > self._limit_mb * MIB:
+            if size > 0 and self._size + size > self.limit_bytes:
                 raise StorageFull(
                     "saved_storage_full",
                     f"Saved sessions and snapshots may take {self._limit_mb} MB in all (max_saved_mb). "
@@ -87,14 +101,15 @@ class Blobs:
             self._size += size
 
     def names(self, prefix: str = "") -> list[str]:
-        found = (path.name for path in self.folder.iterdir())
+        found = os.listdir(self.folder)  # noqa: PTH208 - there may be too many to make a Path of each
         return sorted(name for name in found if name.startswith(prefix) and not name.startswith(_UNFINISHED))
 
     def exists(self, name: str) -> bool:
         return (self.folder / name).exists()
 
-    def create(self, name: str) -> BlobWriter:
-        return BlobWriter(self, name)
+    def create(self, name: str, on_growth: Callable[[int], None] | None = None) -> BlobWriter:
+        """Begin a blob. `on_growth` is told the size of each write to the disk first, and may refuse it."""
+        return BlobWriter(self, name, on_growth)
 
     @contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:

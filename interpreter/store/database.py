@@ -1,23 +1,26 @@
 """The SQLite file: its connection, its one thread, and its migrations."""
 
 import asyncio
+import errno
 import logging
+import os
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Insert, Select, StaticPool, Update, create_engine, event
+from sqlalchemy import URL, Connection, Delete, Insert, Select, StaticPool, Update, create_engine, event
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 
 from interpreter.common.limits import PAGE_BYTES
+from interpreter.common.tasks import in_thread
 from interpreter.errors import RequestError, SetupError, StorageFull, Unavailable
+from interpreter.store.keys import Keyring
 
 logger = logging.getLogger(__name__)
 Outcome = TypeVar("Outcome")
@@ -29,7 +32,7 @@ _PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL", "journal_size_limit=838860
 class PreparedStatement:
     """A statement that is compiled once and handed straight to the driver, as every cell runs it."""
 
-    def __init__(self, statement: Insert | Update | Select[Any, Any]) -> None:
+    def __init__(self, statement: Insert | Update | Delete | Select[Any, Any]) -> None:
         self._sql = str(statement.compile(dialect=sqlite.dialect(paramstyle="named")))
 
     def run(self, connection: Connection, rows: Sequence[Mapping[str, object]]) -> int:
@@ -60,8 +63,9 @@ def _driver(connection: Connection) -> sqlite3.Connection:
 class Database:
     """One SQLite connection, used from one thread of its own."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, keyring: Keyring | None = None) -> None:
         """Open and migrate the database. With no path, it is in memory only."""
+        self.keyring = keyring
         if path:
             path.touch(mode=0o600)
         self._engine = create_engine(
@@ -82,6 +86,10 @@ class Database:
         except DBAPIError as error:
             raise SetupError(f"Cannot open the database {path}: {error.orig}.") from None
         self._thread = ThreadPoolExecutor(1, "database")
+        # SQLite keeps no lock on this file, so a second descriptor disturbs none.
+        self._wal = os.open(f"{path.resolve()}-wal", os.O_RDONLY) if path else None
+        self._flushing = asyncio.Lock()
+        self._has_failed_to_flush = False
 
     async def transact(self, work: Callable[[Connection], Outcome]) -> Outcome:
         """Run `work` in one transaction, on the database's thread."""
@@ -97,16 +105,40 @@ class Database:
             raise _as_request_error(error) from error
 
     async def flush(self) -> None:
-        """Make all commits so far safe from a power cut."""
-        await asyncio.get_running_loop().run_in_executor(self._thread, self._flush)
+        """Make all commits so far safe from a power cut, or raise. Other queries go on meanwhile.
 
-    def _flush(self) -> None:
-        # The write-ahead log is synced first. Only the copying that follows can fail for want of space.
-        with suppress(sqlite3.OperationalError):
-            _driver(self._connection).execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        The write-ahead log is synced directly. A checkpoint would skip that while a backup is reading.
+        """
+        if self._wal is None:
+            return
+        async with self._flushing:
+            try:
+                # After a failed sync, Linux calls the pages clean, and a second one would write nothing.
+                if self._has_failed_to_flush and not await self._outside_transaction(_empty_wal):
+                    raise OSError(errno.EBUSY, "it cannot be synced while another process reads it")
+                self._has_failed_to_flush = False
+                await in_thread(self._sync, self._wal)
+            except OSError as error:
+                raise _as_request_error(error) from error
+
+    def _sync(self, descriptor: int) -> None:
+        try:
+            os.fdatasync(descriptor)
+        except OSError:
+            self._has_failed_to_flush = True
+            raise
+
+    async def _outside_transaction(self, work: Callable[[sqlite3.Connection], Outcome]) -> Outcome:
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._thread, work, _driver(self._connection))
+        except sqlite3.Error as error:
+            raise _as_request_error(error) from error
 
     def close(self) -> None:
         self._thread.shutdown()
+        if self._wal is not None:
+            os.close(self._wal)
         self._connection.close()
         self._engine.dispose()
 
@@ -114,6 +146,17 @@ class Database:
 def _configure(connection: sqlite3.Connection, _: object) -> None:
     for pragma in _PRAGMAS:
         connection.execute(f"PRAGMA {pragma}")
+
+
+def _empty_wal(connection: sqlite3.Connection) -> bool:
+    """Move the write-ahead log into the database, durably. Return False at once if a reader is in the way."""
+    [(wait_ms,)] = connection.execute("PRAGMA busy_timeout").fetchall()
+    connection.execute("PRAGMA busy_timeout=0")
+    try:
+        [(is_blocked, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    finally:
+        connection.execute(f"PRAGMA busy_timeout={wait_ms}")
+    return not is_blocked
 
 
 def _begin(connection: Connection) -> None:
@@ -128,7 +171,9 @@ def _migrate(connection: Connection) -> None:
 
 
 def _as_request_error(error: BaseException | None) -> RequestError:
-    """Return the API error for a failure of SQLite."""
+    """Return the API error for a failure of SQLite, or of its files."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return disk_full()
     if getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE):
         return disk_full()
     return Unavailable("storage_failed", f"The server's database failed: {error}.", retry_after_s=5)

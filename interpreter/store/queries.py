@@ -1,6 +1,6 @@
 """The reads and writes of sessions, jobs, events and snapshots, in portable SQL."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from sqlalchemy import (
@@ -16,10 +16,10 @@ from sqlalchemy import (
     update,
 )
 
-from interpreter.store import audit, audit_chain
+from interpreter.store import audit, audit_chain, blob_references, hibernated
 from interpreter.store.database import Database, PreparedStatement, take_page
-from interpreter.store.rows import EventRow, JobRow, SessionRow, SnapshotRow
-from interpreter.store.schema import events, jobs, sessions, snapshots
+from interpreter.store.rows import EventRow, JobRow, SessionLookups, SessionRow, SnapshotRow
+from interpreter.store.schema import CLOSED_BUT_NOT_DELETED, events, jobs, sessions, snapshots
 
 Row = TypeVar("Row")
 
@@ -66,6 +66,8 @@ class Store:
         """Wrap a database. One in memory passes `disk_audit`, so that its audit records reach the disk."""
         self._transact, self._disk_audit = database.transact, disk_audit
         self.flush = database.flush
+        self.references = blob_references.BlobReferences(database)
+        self.saved_bytes = self.references.saved_bytes
 
     async def _select(self, make: Callable[..., Row], query: Select[Any]) -> list[Row]:
         return await self._transact(lambda connection: [make(*row) for row in connection.execute(query)])
@@ -76,10 +78,12 @@ class Store:
         changed_jobs: Sequence[JobRow],
         new_events: Sequence[EventRow],
         audit_records: Sequence[audit_chain.Record],
+        lookups: SessionLookups | None = None,
     ) -> None:
         """Store a session's row, changed jobs, new events and audit records in one transaction.
 
-        The logs, the jobs and the position in the sandbox's journal thus always agree.
+        The logs, the jobs and the position in the sandbox's journal thus always agree. Pass `lookups`
+        whenever they may differ from the stored ones.
         """
         if audit_records and self._disk_audit:
             await self._disk_audit.append(audit_records)
@@ -92,7 +96,11 @@ class Store:
             if new_events:
                 _INSERT_EVENTS.run(connection, [event._asdict() for event in new_events])
             audit.append(connection, audit_records)
+            if lookups:
+                blob_references.replace(connection, session.id, session.project_id, lookups.blobs)
+                hibernated.replace(connection, session.id, lookups.hibernated, lookups.aliases)
 
+        self.references.note_new(lookups.blobs if lookups else ())
         await self._transact(write)
 
     async def open_sessions(self) -> list[SessionRow]:
@@ -119,9 +127,7 @@ class Store:
         `after` is the creation time of the previous page's last session.
         """
         age = sessions.c.created_at
-        query = select(sessions).where(
-            sessions.c.project_id == project_id, sessions.c.close_reason != "deleted"
-        )
+        query = select(sessions).where(sessions.c.project_id == project_id, CLOSED_BUT_NOT_DELETED)
         if after is not None:
             query = query.where(age < after if newest_first else age > after)
         return await self._select(
@@ -131,11 +137,26 @@ class Store:
     async def snapshots(self) -> list[SnapshotRow]:
         return await self._select(SnapshotRow, select(snapshots))
 
-    async def add_snapshot(self, row: SnapshotRow, audit_record: audit_chain.Record) -> None:
-        await self._execute(insert(snapshots).values(row._asdict()), audit_record)
+    async def add_snapshot(
+        self, row: SnapshotRow, blobs: Mapping[str, int], audit_record: audit_chain.Record
+    ) -> None:
+        def add(connection: Connection) -> None:
+            connection.execute(insert(snapshots).values(row._asdict()))
+            blob_references.replace(connection, row.id, row.project_id, blobs)
+            audit.append(connection, [audit_record])
 
-    async def delete_snapshot(self, snapshot_id: str, audit_record: audit_chain.Record) -> None:
-        await self._execute(delete(snapshots).where(snapshots.c.id == snapshot_id), audit_record)
+        self.references.note_new(blobs)
+        await self._transact(add)
+
+    async def delete_snapshot(
+        self, snapshot_id: str, project_id: str, audit_record: audit_chain.Record
+    ) -> None:
+        def remove(connection: Connection) -> None:
+            connection.execute(delete(snapshots).where(snapshots.c.id == snapshot_id))
+            blob_references.replace(connection, snapshot_id, project_id, {})
+            audit.append(connection, [audit_record])
+
+        await self._transact(remove)
 
     async def _jobs(self, session_id: str, condition: ColumnElement[bool]) -> list[JobRow]:
         query = select(jobs).where(jobs.c.session_id == session_id, condition).order_by(jobs.c.number)

@@ -1,5 +1,6 @@
 """The rows of the tables in `schema`."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -14,6 +15,37 @@ class SessionRow(NamedTuple):
     close_reason: str | None
     last_seq: int
     document: str
+
+
+class HibernatedRow(NamedTuple):
+    """A row of `hibernated`."""
+
+    id: str
+    project_id: str
+    created_at: float
+    memory_mb: int
+    is_e2b: bool
+    unused_since: float
+    ends_at: float | None
+    """When its ttl or its E2B timeout runs out, whichever is first."""
+    assets: str
+    """A hash that is the same for sessions that need the same image, runsc and supervisor."""
+
+
+class Alias(NamedTuple):
+    """Something besides its id that finds a session within its project."""
+
+    kind: str
+    value: str
+
+
+class SessionLookups(NamedTuple):
+    """The rows that are derived from a session's document, so that no query has to parse one."""
+
+    blobs: Mapping[str, int]
+    """The blobs that it needs, with the bytes that each counts for."""
+    hibernated: HibernatedRow | None = None
+    aliases: frozenset[Alias] = frozenset()
 
 
 class JobRow(NamedTuple):

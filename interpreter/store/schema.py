@@ -2,6 +2,7 @@
 
 from sqlalchemy import (
     BigInteger,
+    Boolean,
     Column,
     Double,
     Index,
@@ -11,9 +12,14 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    text,
 )
 
 metadata = MetaData()
+
+# A query uses a partial index only if it has the index's condition word for word, with no parameter.
+WAS_DELETED = text("close_reason = 'deleted'")
+CLOSED_BUT_NOT_DELETED = text("close_reason != 'deleted'")
 
 sessions = Table(
     "sessions",
@@ -26,9 +32,70 @@ sessions = Table(
     Column("close_reason", String(32)),
     Column("last_seq", BigInteger, nullable=False),
     Column("document", Text, nullable=False),
-    Index("sessions_by_name", "project_id", "name"),
-    Index("sessions_by_age", "project_id", "created_at"),
-    Index("sessions_by_closing", "closed_at"),
+    Index("sessions_by_name", "project_id", "name", "created_at"),
+    Index("sessions_by_closing", "closed_at", "id"),
+    Index("closed_sessions_by_age", "project_id", "created_at", sqlite_where=CLOSED_BUT_NOT_DELETED),
+    Index("deleted_sessions", "closed_at", sqlite_where=WAS_DELETED),
+)
+
+# What the server asks about hibernated sessions without loading them. It is kept apart from `sessions`, whose
+# row every cell rewrites.
+hibernated = Table(
+    "hibernated",
+    metadata,
+    Column("id", String(36), primary_key=True),
+    Column("project_id", String(64), nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("memory_mb", Integer, nullable=False),
+    Column("is_e2b", Boolean, nullable=False),
+    Column("unused_since", Double, nullable=False),
+    Column("ends_at", Double),
+    Column("assets", String(64), nullable=False),
+    Index("hibernated_by_age", "project_id", "created_at", "memory_mb"),
+    Index("hibernated_by_api", "project_id", "is_e2b", "created_at"),
+    Index("hibernated_by_use", "unused_since"),
+    Index("hibernated_by_end", "ends_at"),
+    Index("hibernated_by_assets", "assets", "id"),
+)
+
+# What finds a hibernated session besides its id: its names, kernels and notebooks.
+aliases = Table(
+    "aliases",
+    metadata,
+    Column("session_id", String(36), primary_key=True),
+    Column("kind", String(16), primary_key=True),
+    Column("value", Text, primary_key=True),
+    Column("project_id", String(64), nullable=False),
+    Index("aliases_by_value", "project_id", "kind", "value"),
+)
+
+blob_references = Table(
+    "blob_references",
+    metadata,
+    Column("owner_id", String(36), primary_key=True),
+    Column("blob", String(255), primary_key=True),
+    Column("project_id", String(64), nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Index("blob_references_by_blob", "blob", "project_id", "size"),
+)
+
+# The running total of `blob_references` for each project, with each blob counted once.
+saved_bytes = Table(
+    "saved_bytes",
+    metadata,
+    Column("project_id", String(64), primary_key=True),
+    Column("size", BigInteger, nullable=False),
+)
+
+# The Idempotency-Keys of one-shot runs, hashed. An ephemeral run leaves no job on the disk to hold its key.
+run_keys = Table(
+    "run_keys",
+    metadata,
+    Column("project_id", String(64), primary_key=True),
+    Column("name", String(128), primary_key=True),
+    Column("session_id", String(36), nullable=False),
+    Column("created_at", Double, nullable=False),
+    Index("run_keys_by_age", "created_at"),
 )
 
 jobs = Table(
@@ -48,6 +115,7 @@ jobs = Table(
     Column("bulk", Text),
     UniqueConstraint("session_id", "idempotency_key", name="jobs_by_key"),
     Index("jobs_in_order", "session_id", "number"),
+    Index("jobs_by_end", "finished_at", "session_id"),
 )
 
 snapshots = Table(

@@ -15,6 +15,7 @@ from interpreter.sessions.idempotency import IdempotencyKey
 from interpreter.sessions.jobs.metadata import JobMetadata
 from interpreter.sessions.snapshots import Snapshot
 from interpreter.sessions.state.record import SessionRecord
+from tests.releases.test_promises import as_far_as
 
 FIRST_RELEASE = Path(__file__).parents[1] / "releases/0.1.0/data/cellblock.db"
 SOURCE = Path(interpreter.__file__).parent
@@ -36,9 +37,9 @@ def test_sessions_and_snapshots_are_written_as_the_first_release_wrote_them():
     lease = {"length_s": 5.0, "ends_at": None, "pauses_at_end": True, "resumes_on_use": False}
     for document in stored("sessions"):
         document |= {"lease": lease, "retry_name": "retry/1", "untold": {"commands": [LOSS]}}
-        assert written_again(SessionRecord, document) == document
+        assert as_far_as(written_again(SessionRecord, document), document) == document
     for document in stored("snapshots"):
-        assert written_again(Snapshot, document) == document
+        assert as_far_as(written_again(Snapshot, document), document) == document
 
 
 def test_jobs_are_written_as_the_first_release_wrote_them():

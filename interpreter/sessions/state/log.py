@@ -16,7 +16,7 @@ from interpreter.errors import Invalid, RequestError, TooMany, Unavailable
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.store import audit_chain
 from interpreter.store.queries import Store
-from interpreter.store.rows import EventRow, JobRow
+from interpreter.store.rows import EventRow, JobRow, SessionLookups
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +71,7 @@ class SessionLog:
         self._audit_records: list[audit_chain.Record] = []
         self._jobs: dict[str, Callable[[], JobRow]] = {}
         self._changes = self._stored_changes = 0
+        self._stored_lookups: SessionLookups | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._is_writing = False
         self.next_write = asyncio.Event()
@@ -196,7 +197,10 @@ class SessionLog:
     async def _write_rows(
         self, jobs: list[JobRow], events: list[EventRow], audit: list[audit_chain.Record]
     ) -> None:
-        await self._store.write(self._record.to_row(self.last_seq), jobs, events, audit)
+        lookups = self._record.lookups()
+        changed = lookups if lookups != self._stored_lookups else None
+        await self._store.write(self._record.to_row(self.last_seq), jobs, events, audit, changed)
+        self._stored_lookups = lookups
 
     async def _write_batch(self) -> None:
         changes, last_seq = self._changes, self.last_seq

@@ -1,5 +1,6 @@
 """A session's stored record: all that a new server needs in order to resume it."""
 
+import hashlib
 import secrets
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self
@@ -13,12 +14,17 @@ from interpreter.sandbox.contract import Image
 from interpreter.sessions.state.notices import COMMANDS_AUDIENCE, PendingNotices, notebook_audience
 from interpreter.sessions.state.saved import CloneSpec, SandboxIdentity, SavedState
 from interpreter.sessions.state.stored import Stored
-from interpreter.store.rows import SessionRow
+from interpreter.store.rows import Alias, HibernatedRow, SessionLookups, SessionRow
 
 DEFAULT_KERNELSPEC = "python3"
 _CLOSED_ERRORS: dict[CloseReason | None, tuple[str, str]] = {
     "idle_timeout": ("session_expired", "has expired: it was idle for too long"),
     "ttl": ("session_expired", "has expired: its ttl_s is over"),
+    "evicted": (
+        "session_expired",
+        "was closed to make room: it was ephemeral and idle, and its project had more than its share "
+        "of a full server",
+    ),
     "deleted": ("session_closed", "was deleted"),
     "shutdown": ("session_closed", "ended with the server"),
     "start_failed": ("session_closed", "could not be started"),
@@ -66,6 +72,11 @@ def new_placeholder_seed() -> str:
     return secrets.token_hex(16)
 
 
+def blob_sizes(saved: SavedState | None) -> dict[str, int]:
+    """Return all blobs that a restore needs, with their sizes. A template is the server's, and counts 0."""
+    return dict.fromkeys(filter(None, saved.blobs), 0) | saved.sizes if saved else {}
+
+
 class SessionRecord(Stored):
     """The stored fields of a session, grouped by the one part that changes them."""
 
@@ -93,6 +104,8 @@ class SessionRecord(Stored):
     image: Image
     env: dict[str, str]
     last_activity: datetime = Field(default_factory=now)
+    last_attended: datetime | None = None
+    """When an open notebook or a pending approval last kept it from counting as unused."""
     pending_notices: PendingNotices = Field(default_factory=PendingNotices, alias="untold")
 
     # Changed by `StateMachine`.
@@ -145,6 +158,24 @@ class SessionRecord(Stored):
         return self.idempotency_name if self.is_one_shot else self.name
 
     @property
+    def aliases(self) -> frozenset[Alias]:
+        """All that finds it within its project, besides its id."""
+        notebooks = {key: found for key, found in self.jupyter_sessions.items() if not found.is_pinned}
+        return frozenset(
+            [
+                *(Alias("name", name) for name in self.names),
+                *(Alias("kernel", kernel_id) for kernel_id in self.kernels if kernel_id != self.id),
+                *(Alias("notebook", notebook_id) for notebook_id in notebooks),
+                *(Alias("path", notebook.path) for notebook in notebooks.values()),
+            ]
+        )
+
+    @property
+    def unused_since(self) -> datetime:
+        """The time from which its idle timeout counts."""
+        return max(self.last_activity, self.last_attended or self.last_activity)
+
+    @property
     def saved_at(self) -> datetime | None:
         """The time of the newest save. Release 0.1.0 stored none, and saved a session after its last use."""
         return (self.saved.saved_at or self.last_activity) if self.saved else None
@@ -171,6 +202,10 @@ class SessionRecord(Stored):
     def touch(self) -> None:
         """Note that the session was used just now."""
         self.last_activity = now()
+
+    def attend(self) -> None:
+        """Note that an open notebook or a pending approval waits on the session just now."""
+        self.last_attended = now()
 
     def switch_image(self, image: Image) -> None:
         """Move to another image. Kernels of a kind that it lacks become Python kernels."""
@@ -217,6 +252,27 @@ class SessionRecord(Stored):
             last_seq=last_seq,
             document=self.model_dump_json(),
         )
+
+    def lookups(self) -> SessionLookups:
+        """Return the rows that are stored beside the record, for queries."""
+        if self.state != "hibernated":
+            return SessionLookups(blob_sizes(self.saved))
+        created_at = self.created_at.timestamp()
+        ends = [created_at + self.limits.ttl_s] if self.limits.ttl_s is not None else []
+        if self.e2b_timeout and self.e2b_timeout.ends_at:
+            ends.append(self.e2b_timeout.ends_at.timestamp())
+        origin = self.saved.origin if self.saved else None
+        row = HibernatedRow(
+            id=self.id,
+            project_id=self.project_id,
+            created_at=created_at,
+            memory_mb=self.limits.memory_mb,
+            is_e2b=self.e2b_timeout is not None,
+            unused_since=self.unused_since.timestamp(),
+            ends_at=min(ends, default=None),
+            assets=hashlib.sha256(f"{self.image.digest} {origin or ''}".encode()).hexdigest(),
+        )
+        return SessionLookups(blob_sizes(self.saved), row, self.aliases)
 
     @classmethod
     def from_row(cls, row: SessionRow) -> Self:
