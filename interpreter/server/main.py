@@ -105,7 +105,10 @@ async def running_core(
         package_index.from_pip_config() if settings.allow_package_index else package_index.PackageIndex()
     )
     dialer = Dialer([*filter(None, [settings.egress_ca_path]), *packages.ca_paths])
-    with closing(Database(folder / "cellblock.db")) as database, closing(Database(None)) as in_memory:
+    with (
+        closing(Database(folder / "cellblock.db", keyring)) as database,
+        closing(Database(None, keyring)) as in_memory,
+    ):
         access_control = AccessControl(database, keyring, token, packages.rules)
         await access_control.load()
         egress_service = EgressService(
