@@ -26,9 +26,11 @@ def _gauge(
 async def get_metrics(manager: SessionManager, principal: Principal) -> BytesReply:
     """Get Prometheus metrics: the server's for the operator, and for others their project's."""
     principal.require_unbound("read its project's metrics")
-    sessions = manager.directory.open_in_reach(principal)
+    sessions = manager.directory.loaded_in_reach(principal)
     states: Counter[tuple[str, ...]] = Counter({(principal.project_id, "running"): 0})
     states.update((s.record.project_id, "frozen" if s.is_frozen else s.record.state) for s in sessions)
+    for project_id, count in manager.directory.unloaded_counts(principal).items():
+        states[project_id, "hibernated"] += count
     jobs: Counter[tuple[str, ...]] = Counter(
         (s.record.project_id, "awaiting_approval" if job.awaited_approval else job.model.status)
         for s in sessions

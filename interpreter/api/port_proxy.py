@@ -92,7 +92,7 @@ class PortHandler(RouteHandler):
         port, session_id = int(host_match[1]), host_match[2]
         self._origin = port_origin(services.settings, request, session_id, port)
         ticket = self._ticket()
-        session = open_session_for_link(
+        session = await open_session_for_link(
             services, self._verify_ticket(ticket, PORT_PURPOSE, session_id, str(port)), session_id
         )
         if "Service-Worker" in request.headers:

@@ -29,9 +29,9 @@ def port_origin(settings: Settings, request: HTTPServerRequest, session_id: str,
     return f"{base.scheme}://{port}-{session_id}.{settings.ports_domain}{port_suffix}"
 
 
-def open_session_for_link(services: Services, principal: Principal, session_id: str) -> Session:
+async def open_session_for_link(services: Services, principal: Principal, session_id: str) -> Session:
     """Return the session that a link points to. Raise `Gone` if it has closed."""
-    if (session := services.sessions.directory.find_open(principal, session_id)) is None:
+    if (session := await services.sessions.directory.find_open(principal, session_id)) is None:
         raise Gone("session_closed", "This link's session has ended, and its files are gone.")
     return session
 

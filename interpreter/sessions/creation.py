@@ -1,5 +1,6 @@
 """Turns requests into new sessions: empty, from a snapshot, as a fork, or for one run."""
 
+import asyncio
 import uuid
 from contextlib import ExitStack
 from typing import Any
@@ -16,7 +17,6 @@ from interpreter.models import (
     SessionRequest,
 )
 from interpreter.policy.roles import Principal
-from interpreter.sessions.directory import Directory
 from interpreter.sessions.idempotency import IdempotencyKey
 from interpreter.sessions.image_catalog import ImageCatalog
 from interpreter.sessions.jobs.executions import Execution
@@ -28,6 +28,7 @@ from interpreter.sessions.request_checks import (
     resolve_limits,
     resolve_timeout,
 )
+from interpreter.sessions.run_attempts import RunAttempts
 from interpreter.sessions.session import Session
 from interpreter.sessions.snapshots import Snapshot, Snapshots
 from interpreter.sessions.starter import SessionStarter
@@ -44,12 +45,12 @@ class SessionCreator:
         self,
         settings: Settings,
         starter: SessionStarter,
-        directory: Directory,
         snapshots: Snapshots,
         catalog: ImageCatalog,
+        attempts: RunAttempts,
     ) -> None:
-        self._settings, self._starter = settings, starter
-        self._directory, self._snapshots, self._catalog = directory, snapshots, catalog
+        self._settings, self._starter, self._attempts = settings, starter, attempts
+        self._snapshots, self._catalog = snapshots, catalog
 
     async def create(
         self,
@@ -63,7 +64,7 @@ class SessionCreator:
         hidden_name = key.name_for_session() if key else None
         own = {"name": request.name, "idempotency_name": hidden_name, "e2b_timeout": e2b_timeout}
         with ExitStack() as held:
-            if request.snapshot_id and not self._starter.has_named(
+            if request.snapshot_id and not await self._starter.has_named(
                 principal.project_id, request.name, hidden_name
             ):
                 snapshot = held.enter_context(self._snapshots.pinned(principal, request.snapshot_id))
@@ -94,7 +95,7 @@ class SessionCreator:
         taken = Conflict(
             "session_conflict", f"There is a session {request.name!r}. Delete it, or choose another name."
         )
-        if self._starter.has_named(project_id, request.name):
+        if await self._starter.has_named(project_id, request.name):
             raise taken
         self._starter.require_quota(project_id, parent.record.limits)
         own = {
@@ -127,10 +128,8 @@ class SessionCreator:
         resolve_timeout(request.timeout_s, Limits(), self._settings)
         key = IdempotencyKey.of(idempotency_key, request)
         hidden_name = key.name_for_run() if key else None
-        # The first attempt's session may have closed, so this looks in the database too.
-        earlier = await self._directory.lookup(principal, hidden_name) if hidden_name else None
-        if earlier and key and (execution := await earlier.history.find_by_key(Execution, key)):
-            return earlier, execution
+        if key and (earlier := await self._attempts.find(principal, key)):
+            return earlier
         language = request.language or "python"
         record = self._new_record(
             principal, request, language, name=None, idempotency_name=hidden_name, is_one_shot=True
@@ -138,11 +137,15 @@ class SessionCreator:
         session, is_new = await self._starter.find_or_start(principal, record)
         cell = ExecutionRequest(code=request.code, language=language, timeout_s=request.timeout_s)
         try:
-            return session, await session.submitter.execute(principal, cell, key)
-        except BaseException:
+            if key is None or await self._attempts.claim(session, key):
+                return session, await session.submitter.execute(principal, cell, key)
+        finally:
             if is_new and not session.record.jobs_made:
                 session.closer.close("finished")
-            raise
+                if key:
+                    await asyncio.shield(self._attempts.give_up(session, key))
+        # Another attempt has come and gone while this one waited for its sandbox.
+        return await self.run(principal, request, idempotency_key)
 
     def _new_record(
         self, principal: Principal, request: SandboxRequest, language: str, **own: Any
@@ -154,7 +157,7 @@ class SessionCreator:
             project_id=principal.project_id,
             image=image,
             limits=resolve_limits(request.limits, self._settings),
-            env=request.env,
+            plain_env=request.env,
             metadata=request.metadata,
             is_ephemeral=request.ephemeral,
             has_egress=request.egress,
@@ -165,7 +168,7 @@ class SessionCreator:
     def _record_from_snapshot(
         self, request: SessionRequest, snapshot: Snapshot, **own: Any
     ) -> tuple[SessionRecord, RestoreSource]:
-        spec = snapshot.clone_spec
+        spec = self._snapshots.clone_spec_of(snapshot)
         times = request.limits.model_dump(include={"execution_timeout_s", "ttl_s"}, exclude_none=True)
         limits = resolve_limits(LimitsRequest(**spec.limits.model_dump() | times), self._settings)
         if difference := first_difference(request, spec.image, limits, request.ephemeral):
@@ -209,7 +212,7 @@ def _clone(
         copy_of=spec.session,
         placeholder_seeds=[new_placeholder_seed(), *spec.placeholder_seeds[:MAX_ANCESTORS]],
         image=spec.image,
-        env=whole_env,
+        plain_env=whole_env,
         kernels={ids[kernel_id]: name for kernel_id, name in spec.kernels.items()},
         kernel_folders={ids[kernel_id]: folder for kernel_id, folder in spec.kernel_folders.items()},
         pending_notices=PendingNotices(notices),

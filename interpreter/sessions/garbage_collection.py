@@ -11,7 +11,7 @@ from interpreter.sessions.session import Session
 from interpreter.sessions.snapshots import Snapshots
 from interpreter.sessions.state.index import SessionIndex
 from interpreter.sessions.state.log import Stores
-from interpreter.sessions.state.saved import SavedState
+from interpreter.sessions.state.record import SessionRecord
 from interpreter.settings import Settings
 from interpreter.store.queries import Store
 
@@ -70,9 +70,11 @@ class GarbageCollector:
 
     async def collect_assets(self) -> None:
         """Tell other servers which shared assets this data folder needs, and remove those that none does."""
-        images = [session.record.image for session in self._sessions]
-        images += [snapshot.clone_spec.image for snapshot in self._snapshots]
-        await self._backend.collect({saved.origin for saved in self._all_saved() if saved.origin}, images)
+        examples = await self._store.hibernated.one_for_each_assets()
+        records = [*map(SessionRecord.from_row, examples), *(session.record for session in self._sessions)]
+        images = [*(record.image for record in records), *(s.clone_spec.image for s in self._snapshots)]
+        saves = [*(record.saved for record in records), *(snapshot.saved for snapshot in self._snapshots)]
+        await self._backend.collect({saved.origin for saved in saves if saved and saved.origin}, images)
 
     async def _collect_blobs(self) -> None:
         """Delete the blobs that nothing in memory needs, and no row could name even after a power cut."""
@@ -80,23 +82,21 @@ class GarbageCollector:
         wanted.clear()
         names = await in_thread(self._checkpoints.names, "")
         unreferenced = await self._store.references.unreferenced(names)
-        if unreferenced - self._referenced_blobs(names):
+        if unreferenced - self._needed_in_memory(names):
             await self._store.flush()
         else:
             unreferenced.clear()
         was_asked_meanwhile = wanted.is_set()
-        await self._checkpoints.collect(lambda found: {*found} - unreferenced | self._referenced_blobs(found))
+        await self._checkpoints.collect(lambda found: {*found} - unreferenced | self._needed_in_memory(found))
         if was_asked_meanwhile:
             wanted.set()
 
-    def _all_saved(self) -> list[SavedState]:
-        of_sessions = (session.record.saved for session in self._sessions)
-        return [*filter(None, of_sessions), *(snapshot.saved for snapshot in self._snapshots)]
-
-    def _referenced_blobs(self, names: list[str]) -> set[str | None]:
-        """Return the blobs to keep: all that are referred to, and the newest template of each kind."""
-        referenced = {session.record.template for session in self._sessions}
-        referenced.update(name for saved in self._all_saved() for name in saved.blobs)
+    def _needed_in_memory(self, names: list[str]) -> set[str | None]:
+        """Return the blobs of loaded sessions and of snapshots, and the newest template of each kind."""
+        records = [session.record for session in self._sessions]
+        saves = [*(record.saved for record in records), *(snapshot.saved for snapshot in self._snapshots)]
+        needed = {record.template for record in records}
+        needed.update(name for saved in saves if saved for name in saved.blobs)
         for prefix in self._provisioner.template_prefixes():
-            referenced.add(max((name for name in names if name.startswith(prefix)), default=None))
-        return referenced
+            needed.add(max((name for name in names if name.startswith(prefix)), default=None))
+        return needed

@@ -1,8 +1,8 @@
 """The Idempotency-Key: how a retried request finds what its first attempt made.
 
 A key names at most one thing in its scope, and is stored with that thing. The scope of a job's key is its
-session, and that of a one-shot run's is its project. A new session's or a fork's is the request itself
-within the project, so the same key with another request makes another session.
+session. That of a one-shot run's is its project, and `run_attempts` stores it apart. A new session's or a
+fork's is the request itself within the project, so the same key with another request makes another session.
 """
 
 import hashlib

@@ -17,8 +17,10 @@ from interpreter.sessions.creation import SessionCreator
 from interpreter.sessions.directory import Directory
 from interpreter.sessions.garbage_collection import GarbageCollector, start_retention
 from interpreter.sessions.image_catalog import ImageCatalog
+from interpreter.sessions.loader import SessionLoader
 from interpreter.sessions.maintenance import Maintenance
 from interpreter.sessions.provisioning.services import SandboxServices
+from interpreter.sessions.run_attempts import RunAttempts
 from interpreter.sessions.session import Session
 from interpreter.sessions.snapshots import Snapshots
 from interpreter.sessions.starter import SessionStarter
@@ -86,15 +88,17 @@ class SessionManager:
             checkpoints=checkpoints,
             index=sessions,
         )
+        self._loader = loader = SessionLoader(sessions, stores.on_disk, assembler)
         starter = SessionStarter(
-            sessions, assembler, admission, access_control.projects, settings.max_open_sessions
+            sessions, loader, assembler, admission, access_control.projects, settings.max_open_sessions
         )
-        self.directory = Directory(sessions, stores, assembler)
+        self.directory = Directory(sessions, stores, loader, backend.capabilities)
         self.snapshots = Snapshots(
             stores.on_disk, checkpoints, access_control.projects, background, settings.max_snapshots
         )
         self.catalog = ImageCatalog(settings, backend, access_control.projects, access_control.secrets)
-        self.creator = SessionCreator(settings, starter, self.directory, self.snapshots, self.catalog)
+        attempts = RunAttempts(self.directory, stores.on_disk.run_keys)
+        self.creator = SessionCreator(settings, starter, self.snapshots, self.catalog, attempts)
 
         # What goes on unasked.
         saves_memory = backend.capabilities.saves_memory
@@ -112,7 +116,7 @@ class SessionManager:
 
     async def open(self) -> None:
         """Adopt what an earlier server left running, remove whatever else it left, and start the loops."""
-        await self.directory.load()
+        await self._loader.load_active()
         await self.snapshots.load()
         for session in list(self._sessions):
             if session.record.state == "starting":
@@ -128,6 +132,7 @@ class SessionManager:
         self._loops = [
             self._provisioner.start(),
             *self._maintenance.start(),
+            *self._loader.start(self._background, self._settings.idle_timeout_s),
             *self._collector.start(self._settings, self._background),
             start_retention(self._settings, self._stores, self._background),
         ]
@@ -146,6 +151,7 @@ class SessionManager:
         for loop in self._loops:
             loop.cancel()
         self._provisioner.close()
+        self._loader.refuse_new_work()
         for session in list(self._sessions):
             session.refuse_new_work()
 
@@ -155,7 +161,7 @@ class SessionManager:
         await asyncio.gather(*(session.save_for_shutdown() for session in self._sessions))
         try:
             await self._collector.collect_assets()
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RequestError) as error:
             logger.warning("unused assets could not be collected", extra={"why": str(error)})
         await self._background.finish(_SHUTDOWN_WAIT_S)
         await self._clear_staging()
@@ -164,7 +170,7 @@ class SessionManager:
         """Delete a project that has no sessions and no snapshots."""
 
         def require_empty() -> None:
-            if any(self._sessions.of_project(project_id)) or self.snapshots.count(project_id):
+            if project_id in self._sessions.usage or self.snapshots.count(project_id):
                 raise Conflict(
                     "project_conflict", "The project has sessions or snapshots. Delete those first."
                 )
@@ -181,7 +187,7 @@ class SessionManager:
         """Stop the jobs that were started with a key, for a client that never learnt their ids."""
         keyed = [
             job
-            for session in self.directory.open_in_reach(principal)
+            for session in self.directory.loaded_in_reach(principal)
             for job in session.jobs.unfinished()
             if job.metadata.idempotency_key == idempotency_key
             # Another project may happen to use the operator's key.

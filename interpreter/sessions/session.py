@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from interpreter import models
 from interpreter.errors import RequestError
+from interpreter.sandbox.contract import Capabilities
 from interpreter.sessions.closing import SessionCloser
 from interpreter.sessions.control.sandbox_access import SandboxAccess
 from interpreter.sessions.control.sandbox_controller import SandboxController
@@ -32,9 +33,34 @@ from interpreter.sessions.state.record import SessionRecord
 logger = logging.getLogger(__name__)
 
 
+def view_record(record: SessionRecord, last_seq: int, capabilities: Capabilities) -> models.Session:
+    """Describe a session for a client as far as its record does, which is wholly if it is not loaded."""
+    return models.Session(
+        id=record.id,
+        project_id=record.project_id,
+        name=record.name,
+        state=record.state,
+        close_reason=record.close_reason,
+        busy=False,
+        frozen=False,
+        saves_memory=capabilities.saves_memory,
+        ephemeral=record.is_ephemeral,
+        egress=record.has_egress,
+        image=record.image.name,
+        limits=record.limits,
+        metadata=record.metadata,
+        created_at=record.created_at,
+        last_activity=record.last_activity,
+        saved_at=record.saved_at,
+        last_loss=record.last_loss,
+        last_seq=last_seq,
+        usage=None,
+    )
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Session:
-    """One session. `SessionAssembler` builds it, and none of its parts refers back to it."""
+    """One session. `SessionAssembler` builds it, and none of its parts calls back into it."""
 
     context: SessionContext
 
@@ -77,30 +103,23 @@ class Session:
     def is_frozen(self) -> bool:
         return self.context.state.is_in(State.FROZEN)
 
+    @property
+    def is_dormant(self) -> bool:
+        """Whether it is hibernated, and has nothing in memory that the database lacks."""
+        relays = self.jobs.relays
+        return (
+            self.context.state.is_in(State.HIBERNATED)
+            and self.controller.lock.is_free
+            and not (self.jobs or self.log.is_in_use or relays.has_connections or relays.has_unread_messages)
+        )
+
     def view(self, *, with_usage: bool = False) -> models.Session:
         """Describe the session for a client."""
-        record, connected = self.record, self.controller.current
-        return models.Session(
-            id=record.id,
-            project_id=record.project_id,
-            name=record.name,
-            state=record.state,
-            close_reason=record.close_reason,
-            busy=bool(self.jobs.unfinished()),
-            frozen=self.is_frozen,
-            saves_memory=self.context.capabilities.saves_memory,
-            ephemeral=record.is_ephemeral,
-            egress=record.has_egress,
-            image=record.image.name,
-            limits=record.limits,
-            metadata=record.metadata,
-            created_at=record.created_at,
-            last_activity=record.last_activity,
-            saved_at=record.saved_at,
-            last_loss=record.last_loss,
-            last_seq=self.log.stored_seq,
-            usage=connected.sandbox.usage() if with_usage and connected else None,
-        )
+        view = view_record(self.record, self.log.stored_seq, self.context.capabilities)
+        view.busy, view.frozen = bool(self.jobs.unfinished()), self.is_frozen
+        if with_usage and (connected := self.controller.current):
+            view.usage = connected.sandbox.usage()
+        return view
 
     def require_usable(self) -> None:
         self.context.require_usable()
@@ -134,7 +153,6 @@ class Session:
 
     async def reload(self) -> None:
         """Take over the jobs and the sandbox that an earlier server left. Then call `resume_jobs`."""
-        await self.log.load_size()
         for job in await self.history.reload_unfinished():
             self.scheduler.reload(job)
         await self.controller.recover()

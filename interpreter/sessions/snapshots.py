@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
@@ -21,7 +21,7 @@ from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.session import Session
 from interpreter.sessions.state.record import blob_sizes
 from interpreter.sessions.state.saved import CloneSpec, SavedState
-from interpreter.sessions.state.stored import Stored
+from interpreter.sessions.state.stored import DocumentFormat, Stored
 from interpreter.store import audit_chain
 from interpreter.store.queries import Store
 from interpreter.store.rows import SnapshotRow
@@ -30,7 +30,7 @@ from interpreter.store.rows import SnapshotRow
 class Snapshot(Stored):
     """A snapshot as it is stored."""
 
-    format: Literal[1] = 1
+    format: DocumentFormat = 2
     id: str
     project_id: str
     name: str | None
@@ -38,6 +38,8 @@ class Snapshot(Stored):
     created_at: datetime
     saved: SavedState
     clone_spec: CloneSpec = Field(alias="likeness")
+    """Its `env` is empty. `Snapshots.clone_spec_of` fills that in from `sealed_env`."""
+    sealed_env: str | None = None
 
     def audit_record(self, kind: str, principal: Principal) -> audit_chain.Record:
         return audit_chain.entry(
@@ -66,6 +68,8 @@ class Snapshots:
         maximum: int,
     ) -> None:
         self._store, self._checkpoints, self._projects = store, checkpoints, projects
+        assert store.sealer is not None
+        self._sealer = store.sealer
         self._background, self._maximum = background, maximum
         self._by_id: dict[str, Snapshot] = {}
         self._unfinished: list[tuple[str, str | None]] = []
@@ -95,6 +99,11 @@ class Snapshots:
         snapshot = self.find(principal, id_or_name)
         with self._checkpoints.keeping(snapshot.saved):
             yield snapshot
+
+    def clone_spec_of(self, snapshot: Snapshot) -> CloneSpec:
+        """Return what a new session takes over from a snapshot, with its `env` decrypted."""
+        env = self._sealer.open(snapshot.id, snapshot.sealed_env)
+        return snapshot.clone_spec.model_copy(update={"env": env})
 
     def page(
         self,
@@ -142,14 +151,16 @@ class Snapshots:
         self, principal: Principal, session: Session, request: models.SnapshotRequest
     ) -> Snapshot:
         async with session.saver.state_for_snapshot() as (saved, clone_spec):
+            snapshot_id = str(uuid.uuid4())
             snapshot = Snapshot(
-                id=str(uuid.uuid4()),
+                id=snapshot_id,
                 project_id=session.record.project_id,
                 name=request.name,
                 metadata=request.metadata,
                 created_at=now(),
                 saved=saved,
-                clone_spec=clone_spec,
+                clone_spec=clone_spec.model_copy(update={"env": {}}),
+                sealed_env=self._sealer.seal(snapshot_id, clone_spec.env),
             )
             await self._store.add_snapshot(
                 SnapshotRow(snapshot.id, snapshot.project_id, snapshot.model_dump_json()),

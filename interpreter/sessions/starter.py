@@ -8,11 +8,13 @@ from interpreter.models import Limits
 from interpreter.policy.projects import Projects
 from interpreter.policy.roles import Principal
 from interpreter.sessions.assembly import SessionAssembler
+from interpreter.sessions.loader import SessionLoader
 from interpreter.sessions.provisioning.admission import Admission, Reservation
 from interpreter.sessions.provisioning.restore import RestoreSource
 from interpreter.sessions.session import Session
 from interpreter.sessions.state.index import SessionIndex
 from interpreter.sessions.state.record import SessionRecord
+from interpreter.store.rows import ProjectUsage
 
 
 class SessionStarter:
@@ -21,21 +23,22 @@ class SessionStarter:
     def __init__(
         self,
         index: SessionIndex[Session],
+        loader: SessionLoader,
         assembler: SessionAssembler,
         admission: Admission,
         projects: Projects,
         max_open_sessions: int,
     ) -> None:
-        self._index, self._assembler, self._admission = index, assembler, admission
+        self._index, self._loader, self._assembler, self._admission = index, loader, assembler, admission
         self._projects, self._max_open_sessions = projects, max_open_sessions
 
-    def has_named(self, project_id: str, *names: str | None) -> bool:
+    async def has_named(self, project_id: str, *names: str | None) -> bool:
         """Whether an open session has one of these names, even if it is still starting."""
-        return self._index.named(project_id, *names) is not None
+        return await self._loader.named(project_id, *names) is not None
 
     async def find_started(self, project_id: str, *names: str | None) -> Session | None:
         """Return the session that has one of these names, once it has started. One that fails is skipped."""
-        while session := self._index.named(project_id, *names):
+        while session := await self._loader.named(project_id, *names):
             await session.has_started.wait()
             if session.record.close_reason != "start_failed":
                 return session
@@ -46,20 +49,23 @@ class SessionStarter:
     ) -> tuple[Session, bool]:
         """Return the session that has one of the record's names, or else start it. Also say if it is new."""
         principal.require("run")
-        own = self._index.named(record.project_id, *record.names)
-        if own is None or own.id != principal.session_id:
-            principal.require_unbound("make or reach another sandbox")
-        while not (existing := await self.find_started(record.project_id, *record.names)):
-            principal.require_unbound("make another sandbox")
-            if reservation := await self._reserve(record, source):
-                return await self._start(principal, record, source, reservation), True
+        project_id, names = record.project_id, record.names
+        if principal.session_id:
+            own = await self._loader.named(project_id, *names)
+            if own is None or own.id != principal.session_id:
+                principal.require_unbound("make or reach another sandbox")
+        with self._index.watching(project_id, *names):
+            while not (existing := await self.find_started(project_id, *names)):
+                principal.require_unbound("make another sandbox")
+                if reservation := await self._reserve(record, source):
+                    return await self._start(principal, record, source, reservation), True
         return existing, False
 
     async def _reserve(self, record: SessionRecord, source: RestoreSource | None) -> Reservation | None:
         """Wait for room on the host. Return None if another request takes the record's name meanwhile."""
 
         def is_taken() -> bool:
-            return self.has_named(record.project_id, *record.names)
+            return self._index.named(record.project_id, *record.names) is not None
 
         self.require_quota(record.project_id, record.limits)
         expected_bytes = source.state.memory_bytes if source else 0
@@ -83,7 +89,7 @@ class SessionStarter:
         source: RestoreSource | None,
         reservation: Reservation,
     ) -> Session:
-        # Lists are in order of age, which must be the order of the index.
+        # Lists are in order of age, and a session must not appear behind a cursor that was given out.
         admitted_at = now()
         record = record.model_copy(update={"created_at": admitted_at, "last_activity": admitted_at})
         session = self._assembler.build(record)
@@ -97,18 +103,12 @@ class SessionStarter:
 
     def require_quota(self, project_id: str, limits: Limits) -> None:
         """Refuse a session that would pass its project's quotas, or the server's count of open sessions."""
-
-        def sizes_mb() -> list[int]:
-            return [
-                limits.memory_mb,
-                *(s.record.limits.memory_mb for s in self._index.of_project(project_id)),
-            ]
-
         self._admission.require_serving()
-        project = self._projects.get(project_id)
-        project.require_quota("max_sessions", lambda: len(sizes_mb()))
-        project.require_quota("total_memory_mb", lambda: sum(sizes_mb()))
-        if len(self._index) >= (maximum := self._max_open_sessions):
+        project, usage = self._projects.get(project_id), self._index.usage
+        own = usage.get(project_id, ProjectUsage())
+        project.require_quota("max_sessions", lambda: own.sessions + 1)
+        project.require_quota("total_memory_mb", lambda: own.memory_mb + limits.memory_mb)
+        if sum(each.sessions for each in usage.values()) >= (maximum := self._max_open_sessions):
             message = (
                 f"The server has its maximum of {maximum} sessions, hibernated ones included. Delete some."
             )

@@ -7,6 +7,7 @@ import os
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,12 +22,17 @@ from interpreter.common.limits import PAGE_BYTES
 from interpreter.common.tasks import in_thread
 from interpreter.errors import RequestError, SetupError, StorageFull, Unavailable
 from interpreter.store.keys import Keyring
+from interpreter.store.sealing import EnvSealer
 
 logger = logging.getLogger(__name__)
 Outcome = TypeVar("Outcome")
 
 # NORMAL loses nothing when the process dies. A power cut may lose the last commits, never consistency.
 _PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL", "journal_size_limit=8388608", "temp_store=MEMORY")
+_INCREMENTAL_VACUUM = 2
+_PAGES_PER_VACUUM_STEP = 128
+# So many free pages are soon used again, and not worth moving others for.
+_FREE_PAGES_KEPT = 128
 
 
 class PreparedStatement:
@@ -64,8 +70,10 @@ class Database:
     """One SQLite connection, used from one thread of its own."""
 
     def __init__(self, path: Path | None, keyring: Keyring | None = None) -> None:
-        """Open and migrate the database. With no path, it is in memory only."""
-        self.keyring = keyring
+        """Open and migrate the database. With no path, it is in memory only.
+
+        Without a keyring, it can hold no session that has an `env`.
+        """
         if path:
             path.touch(mode=0o600)
         self._engine = create_engine(
@@ -80,11 +88,13 @@ class Database:
         try:
             self._connection = self._engine.connect()
             with self._connection.begin():
-                _migrate(self._connection)
+                _migrate(self._connection, keyring)
+                self.sealer = EnvSealer(self._connection, keyring) if keyring else None
         except CommandError as error:
             raise SetupError(f"{path} is from a newer release of Cellblock ({error}). Upgrade.") from None
         except DBAPIError as error:
             raise SetupError(f"Cannot open the database {path}: {error.orig}.") from None
+        _rebuild_if_old(_driver(self._connection))
         self._thread = ThreadPoolExecutor(1, "database")
         # SQLite keeps no lock on this file, so a second descriptor disturbs none.
         self._wal = os.open(f"{path.resolve()}-wal", os.O_RDONLY) if path else None
@@ -128,6 +138,14 @@ class Database:
             self._has_failed_to_flush = True
             raise
 
+    async def give_back_space(self) -> None:
+        """Shrink the file by its free pages, in steps that let other queries run in between."""
+        has_shrunk = False
+        while await self._outside_transaction(_vacuum_some):
+            has_shrunk = True
+        if has_shrunk:
+            await self._outside_transaction(_empty_wal)
+
     async def _outside_transaction(self, work: Callable[[sqlite3.Connection], Outcome]) -> Outcome:
         try:
             loop = asyncio.get_running_loop()
@@ -144,19 +162,48 @@ class Database:
 
 
 def _configure(connection: sqlite3.Connection, _: object) -> None:
+    # This must come first in a new file. In an old one, it takes effect with the next VACUUM.
+    if _pragma(connection, "auto_vacuum") != _INCREMENTAL_VACUUM:
+        connection.execute(f"PRAGMA auto_vacuum={_INCREMENTAL_VACUUM}")
     for pragma in _PRAGMAS:
         connection.execute(f"PRAGMA {pragma}")
 
 
+def _pragma(connection: sqlite3.Connection, name: str) -> int:
+    return int(connection.execute(f"PRAGMA {name}").fetchall()[0][0])
+
+
+def _rebuild_if_old(connection: sqlite3.Connection) -> None:
+    """Rewrite a file that release 0.1.0 made, so that it can shrink, and no free page holds a plain `env`."""
+    try:
+        if _pragma(connection, "auto_vacuum") != _INCREMENTAL_VACUUM:
+            # The temporary copy is as large as the database.
+            connection.execute("PRAGMA temp_store=FILE")
+            connection.execute("VACUUM")
+    except sqlite3.OperationalError as error:
+        logger.warning("the database could not be rebuilt; the next start tries again", extra={"why": error})
+    connection.execute("PRAGMA temp_store=MEMORY")
+    # Until a checkpoint, the file still has its old pages. The last server may have died just before that.
+    with suppress(sqlite3.OperationalError):
+        _empty_wal(connection)
+
+
+def _vacuum_some(connection: sqlite3.Connection) -> bool:
+    """Cut a few free pages off the file. Return whether any went."""
+    if (free := _pragma(connection, "freelist_count")) <= _FREE_PAGES_KEPT:
+        return False
+    connection.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_VACUUM_STEP})")
+    return _pragma(connection, "freelist_count") < free
+
+
 def _empty_wal(connection: sqlite3.Connection) -> bool:
     """Move the write-ahead log into the database, durably. Return False at once if a reader is in the way."""
-    [(wait_ms,)] = connection.execute("PRAGMA busy_timeout").fetchall()
+    wait_ms = _pragma(connection, "busy_timeout")
     connection.execute("PRAGMA busy_timeout=0")
     try:
-        [(is_blocked, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        return not _pragma(connection, "wal_checkpoint(TRUNCATE)")
     finally:
         connection.execute(f"PRAGMA busy_timeout={wait_ms}")
-    return not is_blocked
 
 
 def _begin(connection: Connection) -> None:
@@ -164,8 +211,8 @@ def _begin(connection: Connection) -> None:
     _driver(connection).execute("BEGIN")
 
 
-def _migrate(connection: Connection) -> None:
-    config = Config(attributes={"connection": connection})
+def _migrate(connection: Connection, keyring: Keyring | None) -> None:
+    config = Config(attributes={"connection": connection, "keyring": keyring})
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
     command.upgrade(config, "head")
 

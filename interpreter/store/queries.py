@@ -1,6 +1,6 @@
 """The reads and writes of sessions, jobs, events and snapshots, in portable SQL."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from sqlalchemy import (
@@ -16,9 +16,10 @@ from sqlalchemy import (
     update,
 )
 
-from interpreter.store import audit, audit_chain, blob_references, hibernated
+from interpreter.store import audit, audit_chain, blob_references, hibernated, retention, schema
 from interpreter.store.database import Database, PreparedStatement, take_page
 from interpreter.store.rows import EventRow, JobRow, SessionLookups, SessionRow, SnapshotRow
+from interpreter.store.run_keys import RunKeys
 from interpreter.store.schema import CLOSED_BUT_NOT_DELETED, events, jobs, sessions, snapshots
 
 Row = TypeVar("Row")
@@ -49,7 +50,13 @@ _EVENTS_AFTER = (
     .order_by(events.c.seq)
     .limit(bindparam("count"))
 )
-_SWEEP_BATCH = 2000
+_CLOSED = select(sessions).where(sessions.c.closed_at.is_not(None))
+_CLOSED_BY_ID = _CLOSED.where(sessions.c.id == bindparam("wanted"))
+_CLOSED_BY_NAME = (
+    _CLOSED.where(sessions.c.project_id == bindparam("project"), sessions.c.name == bindparam("wanted"))
+    .order_by(sessions.c.created_at.desc())
+    .limit(1)
+)
 
 
 def _upsert(connection: Connection, table: str, row: SessionRow | JobRow) -> None:
@@ -65,7 +72,9 @@ class Store:
     def __init__(self, database: Database, disk_audit: audit.AuditTable | None = None) -> None:
         """Wrap a database. One in memory passes `disk_audit`, so that its audit records reach the disk."""
         self._transact, self._disk_audit = database.transact, disk_audit
-        self.flush = database.flush
+        self._database, self.flush, self.sealer = database, database.flush, database.sealer
+        self.hibernated = hibernated.HibernatedSessions(database)
+        self.run_keys = RunKeys(database)
         self.references = blob_references.BlobReferences(database)
         self.saved_bytes = self.references.saved_bytes
 
@@ -103,21 +112,30 @@ class Store:
         self.references.note_new(lookups.blobs if lookups else ())
         await self._transact(write)
 
-    async def open_sessions(self) -> list[SessionRow]:
-        return await self._select(SessionRow, select(sessions).where(sessions.c.closed_at.is_(None)))
+    async def active_sessions(self) -> list[SessionRow]:
+        """Return the open sessions that a new server must take over: the awake, and any with jobs left."""
+        awake = select(sessions.c.id).where(
+            sessions.c.closed_at.is_(None), sessions.c.id.not_in(select(schema.hibernated.c.id))
+        )
+        busy = select(jobs.c.session_id).where(jobs.c.finished_at.is_(None))
+        rows = await self._select(SessionRow, select(sessions).where(sessions.c.id.in_(awake.union(busy))))
+        return [row for row in rows if row.closed_at is None]
+
+    async def open_ids(self, session_ids: Collection[str]) -> set[str]:
+        """Return those of these ids whose sessions are open."""
+        query = select(sessions.c.id).where(sessions.c.closed_at.is_(None))
+        return {*await self._select(str, query)} & {*session_ids} if session_ids else set()
 
     async def closed_session(self, project_id: str, id_or_name: str) -> SessionRow | None:
         """Find a closed session: by id in any project, or else this project's newest of that name."""
-        closed = (
-            select(sessions).where(sessions.c.closed_at.is_not(None)).order_by(sessions.c.created_at.desc())
-        )
-        for query in (
-            closed.filter_by(id=id_or_name),
-            closed.filter_by(project_id=project_id, name=id_or_name),
-        ):
-            if rows := await self._select(SessionRow, query.limit(1)):
-                return rows[0]
-        return None
+
+        def read(connection: Connection) -> SessionRow | None:
+            for query in (_CLOSED_BY_ID, _CLOSED_BY_NAME):
+                if row := connection.execute(query, {"project": project_id, "wanted": id_or_name}).first():
+                    return SessionRow(*row)
+            return None
+
+        return await self._transact(read)
 
     async def closed_sessions(
         self, project_id: str, after: float | None, limit: int, *, newest_first: bool
@@ -164,6 +182,9 @@ class Store:
 
     async def job(self, session_id: str, job_id: str) -> JobRow | None:
         return next(iter(await self._jobs(session_id, jobs.c.id == job_id)), None)
+
+    async def job_ids(self, session_id: str) -> list[str]:
+        return await self._select(str, select(jobs.c.id).where(jobs.c.session_id == session_id))
 
     async def job_by_key(self, session_id: str, key: str) -> JobRow | None:
         return next(iter(await self._jobs(session_id, jobs.c.idempotency_key == key)), None)
@@ -224,41 +245,7 @@ class Store:
         return (await self._select(int, query))[0]
 
     async def sweep(self, older_than: float, deleted_before: float) -> None:
-        """Remove what retention no longer keeps, in steps that let live sessions write in between."""
-        was_deleted = (sessions.c.close_reason == "deleted") & (sessions.c.closed_at < deleted_before)
-        expired = select(sessions.c.id).where(was_deleted | (sessions.c.closed_at < older_than))
-        for session_id in await self._select(str, expired):
-            await self._delete_history(session_id)
-            await self._execute(delete(sessions).where(sessions.c.id == session_id))
-        await self._delete_events(events.c.time < older_than)
-        await self._execute(delete(jobs).where(jobs.c.finished_at < older_than))
+        await retention.sweep(self._database, older_than, deleted_before)
 
     async def drop_histories(self, closed_before: float, forget_before: float) -> None:
-        """Delete the jobs and events of sessions closed before a time, and later their rows too.
-
-        The sessions' own rows stay until `forget_before`, so that a late caller learns how they ended.
-        """
-        closed = select(sessions.c.id).where(sessions.c.closed_at < closed_before)
-        for session_id in await self._select(
-            str, closed.where(sessions.c.id.in_(select(events.c.session_id)))
-        ):
-            await self._delete_history(session_id)
-
-        forgotten = sessions.c.closed_at < min(forget_before, closed_before)
-        await self._execute(delete(sessions).where(forgotten))
-
-    async def _delete_history(self, session_id: str) -> None:
-        await self._execute(delete(jobs).where(jobs.c.session_id == session_id))
-        await self._delete_events(events.c.session_id == session_id)
-
-    async def _delete_events(self, condition: ColumnElement[bool]) -> None:
-        batch = select(events.c.time).where(condition).order_by(events.c.time).limit(_SWEEP_BATCH)
-        while times := await self._select(float, batch):
-            await self._execute(delete(events).where(condition, events.c.time <= times[-1]))
-
-    async def _execute(self, statement: Any, *audit_records: audit_chain.Record) -> None:
-        def execute(connection: Connection) -> None:
-            connection.execute(statement).close()
-            audit.append(connection, audit_records)
-
-        await self._transact(execute)
+        await retention.drop_histories(self._database, closed_before, forget_before)

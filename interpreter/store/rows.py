@@ -32,6 +32,13 @@ class HibernatedRow(NamedTuple):
     """A hash that is the same for sessions that need the same image, runsc and supervisor."""
 
 
+class ProjectUsage(NamedTuple):
+    """A count of a project's sessions, and the sum of their memory limits."""
+
+    sessions: int = 0
+    memory_mb: int = 0
+
+
 class Alias(NamedTuple):
     """Something besides its id that finds a session within its project."""
 

@@ -37,9 +37,11 @@ def test_sessions_and_snapshots_are_written_as_the_first_release_wrote_them():
     lease = {"length_s": 5.0, "ends_at": None, "pauses_at_end": True, "resumes_on_use": False}
     for document in stored("sessions"):
         document |= {"lease": lease, "retry_name": "retry/1", "untold": {"commands": [LOSS]}}
-        assert as_far_as(written_again(SessionRecord, document), document) == document
+        # The migration has sealed any that there was.
+        del document["env"]
+        assert as_far_as(written_again(SessionRecord, document), document) == document | {"format": 2}
     for document in stored("snapshots"):
-        assert as_far_as(written_again(Snapshot, document), document) == document
+        assert as_far_as(written_again(Snapshot, document), document) == document | {"format": 2}
 
 
 def test_jobs_are_written_as_the_first_release_wrote_them():

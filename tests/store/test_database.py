@@ -33,7 +33,7 @@ async def test_a_write_is_all_or_nothing(database):
     session, event = SessionRow("s", "p", None, 0, None, None, 1, "{}"), EventRow("s", 1, None, 0, 2, "{}")
     with pytest.raises(Unavailable):
         await Store(database).write(session, [], [event, event], [audit_chain.entry("act", "p")])
-    assert await Store(database).open_sessions() == []
+    assert await Store(database).active_sessions() == []
     assert await AuditTable(database).page({}, 0, 1) == ([], False)
 
 

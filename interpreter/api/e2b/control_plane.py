@@ -1,6 +1,6 @@
 """E2B's control plane: creating, listing, pausing, forking, snapshotting and killing sandboxes."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, unquote
@@ -29,7 +29,7 @@ from interpreter.policy.roles import Principal
 from interpreter.sessions import messages
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.session import Session
-from interpreter.sessions.state.record import E2bTimeout
+from interpreter.sessions.state.record import E2bTimeout, SessionRecord
 
 routes = Routes()
 _SANDBOX_PATH = API_PREFIX + "/sandboxes/{session}"
@@ -138,22 +138,26 @@ class SnapshotFilter(E2bPaging):
     name: str | None = None
 
 
-def _state(session: Session) -> str:
+def _timeout_ends_at(record: SessionRecord) -> datetime | None:
+    assert record.e2b_timeout is not None
+    return record.e2b_timeout.ends_at
+
+
+def _state(record: SessionRecord) -> str:
     """Return E2B's state for a session. One that hibernated when idle wakes unnoticed, so is "running"."""
-    return "paused" if session.e2b_timer.is_paused else "running"
+    return "paused" if _timeout_ends_at(record) is None else "running"
 
 
-def _sandbox_info(session: Session) -> messages.Json:
-    record = session.record
-    ends_at = session.e2b_timer.timeout.ends_at or record.last_activity
+def _sandbox_info(record: SessionRecord) -> messages.Json:
+    ends_at = _timeout_ends_at(record) or record.last_activity
     if record.limits.ttl_s:
         ends_at = min(ends_at, record.created_at + timedelta(seconds=record.limits.ttl_s))
     return {
-        "sandboxID": session.id,
+        "sandboxID": record.id,
         "templateID": record.image.name,
         "clientID": "cellblock",
         "envdVersion": _ENVD_VERSION,
-        "state": _state(session),
+        "state": _state(record),
         "startedAt": record.created_at,
         "endAt": ends_at,
         "cpuCount": max(1, round(record.limits.cpus)),
@@ -167,7 +171,7 @@ def _sandbox_info(session: Session) -> messages.Json:
 
 def _sandbox_info_with_tokens(services: Services, principal: Principal, session: Session) -> messages.Json:
     token = services.access_control.issue_ticket(principal, _NEVER_EXPIRES, ACCESS_TOKEN_PURPOSE, session.id)
-    return {**_sandbox_info(session), "envdAccessToken": token, "trafficAccessToken": token}
+    return {**_sandbox_info(session.record), "envdAccessToken": token, "trafficAccessToken": token}
 
 
 def _page(items: list[messages.Json], cursor: str | None) -> JsonReply:
@@ -218,25 +222,23 @@ async def list_sandboxes(manager: SessionManager, principal: Principal, query: S
     }
     template = manager.catalog.image(None).name if query.template in _DEFAULT_TEMPLATES else query.template
 
-    def matches_filter(session: Session) -> bool:
-        record = session.record
+    def matches_filter(record: SessionRecord) -> bool:
         return (
             record.e2b_timeout is not None
             and record.state != "starting"
-            and _state(session) in query.state.split(",")
+            and _state(record) in query.state.split(",")
             and metadata.items() <= record.metadata.items()
             and template in (None, record.image.name)
             and (query.started_after is None or record.created_at > query.started_after)
         )
 
-    created_at, newest_first = attrgetter("record.created_at"), query.order != "asc"
-    found = sorted(
-        filter(matches_filter, manager.directory.open_in_project(principal)),
-        key=created_at,
-        reverse=newest_first,
+    after, limit, newest_first = query.next_token, query.limit, query.order != "asc"
+    found = await manager.directory.first_open(
+        principal, after, limit + 1, newest_first=newest_first, only_e2b=True, matching=matches_filter
     )
+    records = [listed.record for listed in found]
     page = paging.paginate(
-        found, created_at, _sandbox_info, query.next_token, query.limit, newest_first=newest_first
+        records, attrgetter("created_at"), _sandbox_info, after, limit, newest_first=newest_first
     )
     return _page(page.items, page.next)
 
@@ -250,7 +252,9 @@ async def get_sandbox(manager: SessionManager, session: Session) -> JsonReply:
         "autoResume": e2b_timeout.resumes_on_use,
     }
     has_network = session.record.has_egress and project.egress.allows_anything
-    return json_reply({**_sandbox_info(session), "allowInternetAccess": has_network, "lifecycle": lifecycle})
+    return json_reply(
+        {**_sandbox_info(session.record), "allowInternetAccess": has_network, "lifecycle": lifecycle}
+    )
 
 
 @routes.add("DELETE", _SANDBOX_PATH, "run", {})

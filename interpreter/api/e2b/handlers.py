@@ -10,7 +10,6 @@ from interpreter.api.route_handler import RouteHandler
 from interpreter.api.routing import LenientModel
 from interpreter.errors import Forbidden, Gone, NotFound, RequestError, Unauthorized, Unsupported
 from interpreter.policy.roles import Principal
-from interpreter.sessions.session import Session
 
 API_PREFIX, SANDBOX_PREFIX = "/e2b/api", "/e2b/sandbox"
 # The SDK's download_url and upload_url drop the /e2b prefix, so /files is matched too.
@@ -94,7 +93,6 @@ class SandboxHandler(E2bErrorMixin, RouteHandler):
         409: 400,
         410: 502,
     }
-    _session: Session
 
     def authenticate(self) -> Principal:
         self.require_known_origin()
@@ -108,18 +106,19 @@ class SandboxHandler(E2bErrorMixin, RouteHandler):
                 "The sandbox's access token is wrong, or its API key has ended. Get one with Sandbox.connect."
             )
             raise Unauthorized("token_invalid", message) from None
-        if (session := self.services.sessions.directory.find_open(principal, sandbox_id)) is None:
-            raise not_found(sandbox_id)
-        self._session = session
         return principal
 
     async def add_endpoint_arguments(self, arguments: dict[str, Any]) -> None:
         """Add the sandbox's session, resuming it if it is paused and has auto-resume."""
+        sandbox_id = self.request.headers.get("E2b-Sandbox-Id", "")
+        session = await self.services.sessions.directory.find_open(arguments["principal"], sandbox_id)
+        if session is None:
+            raise not_found(sandbox_id)
         authorization = self.request.headers.get("Authorization", "")
         is_another_user = authorization.startswith("Basic ") and authorization != _DEFAULT_USER_AUTHORIZATION
         if is_another_user or self.get_query_argument("username", "user") != "user":
             raise unsupported("any user but 'user': there is no root in its sandboxes")
-        session = arguments["session"] = self._session
+        arguments["session"] = session
         if (e2b_timer := session.e2b_timer).is_paused:
             if not e2b_timer.timeout.resumes_on_use:
                 raise not_found(session.id, "It is paused: resume it with connect().")

@@ -43,10 +43,10 @@ class ChannelsSocket(JupyterErrorMixin, SocketHandler):
     def max_message_size(self) -> int:
         return limits.MAX_JUPYTER_MESSAGE_BYTES
 
-    def prepare(self) -> None:
+    async def prepare(self) -> None:
         self.principal = self.authenticate()
         self._scope = JupyterScope(self.services, self.principal, self.path_kwargs["pinned"])
-        self._kernel = self._scope.kernel(self.path_kwargs["kernel_id"])
+        self._kernel = await self._scope.kernel(self.path_kwargs["kernel_id"])
         self._client_id = parse_query(ChannelsQuery, query_arguments(self)).session_id
 
     async def get(self, *args: str, **kwargs: str) -> None:

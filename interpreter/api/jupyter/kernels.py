@@ -25,7 +25,7 @@ async def get_version() -> JsonReply:
 
 @routes.add("GET", "/api/status", "read", {200: dict})
 async def get_status(scope: JupyterScope) -> JsonReply:
-    kernels = [scope.describe(kernel) for kernel in scope.kernels()]
+    kernels = await scope.describe_all()
     started = timestamp(scope.started_at)
     return json_reply(
         {
@@ -39,7 +39,7 @@ async def get_status(scope: JupyterScope) -> JsonReply:
 
 @routes.add("GET", "/api/kernels", "read", {200: list})
 async def list_kernels(scope: JupyterScope) -> JsonReply:
-    return json_reply([scope.describe(kernel) for kernel in scope.kernels()])
+    return json_reply(await scope.describe_all())
 
 
 @routes.add("POST", "/api/kernels", "run", {201: dict})
@@ -52,22 +52,22 @@ async def start_kernel(scope: JupyterScope, body: StartKernelRequest, headers: R
 
 @routes.add("GET", _KERNEL, "read", {200: dict})
 async def get_kernel(scope: JupyterScope, kernel_id: str) -> JsonReply:
-    return json_reply(scope.describe(scope.kernel(kernel_id)))
+    return json_reply(scope.describe(await scope.kernel(kernel_id)))
 
 
 @routes.add("DELETE", _KERNEL, "run", {204: None})
 async def delete_kernel(scope: JupyterScope, kernel_id: str) -> None:
-    await scope.shut_down(scope.kernel(kernel_id))
+    await scope.shut_down(await scope.kernel(kernel_id))
 
 
 @routes.add("POST", _KERNEL + "/interrupt", "run", {204: None})
 async def interrupt_kernel(scope: JupyterScope, kernel_id: str) -> None:
-    kernel = scope.kernel(kernel_id)
+    kernel = await scope.kernel(kernel_id)
     await kernel.session.kernels.interrupt(kernel.id)
 
 
 @routes.add("POST", _KERNEL + "/restart", "run", {200: dict})
 async def restart_kernel(scope: JupyterScope, kernel_id: str) -> JsonReply:
-    kernel = scope.kernel(kernel_id)
+    kernel = await scope.kernel(kernel_id)
     await kernel.session.kernels.restart(kernel.id, by_jupyter=True)
     return json_reply(scope.describe(kernel), 200, scope.url(f"/api/kernels/{kernel.id}"))

@@ -10,8 +10,8 @@ from interpreter.sessions.image_catalog import Kernelspec
 routes = Routes()
 
 
-def _find(scope: JupyterScope, name: str) -> Kernelspec:
-    if (kernelspec := scope.kernelspecs().get(name.lower())) is None:
+async def _find(scope: JupyterScope, name: str) -> Kernelspec:
+    if (kernelspec := (await scope.kernelspecs()).get(name.lower())) is None:
         raise NotFound("kernelspec_not_found", f"Kernel spec {name[:128]} not found. List the kernelspecs.")
     return kernelspec
 
@@ -29,17 +29,18 @@ def _describe(scope: JupyterScope, name: str, kernelspec: Kernelspec) -> dict[st
 
 @routes.add("GET", "/api/kernelspecs", "read", {200: dict})
 async def list_kernelspecs(scope: JupyterScope) -> JsonReply:
-    described = {name: _describe(scope, name, kernelspec) for name, kernelspec in scope.kernelspecs().items()}
+    kernelspecs = await scope.kernelspecs()
+    described = {name: _describe(scope, name, kernelspec) for name, kernelspec in kernelspecs.items()}
     return json_reply({"default": "python3", "kernelspecs": described})
 
 
 @routes.add("GET", "/api/kernelspecs/{name}", "read", {200: dict})
 async def get_kernelspec(scope: JupyterScope, name: str) -> JsonReply:
-    return json_reply(_describe(scope, name.lower(), _find(scope, name)))
+    return json_reply(_describe(scope, name.lower(), await _find(scope, name)))
 
 
 @routes.add("GET", "/kernelspecs/{name}/{logo}", "read", {200: bytes})
 async def get_logo(scope: JupyterScope, name: str, logo: str) -> BytesReply:
-    if (png := scope.manager.catalog.kernel_logos(*_find(scope, name)).get(logo)) is None:
+    if (png := scope.manager.catalog.kernel_logos(*await _find(scope, name)).get(logo)) is None:
         raise NotFound("file_not_found", "The kernelspec has no such logo. See its resources.")
     return BytesReply("image/png", png)

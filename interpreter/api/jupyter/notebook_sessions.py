@@ -5,7 +5,7 @@ They are called notebook sessions here, to tell them from Cellblock's. `tie_id` 
 
 import asyncio
 import uuid
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 from pydantic import Field
@@ -14,7 +14,8 @@ from interpreter.api.jupyter.scope import JupyterScope, KernelRef
 from interpreter.api.routing import JsonReply, LenientModel, Routes, json_reply
 from interpreter.errors import NotFound
 from interpreter.models import Identifier, SandboxPath
-from interpreter.sessions.state.record import JupyterSession
+from interpreter.sessions.messages import Json
+from interpreter.sessions.state.record import JupyterSession, SessionRecord
 
 routes = Routes()
 _SESSION_PATH = "/api/sessions/{tie_id}"
@@ -56,17 +57,25 @@ def _lock(scope: JupyterScope, subject: str) -> asyncio.Lock:
     return _locks.setdefault((scope.principal.project_id, scope.pinned, subject), asyncio.Lock())
 
 
-def _list_all(scope: JupyterScope) -> list[NotebookSession]:
+def _documents(scope: JupyterScope, record: SessionRecord) -> dict[str, JupyterSession]:
+    """Return those of a session's notebook sessions that show in this scope, by id."""
+    is_pinned = scope.pinned is not None
+    return {key: found for key, found in record.jupyter_sessions.items() if found.is_pinned == is_pinned}
+
+
+async def _candidates(
+    scope: JupyterScope, kind: Literal["notebook", "path"], value: str
+) -> list[NotebookSession]:
+    """Return the notebook sessions of the sessions that may have this notebook session's id, or this path."""
     return [
         NotebookSession(notebook_id, KernelRef(session, document.kernel_id), document)
-        for session in scope.sessions()
-        for notebook_id, document in session.record.jupyter_sessions.items()
-        if document.is_pinned == (scope.pinned is not None)
+        for session in await scope.sessions_with(kind, value)
+        for notebook_id, document in _documents(scope, session.record).items()
     ]
 
 
-def _find(scope: JupyterScope, notebook_id: str) -> NotebookSession:
-    for notebook in _list_all(scope):
+async def _find(scope: JupyterScope, notebook_id: str) -> NotebookSession:
+    for notebook in await _candidates(scope, "notebook", notebook_id):
         if notebook.id == notebook_id:
             return notebook
     raise NotFound(
@@ -74,16 +83,20 @@ def _find(scope: JupyterScope, notebook_id: str) -> NotebookSession:
     )
 
 
-def _describe(scope: JupyterScope, notebook: NotebookSession) -> dict[str, object]:
-    fields = notebook.document.model_dump(include={"path", "name", "type"})
+def _describe(scope: JupyterScope, notebook: NotebookSession) -> Json:
+    return _model(notebook.id, notebook.document, scope.describe(notebook.kernel))
+
+
+def _model(notebook_id: str, document: JupyterSession, kernel: Json) -> Json:
+    fields = document.model_dump(include={"path", "name", "type"})
     legacy_fields = (
         {"notebook": {"path": fields["path"], "name": fields["name"]}} if fields["type"] == "notebook" else {}
     )
-    return {"id": notebook.id, **fields, "kernel": scope.describe(notebook.kernel), **legacy_fields}
+    return {"id": notebook_id, **fields, "kernel": kernel, **legacy_fields}
 
 
 async def _find_or_start_kernel(scope: JupyterScope, selector: KernelSelector) -> KernelRef:
-    return scope.kernel(selector.id) if selector.id else await scope.start_kernel(selector.name, {})
+    return await (scope.kernel(selector.id) if selector.id else scope.start_kernel(selector.name, {}))
 
 
 async def _store(notebook: NotebookSession) -> None:
@@ -98,16 +111,20 @@ async def _remove(scope: JupyterScope, notebook: NotebookSession) -> None:
 
 @routes.add("GET", "/api/sessions", "read", {200: list})
 async def list_notebook_sessions(scope: JupyterScope) -> JsonReply:
-    return json_reply([_describe(scope, notebook) for notebook in _list_all(scope)])
+    models = [
+        _model(notebook_id, document, scope.describe_listed(listed, document.kernel_id))
+        async for listed in scope.listed(only_notebooks=True)
+        for notebook_id, document in _documents(scope, listed.record).items()
+    ]
+    return json_reply(models)
 
 
 @routes.add("POST", "/api/sessions", "run", {201: dict})
 async def create_notebook_session(scope: JupyterScope, body: CreateRequest) -> JsonReply:
     """Return the path's notebook session, creating it if there is none."""
     async with _lock(scope, body.path):
-        notebook = next(
-            (notebook for notebook in _list_all(scope) if notebook.document.path == body.path), None
-        )
+        candidates = await _candidates(scope, "path", body.path)
+        notebook = next((found for found in candidates if found.document.path == body.path), None)
         if notebook is None:
             kernel = await _find_or_start_kernel(scope, body.kernel or KernelSelector())
             document = JupyterSession(
@@ -123,14 +140,14 @@ async def create_notebook_session(scope: JupyterScope, body: CreateRequest) -> J
 
 @routes.add("GET", _SESSION_PATH, "read", {200: dict})
 async def get_notebook_session(scope: JupyterScope, tie_id: str) -> JsonReply:
-    return json_reply(_describe(scope, _find(scope, tie_id)))
+    return json_reply(_describe(scope, await _find(scope, tie_id)))
 
 
 @routes.add("PATCH", _SESSION_PATH, "run", {200: dict})
 async def update_notebook_session(scope: JupyterScope, tie_id: str, body: UpdateRequest) -> JsonReply:
     """Rename a notebook session, or give it another kernel."""
     async with _lock(scope, tie_id):
-        old = _find(scope, tie_id)
+        old = await _find(scope, tie_id)
         selector = body.kernel
         kernel = (
             await _find_or_start_kernel(scope, selector)
@@ -150,4 +167,4 @@ async def update_notebook_session(scope: JupyterScope, tie_id: str, body: Update
 @routes.add("DELETE", _SESSION_PATH, "run", {204: None})
 async def delete_notebook_session(scope: JupyterScope, tie_id: str) -> None:
     async with _lock(scope, tie_id):
-        await _remove(scope, _find(scope, tie_id))
+        await _remove(scope, await _find(scope, tie_id))

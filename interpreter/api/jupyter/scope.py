@@ -1,7 +1,8 @@
 """The scope of a Jupyter base URL: all of a project's kernels or, under /s/{session}, one session's."""
 
+from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 from pydantic import ValidationError
@@ -10,6 +11,7 @@ from interpreter.api.base_handlers import Services
 from interpreter.errors import Invalid, NotFound
 from interpreter.models import SandboxRequest, SessionRequest
 from interpreter.policy.roles import Principal
+from interpreter.sessions.directory import Listed
 from interpreter.sessions.image_catalog import Kernelspec
 from interpreter.sessions.messages import Json, timestamp
 from interpreter.sessions.request_checks import find_kernelspec
@@ -38,13 +40,36 @@ class JupyterScope:
         """Prefix a path with the pinned session. The result never has the token or the base path."""
         return path if self.pinned is None else f"/s/{quote(self.pinned, safe='')}{path}"
 
-    def sessions(self) -> list[Session]:
-        """List the open sessions in this scope, except one-shot runs."""
-        sessions = (
-            s for s in self.manager.directory.open_in_project(self.principal) if not s.record.is_one_shot
-        )
-        wanted = self.pinned
-        return [s for s in sessions if wanted is None or wanted == s.record.name or wanted.lower() == s.id]
+    async def _open_pinned(self) -> list[Session]:
+        """Return the pinned session in a list, which is empty if there is no such open session."""
+        assert self.pinned is not None
+        find = self.manager.directory.find_in_project
+        found = await find(self.principal, "name", self.pinned)
+        # A hidden name is not a URL's to use.
+        found = [session for session in found if session.record.name == self.pinned]
+        return _without_runs(found or await find(self.principal, "id", self.pinned.lower()))
+
+    async def sessions_with(
+        self, kind: Literal["id", "kernel", "notebook", "path"], value: str
+    ) -> list[Session]:
+        """Return the open sessions in this scope that may have this id, kernel, notebook session or path."""
+        if self.pinned is not None:
+            return await self._open_pinned()
+        return _without_runs(await self.manager.directory.find_in_project(self.principal, kind, value))
+
+    async def listed(self, *, only_notebooks: bool = False) -> AsyncIterator[Listed]:
+        """Yield the sessions in this scope that have started, without loading the hibernated ones."""
+        if self.pinned is not None:
+            for session in await self._open_pinned():
+                if session.has_started.is_set():
+                    yield Listed.loaded(session)
+            return
+        async for listed in self.manager.directory.open_in_project(
+            self.principal, only_notebooks=only_notebooks
+        ):
+            has_started = listed.session is None or listed.session.has_started.is_set()
+            if has_started and not listed.record.is_one_shot:
+                yield listed
 
     async def pinned_session(self) -> Session:
         """Return the pinned session, creating it if none has that name, as after it has expired."""
@@ -52,7 +77,7 @@ class JupyterScope:
             raise NotFound(
                 "no_workspace", "Files belong to a session. Use /s/{session}/ as the server's URL."
             )
-        for session in self.sessions():
+        for session in await self._open_pinned():
             await session.has_started.wait()
             if session.record.state != "closed":
                 return session
@@ -67,11 +92,12 @@ class JupyterScope:
             ) from None
         return (await self.manager.creator.create(self.principal, request))[0]
 
-    def kernelspecs(self) -> dict[str, Kernelspec]:
+    async def kernelspecs(self) -> dict[str, Kernelspec]:
         """Return the kernelspecs by Jupyter's name, the default or pinned session's image first."""
         catalog = self.manager.catalog
         if self.pinned is not None:
-            image = next((session.record.image for session in self.sessions()), None) or catalog.image(None)
+            found_pinned = await self._open_pinned()
+            image = found_pinned[0].record.image if found_pinned else catalog.image(None)
             return {name: Kernelspec(image, name) for name in image.kernelspecs}
         found: dict[str, Kernelspec] = {}
         for image in (catalog.image(None), *catalog.images()):
@@ -79,8 +105,8 @@ class JupyterScope:
                 found.setdefault(catalog.kernelspec_name(image, name), Kernelspec(image, name))
         return found
 
-    def _kernelspec(self, name: str) -> Kernelspec:
-        available = self.kernelspecs()
+    async def _kernelspec(self, name: str) -> Kernelspec:
+        available = await self.kernelspecs()
         for known, kernelspec in available.items():
             if known.lower() == name.lower():
                 return kernelspec
@@ -91,15 +117,20 @@ class JupyterScope:
             "unknown_language", f"There is no kernelspec {name!r}. There are: {', '.join(available)}."
         )
 
-    def kernels(self) -> list[KernelRef]:
-        ready = (session for session in self.sessions() if session.has_started.is_set())
-        return [KernelRef(session, kernel_id) for session in ready for kernel_id in session.record.kernels]
+    async def describe_all(self) -> list[Json]:
+        """Build Jupyter's model of each kernel in this scope."""
+        return [
+            self.describe_listed(listed, kernel_id)
+            async for listed in self.listed()
+            for kernel_id in listed.record.kernels
+        ]
 
-    def kernel(self, kernel_id: str) -> KernelRef:
-        """Find a kernel by its id, or raise `NotFound`."""
-        for kernel in self.kernels():
-            if kernel.id == kernel_id.lower():
-                return kernel
+    async def kernel(self, kernel_id: str) -> KernelRef:
+        """Find a kernel by its id, or raise `NotFound`. A session's first kernel has the session's id."""
+        wanted = kernel_id.lower()
+        for session in await self.sessions_with("id", wanted) or await self.sessions_with("kernel", wanted):
+            if session.has_started.is_set() and wanted in session.record.kernels:
+                return KernelRef(session, wanted)
         message = f"Kernel does not exist: {kernel_id[:64]}. It may have expired; start another."
         raise NotFound("kernel_not_found", message)
 
@@ -107,7 +138,7 @@ class JupyterScope:
         self, name: str | None, env: dict[str, str], *, by_gateway: bool = False
     ) -> KernelRef:
         """Start a kernel in a new session or, if one is pinned, get its kernel of this kernelspec."""
-        image, kernelspec = self._kernelspec(name or "python3")
+        image, kernelspec = await self._kernelspec(name or "python3")
         if self.pinned is None:
             # KERNEL_WORKING_DIR names a folder on the client's machine.
             sandbox_env = {key: value for key, value in env.items() if key != "KERNEL_WORKING_DIR"}
@@ -136,12 +167,24 @@ class JupyterScope:
 
     def describe(self, kernel: KernelRef) -> Json:
         """Build Jupyter's model of a kernel."""
-        session, record = kernel.session, kernel.session.record
-        name, relay = record.kernels[session.kernels.resolve(kernel.id)], session.jobs.relays.of(kernel.id)
+        return self.describe_listed(Listed.loaded(kernel.session), kernel.session.kernels.resolve(kernel.id))
+
+    def describe_listed(self, listed: Listed, kernel_id: str) -> Json:
+        """Build Jupyter's model of a listed session's kernel. One that is not loaded is idle."""
+        record, _, session = listed
+        name, is_busy, connections = record.kernels[kernel_id], False, 0
+        if session:
+            relay = session.jobs.relays.of(kernel_id)
+            is_busy = relay.is_busy or bool(session.jobs.in_kernel(kernel_id))
+            connections = relay.clients.connections
         return {
-            "id": kernel.id,
+            "id": kernel_id,
             "name": self.manager.catalog.kernelspec_name(record.image, name) if self.pinned is None else name,
             "last_activity": timestamp(record.last_activity),
-            "execution_state": "busy" if relay.is_busy or session.jobs.in_kernel(kernel.id) else "idle",
-            "connections": relay.clients.connections,
+            "execution_state": "busy" if is_busy else "idle",
+            "connections": connections,
         }
+
+
+def _without_runs(sessions: list[Session]) -> list[Session]:
+    return [session for session in sessions if not session.record.is_one_shot]

@@ -37,7 +37,7 @@ async def view_for_principal(
 
 
 def _find(manager: SessionManager, principal: Principal, approval_id: str) -> tuple[Session, PendingApproval]:
-    for session in manager.directory.open_in_reach(principal):
+    for session in manager.directory.loaded_in_reach(principal):
         if (pending := session.approvals.find(approval_id.lower())) and pending.approval.status == "pending":
             return session, pending
     raise NotFound("approval_not_found", "No such approval is pending. List them with GET /v1/approvals.")
@@ -48,7 +48,8 @@ async def list_approvals(manager: SessionManager, principal: Principal, query: A
     """List the pending approvals, oldest first. A `preview` is null until its dry run has ended."""
     created_at = attrgetter("approval.created_at")
     found = sorted(
-        (p for s in manager.directory.open_in_reach(principal) for p in s.approvals.pending()), key=created_at
+        (p for s in manager.directory.loaded_in_reach(principal) for p in s.approvals.pending()),
+        key=created_at,
     )
     page = paging.paginate(found, created_at, PendingApproval.for_approvers, query.after, query.limit)
     size = 0

@@ -65,11 +65,8 @@ async def follow_link(
     services: Services, verify_ticket: Callable[..., Principal], session_id: str, ticket: str, path: str
 ) -> DownloadReply:
     """Download the file of a signed link."""
-    return DownloadReply(
-        open_session_for_link(
-            services, verify_ticket(ticket, FILE_PURPOSE, session_id, path), session_id
-        ).files.read(path)
-    )
+    principal = verify_ticket(ticket, FILE_PURPOSE, session_id, path)
+    return DownloadReply((await open_session_for_link(services, principal, session_id)).files.read(path))
 
 
 @routes.add("POST", "/v1/sessions/{session}/ports", "run", {201: PortLink})

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from interpreter.common import limits
 from interpreter.egress.proxy import ProxyConnection
 from interpreter.egress.request_record import EgressAuditor, RequestRecord
 from interpreter.egress.service import EgressService
+from interpreter.errors import Unavailable
 from interpreter.policy.projects import Project, Projects
 from interpreter.sandbox.supervisor import LinkLost, Refused, Supervisor
 from interpreter.sandbox.tunnel import Tunnel
@@ -70,10 +71,11 @@ class SessionEgress:
         basis = (self.project, egress_service.secrets.for_project(record.project_id))
         if basis == self._granted_for:
             return
-        self._granted_for = basis
-        offered = {
-            name: value for name, value in egress_service.environment(self).items() if name not in record.env
-        }
+        own: dict[str, str] = {}
+        # While its key is missing, a sandbox that is already running goes on, and this is tried each time.
+        with suppress(Unavailable):
+            own, self._granted_for = record.env, basis
+        offered = {name: value for name, value in egress_service.environment(self).items() if name not in own}
         # In place, as a preview's copy of the record shares this dictionary.
         record.granted_env.clear()
         record.granted_env.update(offered | egress_service.placeholders(self))

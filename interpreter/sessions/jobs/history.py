@@ -56,6 +56,11 @@ class JobHistory:
         assert isinstance(job, kind)
         return job
 
+    async def is_complete(self) -> bool:
+        """Whether every job that the session made is still known. Retention and deletion remove them."""
+        active = {job.id for job in self._active}
+        return len(active | {*await self._store.job_ids(self._record.id)}) == self._record.jobs_made
+
     async def page(self, kind: type[SomeJob], after: int, limit: int) -> tuple[list[Any], str | None]:
         """Return the results of the jobs after a job number, and the cursor of the next page."""
         # A job that ends while the rows are read is no longer active, and its row would be stale.

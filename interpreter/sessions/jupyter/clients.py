@@ -27,6 +27,10 @@ class Clients:
     def connections(self) -> int:
         return sum(mailbox.reader is not None for mailbox in self._mailboxes.values())
 
+    @property
+    def has_unread_messages(self) -> bool:
+        return not all(mailbox.is_empty for mailbox in self._mailboxes.values())
+
     def mailbox(self, client: str) -> Mailbox:
         if client not in self._mailboxes or self._mailboxes[client].is_closed:
             self._mailboxes[client] = Mailbox(self._kernel_id)

@@ -32,6 +32,10 @@ class Mailbox:
         self.is_closed = False
         self.has_overflowed = False
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._messages
+
     def put(self, message: OutboundMessage) -> None:
         if self.is_closed:
             return

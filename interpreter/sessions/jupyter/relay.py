@@ -173,6 +173,11 @@ class Relays:
     def has_connections(self) -> bool:
         return any(relay.clients.connections for relay in self._relays.values())
 
+    @property
+    def has_unread_messages(self) -> bool:
+        """Whether a client that has left would find messages waiting if it came back."""
+        return any(relay.clients.has_unread_messages for relay in self._relays.values())
+
     def close(self, kernel_id: str) -> None:
         if relay := self._relays.pop(kernel_id, None):
             relay.close()

@@ -64,8 +64,13 @@ class SessionLog:
         self, record: SessionRecord, last_seq: int, store: Store, quota_bytes: int, background: Background
     ) -> None:
         self._record, self._store, self._background = record, store, background
+        if store.sealer:
+            record.seal_with(store.sealer)
         self._quota = quota_bytes
-        self._size = 0
+        self._size = None if last_seq else 0
+        """How much of the quota the stored events use. For a stored log, it is read when first needed."""
+        self.on_change: Callable[[], None] | None = None
+        """Called whenever there is something new to store."""
         self.last_seq = self.stored_seq = last_seq
         self._events: list[EventRow] = []
         self._audit_records: list[audit_chain.Record] = []
@@ -90,6 +95,11 @@ class SessionLog:
         """The reason why no client should wait for more events: a failing write, or a shutdown."""
         return self._failure or (shutting_down() if self._is_shutting_down else None)
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether it has an open stream, or changes that are not stored yet."""
+        return self._subscribers > 0 or self._stored_changes < self._changes
+
     def require_writable(self) -> None:
         if self._failure:
             raise self._failure.with_traceback(None)
@@ -103,9 +113,14 @@ class SessionLog:
         self._is_shutting_down = True
         self._wake_waiters()
 
-    async def load_size(self) -> None:
-        """Read how much of the quota an earlier server's events use."""
-        self._size = await self._store.log_size(self._record.id)
+    def assume_stored(self) -> None:
+        """Note that the record is as the database has it, having just been read from there."""
+        self._stored_lookups = self._record.lookups()
+
+    def save_lookups(self) -> None:
+        """Store the record if queries would find it otherwise. A mere use changes it without a `save`."""
+        if self._record.lookups() != self._stored_lookups:
+            self.save()
 
     def append(
         self,
@@ -147,6 +162,8 @@ class SessionLog:
     def save(self) -> None:
         """Store the session's record soon, with whatever else is waiting."""
         self._changes += 1
+        if self.on_change:
+            self.on_change()
         if self._timer is None and not self._is_writing:
             self._timer = asyncio.get_running_loop().call_later(_BATCH_S, self._start_writer)
 
@@ -215,15 +232,19 @@ class SessionLog:
         self._stored_changes, self.stored_seq, self._failure = changes, last_seq, None
         self._background.mark_recovered(self)
         self._wake_waiters()
-        self._size += sum(event.size for event in events)
-        if self._size > self._quota:
-            await self._trim()
+        if events:
+            await self._keep_within_quota(sum(event.size for event in events))
 
-    async def _trim(self) -> None:
-        """Drop the oldest events. A failure holds up no one: the next write tries again."""
+    async def _keep_within_quota(self, added_bytes: int) -> None:
+        """Drop the oldest events if need be. A failure holds up no one: the next write tries again."""
+        store, session_id = self._store, self._record.id
         try:
             with suppress(RequestError):
-                self._size = await self._store.trim_log(self._record.id, int(self._quota * _KEPT_AFTER_TRIM))
+                self._size = (
+                    await store.log_size(session_id) if self._size is None else self._size + added_bytes
+                )
+                if self._size > self._quota:
+                    self._size = await store.trim_log(session_id, int(self._quota * _KEPT_AFTER_TRIM))
         except Exception:
             logger.exception("cannot trim a session's log", extra={"session": self._record.id})
 

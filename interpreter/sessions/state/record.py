@@ -5,7 +5,7 @@ import secrets
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from interpreter.common.clock import now
 from interpreter.errors import Gone
@@ -13,8 +13,9 @@ from interpreter.models import CloseReason, Limits, Loss, SessionState
 from interpreter.sandbox.contract import Image
 from interpreter.sessions.state.notices import COMMANDS_AUDIENCE, PendingNotices, notebook_audience
 from interpreter.sessions.state.saved import CloneSpec, SandboxIdentity, SavedState
-from interpreter.sessions.state.stored import Stored
+from interpreter.sessions.state.stored import DocumentFormat, Stored
 from interpreter.store.rows import Alias, HibernatedRow, SessionLookups, SessionRow
+from interpreter.store.sealing import EnvSealer
 
 DEFAULT_KERNELSPEC = "python3"
 _CLOSED_ERRORS: dict[CloseReason | None, tuple[str, str]] = {
@@ -80,8 +81,10 @@ def blob_sizes(saved: SavedState | None) -> dict[str, int]:
 class SessionRecord(Stored):
     """The stored fields of a session, grouped by the one part that changes them."""
 
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
     # Fixed at creation.
-    format: Literal[1] = 1
+    format: DocumentFormat = 2
     id: str
     project_id: str
     name: str | None
@@ -102,7 +105,10 @@ class SessionRecord(Stored):
 
     # Changed by the methods below.
     image: Image
-    env: dict[str, str]
+    plain_env: dict[str, str] = Field(default_factory=dict, alias="env", exclude=True, repr=False)
+    """A new session's `env`, until `seal_with` encrypts it. It is never stored."""
+    sealed_env: str | None = None
+    sealer: EnvSealer | None = Field(None, exclude=True)
     last_activity: datetime = Field(default_factory=now)
     last_attended: datetime | None = None
     """When an open notebook or a pending approval last kept it from counting as unused."""
@@ -146,6 +152,14 @@ class SessionRecord(Stored):
         if self.is_one_shot and self.name:
             self.name, self.idempotency_name = None, self.name
         return self
+
+    @property
+    def env(self) -> dict[str, str]:
+        """Its own environment variables. Raises `Unavailable` for as long as their key is missing."""
+        if self.sealed_env is None:
+            return self.plain_env
+        assert self.sealer is not None
+        return self.sealer.open(self.id, self.sealed_env)
 
     @property
     def names(self) -> list[str]:
@@ -199,6 +213,12 @@ class SessionRecord(Stored):
             placeholder_seeds=self.placeholder_seeds,
         )
 
+    def seal_with(self, sealer: EnvSealer) -> None:
+        """Take the sealer of the database that stores the record, and encrypt a new session's `env`."""
+        self.sealer = sealer
+        if self.plain_env:
+            self.sealed_env, self.plain_env = sealer.seal(self.id, self.plain_env), {}
+
     def touch(self) -> None:
         """Note that the session was used just now."""
         self.last_activity = now()
@@ -217,7 +237,7 @@ class SessionRecord(Stored):
 
     def erase_user_data(self) -> None:
         """Drop what a closed session's record must not keep: `env` may hold passwords."""
-        self.env = {}
+        self.sealed_env, self.plain_env = None, {}
         self.held_output.clear()
 
     def is_past_lifetime(self) -> bool:
@@ -242,6 +262,7 @@ class SessionRecord(Stored):
             raise Gone(code, f"The session {why}, and its variables and files are gone. Create a new one.")
 
     def to_row(self, last_seq: int) -> SessionRow:
+        assert not self.plain_env, "an env that was not sealed would be lost"
         return SessionRow(
             id=self.id,
             project_id=self.project_id,

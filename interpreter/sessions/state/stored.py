@@ -1,6 +1,11 @@
 """The base class of the documents that the core stores."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+DocumentFormat = Annotated[Literal[1, 2], AfterValidator(lambda _: 2)]
+"""The version of a session's or a snapshot's document. Either is read, and 2 is written: it seals `env`."""
 
 
 class Stored(BaseModel):

@@ -1,12 +1,14 @@
-"""Indexes for a long history; hibernated sessions, blob references and the keys of runs as tables."""
+"""Indexes for a long history; tables of hibernated sessions, blob references and runs' keys; sealed `env`."""
 
 import hashlib
 import json
 from datetime import datetime
 from typing import Any
 
-from alembic import op
+from alembic import context, op
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, String, Table, Text, text
+
+from interpreter.store.sealing import EnvSealer
 
 revision = "0004"
 down_revision = "0003"
@@ -18,20 +20,18 @@ def upgrade() -> None:
     _replace_indexes()
     hibernated, aliases = _create_hibernated()
     references = _create_blob_references()
-    op.create_table(
-        "run_keys",
-        Column("project_id", String(64), primary_key=True),
-        Column("name", String(128), primary_key=True),
-        Column("session_id", String(36), nullable=False),
-        Column("created_at", Double, nullable=False),
-    )
-    op.create_index("run_keys_by_age", "run_keys", ["created_at"])
+    _create_run_keys()
 
     connection = op.get_bind()
-    for table, condition in (("sessions", "WHERE closed_at IS NULL"), ("snapshots", "")):
-        for owner_id in connection.scalars(text(f"SELECT id FROM {table} {condition}")).all():
-            query = text(f"SELECT document FROM {table} WHERE id = :id")
-            document = json.loads(connection.execute(query, {"id": owner_id}).scalar_one())
+    keyring = context.config.attributes["keyring"]
+    sealer = EnvSealer(connection, keyring) if keyring else None
+    for table in ("sessions", "snapshots"):
+        read = text(f"SELECT document FROM {table} WHERE id = :id")
+        write = text(f"UPDATE {table} SET document = :document WHERE id = :id")
+        for owner_id in connection.scalars(text(f"SELECT id FROM {table}")).all():
+            document = json.loads(connection.execute(read, {"id": owner_id}).scalar_one())
+            if _seal_env(document, sealer):
+                connection.execute(write, {"id": owner_id, "document": json.dumps(document)})
             _insert(references, _references(document))
             if document.get("state") == "hibernated":
                 _insert(hibernated, [_hibernated(document)])
@@ -109,11 +109,38 @@ def _create_blob_references() -> Table:
     return references
 
 
+def _create_run_keys() -> None:
+    op.create_table(
+        "run_keys",
+        Column("project_id", String(64), primary_key=True),
+        Column("name", String(128), primary_key=True),
+        Column("session_id", String(36), nullable=False),
+        Column("created_at", Double, nullable=False),
+    )
+    op.create_index("run_keys_by_age", "run_keys", ["created_at"])
+    # Until now, a key was kept only as its session's name. SQLite takes `id` from the row of the maximum.
+    op.execute(
+        "INSERT INTO run_keys SELECT project_id, name, id, max(created_at) FROM sessions "
+        "WHERE substr(name, 1, 4) = 'run/' GROUP BY project_id, name"
+    )
+
+
 # The rest reads documents of format 1, which today's models may one day no longer describe.
 
 
 def _seconds(time: str) -> float:
     return datetime.fromisoformat(time).timestamp()
+
+
+def _seal_env(owner: Document, sealer: EnvSealer | None) -> bool:
+    """Turn a document that has an `env` into format 2. Return False for one that has none, and may stay."""
+    holder = owner.get("likeness", owner)
+    if not holder["env"]:
+        return False
+    assert sealer is not None
+    owner |= {"format": 2, "sealed_env": sealer.seal(owner["id"], holder["env"])}
+    holder["env"] = {}
+    return True
 
 
 def _references(owner: Document) -> list[Document]:
