@@ -1,10 +1,14 @@
 """The handlers of the host's calls that concern files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..link.channels import Channel
 from . import files
-from .jobs import Services
+from .jobs import Job
+from .labels import Labels
+from .mappable_files import MappableFiles
 
 Arguments = dict[str, Any]
 
@@ -12,13 +16,26 @@ Arguments = dict[str, Any]
 class FileCalls:
     """The part of `Service` that answers calls about files and workspace archives."""
 
-    _services: Services
+    _labels: Labels
+    _mappable_files: MappableFiles
+    _jobs: dict[str, Job]
+    _transfers = 0
+
+    @contextmanager
+    def _transferring(self) -> Iterator[None]:
+        self._transfers += 1
+        try:
+            yield
+        finally:
+            self._transfers -= 1
 
     async def call_read_file(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
-        await files.send_file(channel, call["path"])
+        with self._transferring():
+            await files.send_file(channel, call["path"])
 
     async def call_write_file(self, channel: Channel, call: Arguments, _: list[bytes]) -> Arguments:
-        return await files.receive_file(channel, call["path"], call["size"])
+        with self._transferring():
+            return await files.receive_file(channel, call["path"], call["size"])
 
     async def call_append_file(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:
         files.append(call["path"], parts[0])
@@ -46,10 +63,14 @@ class FileCalls:
         # Imported late, since most sandboxes are never saved.
         from . import archive
 
-        await archive.pack(channel, call["max_bytes"])
+        def should_give_way() -> bool:
+            return bool(call["in_background"] and (self._jobs or self._transfers))
 
-    async def call_unpack(self, channel: Channel, _: Arguments, __: list[bytes]) -> Arguments:
-        from . import archive
+        request = archive.Request(call["max_bytes"], call["label"], call["since"], call["min_kept_bytes"])
+        await archive.pack(channel, self._labels, self._mappable_files, request, should_give_way)
 
-        await archive.unpack(channel, self._services.launcher)
+    async def call_unpack(self, channel: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        from . import unpacking
+
+        await unpacking.unpack(channel, self._labels, self._mappable_files, call["label"])
         return {}

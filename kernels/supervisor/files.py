@@ -9,8 +9,8 @@ from typing import Any
 
 from ..link.channels import Channel
 from .base import WORKSPACE, CallError
-from .file_changes import UPLOAD_PREFIX
 from .user import as_user
+from .workspace import UPLOAD_PREFIX
 
 _CHUNK = 256 * 1024
 _MAX_LISTED_FOLDER = 100_000

@@ -24,8 +24,8 @@ def _has_running_thread(pid: int) -> bool:
     return False
 
 
-async def is_idle(kernels: Collection[Kernel]) -> bool:
-    """Return whether the kernels have no work and no other process exists.
+async def is_idle(kernels: Collection[Kernel], own_helpers: Collection[int]) -> bool:
+    """Return whether the kernels have no work and no other process exists, but for our own helpers.
 
     In doubt the answer is no, as with a third-party kernel, which cannot be asked.
     """
@@ -44,4 +44,4 @@ async def is_idle(kernels: Collection[Kernel]) -> bool:
         if isinstance(helper := answer.get("helper"), int):
             known.add(helper)
         process.drain()
-    return all(process.pid in known for process in all_processes())
+    return all(process.pid in known or process.pid in own_helpers for process in all_processes())

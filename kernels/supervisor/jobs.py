@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .base import spawn
-from .file_changes import ChangeTracker, compare
+from .file_changes import ChangeRecorder
 from .journal import Journal
 from .memory_guard import MemoryGuard, Overrun
 from .processes import Child, Launcher
+from .workspace_index import WorkspaceIndex
 
 
 @dataclass
@@ -18,7 +19,7 @@ class Services:
 
     journal: Journal
     launcher: Launcher
-    changes: ChangeTracker
+    index: WorkspaceIndex
     memory: MemoryGuard
     grace_s: float
     start_timeout_s: float
@@ -53,7 +54,7 @@ class Job:
         """Run the job under its deadline, then write its outcome, usage and file changes to the journal."""
         services = self.services
         await self.prepare()
-        before = await services.changes.current_scan()
+        changes = await ChangeRecorder.start(services.index)
         peak, started = services.memory.begin_peak(), time.monotonic()
         deadline = asyncio.get_running_loop().call_later(self._timeout_s, self.stop, "timeout")
         outcome = await self.execute() if self.stop_reason is None else {}
@@ -64,7 +65,7 @@ class Job:
             "cpu_ms": max(0, outcome.pop("cpu_ms", 0)),
             "peak_memory_mb": services.memory.end_peak(peak),
         }
-        files, files_complete = compare(before, await services.changes.current_scan())
+        files, files_complete = await changes.finish()
         services.journal.append(
             {
                 "type": "job_ended",

@@ -9,16 +9,18 @@ from typing import TypeVar
 
 from ..link.channels import Channel, ChannelClosed
 from . import cloning, idle_check, syscalls, tunnels, user
-from .base import CallError, spawn
+from .base import WORKSPACE, CallError, spawn
 from .cells import Cell
 from .commands import Command
 from .file_calls import Arguments, FileCalls
-from .file_changes import ChangeTracker
 from .jobs import Job, Services
 from .journal import Journal
 from .kernel import Kernel
+from .labels import Labels
+from .mappable_files import MappableFiles
 from .memory_guard import MemoryGuard, Overrun
 from .processes import Launcher, Process, process_tree
+from .workspace_index import WorkspaceIndex
 
 Handler = Callable[[Channel, Arguments, list[bytes]], Awaitable[Arguments | None]]
 SomeJob = TypeVar("SomeJob", bound=Job)
@@ -67,14 +69,16 @@ class Service(FileCalls):
             if call["syscall_allowlist"]:
                 syscalls.install_filter()
             self._session_id, self._proxy_port = call["session"], tunnels.ProxyPort()
+            self._labels = Labels(WorkspaceIndex(WORKSPACE))
             self._services = Services(
                 journal=self._journal,
                 launcher=Launcher(user.environment(call["cpus"], call["env"]), call["pids"]),
-                changes=ChangeTracker(),
+                index=self._labels.index,
                 memory=MemoryGuard(call["memory_mb"], call["cpus"], self._memory_baselines, self._on_overrun),
                 grace_s=call["grace_s"],
                 start_timeout_s=call["start_timeout_s"],
             )
+            self._mappable_files = MappableFiles(WORKSPACE, self._services.launcher)
         position = self._journal.end if call["position"] is None else call["position"]
         if call["session"] != self._session_id or not self._journal.holds(position):
             raise CallError("not_resumable", "it belongs to another session, or its journal has moved on")
@@ -109,7 +113,8 @@ class Service(FileCalls):
 
     async def call_is_quiet(self, _: Channel, __: Arguments, ___: list[bytes]) -> Arguments:
         """Report whether no job or other user code is running, and where the journal ends."""
-        is_idle = not self._jobs and await idle_check.is_idle(list(self._kernels.values()))
+        kernels = list(self._kernels.values())
+        is_idle = not self._jobs and await idle_check.is_idle(kernels, self._mappable_files.helpers)
         return {"is_quiet": is_idle, "journal_end": self._journal.end}
 
     async def call_journal(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
