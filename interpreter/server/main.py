@@ -168,9 +168,9 @@ async def _serve(
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     # Before any session is adopted: a failure after that would hibernate them all.
     await check_sandbox_starts(backend, settings)
+    # Objects loaded by now live for good, so the garbage collector need not scan them. Sessions do not.
+    gc.freeze()
     async with running_server(settings, backend, token, tls) as url:
-        # Objects loaded by now live for good, so the garbage collector need not scan them.
-        gc.freeze()
         gc.enable()
         on_ready(url, token)
         await stop.wait()
