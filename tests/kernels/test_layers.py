@@ -55,7 +55,8 @@ def assert_same(first, second):
 
 # Shrinking would take minutes, since the timing of a pack differs from run to run.
 on_real_files = settings(
- max_examples=60, phases=[Phase.generate], suppress_health_check=[HealthCheck.function_scoped_fixture])
+    max_examples=60, phases=[Phase.generate], suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
 choices = st.integers(0, 1000)
 changes = st.tuples(st.sampled_from(sorted(trees.OPERATIONS)), choices, choices, choices)
 batches = st.lists(changes, max_size=8)

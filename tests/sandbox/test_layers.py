@@ -73,7 +73,13 @@ async def test_a_write_through_mmap_is_in_the_next_increment(start):
     guest = await start()
     await guest.shell(f"echo before >data; {RESIDENT}")
     read_only = "ctypes.CDLL(None).mprotect(ctypes.byref(ctypes.c_char.from_buffer(m)), 4096, mmap.PROT_READ)"
-    endings = ["", "m.close()", "f.close()", "m.close(); f.close()", f"f.close(); os.closerange(3, 99); {read_only}"]
+    endings = [
+        "",
+        "m.close()",
+        "f.close()",
+        "m.close(); f.close()",
+        f"f.close(); os.closerange(3, 99); {read_only}",
+    ]
     for number, ending in enumerate(endings):
         await in_resident(guest, "m = None; f = open('data', 'r+b')")
         await pack(guest.supervisor, "1")

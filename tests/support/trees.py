@@ -2,7 +2,7 @@
 
 This needs only the standard library, so that its source can also be run inside a sandbox.
 """
-# ruff: noqa: PTH
+# ruff: noqa: PTH101, PTH103, PTH104, PTH108, PTH112, PTH114, PTH115, PTH119, PTH120, PTH123, PTH211
 
 import hashlib
 import mmap
