@@ -115,11 +115,12 @@ class Settings(SharedSettings):
     limits_profiles: Profiles = Field(default_factory=list, max_length=limits.MAX_PROFILES)
 
     max_sessions: PositiveInt | None = None
-    max_open_sessions: PositiveInt = 10_000
+    max_open_sessions: PositiveInt = 100_000
     total_memory_mb: PositiveInt | None = None
     memory_overcommit: float = Field(16, ge=1)
     admission_wait_s: float = Field(10, ge=0)
 
+    autosave_after_s: PositiveFloat = 30
     freeze_after_s: PositiveFloat = 2
     hibernate_after_s: PositiveFloat = 600
     idle_timeout_s: PositiveFloat = 7 * 24 * 3600

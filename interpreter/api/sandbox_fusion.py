@@ -90,7 +90,7 @@ async def run_code(services: Services, principal: Principal, upload: RequestBody
                 "unknown_language", f"/run_code has no {script.language!r}. It runs python and bash."
             )
         deadline = asyncio.get_running_loop().time() + services.settings.run_code_wait_s
-        async with services.script_queue.slot(size, services.settings.run_code_wait_s):
+        async with services.script_queue.slot(principal.project_id, size, services.settings.run_code_wait_s):
             session = await _create_session(services, principal, script, deadline)
             try:
                 return JsonReply(await _run(principal, session, script))

@@ -50,6 +50,10 @@ class Policy(Request):
     """The most open sessions, hibernated or not."""
     total_memory_mb: Count | None = None
     """The most that the open sessions' `memory_mb` may add up to."""
+    max_awake_sessions: Count | None = None
+    """The most sessions that are not hibernated. Its idle ones hibernate to make room for its others."""
+    max_saved_mb: Count | None = None
+    """The most that its saved sessions and snapshots may take on the disk."""
     max_snapshots: Count | None = None
     requests_per_minute: Rate = 120_000
     executions_per_minute: Rate = 60_000

@@ -8,6 +8,7 @@ from interpreter.egress.service import EgressService
 from interpreter.policy.projects import Projects
 from interpreter.sandbox.contract import Capabilities
 from interpreter.sessions.closing import SessionCloser
+from interpreter.sessions.control.autosave import Autosaver
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
 from interpreter.sessions.control.sandbox_access import SandboxAccess
 from interpreter.sessions.control.sandbox_controller import SandboxController
@@ -74,9 +75,10 @@ class SessionAssembler:
         # The sandbox, and what comes out of it.
         dispatcher = JournalDispatcher(context, jobs, self.projects)
         egress = SessionEgress(context, jobs, approvals, self.projects, self.egress_service)
-        controller = SandboxController(context, self.factory, self.checkpoints, dispatcher, egress)
+        controller = SandboxController(context, self.factory, self.checkpoints, jobs, dispatcher, egress)
         access = SandboxAccess(context, controller)
-        saver = Saver(context, controller, jobs, self.checkpoints)
+        autosaver = Autosaver(context, controller, jobs, self.checkpoints)
+        saver = Saver(context, controller, jobs, self.checkpoints, autosaver)
         closer = SessionCloser(context, controller, jobs, self.index)
 
         # A job's path, from its end back to its request.
@@ -96,7 +98,7 @@ class SessionAssembler:
             jobs=jobs,
             history=history,
             kernels=kernels,
-            files=Files(access, self.settings.max_upload_mb),
+            files=Files(context, access),
             ports=Ports(context, access),
             approvals=approvals,
             previews=previews,
@@ -105,6 +107,6 @@ class SessionAssembler:
             access=access,
             scheduler=scheduler,
             saver=saver,
-            idle=IdleTracker(context, controller, submitter),
+            idle=IdleTracker(context, controller, submitter, autosaver),
             closer=closer,
         )

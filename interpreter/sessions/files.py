@@ -7,7 +7,9 @@ from interpreter import errors
 from interpreter.common.limits import MAX_PATH_CHARS, MIB
 from interpreter.models import FileEntry, Page
 from interpreter.sandbox.supervisor import EmptyReply, Refused, Supervisor
-from interpreter.sessions.control.sandbox_access import SandboxAccess
+from interpreter.sessions.control.sandbox_access import Effect, SandboxAccess
+from interpreter.sessions.state.context import SessionContext
+from interpreter.sessions.state.notices import FILES_AUDIENCE
 
 _REFUSALS: dict[str, tuple[type[errors.RequestError], str, str]] = {
     "ENOENT": (errors.NotFound, "file_not_found", "List the folder to see what is there."),
@@ -35,19 +37,26 @@ def _check_path(path: str) -> None:
 class Files:
     """File operations, with the rights that the session's own code has."""
 
-    def __init__(self, access: SandboxAccess, max_upload_mb: int) -> None:
-        self._access = access
-        self._max_upload_mb = max_upload_mb
+    def __init__(self, context: SessionContext, access: SandboxAccess) -> None:
+        self._record, self._log, self._access = context.record, context.log, access
+        self._max_upload_mb = context.settings.max_upload_mb
 
     @asynccontextmanager
-    async def _supervisor_for(self, path: str, *, wake: bool = True) -> AsyncIterator[Supervisor]:
+    async def _supervisor_for(
+        self, path: str, *, changes: Effect = "nothing", wake: bool = True, tells_loss: bool = True
+    ) -> AsyncIterator[Supervisor]:
         """Borrow the sandbox, and turn its refusals about this path into errors for the client."""
         _check_path(path)
-        async with self._access.borrow(wake=wake) as supervisor:
+        async with self._access.borrow(changes=changes, wake=wake) as supervisor:
+            if tells_loss and self._record.pending_notices.peek(FILES_AUDIENCE):
+                self._log.save()
+                self._record.pending_notices.refuse_once(FILES_AUDIENCE)
             try:
                 yield supervisor
             except Refused as refusal:
                 kind, code, advice = _REFUSALS.get(refusal.code, (errors.Invalid, "invalid_path", ""))
+                if kind is errors.NotFound and (loss := self._record.last_loss):
+                    advice += f" The session had a loss at {loss.time:%Y-%m-%d %H:%M:%S} UTC: see last_loss."
                 raise kind(code, f"{path[:200]!r}: {refusal.message}. {advice}".strip()) from None
 
     @asynccontextmanager
@@ -66,7 +75,7 @@ class Files:
                 self._check_size(received := received + len(chunk))
                 yield chunk
 
-        async with self._supervisor_for(path) as supervisor:
+        async with self._supervisor_for(path, changes="files", tells_loss=False) as supervisor:
             return await supervisor.write_file(path, size, counted())
 
     async def write_bytes(self, path: str, data: bytes) -> FileEntry:
@@ -81,12 +90,12 @@ class Files:
             raise errors.TooLarge("upload_too_large", message)
 
     async def delete(self, path: str) -> None:
-        async with self._supervisor_for(path) as supervisor:
+        async with self._supervisor_for(path, changes="files") as supervisor:
             await supervisor.call("delete_file", {"path": path}, EmptyReply)
 
     async def append(self, path: str, data: bytes) -> None:
         self._check_size((await self.describe(path)).size + len(data))
-        async with self._supervisor_for(path) as supervisor:
+        async with self._supervisor_for(path, changes="files") as supervisor:
             for start in range(0, len(data), _APPENDED_AT_ONCE):
                 piece = data[start : start + _APPENDED_AT_ONCE]
                 await supervisor.call("append_file", {"path": path}, EmptyReply, parts=[piece])
@@ -96,17 +105,17 @@ class Files:
             return await supervisor.call("stat_file", {"path": path, "follow": follow_links}, FileEntry)
 
     async def make_folder(self, path: str) -> None:
-        async with self._supervisor_for(path) as supervisor:
+        async with self._supervisor_for(path, changes="files", tells_loss=False) as supervisor:
             await supervisor.call("make_folder", {"path": path}, EmptyReply)
 
     async def move(self, path: str, to: str, *, replace: bool = False) -> None:
         _check_path(to)
-        async with self._supervisor_for(path) as supervisor:
+        async with self._supervisor_for(path, changes="files") as supervisor:
             await supervisor.call("move_file", {"path": path, "to": to, "replace": replace}, EmptyReply)
 
     async def list(
         self, path: str, after: str, limit: int, *, follow_links: bool = False, wake: bool = True
     ) -> Page[FileEntry]:
         arguments = {"path": path, "after": after, "limit": limit, "follow": follow_links}
-        async with self._supervisor_for(path, wake=wake) as supervisor:
+        async with self._supervisor_for(path, wake=wake, tells_loss=wake) as supervisor:
             return await supervisor.call("list_files", arguments, Page[FileEntry])

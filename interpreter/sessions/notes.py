@@ -1,6 +1,7 @@
 """The notes in a job's result, for each stop and loss: what happened, what survived, and what to do next."""
 
 import signal
+from datetime import datetime
 
 from interpreter.common.limits import MIB
 from interpreter.kernels.link.records import MAX_MESSAGE
@@ -12,8 +13,9 @@ KERNEL_RESTARTED = (
     "The kernel was restarted, so all variables and imports are gone. Files are intact. "
     "Run your set-up code again before going on."
 )
+_GOES_ON = "The session goes on"
 SANDBOX_REPLACED = (
-    "The session goes on in a new, empty sandbox: all variables and files are gone. "
+    f"{_GOES_ON} in a new, empty sandbox: all variables and files are gone. "
     "Upload your files and run your set-up code again."
 )
 FORCED = "It did not respond to the interrupt, and was killed."
@@ -32,6 +34,7 @@ DRY_RUN_LOST = "The server restarted while it ran."
 CANCELLED_BY_SHUTDOWN = "The server shut down. Send it again."
 ROLLED_BACK = "Rolled back: variables and files are as they were before this cell."
 FILES_ONLY = "The session was hibernated on a backend that saves files only."
+SAVE_UNUSABLE = "The session could not go on from its last save."
 NO_PREVIEW = "There is no dry run, as this backend cannot copy a session's memory."
 MORE_EGRESS = "More outbound requests were refused or failed. The audit log has them."
 SERVER_FAULT = (
@@ -73,20 +76,35 @@ def kernel_start_failed(detail: str) -> str:
     return f"The kernel could not start, so nothing was run. Files are intact. {detail}"
 
 
-def sandbox_lost(why: str) -> str:
-    return f"The sandbox was lost: {why}. {SANDBOX_REPLACED}"
+def sandbox_lost(why: str, consequence: str = SANDBOX_REPLACED) -> str:
+    return f"The sandbox was lost: {why}. {consequence}"
+
+
+def _save(saved_at: datetime, now: datetime) -> str:
+    age_s = max((now - saved_at).total_seconds(), 0)
+    unit, unit_s = ("h", 3600) if age_s >= 7200 else ("min", 60) if age_s >= 120 else ("s", 1)
+    return f"save of {saved_at:%Y-%m-%d %H:%M:%S} UTC, {age_s / unit_s:.0f} {unit} earlier"
+
+
+def goes_on_with_memory(saved_at: datetime, now: datetime, *, has_changed: bool) -> str:
+    since = "Uploads and background work since then are gone." if has_changed else "No cell has run since."
+    return (
+        f"{_GOES_ON} from its {_save(saved_at, now)}. "
+        f"Variables, processes and files are as they were then. {since}"
+    )
+
+
+def goes_on_with_files(saved_at: datetime, now: datetime, left_out: int, *, has_changed: bool) -> str:
+    lacking = f", but for {left_out:,} that could not be saved" if left_out else ""
+    since = " Any later changes to them are gone." if has_changed else ""
+    return (
+        f"{_GOES_ON} from its {_save(saved_at, now)}. The workspace's files are back{lacking}.{since} "
+        "All variables, processes and files outside the workspace are gone. Run your set-up code again."
+    )
 
 
 def memory_not_restored(why: str) -> str:
     return f"The saved memory could not be restored: {why}."
-
-
-def only_files_restored(cause: str, left_out: int) -> str:
-    lacking = f", but for {left_out:,} that could not be saved" if left_out else ""
-    return (
-        f"{cause} All variables, processes and files outside the workspace are gone. "
-        f"The workspace's files are back{lacking}. Run your set-up code again."
-    )
 
 
 def nothing_restored(cause: str, why_not_files: str) -> str:
@@ -109,9 +127,9 @@ def session_stayed_busy(timeout_s: float) -> str:
 
 def without_consequences(note: str) -> str:
     """Strip from a note what became of the sandbox, for a cell whose sandbox is thrown away."""
-    for consequence in (STATE_KEPT, KERNEL_RESTARTED, SANDBOX_REPLACED):
+    for consequence in (STATE_KEPT, KERNEL_RESTARTED):
         note = note.removesuffix(consequence)
-    return note.strip()
+    return note.partition(_GOES_ON)[0].strip()
 
 
 def between_runs(note: str) -> str:

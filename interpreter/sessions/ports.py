@@ -53,7 +53,7 @@ class Ports:
             raise TooMany("too_many_connections", message, retry_after_s=1)
         self.connections += 1
         try:
-            async with self._access.borrow() as supervisor:
+            async with self._access.borrow(changes="memory") as supervisor:
                 try:
                     tunnel = await supervisor.connect(port)
                 except Refused:

@@ -10,23 +10,26 @@ from typing import Literal, NamedTuple
 
 from interpreter.common.tasks import first_of
 from interpreter.errors import Conflict, RequestError, Unavailable
+from interpreter.sessions.control.autosave import PAUSE_AFTER_FAILURE_S, Autosaver
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.control.sandbox_lock import LockMode, LockTimeout
 from interpreter.sessions.jobs.active import ActiveJobs
-from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore, new_blob_name
+from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.provisioning.connected_sandbox import (
     SANDBOX_FAULTS,
     ConnectedSandbox,
     describe_fault,
 )
+from interpreter.sessions.provisioning.save_writer import SaveWriter
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
+from interpreter.sessions.provisioning.slots import LONGEST_WAIT_S
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.machine import State
+from interpreter.sessions.state.notices import COPIES_AUDIENCE
 from interpreter.sessions.state.saved import CloneSpec, SavedState
 
 logger = logging.getLogger(__name__)
 HibernationReason = Literal["request", "idle", "memory_pressure", "shutdown"]
-_PAUSE_AFTER_FAILURE_S = 60
 
 
 class _ForkCheckpoint(NamedTuple):
@@ -44,6 +47,7 @@ class Saver:
         controller: SandboxController,
         jobs: ActiveJobs,
         checkpoints: CheckpointStore,
+        autosaver: Autosaver,
     ) -> None:
         self._context, self._record, self._state, self._log = (
             context,
@@ -52,6 +56,7 @@ class Saver:
             context.log,
         )
         self._controller, self._jobs, self._checkpoints = controller, jobs, checkpoints
+        self.autosaver, self._last_save = autosaver, controller.last_save
         self._saves_memory = context.capabilities.saves_memory
         self._last_fork: _ForkCheckpoint | None = None
         self._retry_at = 0.0
@@ -92,10 +97,14 @@ class Saver:
         return True
 
     @asynccontextmanager
-    async def _saving(self) -> AsyncIterator[ConnectedSandbox]:
-        """Yield the sandbox to be saved, and turn its faults into an error for the client."""
+    async def _saving(
+        self, turn_of: str | None = None, within_s: float | None = LONGEST_WAIT_S
+    ) -> AsyncIterator[ConnectedSandbox]:
+        """Yield the sandbox when the project's turn comes. Its faults become an error for the client."""
+        turn = self._checkpoints.save_turns.slot(turn_of or self._record.project_id, within_s)
         try:
-            async with self._controller.saving() as connected:
+            await self.autosaver.stop()
+            async with self._controller.saving() as connected, turn:
                 yield connected
         except SANDBOX_FAULTS as error:
             self._record.require_open()
@@ -121,6 +130,20 @@ class Saver:
         async with self._saving() as connected:
             return await self._checkpoint_and_resume(connected)
 
+    async def _save_to_copy(self) -> SavedState | None:
+        """Return the last save if a copy can start from that. Otherwise the sandbox is to be copied.
+
+        The first request for a copy after a loss is refused, with the news of it.
+        """
+        saved = self._record.saved
+        if not (saved and saved.memory and self._controller.current is None):
+            saved = None
+            await self._controller.acquire()
+        if self._record.pending_notices.peek(COPIES_AUDIENCE):
+            self._log.save()
+            self._record.pending_notices.refuse_once(COPIES_AUDIENCE)
+        return saved
+
     @asynccontextmanager
     async def state_for_fork(self) -> AsyncIterator[tuple[SharedCheckpoint | SavedState, CloneSpec]]:
         """Yield what a fork starts from. Forks that are asked for together share one checkpoint."""
@@ -128,7 +151,7 @@ class Saver:
         with ExitStack() as held:
             async with self._locked("checkpoint"):
                 state: SharedCheckpoint | SavedState
-                if saved := self._record.saved:
+                if saved := await self._save_to_copy():
                     state = saved
                     held.enter_context(self._checkpoints.pinned_until_stored(self._log, *saved.blobs))
                 else:
@@ -150,46 +173,38 @@ class Saver:
     async def state_for_snapshot(self) -> AsyncIterator[tuple[SavedState, CloneSpec]]:
         """Save the session as blobs. They stay pinned for the block, in which the caller records them."""
         self._require_storable()
-        memory, files = new_blob_name("memory"), new_blob_name("files")
-        with ExitStack() as held:
+        async with AsyncExitStack() as held:
             async with self._locked("checkpoint"):
-                saved = self._record.saved
-                blobs = saved.blobs if saved else (memory, files, self._record.template)
-                held.enter_context(self._checkpoints.pinned_until_stored(self._log, *blobs))
-                if saved is None:
-                    async with self._saving() as connected:
-                        saved = await self._store_files(connected, files)
-                        with await self._checkpoint_and_resume(connected) as checkpoint:
-                            saved = await self._add_memory(saved, checkpoint, memory)
+                if saved := await self._save_to_copy():
+                    held.enter_context(self._checkpoints.pinned_until_stored(self._log, *saved.blobs))
+                else:
+                    saved = await self._save_and_resume(held)
                 spec = self._record.clone_spec()
                 self._record.touch()
             yield saved, spec
+
+    async def _save_and_resume(self, held: AsyncExitStack) -> SavedState:
+        """Save the running sandbox, and make that the session's last save too. `held` keeps its blobs."""
+        last_save = self._last_save
+        changes, had_jobs = last_save.changes, self._jobs.has_work
+        async with self._saving() as connected:
+            writer = await held.enter_async_context(SaveWriter.begin(self._context, self._checkpoints))
+            files = await writer.add_files(connected.supervisor)
+            with await self._checkpoint_and_resume(connected) as checkpoint:
+                saved = await writer.add_memory(files, checkpoint)
+        if self._controller.current is connected:
+            last_save.replace(saved)
+            last_save.set_unsaved_since(None)
+            if had_jobs or changes != last_save.changes:
+                last_save.note_code_runs()
+            await last_save.make_durable()
+        return saved
 
     def _require_storable(self) -> None:
         if self._record.is_ephemeral:
             raise Conflict(
                 "ephemeral_session", "An ephemeral session is never written to disk. It can be forked."
             )
-
-    async def _store_files(self, connected: ConnectedSandbox, name: str) -> SavedState:
-        size, left_out = await self._checkpoints.store_files(
-            name, connected.supervisor, self._record.limits.disk_mb
-        )
-        return SavedState(files=name, files_left_out=left_out, stored_bytes=size)
-
-    async def _add_memory(self, files: SavedState, staged: SharedCheckpoint, name: str) -> SavedState:
-        size, template = await self._checkpoints.store_memory(
-            name, staged.checkpoint, staged.identity.template
-        )
-        return files.model_copy(
-            update={
-                "memory": name,
-                "origin": staged.checkpoint.origin,
-                "identity": staged.identity.model_copy(update={"template": template}),
-                "memory_bytes": staged.memory_bytes,
-                "stored_bytes": files.stored_bytes + size,
-            }
-        )
 
     async def hibernate_on_request(self) -> None:
         """Hibernate for a client. It goes on if the client leaves."""
@@ -202,14 +217,14 @@ class Saver:
         """Whether the session can be stored at all, and has not just failed to be."""
         return not self._record.is_ephemeral and time.monotonic() >= self._retry_at
 
-    async def hibernate_if_unused(self, reason: HibernationReason) -> None:
+    async def hibernate_if_unused(self, reason: HibernationReason, turn_of: str | None = None) -> None:
         """Hibernate, unless the session is used before its turn comes. A failure is only logged."""
         try:
-            await self._hibernate(reason, unless_used_after=self._record.last_activity)
+            await self._hibernate(reason, self._record.last_activity, turn_of)
         except Exception as error:
             is_busy = isinstance(error, RequestError) and error.code == "session_busy"
             if self._record.state == "running" and not is_busy:
-                self._retry_at = time.monotonic() + _PAUSE_AFTER_FAILURE_S
+                self._retry_at = time.monotonic() + PAUSE_AFTER_FAILURE_S
                 logger.warning("a session stays awake", extra={"session": self._record.id, "why": str(error)})
             if not isinstance(error, RequestError):
                 raise
@@ -219,14 +234,19 @@ class Saver:
         if self._saves_memory or self._controller.current is None:
             await self._hibernate("shutdown")
             return
-        name = new_blob_name("files")
         async with self._locked("exclusive", after_cells=False):
             if self._controller.current:
-                with self._checkpoints.pinned_until_stored(self._log, name):
-                    async with self._saving() as connected:
-                        await self._controller.record_backup(await self._store_files(connected, name))
+                async with (
+                    self._saving(within_s=None) as connected,
+                    SaveWriter.begin(self._context, self._checkpoints) as writer,
+                ):
+                    files = await writer.add_files(connected.supervisor)
+                    self._last_save.replace(files.changed(is_backup=True))
+                    await self._last_save.make_durable()
 
-    async def _hibernate(self, reason: HibernationReason, unless_used_after: datetime | None = None) -> None:
+    async def _hibernate(
+        self, reason: HibernationReason, unless_used_after: datetime | None = None, turn_of: str | None = None
+    ) -> None:
         self._require_storable()
         async with self._locked("exclusive", after_cells=reason != "shutdown"):
             # One may be under way for a client that has left.
@@ -236,23 +256,25 @@ class Saver:
                 return
             self._log.require_writable()
             if self._state.is_in(State.LOST):
-                await self._controller.hibernate(None)
+                self._controller.enter_hibernation()
             else:
-                await self._save_and_hibernate()
+                # A shutdown saves every session, however long their queue.
+                async with self._saving(
+                    turn_of, None if reason == "shutdown" else LONGEST_WAIT_S
+                ) as connected:
+                    await self._save_and_hibernate(connected)
             self._log.append_change("hibernated", reason=reason, saves_memory=self._saves_memory)
             logger.info("session hibernated", extra={"session": self._record.id, "reason": reason})
 
-    async def _save_and_hibernate(self) -> None:
-        memory, files = new_blob_name("memory"), new_blob_name("files")
-        with self._checkpoints.pinned_until_stored(self._log, memory, files, self._record.template):
-            async with self._saving() as connected:
-                saved = await self._store_files(connected, files)
-                if not self._saves_memory:
-                    await self._controller.hibernate(saved)
-                    return
-                async with self._controller.link_paused(connected):
-                    with await self._stage(connected) as checkpoint:
-                        # Whatever it did from now on would be lost, and would take CPU from the save.
-                        connected.sandbox.freeze()
-                        saved = await self._add_memory(saved, checkpoint, memory)
-                    await self._controller.hibernate(saved)
+    async def _save_and_hibernate(self, connected: ConnectedSandbox) -> None:
+        async with SaveWriter.begin(self._context, self._checkpoints) as writer:
+            saved = await writer.add_files(connected.supervisor)
+            if not self._saves_memory:
+                await self._controller.hibernate(saved)
+                return
+            async with self._controller.link_paused(connected):
+                with await self._stage(connected) as checkpoint:
+                    # Whatever it did from now on would be lost, and would take CPU from the save.
+                    connected.sandbox.freeze()
+                    saved = await writer.add_memory(saved, checkpoint)
+                await self._controller.hibernate(saved)

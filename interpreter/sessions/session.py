@@ -117,6 +117,7 @@ class Session:
         """Describe the session for a client."""
         view = view_record(self.record, self.log.stored_seq, self.context.capabilities)
         view.busy, view.frozen = bool(self.jobs.unfinished()), self.is_frozen
+        view.saved_at = self.controller.last_save.confirmed_at
         if with_usage and (connected := self.controller.current):
             view.usage = connected.sandbox.usage()
         return view

@@ -1,20 +1,23 @@
-"""Delta encoding of a file against a base, by pages: steps that copy a run of the base, or carry new bytes.
+"""Delta encoding of a file, by pages: steps that copy from a base or from saved files, or carry new bytes.
 
 Pages are matched by content, since a checkpoint's pages shift whenever memory is mapped or freed.
 """
 
 import mmap
+import os
 import struct
 import zlib
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
 from interpreter.store.encryption import Damaged
+from interpreter.store.file_pages import PAGE, FileIndex, digest
 
-PAGE = 4096
 _BATCH = 256 * PAGE
-_STEP = struct.Struct(">qI")  # the offset in the base or one of the two below, and a length
+_STEP = struct.Struct(">qI")  # the offset in the base or one of the values below, and a length
 _NEW, _END = -1, -2
+_FIRST_FILE_PAGE = -3  # page n of the saved files is this less n
 
 Base = bytes | mmap.mmap
 Index = dict[int, int]
@@ -47,13 +50,42 @@ def _runs(batch: bytes, base: Base, index: Index, expected: int) -> list[list[in
     return runs
 
 
-def encode(source: BinaryIO, base: Base, index: Index, write: Callable[[bytes], object]) -> None:
-    """Write `source` as a delta against `base`. With an empty index, all of it is written as new."""
+def _steps_outside_base(data: bytes, files: FileIndex) -> Iterator[bytes]:
+    """Yield the steps for bytes that the base lacks. They carry only what the saved files lack too."""
+    runs: list[list[int]] = [] if files else [[_NEW, len(data)]]
+    for at in range(0, len(data) if files else 0, PAGE):
+        page = data[at : at + PAGE]
+        number = files.get(digest(page))
+        found = _NEW if number is None else _FIRST_FILE_PAGE - number
+        if runs and found == (_NEW if runs[-1][0] == _NEW else runs[-1][0] - runs[-1][1] // PAGE):
+            runs[-1][1] += len(page)
+        else:
+            runs.append([found, len(page)])
+    at = 0
+    for offset, length in runs:
+        yield _STEP.pack(offset, length)
+        if offset == _NEW:
+            yield data[at : at + length]
+        at += length
+
+
+def encode(
+    source: BinaryIO,
+    base: Base,
+    index: Index,
+    write: Callable[[bytes], object],
+    files: FileIndex | None = None,
+) -> None:
+    """Write `source` as a delta against `base` and `files`. With empty indexes, all of it is new."""
     expected = 0
     while batch := source.read(_BATCH):
-        pieces, at = [], 0
+        pieces: list[bytes] = []
+        at = 0
         for offset, length in _runs(batch, base, index, expected) if index else [[_NEW, len(batch)]]:
-            pieces += [_STEP.pack(offset, length), batch[at : at + length] if offset == _NEW else b""]
+            if offset == _NEW:
+                pieces += _steps_outside_base(batch[at : at + length], files or {})
+            else:
+                pieces.append(_STEP.pack(offset, length))
             at += length
             expected = (expected if offset == _NEW else offset) + length
         write(b"".join(pieces))
@@ -67,8 +99,33 @@ def read_exactly(source: BinaryIO, size: int) -> bytes:
     return data
 
 
-def decode(source: BinaryIO, base: Base, target: BinaryIO) -> None:
-    """Rebuild a file into `target`, from the delta in `source` and its base."""
+class Holes:
+    """The places in decoded files that await pages of the saved files. Those can only be read in order."""
+
+    def __init__(self) -> None:
+        self._places: defaultdict[int, list[tuple[BinaryIO, int]]] = defaultdict(list)
+
+    def leave(self, target: BinaryIO, first_page: int, length: int) -> None:
+        """Skip `length` bytes of `target`, and note which pages belong there."""
+        start = target.seek(length, os.SEEK_CUR) - length
+        for number, at in enumerate(range(start, start + length, PAGE), first_page):
+            self._places[number].append((target, at))
+
+    def fill(self, pages: Iterable[bytes]) -> None:
+        """Write each page to its places. With no holes, `pages` is not read."""
+        numbered, end = enumerate(pages), None
+        while self._places and (item := next(numbered, None)):
+            for target, at in self._places.pop(item[0], ()):
+                if (target, at) != end:
+                    target.seek(at)
+                target.write(item[1])
+                end = target, at + PAGE
+        if self._places:
+            raise Damaged("it does not fit the saved files")
+
+
+def decode(source: BinaryIO, base: Base, target: BinaryIO, holes: Holes | None = None) -> None:
+    """Rebuild a file into `target`, from the delta in `source` and its base. Then fill its `holes`."""
     with memoryview(base) as pages:
         while True:
             offset, length = _STEP.unpack(read_exactly(source, _STEP.size))
@@ -76,6 +133,8 @@ def decode(source: BinaryIO, base: Base, target: BinaryIO) -> None:
                 return
             if offset == _NEW:
                 target.write(read_exactly(source, length))
+            elif offset <= _FIRST_FILE_PAGE and holes:
+                holes.leave(target, _FIRST_FILE_PAGE - offset, length)
             elif 0 <= offset <= len(base) - length:
                 with pages[offset : offset + length] as run:
                     target.write(run)

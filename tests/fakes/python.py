@@ -87,6 +87,7 @@ _MODULES = {
         "environ": state.env,
         "listdir": state.files.names,
         "remove": state.files.delete,
+        "rename": state.files.move,
         "makedirs": state.files.make_folder,
         "path": SimpleNamespace(exists=state.files.exists),
         "_exit": library.exit,

@@ -83,13 +83,14 @@ class MemoryServer(DataFolder):
         return list(self.backend.sandboxes.values())
 
     def leftovers(self):
-        """Blobs and checkpoints, but for templates."""
+        """Blobs and checkpoints, but for templates and the last saves of awake sessions."""
         templates = self.blobs("template")
-        blobs = [path for path in (self.data_dir / "saved").iterdir() if path not in templates]
+        kept = templates + self.last_saves()
+        blobs = [path for path in (self.data_dir / "saved").iterdir() if path not in kept]
         return blobs + list(self.backend.checkpoints)[len(templates) :]
 
     async def assert_tidy(self, sandboxes=0):
-        """Give the collector its time, and check that only so many sandboxes are left, and nothing saved."""
+        """Give the collector its time, and check that only so many sandboxes are left, and no garbage."""
         await self._clock.advance(_COLLECTED_WITHIN_S)
         assert (self.leftovers(), len(self.sandboxes())) == ([], sandboxes)
 

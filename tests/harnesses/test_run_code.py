@@ -103,10 +103,10 @@ async def test_the_queue_is_fair_and_has_limits():
     queue, order = RunQueue(1), []
 
     async def take_turn(name, held_bytes=0, within_s=60):
-        async with queue.slot(held_bytes, within_s):
+        async with queue.slot("default", held_bytes, within_s):
             order.append(name)
 
-    async with queue.slot(0, 60):
+    async with queue.slot("default", 0, 60):
         waiting = [
             asyncio.create_task(take_turn(name, limits.MAX_QUEUED_SCRIPT_BYTES // 3)) for name in "abc"
         ]

@@ -33,7 +33,8 @@ def holding(server, text):
 
 
 def blob(server, box, kind):
-    return server.data_dir / "saved" / server.record(box.id)["saved"][kind]
+    saved = server.record(box.id)["saved"]
+    return server.data_dir / "saved" / (saved["layers"][0] if kind == "files" else saved[kind])["blob"]
 
 
 def flip_a_bit(path):
@@ -52,8 +53,10 @@ async def test_a_saved_session_is_small_encrypted_and_goes_when_no_longer_needed
     assert holding(server, box.id)
     assert holding(server, CANARY) == []
     await eventually(lambda: all(path.name.startswith("loaded") for path in server.staged()))
-    await box.post("/resume")
-    await eventually(lambda: not any(path.exists() for path in blobs))
+    await box.text("1")
+    await eventually(lambda: [path.exists() for path in blobs] == [False, True])
+    await box.request("DELETE")
+    await eventually(lambda: not blobs[1].exists())
 
 
 async def test_if_memory_is_damaged_the_files_come_back_and_the_user_is_told(server, box):
@@ -78,9 +81,9 @@ async def test_if_memory_is_damaged_the_files_come_back_and_the_user_is_told(ser
 
 def edit_origin(server, box, change):
     record = server.record(box.id)
-    origin = json.loads(record["saved"]["origin"])
+    origin = json.loads(record["saved"]["memory"]["origin"])
     change(origin, record)
-    record["saved"]["origin"] = json.dumps(origin)
+    record["saved"]["memory"]["origin"] = json.dumps(origin)
     with closing(sqlite3.connect(server.data_dir / "cellblock.db")) as database, database:
         database.execute("UPDATE sessions SET document = ? WHERE id = ?", (json.dumps(record), box.id))
 
@@ -101,9 +104,8 @@ async def test_across_changes_of_key_runsc_and_image(own_server, tmp_path):
     )
     (keys / "2.key").write_bytes(os.urandom(32).hex().upper().encode("utf-8-sig") + b"\r\n")
     (keys / "1.key").rename(tmp_path / "1.key")
-    newer = tmp_path / "runsc"
-    newer.write_bytes((ASSETS / "runsc" / old_runsc / "runsc").read_bytes() + b"a later build")
-    newer.chmod(0o755)
+    newer = shutil.copytree(ASSETS / "runsc" / old_runsc, tmp_path / "newer") / "runsc"
+    newer.write_bytes(newer.read_bytes() + b"a later build")
     server.overrides |= {"runsc_path": newer, "use_templates": False}
     server.start()
     without_key = await upgraded.request("POST", "/executions", {"code": "k"})

@@ -23,6 +23,7 @@ from interpreter.sessions.jobs.history import JobHistory
 from interpreter.sessions.jobs.metadata import JobMetadata, JupyterRequest
 from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.messages import Message
+from interpreter.sessions.state import losses
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.log import SessionLog
 from interpreter.sessions.state.machine import StateMachine
@@ -102,7 +103,7 @@ async def play(store, script):
         if not isinstance(step, str):
             dispatcher.apply(step)
         elif step == "lose":
-            dispatcher.report_sandbox_loss("it died")
+            dispatcher.report_sandbox_loss(losses.sandbox_lost(context.record, "it died"))
         elif step != "start":
             job.stop(step)
         elif job.model.status == "queued":

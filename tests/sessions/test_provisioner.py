@@ -1,14 +1,16 @@
 from collections import deque
 from types import SimpleNamespace
 
+from interpreter.sessions.provisioning.pool import Pool
 from interpreter.sessions.provisioning.provisioner import Provisioner
 from interpreter.settings import Settings
 
 
-class PoolWhoseStartsTimeOut:
+class PoolWhoseStartsTimeOut(Pool):
     """As under an engine that hangs: while a session waits for one member, the next is added."""
 
     def __init__(self):
+        super().__init__(None, Settings(), None)
         self.members, self.taken = deque([self, self]), 0
 
     async def take(self):
@@ -19,5 +21,5 @@ class PoolWhoseStartsTimeOut:
 
 async def test_a_session_gives_up_on_a_pool_that_only_fails():
     pool, provisioner = PoolWhoseStartsTimeOut(), Provisioner(Settings(), *[None] * 5)
-    assert await provisioner._from_pool(pool, SimpleNamespace(id="s", env={})) is None
+    assert await provisioner._from_pool(pool, SimpleNamespace(id="s", project_id="p", env={})) is None
     assert pool.taken == 2

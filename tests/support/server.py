@@ -50,6 +50,13 @@ class DataFolder:
         [(document,)] = self.query("SELECT document FROM sessions WHERE id = ?", session_id)
         return json.loads(document)
 
+    def last_saves(self):
+        """The blobs that the saves of awake sessions name."""
+        records = (json.loads(row[0]) for row in self.query("SELECT document FROM sessions"))
+        saves = [record["saved"] for record in records if record["state"] == "running" and record["saved"]]
+        parts = [part for saved in saves for part in [*saved["layers"], saved["memory"]] if part]
+        return [self.data_dir / "saved" / part["blob"] for part in parts]
+
 
 class Server(DataFolder):
     def __init__(self, folder, data_dir=None, wrapper=(), command=COMMAND, **overrides):
@@ -128,7 +135,8 @@ class Server(DataFolder):
 
     def leftovers(self):
         """Blobs and checkpoints, but for templates."""
-        blobs = [path for path in (self.data_dir / "saved").iterdir() if path not in self.blobs("template")]
+        kept = self.blobs("template") + self.last_saves()
+        blobs = [path for path in (self.data_dir / "saved").iterdir() if path not in kept]
         written = [path for path in self.staged() if not path.name.startswith("loaded")]
         return blobs + written + self.staged()[len(self.blobs("template")) :]
 

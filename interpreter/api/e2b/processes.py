@@ -169,6 +169,8 @@ async def _events(session: Session, command: Command, after: int) -> AsyncGenera
     except RequestError as error:
         yield connect_framing.encode_end_of_stream("unavailable", error.message)
     else:
+        if command.tells_earlier_loss:
+            yield data("stderr", f"[{command.explanation}]\n")
         yield _encode_exit(session, command)
 
 

@@ -18,7 +18,8 @@ from interpreter.sessions.messages import Message, to_event
 from interpreter.sessions.provisioning.connected_sandbox import ConnectedSandbox
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.log import SessionLog
-from interpreter.sessions.state.notices import LossNotice
+from interpreter.sessions.state.losses import Loss
+from interpreter.sessions.state.notices import COPIES_AUDIENCE, FILES_AUDIENCE, LossNotice
 
 logger = logging.getLogger(__name__)
 _ENTRIES_PER_TURN = 32
@@ -145,28 +146,37 @@ class JournalDispatcher:
         """Log a loss, and queue it for the next result of everyone whom it concerns."""
         for audience in self._record.audiences(kernel_id):
             self._record.pending_notices.add(audience, notice)
-        self._log.append_change(change, kernel_id=kernel_id, **dict(notice))
+        self._log.append_change(change, kernel_id=kernel_id, note=notice.note, state_lost=notice.state_lost)
 
-    def report_sandbox_loss(self, note: str, change: str = "sandbox_lost") -> None:
+    def report_sandbox_loss(self, loss: Loss, change: str = "sandbox_lost") -> None:
         """Tell everyone that the sandbox's state is gone, unless a rollback is about to bring it back."""
         self._record.held_output.clear()
         for job in self._jobs.unfinished():
             if job.metadata.rollback_point and job.model.started_at:
                 if job.is_running:
-                    job.lose_sandbox(note)
+                    job.lose_sandbox(loss.notice.note)
                 return
-        self.announce_sandbox_loss(note, change)
+        self.announce_sandbox_loss(loss, change)
 
-    def announce_sandbox_loss(self, note: str, change: str = "sandbox_lost") -> None:
-        """End the running jobs with a note, and queue that note for everyone else."""
-        self._record.pending_notices.clear()
-        self._report(change, LossNotice(note=note, state_lost=True))
-        for job in self._jobs.running():
-            self._record.pending_notices.take(job.audience)
-            job.lose_sandbox(note)
-        for relay in map(self._relays.of, self._record.kernels):
+    def announce_sandbox_loss(self, loss: Loss, change: str = "sandbox_lost") -> None:
+        """Record a loss, end the running jobs with its note, and queue that note for everyone else."""
+        record, notice, running = self._record, loss.notice, self._jobs.running()
+        record.last_loss, keeps_variables = loss.view, loss.view.restored == "memory"
+        audiences = record.audiences(None)
+        if not keeps_variables:
+            record.pending_notices.drop_outdated(*audiences, COPIES_AUDIENCE)
+        # No one may be waiting for a command's result, so only a cell's counts as telling the client.
+        if not any(isinstance(job, Execution) for job in running):
+            audiences += [COPIES_AUDIENCE] * notice.state_lost + [FILES_AUDIENCE] * notice.files_lost
+        for audience in {*audiences} - {job.audience for job in running}:
+            record.pending_notices.add(audience, notice)
+        self._log.append_change(change, kernel_id=None, note=notice.note, state_lost=notice.state_lost)
+        for job in running:
+            job.lose_sandbox(notice.note)
+        for relay in map(self._relays.of, record.kernels):
             relay.drop_requests()
-            relay.announce("restarting")
+            if not keeps_variables:
+                relay.announce("restarting")
 
     def report_rollback(self, cell: Execution) -> None:
         """Forget all that happened to the sandbox since the start of a cell that has been rolled back."""

@@ -1,15 +1,19 @@
 """Lends a session's sandbox to requests that run no code: files, ports and kernel management."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from typing import Literal
 
 from interpreter.common import limits
 from interpreter.errors import Conflict, TooMany, Unavailable
 from interpreter.sandbox.supervisor import LinkLost, Supervisor
-from interpreter.sessions import notes
 from interpreter.sessions.control.sandbox_controller import SandboxController
+from interpreter.sessions.state import losses
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.record import SessionRecord
+
+Effect = Literal["nothing", "files", "memory"]
+"""What a request may change in the sandbox, and so which part of the last save it puts out of date."""
 
 
 @contextmanager
@@ -19,7 +23,8 @@ def link_faults_as_errors(record: SessionRecord) -> Iterator[None]:
         yield
     except LinkLost as error:
         record.require_open()
-        raise Unavailable("sandbox_lost", notes.sandbox_lost(str(error)), retry_after_s=1) from None
+        note = losses.sandbox_lost(record, str(error)).notice.note
+        raise Unavailable("sandbox_lost", note, retry_after_s=1) from None
     except TimeoutError:
         message = "The sandbox did not answer in time. Try again; running a cell replaces a stuck sandbox."
         raise Unavailable("sandbox_unresponsive", message, retry_after_s=5) from None
@@ -33,12 +38,12 @@ class SandboxAccess:
         self._requests = 0
 
     @asynccontextmanager
-    async def borrow(self, *, wake: bool = True) -> AsyncIterator[Supervisor]:
+    async def borrow(self, *, changes: Effect = "nothing", wake: bool = True) -> AsyncIterator[Supervisor]:
         """Yield the sandbox's supervisor, and count that as use of the session.
 
         Without `wake`, refuse if it is hibernated, and leave its idle time running.
         """
-        record = self._context.record
+        record, controller = self._context.record, self._controller
         self._context.require_usable()
         if self._requests >= limits.MAX_SANDBOX_REQUESTS:
             message = (
@@ -47,11 +52,14 @@ class SandboxAccess:
             raise TooMany("too_many_requests", message, retry_after_s=1)
         self._requests += 1
         try:
-            async with self._controller.lock.hold("shared"):
+            async with controller.lock.hold("shared"):
                 if not wake and record.state == "hibernated":
                     raise Conflict("session_hibernated", "The session is hibernated. Resume it to see this.")
+                acquire = controller.acquire_for_code if changes == "memory" else controller.acquire
                 with link_faults_as_errors(record):
-                    yield (await self._controller.acquire()).supervisor
+                    supervisor = (await acquire()).supervisor
+                    with controller.last_save.changing() if changes != "nothing" else nullcontext():
+                        yield supervisor
         finally:
             self._requests -= 1
             if wake:

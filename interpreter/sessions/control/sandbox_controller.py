@@ -5,13 +5,15 @@ import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
+from interpreter.common.clock import now
 from interpreter.common.tasks import first_of
 from interpreter.errors import RequestError, Unavailable
 from interpreter.sandbox.supervisor import EmptyReply, LinkLost, Supervisor
-from interpreter.sessions import notes
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
+from interpreter.sessions.control.last_save import LastSave
 from interpreter.sessions.control.sandbox_lock import SandboxLock
 from interpreter.sessions.enforcement.session_egress import SessionEgress
+from interpreter.sessions.jobs.active import ActiveJobs
 from interpreter.sessions.provisioning.admission import Reservation
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.provisioning.connected_sandbox import (
@@ -21,6 +23,7 @@ from interpreter.sessions.provisioning.connected_sandbox import (
 )
 from interpreter.sessions.provisioning.restore import NewSandbox, RestoreSource
 from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory, start_faults_as_errors
+from interpreter.sessions.state import losses
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.log import shutting_down
 from interpreter.sessions.state.machine import Event, State
@@ -37,20 +40,21 @@ class SandboxController:
         context: SessionContext,
         factory: SandboxFactory,
         checkpoints: CheckpointStore,
+        jobs: ActiveJobs,
         dispatcher: JournalDispatcher,
         egress: SessionEgress,
     ) -> None:
         self._record, self._state, self._log = context.record, context.state, context.log
         self._settings, self._background = context.settings, context.background
         self._factory, self._checkpoints = factory, checkpoints
-        self._dispatcher, self._egress = dispatcher, egress
+        self._jobs, self._dispatcher, self._egress = jobs, dispatcher, egress
         self.lock = SandboxLock()
+        self.last_save = LastSave(context, checkpoints)
         self._current: ConnectedSandbox | None = None
         self._reservation: Reservation | None = None
         self._readers: list[asyncio.Task[None]] = []
         """The tasks that read the sandbox's journal and accept its connections to the proxy."""
         self._startup: asyncio.Task[None] | None = None
-        self._wake_timeouts = 0
         self.acquisitions = 0
         """How often the sandbox has been asked for. While this stays the same, no one has used it."""
 
@@ -59,6 +63,10 @@ class SandboxController:
         """The sandbox as it is, which may be frozen. To use it, call `acquire`."""
         return self._current
 
+    @property
+    def reservation(self) -> Reservation | None:
+        return self._reservation
+
     # Getting a sandbox
 
     def start(self, reservation: Reservation, source: RestoreSource | None) -> asyncio.Task[None]:
@@ -66,7 +74,7 @@ class SandboxController:
         self._reservation, pins = reservation, ExitStack()
         if source:
             pins.enter_context(self._checkpoints.keeping(source.state))
-        self._startup = self._background.spawn(self._create(source))
+        self._startup = self._background.spawn(self._start(source))
         self._startup.add_done_callback(lambda _: pins.close())
         return self._startup
 
@@ -80,10 +88,14 @@ class SandboxController:
             )
         self.acquisitions += 1
         self._egress.update_granted_env()
-        if self._state.is_in(State.FROZEN):
-            self._state.apply(Event.THAW)
-            self._current.sandbox.thaw()
+        self.thaw()
         return self._current
+
+    async def acquire_for_code(self) -> ConnectedSandbox:
+        """Acquire the sandbox in order to run code in it. Memory that was saved earlier is dropped first."""
+        await self.acquire()
+        await self.last_save.before_code_runs()
+        return await self.acquire()
 
     async def require_success(self, startup: asyncio.Task[None]) -> None:
         """Wait for a start or a wake, and raise if it failed. It goes on if the caller is cancelled."""
@@ -106,7 +118,7 @@ class SandboxController:
         if self._state.is_in(State.DETACHED):
             raise shutting_down()
         self._state.apply(Event.NEED_SANDBOX)
-        work = self._wake() if self._state.is_in(State.WAKING) else self._create(None)
+        work = self._wake() if self._state.is_in(State.WAKING) else self._restore()
         self._startup = self._background.spawn(work)
         return self._startup
 
@@ -122,33 +134,64 @@ class SandboxController:
                 self._state.apply(Event.START_FAILED)
             raise
 
-    async def _create(self, source: RestoreSource | None) -> None:
+    async def _create(self, source: RestoreSource | None) -> NewSandbox:
         with self._undone_on_failure(), start_faults_as_errors(self._record.id):
             self._egress.update_granted_env()
             try:
-                new = await self._factory.create(self._record, source, self._wake_timeouts)
+                new = await self._factory.create(self._record, source)
             except TimeoutError:
-                self._wake_timeouts += source is not None
+                self._record.restore_timeouts += source is not None
+                self._log.save()
                 raise
-            self._wake_timeouts = 0
+            self._record.restore_timeouts = 0
             self._take_over(new)
+        return new
+
+    async def _start(self, source: RestoreSource | None) -> None:
+        """Make a new session's sandbox. One that starts from a save has that save's files to fall back on."""
+        loss = (await self._create(source)).loss
+        state = source.state if source else None
+        is_whole = loss is None or loss.view.restored != "nothing"
+        if isinstance(state, SavedState) and is_whole and not self._record.is_ephemeral:
+            # The memory is still that of the session that was saved.
+            self.last_save.replace(state.changed(memory=None, saved_at=now(), is_backup=False))
+            await self._make_save_durable()
+        elif state:
+            self.last_save.note_change()
+        if loss:
+            self._dispatcher.report_sandbox_loss(loss, "memory_lost")
+
+    async def _restore(self) -> None:
+        """Go on from the last save, after hibernation or a loss. With none, go on in an empty sandbox."""
+        saved, is_waking = self._record.saved, self._state.is_in(State.WAKING)
+        with self._checkpoints.pinned(*(saved.blobs if saved else ())):
+            loss = (await self._create(RestoreSource(saved) if saved else None)).loss
+        self.last_save.note_restored(loss)
+        if self._jobs.running():
+            self.last_save.note_code_runs()
+        if loss:
+            self._dispatcher.report_sandbox_loss(loss, "memory_lost")
+        if is_waking:
+            self._log.append_change("resumed")
 
     async def _wake(self) -> None:
-        saved = self._record.saved
-        with self._checkpoints.pinned_until_stored(self._log, *(saved.blobs if saved else ())):
-            with self._undone_on_failure():
-                self._reservation = await self._factory.reserve_for_wake(self._record)
-            await self._create(RestoreSource(saved) if saved else None)
-            self._log.append_change("resumed")
-        # A full disk does not keep its files from being read.
+        with self._undone_on_failure():
+            self._reservation = await self._factory.reserve_for_wake(self._record)
+        await self._restore()
+        # Until this is safe, a power cut would leave the session hibernated, with no word of a loss.
+        await self._make_save_durable()
+
+    async def _make_save_durable(self) -> None:
+        # A full disk does not keep a session's files from being read.
         with suppress(RequestError):
-            await self._log.commit()
+            await self.last_save.make_durable()
 
     async def replace(self, restored: ConnectedSandbox) -> None:
         """Swap in a restored sandbox. The old one goes only when a new server would no longer look for it."""
         old = self._current
         try:
             self._take_over(NewSandbox(restored))
+            self.last_save.note_change()
             await self._log.commit(retry_forever=True)
         finally:
             if old and old is not self._current:
@@ -166,8 +209,8 @@ class SandboxController:
         try:
             adopted = await self._factory.adopt(record)
         except SANDBOX_FAULTS as error:
-            if record.saved:
-                self._enter_hibernation(record.saved)
+            if record.saved and record.saved.is_backup:
+                self.enter_hibernation()
                 self._log.append_change("hibernated", reason="shutdown", saves_memory=False)
             else:
                 self._report_loss(
@@ -176,27 +219,24 @@ class SandboxController:
             return
         self._state.apply(Event.ATTACH)
         self._start_readers(adopted)
-        if record.saved:
-            with self._checkpoints.pinned_until_stored(self._log, *record.saved.blobs):
-                record.saved = None
-                self._log.save()
+        if record.saved and record.saved.is_backup:
+            self.last_save.replace(record.saved.changed(is_backup=False))
+            self.last_save.note_change()
         logger.info("adopted a sandbox", extra={"session": record.id})
         await first_of(adopted.has_caught_up, within_s=self._settings.unresponsive_s)
 
     def _take_over(self, new: NewSandbox) -> None:
         """Make a new sandbox the session's, and name it in the record."""
-        record, (connected, position, loss) = self._record, new
+        record, (connected, position, _) = self._record, new
         with connected.destroyed_on_error():
             record.require_open()
             connected.supervisor.open_journal(connected.journal_end if position is None else position)
             connected.sandbox.set_kill_on_server_exit(record.is_ephemeral)
             self._state.apply(Event.ATTACH)
-        record.sandbox_id, record.template, record.saved = connected.sandbox.id, connected.template, None
+        record.sandbox_id, record.template = connected.sandbox.id, connected.template
         record.touch()
         self._start_readers(connected)
         self._log.save()
-        if loss:
-            self._dispatcher.report_sandbox_loss(loss, "memory_lost")
 
     def _start_readers(self, connected: ConnectedSandbox) -> None:
         async def read_journal() -> None:
@@ -223,14 +263,18 @@ class SandboxController:
         self._state.apply(Event.FREEZE)
         self._current.sandbox.freeze()
 
+    def thaw(self) -> None:
+        if self._current and self._state.is_in(State.FROZEN):
+            self._state.apply(Event.THAW)
+            self._current.sandbox.thaw()
+
     @asynccontextmanager
     async def saving(self) -> AsyncIterator[ConnectedSandbox]:
         """Acquire the sandbox in order to save it. The caller holds the lock, so no other save overlaps."""
         connected = await self.acquire()
         self._state.apply(Event.BEGIN_SAVE)
         try:
-            async with self._checkpoints.staging_slots:
-                yield connected
+            yield connected
         finally:
             if self._state.is_in(State.SAVING):
                 self._state.apply(Event.END_SAVE)
@@ -264,38 +308,32 @@ class SandboxController:
         if self._current is connected:
             self._start_readers(connected)
 
-    async def record_backup(self, saved: SavedState) -> None:
-        """Store a save beside the running sandbox, in case that is gone before the next server comes."""
-        self._record.saved = saved
-        await self._log.commit_durably()
-
-    async def hibernate(self, saved: SavedState | None) -> None:
-        """Exchange the sandbox for a save of it, once the record of that would survive a power cut.
-
-        A session that has lost its sandbox has nothing to save or to wait for.
-        """
-        record, state = self._record, self._state
+    async def hibernate(self, saved: SavedState) -> None:
+        """Exchange the sandbox for a save of it, once the record of that would survive a power cut."""
+        record, state, connected = self._record, self._state, self._current
         record.require_open()
         if not state.is_in(State.LOST):
-            sandbox_id, connected = record.sandbox_id, self._current
+            sandbox_id, record.sandbox_id = record.sandbox_id, None
             state.apply(Event.RECORD_SAVE)
-            record.saved, record.sandbox_id = saved, None
+            self.last_save.replace(saved)
+            self.last_save.set_unsaved_since(None)
             try:
-                await self._log.commit_durably()
+                await self.last_save.make_durable()
             except BaseException:
                 if state.is_in(State.HIBERNATING):
                     state.apply(Event.RECORD_FAILED)
-                    record.saved, record.sandbox_id = None, sandbox_id
-                    self._log.save()
+                    record.sandbox_id = sandbox_id
+                    self.last_save.note_code_runs()
                     if connected and connected.supervisor.is_lost:
                         self.abandon(connected.supervisor, "it died")
                 raise
             record.require_open()
-        self._enter_hibernation(saved)
+        self.enter_hibernation()
 
-    def _enter_hibernation(self, saved: SavedState | None) -> None:
+    def enter_hibernation(self) -> None:
+        """Give up the sandbox, if there is one, and its place. The session will wake from its last save."""
         self._state.apply(Event.HIBERNATE)
-        self._record.saved, self._record.sandbox_id = saved, None
+        self._record.sandbox_id = None
         self._destroy()
         self._release_reservation()
 
@@ -321,7 +359,9 @@ class SandboxController:
         )
         self._state.apply(Event.LOSE_SANDBOX)
         self._record.sandbox_id = self._record.template = None
-        self._dispatcher.report_sandbox_loss(notes.sandbox_lost(why))
+        if self._jobs.running():
+            self.last_save.note_code_runs()
+        self._dispatcher.report_sandbox_loss(losses.sandbox_lost(self._record, why))
 
     def _destroy(self) -> None:
         self._stop_readers()
@@ -339,14 +379,12 @@ class SandboxController:
 
     def discard(self) -> None:
         """Destroy the sandbox and drop what was saved, as the session is closing."""
-        record = self._record
         if self._startup:
             self._startup.cancel()
         self._destroy()
         self._release_reservation()
-        if record.saved:
-            self._checkpoints.may_hold_garbage.set()
-        record.sandbox_id = record.saved = record.template = None
+        self.last_save.discard()
+        self._record.sandbox_id = self._record.template = None
 
     async def detach(self) -> None:
         """Leave the sandbox running, for the next server to adopt."""

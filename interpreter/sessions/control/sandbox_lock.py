@@ -30,6 +30,10 @@ class SandboxLock:
     def is_free(self) -> bool:
         return not self._holders.total()
 
+    @property
+    def is_held_for_a_save(self) -> bool:
+        return bool(self._holders["checkpoint"] or self._holders["exclusive"])
+
     def _try_acquire(self, mode: LockMode) -> bool:
         if fits := all({mode, other} in _COMPATIBLE for other, count in self._holders.items() if count):
             self._holders[mode] += 1

@@ -7,10 +7,10 @@ from typing import Any
 
 from interpreter.common.tasks import first_of
 from interpreter.sandbox.supervisor import EmptyReply, LinkLost, Refused, Supervisor
-from interpreter.sessions import notes
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.provisioning.connected_sandbox import UNRESPONSIVE
+from interpreter.sessions.state import losses
 
 logger = logging.getLogger(__name__)
 # The supervisor keeps the deadline. Ours comes a little later, and matters only if the sandbox is stuck.
@@ -22,7 +22,7 @@ async def run_in_session(job: Job[Any], supervisor: Supervisor, controller: Sand
     if why := await deliver(job, supervisor):
         controller.abandon(supervisor, why)
     if not job.has_stopped.is_set():
-        job.lose_sandbox(notes.sandbox_lost("it died"))
+        job.lose_sandbox(losses.sandbox_lost(job.context.record, "it died").notice.note)
 
 
 async def deliver(job: Job[Any], supervisor: Supervisor) -> str | None:

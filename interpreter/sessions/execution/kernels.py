@@ -13,7 +13,7 @@ from interpreter.policy.masks import mask
 from interpreter.policy.projects import Projects
 from interpreter.sandbox.supervisor import EmptyReply, Refused
 from interpreter.sessions import notes
-from interpreter.sessions.control.sandbox_access import SandboxAccess
+from interpreter.sessions.control.sandbox_access import Effect, SandboxAccess
 from interpreter.sessions.execution.kernel_queues import KernelQueues
 from interpreter.sessions.jobs.active import ActiveJobs
 from interpreter.sessions.jobs.executions import Execution
@@ -22,6 +22,12 @@ from interpreter.sessions.request_checks import find_kernelspec
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.notices import LossNotice, notebook_audience
 from interpreter.sessions.state.record import JupyterSession
+
+# What a notebook asks a kernel while its user only reads or types.
+_QUESTIONS = [
+    f"{kind}_request"
+    for kind in ("kernel_info", "comm_info", "history", "is_complete", "complete", "inspect")
+]
 
 
 class _Variables(BaseModel):
@@ -113,8 +119,15 @@ class Kernels:
     def list_all(self) -> list[models.Kernel]:
         return [self.view(kernel_id) for kernel_id in self._record.kernels]
 
-    async def _call(self, name: str, arguments: Mapping[str, object], parts: Sequence[bytes] = ()) -> None:
-        async with self._access.borrow() as supervisor:
+    async def _call(
+        self,
+        name: str,
+        arguments: Mapping[str, object],
+        parts: Sequence[bytes] = (),
+        *,
+        changes: Effect = "nothing",
+    ) -> None:
+        async with self._access.borrow(changes=changes) as supervisor:
             try:
                 await supervisor.call(
                     name, arguments, EmptyReply, parts=parts, extra_s=self._settings.start_timeout_s
@@ -135,7 +148,8 @@ class Kernels:
         """Send a kernel a Jupyter message that is not a cell. Its answer comes through the relay."""
         await self._queues.wait_for_restarts(kernel_id)
         arguments = self._record.kernel_arguments(self.resolve(kernel_id))
-        await self._call("forward", {**arguments, "channel": channel}, message.encode())
+        changes: Effect = "nothing" if message.type in _QUESTIONS else "memory"
+        await self._call("forward", {**arguments, "channel": channel}, message.encode(), changes=changes)
 
     async def create(self, language: str, cwd: str | None = None) -> models.Kernel:
         """Add a kernel and start it. If it cannot start, it is removed again."""
@@ -171,7 +185,7 @@ class Kernels:
         def tell_the_others() -> None:
             asker = notebook_audience(kernel_id) if by_jupyter else kernel_id
             for audience in self._record.audiences(kernel_id):
-                self._record.pending_notices.take(audience)
+                self._record.pending_notices.drop_outdated(audience)
                 # A session that Jupyter made may have no other client at all.
                 if audience != asker and not (by_jupyter and self._record.belongs_to_jupyter):
                     notice = LossNotice(note=notes.RESTARTED_BY_ANOTHER, state_lost=True)
@@ -214,7 +228,7 @@ class Kernels:
         async def finish() -> None:
             for job in cells:
                 await job.has_ended.wait()
-            await self._call(call, arguments)
+            await self._call(call, arguments, changes="memory")
             then()
 
         task = self._background.spawn(finish())

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 
 from interpreter.errors import RequestError
 from interpreter.sandbox.contract import CannotRestore
-from interpreter.sessions import notes
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.execution.delivery import run_in_session
@@ -17,6 +16,7 @@ from interpreter.sessions.provisioning.restore import RestoreSource
 from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
 from interpreter.sessions.saver import Saver
+from interpreter.sessions.state import losses
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +45,8 @@ class RollbackRunner:
                     held.enter_context(checkpoint)
                     held.enter_context(self._checkpoints.pinned(*checkpoint.blobs))
                 if not cell.has_stopped.is_set():
-                    await run_in_session(
-                        cell, (await self._controller.acquire()).supervisor, self._controller
-                    )
+                    connected = await self._controller.acquire_for_code()
+                    await run_in_session(cell, connected.supervisor, self._controller)
                 if not cell.has_ended.is_set():
                     await self._roll_back(cell, checkpoint)
                     await cell.context.log.commit(retry_forever=True)
@@ -71,8 +70,8 @@ class RollbackRunner:
         if why_not is None:
             self._dispatcher.report_rollback(cell)
         elif self._controller.current is None:
-            loss = notes.sandbox_lost("it died during a cell that could not be rolled back")
-            self._dispatcher.announce_sandbox_loss(loss)
+            why = "it died during a cell that could not be rolled back"
+            self._dispatcher.announce_sandbox_loss(losses.sandbox_lost(cell.context.record, why))
         cell.end_rollback(why_not)
 
     async def _restore(self, cell: Execution, checkpoint: SharedCheckpoint | None) -> str | None:

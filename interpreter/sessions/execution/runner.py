@@ -76,9 +76,10 @@ class JobRunner:
 
     async def _supervisor_for(self, job: Job[Any]) -> Supervisor:
         """Acquire the sandbox. A job that was saved in mid-run keeps trying, as it will go on at any wake."""
+        acquire = self._controller.acquire if job.model.started_at else self._controller.acquire_for_code
         while True:
             try:
-                return (await self._controller.acquire()).supervisor
+                return (await acquire()).supervisor
             except RequestError as error:
                 if not job.model.started_at or not self._state.is_in(State.HIBERNATED, State.WAKING):
                     raise

@@ -24,6 +24,11 @@ class ActiveJobs:
     def __len__(self) -> int:
         return len(self._jobs)
 
+    @property
+    def has_work(self) -> bool:
+        """Whether any job is queued or running. One that waits for an approver does not count."""
+        return any(not job.is_deferred for job in self.unfinished())
+
     def get(self, job_id: str) -> Job[Any] | None:
         return self._jobs.get(job_id)
 

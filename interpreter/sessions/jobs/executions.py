@@ -252,7 +252,8 @@ class Execution(Job[models.Execution]):
         if self.relay is None:
             return
         model, request = self.model, self.metadata.jupyter_request
-        ended = EndedCell(model, self.header, self.client, self.explanation, bool(self.egress_notes))
+        has_news = bool(self.egress_notes) or self.tells_earlier_loss
+        ended = EndedCell(model, self.header, self.client, self.explanation, has_news)
         had_reply = self.relay.finish_cell(ended)
         if request is None or model.status == "ok" or notes.ABORTED in model.notes:
             return

@@ -85,6 +85,7 @@ class Job(ABC, Generic[Model]):
         self.has_dropped_a_request = False
         """Whether such an approval has ended without an approver's decision."""
         self.egress_notes: list[str] = []
+        self.tells_earlier_loss = False
         self.explanation = ""
         """The notes on how it ended, without those on what its result leaves out."""
         self._logged_bytes = 0
@@ -402,5 +403,6 @@ class Job(ABC, Generic[Model]):
 
     def _note_losses(self, losses: Iterable[LossNotice]) -> None:
         for loss in losses:
+            self.tells_earlier_loss = True
             self.model.state_lost |= loss.state_lost
             self.note(notes.between_runs(loss.note))

@@ -18,7 +18,8 @@ class EndedCell(NamedTuple):
     client: str | None
     """The Jupyter client that sent it, if one did."""
     explanation: str
-    has_egress_notes: bool
+    has_news: bool
+    """Whether the explanation must be shown even after a good run: it tells of a loss or of egress."""
 
 
 @dataclass
@@ -46,7 +47,7 @@ def final_messages(cell: EndedCell, progress: CellProgress) -> list[tuple[str, M
             error = model.error.model_dump()
         iopub.append(compose("error", parent, error))
         reply = reply_to(parent, {"status": "error", **count, **error})
-    elif (model.cause or model.state_lost or cell.has_egress_notes) and not model.silent:
+    elif (model.cause or model.state_lost or cell.has_news) and not model.silent:
         iopub.append(notice(cell.explanation, parent))
     idle = progress.idle or status("idle", parent)
     return [*(("iopub", message) for message in iopub), ("shell", reply), ("iopub", idle)]

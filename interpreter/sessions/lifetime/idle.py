@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from interpreter.common.clock import now
 from interpreter.models import CloseReason
+from interpreter.sessions.control.autosave import Autosaver
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.execution.submitter import JobSubmitter
 from interpreter.sessions.provisioning.connected_sandbox import SANDBOX_FAULTS, ConnectedSandbox
@@ -19,14 +20,17 @@ class IdleTracker:
     """Knows whether a session is in use, and for how long it has not been."""
 
     def __init__(
-        self, context: SessionContext, controller: SandboxController, submitter: JobSubmitter
+        self,
+        context: SessionContext,
+        controller: SandboxController,
+        submitter: JobSubmitter,
+        autosaver: Autosaver,
     ) -> None:
         self._record, self._state = context.record, context.state
         self._settings, self._background = context.settings, context.background
-        self._controller, self._submitter = controller, submitter
+        self._controller, self._submitter, self._autosaver = controller, submitter, autosaver
         self._check: asyncio.Task[None] | None = None
         self._checked_at = 0.0
-        self._attended_at = context.record.last_activity
 
     @property
     def idle_s(self) -> float:
@@ -48,7 +52,7 @@ class IdleTracker:
         """
         record, settings = self._record, self._settings
         if is_attended:
-            self._attended_at = now()
+            record.attend()
         if self._state.is_in(State.STARTING) or self._is_in_use:
             return None
         if record.is_past_lifetime():
@@ -56,7 +60,7 @@ class IdleTracker:
         limit_s = settings.idle_timeout_s
         if record.is_ephemeral:
             limit_s = min(limit_s, settings.ephemeral_idle_timeout_s)
-        unused_s = (now() - max(self._attended_at, record.last_activity)).total_seconds()
+        unused_s = (now() - record.unused_since).total_seconds()
         return "idle_timeout" if unused_s >= limit_s else None
 
     def freeze_if_due(self) -> None:
@@ -72,7 +76,7 @@ class IdleTracker:
 
     @property
     def _may_freeze(self) -> bool:
-        return self._state.allows(Event.FREEZE) and not self._is_in_use
+        return self._state.allows(Event.FREEZE) and not (self._is_in_use or self._autosaver.is_running)
 
     async def _freeze_if_quiet(self, connected: ConnectedSandbox) -> None:
         def is_untouched() -> bool:

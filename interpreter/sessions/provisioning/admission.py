@@ -1,61 +1,68 @@
-"""Decides whether the host has room for one more sandbox, and makes a request wait its turn."""
+"""Decides whether the host has room for one more sandbox, and makes projects wait for it by turns."""
 
 import asyncio
 import math
-import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from interpreter.common import limits
 from interpreter.common.limits import MIB
 from interpreter.errors import Invalid, RequestError, TooMany, Unavailable
-from interpreter.sandbox.contract import Sandbox
+from interpreter.policy.projects import Projects
+from interpreter.sessions.provisioning.occupancy import Occupancy, Reservation
+from interpreter.sessions.provisioning.slots import CORES, host_turns
 from interpreter.sessions.state.log import shutting_down
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.settings import Settings
 
-SMALL_SESSION = 150 * MIB
-_SHARE_OF_HOST = 0.8
+__all__ = ["Admission", "Applicant", "Reservation", "Shortage"]
+
 _POLL_S = 0.05
 _STARTS_PER_CORE = 2
+# At most one place in so many is kept free for the projects that have none.
+_PLACES_PER_KEPT_PLACE = 4
+_ADVICE = "Delete or hibernate sessions that you do not need now, or try again."
 
 
-class Reservation:
-    """One sandbox's share of the host."""
+class Shortage(Enum):
+    """What a request for a place lacks."""
 
-    def __init__(self, reservations: set["Reservation"], promised_mb: int, expected_bytes: int) -> None:
-        self._reservations, self.promised_mb = reservations, promised_mb
-        self._expected_bytes = expected_bytes
-        self._sandbox: Sandbox | None = None
-        reservations.add(self)
+    QUOTA = auto()
+    """Its project has its `max_awake_sessions`."""
+    SHARE = auto()
+    """The places that are left are kept for other projects."""
+    PLACES = auto()
+    MEMORY = auto()
 
-    def track(self, sandbox: Sandbox | None) -> None:
-        """Count what this sandbox really uses from now on, instead of what was expected."""
-        self._sandbox, self._expected_bytes = sandbox, 0
 
-    def used_bytes(self) -> int:
-        return self._sandbox.memory_bytes() if self._sandbox else self._expected_bytes
+@dataclass(eq=False)
+class Applicant:
+    """A request that waits for a place."""
 
-    def release(self) -> None:
-        self._reservations.discard(self)
+    wanted: Reservation
+    is_waking: bool
+    shortage: Shortage | None = None
+    """What it lacked when it was last tried."""
+    since: float = field(default_factory=lambda: time.monotonic())
 
 
 class Admission:
-    """Counts awake sandboxes and their memory against the host's ceilings."""
+    """Admits sandboxes under the host's ceilings and the projects' quotas."""
 
-    def __init__(self, settings: Settings, host_memory_bytes: int) -> None:
-        self.total_memory_mb = settings.total_memory_mb or int(host_memory_bytes * _SHARE_OF_HOST / MIB)
-        self.max_sessions = settings.max_sessions or max(1, self.total_memory_mb * MIB // SMALL_SESSION)
-        self._count_stands_for_memory = settings.max_sessions is None
-        self._promisable_mb = self.total_memory_mb * settings.memory_overcommit
-        self._wait_s = settings.admission_wait_s
-        self._start_wait_s = settings.start_timeout_s
-        self._reservations: set[Reservation] = set()
-        self._front_of_queue = asyncio.Lock()
-        self._starts = asyncio.Semaphore(_STARTS_PER_CORE * len(os.sched_getaffinity(0)))
-        self._waiting = 0
+    def __init__(self, settings: Settings, host_memory_bytes: int, projects: Projects) -> None:
+        self.occupancy = occupancy = Occupancy(settings, host_memory_bytes)
+        self.total_memory_mb, self.max_sessions = occupancy.total_memory_mb, occupancy.max_sessions
+        self._projects = projects
+        self._wait_s, self._start_wait_s = settings.admission_wait_s, settings.start_timeout_s
+        self._retry_s = max(1, math.ceil(self._wait_s / 2))
+        self._queues: dict[str, dict[Applicant, asyncio.Event]] = {}
+        """Each project's applicants in order, with the event that is set when one comes to the front."""
+        self._starts = host_turns("starting", _STARTS_PER_CORE * CORES)
         self.needs_room = asyncio.Event()
-        """Set while a request waits for an idle session to hibernate. Whoever sees to that clears it."""
+        """Set while a request lacks room. Whoever sees to that clears it."""
         self.is_shutting_down = False
 
     def refuse_new_sessions(self) -> None:
@@ -67,32 +74,73 @@ class Admission:
 
     def spare_bytes(self) -> int:
         """Return how much of the sessions' shared memory is free. It is negative when they use too much."""
-        used = (max(reservation.used_bytes(), SMALL_SESSION) for reservation in self._reservations)
-        return self.total_memory_mb * MIB - sum(used)
+        return self.occupancy.spare_bytes()
 
-    def _refusal(self, memory_mb: int, expected_bytes: int) -> RequestError | None:
+    def first_in_line(self) -> list[Applicant]:
+        """List the applicant at the front of each project's queue."""
+        return [next(iter(queue)) for queue in self._queues.values()]
+
+    def _quota_refusal(self, wanted: Reservation) -> RequestError | None:
+        own = self.occupancy.by_project()[wanted.project_id]
+        quota = self._projects.get(wanted.project_id).policy.max_awake_sessions
+        if quota is None or wanted.is_copy or sum(not other.is_copy for other in own) < quota:
+            return None
+        message = f"The project has its max_awake_sessions of {quota:,}. {_ADVICE}"
+        return TooMany("quota_exceeded", message, retry_after_s=self._retry_s)
+
+    def _would_take_a_kept_place(self, wanted: Reservation) -> bool:
+        """Whether a project with no place could then get none, even if all idle sessions hibernated."""
+        holders = self.occupancy.by_project().keys()
+        kept = min(len(self._projects.by_id.keys() - holders), self.max_sessions // _PLACES_PER_KEPT_PLACE)
+        fixed = sum(not other.can_give_way for other in self.occupancy.reservations)
+        return wanted.project_id in holders and fixed >= self.max_sessions - kept
+
+    def _refusal(self, wanted: Reservation) -> tuple[Shortage, RequestError] | None:
         """Return why one more sandbox does not fit now, or None if it does."""
-        reservations, retry = self._reservations, max(1, math.ceil(self._wait_s / 2))
-        advice = "Delete or hibernate sessions that you do not need now, or try again."
+        occupancy, reservations, retry = self.occupancy, self.occupancy.reservations, self._retry_s
+        if refusal := self._quota_refusal(wanted):
+            return Shortage.QUOTA, refusal
         if len(reservations) >= self.max_sessions:
-            message = f"The server has its maximum of {self.max_sessions} sessions awake. {advice}"
-            return TooMany("too_many_sessions", message, retry_after_s=retry)
-        if sum(other.promised_mb for other in reservations) + memory_mb > self._promisable_mb:
-            message = (
-                f"The sessions' memory limits would add up to over {self._promisable_mb:.0f} MB. {advice}"
-            )
-            return Unavailable("memory_overcommitted", message, retry_after_s=retry)
-        if reservations and (spare := self.spare_bytes()) < max(expected_bytes, SMALL_SESSION):
+            message = f"The server has its maximum of {self.max_sessions} sessions awake. {_ADVICE}"
+            return Shortage.PLACES, TooMany("too_many_sessions", message, retry_after_s=retry)
+        if self._would_take_a_kept_place(wanted):
+            message = f"The server's last places are kept for projects that have no session awake. {_ADVICE}"
+            return Shortage.SHARE, TooMany("too_many_sessions", message, retry_after_s=retry)
+        if sum(other.promised_mb for other in reservations) + wanted.promised_mb > occupancy.promisable_mb:
+            most_mb = occupancy.promisable_mb
+            message = f"The sessions' memory limits would add up to over {most_mb:.0f} MB. {_ADVICE}"
+            return Shortage.MEMORY, Unavailable("memory_overcommitted", message, retry_after_s=retry)
+        if reservations and (spare := self.spare_bytes()) < wanted.used_bytes():
             in_use_mb = self.total_memory_mb - spare // MIB
             message = (
-                f"Sessions use {in_use_mb} MB of the {self.total_memory_mb} MB that they share. {advice}"
+                f"Sessions use {in_use_mb} MB of the {self.total_memory_mb} MB that they share. {_ADVICE}"
             )
-            return Unavailable("memory_exhausted", message, retry_after_s=retry)
+            return Shortage.MEMORY, Unavailable("memory_exhausted", message, retry_after_s=retry)
         return None
 
-    def reserve(self, memory_mb: int, expected_bytes: int = 0) -> Reservation:
-        """Count a sandbox without checking for room."""
-        return Reservation(self._reservations, memory_mb, expected_bytes)
+    def _has_turn(self, applicant: Applicant) -> bool:
+        """Whether an applicant goes before the others that would fit: the project with least goes first."""
+        others = [other for other in self.first_in_line() if other is not applicant]
+        if not (rivals := [other for other in others if not self._refusal(other.wanted)]):
+            return True
+        held = self.occupancy.by_project()
+        return applicant is min(
+            [applicant, *rivals], key=lambda one: (len(held[one.wanted.project_id]), one.since)
+        )
+
+    def _reservation(self, record: SessionRecord, expected_bytes: int = 0) -> Reservation:
+        return Reservation(
+            self.occupancy.reservations,
+            record.project_id,
+            record.limits.memory_mb,
+            expected_bytes,
+            can_give_way=not (record.is_ephemeral or record.is_one_shot),
+        )
+
+    def reserve(self, record: SessionRecord) -> Reservation:
+        """Count a session's sandbox without checking for room."""
+        self.occupancy.reservations.add(reservation := self._reservation(record))
+        return reservation
 
     async def admit(
         self,
@@ -100,48 +148,54 @@ class Admission:
         expected_bytes: int = 0,
         *,
         is_waking: bool = False,
+        is_copy: bool = False,
         unless: Callable[[], bool] = lambda: False,
     ) -> Reservation:
-        """Wait for room, and reserve it. If `unless` comes true meanwhile, stop waiting and reserve anyway.
-
-        Idle sessions give way when memory is short. At a count that the operator chose, they give way only
-        to a session that wakes: that one was let in once.
-        """
-        memory_mb = record.limits.memory_mb
-        if memory_mb > self._promisable_mb:
+        """Wait for room, and reserve it. If `unless` comes true meanwhile, reserve at once."""
+        wanted, promisable_mb = self._reservation(record, expected_bytes), self.occupancy.promisable_mb
+        if is_copy:
+            wanted.is_copy, wanted.can_give_way = True, False
+        if wanted.promised_mb > promisable_mb:
             message = (
-                f"limits.memory_mb is {memory_mb}, above the server's total of {self._promisable_mb:.0f}."
+                f"limits.memory_mb is {wanted.promised_mb}, above the server's total of {promisable_mb:.0f}."
             )
             raise Invalid("limit_exceeded", message)
         crowded = TooMany(
             "server_busy", "Too many requests are waiting for a session. Try again.", retry_after_s=5
         )
-        if self._waiting >= limits.MAX_WAITING_FOR_ADMISSION:
+        if len(self._queues.get(record.project_id, ())) >= limits.MAX_WAITING_FOR_ADMISSION:
             raise crowded
-        self._waiting += 1
         try:
-            async with asyncio.timeout(self._wait_s), self._front_of_queue:
-                while not unless() and (refusal := self._refusal(memory_mb, expected_bytes)):
-                    if is_waking or self._count_stands_for_memory or not isinstance(refusal, TooMany):
-                        self.needs_room.set()
-                    await asyncio.sleep(_POLL_S)
-                return self.reserve(memory_mb, expected_bytes)
+            async with asyncio.timeout(self._wait_s):
+                await self._wait_for_room(Applicant(wanted, is_waking), unless)
         except TimeoutError:
-            raise self._refusal(memory_mb, expected_bytes) or crowded from None
-        finally:
-            self._waiting -= 1
+            refusal = self._refusal(wanted)
+            raise refusal[1] if refusal else crowded from None
+        self.occupancy.reservations.add(wanted)
+        return wanted
 
-    @asynccontextmanager
-    async def start_slot(self) -> AsyncIterator[None]:
-        """Limit how many sandboxes start at once. Too many would all time out, and starve running cells."""
+    async def _wait_for_room(self, applicant: Applicant, unless: Callable[[], bool]) -> None:
+        project_id = applicant.wanted.project_id
+        queue = self._queues.setdefault(project_id, {})
+        queue[applicant] = is_first = asyncio.Event()
         try:
-            async with asyncio.timeout(self._start_wait_s):
-                await self._starts.acquire()
-        except TimeoutError:
-            raise Unavailable(
-                "server_busy", "Too many sessions are starting. Try again.", retry_after_s=5
-            ) from None
-        try:
-            yield
+            if len(queue) > 1:
+                await is_first.wait()
+            while not unless():
+                refusal = self._refusal(applicant.wanted)
+                applicant.shortage = refusal[0] if refusal else None
+                if refusal:
+                    self.needs_room.set()
+                elif self._has_turn(applicant):
+                    return
+                await asyncio.sleep(_POLL_S)
         finally:
-            self._starts.release()
+            del queue[applicant]
+            if queue:
+                next(iter(queue.values())).set()
+            else:
+                del self._queues[project_id]
+
+    def start_slot(self, project_id: str) -> AbstractAsyncContextManager[None]:
+        """Limit how many sandboxes start at once. Too many would all time out, and starve running cells."""
+        return self._starts.slot(project_id, self._start_wait_s)

@@ -3,54 +3,30 @@
 import asyncio
 import errno
 import logging
-import mmap
-import os
 import secrets
-import struct
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 
-from interpreter.common.limits import KIB, MIB
+from interpreter.common.limits import KIB
 from interpreter.common.tasks import Background, in_thread
 from interpreter.errors import Unavailable
 from interpreter.sandbox.contract import Backend, Checkpoint, SandboxError
-from interpreter.sandbox.supervisor import Supervisor
+from interpreter.sessions.provisioning import memory_blobs
+from interpreter.sessions.provisioning.memory_blobs import StagedTemplate
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
+from interpreter.sessions.provisioning.slots import MOST_AT_ONCE, host_turns
+from interpreter.sessions.provisioning.storage_quota import Allowance, StorageQuota
 from interpreter.sessions.state.log import SessionLog
-from interpreter.sessions.state.saved import SandboxIdentity, SavedState
-from interpreter.store import delta
+from interpreter.sessions.state.saved import Layer, SandboxIdentity, SavedState
 from interpreter.store.blobs import Blobs, BlobWriter
 from interpreter.store.database import disk_full
 from interpreter.store.encryption import Damaged, NewerFormat
 from interpreter.store.keys import KeyMissing
 
 logger = logging.getLogger(__name__)
-
-_NAME_LENGTH = struct.Struct(">H")
-# Room for the tar headers of some 200,000 files, beyond what the workspace can hold.
-_ARCHIVE_HEADERS = 256 * MIB
-
-
-@dataclass
-class _StagedTemplate:
-    """A template that is loaded on the staging tmpfs, with the indexes of its pages."""
-
-    checkpoint: Checkpoint
-    size: int
-    indexes: dict[str, delta.Index] = field(default_factory=dict)
-
-
-@contextmanager
-def _pages(base: _StagedTemplate | None, part: str) -> Iterator[delta.Base]:
-    """Map one part of a template into memory. With no such part, there are no pages."""
-    if base is None or not base.checkpoint.parts().get(part):
-        yield b""
-        return
-    with base.checkpoint.read(part) as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as pages:
-        yield pages
 
 
 def new_blob_name(kind: str) -> str:
@@ -60,13 +36,16 @@ def new_blob_name(kind: str) -> str:
 class CheckpointStore:
     """Stores sandboxes' memory and workspaces as encrypted blobs, and loads them again."""
 
-    def __init__(self, blobs: Blobs, backend: Backend, background: Background) -> None:
-        self._blobs, self._backend, self._background = blobs, backend, background
-        self.staging_slots = asyncio.Semaphore(len(os.sched_getaffinity(0)))
-        """Limits saves and loads at once, as each stages a whole copy of a sandbox in memory."""
+    def __init__(self, blobs: Blobs, quota: StorageQuota, backend: Backend, background: Background) -> None:
+        self._blobs, self.quota, self._backend, self._background = blobs, quota, backend, background
+        # A save or a load stages a whole copy of a sandbox in memory. No kind waits for another.
+        self.save_turns, self.autosave_turns = host_turns("being saved"), host_turns("being saved")
+        self.load_turns = host_turns("being loaded")
+        # With a thread for every slot, long saves use up no thread that anything else needs.
+        self.in_thread = partial(in_thread, threads=ThreadPoolExecutor(3 * MOST_AT_ONCE + 1, "blobs"))
         self.key_id = blobs.keyring.current.id.hex()
         self._pins: Counter[str] = Counter()
-        self._bases: dict[str, _StagedTemplate] = {}
+        self._bases: dict[str, StagedTemplate] = {}
         self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.may_hold_garbage = asyncio.Event()
         """Set when a blob may have lost its last reference, to have `collect` run soon."""
@@ -122,9 +101,10 @@ class CheckpointStore:
         return self._blobs.names(prefix)
 
     @asynccontextmanager
-    async def _writing(self, name: str) -> AsyncIterator[BlobWriter]:
+    async def writing(self, name: str, allowance: Allowance | None) -> AsyncIterator[BlobWriter]:
+        """Yield the writer of a new blob, and turn the disk's failures into errors for a client."""
         try:
-            with closing(self._blobs.create(name)) as writer:
+            with closing(self._blobs.create(name, allowance.charge if allowance else None)) as writer:
                 yield writer
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -133,17 +113,15 @@ class CheckpointStore:
                 raise
             raise SandboxError(f"it could not be written: {error.strerror}") from error
 
-    async def store_files(self, name: str, supervisor: Supervisor, disk_mb: int) -> tuple[int, int]:
-        """Store a sandbox's workspace. Return the blob's size, and how many files it lacks."""
-        async with self._writing(name) as writer:
-            max_bytes = disk_mb * MIB + _ARCHIVE_HEADERS
-            packed = await supervisor.pack_workspace(max_bytes, partial(in_thread, writer.write))
-            return await in_thread(writer.finish), packed.left_out
-
     async def store_memory(
-        self, name: str, checkpoint: Checkpoint, template: str | None
+        self,
+        name: str,
+        checkpoint: Checkpoint,
+        template: str | None = None,
+        layers: Sequence[Layer] = (),
+        allowance: Allowance | None = None,
     ) -> tuple[int, str | None]:
-        """Store a checkpoint, as a difference from its template where that can still be read.
+        """Store a checkpoint, as a difference from `layers`, and from its template if that can be read.
 
         Return the blob's size, and the name of the template that it needs, if any.
         """
@@ -153,44 +131,43 @@ class CheckpointStore:
                 base = await self._base(template, checkpoint.origin)
             except (Damaged, Unavailable) as error:
                 logger.warning("saving without a template", extra={"template": template, "why": str(error)})
-        async with self._writing(name) as writer:
-            return await in_thread(_encode, checkpoint, base, writer), template if base else None
+        async with self.writing(name, allowance) as writer:
+            size = await self.in_thread(memory_blobs.encode, checkpoint, base, self._blobs, layers, writer)
+        return size, template if base else None
 
-    async def load_memory(self, name: str, origin: str, template: str | None) -> Checkpoint:
-        """Stage a stored checkpoint. The caller must discard it."""
-        return await self._load(name, origin, await self._base(template, origin) if template else None)
+    async def load_memory(self, saved: SavedState) -> Checkpoint:
+        """Stage a save's memory. The caller must discard it."""
+        memory = saved.memory
+        assert memory is not None
+        base = await self._base(template, memory.origin) if (template := memory.identity.template) else None
+        return await self._load(memory.blob, memory.origin, base, saved.layers[: memory.layers])
 
     async def load_template(self, name: str, origin: str) -> Checkpoint:
         """Stage a template. It stays staged for as long as its blob is pinned."""
         return (await self._base(name, origin)).checkpoint
 
-    async def _base(self, name: str, origin: str) -> _StagedTemplate:
+    async def _base(self, name: str, origin: str) -> StagedTemplate:
         async with self._loading[name]:
             if name not in self._bases or self._backend.find_staged(self._bases[name].checkpoint.id) is None:
-                checkpoint = await self._load(name, origin, None)
-                self._bases[name] = _StagedTemplate(checkpoint, sum(checkpoint.parts().values()))
+                checkpoint = await self._load(name, origin, None, ())
+                self._bases[name] = StagedTemplate(checkpoint, sum(checkpoint.parts().values()))
             return self._bases[name]
 
-    async def _load(self, name: str, origin: str, base: _StagedTemplate | None) -> Checkpoint:
+    async def _load(
+        self, name: str, origin: str, base: StagedTemplate | None, layers: Sequence[Layer]
+    ) -> Checkpoint:
         with _reading():
             checkpoint = self._backend.stage(origin)
             try:
-                await in_thread(self._decode, name, base, checkpoint)
+                await self.in_thread(memory_blobs.decode, name, base, self._blobs, layers, checkpoint)
             except BaseException:
                 await checkpoint.discard()
                 raise
         return checkpoint
 
-    def _decode(self, name: str, base: _StagedTemplate | None, checkpoint: Checkpoint) -> None:
-        with self._blobs.open(name) as source:
-            while length := _NAME_LENGTH.unpack(delta.read_exactly(source, _NAME_LENGTH.size))[0]:
-                part = delta.read_exactly(source, length).decode()
-                with _pages(base, part) as pages, checkpoint.write(part) as target:
-                    delta.decode(source, pages, target)
-
     async def read_files(self, name: str) -> AsyncGenerator[bytes, None]:
         with _reading(), self._blobs.open(name) as source:
-            while chunk := await in_thread(source.read, 256 * KIB):
+            while chunk := await self.in_thread(source.read, 256 * KIB):
                 yield chunk
 
     def staged_bytes(self) -> int:
@@ -223,18 +200,3 @@ def _reading() -> Iterator[None]:
             raise Damaged("the disk cannot read it") from error
         why = "there is no room to stage it (staging_dir)" if error.errno == errno.ENOSPC else error.strerror
         raise SandboxError(f"what was saved could not be loaded: {why}") from error
-
-
-def _encode(checkpoint: Checkpoint, base: _StagedTemplate | None, writer: BlobWriter) -> int:
-    for part in checkpoint.parts():
-        writer.write(_NAME_LENGTH.pack(len(part.encode())) + part.encode())
-        with ExitStack() as opened:
-            pages, source = (
-                opened.enter_context(_pages(base, part)),
-                opened.enter_context(checkpoint.read(part)),
-            )
-            if base and part not in base.indexes:
-                base.indexes[part] = delta.index_of(pages)
-            delta.encode(source, pages, base.indexes[part] if base else {}, writer.write)
-    writer.write(_NAME_LENGTH.pack(0))
-    return writer.finish()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from interpreter.common.clock import now
 from interpreter.common.limits import MIB
 from interpreter.common.tasks import Background
 from interpreter.sandbox.contract import Checkpoint, Sandbox, SandboxError
@@ -36,6 +37,7 @@ class ConnectedSandbox:
         self.sandbox, self.template = sandbox, template
         self._binding, self._settings, self._background = binding, settings, background
         self.supervisor = Supervisor(sandbox.pipe, timeout_s=settings.unresponsive_s)
+        self.created_at = now()
         self.journal_end = 0
         """The journal's length at the last `connect` or `rebind`."""
         self.has_caught_up = asyncio.Event()

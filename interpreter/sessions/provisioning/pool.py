@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 _PAUSE_AFTER_FAILURE_S = 10
 # On a host with no CPU to spare a member would never be ready, and might hold one of Linux's locks.
 _LONGEST_STARVED_S = 5
+_ACTIVE_FOR_S = 600
 
 
 class PoolMember:
@@ -93,6 +94,24 @@ class Pool:
         self._settings, self._background = settings, background
         self.members: deque[PoolMember] = deque()
         self._retry_at = 0.0
+        self._asked_at: dict[str, float] = {}
+        """When each project last asked for a member, if that was lately."""
+        self._last_taker: str | None = None
+
+    def note_request(self, project_id: str) -> None:
+        now = time.monotonic()
+        self._asked_at = {key: at for key, at in self._asked_at.items() if now - at < _ACTIVE_FOR_S}
+        self._asked_at[project_id] = now
+
+    def has_member_for(self, project_id: str) -> bool:
+        """Whether a project may take a member. The last is left to others if it took the one before."""
+        if len(self.members) != 1 or self._settings.pool_size == 1:
+            return bool(self.members)
+        return project_id != self._last_taker or self._asked_at.keys() <= {project_id}
+
+    def pop_for(self, project_id: str) -> PoolMember:
+        self._last_taker = project_id
+        return self.members.popleft()
 
     def drop_broken(self) -> None:
         """Remove the members that died or could not be prepared. After the latter, refills pause."""

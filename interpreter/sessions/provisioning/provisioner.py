@@ -10,10 +10,11 @@ from interpreter.errors import SetupError, Unavailable
 from interpreter.models import Limits, LimitsRequest
 from interpreter.sandbox.contract import Backend, Image
 from interpreter.sandbox.supervisor import EmptyReply, Rebinding, Refused
-from interpreter.sessions.provisioning.admission import SMALL_SESSION, Admission
+from interpreter.sessions.provisioning.admission import Admission
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.provisioning.connected_sandbox import SANDBOX_FAULTS, ConnectedSandbox
 from interpreter.sessions.provisioning.launcher import Launcher
+from interpreter.sessions.provisioning.occupancy import SMALL_SESSION
 from interpreter.sessions.provisioning.pool import Pool
 from interpreter.sessions.provisioning.templates import NO_SESSION, TEMPLATE_FAULTS, Template, blob_prefix
 from interpreter.sessions.request_checks import resolve_limits
@@ -81,7 +82,7 @@ class Provisioner:
         pool = self._pool(record.image, record.limits) if is_usual else None
         if pool and (connected := await self._from_pool(pool, record)):
             return connected
-        async with self._admission.start_slot():
+        async with self._admission.start_slot(record.project_id):
             if pool and pool.template.is_ready:
                 with suppress(*TEMPLATE_FAULTS):
                     return await pool.template.restore(record.id, record.env)
@@ -91,10 +92,11 @@ class Provisioner:
         rebinding = Rebinding(session=record.id, kernels={NO_SESSION: record.id}, env=record.env, renew=False)
         # Each one that fails is replaced, so waiting for the pool to run out could take for ever.
         attempts = len(pool.members)
-        while pool.members and attempts:
+        pool.note_request(record.project_id)
+        while attempts and pool.has_member_for(record.project_id):
             attempts -= 1
             self._changed.set()
-            if connected := await pool.members.popleft().take():
+            if connected := await pool.pop_for(record.project_id).take():
                 with suppress(*SANDBOX_FAULTS), connected.destroyed_on_error():
                     await connected.rebind(rebinding)
                     return connected

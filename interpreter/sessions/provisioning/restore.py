@@ -1,6 +1,7 @@
 """Makes a sandbox from a checkpoint or a saved state: with its memory, or else with its files alone."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,8 +16,11 @@ from interpreter.sessions.provisioning.connected_sandbox import ConnectedSandbox
 from interpreter.sessions.provisioning.launcher import Launcher
 from interpreter.sessions.provisioning.provisioner import Provisioner
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
+from interpreter.sessions.provisioning.slots import LONGEST_WAIT_S
+from interpreter.sessions.state import losses
+from interpreter.sessions.state.losses import Loss
 from interpreter.sessions.state.record import SessionRecord
-from interpreter.sessions.state.saved import SandboxIdentity, SavedState
+from interpreter.sessions.state.saved import Layer, SandboxIdentity, SavedState
 from interpreter.store.encryption import Damaged
 
 logger = logging.getLogger(__name__)
@@ -41,8 +45,8 @@ class NewSandbox(NamedTuple):
     connected: ConnectedSandbox
     journal_position: int | None = None
     """Where to go on reading its journal. None means the end."""
-    loss: str | None = None
-    """A note on what could not be restored."""
+    loss: Loss | None = None
+    """What could not be restored."""
 
 
 class Restorer:
@@ -54,25 +58,26 @@ class Restorer:
         self._launcher, self._provisioner = launcher, provisioner
         self._admission, self._checkpoints = admission, checkpoints
 
-    async def restore(self, record: SessionRecord, source: RestoreSource, timeouts: int = 0) -> NewSandbox:
+    async def restore(self, record: SessionRecord, source: RestoreSource) -> NewSandbox:
         """Restore as much as can be. If this raises, a later attempt may succeed.
 
-        `timeouts` is how many earlier attempts ran out of time. After a few, the memory is given up.
+        After a few attempts that ran out of time, the memory is given up.
         """
         state = source.state
         if isinstance(state, SharedCheckpoint):
             return await self._from_checkpoint(record, source, state.checkpoint, state.identity)
-        if not (state.memory and state.origin and state.identity):
-            return await self._from_files(record, state, notes.FILES_ONLY)
+        if (memory := state.memory) is None:
+            told = record.last_loss
+            is_told = told and (told.restored, told.restored_from) == ("files", state.saved_at)
+            return await self._from_files(record, state, None if is_told else notes.FILES_ONLY)
         try:
-            if timeouts >= _MAX_TIMEOUTS:
+            if record.restore_timeouts >= _MAX_TIMEOUTS:
                 raise CannotRestore(f"it did not answer in {_MAX_TIMEOUTS} attempts")
-            async with self._checkpoints.staging_slots:
-                checkpoint = await self._checkpoints.load_memory(
-                    state.memory, state.origin, state.identity.template
-                )
-            with self._checkpoints.shared(checkpoint, state.identity):
-                attempt = partial(self._from_checkpoint, record, source, checkpoint, state.identity)
+            async with self._checkpoints.load_turns.slot(record.project_id, LONGEST_WAIT_S):
+                checkpoint = await self._checkpoints.load_memory(state)
+            with self._checkpoints.shared(checkpoint, memory.identity):
+                uploads = state.layers[memory.layers :]
+                attempt = partial(self._from_checkpoint, record, source, checkpoint, memory.identity, uploads)
                 # Variables are too valuable to give up on one death, which the host may have caused.
                 with suppress(LinkLost):
                     return await attempt()
@@ -84,26 +89,43 @@ class Restorer:
         return await self._from_files(record, state, notes.memory_not_restored(why))
 
     async def _from_checkpoint(
-        self, record: SessionRecord, source: RestoreSource, checkpoint: Checkpoint, identity: SandboxIdentity
+        self,
+        record: SessionRecord,
+        source: RestoreSource,
+        checkpoint: Checkpoint,
+        identity: SandboxIdentity,
+        newer_layers: Sequence[Layer] = (),
     ) -> NewSandbox:
         async with (
-            self._admission.start_slot(),
+            self._admission.start_slot(record.project_id),
             self._launcher.restore(checkpoint, identity, record.limits) as connected,
         ):
             # A session that wakes goes on as itself, and may be in the middle of a cell.
             if isinstance(source.state, SharedCheckpoint) or identity.session != record.id:
                 changes = {"kernels": source.kernels, "env": source.env, "reseed": source.reseed}
                 await connected.rebind(Rebinding.model_validate({"session": record.id, **changes}))
+        with connected.destroyed_on_error():
+            try:
+                await self._unpack(connected, newer_layers)
+            except Refused as refusal:
+                raise CannotRestore(f"later uploads could not be added to it ({refusal.message})") from None
         return NewSandbox(connected, identity.journal_position)
 
-    async def _from_files(self, record: SessionRecord, saved: SavedState, cause: str) -> NewSandbox:
-        """Unpack the saved workspace into an empty sandbox. `cause` says why the memory is not used."""
+    async def _unpack(self, connected: ConnectedSandbox, layers: Sequence[Layer]) -> None:
+        for layer in layers:
+            async with aclosing(self._checkpoints.read_files(layer.blob)) as chunks:
+                await connected.supervisor.unpack_workspace(chunks, layer.blob)
+
+    async def _from_files(self, record: SessionRecord, saved: SavedState, cause: str | None) -> NewSandbox:
+        """Unpack the saved workspace into an empty sandbox.
+
+        `cause` says why the memory is not used. It is None if the session has been told that already.
+        """
         if successor := self._provisioner.successor_if_gone(record.image):
             record.switch_image(successor)
         with (await self._provisioner.obtain(record)).destroyed_on_error() as connected:
             try:
-                async with aclosing(self._checkpoints.read_files(saved.files)) as chunks:
-                    await connected.supervisor.unpack_workspace(chunks)
+                await self._unpack(connected, saved.layers)
             except (Damaged, Refused) as error:
-                return NewSandbox(connected, loss=notes.nothing_restored(cause, str(error)))
-        return NewSandbox(connected, loss=notes.only_files_restored(cause, saved.files_left_out))
+                return NewSandbox(connected, loss=losses.save_lost(cause or notes.SAVE_UNUSABLE, str(error)))
+        return NewSandbox(connected, loss=losses.memory_lost(saved, cause) if cause else None)

@@ -52,15 +52,13 @@ class SandboxFactory:
 
     def reserve_for_adoption(self, record: SessionRecord) -> Reservation:
         """Count a session that an earlier server admitted, whether or not there is room."""
-        return self._admission.reserve(record.limits.memory_mb)
+        return self._admission.reserve(record)
 
-    async def create(
-        self, record: SessionRecord, source: RestoreSource | None, timeouts: int = 0
-    ) -> NewSandbox:
-        """Make a sandbox from a source, or an empty one. `timeouts` is as for `Restorer.restore`."""
+    async def create(self, record: SessionRecord, source: RestoreSource | None) -> NewSandbox:
+        """Make a sandbox from a source, or an empty one."""
         if source is None:
             return NewSandbox(await self._provisioner.obtain(record))
-        return await self._restorer.restore(record, source, timeouts)
+        return await self._restorer.restore(record, source)
 
     async def adopt(self, record: SessionRecord) -> ConnectedSandbox:
         """Reconnect to the sandbox that a record names, with its journal open at the stored position."""
@@ -74,7 +72,7 @@ class SandboxFactory:
         """Restore a sandbox that lasts as long as the block. The checkpoint is released once it is up."""
         with ExitStack() as cleanup:
             with checkpoint, start_faults_as_errors(record.id):
-                reservation = await self._admission.admit(record, checkpoint.memory_bytes)
+                reservation = await self._admission.admit(record, checkpoint.memory_bytes, is_copy=True)
                 cleanup.callback(reservation.release)
                 copy = (await self.create(record, RestoreSource(checkpoint))).connected
                 cleanup.callback(copy.destroy_in_background)

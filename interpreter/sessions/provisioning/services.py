@@ -9,6 +9,7 @@ from interpreter.sessions.provisioning.launcher import Launcher
 from interpreter.sessions.provisioning.provisioner import Provisioner
 from interpreter.sessions.provisioning.restore import Restorer
 from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
+from interpreter.sessions.provisioning.storage_quota import StorageQuota
 from interpreter.settings import Settings
 from interpreter.store.blobs import Blobs
 from interpreter.store.queries import Store
@@ -28,8 +29,9 @@ class SandboxServices:
         projects: Projects,
         proxy_certificate: str,
     ) -> None:
-        self.admission = admission = Admission(settings, backend.host_memory_bytes())
-        self.checkpoints = checkpoints = CheckpointStore(blobs, backend, background)
+        self.admission = admission = Admission(settings, backend.host_memory_bytes(), projects)
+        quota = StorageQuota(store, blobs, projects)
+        self.checkpoints = checkpoints = CheckpointStore(blobs, quota, backend, background)
         launcher = Launcher(settings, backend, background, proxy_certificate)
         self.provisioner = Provisioner(settings, backend, checkpoints, launcher, admission, background)
         restorer = Restorer(launcher, self.provisioner, admission, checkpoints)

@@ -10,8 +10,8 @@ from contextlib import ExitStack, asynccontextmanager
 from interpreter.common.tasks import Background
 from interpreter.errors import RequestError
 from interpreter.models import Limits
-from interpreter.sandbox.contract import Backend, Image
-from interpreter.sandbox.supervisor import EmptyReply, Rebinding
+from interpreter.sandbox.contract import Backend, CannotRestore, HostDiskFull, Image
+from interpreter.sandbox.supervisor import EmptyReply, Rebinding, Refused
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.provisioning.connected_sandbox import (
     SANDBOX_FAULTS,
@@ -30,6 +30,7 @@ NO_SESSION = "nobody"
 """The session id and kernel id of a sandbox that has no session yet. Stored templates hold it."""
 TEMPLATE_FAULTS = (*SANDBOX_FAULTS, RequestError, Damaged, OSError)
 _LONGEST_PAUSE_S = 3600
+_MOST_FAILED_RESTORES = 3
 
 
 def blob_prefix(
@@ -43,6 +44,13 @@ def blob_prefix(
         checkpoints.key_id,
     )
     return f"template-{hashlib.sha256(repr((*key, settings.syscall_allowlist)).encode()).hexdigest()[:24]}-"
+
+
+def _may_be_templates_fault(error: Exception, *, has_env: bool) -> bool:
+    """Whether a failed restore counts against the template, and not against the host or the session."""
+    if isinstance(error, Refused):
+        return error.code != "kernel_busy" and not has_env
+    return not isinstance(error, TimeoutError | HostDiskFull)
 
 
 class Template:
@@ -65,6 +73,7 @@ class Template:
         self._name: str | None = None
         self._building: asyncio.Task[None] | None = None
         self._failures, self._retry_at = 0, 0.0
+        self._failed_restores = 0
         if settings.use_templates and (stored := checkpoints.names(self._prefix)):
             self._use(stored[-1])
 
@@ -74,7 +83,7 @@ class Template:
 
     def _use(self, name: str | None) -> None:
         self._pin.close()
-        self._name = name
+        self._name, self._failed_restores = name, 0
         self._pin.enter_context(self._checkpoints.pinned(name))
 
     def build_if_missing(self, background: Background, turn: asyncio.Lock, then: asyncio.Event) -> None:
@@ -106,7 +115,7 @@ class Template:
             checkpoint = await connected.checkpoint()
         try:
             await connected.destroy()
-            await self._checkpoints.store_memory(name, checkpoint, None)
+            await self._checkpoints.store_memory(name, checkpoint)
         finally:
             await checkpoint.discard()
 
@@ -145,7 +154,7 @@ class Template:
     ) -> ConnectedSandbox:
         """Restore a sandbox from the template, with keys and random state of its own.
 
-        If that fails, other than by being slow, the template is dropped and built anew.
+        A template that is damaged, or fails several times in a row, is dropped and built anew.
         """
         name = self._name
         assert name is not None
@@ -159,11 +168,13 @@ class Template:
                 async with self._launcher.restore(checkpoint, identity, self.limits, on_created) as connected:
                     await connected.rebind(rebinding)
         except TEMPLATE_FAULTS as error:
-            was_slow = isinstance(error, TimeoutError) or getattr(error, "code", None) == "kernel_busy"
-            if self._name == name and not was_slow:
-                self._give_up("a template could not be restored", error)
+            if self._name == name and _may_be_templates_fault(error, has_env=bool(env)):
+                self._failed_restores += 1
+                is_certain = isinstance(error, Damaged | CannotRestore)
+                if is_certain or self._failed_restores >= _MOST_FAILED_RESTORES:
+                    self._give_up("a template could not be restored", error)
             raise
-        self._failures = 0
+        self._failures = self._failed_restores = 0
         return connected
 
     def close(self) -> None:

@@ -2,6 +2,9 @@
 
 An audience is whoever must be told: a kernel's API clients (its id), its notebooks, or those who run
 commands. A notebook and a model that share a kernel are each told once.
+
+Requests for files and for copies have no result to carry a note. The first of each after a loss is refused
+with that note instead, unless a job's result has told of the loss by then.
 """
 
 from collections.abc import Container
@@ -9,7 +12,11 @@ from typing import Self
 
 from pydantic import BaseModel, RootModel
 
+from interpreter.errors import Conflict
+
 COMMANDS_AUDIENCE = "commands"
+FILES_AUDIENCE = "files"
+COPIES_AUDIENCE = "copies"
 _MAX_PER_AUDIENCE = 5
 
 
@@ -22,6 +29,7 @@ class LossNotice(BaseModel):
 
     note: str
     state_lost: bool
+    files_lost: bool = False
 
 
 class PendingNotices(RootModel[dict[str, list[LossNotice]]]):
@@ -37,18 +45,28 @@ class PendingNotices(RootModel[dict[str, list[LossNotice]]]):
         return self.root.get(audience, [])
 
     def take(self, audience: str) -> list[LossNotice]:
-        """Return an audience's notices, and count them as seen."""
+        """Return an audience's notices for a job's result, and count them as seen."""
         notices, self.root[audience] = self.peek(audience), []
+        for refused in (FILES_AUDIENCE, COPIES_AUDIENCE):
+            if any(notice in notices for notice in self.peek(refused)):
+                self.remove_audience(refused)
         return notices
+
+    def refuse_once(self, audience: str) -> None:
+        """Raise an audience's notices as an error, if it has any, and count them as seen."""
+        if notices := self.root.pop(audience, None):
+            told = " ".join(notice.note for notice in notices)
+            raise Conflict("sandbox_lost", f"{told} Send the request again to go on from there.")
 
     def add(self, audience: str, notice: LossNotice) -> None:
         """Queue a notice. When there are too many, those about lost variables are kept."""
         notices = [*(known for known in self.peek(audience) if known != notice), notice]
         self.root[audience] = sorted(notices, key=lambda known: known.state_lost)[-_MAX_PER_AUDIENCE:]
 
-    def clear(self) -> None:
-        """Drop all notices, but remember the audiences."""
-        self.root = {audience: [] for audience in self.root}
+    def drop_outdated(self, *audiences: str) -> None:
+        """Drop the notices that a new loss of variables makes untrue. Those about lost files still hold."""
+        for audience in audiences:
+            self.root[audience] = [notice for notice in self.peek(audience) if notice.files_lost]
 
     def remove_audience(self, audience: str) -> None:
         self.root.pop(audience, None)

@@ -122,13 +122,17 @@ class SessionRecord(Stored):
     # Changed by `SandboxController`.
     sandbox_id: str | None = None
     template: str | None = None
+    restore_timeouts: int = 0
+    """How often in a row its saved memory has failed to answer in time."""
+
+    # Changed by `LastSave`.
     saved: SavedState | None = None
-    """What it will wake from. A sandbox left running for the next server may have one too, as a backup."""
+    """The newest save. The session wakes from it, and goes on from it if its sandbox is lost."""
     unsaved_since: datetime | None = None
     """Since when the sandbox may hold changes that `saved` lacks."""
-    last_loss: Loss | None = None
 
     # Changed by `JournalDispatcher`.
+    last_loss: Loss | None = None
     journal_position: int = 0
     held_output: list[HeldOutput] = Field(default_factory=list)
 

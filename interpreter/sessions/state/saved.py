@@ -1,9 +1,9 @@
 """The stored description of a saved sandbox, and of what a clone takes over from its session."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from interpreter.models import Limits
 from interpreter.sandbox.contract import Image
@@ -20,31 +20,92 @@ class SandboxIdentity(Stored):
     """The name of the blob that the sandbox started from. Its memory is stored as a difference from that."""
 
 
+class Layer(Stored):
+    """A blob that holds the whole workspace, or what changed in it since the layer before."""
+
+    blob: str
+    stored_bytes: int
+    archive_bytes: int
+    """Its size before compression."""
+
+
+class SavedMemory(Stored):
+    """A blob that holds a checkpoint."""
+
+    format: Literal[1, 2] = 2
+    """The blob's format. From 2 on, it leaves out the pages that its layers hold."""
+    blob: str
+    stored_bytes: int
+    staged_bytes: int
+    origin: str
+    identity: SandboxIdentity
+    layers: int
+    """How many of the layers there were at the checkpoint. Later ones hold files uploaded since."""
+
+
 class SavedState(Stored):
     """The blobs that hold a sandbox's files and memory."""
 
-    format: Literal[1] = 1
-    files: str
-    """The name of the workspace's blob."""
+    format: Literal[2] = 2
+    saved_at: datetime | None
+    """When the sandbox was in this state. Format 1 does not say."""
+    layers: list[Layer]
     files_left_out: int
-    stored_bytes: int
-    memory: str | None = None
-    """The name of the memory's blob. It is None, as are the next two, where the backend saves files only."""
-    origin: str | None = None
-    identity: SandboxIdentity | None = Field(None, alias="imprint")
-    memory_bytes: int = 0
-    saved_at: datetime | None = None
-    """When the sandbox was in this state. Release 0.1.0 did not store it."""
+    memory: SavedMemory | None = None
+    """None once code has run since, for an autosave, and where the backend saves files only."""
+    is_backup: bool = False
+    """Whether a server made it as it shut down, and left the sandbox running for the next."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_format_1(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict) or stored.get("format") != 1:
+            return stored
+        # It has one size for both blobs.
+        size, blob = stored["stored_bytes"], stored.get("memory")
+        memory = blob and {
+            "format": 1,
+            "blob": blob,
+            "stored_bytes": 0,
+            "staged_bytes": stored["memory_bytes"],
+            "origin": stored["origin"],
+            "identity": stored["imprint"],
+            "layers": 1,
+        }
+        return {
+            "saved_at": None,
+            "layers": [{"blob": stored["files"], "stored_bytes": size, "archive_bytes": size}],
+            "files_left_out": stored["files_left_out"],
+            "memory": memory,
+            "is_backup": not blob,
+        }
 
     @property
     def sizes(self) -> dict[str, int]:
         """The bytes that each of its blobs takes on the disk. Its template belongs to the server."""
-        return {self.files: self.stored_bytes} | ({self.memory: 0} if self.memory else {})
+        own: list[Layer | SavedMemory] = [*self.layers, *filter(None, [self.memory])]
+        return {part.blob: part.stored_bytes for part in own}
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(self.sizes.values())
 
     @property
     def blobs(self) -> tuple[str | None, ...]:
         """The names of all blobs that a restore needs."""
-        return self.memory, self.files, self.identity.template if self.identity else None
+        return *self.sizes, self.memory.identity.template if self.memory else None
+
+    @property
+    def origin(self) -> str | None:
+        return self.memory.origin if self.memory else None
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory.staged_bytes if self.memory else 0
+
+    def changed(self, **fields: object) -> Self:
+        """Return a copy with other values for these fields."""
+        return self.model_copy(update=fields)
 
 
 class CloneSpec(Stored):

@@ -1,0 +1,116 @@
+"""Saves a session's changed files in the background, while it goes on running."""
+
+import asyncio
+import logging
+import time
+
+from interpreter.common.clock import now
+from interpreter.errors import RequestError
+from interpreter.sessions.control.sandbox_controller import SandboxController
+from interpreter.sessions.jobs.active import ActiveJobs
+from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
+from interpreter.sessions.provisioning.connected_sandbox import (
+    SANDBOX_FAULTS,
+    ConnectedSandbox,
+    describe_fault,
+)
+from interpreter.sessions.provisioning.save_writer import SaveWriter
+from interpreter.sessions.provisioning.slots import LONGEST_WAIT_S
+from interpreter.sessions.state.context import SessionContext
+from interpreter.sessions.state.machine import State
+from interpreter.sessions.state.saved import SavedState
+
+logger = logging.getLogger(__name__)
+PAUSE_AFTER_FAILURE_S = 60
+
+
+class Autosaver:
+    """Adds a layer to the last save. It takes no lock, so no job waits for it, and a checkpoint ends it."""
+
+    def __init__(
+        self,
+        context: SessionContext,
+        controller: SandboxController,
+        jobs: ActiveJobs,
+        checkpoints: CheckpointStore,
+    ) -> None:
+        self._context, self._record = context, context.record
+        self._controller, self._last_save = controller, controller.last_save
+        self._jobs, self._checkpoints = jobs, checkpoints
+        self._task: asyncio.Task[None] | None = None
+        self._retry_at = 0.0
+        self._checked: ConnectedSandbox | None = None
+        """The last sandbox that was looked at. A new one may have woken with background work."""
+
+    @property
+    def is_running(self) -> bool:
+        return self._task is not None and not self._task.done()
+
+    @property
+    def _is_possible(self) -> bool:
+        # A cell that may be rolled back must leave nothing in a save.
+        return (
+            self._context.state.is_in(State.RUNNING, State.FROZEN)
+            and not self._controller.lock.is_held_for_a_save
+            and not self._jobs.rollback_checkpoints()
+        )
+
+    def start_if_due(self) -> None:
+        """Start a save if the sandbox has had unsaved changes for `autosave_after_s`."""
+        record, connected = self._record, self._controller.current
+        if connected is None or record.is_ephemeral or record.is_one_shot or self.is_running:
+            return
+        since = record.unsaved_since or (connected.created_at if connected is not self._checked else None)
+        is_due = since and (now() - since).total_seconds() >= self._context.settings.autosave_after_s
+        if is_due and self._is_possible and time.monotonic() >= self._retry_at:
+            self._task = self._context.background.spawn(self._run(connected))
+
+    async def stop(self) -> None:
+        """End a save that is under way, for a checkpoint. It begins again when it can."""
+        self._checked = None
+        if self._task and self._task.cancel():
+            await asyncio.wait([self._task])
+
+    async def _run(self, connected: ConnectedSandbox) -> None:
+        try:
+            async with self._checkpoints.autosave_turns.slot(self._record.project_id, LONGEST_WAIT_S):
+                if self._controller.current is connected and self._is_possible:
+                    await self._save(connected)
+        except Exception as error:
+            # A sandbox that has gone is no reason to hold back the next one's saves.
+            if self._controller.current is connected and not connected.supervisor.is_lost:
+                self._retry_at = time.monotonic() + PAUSE_AFTER_FAILURE_S
+                self._last_save.note_change()
+                facts = {"session": self._record.id, "why": describe_fault(error)}
+                logger.warning("a session could not be autosaved", extra=facts)
+            if not isinstance(error, (*SANDBOX_FAULTS, RequestError)):
+                raise
+
+    async def _save(self, connected: ConnectedSandbox) -> None:
+        record, last_save = self._record, self._last_save
+        began_at, changes = now(), last_save.changes
+        self._controller.thaw()
+        # Asked first: work that ends during the save may have written after its file was read.
+        is_quiet = not self._jobs.has_work and await connected.supervisor.is_idle()
+        if is_quiet and record.saved and record.unsaved_since is None:
+            self._checked = connected
+            return
+        self._context.log.require_writable()
+        async with SaveWriter.begin(self._context, self._checkpoints) as writer:
+            files = await writer.add_files(connected.supervisor, is_autosave=True)
+            if self._controller.current is not connected or not self._is_possible:
+                return
+            last_save.replace(self._with_memory_if_current(files, is_quiet=is_quiet))
+            last_save.set_unsaved_since(None if is_quiet and changes == last_save.changes else began_at)
+            self._checked = connected
+            await asyncio.shield(self._context.background.spawn(last_save.make_durable()))
+
+    def _with_memory_if_current(self, files: SavedState, *, is_quiet: bool) -> SavedState:
+        """Carry the last save's memory over to newer files, unless it was code that changed them."""
+        earlier = self._record.saved
+        if earlier is None or earlier.memory is None:
+            return files
+        if files.layers == earlier.layers:
+            return earlier
+        is_increment = files.layers[:-1] == earlier.layers
+        return files.changed(memory=earlier.memory) if is_quiet and is_increment else files
