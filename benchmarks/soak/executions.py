@@ -1,23 +1,17 @@
 """Many sessions at once, while clients disconnect, kernels are killed, and the server is killed twice.
 
 Each cell appends its name to a file in its workspace and prints it. That file is the truth about what ran,
-against which every result and every session's event log is checked. Exits 1 unless all counts are 0.
+against which every result and every session's event log is checked.
 """
 
-import argparse
 import asyncio
 import random
-import sys
-import tempfile
-import time
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 
 import aiohttp
 
 from tests.support.client import connect, printed, server_sent
-from tests.support.server import Footprint, Server
 
 HUNG_AFTER_S = 180
 TIME_LIMIT_S = 1500
@@ -127,13 +121,13 @@ async def watch_and_kill(server, counts, total, memory):
             counts["server kills"] += 1
 
 
-async def soak(server, sessions, executions, seed):
-    counts, memory = Counter(), []
-    descriptors_at_start = server.descriptors()
+async def soak(server, footprint, sessions, executions, seed):
+    """Return the counts of what was done, and of the faults that were found."""
+    counts, memory = Counter(sessions=sessions), []
     async with asyncio.timeout(TIME_LIMIT_S), connect(server) as api:
         boxes = [await api.create() for _ in range(sessions)]
         clients = [Client(box, f"{seed}-{number}", counts) for number, box in enumerate(boxes)]
-        footprint = Footprint().note(server.sandboxes())
+        footprint.note(server.sandboxes())
         shares = [len(range(number, executions, sessions)) for number in range(sessions)]
         work = (client.work(share) for client, share in zip(clients, shares, strict=True))
         await asyncio.gather(watch_and_kill(server, counts, executions, memory), *work)
@@ -141,32 +135,5 @@ async def soak(server, sessions, executions, seed):
         for client in clients:
             await client.audit()
             await client.box.request("DELETE")
-    await asyncio.sleep(5)
-    faults = {name: counts.pop(name, 0) for name in FAULTS} | {
-        "leaked processes": len(footprint.processes()),
-        "leaked cgroups and folders": len(footprint.folders()),
-        "leaked descriptors": max(0, server.descriptors() - descriptors_at_start),
-        "errors in the server's log": len(server.errors()),
-    }
-    print("| Count | |\n|---|---|")
-    for name, count in {"sessions": sessions, **dict(sorted(counts.items())), **faults}.items():
-        print(f"| {name} | {count:,} |")
-    print(f"\nThe server's memory in MB, after each twelfth of the executions: {' '.join(memory)}")
-    print(*server.errors()[:3], sep="\n", end="")
-    return any(faults.values())
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sessions", type=int, default=30)
-    parser.add_argument("--executions", type=int, default=5000)
-    parser.add_argument("--seed", type=int, default=1)
-    arguments, started = parser.parse_args(), time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), pool_size=0) as server:
-        has_failed = asyncio.run(soak(server, **vars(arguments)))
-    print(f"It took {time.monotonic() - started:.0f} s.")
-    sys.exit(has_failed)
-
-
-if __name__ == "__main__":
-    main()
+    print(f"The server's memory in MB, after each twelfth of the executions: {' '.join(memory)}\n")
+    return counts, {name: counts.pop(name, 0) for name in FAULTS}
