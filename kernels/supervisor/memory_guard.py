@@ -16,6 +16,8 @@ _SHORTEST_INTERVAL_S = 0.01
 _BUSY_INTERVAL_S = 0.04
 _LONGEST_INTERVAL_S = 1.0
 _DEATH_WAIT_S = 2.0
+# How far past the limit an estimate must be, and how much it must have grown since the last one.
+_ESTIMATE_MARGIN, _ESTIMATE_GROWTH = 16 << 20, 1 << 20
 
 
 class Overrun(NamedTuple):
@@ -24,6 +26,19 @@ class Overrun(NamedTuple):
     process: str
     used_mb: int
     limit_mb: int
+
+
+class Reading(NamedTuple):
+    """The bytes in use that count towards the budget, in two ways.
+
+    gVisor fills /proc/meminfo by a scan for pages that have been touched. Current releases then wait eight
+    times as long as the scan took, which can be seconds. sysinfo(2) is never stale, but is a total of all
+    kinds, including what has been freed and not yet given back to the host.
+    """
+
+    scanned: int
+    estimated: int
+    """With the pages added that only sysinfo knows of so far."""
 
 
 class Peak:
@@ -50,7 +65,7 @@ class MemoryGuard:
         self._meminfo = os.open("/proc/meminfo", os.O_RDONLY)
         self._peaks: set[Peak] = set()
         self._dying = (0, 0.0)
-        self._used = 0
+        self._used = self._last_estimate = 0
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(0, self._check)
 
@@ -68,23 +83,40 @@ class MemoryGuard:
         self._peaks.discard(peak)
         return peak.used >> 20
 
-    def _measure(self) -> int:
-        """Return the bytes in use that count towards the budget."""
+    def _measure(self) -> Reading:
         lines = (line.split() for line in os.pread(self._meminfo, 4096, 0).splitlines())
         sizes = {line[0]: int(line[1]) * 1024 for line in lines}
+        # The C library answers these from sysinfo.
+        total = (os.sysconf("SC_PHYS_PAGES") - os.sysconf("SC_AVPHYS_PAGES")) * os.sysconf("SC_PAGE_SIZE")
+        unscanned = max(0, total - (sizes[b"MemTotal:"] - sizes[b"MemFree:"]))
         # gVisor counts tmpfs as anonymous memory. Files in the mounts have limits of their own; the rest
         # of tmpfs (memfd, shared mappings, System V segments) is charged to the processes.
         in_files = sum(
             (mount.f_blocks - mount.f_bfree) * mount.f_frsize for mount in map(os.statvfs, _MOUNTS)
         )
-        return sizes[b"AnonPages:"] - min(sizes[b"Shmem:"], in_files)
+        anonymous, shared = sizes[b"AnonPages:"], sizes[b"Shmem:"]
+        return Reading(
+            scanned=anonymous - min(shared, in_files),
+            estimated=anonymous + unscanned - min(shared + unscanned, in_files),
+        )
+
+    def _is_running_away(self, estimate: int) -> bool:
+        """Return whether use is past the limit and still rising, so that the next scan would come too late.
+
+        Memory that was only freed makes an estimate fall, and so never passes for that.
+        """
+        return self._last_estimate > self._limit and estimate >= max(
+            self._limit + _ESTIMATE_MARGIN, self._last_estimate + _ESTIMATE_GROWTH
+        )
 
     def _check(self) -> None:
-        self._used = self._measure()
+        scanned, estimated = self._measure()
+        self._used = estimated if self._is_running_away(estimated) else scanned
+        self._last_estimate = estimated
         for peak in self._peaks:
             peak.used = max(peak.used, self._used)
         # Look again before the budget could have run out, and no sooner: an idle sandbox should be cheap.
-        soonest_overrun = (self._limit - self._used) / self._fastest_growth
+        soonest_overrun = (self._limit - estimated) / self._fastest_growth
         longest = _BUSY_INTERVAL_S if self._peaks else _LONGEST_INTERVAL_S
         self._timer = self._loop.call_later(
             max(_SHORTEST_INTERVAL_S, min(soonest_overrun, longest)), self._check

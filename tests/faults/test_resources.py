@@ -1,12 +1,14 @@
 """Running out of something costs as little as it can, and is explained."""
 
+import asyncio
 import os
 import re
 import signal
+import time
 
 import pytest
 
-from tests.support.client import ending, eventually, printed
+from tests.support.client import SMALL, ending, eventually, printed
 
 HOG = "blocks = [b'x' * 10**7 for _ in range(200)]"
 
@@ -34,6 +36,40 @@ async def test_out_of_memory_costs_the_kernel_and_not_the_workspace(box, hog):
     assert int(re.search(r"peaked at (\d+) MB against a limit of 512 MB", result["text"])[1]) >= 512
     assert result["usage"]["peak_memory_mb"] >= 512
     assert await box.text("open('saved').read()") == "'safe'"
+
+
+# A page here and there in a large mapping, as in a sparse array, slows gVisor's count of the memory in use.
+SPARSE = (
+    "import mmap; sparse = mmap.mmap(-1, 24 << 30, flags=mmap.MAP_PRIVATE); sparse[:: 2 << 20] = bytes(12288)"
+)
+
+
+async def test_the_guard_is_in_time_even_when_gvisor_counts_memory_slowly(api):
+    # With small mounts, the host's cap is not far above the limit.
+    box = await api.create(limits={"memory_mb": 512, "disk_mb": 8, "pids": 32})
+    await box.upload("saved", b"safe")
+    assert ending(await box.run(f"{SPARSE}\n{HOG}")) == ("killed", "out_of_memory", True)
+    assert await box.download("saved") == b"safe"
+
+
+async def test_memory_that_is_freed_and_taken_again_is_not_counted_twice(box):
+    await box.text(f"{SPARSE}\nfor _ in range(8): block = b'x' * (330 << 20); del block")
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("frozen_s", [33, pytest.param(250, marks=pytest.mark.thorough)])
+async def test_a_long_freeze_costs_nothing_and_the_guard_goes_on(own_server, frozen_s):
+    """gVisor suspects a thread that has not moved for 30 s, and its watchdog one after 180 s."""
+    box = await (await own_server()).create(limits=SMALL)
+    await box.text("import subprocess, time; k, child = 7, subprocess.Popen(['sleep', '600'])")
+    await box.becomes(frozen=True)
+    await asyncio.sleep(frozen_s)
+    assert await box.text("k, child.poll()") == "(7, None)"
+    before = time.time()
+    assert before - 1 < float(await box.text("time.time()")) < time.time() + 1
+    await box.post("/hibernate")
+    assert ending(await box.command("python", "-c", HOG)) == ("killed", "out_of_memory", False)
+    assert await box.text("k") == "7"
 
 
 async def test_a_greedy_child_dies_alone_even_if_the_kernel_is_larger(box):
