@@ -17,6 +17,8 @@ Progress = Callable[[str], None]
 _SCRATCH_PREFIX = ".staging-"
 _DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 DEBIAN_SUITE = "trixie"
+# The keys that sign that suite, from Debian's package debian-archive-keyring.
+SUITE_KEYS = Path(__file__).parents[1] / "images" / f"debian-{DEBIAN_SUITE}.gpg"
 
 
 def run(
@@ -102,18 +104,31 @@ def bootstrap_debian(
     options = [
         f"--variant={variant}",
         f"--include={','.join(packages)}",
-        f"--keyring={_DEBIAN_KEYRING}",
         *(f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")),
         "--dpkgopt=path-include=/usr/share/doc/*/copyright",
         "--dpkgopt=force-unsafe-io",
     ]
-    # As root, the unshare mode keeps the build's mounts out of the host's namespace, even if it is killed.
-    run(action, ["mmdebstrap", "--mode=unshare", *options, DEBIAN_SUITE, archive])
+    with _keyring() as keyring:
+        # As root, the unshare mode keeps the build's mounts off the host, even if it is killed.
+        run(action, ["mmdebstrap", "--mode=unshare", f"--keyring={keyring}", *options, DEBIAN_SUITE, archive])
     target.mkdir()
     # Every file becomes the server's own, which a sandbox sees as root's; set-uid bits are dropped.
     unpack = ["tar", "--extract", "--no-same-owner", "--no-same-permissions", "--exclude=./dev/*"]
     run(action, [*unpack, "--file", archive, "--directory", target])
     archive.unlink()
+
+
+@contextmanager
+def _keyring() -> Iterator[str]:
+    """Yield a file with the host's keys for Debian and the suite's own, which Ubuntu 22.04 lacks.
+
+    mmdebstrap reads it as another user, who may not be let into the folder that Cellblock is installed in.
+    """
+    with tempfile.NamedTemporaryFile(prefix="cellblock-keyring-", suffix=".gpg") as file:
+        file.write(_DEBIAN_KEYRING.read_bytes() + SUITE_KEYS.read_bytes())
+        file.flush()
+        os.fchmod(file.fileno(), 0o644)
+        yield file.name
 
 
 def _install_missing_tools(progress: Progress) -> None:
