@@ -95,6 +95,9 @@ class FakeBackend:
         for sandbox in self.sandboxes.values():
             if sandbox.ends_with_server:
                 sandbox.kill()
+        for checkpoint in list(self.checkpoints.values()):
+            if not checkpoint.is_kept:
+                checkpoint.drop()
         for hold in self._holds.all:
             if hold.is_reached and hold.point in BACKEND_POINTS:
                 hold.fail(_ServerCrashed())
@@ -195,7 +198,9 @@ class FakeBackend:
 
     async def clear_staging(self, keep=()):
         for checkpoint in list(self.checkpoints.values()):
-            if checkpoint.id not in keep:
+            if checkpoint.id in keep:
+                checkpoint.keep_for_next_server()
+            else:
                 await checkpoint.discard()
 
     async def collect(self, origins, images):

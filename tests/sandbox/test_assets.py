@@ -82,7 +82,7 @@ def test_a_checkpoint_that_is_discarded_while_they_are_counted_counts_as_nothing
         with ThreadPoolExecutor() as threads:
             churn, sizes = threads.submit(come_and_go), set()
             while not churn.done():
-                sizes.add(staging.written_by("writer")[0])
+                sizes.add(staging.written_by("writer"))
     finally:
         shutil.rmtree(staging.folder)
     assert sizes and sizes <= {1006, 1012}

@@ -5,7 +5,9 @@ The in-memory backend confines nothing, and is held to all the other checks.
 
 import asyncio
 import secrets
+import sys
 import tempfile
+import threading
 from contextlib import suppress
 
 import psutil
@@ -15,6 +17,7 @@ from interpreter import settings
 from interpreter.models import Limits
 from interpreter.sandbox.contract import CannotRestore, SandboxError
 from interpreter.sandbox.journal import CommandOutput, JobEnded
+from interpreter.sandbox.origin import this_cpu
 from interpreter.sandbox.provision import provision
 from interpreter.sandbox.supervisor import Binding, EmptyReply, LinkLost, Refused, Supervisor
 from tests.fakes.backend import FakeBackend
@@ -298,3 +301,45 @@ async def test_a_broken_image_ends_the_pipe_or_fails_the_start(backend):
         await guest.supervisor.close()
         await guest.sandbox.destroy()
     assert backend.sandbox_ids() == []
+
+
+@pytest.fixture
+def blocking_calls():
+    """Notes each process started, folder removed, and cgroup or /proc file opened on the event loop."""
+    seen, loop_thread, is_watching = [], threading.get_ident(), [True]
+
+    def hook(event, arguments):
+        if is_watching and threading.get_ident() == loop_thread:
+            is_of_the_kernel = event == "open" and str(arguments[0]).startswith(("/sys/fs/cgroup", "/proc/"))
+            if is_of_the_kernel or event in ("subprocess.Popen", "shutil.rmtree", "os.rmdir"):
+                seen.append((event, arguments[0]))
+
+    sys.addaudithook(hook)
+    yield seen
+    # A hook cannot be removed.
+    is_watching.clear()
+
+
+async def test_nothing_in_a_sandboxs_life_blocks_the_event_loop(backend, start, blocking_calls):
+    # It is read once for the whole process.
+    await asyncio.to_thread(this_cpu)
+    blocking_calls.clear()
+    guest = await start()
+    sandbox = guest.sandbox
+    sandbox.use_spare_cpu_only(True)
+    sandbox.use_spare_cpu_only(False)
+    await eventually(lambda: sandbox.memory_bytes() and sandbox.usage().cpu_ms)
+    sandbox.freeze()
+    sandbox.thaw()
+    assert not sandbox.reached_memory_cap()
+    assert backend.host_memory_bytes() > 0
+    if backend.capabilities.saves_memory:
+        await guest.supervisor.quiesce()
+        checkpoint = await sandbox.checkpoint()
+        await (await start(checkpoint)).sandbox.destroy()
+        await checkpoint.discard()
+    await guest.supervisor.close()
+    sandbox.pipe.close()
+    await (await backend.adopt(sandbox.id)).destroy()
+    await backend.clear_staging()
+    assert blocking_calls == []

@@ -54,7 +54,7 @@ def test_an_installed_runsc_is_used_only_if_it_passes_the_probe(server, runsc_fr
 
 
 def test_an_old_runsc_is_warned_of():
-    assert "current release" in binary.Runsc(Path(), "0.0~20240729.0").age_warning(date(2026, 1, 1))
+    assert "`cellblock runsc update`" in binary.Runsc(Path(), "0.0~20240729.0").age_warning(date(2026, 1, 1))
     assert binary.Runsc(Path(), "release-20251006.0").age_warning(date(2026, 1, 1)) is None
 
 

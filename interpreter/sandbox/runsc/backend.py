@@ -4,10 +4,11 @@ import errno
 import json
 import logging
 import os
+import signal
 import subprocess
 import tempfile
 from collections.abc import Collection
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 
 from interpreter.common.tasks import in_thread
@@ -28,30 +29,21 @@ from interpreter.sandbox.contract import (
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.origin import Origin, this_cpu
+from interpreter.sandbox.runsc import launch
 from interpreter.sandbox.runsc.binary import Runsc
 from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup
 from interpreter.sandbox.runsc.folder import SandboxFolder, SandboxMetadata
-from interpreter.sandbox.runsc.sandbox import RunscSandbox
+from interpreter.sandbox.runsc.memory_caps import MemoryCaps
+from interpreter.sandbox.runsc.reaper import Reaper
+from interpreter.sandbox.runsc.sandbox import CheckpointServices, RunscSandbox
 from interpreter.sandbox.runsc.spec import oci_spec, with_paths
 from interpreter.sandbox.runsc.staging import Staging
+from interpreter.sandbox.runsc.threads import in_host_thread
 from interpreter.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-NEEDS_NAMESPACES = (
-    "runsc needs to make user and mount namespaces. Where a plain user may not (by default on Ubuntu 24.04 "
-    "and later), run the server as root. In a container, it needs --privileged."
-)
-# The cgroups are ours rather than runsc's, which could not manage them for a plain user.
-_FLAGS = [
-    "--platform=systrap",
-    "--network=none",
-    "--ignore-cgroups",
-    "--overlay2=none",
-    "--file-access-mounts=exclusive",
-]
-# Writes its own pid and joins the cgroups before runsc starts, so that no process is ever outside them.
-_LAUNCH = 'echo $$ > "$1"; shift; while [ "$1" != -- ]; do echo 0 > "$1"; shift; done; shift; exec "$@"'
+NEEDS_NAMESPACES = "runsc needs to make user and mount namespaces. In a container, it needs --privileged."
 
 
 class RunscBackend(BaseBackend):
@@ -60,11 +52,16 @@ class RunscBackend(BaseBackend):
     def __init__(
         self, settings: Settings, images: ImageLibrary, folder: Path, runsc: Runsc, cgroup: Cgroup | None
     ) -> None:
-        """Set up the backend. `runsc` must be among the assets, in a folder named by digest."""
+        """Set up the backend. `runsc` must be among the assets, in a folder named by digest. Blocking."""
         super().__init__(settings, images, folder)
         self.runsc, self._cgroup = runsc, cgroup
         self.capabilities = Capabilities(host_caps=cgroup is not None, saves_memory=True, freezes=True)
-        self._staging = Staging(settings.staging_dir, folder, self._lower_memory_cap)
+        self._memory_caps = MemoryCaps(folder, lambda sandbox_id: self._staging.written_by(sandbox_id))
+        self._staging: Staging = Staging(settings.staging_dir, folder, self._memory_caps.lower)
+        reaper = Reaper(self._staging.folder, folder.resolve())
+        self._services = CheckpointServices(self._staging, self._memory_caps, reaper)
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._host_memory_bytes = min(installed, (cgroup and cgroup.memory_ceiling()) or installed)
 
     def prepare(self, image: Image, progress: Progress) -> None:
         """Install the supervisor for an image. Blocking: call it in a thread."""
@@ -76,7 +73,7 @@ class RunscBackend(BaseBackend):
         with (
             tempfile.TemporaryDirectory() as state,
             subprocess.Popen(
-                [*deadline, *_as_root(), self.runsc.path, f"--root={state}", *_FLAGS, *do_arguments],
+                [*deadline, *launch.runsc_command(self.runsc.path, Path(state), launch.FLAGS), *do_arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -91,15 +88,14 @@ class RunscBackend(BaseBackend):
         return output
 
     def host_memory_bytes(self) -> int:
-        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return min(installed, (self._cgroup and self._cgroup.memory_ceiling()) or installed)
+        return self._host_memory_bytes
 
     def _origin(self, image: Image, limits: Limits) -> Origin:
         return Origin(
             runsc=self.runsc.path.parent.name,
             image=image.digest,
             supervisor=guest_code.digest(image.digest),
-            flags=_FLAGS,
+            flags=launch.FLAGS,
             spec=oci_spec(image, limits),
             cpu=this_cpu(),
         )
@@ -115,7 +111,7 @@ class RunscBackend(BaseBackend):
         return not self._settings.retire_old_runsc or self._runsc_of(origin) == self.runsc.path
 
     def _command(self, folder: SandboxFolder, origin: Origin) -> list[str | Path]:
-        return [*_as_root(), self._runsc_of(origin), f"--root={folder.runsc_state}", *origin.flags]
+        return launch.runsc_command(self._runsc_of(origin), folder.runsc_state, origin.flags)
 
     async def start(self, sandbox_id: str, image: Image, limits: Limits) -> Sandbox:
         origin = self._origin(image, limits)
@@ -147,29 +143,35 @@ class RunscBackend(BaseBackend):
         folder = SandboxFolder(self._folder / sandbox_id)
         cgroup = self._cgroup.child(f"cellblock-{sandbox_id}") if self._cgroup else None
         metadata = SandboxMetadata(cgroup=cgroup, caps=HostCaps.from_limits(limits), origin=origin)
-        guest_folder = self._supervisors / origin.supervisor
-        runsc = self._command(folder, origin)
         try:
             async with AsyncExitStack() as undo:
-                folder.path.mkdir(mode=0o700)
-                undo.push_async_callback(folder.remove)
-                folder.metadata_file.write_text(metadata.model_dump_json())
-                spec = with_paths(origin.spec, self._images.root(origin.image), guest_folder)
-                (folder.path / "config.json").write_text(json.dumps(spec))
-                if cgroup:
-                    cgroup.create(metadata.caps)
-                with ExitStack() as sandbox_ends:
-                    stdio = [
-                        _fifo(path, sandbox_ends) for path in (folder.stdin, folder.stdout, folder.stderr)
-                    ]
-                    sandbox = RunscSandbox(folder, metadata, runsc, self._staging)
-                    undo.push_async_callback(sandbox.destroy)
-                    sandbox.start_cpu_burst()
-                    sandbox.launcher = _launch(folder, cgroup, [*runsc, *subcommand], stdio)
+                sandbox = await in_host_thread(self._launch, folder, metadata, subcommand, undo)
                 undo.pop_all()
         except (OSError, CapsUnavailable) as error:
             is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
             raise (HostDiskFull if is_disk_full else SandboxError)(str(error)) from error
+        sandbox.watch()
+        return sandbox
+
+    def _launch(
+        self, folder: SandboxFolder, metadata: SandboxMetadata, subcommand: list[str], undo: AsyncExitStack
+    ) -> RunscSandbox:
+        """Do the steps of `_create`, adding to `undo` what takes each back. Blocking."""
+        origin, cgroup = metadata.origin, metadata.cgroup
+        runsc = self._command(folder, origin)
+        folder.path.mkdir(mode=0o700)
+        undo.push_async_callback(folder.remove)
+        folder.metadata_file.write_text(metadata.model_dump_json())
+        spec = with_paths(origin.spec, self._images.root(origin.image), self._supervisors / origin.supervisor)
+        (folder.path / "config.json").write_text(json.dumps(spec))
+        if cgroup:
+            cgroup.create(metadata.caps)
+        with ExitStack() as sandbox_ends:
+            stdio = launch.make_fifos(folder, sandbox_ends)
+            sandbox = RunscSandbox(folder, metadata, runsc, self._services)
+            undo.push_async_callback(sandbox.destroy)
+            sandbox.start_cpu_burst()
+            sandbox.launcher = launch.launch(folder, cgroup, [*runsc, *subcommand], stdio)
         return sandbox
 
     def stage(self, origin: str) -> Checkpoint:
@@ -179,14 +181,13 @@ class RunscBackend(BaseBackend):
         return self._staging.find(checkpoint_id)
 
     async def clear_staging(self, keep: Collection[str] = ()) -> None:
-        await self._staging.clear(keep)
+        def clear_and_lower_caps() -> None:
+            self._staging.clear(keep)
+            # A dead server's reaper removes checkpoints, but leaves the room that was made for them.
+            for sandbox_id in self.sandbox_ids():
+                self._memory_caps.lower(sandbox_id)
 
-    def _lower_memory_cap(self, sandbox_id: str) -> None:
-        """Lower a sandbox's memory cap again, after a checkpoint that it wrote was discarded."""
-        if metadata := SandboxFolder(self._folder / sandbox_id).read_metadata():
-            # The sandbox may be on its way out.
-            with suppress(OSError):
-                metadata.adjust_memory_cap(*self._staging.written_by(sandbox_id))
+        await in_thread(clear_and_lower_caps)
 
     async def collect(self, origins: Collection[str], images: Collection[Image]) -> None:
         def claim_and_collect() -> None:
@@ -201,49 +202,24 @@ class RunscBackend(BaseBackend):
         return [path.name for path in self._folder.iterdir()]
 
     async def adopt(self, sandbox_id: str) -> Sandbox:
-        folder = SandboxFolder(self._folder / sandbox_id)
+        with ExitStack() as undo:
+            sandbox = await in_host_thread(self._reconnect, SandboxFolder(self._folder / sandbox_id), undo)
+            undo.pop_all()
+        sandbox.watch()
+        return sandbox
+
+    def _reconnect(self, folder: SandboxFolder, undo: ExitStack) -> RunscSandbox:
+        """Open a running sandbox's FIFOs, thaw it, and take a first sample. Blocking."""
         if (metadata := folder.read_metadata()) is None:
             raise SandboxError("its description is missing or unreadable")
         try:
-            sandbox = RunscSandbox(folder, metadata, self._command(folder, metadata.origin), self._staging)
+            sandbox = RunscSandbox(folder, metadata, self._command(folder, metadata.origin), self._services)
         except OSError as error:
             raise SandboxError("it is no longer running") from error
-        sandbox.thaw()
-        sandbox.end_cpu_burst()
+        undo.callback(sandbox.close_descriptors)
+        folder.signal_sentry(signal.SIGCONT)
+        sandbox.meter.sample()
         return sandbox
 
     async def remove(self, sandbox_id: str) -> None:
         await SandboxFolder(self._folder / sandbox_id).remove()
-
-
-def _as_root() -> list[str]:
-    """Return the command prefix that makes a plain user root in a user namespace."""
-    return [] if os.geteuid() == 0 else ["unshare", "--user", "--map-root-user", "--mount"]
-
-
-def _launch(
-    folder: SandboxFolder, cgroup: Cgroup | None, runsc: list[str | Path], stdio: list[int]
-) -> subprocess.Popen[bytes]:
-    argv: list[str | Path] = ["/bin/sh", "-ec", _LAUNCH, "sh", folder.launcher_pid]
-    argv += [*(cgroup.join_files() if cgroup else []), "--"]
-    argv += [*runsc, f"--bundle={folder.path}", f"--pid-file={folder.sentry_pid}", folder.id]
-    return subprocess.Popen(
-        argv,
-        stdin=stdio[0],
-        stdout=stdio[1],
-        stderr=stdio[2],
-        env={"PATH": os.defpath},
-        cwd="/",
-        start_new_session=True,
-    )
-
-
-def _fifo(path: Path, closing: ExitStack) -> int:
-    """Make a FIFO and open it for the sandbox, both ways.
-
-    The sandbox then sees no end of file and no error while there is no server.
-    """
-    os.mkfifo(path, 0o600)
-    descriptor = os.open(path, os.O_RDWR)
-    closing.callback(os.close, descriptor)
-    return descriptor

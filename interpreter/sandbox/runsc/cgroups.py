@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
+from interpreter.common.limits import MIB
 from interpreter.sandbox.confinement import CPU_PERIOD_US, HostCaps
+from interpreter.sandbox.runsc.threads import in_host_thread
 
 CONTROLLERS = ("memory", "cpu", "pids")
 _LONG_PERIOD_US = 1_000_000
 _SERVER_LEAF = "cellblock-server"
 _REMOVAL_ATTEMPTS = 500
+# For what a sandbox takes between the reading of its use and the lowering of its cap.
+_GROWTH_MARGIN = 64 * MIB
 
 
 class CapsUnavailable(Exception):
@@ -23,7 +27,7 @@ class CapsUnavailable(Exception):
 
 @dataclass(frozen=True)
 class Cgroup:
-    """One cgroup, in the memory, cpu and pids controllers."""
+    """One cgroup, in the memory, cpu and pids controllers. Its reads and writes can block."""
 
     version: Literal[1, 2]
     folders: dict[str, Path]
@@ -124,16 +128,28 @@ class Cgroup:
         ]:
             (cpu / name).write_text(str(value))
 
-    def set_memory_cap(self, size: int) -> None:
-        names = (
-            ["memory.max"] if self.version == 2 else ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"]
-        )
-        paths = [path for name in names if (path := self.folders["memory"] / name).exists()]
-        # v1's limit on memory and swap together may never be the lower of the two.
-        if paths and size > int(paths[0].read_text()):
+    def set_memory_cap(self, size: int) -> bool:
+        """Set the memory cap and return True, or leave it and return False if more than that is in use."""
+        memory = self.folders["memory"]
+        if self.version == 2:
+            # Where v1 would refuse, v2 would kill processes until the rest fit.
+            is_lower = size < int((memory / "memory.max").read_text())
+            if is_lower and size < int((memory / "memory.current").read_text()) + _GROWTH_MARGIN:
+                return False
+            (memory / "memory.max").write_text(str(size))
+            return True
+        paths = [memory / "memory.limit_in_bytes", *memory.glob("memory.memsw.limit_in_bytes")]
+        # The limit on memory and swap together may never be the lower of the two.
+        if size > int(paths[0].read_text()):
             paths.reverse()
-        for path in paths:
-            path.write_text(str(size))
+        try:
+            for path in paths:
+                path.write_text(str(size))
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            return False
+        return True
 
     def use_spare_cpu_only(self, spare_only: bool) -> None:
         """Set or clear idle CPU priority.
@@ -191,7 +207,7 @@ class Cgroup:
         """Kill the cgroup's processes, and remove it."""
         for folder in set(self.folders.values()):
             for _ in range(_REMOVAL_ATTEMPTS):
-                if _remove_or_kill(folder):
+                if await in_host_thread(_remove_or_kill, folder):
                     break
                 await asyncio.sleep(0.01)
             else:

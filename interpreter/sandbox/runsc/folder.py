@@ -1,11 +1,12 @@
 """A sandbox's folder, from which any later server can find it, reconnect to it or remove it."""
 
 import asyncio
+import ctypes
 import os
 import shutil
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -16,8 +17,10 @@ from interpreter.sandbox.confinement import HostCaps
 from interpreter.sandbox.origin import Origin
 from interpreter.sandbox.runsc import pidfd
 from interpreter.sandbox.runsc.cgroups import Cgroup
+from interpreter.sandbox.runsc.threads import in_host_thread
 
 _EXIT_WAIT_S = 10
+_MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 
 
 class SandboxMetadata(BaseModel):
@@ -31,14 +34,12 @@ class SandboxMetadata(BaseModel):
     caps: HostCaps
     origin: Origin
 
-    def adjust_memory_cap(self, staged_bytes: int, is_writing: bool) -> None:
-        """Set the memory cap to cover the checkpoints that the sandbox has written or is writing."""
-        if self.cgroup:
-            self.cgroup.set_memory_cap(self.caps.memory_bytes * (2 if is_writing else 1) + staged_bytes)
-
 
 class SandboxFolder:
-    """The paths in a sandbox's folder, and the processes that its pid files name."""
+    """The paths in a sandbox's folder, and the processes that its pid files name.
+
+    Its methods block, but for `remove`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -61,7 +62,7 @@ class SandboxFolder:
         return int(pages) * os.sysconf("SC_PAGE_SIZE")
 
     @contextmanager
-    def _open_pidfd(self, pid_file: Path) -> Iterator[int | None]:
+    def open_pidfd(self, pid_file: Path) -> Iterator[int | None]:
         """Yield a pidfd for a pid file's process, or None if that is no longer ours.
 
         Its id may have been reused, as after a reboot.
@@ -79,24 +80,37 @@ class SandboxFolder:
                 os.close(descriptor)
 
     def signal_sentry(self, number: int) -> None:
-        with self._open_pidfd(self.sentry_pid) as sentry, suppress(ProcessLookupError):
+        with self.open_pidfd(self.sentry_pid) as sentry, suppress(ProcessLookupError):
             if sentry is not None:
                 pidfd.send_signal(sentry, number)
 
     async def remove(self) -> None:
         """Kill the sandbox's processes, and remove its cgroup and its folder."""
-        # `runsc run` outlives its sandbox long enough to reap it and tidy up. Killing it kills the rest.
-        with self._open_pidfd(self.sentry_pid) as sentry, self._open_pidfd(self.launcher_pid) as launcher:
+        with ExitStack() as opened:
+            sentry, launcher = await in_host_thread(
+                lambda: [
+                    opened.enter_context(self.open_pidfd(path))
+                    for path in (self.sentry_pid, self.launcher_pid)
+                ]
+            )
+            # `runsc run` outlives its sandbox long enough to reap it and tidy up. Killing it kills the rest.
             for victim in (sentry, launcher):
                 if victim is not None:
                     with suppress(ProcessLookupError):
                         pidfd.send_signal(victim, signal.SIGKILL)
                     with suppress(TimeoutError):
                         await asyncio.wait_for(ready(victim if launcher is None else launcher), _EXIT_WAIT_S)
-        if (metadata := self.read_metadata()) and metadata.cgroup:
+        if (metadata := await in_host_thread(self.read_metadata)) and metadata.cgroup:
             await metadata.cgroup.remove()
+        await in_host_thread(self._remove_files)
+
+    def _remove_files(self) -> None:
         # Where our path is too long for a socket, runsc puts it in one of these, and leaves it if killed.
         for elsewhere in ("/run", "/tmp"):
             with suppress(OSError):
                 Path(elsewhere, f"runsc-{self.id}.sock").unlink()
+        # A current runsc that Cellblock 0.1.0 started has left a mount here, or several on top of each other.
+        mount_point = bytes(self.runsc_state / "null-netns")
+        while ctypes.CDLL(None).umount2(mount_point, _MNT_DETACH | _UMOUNT_NOFOLLOW) == 0:
+            pass
         shutil.rmtree(self.path, ignore_errors=True)

@@ -4,23 +4,36 @@ import asyncio
 import os
 import signal
 import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
-from datetime import UTC, datetime, timedelta
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from interpreter.common.limits import MIB
 from interpreter.common.tasks import Background
-from interpreter.kernels.link.pipe import BytePipe, DescriptorPipe, ready
+from interpreter.kernels.link.pipe import BytePipe, ready
 from interpreter.models import SandboxUsage
 from interpreter.sandbox.contract import Checkpoint, SandboxError
+from interpreter.sandbox.runsc import pidfd
 from interpreter.sandbox.runsc.folder import SandboxFolder, SandboxMetadata
 from interpreter.sandbox.runsc.kill_on_exit import KillOnExit
+from interpreter.sandbox.runsc.memory_caps import MemoryCaps
+from interpreter.sandbox.runsc.meter import Meter, MeteredPipe
+from interpreter.sandbox.runsc.reaper import Reaper
 from interpreter.sandbox.runsc.staging import Staging
+from interpreter.sandbox.runsc.threads import in_host_thread
 
 _STDERR_TAIL = 4096
-_USAGE_MAX_AGE = timedelta(seconds=1)
 _BURST_S = 0.8
+
+
+@dataclass(frozen=True)
+class CheckpointServices:
+    """What a backend's sandboxes share in order to write checkpoints."""
+
+    staging: Staging
+    memory_caps: MemoryCaps
+    reaper: Reaper
 
 
 async def _read(descriptor: int) -> bytes:
@@ -32,17 +45,27 @@ class RunscSandbox:
     """A `Sandbox` that runsc runs, reached through the FIFOs in its folder."""
 
     def __init__(
-        self, folder: SandboxFolder, metadata: SandboxMetadata, runsc: Sequence[str | Path], staging: Staging
+        self,
+        folder: SandboxFolder,
+        metadata: SandboxMetadata,
+        runsc: Sequence[str | Path],
+        services: CheckpointServices,
     ) -> None:
-        """Open the host's ends of the FIFOs. Raise `OSError` if no one holds the other ends."""
+        """Open the host's ends of the FIFOs. Raise `OSError` if no one holds the other ends.
+
+        Blocking: call it in a thread, and then `watch` on the event loop.
+        """
         self.id = folder.id
         self._folder, self._metadata, self._cgroup = folder, metadata, metadata.cgroup
-        self._runsc, self._staging = runsc, staging
+        self._runsc, self._services = runsc, services
         self._background = Background()
+        self._watchers: list[asyncio.Task[None]] = []
         self._removal: asyncio.Task[None] | None = None
         self._kill_on_exit: KillOnExit | None = None
-        self._frozen_bytes: int | None = None
-        self._usage: SandboxUsage | None = None
+        self._sentry: int | None = None
+        self._descriptors = ExitStack()
+        self._priority_changes = asyncio.Lock()
+        self.meter = Meter(folder, metadata.cgroup, partial(services.memory_caps.retry, self.id))
         self.launcher: subprocess.Popen[bytes] | None = None
         with ExitStack() as undo:
             descriptors = []
@@ -55,28 +78,32 @@ class RunscSandbox:
                 undo.callback(os.close, descriptors[-1])
             undo.pop_all()
         writing, reading, self._stderr = descriptors
-        self.pipe: BytePipe = DescriptorPipe(reading, writing)
+        self._descriptors.callback(os.close, self._stderr)
+        self._pipe = MeteredPipe(reading, writing, self.meter, on_close=self._stop_watching)
+        self.pipe: BytePipe = self._pipe
+
+    def watch(self) -> None:
+        """Start the tasks that look after the sandbox until its pipe is closed."""
+        tasks = (self.meter.run, self._find_sentry, self._end_cpu_burst_later)
+        self._watchers = [self._background.spawn(task()) for task in tasks]
+
+    async def _find_sentry(self) -> None:
+        """Open the Sentry's pidfd once it runs, so that freezing and thawing cannot block."""
+
+        def open_pidfd() -> None:
+            self._sentry = self._descriptors.enter_context(self._folder.open_pidfd(self._folder.sentry_pid))
+
+        await self._pipe.has_answered.wait()
+        await in_host_thread(open_pidfd)
 
     def memory_bytes(self) -> int:
-        if self._frozen_bytes is not None:
-            return self._frozen_bytes
-        with suppress(OSError, ValueError):
-            return self._cgroup.memory_in_use() if self._cgroup else self._folder.sentry_resident_bytes()
-        return 0
+        return 0 if self._removal and self._removal.done() else self.meter.memory_bytes
 
     def usage(self) -> SandboxUsage:
-        now = datetime.now(UTC)
-        if self._usage is None or now - self._usage.measured_at >= _USAGE_MAX_AGE:
-            cpu_ms = None
-            with suppress(OSError):
-                cpu_ms = self._cgroup.cpu_ms() if self._cgroup else None
-            self._usage = SandboxUsage(memory_mb=self.memory_bytes() // MIB, cpu_ms=cpu_ms, measured_at=now)
-        return self._usage
+        return self.meter.usage
 
     def reached_memory_cap(self) -> bool:
-        with suppress(OSError):
-            return self._cgroup is not None and self._cgroup.reached_memory_cap()
-        return False
+        return self.meter.reached_memory_cap
 
     def stderr_tail(self) -> str:
         with suppress(OSError):
@@ -90,31 +117,46 @@ class RunscSandbox:
         What an idle sandbox burns is the Sentry's clock, which `runsc pause` leaves ticking. A signal, unlike
         the cgroup freezer, needs no cgroup, and a stopped process can still be killed.
         """
-        self._frozen_bytes = self.memory_bytes()
-        self._folder.signal_sentry(signal.SIGSTOP)
+        self._signal_sentry(signal.SIGSTOP)
+        self.meter.set_frozen(True)
 
     def thaw(self) -> None:
-        self._frozen_bytes = None
-        self._folder.signal_sentry(signal.SIGCONT)
+        self._signal_sentry(signal.SIGCONT)
+        self.meter.set_frozen(False)
+
+    def _signal_sentry(self, number: int) -> None:
+        if self._removal:
+            return
+        if self._sentry is None:
+            self._folder.signal_sentry(number)
+            return
+        with suppress(ProcessLookupError):
+            pidfd.send_signal(self._sentry, number)
 
     def start_cpu_burst(self) -> None:
-        """Let the sandbox use every core for a moment, at the same average.
+        """Let the sandbox use every core for a moment, at the same average. Blocking.
 
         gVisor loads a checkpoint on all cores at once, and would spend a third of that time throttled.
         """
         if self._cgroup:
             self._cgroup.set_cpu_period(self._metadata.caps, is_long=True)
-            asyncio.get_running_loop().call_later(_BURST_S, self.end_cpu_burst)
 
-    def end_cpu_burst(self) -> None:
+    async def _end_cpu_burst_later(self) -> None:
         if self._cgroup:
+            await asyncio.sleep(_BURST_S)
             with suppress(OSError):
-                self._cgroup.set_cpu_period(self._metadata.caps, is_long=False)
+                await in_host_thread(partial(self._cgroup.set_cpu_period, self._metadata.caps, is_long=False))
 
     def use_spare_cpu_only(self, spare_only: bool) -> None:
-        if self._cgroup:
-            with suppress(OSError):
-                self._cgroup.use_spare_cpu_only(spare_only)
+        if self._removal is None:
+            self._background.spawn(self._set_priority(spare_only))
+
+    async def _set_priority(self, spare_only: bool) -> None:
+        # The lock keeps the changes in order.
+        async with self._priority_changes:
+            if self._cgroup:
+                with suppress(OSError):
+                    await in_host_thread(self._cgroup.use_spare_cpu_only, spare_only)
 
     def set_kill_on_server_exit(self, enabled: bool) -> None:
         if enabled and self._kill_on_exit is None and self.launcher and self._removal is None:
@@ -124,52 +166,51 @@ class RunscSandbox:
             self._kill_on_exit = None
 
     async def checkpoint(self) -> Checkpoint:
+        staging, memory_caps = self._services.staging, self._services.memory_caps
         try:
-            checkpoint = self._staging.create(self._metadata.origin.model_dump_json(), self.id)
-            try:
-                options = ["--leave-running", "--compression=none", f"--image-path={checkpoint.path}"]
-                with self._memory_for_checkpoint():
+            checkpoint = staging.create(self._metadata.origin.model_dump_json(), self.id)
+            async with AsyncExitStack() as undo:
+                undo.push_async_callback(checkpoint.discard)
+                try:
+                    await in_host_thread(memory_caps.begin_checkpoint, self.id)
+                    options = ["--leave-running", "--compression=none", f"--image-path={checkpoint.path}"]
                     await self._run_runsc("checkpoint", *options, self.id)
-            except BaseException:
-                await checkpoint.discard()
-                raise
+                finally:
+                    await in_host_thread(memory_caps.end_checkpoint, self.id)
+                undo.pop_all()
         except OSError as error:
             raise SandboxError(f"its memory could not be staged: {error.strerror}") from error
         return checkpoint
 
-    @contextmanager
-    def _memory_for_checkpoint(self) -> Iterator[None]:
-        """Raise the memory cap while the sandbox writes a checkpoint.
-
-        The host charges a file on a tmpfs to whoever writes it.
-        """
-        self._staging.writers.add(self.id)
-        try:
-            self._metadata.adjust_memory_cap(*self._staging.written_by(self.id))
-            yield
-        finally:
-            self._staging.writers.discard(self.id)
-        self._metadata.adjust_memory_cap(*self._staging.written_by(self.id))
-
     async def _run_runsc(self, *arguments: str) -> None:
         """Run a runsc subcommand. Raise `SandboxError` if it fails."""
-        with subprocess.Popen(
-            [*self._runsc, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            env={"PATH": os.defpath},
-            cwd="/",
-            start_new_session=True,
-        ) as process:
-            assert process.stderr is not None
-            stderr = b""
-            try:
+
+        def start() -> subprocess.Popen[bytes]:
+            process = subprocess.Popen(
+                [*self._runsc, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                env={"PATH": os.defpath},
+                cwd="/",
+                start_new_session=True,
+                pass_fds=[self._services.reaper.descriptor],
+            )
+            # Here, since a caller that is cancelled meanwhile never gets the process.
+            reap.enter_context(process)
+            kill.callback(process.kill)
+            return process
+
+        reap, stderr = ExitStack(), b""
+        try:
+            with ExitStack() as kill:
+                process = await in_host_thread(start)
+                assert process.stderr is not None
                 while data := await _read(process.stderr.fileno()):
                     stderr = (stderr + data)[-_STDERR_TAIL:]
-            except BaseException:
-                process.kill()
-                raise
+                kill.pop_all()
+        finally:
+            await in_host_thread(reap.close)
         if process.returncode:
             if b"no space left" in stderr:
                 raise SandboxError("there is no room to stage its memory (staging_dir)")
@@ -184,14 +225,27 @@ class RunscSandbox:
         """Close the host's descriptors and remove the sandbox. A step that fails skips no later one."""
         async with AsyncExitStack() as steps:
             # They run from the last to the first.
+            steps.callback(self._services.memory_caps.forget, self.id)
             steps.push_async_callback(self._reap_launcher)
             steps.push_async_callback(self._folder.remove)
-            steps.callback(self._kill_launcher_if_starting)
-            steps.callback(os.close, self._stderr)
-            steps.callback(self.pipe.close)
+            steps.push_async_callback(in_host_thread, self._kill_launcher_if_starting)
             # At idle priority on a busy host, it would not get even the CPU time to die.
-            steps.callback(self.use_spare_cpu_only, False)
+            steps.push_async_callback(self._set_priority, False)
+            steps.callback(self._descriptors.close)
+            steps.push_async_callback(self._wait_for_watchers)
+            steps.callback(self.pipe.close)
             steps.callback(self.set_kill_on_server_exit, False)
+
+    def close_descriptors(self) -> None:
+        with self._descriptors:
+            self.pipe.close()
+
+    def _stop_watching(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+
+    async def _wait_for_watchers(self) -> None:
+        await asyncio.gather(*self._watchers, return_exceptions=True)
 
     def _kill_launcher_if_starting(self) -> None:
         """Kill a launcher that has no Sentry yet: it may not even have written its own pid file."""
@@ -202,4 +256,4 @@ class RunscSandbox:
         if self.launcher:
             # It has ended, unless the folder's removal failed or missed it. The wait would then never end.
             self.launcher.kill()
-            await asyncio.to_thread(self.launcher.wait)
+            await in_host_thread(self.launcher.wait)

@@ -1,10 +1,8 @@
 """The staging area for checkpoints. They hold users' memory unencrypted, so they are only ever on a tmpfs."""
 
 import hashlib
-import os
 import secrets
 import shutil
-import stat
 import subprocess
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -14,8 +12,9 @@ from typing import BinaryIO
 from interpreter.common.tasks import in_thread
 from interpreter.errors import SetupError
 from interpreter.sandbox.contract import SandboxError
+from interpreter.sandbox.runsc.reaper import KEEP, is_private_folder
 
-_ORIGIN, _KEEP = ".origin", ".keep"
+_ORIGIN = ".origin"
 
 
 class StagedCheckpoint:
@@ -39,11 +38,15 @@ class StagedCheckpoint:
         return (self.path / Path(part).name).open("xb")
 
     def keep_for_next_server(self) -> None:
-        (self.path / _KEEP).touch()
+        (self.path / KEEP).touch()
 
     async def discard(self) -> None:
         # Freeing gigabytes takes a while.
-        await in_thread(shutil.rmtree, self.path, True)
+        await in_thread(self.remove)
+
+    def remove(self) -> None:
+        """Discard the checkpoint. Blocking."""
+        shutil.rmtree(self.path, ignore_errors=True)
         self._on_discard(self.id.partition("-")[0])
 
 
@@ -53,7 +56,7 @@ class Staging:
     def __init__(self, tmpfs: Path, owner: Path, on_discard: Callable[[str], None]) -> None:
         """Check that `tmpfs` is one.
 
-        `on_discard` gets the id of the sandbox that wrote the discarded checkpoint, if one did.
+        `on_discard` is called in a thread, with the id of the sandbox that wrote the discarded checkpoint.
         """
         kind = subprocess.run(
             ["stat", "--file-system", "--format=%T", "--", tmpfs], capture_output=True, text=True, check=False
@@ -65,7 +68,6 @@ class Staging:
             )
         self.folder = tmpfs / f"cellblock-{hashlib.sha256(bytes(owner.resolve())).hexdigest()[:16]}"
         self._on_discard = on_discard
-        self.writers: set[str] = set()
 
     def _require_own_folder(self) -> None:
         """Create the staging folder if need be, and check that only this user can use it.
@@ -73,8 +75,7 @@ class Staging:
         Anyone may make folders in /dev/shm, and systemd empties it when a user logs out.
         """
         self.folder.mkdir(mode=0o700, exist_ok=True)
-        status = self.folder.lstat()
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        if not is_private_folder(self.folder):
             raise SandboxError(f"{self.folder} is not this user's alone")
 
     def create(self, origin: str, writer: str = "loaded") -> StagedCheckpoint:
@@ -85,7 +86,8 @@ class Staging:
         try:
             (path / _ORIGIN).write_text(origin)
         except OSError:
-            shutil.rmtree(path)
+            (path / _ORIGIN).unlink(missing_ok=True)
+            path.rmdir()
             raise
         return StagedCheckpoint(path, origin, self._on_discard)
 
@@ -96,20 +98,20 @@ class Staging:
             return StagedCheckpoint(path, (path / _ORIGIN).read_text(), self._on_discard)
         return None
 
-    def written_by(self, sandbox_id: str) -> tuple[int, bool]:
-        """Return the size of a sandbox's staged checkpoints, and whether it is writing one now."""
+    def written_by(self, sandbox_id: str) -> int:
+        """Return the size of a sandbox's staged checkpoints."""
         size = 0
         for checkpoint in self.folder.glob(f"{sandbox_id}-*"):
             # A thread may be discarding it.
             with suppress(FileNotFoundError):
                 size += sum(part.stat().st_size for part in checkpoint.iterdir())
-        return size, sandbox_id in self.writers
+        return size
 
-    async def clear(self, keep: Collection[str]) -> None:
-        """Discard every checkpoint, except those whose ids are in `keep`."""
+    def clear(self, keep: Collection[str]) -> None:
+        """Discard every checkpoint, but keep those whose ids are in `keep` for the next server. Blocking."""
         with suppress(OSError, SandboxError):
             self._require_own_folder()
             for path in list(self.folder.iterdir()):
-                if path.name not in keep:
-                    await StagedCheckpoint(path, "", self._on_discard).discard()
+                checkpoint = StagedCheckpoint(path, "", self._on_discard)
+                (checkpoint.keep_for_next_server if path.name in keep else checkpoint.remove)()
             self.folder.rmdir()

@@ -56,6 +56,8 @@ class RollbackRunner:
         if cell.model.started_at and (point := cell.metadata.rollback_point):
             return self._checkpoints.find_staged(point.checkpoint, point.identity)
         staged = await self._saver.checkpoint()
+        if not cell.context.record.is_ephemeral:
+            staged.checkpoint.keep_for_next_server()
         notices = cell.context.record.pending_notices.copy_of()
         cell.metadata.rollback_point = RollbackPoint(
             checkpoint=staged.checkpoint.id, identity=staged.identity, pending_notices=notices

@@ -1,0 +1,62 @@
+"""The runsc command lines, and the processes that run them. All of it blocks."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from interpreter.sandbox.runsc import binary
+from interpreter.sandbox.runsc.cgroups import Cgroup
+from interpreter.sandbox.runsc.folder import SandboxFolder
+
+# The cgroups are ours rather than runsc's, which could not manage them for a plain user.
+FLAGS = [
+    "--platform=systrap",
+    "--network=none",
+    "--ignore-cgroups",
+    "--overlay2=none",
+    "--file-access-mounts=exclusive",
+]
+# Writes its own pid and joins the cgroups before runsc starts, so that no process is ever outside them.
+_LAUNCH = 'echo $$ > "$1"; shift; while [ "$1" != -- ]; do echo 0 > "$1"; shift; done; shift; exec "$@"'
+
+
+def runsc_command(runsc: Path, state: Path, flags: Sequence[str]) -> list[str | Path]:
+    """Return a command line up to its subcommand. A plain user becomes root in a user namespace."""
+    as_root = [] if os.geteuid() == 0 else ["unshare", "--user", "--map-root-user", "--mount"]
+    # By default, current releases share one network namespace between gofers, and keep it with a mount on
+    # the host that outlives every process. Older ones always make a new one. No checkpoint depends on this.
+    has_choice = binary.has_flag(runsc, "gofer-network-namespace")
+    return [*as_root, runsc, f"--root={state}", *flags, *["--gofer-network-namespace=new"] * has_choice]
+
+
+def make_fifos(folder: SandboxFolder, closing: ExitStack) -> list[int]:
+    """Make a sandbox's stdin, stdout and stderr, and return its ends of them.
+
+    They are open both ways, so that it sees no end of file and no error while there is no server.
+    """
+    descriptors = []
+    for path in (folder.stdin, folder.stdout, folder.stderr):
+        os.mkfifo(path, 0o600)
+        descriptors.append(os.open(path, os.O_RDWR))
+        closing.callback(os.close, descriptors[-1])
+    return descriptors
+
+
+def launch(
+    folder: SandboxFolder, cgroup: Cgroup | None, runsc: list[str | Path], stdio: list[int]
+) -> subprocess.Popen[bytes]:
+    """Start `runsc run` or `runsc restore` in the sandbox's cgroup."""
+    argv: list[str | Path] = ["/bin/sh", "-ec", _LAUNCH, "sh", folder.launcher_pid]
+    argv += [*(cgroup.join_files() if cgroup else []), "--"]
+    argv += [*runsc, f"--bundle={folder.path}", f"--pid-file={folder.sentry_pid}", folder.id]
+    return subprocess.Popen(
+        argv,
+        stdin=stdio[0],
+        stdout=stdio[1],
+        stderr=stdio[2],
+        env={"PATH": os.defpath},
+        cwd="/",
+        start_new_session=True,
+    )
