@@ -12,7 +12,7 @@ from interpreter.errors import SetupError
 from interpreter.sandbox.runsc.delegation import claim_cgroup
 from tests.fakes.clock import movable_clock
 from tests.fakes.server import MemoryServer
-from tests.support import docker
+from tests.support import docker, runsc
 from tests.support.client import SMALL, connect
 from tests.support.origin import AUTHORITY, origin
 from tests.support.server import COMMAND, TOKEN, Server, environment
@@ -55,6 +55,8 @@ def is_thorough(item):
 def is_left_out(item):
     if item.get_closest_marker("docker") and docker.why_left_out():
         return True
+    if "second_runsc" in item.fixturenames and not runsc.named_second():
+        return True
     return is_thorough(item) and not item.config.option.thorough
 
 
@@ -65,7 +67,7 @@ def needs_a_real_sandbox(item):
 
 def is_slow(item):
     """Whether `make test` leaves it out. A test that needs a real sandbox is in only if it is `quick`."""
-    if item.get_closest_marker("docker") or is_thorough(item):
+    if item.get_closest_marker("docker") or is_thorough(item) or "second_runsc" in item.fixturenames:
         return True
     return needs_a_real_sandbox(item) and not item.get_closest_marker("quick")
 
@@ -97,6 +99,8 @@ def pytest_terminal_summary(terminalreporter, config):
         say("Left out: the tests that `make test` runs.")
     if not config.getoption("--thorough"):
         say("Left out: the tests marked `thorough`. `make test-all ARGS=--thorough` adds them.")
+    if not runsc.named_second():
+        say("Left out: the tests that need a current gVisor too. Name one in SECOND_RUNSC.", yellow=True)
     if why := docker.why_left_out():
         advice = "As root, `.ci/engine with make test-all` runs them on a private engine."
         say(f"Left out: the Docker tests. {why}. {advice}", yellow=True)
@@ -158,6 +162,12 @@ def docker_server(tmp_path_factory, once):
         yield running
     assert running.errors() == []
     assert docker.containers_of(running) == []
+
+
+@pytest.fixture(scope="session")
+def second_runsc():
+    """A current release of gVisor, besides the usual runsc."""
+    return runsc.second()
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from interpreter.sandbox import host_tools
 
 logger = logging.getLogger(__name__)
 _KINDS = ("images", "supervisors", "runsc")
+_NAMES = ("images/names/*", "runsc/current")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _UNCLAIMED = ".unclaimed-"
 
@@ -36,7 +37,7 @@ def _claimed(assets: Path) -> set[str]:
 
     A claim that cannot be read raises, and then nothing is removed.
     """
-    digests = {link.readlink().name for link in assets.glob("images/names/*")}
+    digests = {link.readlink().name for links in _NAMES for link in assets.glob(links)}
     for path in assets.glob("claims/*"):
         if _DIGEST.fullmatch(path.name):
             document = json.loads(path.read_bytes())

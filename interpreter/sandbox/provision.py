@@ -9,14 +9,18 @@ from interpreter.models import Limits
 from interpreter.sandbox.contract import Backend, SandboxError
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import ImageLibrary
-from interpreter.sandbox.runsc import binary, delegation
+from interpreter.sandbox.runsc import binary, delegation, reaper
 from interpreter.sandbox.runsc.backend import NEEDS_NAMESPACES, RunscBackend
 from interpreter.sandbox.supervisor import Binding, LinkLost, Supervisor
+from interpreter.sandbox.user_namespaces import require_user_namespaces
 from interpreter.settings import Settings
 
 _ADVICE = {
     "runsc": NEEDS_NAMESPACES,
-    "docker": "docker_runtime must name gVisor's runsc, registered with the argument --network=none.",
+    "docker": (
+        "docker_runtime must name gVisor's runsc, registered with the argument --network=none. A current "
+        f"release needs its sidecars, the folder {binary.SIDECARS}, beside it."
+    ),
 }
 
 
@@ -30,12 +34,32 @@ def provision(settings: Settings, sandboxes: Path, progress: Progress) -> Backen
 
     It may re-execute the whole program, in a cgroup of its own.
     """
-    return (_provision_docker if settings.backend == "docker" else _provision_runsc)(
-        settings, sandboxes, progress
-    )
+    set_up = _provision_docker if settings.backend == "docker" else _provision_runsc
+    reaper.reap_all(settings.staging_dir)
+    return set_up(settings, sandboxes, progress)
+
+
+def update_runsc(
+    settings: Settings, mirror: str | None, release: str, progress: Progress
+) -> tuple[binary.Runsc, str]:
+    """Install a release of gVisor among the assets. Return it, and what the operator must do to use it."""
+    # Only this command needs what it imports.
+    from interpreter.sandbox.runsc.release import RELEASES_URL, update
+
+    settings.assets.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = settings.assets / "runsc"
+    installed = update(folder, mirror or RELEASES_URL, release, progress)
+    if settings.backend == "docker":
+        return installed, "The Docker engine runs a runsc of its own. Only the runsc backend uses this one."
+    if settings.runsc_path:
+        return installed, f"The server will not use it until you unset runsc_path ({settings.runsc_path})."
+    if (chosen := binary.obtain(None, folder, progress)).version != installed.version:
+        return installed, f"The server will not use it, as {chosen.path} is newer ({chosen.version})."
+    return installed, "Check it with `cellblock doctor`, and restart the server to use it."
 
 
 def _provision_runsc(settings: Settings, sandboxes: Path, progress: Progress) -> Backend:
+    require_user_namespaces()
     cgroup = delegation.claim_cgroup(allow_uncapped=settings.allow_uncapped, progress=progress)
     images = image_library(settings)
     runsc = binary.obtain(settings.runsc_path, settings.assets / "runsc", progress)

@@ -16,13 +16,14 @@ from interpreter.sandbox.docker.engine import Engine, require_runtime
 
 ROOT = Path(__file__).parents[2]
 HOST = settings.load().docker_host
+RUNTIME = settings.load().docker_runtime
 BASE = "cellblock-test-base"
 
 
 @cache
 def why_left_out():
     try:
-        require_runtime(Engine(HOST, 30).api.info(), "runsc")
+        require_runtime(Engine(HOST, 30).api.info(), RUNTIME)
     except SetupError as error:
         return str(error).partition(". ")[0]
     if lacking := [tool for tool in ("docker", "dockerd", "docker-compose") if not shutil.which(tool)]:

@@ -31,9 +31,12 @@ ASSETS = settings.load().assets
 def environment(**overrides):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("CELLBLOCK_")}
     chosen = {"assets_dir": ASSETS, "operator_token": TOKEN, **overrides}
-    if "CELLBLOCK_RUNSC_PATH" in os.environ:
-        chosen.setdefault("runsc_path", os.environ["CELLBLOCK_RUNSC_PATH"])
-    return inherited | {f"CELLBLOCK_{name.upper()}": str(value) for name, value in chosen.items()}
+    for name in ("runsc_path", "docker_runtime"):
+        if value := os.environ.get(f"CELLBLOCK_{name.upper()}"):
+            chosen.setdefault(name, value)
+    return inherited | {
+        f"CELLBLOCK_{name.upper()}": str(value) for name, value in chosen.items() if value is not None
+    }
 
 
 class DataFolder:

@@ -10,6 +10,7 @@ from pathlib import Path
 from interpreter.sandbox import host_tools
 from interpreter.sandbox.images import pins
 from interpreter.sandbox.images.recipe import Recipe
+from interpreter.sandbox.user_namespaces import require_user_namespaces
 
 SITE_PACKAGES = f"usr/local/lib/python{pins.PYTHON_VERSION}/dist-packages"
 
@@ -39,6 +40,7 @@ exec unshare --root="$1" /bin/sh -ec "$2"
 
 def build_root(recipe: Recipe, root: Path, progress: host_tools.Progress) -> None:
     """Install a recipe's Python and Debian packages into a new folder, `root`."""
+    require_user_namespaces()
     packages = root.with_name("packages")
     progress(f"Image {recipe.name}, step 1 of 4: installing Python packages")
     pins.install(recipe, packages)
