@@ -6,7 +6,7 @@ SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
 # Where this is set, every start compiles the libraries again, and the tests take minutes longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-all chromium lint bench soak
+.PHONY: serve test test-slow test-all test-second chromium lint bench soak
 
 serve: .venv/.server
 	@exec $(BIN)/cellblock serve $(ARGS)
@@ -21,6 +21,15 @@ test-slow: .venv/.dev chromium
 
 test-all: .venv/.dev chromium
 	$(PYTEST) $(ARGS)
+
+# Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py.
+SECOND_TESTS := tests/sandbox/test_conformance.py tests/sandbox/test_syscalls.py tests/faults tests/saving
+test-second: .venv/.dev
+	@second=$$($(BIN)/python -m tests.support.runsc second) || exit; \
+	if [ -z "$$second" ]; then echo 'Left out: the tests on a second runsc. Name one in SECOND_RUNSC.'; exit; fi; \
+	"$$second" --version; \
+	CELLBLOCK_RUNSC_PATH="$$second" CELLBLOCK_DOCKER_RUNTIME=runsc-second \
+		$(PYTEST) -m 'not in_memory' $(SECOND_TESTS) $(ARGS)
 
 chromium:
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \

@@ -23,7 +23,7 @@ async def test_a_container_is_confined_and_its_caps_are_in_a_cgroup(server, shar
     container = server.container_of(shared.id).attrs
     config = container["HostConfig"]
     assert (config["Runtime"], config["NetworkMode"], config["LogConfig"]["Type"]) == (
-        "runsc",
+        docker.RUNTIME,
         "none",
         "none",
     )
