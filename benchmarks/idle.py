@@ -12,6 +12,7 @@ import psutil
 from benchmarks.peers import cellblock
 from benchmarks.report import figures, percentiles, timed_ms
 from benchmarks.starts import SUM, first_result_ms
+from interpreter.sessions.state.saved import SavedState
 
 LIVE, FEW, MANY = 100, 30, 300
 WATCH_S, ROUNDS = 30, 30
@@ -82,7 +83,10 @@ def measure(gateway):
                 )
                 times["list", peer].append(listed)
             times["create", peer].append(first_result_ms(peer.start, *SUM))
-        sizes = [many.server.record(session.id)["saved"]["stored_bytes"] / 2**20 for session in sessions]
+        sizes = [
+            SavedState.model_validate(many.server.record(session.id)["saved"]).stored_bytes / 2**20
+            for session in sessions
+        ]
         time.sleep(2)
         sandboxes = len(many.server.wait_for_stock(ready=2).sandboxes()) - 2
         lines = [

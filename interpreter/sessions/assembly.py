@@ -12,6 +12,8 @@ from interpreter.sessions.control.autosave import Autosaver
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
 from interpreter.sessions.control.sandbox_access import SandboxAccess
 from interpreter.sessions.control.sandbox_controller import SandboxController
+from interpreter.sessions.control.save_access import SaveAccess
+from interpreter.sessions.copier import Copier
 from interpreter.sessions.enforcement.approvals import Approvals
 from interpreter.sessions.enforcement.screening import Screener
 from interpreter.sessions.enforcement.session_egress import SessionEgress
@@ -78,13 +80,15 @@ class SessionAssembler:
         controller = SandboxController(context, self.factory, self.checkpoints, jobs, dispatcher, egress)
         access = SandboxAccess(context, controller)
         autosaver = Autosaver(context, controller, jobs, self.checkpoints)
-        saver = Saver(context, controller, jobs, self.checkpoints, autosaver)
+        save_access = SaveAccess(context, controller, jobs, self.checkpoints, autosaver)
+        saver = Saver(context, controller, save_access, self.checkpoints)
+        copier = Copier(context, controller, save_access, jobs, self.checkpoints)
         closer = SessionCloser(context, controller, jobs, self.index)
 
         # A job's path, from its end back to its request.
         queues = KernelQueues()
-        dry_runs = DryRunner(controller.lock, saver, self.factory, dispatcher, egress)
-        rollbacks = RollbackRunner(controller, saver, self.factory, self.checkpoints, dispatcher)
+        dry_runs = DryRunner(controller.lock, copier, self.factory, dispatcher, egress)
+        rollbacks = RollbackRunner(controller, copier, self.factory, self.checkpoints, dispatcher)
         runner = JobRunner(context.state, queues, controller, dry_runs, rollbacks)
         previews = Previews(context, runner)
         scheduler = JobScheduler(context, jobs, runner, approvals, previews, closer)
@@ -107,6 +111,8 @@ class SessionAssembler:
             access=access,
             scheduler=scheduler,
             saver=saver,
+            autosaver=autosaver,
+            copier=copier,
             idle=IdleTracker(context, controller, submitter, autosaver),
             closer=closer,
         )

@@ -107,7 +107,7 @@ class SessionCreator:
             "e2b_timeout": e2b_timeout,
             "has_egress": parent.record.has_egress,
         }
-        async with parent.saver.state_for_fork() as (state, spec):
+        async with parent.copier.state_for_fork() as (state, spec):
             record, source = _clone(state, spec, request.env, request.reseed, limits=spec.limits, **own)
             session, is_new = await self._starter.find_or_start(principal, record, source)
         if not is_new and (hidden_name is None or session.record.idempotency_name != hidden_name):

@@ -79,6 +79,6 @@ def _check_timers(session: Session) -> None:
     elif session.e2b_timer.has_run_out:
         session.e2b_timer.expire()
     else:
-        session.saver.autosaver.start_if_due()
+        session.autosaver.start_if_due()
         if not session.ports.connections:
             session.idle.freeze_if_due()

@@ -1,41 +1,26 @@
-"""Takes a session's state out of its sandbox: as a checkpoint, for a snapshot, or to hibernate."""
+"""Hibernates a session: on request, when it is idle or must make room, and at shutdown."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from interpreter.common.tasks import first_of
-from interpreter.errors import Conflict, RequestError, Unavailable
-from interpreter.sessions.control.autosave import PAUSE_AFTER_FAILURE_S, Autosaver
+from interpreter.errors import RequestError
+from interpreter.sessions.control.autosave import PAUSE_AFTER_FAILURE_S
 from interpreter.sessions.control.sandbox_controller import SandboxController
-from interpreter.sessions.control.sandbox_lock import LockMode, LockTimeout
-from interpreter.sessions.jobs.active import ActiveJobs
+from interpreter.sessions.control.save_access import SaveAccess
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.provisioning.connected_sandbox import (
-    SANDBOX_FAULTS,
     ConnectedSandbox,
-    describe_fault,
 )
 from interpreter.sessions.provisioning.save_writer import SaveWriter
-from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
 from interpreter.sessions.provisioning.slots import LONGEST_WAIT_S
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.machine import State
-from interpreter.sessions.state.notices import COPIES_AUDIENCE
-from interpreter.sessions.state.saved import CloneSpec, SavedState
 
 logger = logging.getLogger(__name__)
 HibernationReason = Literal["request", "idle", "memory_pressure", "shutdown"]
-
-
-class _ForkCheckpoint(NamedTuple):
-    checkpoint: SharedCheckpoint
-    made_at: float
-    acquisitions: int
 
 
 class Saver:
@@ -45,166 +30,14 @@ class Saver:
         self,
         context: SessionContext,
         controller: SandboxController,
-        jobs: ActiveJobs,
+        access: SaveAccess,
         checkpoints: CheckpointStore,
-        autosaver: Autosaver,
     ) -> None:
-        self._context, self._record, self._state, self._log = (
-            context,
-            context.record,
-            context.state,
-            context.log,
-        )
-        self._controller, self._jobs, self._checkpoints = controller, jobs, checkpoints
-        self.autosaver, self._last_save = autosaver, controller.last_save
+        self._context, self._record = context, context.record
+        self._state, self._log = context.state, context.log
+        self._controller, self._access, self._checkpoints = controller, access, checkpoints
         self._saves_memory = context.capabilities.saves_memory
-        self._last_fork: _ForkCheckpoint | None = None
         self._retry_at = 0.0
-
-    @asynccontextmanager
-    async def _locked(self, mode: LockMode, *, after_cells: bool = True) -> AsyncIterator[None]:
-        """Wait for the cells that were sent before now, then hold the sandbox's lock."""
-        wait_s = self._context.settings.busy_wait_s
-        deadline = time.monotonic() + wait_s
-        cells = [cell for cell in self._jobs.unfinished_cells() if after_cells and not cell.is_deferred]
-        try:
-            for cell in cells:
-                await first_of(cell.has_ended, within_s=deadline - time.monotonic())
-                if not cell.has_ended.is_set():
-                    raise LockTimeout
-            async with AsyncExitStack() as held:
-                while not await self._try_to_lock(held, mode, deadline):
-                    pass
-                self._record.require_open()
-                yield
-        except LockTimeout:
-            work = next((f"the {job.kind} {job.id}" for job in self._jobs.unfinished()), "a file transfer")
-            message = (
-                f"The session was still busy after {wait_s:g} s, with {work}. "
-                "Wait for that or cancel it, then try again."
-            )
-            raise Conflict("session_busy", message, retry_after_s=1) from None
-
-    async def _try_to_lock(self, held: AsyncExitStack, mode: LockMode, deadline: float) -> bool:
-        """Take the lock, or return False if another save has it. That is waited out past the deadline."""
-        try:
-            within_s = max(deadline - time.monotonic(), 0.1)
-            await held.enter_async_context(self._controller.lock.hold(mode, within_s=within_s))
-        except LockTimeout:
-            if not self._state.is_in(State.SAVING, State.HIBERNATING):
-                raise
-            return False
-        return True
-
-    @asynccontextmanager
-    async def _saving(
-        self, turn_of: str | None = None, within_s: float | None = LONGEST_WAIT_S
-    ) -> AsyncIterator[ConnectedSandbox]:
-        """Yield the sandbox when the project's turn comes. Its faults become an error for the client."""
-        turn = self._checkpoints.save_turns.slot(turn_of or self._record.project_id, within_s)
-        try:
-            await self.autosaver.stop()
-            async with self._controller.saving() as connected, turn:
-                yield connected
-        except SANDBOX_FAULTS as error:
-            self._record.require_open()
-            why = describe_fault(error)
-            logger.warning("a session could not be saved", extra={"session": self._record.id, "why": why})
-            # The journal's reader may not have come to the loss yet.
-            is_lost = self._controller.current is None or self._controller.current.supervisor.is_lost
-            after = "Its sandbox was lost." if is_lost else "It goes on running."
-            message = f"The session's state could not be saved: {why}. {after}"
-            raise Unavailable("save_failed", message, retry_after_s=5) from None
-
-    async def _stage(self, connected: ConnectedSandbox) -> SharedCheckpoint:
-        return self._checkpoints.shared(await connected.checkpoint(), self._record.sandbox_identity)
-
-    async def _checkpoint_and_resume(self, connected: ConnectedSandbox) -> SharedCheckpoint:
-        with ExitStack() as on_failure:
-            async with self._controller.link_paused(connected):
-                checkpoint = on_failure.enter_context(await self._stage(connected))
-            return checkpoint.share()
-
-    async def checkpoint(self) -> SharedCheckpoint:
-        """Copy the running sandbox. The caller holds the sandbox's lock, and must release the checkpoint."""
-        async with self._saving() as connected:
-            return await self._checkpoint_and_resume(connected)
-
-    async def _save_to_copy(self) -> SavedState | None:
-        """Return the last save if a copy can start from that. Otherwise the sandbox is to be copied.
-
-        The first request for a copy after a loss is refused, with the news of it.
-        """
-        saved = self._record.saved
-        if not (saved and saved.memory and self._controller.current is None):
-            saved = None
-            await self._controller.acquire()
-        if self._record.pending_notices.peek(COPIES_AUDIENCE):
-            self._log.save()
-            self._record.pending_notices.refuse_once(COPIES_AUDIENCE)
-        return saved
-
-    @asynccontextmanager
-    async def state_for_fork(self) -> AsyncIterator[tuple[SharedCheckpoint | SavedState, CloneSpec]]:
-        """Yield what a fork starts from. Forks that are asked for together share one checkpoint."""
-        asked_at = time.monotonic()
-        with ExitStack() as held:
-            async with self._locked("checkpoint"):
-                state: SharedCheckpoint | SavedState
-                if saved := await self._save_to_copy():
-                    state = saved
-                    held.enter_context(self._checkpoints.pinned_until_stored(self._log, *saved.blobs))
-                else:
-                    state = held.enter_context(await self._checkpoint_for_fork(asked_at))
-                spec = self._record.clone_spec()
-                self._record.touch()
-            yield state, spec
-
-    async def _checkpoint_for_fork(self, asked_at: float) -> SharedCheckpoint:
-        last = self._last_fork
-        is_current = last and last.made_at > asked_at and last.acquisitions == self._controller.acquisitions
-        if last and is_current and not last.checkpoint.is_discarded:
-            return last.checkpoint.share()
-        checkpoint = await self.checkpoint()
-        self._last_fork = _ForkCheckpoint(checkpoint, time.monotonic(), self._controller.acquisitions)
-        return checkpoint
-
-    @asynccontextmanager
-    async def state_for_snapshot(self) -> AsyncIterator[tuple[SavedState, CloneSpec]]:
-        """Save the session as blobs. They stay pinned for the block, in which the caller records them."""
-        self._require_storable()
-        async with AsyncExitStack() as held:
-            async with self._locked("checkpoint"):
-                if saved := await self._save_to_copy():
-                    held.enter_context(self._checkpoints.pinned_until_stored(self._log, *saved.blobs))
-                else:
-                    saved = await self._save_and_resume(held)
-                spec = self._record.clone_spec()
-                self._record.touch()
-            yield saved, spec
-
-    async def _save_and_resume(self, held: AsyncExitStack) -> SavedState:
-        """Save the running sandbox, and make that the session's last save too. `held` keeps its blobs."""
-        last_save = self._last_save
-        changes, had_jobs = last_save.changes, self._jobs.has_work
-        async with self._saving() as connected:
-            writer = await held.enter_async_context(SaveWriter.begin(self._context, self._checkpoints))
-            files = await writer.add_files(connected.supervisor)
-            with await self._checkpoint_and_resume(connected) as checkpoint:
-                saved = await writer.add_memory(files, checkpoint)
-        if self._controller.current is connected:
-            last_save.replace(saved)
-            last_save.set_unsaved_since(None)
-            if had_jobs or changes != last_save.changes:
-                last_save.note_code_runs()
-            await last_save.make_durable()
-        return saved
-
-    def _require_storable(self) -> None:
-        if self._record.is_ephemeral:
-            raise Conflict(
-                "ephemeral_session", "An ephemeral session is never written to disk. It can be forked."
-            )
 
     async def hibernate_on_request(self) -> None:
         """Hibernate for a client. It goes on if the client leaves."""
@@ -218,7 +51,10 @@ class Saver:
         return not self._record.is_ephemeral and time.monotonic() >= self._retry_at
 
     async def hibernate_if_unused(self, reason: HibernationReason, turn_of: str | None = None) -> None:
-        """Hibernate, unless the session is used before its turn comes. A failure is only logged."""
+        """Hibernate, unless the session is used before its turn comes. A failure is only logged.
+
+        The save takes one of its project's turns, or else one of `turn_of`'s.
+        """
         try:
             await self._hibernate(reason, self._record.last_activity, turn_of)
         except Exception as error:
@@ -234,21 +70,21 @@ class Saver:
         if self._saves_memory or self._controller.current is None:
             await self._hibernate("shutdown")
             return
-        async with self._locked("exclusive", after_cells=False):
+        async with self._access.locked("exclusive", after_cells=False):
             if self._controller.current:
                 async with (
-                    self._saving(within_s=None) as connected,
+                    self._access.saving(within_s=None) as connected,
                     SaveWriter.begin(self._context, self._checkpoints) as writer,
                 ):
                     files = await writer.add_files(connected.supervisor)
-                    self._last_save.replace(files.changed(is_backup=True))
-                    await self._last_save.make_durable()
+                    self._controller.last_save.replace(files.changed(is_backup=True))
+                    await self._controller.last_save.make_durable()
 
     async def _hibernate(
         self, reason: HibernationReason, unless_used_after: datetime | None = None, turn_of: str | None = None
     ) -> None:
-        self._require_storable()
-        async with self._locked("exclusive", after_cells=reason != "shutdown"):
+        self._access.require_storable()
+        async with self._access.locked("exclusive", after_cells=reason != "shutdown"):
             # One may be under way for a client that has left.
             await self._controller.wait_for_startup()
             was_used = unless_used_after not in (None, self._record.last_activity)
@@ -259,9 +95,8 @@ class Saver:
                 self._controller.enter_hibernation()
             else:
                 # A shutdown saves every session, however long their queue.
-                async with self._saving(
-                    turn_of, None if reason == "shutdown" else LONGEST_WAIT_S
-                ) as connected:
+                within_s = None if reason == "shutdown" else LONGEST_WAIT_S
+                async with self._access.saving(turn_of, within_s) as connected:
                     await self._save_and_hibernate(connected)
             self._log.append_change("hibernated", reason=reason, saves_memory=self._saves_memory)
             logger.info("session hibernated", extra={"session": self._record.id, "reason": reason})
@@ -273,7 +108,7 @@ class Saver:
                 await self._controller.hibernate(saved)
                 return
             async with self._controller.link_paused(connected):
-                with await self._stage(connected) as checkpoint:
+                with await self._access.stage(connected) as checkpoint:
                     # Whatever it did from now on would be lost, and would take CPU from the save.
                     connected.sandbox.freeze()
                     saved = await writer.add_memory(saved, checkpoint)

@@ -9,8 +9,10 @@ from interpreter import models
 from interpreter.errors import RequestError
 from interpreter.sandbox.contract import Capabilities
 from interpreter.sessions.closing import SessionCloser
+from interpreter.sessions.control.autosave import Autosaver
 from interpreter.sessions.control.sandbox_access import SandboxAccess
 from interpreter.sessions.control.sandbox_controller import SandboxController
+from interpreter.sessions.copier import Copier
 from interpreter.sessions.enforcement.approvals import Approvals
 from interpreter.sessions.execution.kernels import Kernels
 from interpreter.sessions.execution.previews import Previews
@@ -80,6 +82,8 @@ class Session:
     access: SandboxAccess
     scheduler: JobScheduler
     saver: Saver
+    autosaver: Autosaver
+    copier: Copier
     idle: IdleTracker
     closer: SessionCloser
 

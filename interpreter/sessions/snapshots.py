@@ -150,7 +150,7 @@ class Snapshots:
     async def _take(
         self, principal: Principal, session: Session, request: models.SnapshotRequest
     ) -> Snapshot:
-        async with session.saver.state_for_snapshot() as (saved, clone_spec):
+        async with session.copier.state_for_snapshot() as (saved, clone_spec):
             snapshot_id = str(uuid.uuid4())
             snapshot = Snapshot(
                 id=snapshot_id,

@@ -7,6 +7,7 @@ import pytest
 from interpreter import AsyncClient
 from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions import notes
+from interpreter.sessions.copier import Copier
 from interpreter.sessions.enforcement.approvals import Approvals
 from interpreter.sessions.enforcement.screening import Screener
 from interpreter.sessions.execution.previews import Previews
@@ -17,7 +18,6 @@ from interpreter.sessions.provisioning.admission import Admission
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.provisioning.pool import Pool
 from interpreter.sessions.results import text
-from interpreter.sessions.saver import Saver
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.store.queries import Store
 from tests.support.client import connect, ending, eventually
@@ -90,8 +90,8 @@ async def test_deleting_a_kernel_whose_cell_is_stored_but_not_sent_ends_both(ser
     [
         (Screener, "apply_verdict", {}, "cancelled"),
         (Execution, "supervisor_call", {}, "killed"),
-        (Saver, "checkpoint", {"dry_run": True}, "cancelled"),
-        (Saver, "checkpoint", {"rollback_on_error": True}, "cancelled"),
+        (Copier, "checkpoint", {"dry_run": True}, "cancelled"),
+        (Copier, "checkpoint", {"rollback_on_error": True}, "cancelled"),
         (Execution, "supervisor_call", {"dry_run": True}, "killed"),
         (Execution, "supervisor_call", {"rollback_on_error": True}, "killed"),
     ],

@@ -7,6 +7,7 @@ from datetime import datetime
 from interpreter.common.clock import now
 from interpreter.errors import RequestError
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
+from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.losses import Loss
 from interpreter.sessions.state.saved import SavedState
@@ -56,6 +57,20 @@ class LastSave:
         await self._log.commit_durably()
         self._confirmed_at, self._disk_may_name_memory = saved_at, had_memory or self.has_memory
 
+    async def try_to_make_durable(self) -> None:
+        # A disk that is full or cannot be synced is no reason to keep a session from its user.
+        with suppress(RequestError):
+            await self.make_durable()
+
+    def note_copied(self, source: SharedCheckpoint | SavedState, loss: Loss | None) -> None:
+        """Note what a new session has started from. If that is a save, its files are this session's too."""
+        is_damaged = loss is not None and loss.view.restored == "nothing"
+        if isinstance(source, SavedState) and not (is_damaged or self._record.is_ephemeral):
+            # The memory is that of the session that was saved, and would wake as that one.
+            self.replace(source.changed(memory=None, saved_at=now(), is_backup=False))
+        else:
+            self.note_change()
+
     def note_restored(self, loss: Loss | None) -> None:
         """Note that a new sandbox is as the save has it, and drop what could not be restored from that."""
         if saved := self._record.saved:
@@ -94,6 +109,4 @@ class LastSave:
         self.note_code_runs()
         if self._disk_may_name_memory:
             await self._log.commit()
-            # A disk that cannot be synced promises nothing, and is no reason to refuse the session's work.
-            with suppress(RequestError):
-                await self.make_durable()
+            await self.try_to_make_durable()

@@ -3,11 +3,10 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
-from interpreter.common.clock import now
 from interpreter.common.tasks import first_of
-from interpreter.errors import RequestError, Unavailable
+from interpreter.errors import Unavailable
 from interpreter.sandbox.supervisor import EmptyReply, LinkLost, Supervisor
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
 from interpreter.sessions.control.last_save import LastSave
@@ -148,18 +147,14 @@ class SandboxController:
         return new
 
     async def _start(self, source: RestoreSource | None) -> None:
-        """Make a new session's sandbox. One that starts from a save has that save's files to fall back on."""
+        """Make a new session's sandbox: empty, or as a copy."""
         loss = (await self._create(source)).loss
-        state = source.state if source else None
-        is_whole = loss is None or loss.view.restored != "nothing"
-        if isinstance(state, SavedState) and is_whole and not self._record.is_ephemeral:
-            # The memory is still that of the session that was saved.
-            self.last_save.replace(state.changed(memory=None, saved_at=now(), is_backup=False))
-            await self._make_save_durable()
-        elif state:
-            self.last_save.note_change()
+        if source:
+            self.last_save.note_copied(source.state, loss)
         if loss:
             self._dispatcher.report_sandbox_loss(loss, "memory_lost")
+        if self._record.saved:
+            await self.last_save.try_to_make_durable()
 
     async def _restore(self) -> None:
         """Go on from the last save, after hibernation or a loss. With none, go on in an empty sandbox."""
@@ -179,12 +174,7 @@ class SandboxController:
             self._reservation = await self._factory.reserve_for_wake(self._record)
         await self._restore()
         # Until this is safe, a power cut would leave the session hibernated, with no word of a loss.
-        await self._make_save_durable()
-
-    async def _make_save_durable(self) -> None:
-        # A full disk does not keep a session's files from being read.
-        with suppress(RequestError):
-            await self.last_save.make_durable()
+        await self.last_save.try_to_make_durable()
 
     async def replace(self, restored: ConnectedSandbox) -> None:
         """Swap in a restored sandbox. The old one goes only when a new server would no longer look for it."""

@@ -6,12 +6,12 @@ from typing import Any
 from interpreter.sessions import notes
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
 from interpreter.sessions.control.sandbox_lock import SandboxLock
+from interpreter.sessions.copier import Copier
 from interpreter.sessions.enforcement.session_egress import SessionEgress
 from interpreter.sessions.execution.delivery import deliver
 from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.provisioning.connected_sandbox import ConnectedSandbox
 from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
-from interpreter.sessions.saver import Saver
 
 
 class DryRunner:
@@ -20,12 +20,12 @@ class DryRunner:
     def __init__(
         self,
         lock: SandboxLock,
-        saver: Saver,
+        copier: Copier,
         factory: SandboxFactory,
         dispatcher: JournalDispatcher,
         egress: SessionEgress,
     ) -> None:
-        self._lock, self._saver, self._factory = lock, saver, factory
+        self._lock, self._copier, self._factory = lock, copier, factory
         self._dispatcher, self._egress = dispatcher, egress
 
     async def run(self, job: Job[Any], turn: AbstractAsyncContextManager[object] | None = None) -> None:
@@ -40,7 +40,7 @@ class DryRunner:
         ):
             if job.has_ended.is_set():
                 return
-            checkpoint = await self._saver.checkpoint()
+            checkpoint = await self._copier.checkpoint()
         async with self._factory.throwaway_copy(job.context.record, checkpoint) as copy:
             await self._run_on(copy, job)
 

@@ -7,6 +7,7 @@ from interpreter.errors import RequestError
 from interpreter.sandbox.contract import CannotRestore
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
 from interpreter.sessions.control.sandbox_controller import SandboxController
+from interpreter.sessions.copier import Copier
 from interpreter.sessions.execution.delivery import run_in_session
 from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jobs.metadata import RollbackPoint
@@ -15,7 +16,6 @@ from interpreter.sessions.provisioning.connected_sandbox import SANDBOX_FAULTS, 
 from interpreter.sessions.provisioning.restore import RestoreSource
 from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
-from interpreter.sessions.saver import Saver
 from interpreter.sessions.state import losses
 
 logger = logging.getLogger(__name__)
@@ -27,12 +27,12 @@ class RollbackRunner:
     def __init__(
         self,
         controller: SandboxController,
-        saver: Saver,
+        copier: Copier,
         factory: SandboxFactory,
         checkpoints: CheckpointStore,
         dispatcher: JournalDispatcher,
     ) -> None:
-        self._controller, self._saver, self._factory = controller, saver, factory
+        self._controller, self._copier, self._factory = controller, copier, factory
         self._checkpoints, self._dispatcher = checkpoints, dispatcher
 
     async def run(self, cell: Execution) -> None:
@@ -55,7 +55,7 @@ class RollbackRunner:
         """Take the checkpoint, or find the one that an earlier server staged. A reboot loses that one."""
         if cell.model.started_at and (point := cell.metadata.rollback_point):
             return self._checkpoints.find_staged(point.checkpoint, point.identity)
-        staged = await self._saver.checkpoint()
+        staged = await self._copier.checkpoint()
         if not cell.context.record.is_ephemeral:
             staged.checkpoint.keep_for_next_server()
         notices = cell.context.record.pending_notices.copy_of()
