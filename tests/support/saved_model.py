@@ -119,26 +119,30 @@ class ModelledSession:
     async def _look(self):
         await self._send("GET", "/files")
 
-    async def _save(self, path):
-        asked_at = datetime.now(UTC)
-        saved = await self._send("POST", path, {})
-        self._saved_at, self._has_saved_memory = asked_at, True
-        return saved
+    async def _require_no_loss(self):
+        if (await self._send("GET", ""))["last_loss"] != self._last_loss:
+            raise Interrupted("it had a loss")
 
     async def _hibernate(self):
-        await self._save("/hibernate")
+        asked_at = datetime.now(UTC)
+        saved = await self._send("POST", "/hibernate")
+        # One that has just been lost gets no new save.
+        if saved["last_loss"] == self._last_loss:
+            self._saved_at, self._has_saved_memory = asked_at, True
 
     async def _snapshot(self):
-        snapshot = await self._save("/snapshots")
+        asked_at = datetime.now(UTC)
+        snapshot = await self._send("POST", "/snapshots", {})
         with suppress(aiohttp.ClientError, ConnectionError):
             await self.box.api.request("DELETE", f"/v1/snapshots/{snapshot['id']}")
+        # If the sandbox died while the snapshot was written, the session went on from the save before.
+        await self._require_no_loss()
+        self._saved_at, self._has_saved_memory = asked_at, True
 
     async def _fork(self):
         """Go on in a fork. Nothing has been saved of that, until it says so."""
         parent, child = self.box, await self._send("POST", "/fork", {})
-        # A fork that follows a loss has what was left, and cannot say so.
-        if (await self._send("GET", ""))["last_loss"] != self._last_loss:
-            raise Interrupted("the parent had a loss")
+        await self._require_no_loss()
         self.box = Box(parent.api, child)
         self._saved_at, self._last_loss, self._has_saved_memory = LONG_AGO, None, False
         with suppress(aiohttp.ClientError, ConnectionError):
@@ -179,7 +183,7 @@ class ModelledSession:
             assert found.get(name) in self._allowed(name, since), (name, versions[-4:], since, loss, story)
             versions.append(Version(found.get(name), datetime.now(UTC)))
         if is_new_loss and loss["restored"] != "memory":
-            assert not self._has_saved_memory or self._saved_at > datetime.fromisoformat(loss["time"]), story
+            assert not self._has_saved_memory, story
             # One cell may have come just after the loss.
             assert seen in ([], self._maybe_seen, self._seen[-1:]), story
         else:
