@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import doors, humaneval, idle, latency, oversight, report, starts, transfer
+from benchmarks import doors, fairness, humaneval, idle, latency, oversight, report, starts, transfer
 from benchmarks.peers import unsandboxed
 
-PARTS = ("starts", "docker", "latency", "throughput", "humaneval", "doors", "idle", "transfer", "oversight")
+PARTS = ["starts", "docker", "latency", "throughput", "humaneval", "doors", "idle", "transfer", "oversight"]
+PARTS += ["fairness"]
 
 
 def main():
@@ -34,6 +35,8 @@ def main():
         transfer.main()
     if "oversight" in parts:
         print(oversight.measure(), flush=True)
+    if "fairness" in parts:
+        print(fairness.measure(), flush=True)
 
 
 main()

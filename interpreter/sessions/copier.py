@@ -110,7 +110,7 @@ class Copier:
         changes, had_jobs = last_save.changes, self._jobs.has_work
         async with self._access.saving() as connected:
             writer = await held.enter_async_context(SaveWriter.begin(self._context, self._checkpoints))
-            files = await writer.add_files(connected.supervisor)
+            files = await writer.add_files(connected)
             with await self._checkpoint_and_resume(connected) as checkpoint:
                 saved = await writer.add_memory(files, checkpoint)
         if self._controller.current is connected:

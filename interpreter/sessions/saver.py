@@ -76,7 +76,7 @@ class Saver:
                     self._access.saving(within_s=None) as connected,
                     SaveWriter.begin(self._context, self._checkpoints) as writer,
                 ):
-                    files = await writer.add_files(connected.supervisor)
+                    files = await writer.add_files(connected)
                     self._controller.last_save.replace(files.changed(is_backup=True))
                     await self._controller.last_save.make_durable()
 
@@ -103,7 +103,7 @@ class Saver:
 
     async def _save_and_hibernate(self, connected: ConnectedSandbox) -> None:
         async with SaveWriter.begin(self._context, self._checkpoints) as writer:
-            saved = await writer.add_files(connected.supervisor)
+            saved = await writer.add_files(connected)
             if not self._saves_memory:
                 await self._controller.hibernate(saved)
                 return

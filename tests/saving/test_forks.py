@@ -82,6 +82,6 @@ async def test_a_snapshot_outlives_its_session_and_the_server_and_starts_many(ow
 
     for name in ("loaded", later["id"]):
         (await api.request("DELETE", f"/v1/snapshots/{name}")).expect(204)
-    await eventually(lambda: server.blobs("memory") + server.blobs("files") == [])
+    await eventually(lambda: server.blobs("memory") + server.leftovers() == [])
     assert await same.text("k") == "7"
     assert server.errors() == []

@@ -97,7 +97,7 @@ class Autosaver:
             return
         self._context.log.require_writable()
         async with SaveWriter.begin(self._context, self._checkpoints) as writer:
-            files = await writer.add_files(connected.supervisor, is_autosave=True)
+            files = await writer.add_files(connected, is_autosave=True)
             if self._controller.current is not connected or not self._is_possible:
                 return
             last_save.replace(self._with_memory_if_current(files, is_quiet=is_quiet))

@@ -1,12 +1,13 @@
 """Writes the blobs of one save: a layer of files on top of the last save's, and perhaps the memory."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from interpreter.common.clock import now
 from interpreter.common.limits import MIB
-from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore, new_blob_name
+from interpreter.sessions.provisioning.connected_sandbox import ConnectedSandbox
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
 from interpreter.sessions.provisioning.storage_quota import Allowance
 from interpreter.sessions.state.context import SessionContext
@@ -18,6 +19,8 @@ _MAX_LAYERS = 64
 # The layers are replaced by a single one when less than this part of them is still in the workspace.
 _LEAST_IN_USE = 2 / 3
 _SMALL_WORKSPACE = MIB
+# An autosave gives way to jobs, and may take this many times as long.
+_AUTOSAVE_SLOWDOWN = 10
 
 
 class SaveWriter:
@@ -56,19 +59,24 @@ class SaveWriter:
         # Saved memory needs its layers.
         return layers, 0 if is_autosave and self._earlier.memory else int(size * _LEAST_IN_USE)
 
-    async def add_files(self, supervisor: Supervisor, *, is_autosave: bool = False) -> SavedState:
+    async def add_files(self, connected: ConnectedSandbox, *, is_autosave: bool = False) -> SavedState:
         """Store what has changed in the workspace, and return a save without memory."""
         max_bytes = self._record.limits.disk_mb * MIB + _ARCHIVE_HEADERS
         layers, min_kept_bytes = self._base(max_bytes, is_autosave=is_autosave)
         in_thread, saved_at, archive_bytes = self._checkpoints.in_thread, now(), 0
-        async with self._checkpoints.writing(self._files_blob, self._allowance) as writer:
+        # A sandbox that sends its files drop by drop must not keep its turn for good.
+        within_s = connected.copy_timeout_s(max_bytes) * (_AUTOSAVE_SLOWDOWN if is_autosave else 1)
+        async with (
+            self._checkpoints.writing(self._files_blob, self._allowance) as writer,
+            asyncio.timeout(within_s),
+        ):
 
             async def write(data: bytes) -> None:
                 nonlocal archive_bytes
                 archive_bytes += len(data)
                 await in_thread(writer.write, data)
 
-            packed = await supervisor.pack_workspace(
+            packed = await connected.supervisor.pack_workspace(
                 max_bytes,
                 write,
                 label=self._files_blob,
