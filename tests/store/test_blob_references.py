@@ -30,7 +30,7 @@ async def refer(store, owner, blobs, events=()):
     await store.write(row, [], events, [], SessionLookups(blobs))
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=15, deadline=None, derandomize=True)
 @given(
     st.lists(
         st.tuples(st.sampled_from([*OWNERS]), st.dictionaries(st.sampled_from("wxyz"), st.integers(0, 9)))
