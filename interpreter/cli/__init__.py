@@ -7,7 +7,7 @@ import sys
 import typer
 
 from interpreter import __version__
-from interpreter.cli import audit, doctor, image, mcp, run, runsc, serve, sessions, tenants
+from interpreter.cli import audit, backup, doctor, image, mcp, run, runsc, serve, sessions, tenants
 from interpreter.cli.shared import EXIT_CLI_ERROR, print_message
 from interpreter.errors import RequestError, SetupError
 
@@ -16,6 +16,8 @@ app.command()(serve.serve)
 app.command()(run.run)
 app.command()(mcp.mcp)
 app.command()(doctor.doctor)
+app.command()(backup.backup)
+app.command()(backup.restore)
 app.add_typer(sessions.app, name="sessions")
 app.add_typer(tenants.projects, name="project")
 app.add_typer(tenants.tokens, name="token")

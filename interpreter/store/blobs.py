@@ -1,5 +1,6 @@
 """Immutable files, compressed and encrypted. One appears whole or not at all. All calls here block."""
 
+import fcntl
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -101,8 +102,7 @@ class Blobs:
             self._size += size
 
     def names(self, prefix: str = "") -> list[str]:
-        found = os.listdir(self.folder)  # noqa: PTH208 - there may be too many to make a Path of each
-        return sorted(name for name in found if name.startswith(prefix) and not name.startswith(_UNFINISHED))
+        return names_in(self.folder, prefix)
 
     def exists(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -125,7 +125,36 @@ class Blobs:
             yield zstandard.ZstdDecompressor().stream_reader(plain, CHUNK, read_across_frames=True)
 
     def delete(self, name: str) -> None:
-        with suppress(FileNotFoundError):
+        """Delete a blob, unless a backup is being made. The collector then comes back for it."""
+        with _descriptor(self.folder) as folder, suppress(FileNotFoundError, BlockingIOError):
+            fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
             size = (self.folder / name).stat().st_size
             (self.folder / name).unlink()
             self.charge(-size)
+
+
+def names_in(folder: Path, prefix: str = "") -> list[str]:
+    """List the finished blobs in a folder."""
+    found = os.listdir(folder)  # noqa: PTH208 - there may be too many to make a Path of each
+    return sorted(name for name in found if name.startswith(prefix) and not name.startswith(_UNFINISHED))
+
+
+@contextmanager
+def keeping_all(folder: Path, on_wait: Callable[[], None]) -> Iterator[None]:
+    """Keep every process from deleting a blob during the block. The lock ends with its holder."""
+    with _descriptor(folder) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_wait()
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def _descriptor(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

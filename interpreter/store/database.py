@@ -26,6 +26,7 @@ from interpreter.store.sealing import EnvSealer
 
 logger = logging.getLogger(__name__)
 Outcome = TypeVar("Outcome")
+MIGRATIONS = Path(__file__).with_name("migrations")
 
 # NORMAL loses nothing when the process dies. A power cut may lose the last commits, never consistency.
 _PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL", "journal_size_limit=8388608", "temp_store=MEMORY")
@@ -213,7 +214,7 @@ def _begin(connection: Connection) -> None:
 
 def _migrate(connection: Connection, keyring: Keyring | None) -> None:
     config = Config(attributes={"connection": connection, "keyring": keyring})
-    config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     command.upgrade(config, "head")
 
 

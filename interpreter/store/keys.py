@@ -33,19 +33,13 @@ class Keyring:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         try:
-            if not self._paths():
+            if not _paths(self._folder):
                 self._create_first()
-            keys = list(map(_read, self._paths()))
+            keys = list(map(_read, _paths(self._folder)))
         except OSError as error:
             raise SetupError(f"Cannot use the keys in {folder}: {error.strerror}.") from None
         self._by_id = {key.id: key for key in keys}
         self.current = keys[-1]
-
-    def _paths(self) -> list[Path]:
-        def in_natural_order(path: Path) -> str:
-            return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name.lower())
-
-        return sorted(self._folder.glob("*.[kK][eE][yY]"), key=in_natural_order)
 
     def _create_first(self) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -56,13 +50,25 @@ class Keyring:
 
         A key that is put back in the folder is found at once.
         """
-        for path in self._paths() if key_id not in self._by_id else ():
+        for path in _paths(self._folder) if key_id not in self._by_id else ():
             with suppress(SetupError, OSError):
                 key = _read(path)
                 self._by_id[key.id] = key
         if key_id not in self._by_id:
             raise KeyMissing(f"the key with the id {key_id.hex()} is not among the server's keys")
         return self._by_id[key_id]
+
+
+def read_folder(folder: Path) -> dict[Path, Key]:
+    """Return the keys in a folder, by their files. Unlike a `Keyring`, this creates none."""
+    return {path: _read(path) for path in _paths(folder)}
+
+
+def _paths(folder: Path) -> list[Path]:
+    def in_natural_order(path: Path) -> str:
+        return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name.lower())
+
+    return sorted(folder.glob("*.[kK][eE][yY]"), key=in_natural_order)
 
 
 def _read(path: Path) -> Key:
