@@ -96,8 +96,8 @@ class Autosaver:
             self._checked = connected
             return
         self._context.log.require_writable()
-        async with SaveWriter.begin(self._context, self._checkpoints) as writer:
-            files = await writer.add_files(connected, is_autosave=True)
+        async with SaveWriter.begin(self._context, self._checkpoints, is_autosave=True) as writer:
+            files = await writer.add_files(connected)
             if self._controller.current is not connected or not self._is_possible:
                 return
             last_save.replace(self._with_memory_if_current(files, is_quiet=is_quiet))

@@ -40,7 +40,8 @@ class LastSave:
     def replace(self, saved: SavedState | None) -> None:
         """Put another save in the record. The old one's blobs stay until that is stored."""
         record = self._record
-        with self._checkpoints.pinned_until_stored(self._log, *(record.saved.blobs if record.saved else ())):
+        dropped = {*(record.saved.blobs if record.saved else ())} - {*(saved.blobs if saved else ()), None}
+        with self._checkpoints.pinned_until_stored(self._log, *dropped, then_collect=bool(dropped)):
             record.saved = saved
             self._disk_may_name_memory |= self.has_memory
             self._log.save()

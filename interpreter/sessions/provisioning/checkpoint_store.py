@@ -79,16 +79,20 @@ class CheckpointStore:
             yield
 
     @contextmanager
-    def pinned_until_stored(self, log: SessionLog, *names: str | None) -> Iterator[None]:
+    def pinned_until_stored(
+        self, log: SessionLog, *names: str | None, then_collect: bool = True
+    ) -> Iterator[None]:
         """Pin blobs for the block, and then until a session's changes are stored.
 
-        Until then, the stored record may name blobs that the one in memory no longer does.
+        Until then, the stored record may name blobs that the one in memory no longer does. Without
+        `then_collect`, any that turn out to be garbage wait for the collector's next regular round.
         """
 
         async def unpin() -> None:
             with pin:
                 await log.commit(retry_forever=True)
-            self.may_hold_garbage.set()
+            if then_collect:
+                self.may_hold_garbage.set()
 
         pin = ExitStack()
         pin.enter_context(self.pinned(*names))

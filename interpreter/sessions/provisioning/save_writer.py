@@ -26,26 +26,36 @@ _AUTOSAVE_SLOWDOWN = 10
 class SaveWriter:
     """One save of a session. Its blobs are kept until the session's record has been stored."""
 
-    def __init__(self, context: SessionContext, checkpoints: CheckpointStore, allowance: Allowance) -> None:
+    def __init__(
+        self,
+        context: SessionContext,
+        checkpoints: CheckpointStore,
+        allowance: Allowance,
+        *,
+        is_autosave: bool,
+    ) -> None:
         self._record, self._checkpoints, self._allowance = context.record, checkpoints, allowance
-        self._earlier = context.record.saved
+        self._earlier, self._is_autosave = context.record.saved, is_autosave
         self._files_blob, self._memory_blob = new_blob_name("files"), new_blob_name("memory")
 
     @classmethod
     @asynccontextmanager
     async def begin(
-        cls, context: SessionContext, checkpoints: CheckpointStore
+        cls, context: SessionContext, checkpoints: CheckpointStore, *, is_autosave: bool = False
     ) -> AsyncIterator["SaveWriter"]:
         """Yield a writer. The caller records the save within the block."""
         record = context.record
         replaced_bytes = record.saved.stored_bytes if record.saved else 0
         async with checkpoints.quota.allowance(record.project_id, replaced_bytes) as allowance:
-            writer = cls(context, checkpoints, allowance)
+            writer = cls(context, checkpoints, allowance, is_autosave=is_autosave)
             blobs = (writer._files_blob, writer._memory_blob, *(record.saved.blobs if record.saved else ()))
-            with checkpoints.pinned_until_stored(context.log, record.template, *blobs):
+            # Autosaves are frequent, and a round of the collector reads the names of all blobs.
+            with checkpoints.pinned_until_stored(
+                context.log, record.template, *blobs, then_collect=not is_autosave
+            ):
                 yield writer
 
-    def _base(self, max_bytes: int, *, is_autosave: bool) -> tuple[list[Layer], int]:
+    def _base(self, max_bytes: int) -> tuple[list[Layer], int]:
         """Return the layers to build on, and how many of their bytes must still be in use for that."""
         if self._earlier is None:
             return [], 0
@@ -55,17 +65,17 @@ class SaveWriter:
             return [], 0
         if size < _SMALL_WORKSPACE:
             # Only an increment can show that nothing has changed, which an autosave mostly finds.
-            return layers if is_autosave else [], 0
+            return layers if self._is_autosave else [], 0
         # Saved memory needs its layers.
-        return layers, 0 if is_autosave and self._earlier.memory else int(size * _LEAST_IN_USE)
+        return layers, 0 if self._is_autosave and self._earlier.memory else int(size * _LEAST_IN_USE)
 
-    async def add_files(self, connected: ConnectedSandbox, *, is_autosave: bool = False) -> SavedState:
+    async def add_files(self, connected: ConnectedSandbox) -> SavedState:
         """Store what has changed in the workspace, and return a save without memory."""
         max_bytes = self._record.limits.disk_mb * MIB + _ARCHIVE_HEADERS
-        layers, min_kept_bytes = self._base(max_bytes, is_autosave=is_autosave)
+        layers, min_kept_bytes = self._base(max_bytes)
         in_thread, saved_at, archive_bytes = self._checkpoints.in_thread, now(), 0
         # A sandbox that sends its files drop by drop must not keep its turn for good.
-        within_s = connected.copy_timeout_s(max_bytes) * (_AUTOSAVE_SLOWDOWN if is_autosave else 1)
+        within_s = connected.copy_timeout_s(max_bytes) * (_AUTOSAVE_SLOWDOWN if self._is_autosave else 1)
         async with (
             self._checkpoints.writing(self._files_blob, self._allowance) as writer,
             asyncio.timeout(within_s),
@@ -82,7 +92,7 @@ class SaveWriter:
                 label=self._files_blob,
                 since=layers[-1].blob if layers else None,
                 min_kept_bytes=min_kept_bytes,
-                in_background=is_autosave,
+                in_background=self._is_autosave,
             )
             layers = [] if packed.is_whole else [*layers]
             self._allowance.keep(sum(layer.stored_bytes for layer in layers))

@@ -1,0 +1,44 @@
+"""Sandboxes and saved memory of the first release, whose supervisor a later server must still speak to."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.saving.test_losses import autosaved, lose, names
+from tests.support.server import COMMAND
+
+FIRST_RELEASE = "f1251bb"
+CHECKOUT = Path(__file__).parents[2]
+
+
+@pytest.mark.thorough
+async def test_the_first_releases_sessions_wake_are_saved_again_and_outlive_a_loss(own_server, tmp_path):
+    """It needs the repository's history, as memory is too large to keep beside a release's data."""
+    source = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=CHECKOUT, capture_output=True, check=True)
+    (old := tmp_path / "old").mkdir()
+    subprocess.run(["tar", "-x"], cwd=old, input=source.stdout, check=True)
+    start = f"import sys; sys.path.insert(0, {str(old)!r}); from interpreter.cli import main; main()"
+    api = await own_server(command=[sys.executable, "-c", start], use_templates=False)
+    server, asleep, awake = api.server, await api.create(env={"A": "a"}), await api.create()
+    for box in (asleep, awake):
+        await box.text("import os; k = 7; open('f', 'wb').write(os.urandom(3 << 20))")
+    snapshot = await asleep.post("/snapshots")
+    assert "saved_at" not in await asleep.post("/hibernate")
+    server.kill()
+    server.command, server.overrides["autosave_after_s"] = COMMAND, 0.2
+    server.start()
+
+    assert await names(asleep) == ["f"]
+    assert (await lose(asleep))["restored"] == "memory"
+    assert (await asleep.run("k"))["text"].startswith("7\n")
+    await asleep.post("/hibernate")
+    for copy in (await asleep.fork(), await api.create(snapshot_id=snapshot["id"]), asleep):
+        assert await copy.text("k, os.environ['A'], len(open('f', 'rb').read())") == "(7, 'a', 3145728)"
+
+    await awake.upload("g", b"")
+    await autosaved(awake)
+    assert (await lose(awake))["restored"] == "files"
+    assert await names(awake) == ["f", "g"]
+    assert server.errors() == []
