@@ -95,7 +95,7 @@ class Checkpoint(Protocol):
 
 
 class Sandbox(Protocol):
-    """A handle on one running sandbox."""
+    """A handle on one running sandbox. None of its methods blocks the event loop."""
 
     id: str
     pipe: BytePipe
@@ -105,7 +105,7 @@ class Sandbox(Protocol):
         """Return the host memory in use: processes, files and the runtime. It may be seconds old."""
 
     def usage(self) -> SandboxUsage:
-        """Return the memory and CPU time used. It may take milliseconds, so call it only for display."""
+        """Return the memory and CPU time used. It may be seconds old, and says when it was measured."""
 
     def reached_memory_cap(self) -> bool:
         """Return whether the host has killed any of the sandbox's processes for want of memory."""
@@ -185,7 +185,7 @@ class Backend(Protocol):
         """Find a checkpoint by its id, such as one that an earlier server left."""
 
     async def clear_staging(self, keep: Collection[str] = ()) -> None:
-        """Discard every checkpoint of this data folder, except those whose ids are in `keep`."""
+        """Discard every checkpoint of this data folder, but keep for the next server those in `keep`."""
 
     async def collect(self, origins: Collection[str], images: Collection[Image]) -> None:
         """Remove the assets that are not needed by these origins and images, or by any sandbox.

@@ -13,6 +13,7 @@ from interpreter.policy.roles import OPERATOR
 from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.provision import check_sandbox_starts, provision
+from interpreter.sandbox.runsc.backend import RunscBackend
 from interpreter.server.main import running_core
 from interpreter.sessions.session import Session
 from interpreter.settings import Settings
@@ -133,6 +134,8 @@ def examine(settings: Settings, progress: Progress) -> list[Finding]:
     settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     with lock.exclusive(folder):
         backend = provision(settings, folder / "sandboxes", progress)
+        if isinstance(backend, RunscBackend):
+            progress(f"Checking runsc {backend.runsc.version}")
 
         async def collect() -> list[Finding]:
             return [finding async for finding in _findings(settings, backend)]

@@ -29,6 +29,7 @@ def test_doctor_passes_and_leaves_nothing(server, second_runsc, tmp_path):
     env = environment(runsc_path=second_runsc)
     done = subprocess.run(argv, env=env, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout.count(" ok ")) == (0, 14), done.stdout + done.stderr
+    assert f"Checking runsc {binary.probe(second_runsc).version}" in done.stderr
     assert list(tmp_path.iterdir()) == mounts_under(tmp_path) == []
 
 

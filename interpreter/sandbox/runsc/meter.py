@@ -20,7 +20,7 @@ _LARGEST_SHARE_OF_A_CORE = 0.01
 
 
 class Meter:
-    """The latest sample of one sandbox, and the loop that renews it while the sandbox is not frozen."""
+    """The latest sample of one sandbox's memory and CPU time, and when the next is due."""
 
     def __init__(self, folder: SandboxFolder, cgroup: Cgroup | None, after_each: Callable[[], None]) -> None:
         """Start with an empty sample. `after_each` is called in the thread that took one."""
@@ -40,12 +40,11 @@ class Meter:
     def refresh_soon(self) -> None:
         self._is_due.set()
 
-    async def run(self) -> None:
-        """Keep the sample fresh, until cancelled."""
-        while True:
-            await first_of(self._is_due, within_s=None if self._is_frozen else self._pause_s)
-            self._is_due.clear()
-            await self.refresh()
+    async def refresh_when_due(self) -> None:
+        """Wait until the next sample is due, which none is while the sandbox is frozen, and take it."""
+        await first_of(self._is_due, within_s=None if self._is_frozen else self._pause_s)
+        self._is_due.clear()
+        await self.refresh()
 
     async def refresh(self) -> None:
         async with self._sampling:

@@ -84,8 +84,11 @@ class RunscSandbox:
 
     def watch(self) -> None:
         """Start the tasks that look after the sandbox until its pipe is closed."""
-        tasks = (self.meter.run, self._find_sentry, self._end_cpu_burst_later)
-        self._watchers = [self._background.spawn(task()) for task in tasks]
+        self._watchers = [
+            self._background.repeat("meter", self.meter.refresh_when_due, every_s=0),
+            self._background.spawn(self._find_sentry()),
+            self._background.spawn(self._end_cpu_burst_later()),
+        ]
 
     async def _find_sentry(self) -> None:
         """Open the Sentry's pidfd once it runs, so that freezing and thawing cannot block."""
