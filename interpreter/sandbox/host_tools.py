@@ -108,9 +108,9 @@ def bootstrap_debian(
         "--dpkgopt=path-include=/usr/share/doc/*/copyright",
         "--dpkgopt=force-unsafe-io",
     ]
-    with _keyring() as keyring:
+    with _keyrings() as keys:
         # As root, the unshare mode keeps the build's mounts off the host, even if it is killed.
-        run(action, ["mmdebstrap", "--mode=unshare", f"--keyring={keyring}", *options, DEBIAN_SUITE, archive])
+        run(action, ["mmdebstrap", "--mode=unshare", f"--keyring={keys}", *options, DEBIAN_SUITE, archive])
     target.mkdir()
     # Every file becomes the server's own, which a sandbox sees as root's; set-uid bits are dropped.
     unpack = ["tar", "--extract", "--no-same-owner", "--no-same-permissions", "--exclude=./dev/*"]
@@ -119,16 +119,17 @@ def bootstrap_debian(
 
 
 @contextmanager
-def _keyring() -> Iterator[str]:
-    """Yield a file with the host's keys for Debian and the suite's own, which Ubuntu 22.04 lacks.
+def _keyrings() -> Iterator[str]:
+    """Yield a folder with the host's keys for Debian and the suite's own, which Ubuntu 22.04 lacks.
 
-    mmdebstrap reads it as another user, who may not be let into the folder that Cellblock is installed in.
+    They are copies, as mmdebstrap reads them as another user, who may not be let into Cellblock's folder.
+    Given one file instead, apt would warn of a legacy keyring, and an older mmdebstrap would then fail.
     """
-    with tempfile.NamedTemporaryFile(prefix="cellblock-keyring-", suffix=".gpg") as file:
-        file.write(_DEBIAN_KEYRING.read_bytes() + SUITE_KEYS.read_bytes())
-        file.flush()
-        os.fchmod(file.fileno(), 0o644)
-        yield file.name
+    with tempfile.TemporaryDirectory(prefix="cellblock-keyrings-") as folder:
+        Path(folder).chmod(0o755)
+        for keyring in (_DEBIAN_KEYRING, SUITE_KEYS):
+            shutil.copyfile(keyring, Path(folder, keyring.name)).chmod(0o644)
+        yield folder
 
 
 def _install_missing_tools(progress: Progress) -> None:
