@@ -159,8 +159,10 @@ async def remove(principal: Principal, session: Session, body: PathRequest) -> J
     try:
         with suppress(NotFound):
             await session.files.delete(path)
-    except Conflict:
-        # The folder is not empty. Use `rm`, as deleting a large tree would block the supervisor.
+    except Conflict as error:
+        if error.code != "directory_not_empty":
+            raise
+        # Use `rm`, as deleting a large tree would block the supervisor.
         removal = await (
             await session.submitter.run_command(principal, CommandRequest(argv=["rm", "-rf", "--", path]))
         ).wait_for_result()

@@ -3,7 +3,7 @@
 import "../transcript.js";
 import { path } from "../shared/api.js";
 import { fill, h, onChange, saveBlob } from "../shared/dom.js";
-import { duration, megabytes } from "../shared/words.js";
+import { clock, duration, megabytes } from "../shared/words.js";
 import { composer } from "./composer.js";
 import { action } from "./dialogs.js";
 import { filesPanel } from "./files.js";
@@ -17,7 +17,7 @@ import { variablesPanel } from "./variables.js";
 
 const POLL_MS = 2000;
 
-function facts({ image, limits, ephemeral, egress }) {
+function facts({ image, limits, ephemeral, egress, saved_at, last_loss }) {
   return [
     `${image} image`,
     `${limits.pids} processes`,
@@ -26,6 +26,8 @@ function facts({ image, limits, ephemeral, egress }) {
     limits.ttl_s && `lives ${duration(limits.ttl_s * 1000)}`,
     ephemeral && "ephemeral",
     !egress && "no network",
+    saved_at && `saved ${clock(saved_at)}`,
+    last_loss && `last loss ${clock(last_loss.time)}`,
   ].filter(Boolean);
 }
 
