@@ -5,6 +5,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Collection, Iterable
+from itertools import groupby
 
 from . import tar_format
 from .slices import Steps
@@ -14,6 +15,7 @@ from .workspace import FolderCache, Status
 CHUNK = 256 * 1024
 # A running process may have put a link or a FIFO in a file's place.
 OPEN_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+_MAX_OPEN = 32
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO)
 
 
@@ -38,8 +40,10 @@ class LayerWriter:
         self._mappable = mappable
         self._first_names: dict[int, str] = {}
         self._folders = FolderCache(root)
+        self._descriptors: list[int] = []
 
     def close(self) -> None:
+        self._close_files()
         self._folders.close()
 
     def begin_increment(self, removed: bytes) -> Steps[None]:
@@ -56,7 +60,7 @@ class LayerWriter:
     def add(self, entries: Iterable[tuple[str, str, Status]], *, is_exact: bool = True) -> Steps[None]:
         """Write entries, each given as its path in the archive, its path now, and its status.
 
-        With `is_exact`, a file that has been replaced by another counts as missing.
+        With `is_exact`, a file that has been replaced by one of another size counts as missing.
         """
         for path, source, status in entries:
             try:
@@ -89,31 +93,46 @@ class LayerWriter:
         self._begin(tar_format.header(path, kind, stat.S_IMODE(status.mode), 0, status.modified_s, target), 0)
 
     def _add_file(self, path: str, source: str, status: Status, is_exact: bool) -> Steps[None]:
-        """Write a file's header and contents. Any error is raised before the first byte."""
+        """Write a file's header and contents. Any error is raised before the first byte.
+
+        Under gVisor, system calls take most of a small file's time, so it gets only two of its own.
+        """
+        if len(self._descriptors) >= _MAX_OPEN:
+            self._close_files()
         folder, name = self._folders.locate(source)
-        descriptor = os.open(name, OPEN_FLAGS, dir_fd=folder)
-        try:
+        self._descriptors.append(descriptor := os.open(name, OPEN_FLAGS, dir_fd=folder))
+        size, mode, modified_s = status.size, status.mode, status.modified_s
+        data = _read(descriptor, size + 1, 0) if 0 < size < CHUNK else None
+        if data is None or len(data) != size:
             now = os.fstat(descriptor)
             if not stat.S_ISREG(now.st_mode) or (is_exact and now.st_ino != status.inode):
                 raise OSError(errno.ENOENT, "replaced")
-            size, mode = now.st_size, stat.S_IMODE(now.st_mode)
-            self._begin(tar_format.header(path, tar_format.FILE, mode, size, now.st_mtime_ns // 10**9), size)
-            if status.links > 1:
-                self._first_names[status.inode] = path
-            digest = hashlib.sha256() if status.inode in self._mappable else None
-            for start in range(0, size, CHUNK):
-                if start:
-                    yield True
-                # The header has promised this many bytes, even if the file shrinks.
-                length = min(CHUNK, size - start)
-                self.buffer += (data := _read(descriptor, length, start).ljust(length, b"\0"))
-                if digest:
-                    digest.update(data)
-            self.buffer += bytes(-size % BLOCK)
+            data, size, mode, modified_s = None, now.st_size, now.st_mode, now.st_mtime_ns // 10**9
+        self._begin(tar_format.header(path, tar_format.FILE, stat.S_IMODE(mode), size, modified_s), size)
+        if status.links > 1:
+            self._first_names[status.inode] = path
+        digest = hashlib.sha256() if status.inode in self._mappable else None
+        for start in range(0, size, CHUNK):
+            if start:
+                yield True
+            # The header has promised this many bytes, even if the file shrinks.
+            length = min(CHUNK, size - start)
+            self.buffer += (piece := data or _read(descriptor, length, start).ljust(length, b"\0"))
             if digest:
-                self.digests[status.inode] = digest.digest()
-        finally:
-            os.close(descriptor)
+                digest.update(piece)
+        self.buffer += bytes(-size % BLOCK)
+        if digest:
+            self.digests[status.inode] = digest.digest()
+        # While it is open, a large file that is deleted frees no room.
+        if data is None:
+            self._close_files()
+
+    def _close_files(self) -> None:
+        """Close the files that were read, with one call for each run of consecutive descriptors."""
+        for _, run in groupby(enumerate(self._descriptors), lambda pair: pair[1] - pair[0]):
+            descriptors = [descriptor for _, descriptor in run]
+            os.closerange(descriptors[0], descriptors[-1] + 1)
+        self._descriptors.clear()
 
 
 def _read(descriptor: int, length: int, start: int) -> bytes:

@@ -186,7 +186,7 @@ async def test_files_that_change_or_move_during_a_pack_are_not_lost(source, targ
             (source.root / "data").rename(source.root / "elsewhere")
             (source.root / "elsewhere/sub/renamed").rename(source.root / "top")
             (source.root / "logs/now").rename(source.root / "logs/then")
-            write(source, logs_now=b"new", logs_y=b"2")
+            write(source, logs_now=b"", logs_y=b"2")
             (source.root / "logs/y").rename(source.root / "logs/x")
 
     await unpack(target, await pack(source, "1", on_part=meddle))
