@@ -29,6 +29,11 @@ def has_work(loop: asyncio.AbstractEventLoop) -> bool:
     return not loop_iterated.wait(_LOOP_ITERATION_WAIT_S) or _has_work_now(loop)
 
 
+def _is_users(task: asyncio.Task[object]) -> bool:
+    # ipykernel 7.0 waits for requests in a task that never ends.
+    return getattr(task.get_coro(), "__qualname__", "") != "Kernel.dispatch_queue"
+
+
 def _has_work_now(loop: asyncio.AbstractEventLoop) -> bool:
     ignored = {
         thread.ident for thread in threading.enumerate() if type(thread).__module__ in _IGNORED_THREAD_MODULES
@@ -36,7 +41,7 @@ def _has_work_now(loop: asyncio.AbstractEventLoop) -> bool:
     timers: list[asyncio.TimerHandle] = list(getattr(loop, "_scheduled", ()))
     return bool(
         sys._current_frames().keys() - _kernel_threads - ignored - {threading.get_ident()}
-        or asyncio.all_tasks(loop)
+        or any(map(_is_users, asyncio.all_tasks(loop)))
         or any(not timer.cancelled() for timer in timers)
         or signal.getitimer(signal.ITIMER_REAL)[0]
     )

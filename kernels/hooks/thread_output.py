@@ -12,14 +12,34 @@ from ipykernel.zmqshell import ZMQInteractiveShell
 from ..stack import with_deep_stack
 
 
+def _set_thread_parent(shell: ZMQInteractiveShell, request: dict[str, Any], sender: bytes) -> None:
+    """Attribute this thread's output to a request, and leave other threads' as it is.
+
+    ipykernel has a method for this only since 7.4. All of version 7 keeps it in these variables.
+    """
+    shell._parent_header.set(request)
+    for publisher in (shell.displayhook, shell.display_pub):
+        if variable := getattr(publisher, "_parent_header", None):
+            variable.set(request.get("header", {}))
+    # ipykernel 7.0 has no default for a thread, so a widget or `input()` would fail in one.
+    kernel = shell.kernel
+    if not hasattr(kernel, "_shell_context"):
+        kernel._shell_parent.set(request)
+        kernel._shell_parent_ident.set(sender)
+    # Not through sys.stdout, which user code may have replaced.
+    kernel.iopub_socket.set_owner(request, is_default=False)
+
+
 def attribute_to_cells(shell: ZMQInteractiveShell) -> None:
     """Patch threads and thread pools to remember the cell that started or submitted their work."""
 
     def for_this_cell(work: Callable[..., Any]) -> Callable[..., Any]:
-        request = shell.get_parent()
+        # Not `get_parent`: in ipykernel 7.0 it raises in a thread that was not started here.
+        request = shell._parent_header.get(getattr(shell, "_parent_header_global", {}))
+        sender = shell.kernel._shell_parent_ident.get(b"")
 
         def work_for_cell(*args: Any, **kwargs: Any) -> Any:
-            shell.set_thread_parent(request)
+            _set_thread_parent(shell, request, sender)
             return work(*args, **kwargs)
 
         return work_for_cell
