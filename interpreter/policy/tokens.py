@@ -5,13 +5,13 @@ import hashlib
 import hmac
 import secrets
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from interpreter.common import limits
-from interpreter.errors import Invalid, NotFound, TooMany, Unauthorized
+from interpreter.errors import Invalid, NotFound, RequestError, TooMany, Unauthorized
 from interpreter.models.admin import NewToken, Token, TokenRequest
 from interpreter.policy.audited_store import AuditedStore
 from interpreter.policy.roles import OPERATOR, Principal
@@ -19,6 +19,9 @@ from interpreter.store import audit_chain
 from interpreter.store.registry import DocumentKey
 
 _KIND = "token"
+# Time for a closed session's last events and results to reach those who were already waiting for them.
+_LAST_REPLIES_S = 10
+_REMEMBERED_DIGESTS = 10_000
 
 
 class _StoredToken(Token):
@@ -48,6 +51,10 @@ def token_invalid_error() -> Unauthorized:
     return Unauthorized("token_invalid", "The token has expired or was revoked. Ask for a new one.")
 
 
+def _session_closed_error() -> Unauthorized:
+    return Unauthorized("token_invalid", "The token's session has closed, and the token ended with it.")
+
+
 class Tokens:
     """All projects' tokens and the operator's, held in memory and stored on each change."""
 
@@ -56,6 +63,11 @@ class Tokens:
         self._by_id: dict[str, _StoredToken] = {}
         self._by_digest: dict[str, _StoredToken] = {}
         self._watchers: dict[Callable[[], object], str] = {}
+        self._by_session: dict[str, set[str]] = {}
+        self._closed_sessions: set[str] = set()
+        """Sessions whose tokens have ended, and may still be stored."""
+        self._closed_digests: dict[str, None] = {}
+        """The latest tokens that were removed with their sessions, so that their holders can be told why."""
 
     async def load(self) -> None:
         for token in sorted(await self._store.load(_KIND, _StoredToken), key=lambda token: token.created_at):
@@ -63,14 +75,65 @@ class Tokens:
 
     def _add(self, token: _StoredToken) -> None:
         self._by_id[token.id] = self._by_digest[token.sha256] = token
+        if token.session_id:
+            self._by_session.setdefault(token.session_id, set()).add(token.id)
+
+    def _has_ended(self, token: _StoredToken) -> bool:
+        return token.has_expired or token.session_id in self._closed_sessions
 
     def forget(self, keys: list[DocumentKey]) -> None:
         """Drop tokens from memory once their removal is stored, and notify their watchers."""
+        delays_s = {}
         for _, token_id in keys:
-            del self._by_digest[self._by_id.pop(token_id).sha256]
-        orphaned = [watcher for watcher, watched in self._watchers.items() if watched not in self._by_id]
-        for on_invalid in orphaned:
-            on_invalid()
+            del self._by_digest[(token := self._by_id.pop(token_id)).sha256]
+            delays_s[token_id] = 0
+            if token.session_id:
+                self._by_session[token.session_id].remove(token_id)
+                if not self._by_session[token.session_id]:
+                    del self._by_session[token.session_id]
+            if token.session_id in self._closed_sessions:
+                delays_s[token_id], self._closed_digests[token.sha256] = _LAST_REPLIES_S, None
+                if len(self._closed_digests) > _REMEMBERED_DIGESTS:
+                    del self._closed_digests[next(iter(self._closed_digests))]
+        for watcher, token_id in list(self._watchers.items()):
+            if delay_s := delays_s.get(token_id):
+                asyncio.get_running_loop().call_later(delay_s, self._notify, watcher)
+            elif token_id in delays_s:
+                self._notify(watcher)
+
+    def _notify(self, watcher: Callable[[], object]) -> None:
+        if watcher in self._watchers:
+            watcher()
+
+    def bound_sessions(self) -> set[str]:
+        """Return the ids of the sessions that tokens are bound to."""
+        return {*self._by_session}
+
+    def end_with_session(self, session_id: str) -> None:
+        """Refuse a closed session's tokens from now on. Call `remove_with_sessions` once that is stored."""
+        self._closed_sessions.add(session_id)
+
+    async def remove_with_sessions(self, session_ids: Collection[str]) -> None:
+        """Delete the tokens of closed sessions. If that cannot be stored, they stay refused."""
+        self._closed_sessions.update(session_ids)
+        # The lock serves in order, so a token that was being made as its session closed is here by then.
+        async with self._store.lock:
+            ids = [
+                token_id for session_id in session_ids for token_id in self._by_session.get(session_id, ())
+            ]
+            keys = [(_KIND, token_id) for token_id in ids]
+            entries = [
+                audit_chain.entry(
+                    "token_revoked", token.project_id, actor=None, reason="session_closed", token=token.view()
+                )
+                for token in map(self._by_id.__getitem__, ids)
+            ]
+            with suppress(RequestError):
+                if keys:
+                    await self._store.commit(
+                        dict.fromkeys(keys), *entries, on_stored=lambda: self.forget(keys)
+                    )
+                self._closed_sessions.difference_update(session_ids)
 
     def keys_of(self, project_id: str) -> list[DocumentKey]:
         """Return the keys that a project's tokens are stored under."""
@@ -83,6 +146,8 @@ class Tokens:
             raise Unauthorized("token_missing", message)
         if hmac.compare_digest(digest := _digest(token), self._operator_digest):
             return OPERATOR
+        if digest in self._closed_digests:
+            raise _session_closed_error()
         if (stored := self._by_digest.get(digest)) is None:
             message = "The token is wrong or was revoked. The operator's is what `cellblock serve` printed."
             raise Unauthorized("token_invalid", message)
@@ -97,6 +162,8 @@ class Tokens:
             return OPERATOR
         if (token := self._by_id.get(token_id)) is None or token.has_expired:
             raise token_invalid_error()
+        if token.session_id in self._closed_sessions:
+            raise _session_closed_error()
         return Principal(token.project_id, token.role, token.id, token.name, token.session_id)
 
     @contextmanager
@@ -112,9 +179,9 @@ class Tokens:
             yield
 
     def list_all(self, principal: Principal, project_id: str | None) -> list[Token]:
-        """List the unexpired tokens that the principal can see, of one project or of all."""
+        """List the valid tokens that the principal can see, of one project or of all."""
         visible = (
-            t for t in self._by_id.values() if principal.can_access(t.project_id) and not t.has_expired
+            t for t in self._by_id.values() if principal.can_access(t.project_id) and not self._has_ended(t)
         )
         return [token.view() for token in visible if project_id in (None, token.project_id)]
 
@@ -134,7 +201,7 @@ class Tokens:
         async with self._store.lock:
             self.principal_for(principal.token_id)
             own = self.keys_of(project_id)
-            expired = [key for key in own if self._by_id[key[1]].has_expired]
+            expired = [key for key in own if self._has_ended(self._by_id[key[1]])]
             if len(own) - len(expired) >= limits.MAX_TOKENS:
                 message = (
                     f"A project may have {limits.MAX_TOKENS:,} tokens. Revoke some, or give them a ttl_s."

@@ -6,6 +6,7 @@ from interpreter.common.limits import MIB
 from interpreter.common.tasks import Background
 from interpreter.egress.service import EgressService
 from interpreter.policy.projects import Projects
+from interpreter.policy.tokens import Tokens
 from interpreter.sandbox.contract import Capabilities
 from interpreter.sessions.closing import SessionCloser
 from interpreter.sessions.control.autosave import Autosaver
@@ -53,6 +54,7 @@ class SessionAssembler:
     background: Background
     stores: Stores
     projects: Projects
+    tokens: Tokens
     egress_service: EgressService
     factory: SandboxFactory
     checkpoints: CheckpointStore
@@ -83,7 +85,7 @@ class SessionAssembler:
         save_access = SaveAccess(context, controller, jobs, self.checkpoints, autosaver)
         saver = Saver(context, controller, save_access, self.checkpoints)
         copier = Copier(context, controller, save_access, jobs, self.checkpoints)
-        closer = SessionCloser(context, controller, jobs, self.index)
+        closer = SessionCloser(context, controller, jobs, self.index, self.tokens)
 
         # A job's path, from its end back to its request.
         queues = KernelQueues()

@@ -1,10 +1,11 @@
-"""Closes a session: ends its jobs, destroys its sandbox and frees its names."""
+"""Closes a session: ends its jobs and tokens, destroys its sandbox and frees its names."""
 
 import logging
 from typing import Any
 
 from interpreter.models import CloseReason
 from interpreter.policy.roles import Principal
+from interpreter.policy.tokens import Tokens
 from interpreter.sessions import notes
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.jobs.active import ActiveJobs
@@ -24,7 +25,9 @@ class SessionCloser:
         controller: SandboxController,
         jobs: ActiveJobs,
         index: SessionIndex[Any],
+        tokens: Tokens,
     ) -> None:
+        self._tokens = tokens
         self._record, self._state, self._log = context.record, context.state, context.log
         self._background, self._controller, self._jobs, self._index = (
             context.background,
@@ -41,6 +44,7 @@ class SessionCloser:
         self._controller.discard()
         self._state.close(reason)
         self._index.mark_closed(record)
+        self._tokens.end_with_session(record.id)
         self._background.spawn(self._forget_when_stored())
         # The newest first, or a notebook's queued cells would be aborted with no reason given.
         for job in reversed(self._jobs.unfinished()):
@@ -63,3 +67,4 @@ class SessionCloser:
     async def _forget_when_stored(self) -> None:
         await self._log.commit(retry_forever=True)
         self._index.remove(self._record)
+        await self._tokens.remove_with_sessions([self._record.id])

@@ -83,6 +83,7 @@ class SessionManager:
             background=background,
             stores=stores,
             projects=access_control.projects,
+            tokens=access_control.tokens,
             egress_service=egress_service,
             factory=sandboxes.factory,
             checkpoints=checkpoints,
@@ -118,6 +119,10 @@ class SessionManager:
         """Adopt what an earlier server left running, remove whatever else it left, and start the loops."""
         await self._loader.load_active()
         await self.snapshots.load()
+        bound = self.access_control.tokens.bound_sessions()
+        await self.access_control.tokens.remove_with_sessions(
+            bound - await self._stores.on_disk.open_ids(bound)
+        )
         for session in list(self._sessions):
             if session.record.state == "starting":
                 session.closer.close("start_failed")
