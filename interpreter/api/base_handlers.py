@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -9,14 +10,18 @@ from datetime import datetime
 from types import TracebackType
 from typing import Any
 
+from tornado.http1connection import HTTP1Connection
 from tornado.web import HTTPError, RequestHandler
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
+from interpreter.api.connections import AnonymousConnections, client_of
+from interpreter.common import limits
 from interpreter.common.clock import now
-from interpreter.errors import Forbidden, NotFound, RequestError
+from interpreter.errors import Forbidden, NotFound, RequestError, TooMany
 from interpreter.models import ErrorBody, ErrorDetail
 from interpreter.observability import telemetry
 from interpreter.policy.access_control import AccessControl
+from interpreter.policy.rate_limiter import ClientRateLimiter
 from interpreter.policy.roles import Principal
 from interpreter.policy.tokens import token_invalid_error
 from interpreter.sessions.manager import SessionManager
@@ -25,6 +30,7 @@ from interpreter.settings import Settings
 
 logger = logging.getLogger(__name__)
 _POLICY_VIOLATION, _INTERNAL_ERROR = 1008, 1011
+_WRONG_CREDENTIALS = ("token_invalid", "link_invalid")
 _EXPOSED_HEADERS = "Content-Disposition, Location, Mcp-Session-Id, Retry-After, X-Next-Token"
 
 
@@ -39,6 +45,12 @@ class Services:
     mcp_calls: dict[tuple[str, str, str | int], asyncio.Task[dict[str, Any]]] = field(default_factory=dict)
     """The running MCP tool calls, by token id, MCP connection id and request id."""
     started_at: datetime = field(default_factory=now)
+    anonymous_connections: AnonymousConnections = field(default_factory=AnonymousConnections)
+    failed_authentications: ClientRateLimiter = field(
+        default_factory=lambda: ClientRateLimiter(
+            limits.FAILED_AUTHENTICATIONS_PER_MINUTE, limits.MAX_FAILING_CLIENTS
+        )
+    )
 
 
 class InternalError(RequestError):
@@ -95,7 +107,33 @@ class BaseHandler(RequestHandler):
         """Check the origin, the token and the rate limit, and return the caller."""
         self.require_known_origin()
         access_control = self.services.access_control
-        return access_control.count_request(access_control.tokens.authenticate(self.token().strip()))
+        with self._checking_credentials():
+            principal = access_control.tokens.authenticate(self.token().strip())
+        return access_control.count_request(principal)
+
+    def verify_ticket(self, ticket: str, purpose: str, *claims: str) -> Principal:
+        """Check a signed ticket and the rate limit, and return the principal that it was issued for."""
+        with self._checking_credentials():
+            return self.services.access_control.verify_ticket(ticket, purpose, *claims)
+
+    @contextmanager
+    def _checking_credentials(self) -> Iterator[None]:
+        """Count a wrong token or ticket against its client, or lift the limits on an anonymous connection.
+
+        A right one is never refused for a client's failures: behind a reverse proxy, all have one address.
+        """
+        try:
+            yield
+        except RequestError as error:
+            client = client_of(self.request.remote_ip or "")
+            if error.code in _WRONG_CREDENTIALS and (
+                wait_s := self.services.failed_authentications.take(client)
+            ):
+                message = f"{error.message} Too many such requests have come from this address."
+                raise TooMany("too_many_failures", message, retry_after_s=math.ceil(wait_s)) from None
+            raise
+        assert isinstance(self.request.connection, HTTP1Connection)
+        self.services.anonymous_connections.mark_authenticated(self.request.connection.stream)
 
     def span(self) -> AbstractContextManager[object]:
         """Open the request's tracing span, as a child of the caller's if it sent a `traceparent`."""

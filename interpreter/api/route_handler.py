@@ -121,9 +121,7 @@ class RouteHandler(BaseHandler):
 
     def _verify_ticket(self, ticket: str, purpose: str, *claims: str) -> Principal:
         """Return the principal of a signed ticket, and tie this request to that principal's token."""
-        self.cancel_when_token_ends(
-            principal := self.services.access_control.verify_ticket(ticket, purpose, *claims)
-        )
+        self.cancel_when_token_ends(principal := self.verify_ticket(ticket, purpose, *claims))
         return principal
 
     async def respond(self) -> None:

@@ -94,6 +94,11 @@ MAX_HTTP_HEAD_BYTES = 64 * KIB
 MAX_URL_CHARS = 16 * KIB
 MAX_RECORDED_URL_CHARS = 2000
 EGRESS_IDLE_TIMEOUT_S = 600
+LOOKUP_TIMEOUT_S = 10
+MAX_PROJECT_LOOKUPS = 16
+SHARED_LOOKUPS = 512
+"""The DNS lookups under way past which each project may have only one."""
+MAX_LOOKUPS = 2048
 
 MAX_PAGE_ITEMS = 1000
 PAGE_BYTES = 1 * MIB
@@ -111,3 +116,9 @@ MIN_PIDS = 32
 
 CLIENT_IDLE_TIMEOUT_S = 120
 """How long a client may leave an upload or a download standing still."""
+ANONYMOUS_TIMEOUT_S = 10
+"""How long a connection may take to send a request's headers, until it has shown a valid token."""
+MAX_ANONYMOUS_CONNECTIONS = 1024
+FAILED_AUTHENTICATIONS_PER_MINUTE = 300
+MAX_FAILING_CLIENTS = 10_000
+"""The clients whose failed authentications are remembered."""

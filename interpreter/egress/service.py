@@ -9,6 +9,7 @@ from interpreter.egress.certificates import CertificateAuthority
 from interpreter.egress.package_index import PackageIndex
 from interpreter.egress.placeholders import SecretSubstitution, placeholder
 from interpreter.egress.request_record import EgressContext, EgressError
+from interpreter.egress.resolver import Resolver
 from interpreter.egress.upstream import Dialer
 from interpreter.errors import RequestError
 from interpreter.policy.addresses import Address
@@ -55,6 +56,7 @@ class EgressService:
     """The egress proxy's server-wide parts, and its checks of a request against a project's policy."""
 
     certificates: CertificateAuthority
+    resolver: Resolver
     dialer: Dialer
     index: PackageIndex
     secrets: Secrets
@@ -90,7 +92,7 @@ class EgressService:
     ) -> AddressVerdict:
         """Resolve a request's host and check its addresses. The lookup reveals the name to its DNS server."""
         self.check_name(context, interpretations)
-        addresses = await self.dialer.resolve(interpretations[0].host)
+        addresses = await self.resolver.resolve(context.project.id, interpretations[0].host)
         return check_addresses(context.project.egress, interpretations, addresses)
 
     def needs_interception(

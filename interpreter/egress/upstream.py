@@ -1,21 +1,18 @@
-"""DNS lookups, and connections to upstream servers."""
+"""Connections to upstream servers."""
 
 import asyncio
-import socket
 import ssl
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from interpreter.common import limits
 from interpreter.egress.request_record import EgressError
 from interpreter.errors import SetupError
-from interpreter.policy.addresses import Address, Host, parse_address
+from interpreter.policy.addresses import Address
 from interpreter.policy.destinations import Destination
 
 _BUFFER_BYTES = 256 * limits.KIB
-_LOOKUP_THREADS = 32
 _ADDRESSES_TRIED = 4
 _CONNECT_TIMEOUT_S = 10
 
@@ -42,11 +39,9 @@ class UpstreamSocket:
 
 
 class Dialer:
-    """The proxy's resolver and connector. It trusts the system's CAs and those in `ca_paths`."""
+    """The proxy's connector. It trusts the system's CAs and those in `ca_paths`."""
 
     def __init__(self, ca_paths: Sequence[Path]) -> None:
-        # Slow name servers must not take the threads that saving sessions needs.
-        self._lookups = ThreadPoolExecutor(_LOOKUP_THREADS, "lookup")
         for path in ca_paths:
             try:
                 self._tls_context.load_verify_locations(path)
@@ -59,18 +54,6 @@ class Dialer:
         context = ssl.create_default_context()
         context.set_alpn_protocols(["http/1.1"])
         return context
-
-    async def resolve(self, host: Host) -> list[Address]:
-        """Return a host's addresses, or raise `EgressError`."""
-        if not isinstance(host, str):
-            return [host]
-        lookup = partial(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
-        try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-                found = await asyncio.get_running_loop().run_in_executor(self._lookups, lookup)
-        except OSError:
-            raise EgressError("its name could not be resolved", 502) from None
-        return list(dict.fromkeys(parse_address(str(entry[4][0])) for entry in found))
 
     async def dial(self, to: Destination, addresses: Sequence[Address], *, with_tls: bool) -> UpstreamSocket:
         """Connect to the first address that answers, or raise `EgressError`.

@@ -20,3 +20,18 @@ class RateLimiter:
             return excess * 60 / per_minute
         self._used += 1
         return 0
+
+
+class ClientRateLimiter:
+    """A rate limiter for each of the clients that were seen most recently."""
+
+    def __init__(self, per_minute: int, max_clients: int) -> None:
+        self._per_minute, self._max_clients = per_minute, max_clients
+        self._limiters: dict[str, RateLimiter] = {}
+
+    def take(self, client: str) -> float:
+        """Count one use by a client and return 0, or return the seconds that it must wait."""
+        limiter = self._limiters[client] = self._limiters.pop(client, RateLimiter())
+        if len(self._limiters) > self._max_clients:
+            del self._limiters[next(iter(self._limiters))]
+        return limiter.take(self._per_minute)

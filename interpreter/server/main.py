@@ -12,14 +12,15 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
-from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
 from interpreter.api.app import make_application
 from interpreter.api.base_handlers import Services
+from interpreter.api.connections import GuardedServer
 from interpreter.common import limits
 from interpreter.egress import package_index
 from interpreter.egress.certificates import CertificateAuthority
+from interpreter.egress.resolver import Resolver
 from interpreter.egress.service import EgressService
 from interpreter.egress.upstream import Dialer
 from interpreter.errors import SetupError
@@ -112,7 +113,7 @@ async def running_core(
         access_control = AccessControl(database, keyring, token, packages.rules)
         await access_control.load()
         egress_service = EgressService(
-            CertificateAuthority(keyring.current.secret), dialer, packages, access_control.secrets
+            CertificateAuthority(keyring.current.secret), Resolver(), dialer, packages, access_control.secrets
         )
         stores = Stores(Store(database), Store(in_memory, access_control.audit))
         manager = SessionManager(settings, backend, stores, blobs, access_control, egress_service)
@@ -132,10 +133,14 @@ async def running_server(
     sockets = _listen(settings)
     async with running_core(settings, backend, settings.data_dir, token) as manager:
         script_queue = RunQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
-        application = make_application(Services(settings, manager.access_control, manager, script_queue))
-        http = HTTPServer(
-            application, ssl_options=tls, chunk_size=256 * limits.KIB, max_body_size=limits.MAX_JSON_BYTES
+        services = Services(settings, manager.access_control, manager, script_queue)
+        http = GuardedServer(
+            make_application(services),
+            ssl_options=tls,
+            chunk_size=256 * limits.KIB,
+            max_body_size=limits.MAX_JSON_BYTES,
         )
+        http.anonymous = services.anonymous_connections
         http.add_sockets(sockets)
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http{'s' if tls else ''}://{host}:{sockets[0].getsockname()[1]}{settings.base_path}"

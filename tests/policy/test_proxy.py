@@ -61,7 +61,7 @@ def serve(sent, answered, rule=RULE, steps=None):
     secret = SimpleNamespace(name="KEY", may_be_known_to=lambda _: True, may_be_sent_to=lambda _: True)
     secrets = SimpleNamespace(for_project=lambda _: [secret], value=lambda _: SECRET)
     egress_service = EgressService(
-        AUTHORITY, SimpleNamespace(resolve=resolve, dial=dial), PackageIndex(), secrets
+        AUTHORITY, SimpleNamespace(resolve=resolve), SimpleNamespace(dial=dial), PackageIndex(), secrets
     )
     egress = rules(rule)
     project = SimpleNamespace(id="p", egress=egress, policy=Policy(), enforce_rate_limit=lambda _: None)

@@ -100,7 +100,7 @@ class SandboxHandler(E2bErrorMixin, RouteHandler):
         sandbox_id = headers.get("E2b-Sandbox-Id", "")
         ticket = headers.get("X-Access-Token") or headers.get("E2B-Traffic-Access-Token", "")
         try:
-            principal = self.services.access_control.verify_ticket(ticket, ACCESS_TOKEN_PURPOSE, sandbox_id)
+            principal = self.verify_ticket(ticket, ACCESS_TOKEN_PURPOSE, sandbox_id)
         except (Forbidden, Gone):
             message = (
                 "The sandbox's access token is wrong, or its API key has ended. Get one with Sandbox.connect."
