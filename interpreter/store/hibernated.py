@@ -13,11 +13,11 @@ _REMOVE = PreparedStatement(delete(hibernated).where(hibernated.c.id == bindpara
 _REMOVE_ALIASES = PreparedStatement(delete(aliases).where(aliases.c.session_id == bindparam("session")))
 _INSERT, _INSERT_ALIASES = PreparedStatement(insert(hibernated)), PreparedStatement(insert(aliases))
 _ROWS = select(sessions).join_from(hibernated, sessions, sessions.c.id == hibernated.c.id)
-_OF_KIND = select(aliases.c.session_id).where(
-    aliases.c.project_id == bindparam("project"), aliases.c.kind == bindparam("kind")
-)
 _BY_ID = _ROWS.where(hibernated.c.id == bindparam("session"))
-_BY_ALIAS = _ROWS.where(hibernated.c.id.in_(_OF_KIND.where(aliases.c.value == bindparam("value"))))
+_WITH_ALIAS = select(aliases.c.session_id).filter_by(
+    project_id=bindparam("project"), kind=bindparam("kind"), value=bindparam("value")
+)
+_BY_ALIAS = _ROWS.where(hibernated.c.id.in_(_WITH_ALIAS))
 
 
 def replace(
@@ -66,16 +66,14 @@ class HibernatedSessions:
     ) -> list[SessionRow]:
         """Return a page of a project's sessions. `after` is the creation time of the previous page's last."""
         age = hibernated.c.created_at
+        query = _ROWS.where(hibernated.c.project_id == project_id)
         if only_notebooks:
-            query = _ROWS.where(hibernated.c.id.in_(_OF_KIND))
-        else:
-            query = _ROWS.where(hibernated.c.project_id == bindparam("project"))
+            query = query.where(hibernated.c.has_notebook)
         if only_e2b:
             query = query.where(hibernated.c.is_e2b)
         if after is not None:
             query = query.where(age < after if newest_first else age > after)
-        query = query.order_by(age.desc() if newest_first else age).limit(limit)
-        return await self._rows(query, {"project": project_id, "kind": "notebook"})
+        return await self._rows(query.order_by(age.desc() if newest_first else age).limit(limit))
 
     async def expired_ids(self, now: float, unused_before: float, limit: int) -> set[str]:
         """Return up to `limit` sessions whose time has run out, and as many that are unused for too long."""

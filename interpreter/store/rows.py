@@ -25,6 +25,8 @@ class HibernatedRow(NamedTuple):
     created_at: float
     memory_mb: int
     is_e2b: bool
+    has_notebook: bool
+    """Whether it has a Jupyter session that shows at the project's own URL."""
     unused_since: float
     ends_at: float | None
     """When its ttl or its E2B timeout runs out, whichever is first."""

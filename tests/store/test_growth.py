@@ -89,8 +89,8 @@ async def test_every_query_of_a_server_at_work_uses_an_index(statements, own_ser
         for sql in queries:
             plan = [step for *_, step in database.execute(f"EXPLAIN QUERY PLAN {sql}")]
             scans = [step for step in plan if step.startswith("SCAN") and not ALLOWED_SCANS.match(step)]
-            # A page that is sorted has first been read whole. That is fine only for the notebooks' list.
-            is_sorted = "LIMIT" in sql and "'notebook'" not in sql and any("TEMP B-TREE" in s for s in plan)
+            # A page that is sorted has first been read whole.
+            is_sorted = "LIMIT" in sql and any("TEMP B-TREE" in s for s in plan)
             is_audit_of_one = re.search(r"audit\.(session|execution)_id =", sql)
             if (
                 scans

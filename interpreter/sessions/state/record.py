@@ -293,6 +293,7 @@ class SessionRecord(Stored):
             created_at=created_at,
             memory_mb=self.limits.memory_mb,
             is_e2b=self.e2b_timeout is not None,
+            has_notebook=any(not found.is_pinned for found in self.jupyter_sessions.values()),
             unused_since=self.unused_since.timestamp(),
             ends_at=min(ends, default=None),
             assets=hashlib.sha256(f"{self.image.digest} {origin or ''}".encode()).hexdigest(),

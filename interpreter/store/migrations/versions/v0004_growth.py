@@ -72,12 +72,14 @@ def _create_hibernated() -> tuple[Table, Table]:
         Column("created_at", Double, nullable=False),
         Column("memory_mb", Integer, nullable=False),
         Column("is_e2b", Boolean, nullable=False),
+        Column("has_notebook", Boolean, nullable=False),
         Column("unused_since", Double, nullable=False),
         Column("ends_at", Double),
         Column("assets", String(64), nullable=False),
     )
     op.create_index("hibernated_by_age", "hibernated", ["project_id", "created_at", "memory_mb"])
     op.create_index("hibernated_by_api", "hibernated", ["project_id", "is_e2b", "created_at"])
+    op.create_index("hibernated_by_notebook", "hibernated", ["project_id", "has_notebook", "created_at"])
     op.create_index("hibernated_by_use", "hibernated", ["unused_since"])
     op.create_index("hibernated_by_end", "hibernated", ["ends_at"])
     op.create_index("hibernated_by_assets", "hibernated", ["assets", "id"])
@@ -165,6 +167,7 @@ def _hibernated(session: Document) -> Document:
         "created_at": created_at,
         "memory_mb": session["limits"]["memory_mb"],
         "is_e2b": lease is not None,
+        "has_notebook": any(not found["is_pinned"] for found in session["jupyter_sessions"].values()),
         "unused_since": _seconds(session["last_activity"]),
         "ends_at": min(ends, default=None),
         "assets": hashlib.sha256(f"{session['image']['digest']} {origin or ''}".encode()).hexdigest(),
