@@ -4,110 +4,113 @@ Such a file is mapped, or is open for reading and writing. Once it is neither, i
 """
 
 import asyncio
+import json
 import os
 import re
+import resource
 import signal
-import subprocess
-import sys
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import NoReturn
 
-from .processes import Launcher
-from .slices import Steps, run_in_slices
+from ..link.pipe import ready
+from .processes import send_signal
+from .user import GID, UID
+from .workspace_index import WorkspaceIndex
 
-# The kernel's O_LARGEFILE, which marks what was opened by name: no socket or pipe has it.
-_OPENED_BY_NAME = 0o400000 if os.uname().machine == "aarch64" else 0o100000
 _FLAGS = re.compile(rb"^flags:\s*(\d+)", re.MULTILINE)
-_MAX_DESCRIPTORS = 4000
 _HELPER_TIMEOUT_S = 5
-# gVisor shows where a descriptor leads only to a process whose real id is its owner's, as ours must never be.
-_HELPER = """
-import os, sys
-for path in sys.argv[2:]:
-    try:
-        found = os.stat(path)
-    except OSError:
-        continue
-    if found.st_dev == int(sys.argv[1]):
-        print(found.st_ino)
-"""
+_HELPER_EXIT_S = 1
+_READ_SIZE = 64 * 1024
 
 
 def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
-    except OSError:
-        return b""
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
 
 
-def _pids() -> list[str]:
-    return [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
-
-
-def _mapped(device: int) -> Steps[set[int]]:
-    """Return the inodes on a device that are mapped shared, from a descriptor that could write."""
-    shared = rb"^\S+ .(.).s \S+ %02x:%02x (\d+) " % (os.major(device), os.minor(device))
-    inodes: set[int] = set()
-    for pid in _pids():
-        found = re.findall(shared, _read(f"/proc/{pid}/maps"), re.MULTILINE)
-        inodes.update(int(inode) for access, inode in found if access == b"w")
-        # It may have been written before mprotect made it read-only. Only the slower smaps tells.
-        if any(int(inode) not in inodes for _, inode in found):
-            details = re.findall(
-                shared + rb"(?s:.*?)^VmFlags:(.*)", _read(f"/proc/{pid}/smaps"), re.MULTILINE
-            )
-            inodes.update(int(inode) for _, inode, flags in details if b"mw" in flags.split())
-        yield None
-    return inodes
-
-
-def _read_write_descriptors() -> Steps[list[str]]:
-    """Return the paths in /proc of the descriptors of files that are open for both reading and writing."""
-    paths = []
-    for pid in _pids():
+def _open_for_both(pid: str, device: int) -> Iterator[int]:
+    """Yield the inodes on a device that a process has open for both reading and writing."""
+    for number in os.listdir(f"/proc/{pid}/fd"):
         with suppress(OSError):
-            for number in os.listdir(f"/proc/{pid}/fdinfo"):
-                found = _FLAGS.search(_read(f"/proc/{pid}/fdinfo/{number}"))
-                if (
-                    found
-                    and int(found[1], 8) & (os.O_ACCMODE | _OPENED_BY_NAME) == os.O_RDWR | _OPENED_BY_NAME
-                ):
-                    paths.append(f"/proc/{pid}/fd/{number}")
-                yield None
-    return paths
+            if (found := os.stat(f"/proc/{pid}/fd/{number}")).st_dev == device:
+                flags = _FLAGS.search(_read(f"/proc/{pid}/fdinfo/{number}"))
+                if flags and int(flags[1], 8) & os.O_ACCMODE == os.O_RDWR:
+                    yield found.st_ino
+
+
+def _mapped(pid: str, device: int) -> Iterator[int]:
+    """Yield the inodes on a device that a process has mapped shared, from a descriptor that could write."""
+    shared = rb"^\S+ .(.).s \S+ %02x:%02x (\d+) " % (os.major(device), os.minor(device))
+    found = re.findall(shared, _read(f"/proc/{pid}/maps"), re.MULTILINE)
+    yield from (int(inode) for access, inode in found if access == b"w")
+    # It may have been written before mprotect made it read-only. Only the slower smaps tells.
+    if any(access != b"w" for access, _ in found):
+        details = re.findall(shared + rb"(?s:.*?)^VmFlags:(.*)", _read(f"/proc/{pid}/smaps"), re.MULTILINE)
+        yield from (int(inode) for _, inode, flags in details if b"mw" in flags.split())
+
+
+def _report_as_user(pids: list[str], device: int, output: int) -> NoReturn:
+    """Be the helper: become the user for good, and write the inodes as JSON."""
+    try:
+        signal.set_wakeup_fd(-1)
+        os.closerange(0, output)
+        os.closerange(output + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        os.setresgid(GID, GID, GID)
+        os.setresuid(UID, UID, UID)
+        inodes: set[int] = set()
+        for pid in pids:
+            # Descriptors first, since a file is mapped before it is closed.
+            for find in (_open_for_both, _mapped):
+                with suppress(OSError):
+                    inodes.update(find(pid, device))
+        with open(output, "w") as pipe:
+            pipe.write(json.dumps([*inodes]))
+    finally:
+        os._exit(0)
 
 
 class MappableFiles:
-    """The finder of such files in the workspace."""
+    """The finder of such files in the workspace.
 
-    def __init__(self, root: str, launcher: Launcher) -> None:
-        self._root, self._launcher = root, launcher
+    gVisor shows a process's files only to one whose real id is the same. The user could signal us if we took
+    that, so a forked helper looks.
+    """
+
+    def __init__(self, index: WorkspaceIndex) -> None:
+        self._index = index
+        self._latest: set[int] = set()
         self.helpers: set[int] = set()
         """The processes that are looking, which are none of the user's activity."""
 
     async def find(self) -> set[int]:
-        """Return their inodes."""
-        device = os.stat(self._root).st_dev
-        inodes: set[int] = set()
-        # Descriptors first, since a file is mapped before it is closed.
-        if descriptors := await run_in_slices(_read_write_descriptors()):
-            # The user's own limit on processes may leave no room for one.
-            with suppress(OSError, subprocess.SubprocessError):
-                inodes = await self._inodes_of(descriptors[:_MAX_DESCRIPTORS], device)
-        return inodes | await run_in_slices(_mapped(device))
+        """Return their inodes, or the last answer again if the helper was killed or stopped."""
+        pids = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
+        if not pids or self._index.is_empty:
+            return set()
+        with suppress(OSError, ValueError):
+            self._latest = set(json.loads(await self._ask_helper(pids)))
+        return self._latest
 
-    async def _inodes_of(self, descriptors: list[str], device: int) -> set[int]:
-        reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        with open(reading, "rb", buffering=0) as output:
-            argv = [sys.executable, "-I", "-S", "-c", _HELPER, str(device), *descriptors]
-            stdio = (os.open(os.devnull, os.O_RDONLY), writing, os.open(os.devnull, os.O_WRONLY))
-            helper = self._launcher.start(argv, {}, "/", stdio)
-            self.helpers.add(helper.pid)
+    async def _ask_helper(self, pids: list[str]) -> bytes:
+        device, (reading, writing) = os.stat(self._index.root).st_dev, os.pipe()
+        with open(reading, "rb", buffering=0) as pipe:
             try:
-                # All that it prints fits in the pipe.
-                await asyncio.wait_for(helper.exited.wait(), _HELPER_TIMEOUT_S)
+                if (helper := os.fork()) == 0:
+                    _report_as_user(pids, device, writing)
             finally:
-                self.helpers.remove(helper.pid)
-                if not helper.exited.is_set():
-                    helper.signal_group(signal.SIGKILL)
-            return set(map(int, re.findall(rb"\d{1,20}", output.read(1 << 16) or b"")))
+                os.close(writing)
+            self.helpers.add(helper)
+            answer = b""
+            try:
+                async with asyncio.timeout(_HELPER_TIMEOUT_S):
+                    while True:
+                        await ready(reading)
+                        if not (data := pipe.read(_READ_SIZE)):
+                            return answer
+                        answer += data
+            except BaseException:
+                send_signal(helper, signal.SIGKILL)
+                raise
+            finally:
+                asyncio.get_running_loop().call_later(_HELPER_EXIT_S, self.helpers.discard, helper)

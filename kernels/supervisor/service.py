@@ -78,7 +78,7 @@ class Service(FileCalls):
                 grace_s=call["grace_s"],
                 start_timeout_s=call["start_timeout_s"],
             )
-            self._mappable_files = MappableFiles(WORKSPACE, self._services.launcher)
+            self._mappable_files = MappableFiles(self._labels.index)
         position = self._journal.end if call["position"] is None else call["position"]
         if call["session"] != self._session_id or not self._journal.holds(position):
             raise CallError("not_resumable", "it belongs to another session, or its journal has moved on")

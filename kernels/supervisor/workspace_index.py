@@ -95,6 +95,10 @@ class WorkspaceIndex:
                 table.clear()
             self.unlistable.clear()
 
+    @property
+    def is_empty(self) -> bool:
+        return self.is_complete and not self._count
+
     def get(self, path: str) -> bytes | None:
         """Return an entry's packed status, or None if there is no such entry."""
         folder, name = split(path)
