@@ -23,7 +23,7 @@ test-all: .venv/.dev chromium
 	$(PYTEST) $(ARGS)
 
 # Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py.
-SECOND_TESTS := tests/sandbox/test_conformance.py tests/sandbox/test_syscalls.py tests/faults tests/saving
+SECOND_TESTS := $(foreach name,conformance syscalls layers,tests/sandbox/test_$(name).py) tests/faults tests/saving
 test-second: .venv/.dev
 	@second=$$($(BIN)/python -m tests.support.runsc second) || exit; \
 	if [ -z "$$second" ]; then echo 'Left out: the tests on a second runsc. Name one in SECOND_RUNSC.'; exit; fi; \

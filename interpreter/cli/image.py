@@ -59,7 +59,7 @@ def import_image(
     data_dir: DataDir = None,
     config: Config = None,
 ) -> None:
-    """Make an image from one that was built elsewhere. It needs Python, ipykernel, bash and tar."""
+    """Make an image from one that was built elsewhere. It needs Python, ipykernel and bash."""
     from interpreter.sandbox.image_transfer import find_source
     from interpreter.sandbox.provision import image_library
 

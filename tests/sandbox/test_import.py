@@ -29,7 +29,6 @@ IPYKERNEL = "usr/local/lib/python3.12/site-packages/ipykernel-7.1.0.dist-info/ME
 USABLE = {
     "bin": (LINK, "usr/bin"),
     "usr/bin/bash": ELF,
-    "usr/bin/tar": ELF,
     "usr/local/bin/python3.12": ELF,
     "usr/local/bin/python3": (LINK, "/usr/local/bin/python3.12"),
     IPYKERNEL: b"",
@@ -118,7 +117,6 @@ def test_devices_and_set_id_bits_are_dropped_and_a_users_own_files_stay_readable
             "Python 3.9",
         ),
         (archive(USABLE | {"usr/local/bin/python3": (LINK, sys.executable)}), "has no Python 3"),
-        (archive(USABLE | {"usr/bin/tar": None}), "lacks GNU tar"),
         (archive(USABLE | {"usr/bin/bash": bytes(64)}), "is for another processor"),
         (archive(USABLE | {"../x": b""}), "'../x' leads out"),
         (archive(USABLE | {"a": (LINK, "a"), "a/x": b""}), "loop of links"),

@@ -129,14 +129,10 @@ def require_root_filesystem(root: Path) -> None:
 
 
 def require_tools(root: Path) -> None:
-    """Raise `SetupError` unless the image has bash and GNU tar, and is for this host's processor.
-
-    Bash runs `!` and its own kernel. GNU tar brings back a saved workspace.
-    """
-    for tool, name in (("/bin/bash", "bash"), ("/usr/bin/tar", "GNU tar")):
-        if not (path := resolve_in_root(root, tool)).is_file() or path.name == "busybox":
-            raise SetupError(f"The image lacks {name}, at {tool}. Install it there.")
-    with resolve_in_root(root, "/bin/bash").open("rb") as file:
+    """Raise `SetupError` unless the image has bash, for `!` and its own kernel, and suits this processor."""
+    if not (bash := resolve_in_root(root, "/bin/bash")).is_file() or bash.name == "busybox":
+        raise SetupError("The image lacks bash, at /bin/bash. Install it there.")
+    with bash.open("rb") as file:
         machine = _ELF_MACHINES.get(int.from_bytes(file.read(20)[18:], "little"), "another processor")
     if machine != platform.machine():
         raise SetupError(f"The image is for {machine}, and this host is {platform.machine()}.")
