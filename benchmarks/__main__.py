@@ -3,11 +3,30 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import doors, fairness, humaneval, idle, latency, oversight, report, starts, transfer
+from benchmarks import (
+    doors,
+    fairness,
+    growth,
+    humaneval,
+    idle,
+    latency,
+    many_files,
+    oversight,
+    report,
+    starts,
+    transfer,
+)
 from benchmarks.peers import unsandboxed
 
-PARTS = ["starts", "docker", "latency", "throughput", "humaneval", "doors", "idle", "transfer", "oversight"]
-PARTS += ["fairness"]
+# The parts that need no peer. Each returns its report.
+WITHOUT_PEERS = {
+    "doors": doors,
+    "oversight": oversight,
+    "fairness": fairness,
+    "many_files": many_files,
+    "growth": growth,
+}
+PARTS = ("starts", "docker", "latency", "throughput", "humaneval", "idle", "transfer", *WITHOUT_PEERS)
 
 
 def main():
@@ -29,14 +48,11 @@ def main():
             print(humaneval.measure(gateway), flush=True)
         if "idle" in parts:
             print(idle.measure(gateway), flush=True)
-    if "doors" in parts:
-        print(doors.measure(), flush=True)
     if "transfer" in parts:
         transfer.main()
-    if "oversight" in parts:
-        print(oversight.measure(), flush=True)
-    if "fairness" in parts:
-        print(fairness.measure(), flush=True)
+    for part, module in WITHOUT_PEERS.items():
+        if part in parts:
+            print(module.measure(), flush=True)
 
 
 main()
