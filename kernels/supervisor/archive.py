@@ -16,7 +16,7 @@ from . import tar_format
 from .labels import Labels, State
 from .layer_writer import CHUNK, LayerWriter, digest_of, is_archived
 from .mappable_files import MappableFiles
-from .slices import Steps, run_in_slices
+from .slices import LONG_SLICE_S, SHORT_SLICE_S, Steps, run_in_slices
 from .workspace import Status, inode_of, join, pack_status, split, walk
 
 Result = TypeVar("Result")
@@ -28,12 +28,13 @@ _SEARCHES_FOR_MOVED_FILES = 3
 
 
 class Request(NamedTuple):
-    """The arguments of `pack` that say what to pack."""
+    """The arguments of `pack`."""
 
     max_bytes: int
     label: str
     since: str | None
     min_kept_bytes: int
+    in_background: bool
 
 
 class _Increment(NamedTuple):
@@ -55,10 +56,12 @@ class _Pack:
         self._folders: dict[str, dict[str, bytes]] = {}
         self._unlistable: set[str] = set()
         self._is_whole = True
+        self._slice_s = SHORT_SLICE_S
         self._sent_at = time.monotonic()
 
     async def run(self, request: Request, mappable_files: MappableFiles) -> None:
         index, labels = self._index, self._labels
+        self._slice_s = SHORT_SLICE_S if request.in_background else LONG_SLICE_S
         index.retry_unlistable()
         await index.refresh()
         if labels.find(request.since):
@@ -186,7 +189,7 @@ class _Pack:
     # Sending
 
     async def _do(self, steps: Steps[Result]) -> Result:
-        return await run_in_slices(steps, self._pause)
+        return await run_in_slices(steps, self._pause, self._slice_s)
 
     async def _pause(self) -> None:
         writer, is_overdue = self._writer, time.monotonic() - self._sent_at > _MAX_SILENCE_S

@@ -66,7 +66,7 @@ class FileCalls:
         def should_give_way() -> bool:
             return bool(call["in_background"] and (self._jobs or self._transfers))
 
-        request = archive.Request(call["max_bytes"], call["label"], call["since"], call["min_kept_bytes"])
+        request = archive.Request._make(call[name] for name in archive.Request._fields)
         await archive.pack(channel, self._labels, self._mappable_files, request, should_give_way)
 
     async def call_unpack(self, channel: Channel, call: Arguments, __: list[bytes]) -> Arguments:

@@ -12,7 +12,9 @@ Result = TypeVar("Result")
 Steps = Generator[bool | None, None, Result]
 """Work that yields wherever it may be paused or abandoned. Yielding True asks for a pause."""
 
-_SLICE_S = 0.002
+SHORT_SLICE_S = 0.002
+LONG_SLICE_S = 0.01
+"""For work that the host is waiting for. Each slice costs several system calls."""
 
 
 async def _let_others_run() -> None:
@@ -20,12 +22,14 @@ async def _let_others_run() -> None:
 
 
 async def run_in_slices(
-    steps: Steps[Result], pause: Callable[[], Awaitable[None]] = _let_others_run
+    steps: Steps[Result],
+    pause: Callable[[], Awaitable[None]] = _let_others_run,
+    slice_s: float = SHORT_SLICE_S,
 ) -> Result:
-    """Do the steps with the user's rights, await `pause` every few milliseconds, and return their result."""
+    """Do the steps with the user's rights, await `pause` every `slice_s`, and return their result."""
     with closing(steps):
         while True:
-            deadline = time.monotonic() + _SLICE_S
+            deadline = time.monotonic() + slice_s
             with as_user():
                 try:
                     while not next(steps) and time.monotonic() < deadline:

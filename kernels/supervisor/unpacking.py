@@ -10,7 +10,7 @@ from . import tar_format
 from .base import CallError
 from .labels import Labels
 from .mappable_files import MappableFiles
-from .slices import Steps, run_in_slices
+from .slices import LONG_SLICE_S, Steps, run_in_slices
 from .tar_format import BLOCK, Member
 from .workspace import FolderCache, Status, join, opened_folder, split
 
@@ -66,6 +66,9 @@ class _Extractor:
         self._cache = FolderCache(root)
         self._entered: dict[str, tuple[int, int]] = {}
         """The folders that are kept writable until the end, with the mode and time that each then gets."""
+        os.umask(umask := os.umask(0o022))
+        self._not_created = umask | ~0o777
+        """The bits of a mode that a file does not get by being created with it."""
         self._mappable = mappable
         self._kept_in_place: set[str] = set()
         self.applied: dict[str, int | None] = {}
@@ -186,19 +189,19 @@ class _Extractor:
         with opened_folder(self._root, split(member.target)[0]) as source:
             os.link(target, name, src_dir_fd=source, dst_dir_fd=folder, follow_symlinks=False)
 
-    def _create(self, path: str) -> int:
+    def _create(self, path: str, mode: int) -> int:
         folder, name = self._locate(path)
         if path in self._kept_in_place:
             with suppress(OSError):
                 return os.open(name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-        return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
 
     def _add_file(self, member: Member) -> Steps[None]:
         try:
-            descriptor = self._create(member.path)
+            descriptor = self._create(member.path, member.mode)
         except FileExistsError:
             yield from self._remove(member.path)
-            descriptor = self._create(member.path)
+            descriptor = self._create(member.path, member.mode)
         try:
             is_new = member.path not in self._kept_in_place
             if member.size >= _CHUNK or not is_new:
@@ -208,7 +211,8 @@ class _Extractor:
                 # A hole stays a hole, or a sparse file might not fit where it came from.
                 if data != _ZEROS or not is_new:
                     _write_at(descriptor, data, start)
-            os.fchmod(descriptor, member.mode)
+            if member.mode & self._not_created or not is_new:
+                os.fchmod(descriptor, member.mode)
             os.utime(descriptor, (member.modified_s, member.modified_s))
         finally:
             os.close(descriptor)
@@ -232,7 +236,7 @@ async def unpack(channel: Channel, labels: Labels, mappable_files: MappableFiles
     extractor = _Extractor(index.root, source, await mappable_files.find())
     channel.send_record({"result": {}})
     try:
-        await run_in_slices(extractor.run(), source.pause)
+        await run_in_slices(extractor.run(), source.pause, LONG_SLICE_S)
     except (OSError, ValueError, OverflowError) as error:
         raise CallError("not_unpacked", f"the archive could not be applied: {error}"[:1000]) from None
     while await channel.read():
