@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 # RE2 takes at worst a step for each byte and instruction. This many cannot hold up the event loop.
 _INLINE_STEPS = 500_000
+_LOOKUP_THREADS = 4
 _MATCH_TIMEOUT_S = 10
 _MAX_REASON_CHARS = 500
 
@@ -87,13 +88,14 @@ class Guards:
         self._steps_per_byte = sum(rule.pattern.programsize for rule in rules)
         self._combined = _combine(rules)
         self._thread = ThreadPoolExecutor(1, "guards")
+        self._lookups = ThreadPoolExecutor(_LOOKUP_THREADS, "judge")
 
     async def screen(self, text: str, facts: Mapping[str, object]) -> Verdict:
         """Return the verdict on code: the patterns', and then the judge's, who is sent `facts` too."""
         verdict = await self._check_patterns(text) if self._rules else Verdict("allow")
         if self._judge is None or verdict.action == "deny":
             return verdict
-        return strictest([verdict, await _ask_judge(self._judge, {**facts, "code": text})])
+        return strictest([verdict, await _ask_judge(self._judge, {**facts, "code": text}, self._lookups)])
 
     async def _check_patterns(self, text: str) -> Verdict:
         data = text.removeprefix("\ufeff").replace("\r\n", "\n").encode(errors="replace")
@@ -116,20 +118,24 @@ class Guards:
             return too_slow
 
 
-async def _ask_judge(judge: Judge, payload: Mapping[str, object]) -> Verdict:
+async def _ask_judge(judge: Judge, payload: Mapping[str, object], lookups: Executor) -> Verdict:
     """Ask a judge for its verdict. Any failure denies the code."""
     # aiohttp takes a quarter of a second to import, and most servers have no judge.
     import aiohttp
 
+    from interpreter.policy.judge_resolver import JudgeResolver
+
     try:
         async with (
             asyncio.timeout(judge.timeout_s),
+            aiohttp.TCPConnector(resolver=JudgeResolver(lookups), force_close=True) as connector,
             aiohttp.request(
                 "POST",
                 judge.url,
                 data=json.dumps(payload),
                 headers={"Content-Type": "application/json"},
                 allow_redirects=False,
+                connector=connector,
             ) as response,
         ):
             if response.status != 200:

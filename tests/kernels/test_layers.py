@@ -289,7 +289,8 @@ async def test_an_archive_of_the_first_release_is_unpacked(source, target):
         trees.apply(str(source.root), operation, number * 7, number * 3, number)
 
     def in_whole_seconds(member):
-        return member.replace(mtime=int(member.mtime // 1), deep=False)
+        member.mtime = int(member.mtime // 1)
+        return member
 
     with tarfile.open(fileobj=(data := io.BytesIO()), mode="w", format=tarfile.PAX_FORMAT) as written:
         for path in source.root.iterdir():

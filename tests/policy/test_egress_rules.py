@@ -179,7 +179,7 @@ def test_a_secret_goes_in_the_clear_only_to_an_address_that_the_operator_named(u
     context = SimpleNamespace(
         project=SimpleNamespace(id="p", egress=rules("*", *policy)), placeholder_seeds=["seed"]
     )
-    swap = EgressService(None, None, None, secrets).substitution_for(
+    swap = EgressService(None, None, None, None, secrets).substitution_for(
         context, Destination.from_url("GET", url), [IPv4Address(PUBLIC)]
     )
     assert (
