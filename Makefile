@@ -22,14 +22,14 @@ test-slow: .venv/.dev chromium
 test-all: .venv/.dev chromium
 	$(PYTEST) $(ARGS)
 
-# Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py.
+# Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py. These mostly wait, so more run at once.
 SECOND_TESTS := $(foreach name,conformance syscalls layers,tests/sandbox/test_$(name).py) tests/faults tests/saving
 test-second: .venv/.dev
 	@second=$$($(BIN)/python -m tests.support.runsc second) || exit; \
 	if [ -z "$$second" ]; then echo 'Left out: the tests on a second runsc. Name one in SECOND_RUNSC.'; exit; fi; \
 	"$$second" --version; \
 	CELLBLOCK_RUNSC_PATH="$$second" CELLBLOCK_DOCKER_RUNTIME=runsc-second \
-		$(PYTEST) -m 'not in_memory' $(SECOND_TESTS) $(ARGS)
+		$(PYTEST) --numprocesses 4 -m 'not in_memory' $(SECOND_TESTS) $(ARGS)
 
 chromium:
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \

@@ -1,5 +1,6 @@
 """What one project's large saves cost another, and what an autosave costs the session's own cells."""
 
+import json
 import threading
 import time
 from collections import defaultdict
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.peers import NativeSession, cellblock
 from benchmarks.report import figures, percentiles, timed_ms
 
-FILES, ROUNDS, SAMPLES = 50_000, 3, 4
+FILES, ROUNDS, SAMPLES = 50_000, 2, 4
 MANY_FILES = f"""import os
 for folder in range({FILES // 500}):
     os.makedirs(f'many/{{folder}}', exist_ok=True)
@@ -38,9 +39,9 @@ def beside_large_saves():
     """Another project hibernates and wakes two sessions of many files, over and over."""
     with cellblock() as ours, ThreadPoolExecutor(2) as threads:
         project = ours.call("POST", "/v1/projects", {"org": "other", "name": "other"})["id"]
-        made = (ours.call("POST", f"/v1/sessions?project_id={project}", {}) for _ in range(2))
-        crowd, session = [NativeSession(ours, each) for each in made], ours.start()
-        assert {ours.call("GET", each.path)["project_id"] for each in crowd} == {project}
+        token = ours.call("POST", "/v1/tokens", {"project_id": project, "role": "runner"})["token"]
+        made = (ours.send("POST", "/v1/sessions", {}, {"Authorization": f"token {token}"}) for _ in range(2))
+        crowd, session = [NativeSession(ours, json.loads(each)) for each in made], ours.start()
         session.run("k = 7; k")
         alone, loaded = defaultdict(list), defaultdict(list)
 

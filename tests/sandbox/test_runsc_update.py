@@ -234,6 +234,7 @@ def test_the_command_says_what_failed_and_what_keeps_the_server_from_using_it(re
     assert "until you unset runsc_path" in done.stderr
 
 
+@pytest.mark.thorough
 async def test_the_server_starts_its_sandboxes_with_the_release_that_was_installed(
     server, releases, second_runsc, tmp_path
 ):

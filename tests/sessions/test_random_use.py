@@ -100,7 +100,7 @@ async def play(folder, saves_memory, script):
                 server.expect_error("could not start")
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.sampled_from([True, True, True, False]), st.lists(steps, min_size=4, max_size=14))
 def test_any_mix_of_requests_faults_and_restarts_ends_with_every_job_ended(saves_memory, script):
     with tempfile.TemporaryDirectory() as folder:

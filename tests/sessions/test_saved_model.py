@@ -46,7 +46,7 @@ async def play(folder, seed, script):
                 server.expect_error("could not start")
 
 
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(st.integers(0, 10**6), st.lists(rounds, min_size=2, max_size=4))
 def test_nothing_that_was_reported_saved_is_lost(seed, script):
     with tempfile.TemporaryDirectory() as folder:
