@@ -217,6 +217,15 @@ async def test_what_counts_as_running_code(box, path, body):
 
 
 @pytest.mark.in_memory
+async def test_an_upload_that_is_autosaved_during_a_dry_run_is_added_to_the_saved_memory(box, clock):
+    await box.post("/hibernate")
+    await box.upload("a", b"")
+    await box.run("import time; time.sleep(40)", dry_run=True, wait=False)
+    await clock.advance(45)
+    assert ((await lose(box))["restored"], await names(box)) == ("memory", ["a"])
+
+
+@pytest.mark.in_memory
 async def test_a_lost_session_keeps_its_save_through_hibernation_and_is_told_once(server, box, clock):
     await box.upload("a", b"")
     await clock.advance(35)

@@ -22,6 +22,7 @@ from interpreter.sessions.state.saved import SavedState
 
 logger = logging.getLogger(__name__)
 PAUSE_AFTER_FAILURE_S = 60
+_QUIET_CHECKS, _BETWEEN_CHECKS_S = 4, 0.25
 
 
 class Autosaver:
@@ -91,7 +92,7 @@ class Autosaver:
         began_at, changes = now(), last_save.changes
         self._controller.thaw()
         # Asked first: work that ends during the save may have written after its file was read.
-        is_quiet = not self._jobs.has_work and await connected.supervisor.is_idle()
+        is_quiet = await self._is_quiet(connected)
         if is_quiet and record.saved and record.unsaved_since is None:
             self._checked = connected
             return
@@ -104,6 +105,17 @@ class Autosaver:
             last_save.set_unsaved_since(None if is_quiet and changes == last_save.changes else began_at)
             self._checked = connected
             await asyncio.shield(self._context.background.spawn(last_save.make_durable()))
+
+    async def _is_quiet(self, connected: ConnectedSandbox) -> bool:
+        """Whether none of the user's code is running in the sandbox, or about to."""
+        if any(not (job.is_deferred or job.is_dry_run) for job in self._jobs.unfinished()):
+            return False
+        # A kernel that is only answering a question looks busy too, which must not cost the saved memory.
+        for _ in range(_QUIET_CHECKS - 1 if self._last_save.has_memory else 0):
+            if await connected.supervisor.is_idle():
+                return True
+            await asyncio.sleep(_BETWEEN_CHECKS_S)
+        return await connected.supervisor.is_idle()
 
     def _with_memory_if_current(self, files: SavedState, *, is_quiet: bool) -> SavedState:
         """Carry the last save's memory over to newer files, unless it was code that changed them."""
