@@ -84,7 +84,7 @@ class SessionAssembler:
         autosaver = Autosaver(context, controller, jobs, self.checkpoints)
         save_access = SaveAccess(context, controller, jobs, self.checkpoints, autosaver)
         saver = Saver(context, controller, save_access, self.checkpoints)
-        copier = Copier(context, controller, save_access, jobs, self.checkpoints)
+        copier = Copier(context, controller, save_access, jobs, self.checkpoints, autosaver)
         closer = SessionCloser(context, controller, jobs, self.index, self.tokens)
 
         # A job's path, from its end back to its request.

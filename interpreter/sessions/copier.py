@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from typing import NamedTuple
 
+from interpreter.sessions.control.autosave import Autosaver
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.control.save_access import SaveAccess
 from interpreter.sessions.jobs.active import ActiveJobs
@@ -35,10 +36,11 @@ class Copier:
         access: SaveAccess,
         jobs: ActiveJobs,
         checkpoints: CheckpointStore,
+        autosaver: Autosaver,
     ) -> None:
         self._context, self._record, self._log = context, context.record, context.log
         self._controller, self._access = controller, access
-        self._jobs, self._checkpoints = jobs, checkpoints
+        self._jobs, self._checkpoints, self._autosaver = jobs, checkpoints, autosaver
         self._last_fork: _ForkCheckpoint | None = None
 
     async def _checkpoint_and_resume(self, connected: ConnectedSandbox) -> SharedCheckpoint:
@@ -49,6 +51,7 @@ class Copier:
 
     async def checkpoint(self) -> SharedCheckpoint:
         """Copy the running sandbox. The caller holds the sandbox's lock, and must release the checkpoint."""
+        await self._autosaver.finish_if_overdue()
         async with self._access.saving() as connected:
             return await self._checkpoint_and_resume(connected)
 

@@ -290,6 +290,24 @@ async def test_an_autosave_gives_way_to_a_checkpoint_and_keeps_nothing_that_is_r
 
 
 @pytest.mark.in_memory
+async def test_cells_that_may_be_rolled_back_do_not_put_autosave_off_for_ever(box, clock):
+    cells = [
+        await box.run(
+            f"open('{name}', 'w').close(); import time; time.sleep(40)", rollback_on_error=True, wait=False
+        )
+        for name in "abc"
+    ]
+    await clock.advance(90)
+    assert [(await box.wait(cell))["status"] for cell in cells[:2]] == ["ok", "ok"]
+    assert (await box.get())["saved_at"]
+    await clock.advance(35)
+    await box.wait(cells[2])
+    assert (await lose(box))["restored"] == "files"
+    (await box.request("GET", "/files")).expect(409)
+    assert await names(box) == ["a", "b"]
+
+
+@pytest.mark.in_memory
 async def test_layers_are_merged_when_they_are_many_or_mostly_out_of_date(own_server, clock):
     api = await own_server(autosave_after_s=0.1)
     box = await api.create()

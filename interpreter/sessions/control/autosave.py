@@ -26,7 +26,7 @@ _QUIET_CHECKS, _BETWEEN_CHECKS_S = 4, 0.25
 
 
 class Autosaver:
-    """Adds a layer to the last save. It takes no lock, so no job waits for it, and a checkpoint ends it."""
+    """Adds a layer to the last save. It takes no lock, and a checkpoint ends it unless it is overdue."""
 
     def __init__(
         self,
@@ -40,6 +40,7 @@ class Autosaver:
         self._jobs, self._checkpoints = jobs, checkpoints
         self._task: asyncio.Task[None] | None = None
         self._retry_at = 0.0
+        self._is_awaited_by_checkpoint = False
         self._checked: ConnectedSandbox | None = None
         """The last sandbox that was looked at. A new one may have woken with background work."""
 
@@ -52,7 +53,7 @@ class Autosaver:
         # A cell that may be rolled back must leave nothing in a save.
         return (
             self._context.state.is_in(State.RUNNING, State.FROZEN)
-            and not self._controller.lock.is_held_for_a_save
+            and (self._is_awaited_by_checkpoint or not self._controller.lock.is_held_for_a_save)
             and not self._jobs.rollback_checkpoints()
         )
 
@@ -65,6 +66,22 @@ class Autosaver:
         is_due = since and (now() - since).total_seconds() >= self._context.settings.autosave_after_s
         if is_due and self._is_possible and time.monotonic() >= self._retry_at:
             self._task = self._context.background.spawn(self._run(connected))
+
+    async def finish_if_overdue(self) -> None:
+        """Wait for a save of changes that are twice `autosave_after_s` old. Call it before a checkpoint.
+
+        Checkpoints that follow each other with no pause would otherwise put every autosave off.
+        """
+        since = self._record.unsaved_since
+        if since is None or (now() - since).total_seconds() < 2 * self._context.settings.autosave_after_s:
+            return
+        self._is_awaited_by_checkpoint = True
+        try:
+            self.start_if_due()
+            if self._task:
+                await asyncio.wait([self._task])
+        finally:
+            self._is_awaited_by_checkpoint = False
 
     async def stop(self) -> None:
         """End a save that is under way, for a checkpoint. It begins again when it can."""
