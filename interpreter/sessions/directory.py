@@ -1,10 +1,11 @@
 """Finds and lists the sessions that a principal may reach, whether they are in memory or only stored."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import chain
 from typing import Literal, NamedTuple
 
@@ -18,9 +19,10 @@ from interpreter.sessions.session import Session, view_record
 from interpreter.sessions.state.index import SessionIndex
 from interpreter.sessions.state.log import Stores
 from interpreter.sessions.state.record import SessionRecord
-from interpreter.store.rows import Alias, SessionRow
+from interpreter.store.rows import Alias, HibernatedRow, SessionRow
 
 _ROWS_PER_READ = 128
+_SUMMARIES_PER_READ = 2048
 
 
 class Listed(NamedTuple):
@@ -40,6 +42,28 @@ class Listed(NamedTuple):
 
     def created_at(self) -> datetime:
         return self.record.created_at
+
+
+class ListedKernels(NamedTuple):
+    """A session's kernels in a list. `session` is None for one that is only stored."""
+
+    kernelspecs: dict[str, str]
+    """Kernelspec names by kernel id."""
+    image_name: str
+    last_activity: datetime
+    created_at: float
+    session: Session | None = None
+
+    @classmethod
+    def stored(cls, row: HibernatedRow) -> "ListedKernels":
+        last_activity = datetime.fromtimestamp(row.last_activity, UTC)
+        return cls(json.loads(row.kernels), row.image_name, last_activity, row.created_at)
+
+    @classmethod
+    def of(cls, record: SessionRecord, session: Session | None) -> "ListedKernels":
+        return cls(
+            record.kernels, record.image.name, record.last_activity, record.created_at.timestamp(), session
+        )
 
 
 class Directory:
@@ -158,6 +182,29 @@ class Directory:
             if end == math.inf:
                 return
             after = rows[-1].created_at
+
+    async def kernels_in_project(self, principal: Principal) -> list[ListedKernels]:
+        """Return the kernels that a principal may reach in its own project, but for those of one-shot runs.
+
+        Jupyter's list has no pages, so this parses no hibernated session's document.
+        """
+        rows: list[HibernatedRow] = []
+        if principal.session_id:
+            loaded = await self.find_in_project(principal, "id", principal.session_id)
+        else:
+            read = self._stores.on_disk.hibernated.summaries
+            while page := await read(
+                principal.project_id, rows[-1].created_at if rows else 0, _SUMMARIES_PER_READ
+            ):
+                rows += page
+            loaded = list(self._index.of_project(principal.project_id))
+        found = [ListedKernels.stored(row) for row in rows if not self._index.by_id(row.id)]
+        found += [
+            ListedKernels.of(session.record, session)
+            for session in loaded
+            if session.has_started.is_set() and not session.record.is_one_shot
+        ]
+        return sorted(found, key=lambda kernels: kernels.created_at)
 
     async def first_open(
         self,

@@ -45,9 +45,9 @@ class ImageCatalog:
     def images(self) -> list[Image]:
         return [image for name in self._backend.image_names() if (image := self._backend.find_image(name))]
 
-    def kernelspec_name(self, image: Image, kernelspec: str) -> str:
+    def kernelspec_name(self, image_name: str, kernelspec: str) -> str:
         """Return a kernelspec's name in Jupyter, which has one list of names for all images."""
-        return kernelspec if image.name == self._settings.default_image else f"{kernelspec}-{image.name}"
+        return kernelspec if image_name == self._settings.default_image else f"{kernelspec}-{image_name}"
 
     def kernel_logos(self, image: Image, kernelspec: str) -> Mapping[str, bytes]:
         return self._backend.kernel_logos(image, kernelspec)

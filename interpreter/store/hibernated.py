@@ -75,6 +75,14 @@ class HibernatedSessions:
             query = query.where(age < after if newest_first else age > after)
         return await self._rows(query.order_by(age.desc() if newest_first else age).limit(limit))
 
+    async def summaries(self, project_id: str, after: float, limit: int) -> list[HibernatedRow]:
+        """Return a page of a project's rows, oldest first, without the sessions' documents."""
+        age = hibernated.c.created_at
+        query = select(hibernated).filter_by(project_id=project_id).where(age > after).order_by(age)
+        return await self._transact(
+            lambda connection: list(map(HibernatedRow._make, connection.execute(query.limit(limit)).all()))
+        )
+
     async def expired_ids(self, now: float, unused_before: float, limit: int) -> set[str]:
         """Return up to `limit` sessions whose time has run out, and as many that are unused for too long."""
         conditions = (hibernated.c.ends_at <= now, hibernated.c.unused_since <= unused_before)

@@ -32,6 +32,10 @@ class HibernatedRow(NamedTuple):
     """When its ttl or its E2B timeout runs out, whichever is first."""
     assets: str
     """A hash that is the same for sessions that need the same image, runsc and supervisor."""
+    last_activity: float
+    image_name: str
+    kernels: str
+    """The kernels that Jupyter lists, as a JSON object of kernelspec names by id."""
 
 
 class ProjectUsage(NamedTuple):

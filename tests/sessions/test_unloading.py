@@ -225,6 +225,7 @@ async def test_lists_merge_stored_and_loaded_sessions_in_order_and_load_none(
     unload, in_memory, api, monkeypatch
 ):
     monkeypatch.setattr(directory, "_ROWS_PER_READ", 2)
+    monkeypatch.setattr(directory, "_SUMMARIES_PER_READ", 2)
     boxes = [
         await (e2b_sandbox(api, metadata={"n": str(n % 2)}) if n % 3 else api.create()) for n in range(9)
     ]
@@ -274,6 +275,15 @@ async def test_jupyter_finds_its_kernels_and_notebooks(unload, api):
         assert ([each["id"] for each in found] if isinstance(found, list) else found["id"]) == expected
     async with channels(api, box.id) as socket:
         assert (await socket.run("6 * 7")).value == "42"
+
+
+async def test_its_kernels_are_listed_as_they_are_when_it_is_loaded(unload, in_memory, api):
+    box = await api.create()
+    second = await box.post("/kernels", language="bash")
+    await unload(box)
+    stored = (await api.request("GET", "/api/kernels")).json
+    assert in_memory() == {}
+    assert stored == [(await api.request("GET", f"/api/kernels/{id}")).json for id in (box.id, second["id"])]
 
 
 async def test_links_and_e2bs_tokens_reach_it(unload, api):

@@ -14,6 +14,7 @@ from interpreter.api.jupyter.scope import JupyterScope, KernelRef
 from interpreter.api.routing import JsonReply, LenientModel, Routes, json_reply
 from interpreter.errors import NotFound
 from interpreter.models import Identifier, SandboxPath
+from interpreter.sessions.directory import ListedKernels
 from interpreter.sessions.messages import Json
 from interpreter.sessions.state.record import JupyterSession, SessionRecord
 
@@ -111,11 +112,11 @@ async def _remove(scope: JupyterScope, notebook: NotebookSession) -> None:
 
 @routes.add("GET", "/api/sessions", "read", {200: list})
 async def list_notebook_sessions(scope: JupyterScope) -> JsonReply:
-    models = [
-        _model(notebook_id, document, scope.describe_listed(listed, document.kernel_id))
-        async for listed in scope.listed(only_notebooks=True)
-        for notebook_id, document in _documents(scope, listed.record).items()
-    ]
+    models = []
+    async for listed in scope.with_notebooks():
+        kernels = ListedKernels.of(listed.record, listed.session)
+        for notebook_id, document in _documents(scope, listed.record).items():
+            models.append(_model(notebook_id, document, scope.describe_listed(kernels, document.kernel_id)))
     return json_reply(models)
 
 

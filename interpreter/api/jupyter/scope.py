@@ -11,7 +11,7 @@ from interpreter.api.base_handlers import Services
 from interpreter.errors import Invalid, NotFound
 from interpreter.models import SandboxRequest, SessionRequest
 from interpreter.policy.roles import Principal
-from interpreter.sessions.directory import Listed
+from interpreter.sessions.directory import Listed, ListedKernels
 from interpreter.sessions.image_catalog import Kernelspec
 from interpreter.sessions.messages import Json, timestamp
 from interpreter.sessions.request_checks import find_kernelspec
@@ -57,16 +57,14 @@ class JupyterScope:
             return await self._open_pinned()
         return _without_runs(await self.manager.directory.find_in_project(self.principal, kind, value))
 
-    async def listed(self, *, only_notebooks: bool = False) -> AsyncIterator[Listed]:
-        """Yield the sessions in this scope that have started, without loading the hibernated ones."""
+    async def with_notebooks(self) -> AsyncIterator[Listed]:
+        """Yield the started sessions in this scope that may have a notebook. No hibernated one is loaded."""
         if self.pinned is not None:
             for session in await self._open_pinned():
                 if session.has_started.is_set():
                     yield Listed.loaded(session)
             return
-        async for listed in self.manager.directory.open_in_project(
-            self.principal, only_notebooks=only_notebooks
-        ):
+        async for listed in self.manager.directory.open_in_project(self.principal, only_notebooks=True):
             has_started = listed.session is None or listed.session.has_started.is_set()
             if has_started and not listed.record.is_one_shot:
                 yield listed
@@ -102,7 +100,7 @@ class JupyterScope:
         found: dict[str, Kernelspec] = {}
         for image in (catalog.image(None), *catalog.images()):
             for name in image.kernelspecs:
-                found.setdefault(catalog.kernelspec_name(image, name), Kernelspec(image, name))
+                found.setdefault(catalog.kernelspec_name(image.name, name), Kernelspec(image, name))
         return found
 
     async def _kernelspec(self, name: str) -> Kernelspec:
@@ -119,10 +117,13 @@ class JupyterScope:
 
     async def describe_all(self) -> list[Json]:
         """Build Jupyter's model of each kernel in this scope."""
+        if self.pinned is None:
+            found = await self.manager.directory.kernels_in_project(self.principal)
+        else:
+            started = [session for session in await self._open_pinned() if session.has_started.is_set()]
+            found = [ListedKernels.of(session.record, session) for session in started]
         return [
-            self.describe_listed(listed, kernel_id)
-            async for listed in self.listed()
-            for kernel_id in listed.record.kernels
+            self.describe_listed(kernels, kernel_id) for kernels in found for kernel_id in kernels.kernelspecs
         ]
 
     async def kernel(self, kernel_id: str) -> KernelRef:
@@ -167,20 +168,23 @@ class JupyterScope:
 
     def describe(self, kernel: KernelRef) -> Json:
         """Build Jupyter's model of a kernel."""
-        return self.describe_listed(Listed.loaded(kernel.session), kernel.session.kernels.resolve(kernel.id))
+        session = kernel.session
+        kernels = ListedKernels.of(session.record, session)
+        return self.describe_listed(kernels, session.kernels.resolve(kernel.id))
 
-    def describe_listed(self, listed: Listed, kernel_id: str) -> Json:
+    def describe_listed(self, kernels: ListedKernels, kernel_id: str) -> Json:
         """Build Jupyter's model of a listed session's kernel. One that is not loaded is idle."""
-        record, _, session = listed
-        name, is_busy, connections = record.kernels[kernel_id], False, 0
-        if session:
+        name, is_busy, connections = kernels.kernelspecs[kernel_id], False, 0
+        if self.pinned is None:
+            name = self.manager.catalog.kernelspec_name(kernels.image_name, name)
+        if session := kernels.session:
             relay = session.jobs.relays.of(kernel_id)
             is_busy = relay.is_busy or bool(session.jobs.in_kernel(kernel_id))
             connections = relay.clients.connections
         return {
             "id": kernel_id,
-            "name": self.manager.catalog.kernelspec_name(record.image, name) if self.pinned is None else name,
-            "last_activity": timestamp(record.last_activity),
+            "name": name,
+            "last_activity": timestamp(kernels.last_activity),
             "execution_state": "busy" if is_busy else "idle",
             "connections": connections,
         }

@@ -130,7 +130,8 @@ async def export_notebook(
     """Export the history as a notebook with outputs: the cells of one kernel, or of all."""
     record = session.record
     kernelspec = record.kernels[session.kernels.resolve(query.kernel_id)]
-    cells = as_notebook(session, query.kernel_id, manager.catalog.kernelspec_name(record.image, kernelspec))
+    jupyter_name = manager.catalog.kernelspec_name(record.image.name, kernelspec)
+    cells = as_notebook(session, query.kernel_id, jupyter_name)
     return GeneratedFileReply(f"{session.view().name or session.id}.ipynb", "application/x-ipynb+json", cells)
 
 

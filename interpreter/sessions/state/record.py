@@ -1,6 +1,7 @@
 """A session's stored record: all that a new server needs in order to resume it."""
 
 import hashlib
+import json
 import secrets
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self
@@ -297,6 +298,9 @@ class SessionRecord(Stored):
             unused_since=self.unused_since.timestamp(),
             ends_at=min(ends, default=None),
             assets=hashlib.sha256(f"{self.image.digest} {origin or ''}".encode()).hexdigest(),
+            last_activity=self.last_activity.timestamp(),
+            image_name=self.image.name,
+            kernels=json.dumps({} if self.is_one_shot else self.kernels),
         )
         return SessionLookups(blob_sizes(self.saved), row, self.aliases)
 

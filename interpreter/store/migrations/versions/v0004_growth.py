@@ -76,6 +76,9 @@ def _create_hibernated() -> tuple[Table, Table]:
         Column("unused_since", Double, nullable=False),
         Column("ends_at", Double),
         Column("assets", String(64), nullable=False),
+        Column("last_activity", Double, nullable=False),
+        Column("image_name", Text, nullable=False),
+        Column("kernels", Text, nullable=False),
     )
     op.create_index("hibernated_by_age", "hibernated", ["project_id", "created_at", "memory_mb"])
     op.create_index("hibernated_by_api", "hibernated", ["project_id", "is_e2b", "created_at"])
@@ -171,6 +174,9 @@ def _hibernated(session: Document) -> Document:
         "unused_since": _seconds(session["last_activity"]),
         "ends_at": min(ends, default=None),
         "assets": hashlib.sha256(f"{session['image']['digest']} {origin or ''}".encode()).hexdigest(),
+        "last_activity": _seconds(session["last_activity"]),
+        "image_name": session["image"]["name"],
+        "kernels": json.dumps({} if session["is_one_shot"] else session["kernels"]),
     }
 
 
