@@ -66,7 +66,7 @@ class Maintenance:
         self._hibernations = {key: task for key, task in self._hibernations.items() if not task.done()}
         idle = (s for s in self._sessions if s.idle.is_idle and s.saver.may_hibernate_unasked)
         due = [session for session in idle if session.idle.idle_s >= self._settings.hibernate_after_s]
-        for session in sorted(due, key=lambda s: (s.is_frozen, s.idle.idle_s), reverse=True):
+        for session in sorted(due, key=lambda s: (not s.is_frozen, s.record.last_activity)):
             if session.record.project_id not in self._hibernations and len(self._hibernations) < CORES:
                 saving = session.saver.hibernate_if_unused("idle")
                 self._hibernations[session.record.project_id] = self._background.spawn(saving)

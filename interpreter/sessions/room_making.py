@@ -107,13 +107,13 @@ class RoomMaker:
             return False
         sizes = {session: _used_bytes(session) for session in idle}
         small_bytes = 1.5 * min(sizes.values()) if prefers_small else max(sizes.values())
-        session = max(
+        session = min(
             idle,
             key=lambda s: (
-                s.record.project_id in over_share,
-                sizes[s] <= small_bytes,
-                s.is_frozen,
-                s.idle.idle_s,
+                s.record.project_id not in over_share,
+                sizes[s] > small_bytes,
+                not s.is_frozen,
+                s.record.last_activity,
             ),
         )
         # It takes a turn of its own, not one of its project's, which may all be taken.
@@ -126,5 +126,5 @@ class RoomMaker:
         # Only a frozen one is sure to have no background work.
         idle = [s for s in self._idle(0) if s.is_frozen and not s.jobs.relays.has_connections]
         if victims := [s for s in idle if s.record.is_ephemeral and s.record.project_id in over_share]:
-            max(victims, key=lambda session: session.idle.idle_s).closer.close("evicted")
+            min(victims, key=lambda session: session.record.last_activity).closer.close("evicted")
             applicant.shortage = None
