@@ -48,8 +48,10 @@ MAX_LINK_TTL_S = 30 * 24 * 3600
 MAX_TOOL_IMAGES = 8
 MAX_TOOL_IMAGE_CHARS = 5_000_000
 """The longest image, as base64, that model vendors' APIs take."""
-MAX_TOOL_IMAGE_SIDE = 8000
-"""The longest side, in pixels, that model vendors' APIs take. One bad image fails a whole conversation."""
+MAX_TOOL_IMAGE_SIDE = 2000
+"""The longest side, in pixels, that model vendors' APIs take in a conversation with many images."""
+SCALE_TIMEOUT_S = 30
+MAX_TOOL_FIGURE_PAGES = 4
 MAX_TOOL_LINKS = 10
 MAX_MCP_BATCH = 32
 MAX_MCP_REQUESTS = 256
@@ -107,6 +109,8 @@ PAGE_BYTES = 1 * MIB
 RESULT_STREAM_CHARS = 1 * MIB
 RESULT_RICH_BYTES = 16 * MIB
 RESULT_OUTPUTS = 2000
+TEXT_HTML_CHARS = 200_000
+"""The markup that is converted for a result's displays, and again for its value. A tag counts for more."""
 
 MAX_IMAGE_BYTES = 64 * 1024 * MIB
 MAX_IMAGE_ENTRIES = 2_000_000

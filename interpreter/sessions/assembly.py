@@ -1,5 +1,6 @@
 """Builds a session from its parts. Each is made from parts that already exist, so none can form a cycle."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from interpreter.common.limits import MIB
@@ -7,7 +8,7 @@ from interpreter.common.tasks import Background
 from interpreter.egress.service import EgressService
 from interpreter.policy.projects import Projects
 from interpreter.policy.tokens import Tokens
-from interpreter.sandbox.contract import Capabilities
+from interpreter.sandbox.contract import Capabilities, Image
 from interpreter.sessions.closing import SessionCloser
 from interpreter.sessions.control.autosave import Autosaver
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
@@ -51,6 +52,7 @@ class SessionAssembler:
 
     settings: Settings
     capabilities: Capabilities
+    packages: Callable[[Image], Iterable[str]]
     background: Background
     stores: Stores
     projects: Projects
@@ -66,7 +68,13 @@ class SessionAssembler:
             quota_mb = min(quota_mb, self.settings.ephemeral_log_quota_mb)
         log = SessionLog(record, last_seq, self.stores.of(record), quota_mb * MIB, self.background)
         return SessionContext(
-            record, StateMachine(record), log, self.settings, self.capabilities, self.background
+            record,
+            StateMachine(record),
+            log,
+            self.settings,
+            self.capabilities,
+            self.background,
+            self.packages,
         )
 
     def build(self, record: SessionRecord, last_seq: int = 0) -> Session:

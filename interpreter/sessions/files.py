@@ -3,8 +3,10 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from pydantic import Base64Bytes, BaseModel
+
 from interpreter import errors
-from interpreter.common.limits import MAX_PATH_CHARS, MIB
+from interpreter.common.limits import MAX_PATH_CHARS, MIB, SCALE_TIMEOUT_S
 from interpreter.models import FileEntry, Page
 from interpreter.sandbox.supervisor import EmptyReply, Refused, Supervisor
 from interpreter.sessions.control.sandbox_access import Effect, SandboxAccess
@@ -27,6 +29,14 @@ _REFUSALS: dict[str, tuple[type[errors.RequestError], str, str]] = {
     ),
 }
 _APPENDED_AT_ONCE = 4 * MIB
+
+
+class NotScaled(Exception):
+    """A picture that the sandbox could not scale. The message says why."""
+
+
+class _Picture(BaseModel):
+    data: Base64Bytes
 
 
 def _check_path(path: str) -> None:
@@ -103,6 +113,24 @@ class Files:
     async def describe(self, path: str, *, follow_links: bool = True) -> FileEntry:
         async with self._supervisor_for(path) as supervisor:
             return await supervisor.call("stat_file", {"path": path, "follow": follow_links}, FileEntry)
+
+    async def scale_picture(self, source: str | bytes, side: int, max_bytes: int) -> bytes:
+        """Have the sandbox rewrite a picture, given by its path or its bytes, to fit these limits."""
+        path, data = (source, b"") if isinstance(source, str) else (None, source)
+        call = {"path": path, "side": side, "max_bytes": max_bytes, "timeout_s": SCALE_TIMEOUT_S}
+        try:
+            async with self._access.borrow() as supervisor:
+                reply = await supervisor.call(
+                    "scale_picture", call, _Picture, parts=[data], extra_s=SCALE_TIMEOUT_S
+                )
+        except Refused as refusal:
+            is_old = refusal.code == "unknown_call"
+            raise NotScaled(
+                "the session is older than this server" if is_old else refusal.message[:200]
+            ) from None
+        except errors.RequestError as error:
+            raise NotScaled(f"the sandbox could not be asked ({error.code})") from None
+        return reply.data
 
     async def make_folder(self, path: str) -> None:
         async with self._supervisor_for(path, changes="files", tells_loss=False) as supervisor:

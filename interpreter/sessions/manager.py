@@ -80,6 +80,7 @@ class SessionManager:
         assembler = SessionAssembler(
             settings=settings,
             capabilities=backend.capabilities,
+            packages=backend.packages,
             background=background,
             stores=stores,
             projects=access_control.projects,

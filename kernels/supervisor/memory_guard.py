@@ -83,6 +83,10 @@ class MemoryGuard:
         self._peaks.discard(peak)
         return peak.used >> 20
 
+    def free_bytes(self) -> int:
+        """Return how much more memory the session's processes may use."""
+        return self._limit - self._measure().scanned
+
     def _measure(self) -> Reading:
         lines = (line.split() for line in os.pread(self._meminfo, 4096, 0).splitlines())
         sizes = {line[0]: int(line[1]) * 1024 for line in lines}

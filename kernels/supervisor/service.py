@@ -131,6 +131,12 @@ class Service(FileCalls):
         """Reply when code has connected to the proxy's port. The channel is then that connection."""
         await tunnels.splice(channel, await self._proxy_port.waiting.get())
 
+    async def call_scale_picture(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:
+        # Imported late, since most sandboxes never need it.
+        from . import pictures
+
+        return await pictures.scale(self._services, call, parts[0])
+
     async def call_connect(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
         """Connect to a port inside the sandbox. The channel is then that connection."""
         await tunnels.splice(channel, await tunnels.connect(call["port"]))

@@ -99,10 +99,9 @@ async def test_huge_output_keeps_head_tail_count_and_error(server, box):
         True,
     )
     assert len(result["text"]) <= 16_000
-    assert result["text"].startswith("start\nrow\n")
-    assert "row\n\nend\n" in result["text"]
+    assert result["text"].startswith("start\nrow\n[The line above came 10,000,000 times in a row]\n\nend\n")
     assert "ZeroDivisionError: division by zero" in result["text"]
-    assert "[... 39,98" in result["text"]
+    assert "[... 38,95" in printed(result["outputs"], "stderr")
     assert server.peak_mb() - before < 30
     assert printed(await box.events()) == "start\n" + "row\n" * 10**7 + "\nend\n"
 
@@ -198,7 +197,7 @@ async def test_plotly_json_is_kept_and_described(shared):
     result = await shared.run("import plotly.express as px\npx.line(y=[4, 1, 7], title='Sales').show()")
     [output] = result["outputs"]
     assert output["data"]["application/vnd.plotly.v1+json"]["data"][0]["type"] == "scatter"
-    assert result["text"] == "[Plotly figure 'Sales' with 1 trace: scatter]"
+    assert result["text"].startswith("[Plotly figure 'Sales' with 1 trace: scatter. It needs a browser")
 
 
 @pytest.mark.parametrize(

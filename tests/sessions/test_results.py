@@ -137,7 +137,7 @@ def test_the_count_of_what_is_left_out_is_exact(length):
                 "text_html": "<style>b{}</style><b>a &amp; b</b>",
                 "text_plain": "<IPython.core.display.HTML object>",
             },
-            "[HTML] a & b",
+            "**a & b**",
         ),
         ({"text_markdown": f"![](data:image/png;base64,{'A' * 99})"}, "![]([image/png data])"),
         ({"application_json": {"a": 1}}, '{"a":1}'),

@@ -3,14 +3,14 @@
 import asyncio
 import codecs
 import re
-from collections.abc import Awaitable
+from collections.abc import AsyncGenerator, Awaitable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from interpreter import models
 from interpreter.api.signed_links import LinkSigner
-from interpreter.api.tools import catalog, images
+from interpreter.api.tools import catalog, figure_pages, image_headers, images
 from interpreter.common import limits
 from interpreter.errors import NotFound, RequestError
 from interpreter.models import CommandRequest, ExecutionRequest, FileEntry, Link, ToolResult
@@ -19,8 +19,10 @@ from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.messages import Json
-from interpreter.sessions.results import text
-from interpreter.sessions.results.terminal import strip_codes
+from interpreter.sessions.results import changed_files, text
+from interpreter.sessions.results.clipping import clip
+from interpreter.sessions.results.folding import FoldedOutputs
+from interpreter.sessions.results.outputs import stream_output
 from interpreter.sessions.session import Session
 
 Model = TypeVar("Model", bound=models.Job)
@@ -75,16 +77,19 @@ class ToolCall:
                 job.stop("cancel")
             raise
 
-    def _job_result(self, job: models.Job, message: str, *notices: str) -> ToolResult:
+    def _job_result(
+        self, job: models.Job, message: str, *notices: str, pages: Sequence[tuple[str, int]] = ()
+    ) -> ToolResult:
         """Build a job's tool result, with links to changed files and how to read truncated output."""
-        changed = [file for file in job.files if file.change != "deleted"]
-        links = [
-            self.links.to_file(self.session, file.path, file.size)
-            for file in changed[: limits.MAX_TOOL_LINKS]
-        ]
+        own, _ = changed_files.sort_out(job.files)
+        wanted = [(file.path, file.size) for file in own if file.change != "deleted"]
+        linked = [*wanted[: limits.MAX_TOOL_LINKS - len(pages)], *pages]
+        links = [self.links.to_file(self.session, path, size) for path, size in linked]
+        unlinked = len(wanted) + len(pages) - len(links)
+        no_link = f"Files with no link here: {unlinked:,}. Zip them for one link" if unlinked else ""
         cut = _OMISSION.search(message)
         more = f'For the rest, call read_output with id "{job.id}" and offset {cut.start()}' if cut else ""
-        message = _with_notices(message, *notices, more, *map(_download_notice, links))
+        message = _with_notices(message, *notices, more, *map(_download_notice, links), no_link)
         return ToolResult(text=message, is_error=job.status != "ok", links=links)
 
     async def _run_code(self, arguments: catalog.RunCode) -> ToolResult:
@@ -92,31 +97,42 @@ class ToolCall:
         execution = await self._wait_for_job(
             await self.session.submitter.execute(self.principal, request, self.idempotency_key)
         )
-        shown, left_out = images.select_from_outputs(execution.outputs)
-        omitted_notice = f"Images not shown: {left_out}. {images.LIMITS_NOTICE}" if left_out else ""
-        return self._job_result(execution, execution.text, omitted_notice).model_copy(
-            update={"images": shown}
-        )
+        gallery = images.Gallery(self.session.files)
+        await gallery.add_outputs(execution.outputs)
+        pages = await figure_pages.save(execution, self.session.files)
+        result = self._job_result(execution, execution.text, *gallery.notices, pages=pages)
+        return result.model_copy(update={"images": gallery.shown})
 
     async def _run_command(self, arguments: catalog.RunCommand) -> ToolResult:
         argv = ["/bin/bash", "-c", f"exec 2>&1; {arguments.command}"]
         request = CommandRequest(argv=argv, timeout_s=arguments.timeout_s)
-        command = await self._wait_for_job(
-            await self.session.submitter.run_command(self.principal, request, self.idempotency_key)
-        )
-        return self._job_result(command, text.render_command(command, self.max_chars))
+        job = await self.session.submitter.run_command(self.principal, request, self.idempotency_key)
+        command = await self._wait_for_job(job)
+        outputs = await self._outputs_from_log(job) if command.truncated else None
+        return self._job_result(command, text.render_command(command, self.max_chars, outputs))
+
+    async def _outputs_from_log(self, job: Command) -> FoldedOutputs | None:
+        """Read all that a command wrote, as an answer may lie amid a flood. Return None if some is gone."""
+        outputs = FoldedOutputs()
+        async with aclosing(self.session.history.events_of(job)) as pages:
+            async for page in pages:
+                for event in page:
+                    if event["type"] == "gap":
+                        return None
+                    if event["type"] == "command_output":
+                        outputs.add_text(event["stream"], event["text"])
+                        await asyncio.sleep(0)
+        return outputs
 
     async def _read_file(self, arguments: catalog.ReadFile) -> ToolResult:
         entry, data = await self._read(arguments.path, arguments.offset)
         link = self.links.to_file(self.session, arguments.path, entry.size)
-        if not arguments.offset and images.mime_type_of(data):
-            image = images.as_tool_image(data) if len(data) == entry.size else None
-            message = "[Image]" if image else f"[The image cannot be shown. {images.LIMITS_NOTICE}]"
-            return ToolResult(
-                text=_with_notices(message, _download_notice(link)),
-                images=[*filter(None, [image])],
-                links=[link],
-            )
+        if not arguments.offset and image_headers.mime_type_of(data):
+            gallery = images.Gallery(self.session.files)
+            await gallery.add(data, arguments.path, entry.size)
+            message = "[Image]" if gallery.shown else "[The image cannot be shown]"
+            message = _with_notices(message, *gallery.notices, _download_notice(link))
+            return ToolResult(text=message, images=gallery.shown, links=[link])
         if b"\0" in (data := data[: self.max_chars]):
             message = f"[A binary or UTF-16 file of {entry.size:,} bytes. Open it with run_code]"
             return ToolResult(text=_with_notices(message, _download_notice(link)), links=[link])
@@ -137,7 +153,7 @@ class ToolCall:
                 data += chunk[to_skip:]
                 to_skip = max(0, to_skip - len(chunk))
                 if len(data) >= (
-                    images.MAX_BYTES if images.mime_type_of(bytes(data[:32])) else self.max_chars
+                    images.MAX_BYTES if image_headers.mime_type_of(bytes(data[:32])) else self.max_chars
                 ):
                     break
         return entry, bytes(data)
@@ -155,21 +171,30 @@ class ToolCall:
             return _printable(entry.name) + rest.get(entry.type, f" ({entry.size:,} bytes)")
 
         page = await self.session.files.list(arguments.path, arguments.after, _MAX_LISTED_ENTRIES)
-        listing = text.clip("\n".join(map(line, page.items)), self.max_chars) or "[The folder is empty]"
+        listing = clip("\n".join(map(line, page.items)), self.max_chars) or "[The folder is empty]"
         more = f'There is more. To go on, use after "{page.next[:1024]}"' if page.next else ""
         return ToolResult(text=_with_notices(listing, more))
 
     async def _read_output(self, arguments: catalog.ReadOutput) -> ToolResult:
         start, end = arguments.offset, arguments.offset + self.max_chars
         pieces, position = [], 0
-        async with aclosing(self.session.history.events_of(await self._ended_job(arguments.id))) as pages:
-            async for page in pages:
-                for piece in map(_as_text, page):
-                    pieces.append(piece[max(0, start - position) : max(0, end - position)])
-                    position += len(piece)
+        async with aclosing(self._full_text(await self._ended_job(arguments.id))) as whole:
+            async for piece in whole:
+                pieces.append(piece[max(0, start - position) : max(0, end - position)])
+                position += len(piece)
                 if position > end:
                     return ToolResult(text=f"{''.join(pieces)}\n[To go on, use offset {end}]")
         return ToolResult(text=f"{''.join(pieces)}\n[The output ends here, at {position:,} characters]")
+
+    async def _full_text(self, job: Job[Any]) -> AsyncGenerator[str, None]:
+        """Yield a job's output from the event log, a piece at a time."""
+        full_text = text.FullText()
+        async with aclosing(self.session.history.events_of(job)) as pages:
+            async for page in pages:
+                for output in filter(None, map(_as_output, page)):
+                    yield full_text.add(output)
+                    await asyncio.sleep(0)
+        yield full_text.end()
 
     async def _ended_job(self, job_id: str) -> Job[Any]:
         kinds: list[type[Job[Any]]] = [Execution, Command]
@@ -201,12 +226,12 @@ def _download_notice(link: Link) -> str:
     return f"Download {_printable(link.path)[:200]} at {link.url} "
 
 
-def _as_text(event: Json) -> str:
+def _as_output(event: Json) -> Json | None:
     match event["type"]:
         case "output":
-            return text.in_full(event["output"])
+            return dict(event["output"])
         case "command_output":
-            return strip_codes(event["text"])
+            return stream_output(event["stream"], event["text"])
         case "gap" | "dropped":
-            return "\n[Some output was not kept]\n"
-    return ""
+            return stream_output("stdout", "\n[Some output was not kept]\n")
+    return None

@@ -9,6 +9,7 @@ from interpreter.sessions import notes
 from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.jobs.metadata import JobMetadata
 from interpreter.sessions.messages import Json
+from interpreter.sessions.results import hints
 from interpreter.sessions.results.outputs import Outputs
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.notices import COMMANDS_AUDIENCE
@@ -58,6 +59,7 @@ class Command(Job[models.Command]):
         if omitted := sum(stream.omitted_chars for stream in self._streams.values()):
             self.model.truncated = True
             self.note(notes.left_out(omitted, 0))
+        self._note_hints(hints.for_command)
 
     def _outcome(self, ended: JobEnded) -> tuple[Status, Cause | None]:
         self.model.exit_code = ended.exit_code

@@ -17,7 +17,8 @@ from interpreter.sessions.jupyter.outbound_messages import notice
 from interpreter.sessions.jupyter.relay import Relay
 from interpreter.sessions.messages import Json, Message, new_header, page_event, to_event
 from interpreter.sessions.request_checks import find_kernelspec
-from interpreter.sessions.results import text
+from interpreter.sessions.results import hints, text
+from interpreter.sessions.results.folding import FoldedOutputs
 from interpreter.sessions.results.outputs import Outputs
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.notices import LossNotice, notebook_audience
@@ -33,7 +34,7 @@ class Execution(Job[models.Execution]):
 
     def __init__(self, context: SessionContext, model: models.Execution, metadata: JobMetadata) -> None:
         super().__init__(context, model, metadata)
-        self._outputs = Outputs()
+        self._outputs, self._folded_outputs = Outputs(), FoldedOutputs()
         self.relay: Relay | None = None
         """The relay of its kernel, if notebooks are to see it end."""
         self.next_from_client: Execution | None = None
@@ -138,13 +139,14 @@ class Execution(Job[models.Execution]):
             self.emit("input_reply", {"value": value})
 
     def _apply_event(self, kind: str, fields: Json, size: int) -> None:
-        if kind == "output":
-            self._outputs.add(fields["output"], size, fields.get("display_id"))
-        elif kind == "update_display" and "display_id" in fields:
-            self._outputs.update(fields["output"], size, fields["display_id"])
-        elif kind == "clear_output":
-            self._outputs.clear(wait=fields["wait"])
-        elif kind == "dropped":
+        for outputs in (self._outputs, self._folded_outputs):
+            if kind == "output":
+                outputs.add(fields["output"], size, fields.get("display_id"))
+            elif kind == "update_display" and "display_id" in fields:
+                outputs.update(fields["output"], size, fields["display_id"])
+            elif kind == "clear_output":
+                outputs.clear(wait=fields["wait"])
+        if kind == "dropped":
             self.model.truncated = True
             if fields["reason"] != "output_limit":
                 self.note(notes.too_large(fields["bytes"]) if fields["bytes"] else notes.MALFORMED_OUTPUT)
@@ -157,7 +159,8 @@ class Execution(Job[models.Execution]):
             model.truncated = True
             self.note(notes.left_out(outputs.omitted_chars, outputs.omitted_outputs))
         model.outputs = outputs.as_list()
-        model.text = text.render(model, outputs, self.context.settings.max_text_chars)
+        self._note_hints(hints.for_execution)
+        model.text = text.render(model, self._folded_outputs, self.context.settings.max_text_chars)
 
     def _outcome(self, ended: JobEnded) -> tuple[Status, Cause | None]:
         model = self.model

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import ClassVar, Generic, Literal, Self, TypeVar
 
 from opentelemetry import trace
@@ -19,6 +19,7 @@ from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions import notes
 from interpreter.sessions.jobs.metadata import JobMetadata
 from interpreter.sessions.messages import Json
+from interpreter.sessions.results import hints
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.notices import LossNotice
 from interpreter.store.rows import JobRow
@@ -212,6 +213,21 @@ class Job(ABC, Generic[Model]):
             self.egress_notes += [text] * (text not in self.egress_notes)
             self.note(text)
             self.save()
+
+    def _note_hints(self, find: Callable[[Model, hints.Sandbox], list[str]]) -> None:
+        """Add a note for each failure that the sandbox caused, once the job has ended."""
+        if not self.model.finished_at:
+            return
+        context, record = self.context, self.context.record
+        sandbox = hints.Sandbox(
+            image=record.image.name,
+            packages=lambda: context.packages(record.image),
+            limits=record.limits,
+            can_install=record.has_egress and context.settings.allow_package_index,
+            has_egress_note=bool(self.egress_notes),
+        )
+        for hint in find(self.model, sandbox):
+            self.note(hint)
 
     def _move_to(self, status: Status) -> None:
         if status not in TRANSITIONS.get(self.model.status, ()):

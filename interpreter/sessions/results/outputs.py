@@ -20,7 +20,7 @@ class _Entry:
         return bool(self.output["output_type"] == "stream")
 
 
-def _stream(name: str, text: str) -> Json:
+def stream_output(name: str, text: str) -> Json:
     return {"output_type": "stream", "name": name, "text": text}
 
 
@@ -60,6 +60,9 @@ class Outputs:
     def add(self, output: Json, size: int, display_id: str | None = None) -> None:
         if self._clear_is_pending:
             self._clear()
+        self._keep(output, size, display_id)
+
+    def _keep(self, output: Json, size: int, display_id: str | None) -> None:
         if output["output_type"] == "stream":
             self._add_text(output["name"], output["text"])
         else:
@@ -74,7 +77,7 @@ class Outputs:
         self._trim_tail()
 
     def add_text(self, name: str, text: str) -> None:
-        self.add(_stream(name, text), len(text))
+        self.add(stream_output(name, text), len(text))
 
     def update(self, output: Json, size: int, display_id: str) -> None:
         """Replace the data of every output that has this display id."""
@@ -109,7 +112,7 @@ class Outputs:
                 self._tail_chars -= cut
                 self.omitted_chars += cut
                 if cut < oldest.size:
-                    rest = _stream(oldest.output["name"], oldest.output["text"][cut:])
+                    rest = stream_output(oldest.output["name"], oldest.output["text"][cut:])
                     self._tail.appendleft(_Entry(rest, oldest.size - cut))
             elif len(self._middle) < self._count_per_part:
                 self._middle.append(oldest)
@@ -128,11 +131,15 @@ class Outputs:
             return list(_merged(iter(self._head))), list(_merged(rest))
         return list(_merged(chain(self._head, rest))), []
 
+    def remarks(self) -> list[str]:
+        """Say what is missing, besides the omitted characters and outputs."""
+        return []
+
     def as_list(self) -> list[Json]:
         before, after = self.sections()
         return [
             *before,
-            *([_stream("stderr", omission(self.omitted_chars))] if self.omitted_chars else []),
+            *([stream_output("stderr", omission(self.omitted_chars))] if self.omitted_chars else []),
             *after,
         ]
 
@@ -148,7 +155,7 @@ def _append_text(entries: list[_Entry] | deque[_Entry], name: str, text: str) ->
     if text and _continues(entries, name):
         text = entries.pop().output["text"] + text
     if text:
-        entries.append(_Entry(_stream(name, text), len(text)))
+        entries.append(_Entry(stream_output(name, text), len(text)))
 
 
 def _merged(entries: Iterator[_Entry]) -> Iterator[Json]:

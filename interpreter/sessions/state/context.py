@@ -1,11 +1,12 @@
 """The stored state and fixed configuration that all parts of one session work on."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
 from interpreter.common.tasks import Background
 from interpreter.errors import Conflict, Gone
-from interpreter.sandbox.contract import Capabilities
+from interpreter.sandbox.contract import Capabilities, Image
 from interpreter.sessions.state.log import SessionLog
 from interpreter.sessions.state.machine import State, StateMachine
 from interpreter.sessions.state.notices import PendingNotices
@@ -23,6 +24,8 @@ class SessionContext:
     settings: Settings
     capabilities: Capabilities
     background: Background
+    packages: Callable[[Image], Iterable[str]] = lambda _: ()
+    """The backend's list of an image's Python packages."""
 
     def require_usable(self) -> None:
         """Refuse new work if the session has closed or expired, or the server is shutting down."""

@@ -1,0 +1,197 @@
+"""Finds the failures that the sandbox itself caused, and gives a line on what to do about each."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from interpreter.models import Command, Execution, Limits
+from interpreter.sandbox.confinement import writable_mounts
+from interpreter.sessions.results import substitutes, tracebacks
+from interpreter.sessions.results.terminal import strip_codes
+
+_MAX_HINTS = 3
+_SCANNED_CHARS = 8000
+_MAX_LINE_CHARS = 600
+_NAME = r"(?P<name>[\w+-][\w.+-]{0,60})"
+# Each starts with plain words, which are quick to search for.
+_SIGNS = {
+    "module": rf"No module named '?{_NAME}|Missing optional dependency '(?P<extra>[\w-]{{1,60}})'"
+    r"|requires the (?P<export>[Kk]aleido) package",
+    "install": rf"No matching distribution found for {_NAME}",
+    "program": r": command not found|: not found$|No such file or directory",
+    "write": r"Read-only file system|Permission denied|Cannot save file into a non-existent directory",
+    "disk": r"No space left on device|database or disk is full|Not enough free space to write"
+    r"|requested and \d+ written",
+    "network": r"Temporary failure in name resolution|Network is unreachable|Could not resolve host",
+    "processes": r"can't start new thread|fork: (?:retry: )?Resource temporarily unavailable",
+}
+_PATTERNS = {kind: re.compile(sign) for kind, sign in _SIGNS.items()}
+_ANY_SIGN = re.compile(re.sub(r"\(\?P<\w+>", "(?:", "|".join(_SIGNS.values())), re.MULTILINE)
+_MISSING_PROGRAM = re.compile(
+    rf"(?:^|: ){_NAME}: (?:command )?not found$|^(?P<started>[\w.+-]{{1,60}}): No such file or directory$"
+)
+_PYTHON_ERROR = re.compile(r"(?:E +)?[\w.]*(?:Error|error|Exception): |.*\[Errno -?\d+\]|No module named")
+_SPEAKER = re.compile(r"(?:\S*/)?([\w.+-]+): ")
+_ABSOLUTE_PATH = re.compile(r"(?:^|[\s'\"‘])(/[^\s'\"’:]*)")
+_SHELL_NAME = re.compile(r"^\S*sh: (?:line \d+: |\d+: )?")
+_WRITABLE = ("/workspace", "/tmp", "/dev", "/run", "/home/user", "/mnt/data", "/var/tmp", "/proc")
+_OWN_MODULE = re.compile(
+    r"(?:my|our|local|custom|test)\w*|\w*(?:utils?|helpers?|module|config|settings)"
+    r"|src|app|main|lib|core|common|data|models?|scripts?|solution|constants|tools|\w{1,2}"
+)
+_NEEDS_ROOT = {"sudo", "su", "apt", "apt-get", "yum", "dnf", "apk", "docker", "systemctl"}
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """What a hint needs to know of the sandbox that a job ran in."""
+
+    image: str
+    packages: Callable[[], Iterable[str]]
+    limits: Limits
+    can_install: bool
+    has_egress_note: bool
+    """Whether the job's notes already tell of a refused request."""
+
+
+def for_execution(execution: Execution, sandbox: Sandbox) -> list[str]:
+    """Return the hints for a cell that has ended."""
+    streams = {
+        name: "".join(output["text"] for output in execution.outputs if output.get("name") == name)
+        for name in ("stdout", "stderr")
+    }
+    error = tracebacks.describe(execution.error, _SCANNED_CHARS) if execution.error else ""
+    # An exception is all the evidence. Only a program that failed leaves its reasons in stdout.
+    has_failed = execution.error is not None and execution.error.ename in ("ExitStatus", "CalledProcessError")
+    job = _Job(execution.code, [file.path for file in execution.files], "._execute_child" in error, sandbox)
+    return job.hints(f"{_ends(streams['stderr'])}\n{error}", _ends(streams["stdout"]), has_failed)
+
+
+def for_command(command: Command, sandbox: Sandbox) -> list[str]:
+    """Return the hints for a command that has ended."""
+    was_not_started = command.exit_code == 127
+    job = _Job(" ".join(command.argv), [file.path for file in command.files], was_not_started, sandbox)
+    return job.hints(_ends(command.stderr), _ends(command.stdout), bool(command.exit_code))
+
+
+def _ends(text: str) -> str:
+    half = _SCANNED_CHARS // 2
+    return text if len(text) <= _SCANNED_CHARS else f"{text[:half]}\n{text[-half:]}"
+
+
+def _listed(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
+
+
+@dataclass(frozen=True)
+class _Job:
+    code: str
+    paths: list[str]
+    failed_to_start_program: bool
+    sandbox: Sandbox
+
+    def hints(self, errors: str, printed: str, has_failed: bool) -> list[str]:
+        found = dict.fromkeys([*self._find(errors, True), *self._find(printed, has_failed)])
+        return list(found)[:_MAX_HINTS]
+
+    def _find(self, text: str, is_evidence: bool) -> Iterator[str]:
+        if not _ANY_SIGN.search(text):
+            return
+        lines = (line.rstrip() for line in dict.fromkeys(strip_codes(text).splitlines()))
+        # Indented lines are source code.
+        signs = [line for line in lines if _ANY_SIGN.search(line) and not line.startswith("  ")]
+        for line in signs[:10] + signs[10:][-10:]:
+            for kind, pattern in _PATTERNS.items():
+                if (sign := pattern.search(line)) is None:
+                    continue
+                is_real = sign[0] not in self.code and (is_evidence or self._is_said_by_code(line))
+                if is_real and (hint := getattr(self, f"_{kind}")(line[-_MAX_LINE_CHARS:], sign)):
+                    yield hint
+
+    def _is_said_by_code(self, line: str) -> bool:
+        """Whether a line in stdout comes from something that the code ran, and not from a file it showed."""
+        if missing := _MISSING_PROGRAM.search(line[-_MAX_LINE_CHARS:]):
+            return self._mentions(missing["name"] or missing["started"])
+        if line.startswith("ERROR: No matching"):
+            return self._mentions("install")
+        if _PYTHON_ERROR.match(line[:_MAX_LINE_CHARS]):
+            return bool(re.search(r"\b(?:python[\d.]*|pytest|except)\b", self.code))
+        if shell := _SHELL_NAME.match(line):
+            return line[shell.end() :].partition(": ")[0] in self.code
+        speaker = _SPEAKER.match(line[:_MAX_LINE_CHARS])
+        return speaker is not None and self._mentions(speaker[1])
+
+    def _mentions(self, word: str) -> bool:
+        return bool(re.search(rf"{re.escape(word)}(?![\w-])", self.code))
+
+    def _module(self, _: str, sign: re.Match[str]) -> str | None:
+        name = (sign["name"] or sign["extra"] or sign["export"].lower()).rstrip(".")
+        if not substitutes.is_known(name):
+            is_written = any(f"{name}.py" in text or f"{name}/" in text for text in [self.code, *self.paths])
+            # A dotted name is a missing part of something that is there.
+            if "." in name or name.startswith("_") or is_written or _OWN_MODULE.fullmatch(name):
+                return None
+        if self.sandbox.can_install:
+            installing = "`%pip install` can add packages."
+        else:
+            installing = "`%pip install` cannot work here, as this session has no package index."
+        return self._lacks(f"The package {name}", name, installing)
+
+    def _install(self, _: str, sign: re.Match[str]) -> str | None:
+        if self.sandbox.can_install or "--no-index" in self.code or "-url" in self.code:
+            return None
+        return self._lacks(
+            f"The package {sign['name']}", sign["name"], "Nothing can be installed here, so do not try again."
+        )
+
+    def _program(self, line: str, _: re.Match[str]) -> str | None:
+        missing = _MISSING_PROGRAM.search(line)
+        name = missing["name"] if missing else None
+        if self.failed_to_start_program and not name:
+            quoted = re.search(rf"^FileNotFoundError: .*: '{_NAME}'$", line)
+            name = quoted["name"] if quoted else missing["started"] if missing else None
+        if not name or name.endswith((".sh", ".py")) or not name[0].isalpha() or f"{name}()" in self.code:
+            return None
+        if name in _NEEDS_ROOT:
+            packages = "Only Python packages can be added, with pip." * self.sandbox.can_install
+            return f"The sandbox has no root, so system packages cannot be installed. {packages}".rstrip()
+        return self._lacks(f"The program {name}", name, "There is no root to install programs with.")
+
+    def _lacks(self, what: str, name: str, installing: str) -> str:
+        others = substitutes.among(name, self.sandbox.packages())
+        instead = f", but Python has {_listed(others)}" if others else ""
+        has_full = substitutes.is_in_full_image(name) and self.sandbox.image != "full"
+        return f"{what} is not in this image{instead}. {installing}{' The `full` image has it.' * has_full}"
+
+    def _write(self, line: str, sign: re.Match[str]) -> str | None:
+        paths = _ABSOLUTE_PATH.findall(_SHELL_NAME.sub("", line))
+        is_outside = bool(paths) and not f"{paths[-1]}/".startswith(tuple(f"{top}/" for top in _WRITABLE))
+        if not is_outside and not sign[0].startswith("Read-only"):
+            return None
+        return "Only /workspace, /tmp and /dev/shm can be written, and there is no root. Use /workspace."
+
+    def _disk(self, line: str, _: re.Match[str]) -> str | None:
+        if "/dev/full" in self.code:
+            return None
+        limits = self.sandbox.limits
+        if "/run/" in line:
+            size_mb = next(mount.size_mb for mount in writable_mounts(limits) if mount.destination == "/run")
+            return f"/run holds only {size_mb} MB. Write to /workspace or /tmp instead."
+        return (
+            f"The disk is full: /workspace, /tmp and /dev/shm hold {limits.disk_mb} MB each (disk_mb). "
+            "Delete files, the one that was cut short too, or create a session with a larger disk_mb."
+        )
+
+    def _network(self, _: str, __: re.Match[str]) -> str | None:
+        if self.sandbox.has_egress_note:
+            return None
+        return (
+            "The sandbox has no network of its own, and no DNS. Only HTTP and HTTPS through the proxy in "
+            "$HTTPS_PROXY can leave, and only to hosts that the project allows, if there are any."
+        )
+
+    def _processes(self, _: str, __: re.Match[str]) -> str:
+        return (
+            f"The session may have {self.sandbox.limits.pids} processes and threads (pids). "
+            "Use fewer at a time, or create a session with a larger pids."
+        )
