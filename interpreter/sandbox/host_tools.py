@@ -25,6 +25,15 @@ def run(
     action: str, argv: Sequence[str | Path], *, env: Mapping[str, str] | None = None, cwd: Path | None = None
 ) -> str:
     """Run a tool to its end and return its output. An interrupt ends the tool and all that it started."""
+    with start(action, argv, env=env, cwd=cwd) as wait:
+        return wait()
+
+
+@contextmanager
+def start(
+    action: str, argv: Sequence[str | Path], *, env: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> Iterator[Callable[[], str]]:
+    """Start a tool, and yield a function that waits for its output. An exception ends the tool."""
     # The tool stops when this process dies, however it dies.
     supervised = ["setpriv", "--pdeathsig", "TERM", *map(str, argv)]
     with subprocess.Popen(
@@ -39,17 +48,23 @@ def run(
         text=True,
         errors="replace",
     ) as process:
-        try:
+
+        def wait() -> str:
             output, _ = process.communicate()
+            if process.returncode:
+                tail = "\n".join(output.splitlines()[-25:])
+                raise SetupError(f"Could not {action}. {Path(argv[0]).name} said:\n{tail}")
+            return output
+
+        try:
+            yield wait
         except BaseException:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
-            process.communicate()
+            # If the output has been read to its end, the tool is over.
+            if process.stdout and not process.stdout.closed:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGTERM)
+                process.communicate()
             raise
-    if process.returncode:
-        tail = "\n".join(output.splitlines()[-25:])
-        raise SetupError(f"Could not {action}. {Path(argv[0]).name} said:\n{tail}")
-    return output
 
 
 @contextmanager

@@ -15,7 +15,7 @@ def test_every_package_of_a_recipe_is_pinned(name):
     chosen = recipe.builtin(name)
     pins = [re.fullmatch(r"([\w-]+)==[\w.]+", line) for line in chosen.pins.splitlines()]
     assert all(pins)
-    assert set(chosen.pip) <= {pin[1] for pin in pins}
+    assert chosen.pip_names <= {pin[1] for pin in pins}
 
 
 @given(

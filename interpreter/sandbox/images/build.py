@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from interpreter.sandbox import host_tools
@@ -43,9 +44,9 @@ def build_root(recipe: Recipe, root: Path, progress: host_tools.Progress) -> Non
     require_user_namespaces()
     packages = root.with_name("packages")
     progress(f"Image {recipe.name}, step 1 of 4: installing Python packages")
-    pins.install(recipe, packages)
-    progress(f"Image {recipe.name}, step 2 of 4: installing Debian packages")
-    host_tools.bootstrap_debian("install the Debian packages", "essential", recipe.apt, root, progress)
+    with pins.installing(recipe, packages):
+        progress(f"Image {recipe.name}, step 2 of 4: installing Debian packages")
+        host_tools.bootstrap_debian("install the Debian packages", "essential", recipe.apt, root, progress)
     # mmdebstrap copies it from the host.
     (root / "etc/apt/sources.list").unlink(missing_ok=True)
     progress(f"Image {recipe.name}, step 3 of 4: byte-compiling and filling caches")
@@ -59,13 +60,24 @@ def build_root(recipe: Recipe, root: Path, progress: host_tools.Progress) -> Non
 def populate(recipe: Recipe, packages: Path, root: Path) -> str:
     """Move `packages` and the recipe's files into `root`. Return the script that must then run inside."""
     _move_packages(packages, root)
-    for name, content in recipe.site_files.items():
-        (root / SITE_PACKAGES / name).write_bytes(content)
+    _write_files(root / SITE_PACKAGES, recipe.site_files)
+    _write_files(root, recipe.files)
     (root / "usr/share/cellblock").mkdir(exist_ok=True)
     preload = {"modules": recipe.preload, "warm_up": recipe.warm_up}
     (root / "usr/share/cellblock/preload.json").write_text(json.dumps(preload))
     check = f"python3 -c 'import {', '.join(['ipykernel', 'zmq', *recipe.preload])}'"
     return "\n".join([_BYTE_COMPILE, *recipe.finish, check, _CLEAN_UP])
+
+
+def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write files that all can read, whatever the umask. Those that start with `#!` can be run."""
+    for name, content in files.items():
+        for parent in reversed(Path(name).parents):
+            if not (folder / parent).exists():
+                (folder / parent).mkdir()
+                (folder / parent).chmod(0o755)
+        (folder / name).write_bytes(content)
+        (folder / name).chmod(0o755 if content.startswith(b"#!") else 0o644)
 
 
 def _move_packages(packages: Path, root: Path) -> None:

@@ -17,9 +17,11 @@ def install(name: str) -> None:
             f"The base has Python {version}. The pins are for {pins.PYTHON_VERSION}, as in Debian 13."
         )
     apt = ["apt-get", "install", "--yes", "--no-install-recommends", *recipe.apt]
-    host_tools.run("install the Debian packages", apt, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"})
     packages = Path("/tmp/packages")
-    pins.install(recipe, packages)
+    with pins.installing(recipe, packages):
+        host_tools.run(
+            "install the Debian packages", apt, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+        )
     host_tools.run(
         "finish the image", ["sh", "-ec", build.populate(recipe, packages, Path("/"))], env=build.FINISH_ENV
     )

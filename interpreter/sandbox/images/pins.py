@@ -1,9 +1,12 @@
 """Resolving and installing an image's Python packages from the host, with uv."""
 
 import platform
+import re
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -14,7 +17,7 @@ from interpreter.sandbox.images.recipe import RECIPES, Recipe, builtin, builtin_
 PYTHON_VERSION = "3.13"
 
 
-def _uv_pip(doing: str, *arguments: str | Path) -> None:
+def _uv_pip(*arguments: str | Path) -> list[str | Path]:
     # Wheels only: building a source package would run its code on the host, against the wrong Python.
     target = [
         f"--python={sys.executable}",
@@ -22,7 +25,7 @@ def _uv_pip(doing: str, *arguments: str | Path) -> None:
         f"--python-platform={platform.machine()}-manylinux_2_40",
         "--only-binary=:all:",
     ]
-    host_tools.run(doing, [find_uv_bin(), "pip", *arguments, *target, "--quiet", "--color=never"])
+    return [find_uv_bin(), "pip", *arguments, *target, "--quiet", "--color=never"]
 
 
 def resolve(recipe: Recipe, options: Sequence[str] = ()) -> str:
@@ -33,18 +36,29 @@ def resolve(recipe: Recipe, options: Sequence[str] = ()) -> str:
         pinned.write_text(recipe.pins)
         sources = [wanted, *([recipe.user_pip] if recipe.user_pip else [])]
         output = ["--no-header", "--no-annotate", f"--output-file={pinned}"]
-        _uv_pip("resolve the Python packages", "compile", *sources, *output, *options)
+        host_tools.run("resolve the Python packages", _uv_pip("compile", *sources, *output, *options))
         return pinned.read_text()
 
 
-def install(recipe: Recipe, target: Path) -> None:
-    """Install a recipe's Python packages into the folder `target`."""
+def requested_packages(recipe: Recipe) -> list[str]:
+    """Return the names in a user's requirements file, and in the files that it includes."""
+    if recipe.user_pip is None:
+        return []
+    return re.findall(r"(?m)^[a-z0-9][a-z0-9-]*", resolve(replace(recipe, pip=()), ["--no-deps"]))
+
+
+@contextmanager
+def installing(recipe: Recipe, target: Path) -> Iterator[None]:
+    """Install a recipe's Python packages into the folder `target`, while the block runs."""
     pinned = target.with_suffix(".txt")
     # A user's list may name an index of its own, which the install needs too.
     keep_sources = ["--emit-index-url", "--emit-find-links"]
     pinned.write_text(resolve(recipe, keep_sources) if recipe.user_pip else recipe.pins)
     options = ["--no-deps", "--link-mode=copy", f"--target={target}"]
-    _uv_pip("install the Python packages", "install", "--requirement", pinned, *options)
+    command = _uv_pip("install", "--requirement", pinned, *options)
+    with host_tools.start("install the Python packages", command) as wait:
+        yield
+        wait()
 
 
 if __name__ == "__main__":

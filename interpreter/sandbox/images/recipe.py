@@ -30,12 +30,20 @@ class Recipe:
     user_pip: Path | None = None
     """A user's requirements file. It is resolved together with `pip`, preferring `pins`."""
     site_files: dict[str, bytes] = field(default_factory=dict)
+    """Files for Python's site-packages, by their paths in it."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """Other files, by their paths from the image's root."""
     finish: tuple[str, ...] = ()
     """Shell commands that run in the image after everything is installed."""
     preload: tuple[str, ...] = ()
     """Modules that a template's kernel has imported."""
     warm_up: str = ""
     """Code that a template's kernel then runs. `render(value)` formats a value as a cell's result."""
+
+    @property
+    def pip_names(self) -> set[str]:
+        """The names in `pip`, without their extras and bounds."""
+        return {re.split(r"[^\w.-]", requirement)[0] for requirement in self.pip}
 
     @property
     def fingerprint(self) -> str:
@@ -45,6 +53,7 @@ class Recipe:
             self.apt,
             self.pins,
             sorted(self.site_files.items()),
+            sorted(self.files.items()),
             self.finish,
             self.preload,
             self.warm_up,
@@ -63,18 +72,24 @@ def builtin(name: str) -> Recipe:
     folder = RECIPES / name
     fields = tomllib.loads((folder / "recipe.toml").read_text())
     base = builtin(fields["base"]) if "base" in fields else Recipe(name)
-    site_files = {path.name: path.read_bytes() for path in folder.glob("site-packages/*") if path.is_file()}
     return Recipe(
         name=name,
         description=fields["description"],
         apt=(*base.apt, *fields.get("apt", ())),
         pip=(*base.pip, *fields.get("pip", ())),
         pins=(folder / "requirements.txt").read_text(),
-        site_files=base.site_files | site_files,
+        site_files=base.site_files | _read_tree(folder / "site-packages"),
+        files=base.files | _read_tree(folder / "files"),
         finish=(*base.finish, *fields.get("finish", ())),
         preload=(*base.preload, *fields.get("preload", ())),
         warm_up=base.warm_up + fields.get("warm_up", ""),
     )
+
+
+def _read_tree(folder: Path) -> dict[str, bytes]:
+    # Installing Cellblock with pip byte-compiles the scripts here, for the host's Python.
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def from_lists(
