@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from interpreter.sandbox import assets, guest_code
-from interpreter.sandbox.contract import Image
+from interpreter.sandbox.contract import Image, Software
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.origin import Origin
@@ -34,6 +34,9 @@ class BaseBackend:
 
     def packages(self, image: Image) -> dict[str, str]:
         return self._images.manifest(image.digest).packages
+
+    def software(self, image: Image) -> Software:
+        return self._images.software(image.digest)
 
     def _install_supervisor(self, image: Image, run_once: guest_code.RunOnce, progress: Progress) -> Path:
         return guest_code.install(self._supervisors, image, run_once, progress)

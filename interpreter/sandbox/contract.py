@@ -1,6 +1,6 @@
 """The interface between the core and a backend. No host path or process id crosses it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, Literal, Protocol
 
@@ -39,6 +39,17 @@ class Image(Runtime):
     @property
     def languages(self) -> list[str]:
         return sorted({spec.language for spec in self.kernelspecs.values()})
+
+
+@dataclass(frozen=True)
+class Software:
+    """What an image offers to code, without what is there only for the kernel or another package."""
+
+    packages: Mapping[str, str]
+    """The versions of Python packages, by name."""
+    programs: Sequence[str] = ()
+    debian_packages: Sequence[str] = ()
+    """Those that were asked for and have no program, such as R's libraries or a language for OCR."""
 
 
 @dataclass(frozen=True)
@@ -158,6 +169,9 @@ class Backend(Protocol):
 
     def packages(self, image: Image) -> Mapping[str, str]:
         """Return the versions of an image's Python packages, by name."""
+
+    def software(self, image: Image) -> Software:
+        """Return an image's packages and programs that are worth naming to a model."""
 
     def host_memory_bytes(self) -> int:
         """Return the size of the memory that all sandboxes share."""

@@ -9,7 +9,7 @@ from interpreter.models import Limits, LimitsRequest
 from interpreter.policy.projects import Projects
 from interpreter.policy.roles import Principal
 from interpreter.policy.secrets import Secrets
-from interpreter.sandbox.contract import Backend, Image
+from interpreter.sandbox.contract import Backend, Image, Software
 from interpreter.sessions.request_checks import resolve_limits
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.settings import Settings
@@ -27,7 +27,7 @@ class SessionEnvironment:
     """What code in a session can use, for the tool descriptions that a model reads."""
 
     image: Image
-    packages: Mapping[str, str]
+    software: Software
     limits: Limits
     saves_memory: bool
     reachable: list[str]
@@ -76,7 +76,7 @@ class ImageCatalog:
         rules = self._projects.get(project_id).policy.egress if has_egress else []
         return SessionEnvironment(
             image,
-            self._backend.packages(image),
+            self._backend.software(image),
             limits,
             self._backend.capabilities.saves_memory,
             reachable=[rule.match for rule in rules if rule.action != "deny"],

@@ -33,7 +33,7 @@ import bs4, datetime, duckdb, networkx, pytz, yaml
 print(yaml.load("a: [1, 2]", yaml.CSafeLoader))
 print(bs4.BeautifulSoup("<p>a<b>c", "lxml").b.text)
 print(networkx.shortest_path(networkx.cycle_graph(5), 0, 3))
-print(duckdb.sql("select sum(range), timestamptz '2026-01-01 00:00Z' from range(5)").fetchone()[0])
+print(duckdb.sql("select sum(range), timestamptz '2026-01-01 00:00:00Z' from range(5)").fetchone()[0])
 print(pytz.timezone("Asia/Kolkata").utcoffset(datetime.datetime(2026, 1, 1)))
 END"""
 

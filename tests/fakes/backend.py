@@ -6,7 +6,14 @@ import tempfile
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
-from interpreter.sandbox.contract import CannotRestore, Capabilities, Image, KernelSpec, SandboxError
+from interpreter.sandbox.contract import (
+    CannotRestore,
+    Capabilities,
+    Image,
+    KernelSpec,
+    SandboxError,
+    Software,
+)
 from tests.fakes.holds import BACKEND_POINTS, Holds
 from tests.fakes.sandbox import FakeSandbox, SandboxHandle
 from tests.fakes.state import State
@@ -155,6 +162,9 @@ class FakeBackend:
 
     def packages(self, image):
         return {}
+
+    def software(self, image):
+        return Software({})
 
     def host_memory_bytes(self):
         return 64 << 30

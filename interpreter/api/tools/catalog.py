@@ -1,5 +1,6 @@
 """The tools' argument models, and the descriptions that a model is given."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -13,6 +14,7 @@ from interpreter.sessions.image_catalog import SessionEnvironment
 from interpreter.settings import Settings
 
 _MAX_LISTED_PACKAGES = 150
+_MAX_LISTED_PROGRAMS = 60
 _MAX_LISTED_DESTINATIONS = 30
 
 
@@ -40,7 +42,7 @@ class RunCode(Arguments):
 
     name, can_start_session = "run_code", True
     code: str = Field(max_length=limits.MAX_CODE_CHARS)
-    """Python {python} has these packages{installing}: {packages}.{reach}"""
+    """Python {python} has {packages}.{installing}{reach}"""
     language: Identifier | None = None
     """One of: {languages}. The default is python. Each has its own variables, and they share the files."""
     timeout_s: Seconds | None = None
@@ -55,6 +57,7 @@ class RunCommand(Arguments):
 
     name, can_start_session = "run_command", True
     command: str = Field(max_length=limits.MAX_ARGUMENT_CHARS - 100, pattern=r"^[^\x00]*$")
+    """The sandbox has {programs}.{debian_packages}"""
     timeout_s: Seconds | None = None
     """The default is {timeout_s:g}, and the most is {max_timeout_s:g}."""
 
@@ -172,12 +175,7 @@ def _portable_schema(field: dict[str, Any]) -> dict[str, Any]:
 
 def _template_values(environment: SessionEnvironment, settings: Settings) -> dict[str, object]:
     """Return the values of the placeholders in the tools' descriptions."""
-    image, granted, packages = environment.image, environment.limits, sorted(environment.packages.items())
-    listed = [
-        f"{name} {'.'.join(version.split('.')[:2])}" for name, version in packages[:_MAX_LISTED_PACKAGES]
-    ]
-    if len(packages) > _MAX_LISTED_PACKAGES:
-        listed.append(f"and {len(packages) - _MAX_LISTED_PACKAGES} more, which `pip list` shows")
+    image, granted = environment.image, environment.limits
     lifetime = f", for {granted.ttl_s:g} s in all" if granted.ttl_s else ""
     if not environment.saves_memory:
         lifetime += f", but variables go after {settings.hibernate_after_s:g} s unused"
@@ -187,11 +185,30 @@ def _template_values(environment: SessionEnvironment, settings: Settings) -> dic
         "max_timeout_s": settings.max_execution_timeout_s,
         "text_chars": settings.max_text_chars,
         "python": image.python_version,
-        "packages": ", ".join(listed),
         "languages": ", ".join(image.languages),
         "lifetime": lifetime,
+        **_software_template_values(environment),
         **_network_template_values(environment),
     }
+
+
+def _software_template_values(environment: SessionEnvironment) -> dict[str, str]:
+    software = environment.software
+    versions = [
+        f"{name} {'.'.join(version.split('.')[:2])}" for name, version in sorted(software.packages.items())
+    ]
+    packages = f"these packages, with their dependencies: {_listing(versions, _MAX_LISTED_PACKAGES)}"
+    programs = f", and these programs: {_listing(software.programs, _MAX_LISTED_PROGRAMS)}"
+    debian_packages = f" It also has Debian's {_listing(software.debian_packages, _MAX_LISTED_PROGRAMS)}."
+    return {
+        "packages": packages if versions else "its standard library",
+        "programs": "the basic Unix tools" + programs * bool(software.programs),
+        "debian_packages": debian_packages * bool(software.debian_packages),
+    }
+
+
+def _listing(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def _network_template_values(environment: SessionEnvironment) -> dict[str, str]:
@@ -210,5 +227,5 @@ def _network_template_values(environment: SessionEnvironment) -> dict[str, str]:
         reach += f" Requests may go to: {destinations}{more}."
     if environment.reachable and environment.secrets:
         reach += f" Credentials for request headers are in os.environ: {', '.join(environment.secrets)}."
-    installing = ", and `%pip install` adds more" if environment.can_install else " and no others"
+    installing = " `%pip install` adds more." if environment.can_install else " No more can be installed."
     return {"network": network, "reach": reach, "installing": installing}

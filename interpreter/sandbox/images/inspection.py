@@ -30,6 +30,8 @@ class Python(NamedTuple):
     path: str
     version: str
     packages: dict[str, str]
+    metadata: list[PurePosixPath]
+    """Each package's `.dist-info` or `.egg-info`."""
 
 
 def _major_minor(version: str) -> tuple[int, ...]:
@@ -63,7 +65,7 @@ def _includes_system_site_packages(venv_config: Path) -> bool:
         return bool(re.search(rb"(?i)include-system-site-packages\s*=\s*true", file.read(MIB)))
 
 
-def _python_at(root: Path, path: str) -> Python | None:
+def python_at(root: Path, path: str) -> Python | None:
     if not (binary := resolve_in_root(root, path)).is_file():
         return None
     prefixes = _prefixes(path)
@@ -74,23 +76,26 @@ def _python_at(root: Path, path: str) -> Python | None:
     if (version := next((match[1] for match in versions if match), None)) is None:
         return None
     folders = [found for found in libraries if found.name in ("python3", f"python{version}")]
-    installed = (found.stem.split("-") for found in _glob(root, folders, "*-packages/*-*.*-info"))
+    metadata = list(_glob(root, folders, "*-packages/*-*.*-info"))
+    installed = (found.stem.split("-") for found in metadata)
     packages = {name.lower().replace("_", "-"): release for name, release, *_ in installed}
-    return Python(path, version, dict(sorted(packages.items())))
+    return Python(path, version, dict(sorted(packages.items())), metadata)
+
+
+def program_folders(search_path: str) -> list[str]:
+    """Return the folders of an image's `PATH`, and then the usual ones."""
+    return [*(folder for folder in search_path.split(":") if folder.startswith("/")), *_DEFAULT_SEARCH_PATH]
 
 
 def find_python(root: Path, chosen: str | None = None, search_path: str = "") -> Python:
     """Return the first Python that has ipykernel. Raise `SetupError` if there is none or it is too old."""
-    folders = [
-        *(folder for folder in search_path.split(":") if folder.startswith("/")),
-        *_DEFAULT_SEARCH_PATH,
-    ]
+    folders = program_folders(search_path)
     paths = (
         [str(PurePosixPath("/", chosen))]
         if chosen
         else [f"{folder.rstrip('/')}/python3" for folder in folders]
     )
-    pythons = [python for path in dict.fromkeys(paths) if (python := _python_at(root, path))]
+    pythons = [python for path in dict.fromkeys(paths) if (python := python_at(root, path))]
     if not pythons:
         raise SetupError(
             f"The image has no Python 3 at {', '.join(dict.fromkeys(paths))}. Install one with ipykernel, "

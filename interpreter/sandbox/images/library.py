@@ -8,14 +8,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from interpreter.errors import SetupError
 from interpreter.sandbox import guest_code, host_tools
-from interpreter.sandbox.contract import Image, KernelSpec, Runtime
-from interpreter.sandbox.images import build, inspection
+from interpreter.sandbox.contract import Image, KernelSpec, Runtime, Software
+from interpreter.sandbox.images import build, inspection, pins
 from interpreter.sandbox.images.recipe import Recipe, builtin, builtin_names
 from interpreter.sandbox.images.rootfs import prepare_rootfs
+from interpreter.sandbox.images.software import find_software
 from interpreter.sandbox.images.unpack import unpack
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
@@ -35,6 +36,8 @@ class Manifest(Runtime):
     created_at: datetime
     size_bytes: int
     packages: dict[str, str]
+    requested_packages: list[str] = Field(default_factory=list)
+    """The Python packages that `image build --pip` listed."""
     kernelspecs: dict[str, KernelSpec]
 
 
@@ -60,6 +63,7 @@ class ImageLibrary:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self._names = self.folder / "names"
+        self._software: dict[tuple[str, ...], Software] = {}
 
     def names(self) -> list[str]:
         return sorted(link.name for link in self._names.glob("*") if link.exists())
@@ -96,6 +100,13 @@ class ImageLibrary:
         own = ((path, real) for path, real in files if path.parent.name == kernelspec)
         return {path.name: real.read_bytes() for path, real in own if path.match("logo-*.png")}
 
+    def software(self, digest: str) -> Software:
+        """Return the packages and programs that are worth naming to a model."""
+        manifest = self.manifest(digest)
+        if (key := (digest, *manifest.requested_packages)) not in self._software:
+            self._software[key] = find_software(self.root(digest), manifest, manifest.requested_packages)
+        return self._software[key]
+
     def _manifest_by_name(self, name: str) -> Manifest | None:
         return self.manifest(image.digest) if (image := self.find(name)) else None
 
@@ -127,7 +138,11 @@ class ImageLibrary:
         build.build_root(recipe, scratch / "root", progress)
         prepare_rootfs(scratch / "root", progress)
         progress(f"Image {recipe.name}, step 4 of 4: computing the digest")
-        manifest_fields = {"description": recipe.description, "recipe_fingerprint": recipe.fingerprint}
+        manifest_fields = {
+            "description": recipe.description,
+            "recipe_fingerprint": recipe.fingerprint,
+            "requested_packages": pins.requested_packages(recipe),
+        }
         return self._add(recipe.name, scratch, inspection.find_python(scratch / "root"), {}, manifest_fields)
 
     def import_root(
