@@ -15,6 +15,7 @@ MIME_TYPES = tuple(_SIGNATURES)
 _TURNED = re.compile(rb"\x01\x12\0\x03\0\0\0\x01\0[\x02-\x08]|\x12\x01\x03\0\x01\0\0\0[\x02-\x08]\0")
 _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _MAX_JPEG_SEGMENTS = 500
+_MAX_GIF_STEPS = 20_000
 
 
 class Header(NamedTuple):
@@ -48,9 +49,22 @@ def _png(data: bytes) -> Header:
 
 
 def _gif(data: bytes) -> Header:
-    width, height = struct.unpack_from("<HH", data, 6)
-    # Each frame of an animation starts with this.
-    return Header(width, height, data.count(b"\x00\x21\xf9\x04") < 2 and b"NETSCAPE2.0" not in data[:1024])
+    def palette_bytes(flags: int) -> int:
+        return 6 << (flags & 7) if flags & 0x80 else 0
+
+    width, height, flags = struct.unpack_from("<HHB", data, 6)
+    position, frames, is_in_block = 13 + palette_bytes(flags), 0, False
+    for _ in range(_MAX_GIF_STEPS):
+        if position >= len(data) or frames > 1 or (not is_in_block and data[position] == ord(";")):
+            return Header(width, height, frames == 1, is_whole=position < len(data))
+        if is_in_block:
+            position, is_in_block = position + 1 + data[position], bool(data[position])
+        elif data[position] == ord(","):
+            [flags] = struct.unpack_from("B", data, position + 9)
+            position, frames, is_in_block = position + 11 + palette_bytes(flags), frames + 1, True
+        else:
+            position, is_in_block = position + 2, True
+    return Header(width, height, is_plain=False)
 
 
 def _jpeg(data: bytes) -> Header | None:

@@ -7,7 +7,7 @@ from pydantic_core import to_json
 from interpreter.common import limits
 from interpreter.sessions.messages import Json
 from interpreter.sessions.results import figures, html_text
-from interpreter.sessions.results.clipping import clip, shorten
+from interpreter.sessions.results.clipping import clip, join_lines, shorten
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _PLACEHOLDER = re.compile(r"<[\w.<>]{1,300}( object| at 0x\w+| object at 0x\w+)>")
@@ -31,11 +31,13 @@ class Describer:
     def __init__(self) -> None:
         # The cell's value has its own, so that no number of displays before it can use that up.
         self._allowances = dict.fromkeys(("display_data", "execute_result"), limits.TEXT_HTML_CHARS)
-        self._has_advised = False
+        self._advised: set[str] = set()
 
     def describe(self, output: Json) -> str:
         data = output["data"]
         plain: str = data.get("text/plain", "")
+        if plain and len(data) == 1:
+            return plain
         if _PLACEHOLDER.fullmatch(plain):
             plain = ""
         figure = figures.describe(data)
@@ -43,7 +45,9 @@ class Describer:
             caption = figure or shorten(plain, 200)
             return f"[Image ({image[:60]}){f': {caption}' if caption else ''}]"
         if figure:
-            return self._needs_browser(figure, figures.advice(data))
+            # A report may have text around its figure. A framed map has only a notice about trust.
+            around = "" if "<iframe" in data.get("text/html", "")[:1000] else self._html(output, "")
+            return join_lines(around, self._needs_browser(figure, figures.advice(data)))
         if _WIDGET in data:
             if _PROGRESS_BAR.search(plain[:500]):
                 return "[Progress bar, shown only in a notebook]"
@@ -74,7 +78,7 @@ class Describer:
         markup, allowance = data.get("text/html"), self._allowances[kind]
         if not markup or allowance < _LEAST_ALLOWANCE:
             return ""
-        if plain and ("<table" not in markup or ("text/latex" in data and "dataframe" not in markup)):
+        if plain and ("<td" not in markup or ("text/latex" in data and "dataframe" not in markup)):
             return ""
         visible = html_text.visible_markup(markup, allowance)
         self._allowances[kind] -= min(len(markup), allowance) // 10
@@ -101,8 +105,9 @@ class Describer:
         return f"[{what}. It needs a browser, so there is no picture of it{self._once(f'. {advice}')}]"
 
     def _once(self, advice: str) -> str:
-        has_advised, self._has_advised = self._has_advised, True
-        return "" if has_advised else advice
+        is_new = advice not in self._advised
+        self._advised.add(advice)
+        return advice * is_new
 
 
 def _is_expression(plain: str, latex: str) -> bool:

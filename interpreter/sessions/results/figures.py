@@ -26,8 +26,7 @@ def _library(data: Json) -> tuple[str, str] | None:
     if _BOKEH in data:
         return _LIBRARIES["Bokeh.embed"]
     markup = data.get("text/html", "")
-    # A page of text with a figure in it is better read as text.
-    if not runs_in_browser(markup) or ("<table" in markup and "<iframe" not in markup):
+    if not runs_in_browser(markup):
         return None
     return next((library for mark, library in _LIBRARIES.items() if mark in markup), None)
 

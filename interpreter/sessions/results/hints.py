@@ -19,7 +19,8 @@ _SIGNS = {
     r"|requires the (?P<export>[Kk]aleido) package",
     "install": rf"No matching distribution found for {_NAME}",
     "program": r": command not found|: not found$|No such file or directory",
-    "write": r"Read-only file system|Permission denied|Cannot save file into a non-existent directory",
+    "write": r"Read-only file system|Permission denied|Cannot save file into a non-existent directory"
+    r"|^FileNotFoundError: ",
     "disk": r"No space left on device|database or disk is full|Not enough free space to write"
     r"|requested and \d+ written",
     "network": r"Temporary failure in name resolution|Network is unreachable|Could not resolve host",
@@ -35,6 +36,8 @@ _SPEAKER = re.compile(r"(?:\S*/)?([\w.+-]+): ")
 _ABSOLUTE_PATH = re.compile(r"(?:^|[\s'\"‘])(/[^\s'\"’:]*)")
 _SHELL_NAME = re.compile(r"^\S*sh: (?:line \d+: |\d+: )?")
 _WRITABLE = ("/workspace", "/tmp", "/dev", "/run", "/home/user", "/mnt/data", "/var/tmp", "/proc")
+_READERS = ("cat: ", "du: ", "find: ", "grep: ", "head: ", "ls: ", "rg: ", "stat: ", "tail: ")
+_WRITING_CODE = re.compile(r"save|write|\.to_|['\"][wax]b?['\"]")
 _OWN_MODULE = re.compile(
     r"(?:my|our|local|custom|test)\w*|\w*(?:utils?|helpers?|module|config|settings)"
     r"|src|app|main|lib|core|common|data|models?|scripts?|solution|constants|tools|\w{1,2}"
@@ -131,8 +134,11 @@ class _Job:
             # A dotted name is a missing part of something that is there.
             if "." in name or name.startswith("_") or is_written or _OWN_MODULE.fullmatch(name):
                 return None
+        if substitutes.is_among(name, self.sandbox.packages()):
+            return None  # The image has it, so a virtual environment or the like is the cause.
         if self.sandbox.can_install:
-            installing = "`%pip install` can add packages."
+            package = substitutes.package_of(name)
+            installing = f"`%pip install {package}` adds it." if package else "`%pip install` works here."
         else:
             installing = "`%pip install` cannot work here, as this session has no package index."
         return self._lacks(f"The package {name}", name, installing)
@@ -140,9 +146,10 @@ class _Job:
     def _install(self, _: str, sign: re.Match[str]) -> str | None:
         if self.sandbox.can_install or "--no-index" in self.code or "-url" in self.code:
             return None
-        return self._lacks(
-            f"The package {sign['name']}", sign["name"], "Nothing can be installed here, so do not try again."
-        )
+        name, advice = sign["name"], "Nothing can be installed here, so do not try again."
+        if substitutes.is_among(name, self.sandbox.packages()):
+            return f"The image's own Python already has {name}. {advice}"
+        return self._lacks(f"The package {name}", name, advice)
 
     def _program(self, line: str, _: re.Match[str]) -> str | None:
         missing = _MISSING_PROGRAM.search(line)
@@ -158,7 +165,7 @@ class _Job:
         return self._lacks(f"The program {name}", name, "There is no root to install programs with.")
 
     def _lacks(self, what: str, name: str, installing: str) -> str:
-        others = substitutes.among(name, self.sandbox.packages())
+        others = substitutes.for_missing(name, self.sandbox.packages())
         instead = f", but Python has {_listed(others)}" if others else ""
         has_full = substitutes.is_in_full_image(name) and self.sandbox.image != "full"
         return f"{what} is not in this image{instead}. {installing}{' The `full` image has it.' * has_full}"
@@ -166,7 +173,12 @@ class _Job:
     def _write(self, line: str, sign: re.Match[str]) -> str | None:
         paths = _ABSOLUTE_PATH.findall(_SHELL_NAME.sub("", line))
         is_outside = bool(paths) and not f"{paths[-1]}/".startswith(tuple(f"{top}/" for top in _WRITABLE))
-        if not is_outside and not sign[0].startswith("Read-only"):
+        if (not is_outside and not sign[0].startswith("Read-only")) or line.startswith(_READERS):
+            return None
+        # A folder that is missing there cannot be made either.
+        if sign[0].startswith("FileNotFound") and not any(
+            paths[-1] in code and _WRITING_CODE.search(code) for code in self.code.splitlines()
+        ):
             return None
         return "Only /workspace, /tmp and /dev/shm can be written, and there is no root. Use /workspace."
 

@@ -11,12 +11,13 @@ _LIBRARY_WARNING = re.compile(r"[^\s:][^:]{0,300}:\d+: (?=\w*Warning: )|(?=findf
 _WORDS = ("warn", "deprecat", "findfont")
 _SOURCE_LINE = re.compile(r"  \S")
 _VARYING = re.compile(r"\d+|\([^()]{0,100}\)|'[^']{0,100}'|\"[^\"]{0,100}\"")
+_TIMESTAMP = re.compile(r"\[?[\d/-]{0,10}[ T]?\d\d:\d\d:\d\d[\d.,]*")
 # Lines that give a traceback its shape, and mean nothing alone.
 _STRUCTURE = (" ", "\t", "Traceback ", "During handling ", "The above exception ")
 _MIN_LINE_CHARS, _MAX_LINE_CHARS = 12, 4096
 _MAX_FOLLOWING_LINES = 20
-_TIMES_SHOWN = 3
-_CHARS_SHOWN_OF_VARIANTS = 600
+_TIMES_SHOWN_OF_WARNING, _TIMES_SHOWN_OF_OTHER = 3, 10
+_VARIANTS_SHOWN, _CHARS_SHOWN_OF_VARIANTS = 5, 600
 _MAX_KINDS = 200
 _LISTED_KINDS = 5
 
@@ -137,8 +138,15 @@ class WarningFilter:
         is_warning = _has_warning_word(line[:100])
         if name == "stdout" and not is_warning:
             return True
-        kind = self._kind(_VARYING.sub("#", line) if is_warning and name == "stderr" else line, line)
-        return kind is None or _admit(kind, line, _TIMES_SHOWN)
+        key = line
+        if name == "stderr" and is_warning:
+            key = _VARYING.sub("#", line)
+        elif name == "stderr" and (time := _TIMESTAMP.match(line)):
+            key = line[time.end() :]
+        kind = self._kind(key, line)
+        return kind is None or _admit(
+            kind, line, _TIMES_SHOWN_OF_WARNING if is_warning else _TIMES_SHOWN_OF_OTHER
+        )
 
     def _kind(self, key: str, example: str) -> _Kind | None:
         """Find or add a kind. Return None if there is no room for one more."""
@@ -166,7 +174,8 @@ def _admit(kind: _Kind, line: str, times: int) -> bool:
     if line in kind.shown:
         is_shown = kind.shown[line] < times
     else:
-        is_shown = not kind.shown or sum(map(len, kind.shown)) + len(line) <= _CHARS_SHOWN_OF_VARIANTS
+        has_room = sum(map(len, kind.shown)) + len(line) <= _CHARS_SHOWN_OF_VARIANTS
+        is_shown = not kind.shown or (has_room and len(kind.shown) < _VARIANTS_SHOWN)
     if is_shown:
         kind.shown[line] = kind.shown.get(line, 0) + 1
     else:

@@ -97,7 +97,7 @@ def _find_run(text: str, floor: int, stride: int) -> tuple[int, str] | None:
             first, period = start, again - start
             while first > floor:
                 line = max(floor, text.rfind("\n", floor, first - 1) + 1)
-                if not text.startswith(text[line:first], line + period):
+                if not text.startswith(f"\n{text[line:first]}", line + period - 1):
                     break
                 first = line
             times = _times_at(text, first, block := text[first : first + period])

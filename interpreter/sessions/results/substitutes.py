@@ -37,17 +37,48 @@ _IN_FULL_IMAGE = (
     "cv2 opencv-python opencv-python-headless xgboost geopandas polars altair bokeh kaleido "
     "gcc g++ cc make node libreoffice soffice pandoc pdftotext pdftoppm pdfinfo tesseract ffmpeg ffprobe dot"
 )
+# Packages whose module has another name. On an index, the module's name is often a stranger's.
+_PACKAGES = {
+    "bs4": "beautifulsoup4",
+    "cv2": "opencv-python-headless",
+    "dateutil": "python-dateutil",
+    "docx": "python-docx",
+    "dotenv": "python-dotenv",
+    "fitz": "pymupdf",
+    "fpdf": "fpdf2",
+    "odf": "odfpy",
+    "PIL": "pillow",
+    "pptx": "python-pptx",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "tabula": "tabula-py",
+    "yaml": "pyyaml",
+}
+
+
+def package_of(module: str) -> str | None:
+    """Return the package to install for a module, if it is known to have another name."""
+    return _PACKAGES.get(module)
+
+
+def is_among(name: str, packages: Iterable[str]) -> bool:
+    """Whether a module or a package is one of these packages."""
+    return _normalized(package_of(name) or name) in map(_normalized, packages)
+
+
+def _normalized(package: str) -> str:
+    return package.lower().replace("_", "-")
 
 
 def is_known(name: str) -> bool:
-    return name.lower() in _SUBSTITUTES or is_in_full_image(name)
+    return name.lower() in _SUBSTITUTES or name in _PACKAGES or is_in_full_image(name)
 
 
 def is_in_full_image(name: str) -> bool:
     return name.lower() in _IN_FULL_IMAGE.split()
 
 
-def among(name: str, packages: Iterable[str]) -> list[str]:
+def for_missing(name: str, packages: Iterable[str]) -> list[str]:
     """Return those of an image's packages that do the job of a missing package or program."""
-    installed = {package.lower().replace("_", "-") for package in packages} - {name.lower()}
+    installed = set(map(_normalized, packages))
     return [other for other in _SUBSTITUTES.get(name.lower(), []) if other in installed]
