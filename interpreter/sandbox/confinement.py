@@ -14,6 +14,7 @@ RLIMITS = {"NOFILE": 4096, "CORE": 0}
 # If the host itself runs short, sandboxes go before the server does.
 OOM_SCORE = 1000
 CPU_PERIOD_US = 100_000
+CGROUPS, CPUS = "/sys/fs/cgroup", "/sys/devices/system/cpu"
 _RUN_MB = 16
 _USER = ["uid=1000", "gid=1000"]
 
@@ -28,6 +29,11 @@ class Tmpfs(NamedTuple):
     @property
     def options(self) -> list[str]:
         return ["nosuid", "nodev", f"size={self.size_mb}m", *self.ownership]
+
+
+def covering_mount(destination: str) -> Tmpfs:
+    """Return a mount that hides a part of /sys, for the supervisor to show the session's limits in."""
+    return Tmpfs(destination, 1, ["mode=755"])
 
 
 def writable_mounts(limits: Limits) -> list[Tmpfs]:

@@ -21,6 +21,8 @@ class Origin(BaseModel):
     flags: list[str]
     spec: dict[str, Any]
     """The OCI spec, without host paths. It is kept, since a later release may write another."""
+    shown_memory_mb: int | None = None
+    """The total in its /proc/meminfo. None is the host's, on which the supervisor of 0.1.0 relies."""
     cpu: str
     """A fingerprint, only to tell templates apart: runsc itself decides whether another CPU will do."""
 

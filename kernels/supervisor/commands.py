@@ -9,6 +9,7 @@ from typing import Any
 
 from ..link.pipe import ready
 from .base import WORKSPACE, CallError, spawn, wait_for_event
+from .file_names import unescape
 from .jobs import Job, Services
 from .output import OutputPipe, TextMerger, user_pipe
 from .processes import kill_process_tree
@@ -45,7 +46,7 @@ class Command(Job):
         )
 
     async def execute(self) -> dict[str, Any]:
-        argv, cwd = self._call["argv"], os.path.join(WORKSPACE, self._call["cwd"] or "")
+        argv, cwd = self._call["argv"], os.path.join(WORKSPACE, unescape(self._call["cwd"] or ""))
         stdout, stderr = self._pipe("stdout"), self._pipe("stderr")
         reading, self._stdin = user_pipe()
         os.set_blocking(self._stdin, False)

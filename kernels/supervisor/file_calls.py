@@ -6,6 +6,7 @@ from typing import Any
 
 from ..link.channels import Channel
 from . import files
+from .file_names import unescape
 from .jobs import Job
 from .labels import Labels
 from .mappable_files import MappableFiles
@@ -31,33 +32,33 @@ class FileCalls:
 
     async def call_read_file(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
         with self._transferring():
-            await files.send_file(channel, call["path"])
+            await files.send_file(channel, unescape(call["path"]))
 
     async def call_write_file(self, channel: Channel, call: Arguments, _: list[bytes]) -> Arguments:
         with self._transferring():
-            return await files.receive_file(channel, call["path"], call["size"])
+            return await files.receive_file(channel, unescape(call["path"]), call["size"])
 
     async def call_append_file(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:
-        files.append(call["path"], parts[0])
+        files.append(unescape(call["path"]), parts[0])
         return {}
 
     async def call_stat_file(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        return files.describe(call["path"], follow=call.get("follow", True))
+        return files.describe(unescape(call["path"]), follow=call.get("follow", True))
 
     async def call_make_folder(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        files.make_folder(call["path"])
+        files.make_folder(unescape(call["path"]))
         return {}
 
     async def call_move_file(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        files.move(call["path"], call["to"], replace=call["replace"])
+        files.move(unescape(call["path"]), unescape(call["to"]), replace=call["replace"])
         return {}
 
     async def call_delete_file(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        files.delete(call["path"])
+        files.delete(unescape(call["path"]))
         return {}
 
     async def call_list_files(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        return files.list_folder(call["path"], call["after"], call["limit"], follow=call["follow"])
+        return files.list_folder(unescape(call["path"]), call["after"], call["limit"], follow=call["follow"])
 
     async def call_pack(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
         # Imported late, since most sandboxes are never saved.

@@ -3,7 +3,9 @@
 import heapq
 from typing import Self
 
-from .workspace import Status
+from . import file_names
+from .content_digests import ContentDigests
+from .workspace import Status, inode_of
 from .workspace_index import WorkspaceIndex
 
 MAX_REPORTED = 1000
@@ -15,45 +17,64 @@ def _is_reported(path: str) -> bool:
 
 
 def _file_version(packed: bytes | None) -> tuple[int, ...] | None:
-    """Return a file's size, and the other fields that show a change to it. A folder counts as no file."""
+    """Return a file's `Status.version`. A folder counts as no file."""
     if packed is None or (status := Status.unpack(packed)).is_folder:
         return None
-    return status.size, status.modified_s, status.modified_ns, status.inode
+    return status.version
 
 
 class ChangeRecorder:
     """A listener to the index for the length of one job."""
 
-    def __init__(self, index: WorkspaceIndex) -> None:
-        self._index = index
+    def __init__(self, index: WorkspaceIndex, digests: ContentDigests) -> None:
+        self._index, self._digests = index, digests
         self._before: dict[str, bytes | None] = {}
+        self._written: dict[str, int] = {}
+        """The inodes of the files that were there before and have been written, by path."""
         self._is_complete = index.is_complete
 
     @classmethod
-    async def start(cls, index: WorkspaceIndex) -> Self:
+    async def start(cls, index: WorkspaceIndex, digests: ContentDigests) -> Self:
         await index.refresh()
-        recorder = cls(index)
+        await digests.read_changed()
+        recorder = cls(index, digests)
         index.listeners.append(recorder)
+        index.write_listeners.append(recorder._on_write)
         return recorder
 
     def on_change(self, path: str, old: bytes | None, new: bytes | None) -> None:
         if self._is_complete and _is_reported(path) and self._before.setdefault(path, old) == new:
             del self._before[path]
 
+    def _on_write(self, path: str) -> None:
+        if (
+            self._is_complete
+            and _is_reported(path)
+            and (old := self._before.get(path, self._index.get(path)))
+        ):
+            self._written[path] = inode_of(old)
+
     def on_overflow(self) -> None:
         self._is_complete = False
         self._before.clear()
+        self._written.clear()
 
     async def finish(self) -> tuple[list[dict[str, object]], bool]:
         """Stop listening. Return the changes, and whether that list is complete."""
         await self._index.refresh()
+        await self._digests.read_changed()
         self._index.listeners.remove(self)
-        paths, changes = list(self._before), list[dict[str, object]]()
+        self._index.write_listeners.remove(self._on_write)
+        paths, changes = list(self._before.keys() | self._written.keys()), list[dict[str, object]]()
+        written = set(self._written.values())
         heapq.heapify(paths)
         while paths and len(changes) <= MAX_REPORTED:
             path = heapq.heappop(paths)
-            old, new = _file_version(self._before[path]), _file_version(self._index.get(path))
-            if old != new:
+            now = self._index.get(path)
+            old, new = _file_version(self._before.get(path, now)), _file_version(now)
+            if old != new or (now and new and inode_of(now) in written):
                 change = "created" if old is None else "deleted" if new is None else "modified"
-                changes.append({"path": path, "size": new[0] if new else 0, "change": change})
+                changes.append(
+                    {"path": file_names.escape(path), "size": new[0] if new else 0, "change": change}
+                )
         return changes[:MAX_REPORTED], self._is_complete and len(changes) <= MAX_REPORTED

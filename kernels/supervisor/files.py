@@ -9,6 +9,7 @@ from typing import Any
 
 from ..link.channels import Channel
 from .base import WORKSPACE, CallError
+from .file_names import escape
 from .user import as_user
 from .workspace import UPLOAD_PREFIX
 
@@ -44,15 +45,15 @@ def _open(path: str, flags: int) -> int:
 
 def _link_target(path: str) -> str | None:
     with suppress(OSError):
-        return os.readlink(os.path.join(WORKSPACE, path))[:_MAX_LINK_TARGET]
+        return escape(os.readlink(os.path.join(WORKSPACE, path)))[:_MAX_LINK_TARGET]
     return None
 
 
 def _entry(path: str, status: os.stat_result) -> dict[str, Any]:
     is_link = stat.S_ISLNK(status.st_mode)
     return {
-        "name": os.path.basename(path),
-        "path": path.removeprefix(f"{WORKSPACE}/"),
+        "name": escape(os.path.basename(path)),
+        "path": escape(path.removeprefix(f"{WORKSPACE}/")),
         "type": _TYPES.get(stat.S_IFMT(status.st_mode), "other"),
         "size": status.st_size,
         # User code can set any time, and the host must be able to represent it.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .base import spawn
+from .content_digests import ContentDigests
 from .file_changes import ChangeRecorder
 from .journal import Journal
 from .memory_guard import MemoryGuard, Overrun
@@ -20,6 +21,7 @@ class Services:
     journal: Journal
     launcher: Launcher
     index: WorkspaceIndex
+    digests: ContentDigests
     memory: MemoryGuard
     grace_s: float
     start_timeout_s: float
@@ -54,7 +56,7 @@ class Job:
         """Run the job under its deadline, then write its outcome, usage and file changes to the journal."""
         services = self.services
         await self.prepare()
-        changes = await ChangeRecorder.start(services.index)
+        changes = await ChangeRecorder.start(services.index, services.digests)
         peak, started = services.memory.begin_peak(), time.monotonic()
         deadline = asyncio.get_running_loop().call_later(self._timeout_s, self.stop, "timeout")
         outcome = await self.execute() if self.stop_reason is None else {}

@@ -5,12 +5,14 @@ import os
 import signal
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from .base import WORKSPACE
 from .processes import Process, all_processes, read_process, send_signal
 
 _MOUNTS = (WORKSPACE, "/tmp", "/dev/shm", "/run")
+_CGROUP_USAGE = "/sys/fs/cgroup/memory/memory.usage_in_bytes"
 _FASTEST_GROWTH_PER_CPU = 4 << 30  # bytes a second
 _SHORTEST_INTERVAL_S = 0.01
 _BUSY_INTERVAL_S = 0.04
@@ -39,6 +41,14 @@ class Reading(NamedTuple):
     scanned: int
     estimated: int
     """With the pages added that only sysinfo knows of so far."""
+    is_saturated: bool
+    """Whether sysinfo has reached the total that the sandbox is shown, past which it does not count."""
+
+
+def _force_scan() -> None:
+    """Have gVisor scan now, as it does when a cgroup is asked. Docker's total is too high to need this."""
+    with suppress(FileNotFoundError), open(_CGROUP_USAGE, "rb", buffering=0) as file:
+        file.read(32)
 
 
 class Peak:
@@ -65,7 +75,7 @@ class MemoryGuard:
         self._meminfo = os.open("/proc/meminfo", os.O_RDONLY)
         self._peaks: set[Peak] = set()
         self._dying = (0, 0.0)
-        self._used = self._last_estimate = 0
+        self._used = self._last_estimate = self._last_scanned = 0
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(0, self._check)
 
@@ -91,7 +101,8 @@ class MemoryGuard:
         lines = (line.split() for line in os.pread(self._meminfo, 4096, 0).splitlines())
         sizes = {line[0]: int(line[1]) * 1024 for line in lines}
         # The C library answers these from sysinfo.
-        total = (os.sysconf("SC_PHYS_PAGES") - os.sysconf("SC_AVPHYS_PAGES")) * os.sysconf("SC_PAGE_SIZE")
+        free_pages = os.sysconf("SC_AVPHYS_PAGES")
+        total = (os.sysconf("SC_PHYS_PAGES") - free_pages) * os.sysconf("SC_PAGE_SIZE")
         unscanned = max(0, total - (sizes[b"MemTotal:"] - sizes[b"MemFree:"]))
         # gVisor counts tmpfs as anonymous memory. Files in the mounts have limits of their own; the rest
         # of tmpfs (memfd, shared mappings, System V segments) is charged to the processes.
@@ -102,7 +113,17 @@ class MemoryGuard:
         return Reading(
             scanned=anonymous - min(shared, in_files),
             estimated=anonymous + unscanned - min(shared + unscanned, in_files),
+            is_saturated=not free_pages,
         )
+
+    def _measure_anew(self) -> Reading:
+        """Measure, and force a scan if the last may be stale and sysinfo can say no more."""
+        reading = self._measure()
+        if reading.is_saturated and reading.scanned <= self._last_scanned:
+            _force_scan()
+            reading = self._measure()
+        self._last_scanned = reading.scanned
+        return reading
 
     def _is_running_away(self, estimate: int) -> bool:
         """Return whether use is past the limit and still rising, so that the next scan would come too late.
@@ -114,7 +135,7 @@ class MemoryGuard:
         )
 
     def _check(self) -> None:
-        scanned, estimated = self._measure()
+        scanned, estimated, _ = self._measure_anew()
         self._used = estimated if self._is_running_away(estimated) else scanned
         self._last_estimate = estimated
         for peak in self._peaks:

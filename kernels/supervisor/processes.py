@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from .user import GID, UID
+from .user import GID, UID, with_python_startup
 
 _TICK_MS = 1000 // os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -132,7 +132,7 @@ class Launcher:
                 stdin=stdio[0],
                 stdout=stdio[1],
                 stderr=stdio[2],
-                env={**self.environment, **env},
+                env=with_python_startup({**self.environment, **env}),
                 user=UID,
                 group=GID,
                 extra_groups=[],

@@ -8,10 +8,11 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ..link.channels import Channel, ChannelClosed
-from . import cloning, idle_check, syscalls, tunnels, user
+from . import cloning, idle_check, syscalls, tunnels, user, visible_limits
 from .base import WORKSPACE, CallError, spawn
 from .cells import Cell
 from .commands import Command
+from .content_digests import ContentDigests
 from .file_calls import Arguments, FileCalls
 from .jobs import Job, Services
 from .journal import Journal
@@ -70,10 +71,12 @@ class Service(FileCalls):
                 syscalls.install_filter()
             self._session_id, self._proxy_port = call["session"], tunnels.ProxyPort()
             self._labels = Labels(WorkspaceIndex(WORKSPACE))
+            cpu_count = visible_limits.publish(call["memory_mb"], call["cpus"])
             self._services = Services(
                 journal=self._journal,
-                launcher=Launcher(user.environment(call["cpus"], call["env"]), call["pids"]),
+                launcher=Launcher(user.environment(cpu_count, call["env"]), call["pids"]),
                 index=self._labels.index,
+                digests=ContentDigests(self._labels.index),
                 memory=MemoryGuard(call["memory_mb"], call["cpus"], self._memory_baselines, self._on_overrun),
                 grace_s=call["grace_s"],
                 start_timeout_s=call["start_timeout_s"],

@@ -1,6 +1,5 @@
 """The unprivileged user: its identity, its environment, and acting with its rights."""
 
-import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -21,6 +20,7 @@ _TRUST_VARIABLES = (
     "DENO_CERT",
     "AWS_CA_BUNDLE",
 )
+_STARTUP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "startup")
 _CACHE = "/tmp/.cache"
 _PREPARED_CACHE = "/usr/share/cellblock/cache"
 _THREAD_COUNTS = (
@@ -48,12 +48,13 @@ def as_user() -> Iterator[None]:
         os.setegid(0)
 
 
-def environment(cpus: float, extra: Mapping[str, str]) -> dict[str, str]:
+def environment(cpu_count: int, extra: Mapping[str, str]) -> dict[str, str]:
     """Return the environment variables of the user's processes."""
     return {
         "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/home/user/.local/bin",
         "HOME": "/home/user",
         "USER": "user",
+        "LOGNAME": "user",
         "SHELL": "/bin/bash",
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",
@@ -61,7 +62,7 @@ def environment(cpus: float, extra: Mapping[str, str]) -> dict[str, str]:
         "XDG_CACHE_HOME": _CACHE,
         "XDG_CONFIG_HOME": "/tmp/.config",
         "IPYTHONDIR": "/run/ipython",
-        **dict.fromkeys(_THREAD_COUNTS, str(math.ceil(cpus))),
+        **dict.fromkeys(_THREAD_COUNTS, str(cpu_count)),
         **dict.fromkeys(_PROXY_VARIABLES, f"http://127.0.0.1:{PROXY_PORT}"),
         **dict.fromkeys(("NO_PROXY", "no_proxy"), "localhost,127.0.0.1,::1"),
         **dict.fromkeys(_TRUST_VARIABLES, TRUSTED_CERTIFICATES),
@@ -69,6 +70,11 @@ def environment(cpus: float, extra: Mapping[str, str]) -> dict[str, str]:
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         **extra,
     }
+
+
+def with_python_startup(env: Mapping[str, str]) -> dict[str, str]:
+    """Return an environment in which Python first runs our `sitecustomize`."""
+    return {**env, "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, env.get("PYTHONPATH")]))}
 
 
 def seed_cache() -> None:

@@ -30,6 +30,11 @@ class Status(NamedTuple):
         return cls._make(_STATUS.unpack(packed))
 
     @property
+    def version(self) -> tuple[int, ...]:
+        """The size, and the other fields that most writes change."""
+        return self.size, self.modified_s, self.modified_ns, self.inode
+
+    @property
     def is_folder(self) -> bool:
         return stat.S_ISDIR(self.mode)
 

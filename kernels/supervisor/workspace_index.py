@@ -7,7 +7,7 @@ import asyncio
 import errno
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from itertools import islice
 from typing import Protocol
@@ -63,6 +63,8 @@ class WorkspaceIndex:
     def __init__(self, root: str) -> None:
         self.root = root
         self.listeners: list[Listener] = []
+        self.write_listeners: list[Callable[[str], None]] = []
+        """Whoever wants the paths of files that were written, even if their size and mtime do not show it."""
         self.folders: dict[str, dict[str, bytes]] = {}
         """The packed statuses in each folder that could be listed, by name. Parents come first."""
         self.unlistable: set[str] = set()
@@ -108,6 +110,10 @@ class WorkspaceIndex:
         """Yield every name of these files."""
         for folder, entries in self.folders.items() if inodes else ():
             yield from (join(folder, name) for name, packed in entries.items() if inode_of(packed) in inodes)
+
+    def report_write(self, path: str) -> None:
+        for listener in self.write_listeners:
+            listener(path)
 
     async def refresh(self) -> None:
         """Take in every change that was made before this call."""
@@ -270,6 +276,8 @@ class WorkspaceIndex:
             # A file with the same status too: all that a write through mmap raises is the file's closing.
             if new != old or not statuses[0].is_folder:
                 self._set(folder, name, new)
+            if old and new and new != old and events & inotify.MODIFY:
+                self.report_write(join(folder, name))
             for status in statuses:
                 if status.has_other_names and events != _LINK_CHANGED:
                     self._changed_inodes.add(status.inode)

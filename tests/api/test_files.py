@@ -60,7 +60,7 @@ async def test_listings_are_paged_and_survive_odd_names_and_times(box):
     first = await box.get("/files?limit=2")
     second = await box.get(f"/files?limit=2&after={first['next']}")
     assert ([entry["name"] for entry in first["items"] + second["items"]], second["next"]) == (
-        ["a", "b?", "c"],
+        ["a", r"b\udcff", "c"],
         None,
     )
 

@@ -52,6 +52,13 @@ async def test_the_guard_is_in_time_even_when_gvisor_counts_memory_slowly(api):
     assert await box.download("saved") == b"safe"
 
 
+async def test_the_guard_is_in_time_even_when_files_have_filled_the_memory_that_the_sandbox_shows(api):
+    box = await api.create(limits={"memory_mb": 256, "disk_mb": 90, "pids": 128})
+    await box.run("!for d in /workspace /tmp /dev/shm; do head -c 90M /dev/zero > $d/fill; done")
+    assert ending(await box.run(f"{SPARSE}\n{HOG}")) == ("killed", "out_of_memory", True)
+    assert await box.text("import os; os.path.getsize('fill') >> 20") == "90"
+
+
 async def test_memory_that_is_freed_and_taken_again_is_not_counted_twice(box):
     await box.text(f"{SPARSE}\nfor _ in range(5): block = b'x' * (330 << 20); del block")
 

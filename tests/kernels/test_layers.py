@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from interpreter.kernels.supervisor import archive, labels, slices, tar_format, workspace_index
 from interpreter.kernels.supervisor.file_changes import MAX_REPORTED, ChangeRecorder
+from interpreter.kernels.supervisor.file_names import escape
 from interpreter.sandbox.supervisor import Refused
 from tests.kernels.workspaces import pack, served, unpack
 from tests.support import trees
@@ -107,7 +108,7 @@ async def test_a_job_is_told_of_exactly_the_files_that_differ(tmp_path, before, 
 
         for step in before:
             trees.apply(str(source.root), *step)
-        recorder, old = await ChangeRecorder.start(source.inside.index), files()
+        recorder, old = await ChangeRecorder.start(source.inside.index, source.inside.digests), files()
         for step in during:
             if step[0] != "passing link":
                 trees.apply(str(source.root), *step)
@@ -116,14 +117,14 @@ async def test_a_job_is_told_of_exactly_the_files_that_differ(tmp_path, before, 
         (reported, is_complete), new = await recorder.finish(), files()
         assert is_complete
         assert {change["path"]: change["change"] for change in reported} == {
-            name: "created" if name not in old else "deleted" if name not in new else "modified"
+            escape(name): "created" if name not in old else "deleted" if name not in new else "modified"
             for name in {*old, *new}
             if old.get(name) != new.get(name)
         }
 
 
 async def test_caches_are_saved_but_not_reported_and_a_long_report_is_cut(source):
-    recorder = await ChangeRecorder.start(source.inside.index)
+    recorder = await ChangeRecorder.start(source.inside.index, source.inside.digests)
     for name in (".local/lib/x", "pkg/__pycache__/x.pyc", "pkg/.local/x", ".cellblock-upload-1"):
         (source.root / name).parent.mkdir(parents=True, exist_ok=True)
         (source.root / name).touch()
@@ -131,7 +132,7 @@ async def test_caches_are_saved_but_not_reported_and_a_long_report_is_cut(source
     names = (await pack(source)).names
     assert {".local/lib/x", "pkg/__pycache__/x.pyc"} < {*names}
     assert ".cellblock-upload-1" not in names
-    recorder = await ChangeRecorder.start(source.inside.index)
+    recorder = await ChangeRecorder.start(source.inside.index, source.inside.digests)
     write(source, **{f"{number:04}": b"" for number in range(MAX_REPORTED + 1)})
     reported, is_complete = await recorder.finish()
     assert (len(reported), reported[-1]["path"], is_complete) == (MAX_REPORTED, "0999", False)
@@ -229,7 +230,7 @@ async def test_past_the_limit_saves_are_whole_and_the_index_returns_with_room(so
     monkeypatch.setattr(workspace_index, "RECOUNT_INTERVAL_S", 0)
     index = source.inside.index
     await pack(source, "1")
-    recorder = await ChangeRecorder.start(index)
+    recorder = await ChangeRecorder.start(index, source.inside.digests)
     write(source, top=b"x", **{f"many_{number}": b"%d" % number for number in range(30)})
     os.link(source.root / "top", source.root / "many/link")
     assert await recorder.finish() == ([], False)

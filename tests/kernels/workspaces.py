@@ -12,6 +12,7 @@ from typing import NamedTuple
 from interpreter.kernels.link.channels import ChannelClosed
 from interpreter.kernels.link.endpoints import SandboxEndpoint
 from interpreter.kernels.supervisor.base import CallError
+from interpreter.kernels.supervisor.content_digests import ContentDigests
 from interpreter.kernels.supervisor.file_calls import FileCalls
 from interpreter.kernels.supervisor.labels import Labels
 from interpreter.kernels.supervisor.tar_format import INCREMENT
@@ -56,6 +57,7 @@ async def unpack(supervisor, *layers, label=""):
 class _Calls(FileCalls):
     def __init__(self, root):
         self.index = WorkspaceIndex(str(root))
+        self.digests = ContentDigests(self.index)
         self.mappable, self.tasks = set(), []
         self._labels, self._jobs = Labels(self.index), {}
         # The host's other processes are none of a test's business.

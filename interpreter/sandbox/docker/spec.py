@@ -14,6 +14,7 @@ def container_config(
     docker_image: str, argv: list[str], limits: Limits, runtime: str, labels: dict[str, str]
 ) -> dict[str, Any]:
     caps = HostCaps.from_limits(limits)
+    covers = map(confinement.covering_mount, (confinement.CGROUPS, confinement.CPUS))
     return {
         "Image": docker_image,
         "Entrypoint": argv,
@@ -32,7 +33,7 @@ def container_config(
             "ReadonlyRootfs": True,
             "Tmpfs": {
                 mount.destination: ",".join(["exec", *mount.options])
-                for mount in confinement.writable_mounts(limits)
+                for mount in [*confinement.writable_mounts(limits), *covers]
             },
             "IpcMode": "none",
             "NetworkMode": "none",

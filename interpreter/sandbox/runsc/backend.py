@@ -97,6 +97,7 @@ class RunscBackend(BaseBackend):
             supervisor=guest_code.digest(image.digest),
             flags=launch.FLAGS,
             spec=oci_spec(image, limits),
+            shown_memory_mb=limits.memory_mb,
             cpu=this_cpu(),
         )
 
@@ -166,12 +167,18 @@ class RunscBackend(BaseBackend):
         (folder.path / "config.json").write_text(json.dumps(spec))
         if cgroup:
             cgroup.create(metadata.caps)
+        command = launch.runsc_command(
+            self._runsc_of(origin),
+            folder.runsc_state,
+            origin.flags,
+            launch.showing_memory(folder, origin.shown_memory_mb),
+        )
         with ExitStack() as sandbox_ends:
             stdio = launch.make_fifos(folder, sandbox_ends)
             sandbox = RunscSandbox(folder, metadata, runsc, self._services)
             undo.push_async_callback(sandbox.destroy)
             sandbox.start_cpu_burst()
-            sandbox.launcher = launch.launch(folder, cgroup, [*runsc, *subcommand], stdio)
+            sandbox.launcher = launch.launch(folder, cgroup, [*command, *subcommand], stdio)
         return sandbox
 
     def stage(self, origin: str) -> Checkpoint:

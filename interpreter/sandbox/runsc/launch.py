@@ -20,15 +20,48 @@ FLAGS = [
 ]
 # Writes its own pid and joins the cgroups before runsc starts, so that no process is ever outside them.
 _LAUNCH = 'echo $$ > "$1"; shift; while [ "$1" != -- ]; do echo 0 > "$1"; shift; done; shift; exec "$@"'
+# Linux lets runsc mount its own /proc only while one with nothing mounted over its files is in sight.
+_COVER_MEMINFO = 'mount -n --rbind /proc "$1"; mount -n --bind "$2" /proc/meminfo; shift 2; exec "$@"'
 
 
-def runsc_command(runsc: Path, state: Path, flags: Sequence[str]) -> list[str | Path]:
+def runsc_command(
+    runsc: Path, state: Path, flags: Sequence[str], wrapper: Sequence[str | Path] = ()
+) -> list[str | Path]:
     """Return a command line up to its subcommand. A plain user becomes root in a user namespace."""
     as_root = [] if os.geteuid() == 0 else ["unshare", "--user", "--map-root-user", "--mount"]
     # By default, current releases share one network namespace between gofers, and keep it with a mount on
     # the host that outlives every process. Older ones always make a new one. No checkpoint depends on this.
     has_choice = binary.has_flag(runsc, "gofer-network-namespace")
-    return [*as_root, runsc, f"--root={state}", *flags, *["--gofer-network-namespace=new"] * has_choice]
+    return [
+        *as_root,
+        *wrapper,
+        runsc,
+        f"--root={state}",
+        *flags,
+        *["--gofer-network-namespace=new"] * has_choice,
+    ]
+
+
+def showing_memory(folder: SandboxFolder, memory_mb: int | None) -> list[str | Path]:
+    """Prepare and return a wrapper for runsc, under which a sandbox sees this much memory in all.
+
+    runsc has no flag for that. It passes on the total in /proc/meminfo, so it gets its own copy of that file.
+    """
+    if memory_mb is None:
+        return []
+    (proc := folder.path / "proc").mkdir()
+    (meminfo := folder.path / "meminfo").write_text(f"MemTotal: {memory_mb * 1024} kB\n")
+    return [
+        "unshare",
+        "--mount",
+        "--propagation=slave",
+        "/bin/sh",
+        "-ec",
+        _COVER_MEMINFO,
+        "sh",
+        proc,
+        meminfo,
+    ]
 
 
 def make_fifos(folder: SandboxFolder, closing: ExitStack) -> list[int]:

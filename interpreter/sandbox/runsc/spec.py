@@ -40,6 +40,14 @@ def oci_spec(image: Image, limits: Limits) -> dict[str, Any]:
         },
         "mounts": [
             {"destination": "/proc", "type": "proc", "source": "proc"},
+            {"destination": "/sys", "type": "sysfs", "source": "sysfs"},
+            # gVisor's own, which has nothing of the host's and enforces nothing.
+            {
+                "destination": confinement.CGROUPS,
+                "type": "cgroup",
+                "source": "cgroup",
+                "options": ["mode=755"],
+            },
             *(
                 {
                     "destination": mount.destination,
@@ -47,7 +55,10 @@ def oci_spec(image: Image, limits: Limits) -> dict[str, Any]:
                     "source": "tmpfs",
                     "options": mount.options,
                 }
-                for mount in confinement.writable_mounts(limits)
+                for mount in [
+                    *confinement.writable_mounts(limits),
+                    confinement.covering_mount(confinement.CPUS),
+                ]
             ),
             {
                 "destination": guest_code.MOUNT_POINT,

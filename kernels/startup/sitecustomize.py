@@ -1,0 +1,30 @@
+"""The module that Python imports as it starts. It then gives way to any other of its name."""
+
+import os
+import pwd
+import sys
+
+
+def getlogin() -> str:
+    """Return the actual login name."""
+    # The C library wants /proc/self/loginuid or a terminal, and a sandbox has neither.
+    return pwd.getpwuid(os.getuid()).pw_name
+
+
+def _start() -> None:
+    os.getlogin = getlogin
+    __import__("_cellblock_mmap")
+    folder = os.path.dirname(__file__)
+    sys.path[:] = [path for path in sys.path if path != folder]
+    this_module = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this_module)
+
+
+if __name__ == "sitecustomize":
+    _start()
