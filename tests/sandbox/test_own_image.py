@@ -24,8 +24,8 @@ def interrupt_builds(assets):
 
 
 def build_from_lists(assets, folder):
-    (folder / "pip.txt").write_bytes("# Tables\r\nTabulate\r\n".encode("utf-8-sig"))
-    (folder / "apt.txt").write_bytes(b"JQ\r\n")
+    (folder / "pip.txt").write_bytes("# Tables\r\nTabulate\r\nPygments\r\n".encode("utf-8-sig"))
+    (folder / "apt.txt").write_bytes(b"JQ\r\ntree\r\n")
     lists = ["--pip", folder / "pip.txt", "--apt", folder / "apt.txt", "--preload", "tabulate"]
     build = image_command(assets, "build", "mine", "--base", "javascript", *lists)
     output, errors = build.communicate()
@@ -33,6 +33,9 @@ def build_from_lists(assets, folder):
     digest = output.split("sha256:")[1].strip()
     assert {path.name for path in (assets / "images").iterdir()} == {".lock", "names", digest}
     assert digest[:12] in image_command(assets, "list").communicate()[0]
+    software = ImageLibrary(assets / "images").software(digest)
+    assert (list(software.packages), software.programs) == (["pygments", "tabulate"], ["deno", "jq", "tree"])
+    assert software.debian_packages == []
     return digest
 
 
