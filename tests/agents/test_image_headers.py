@@ -1,12 +1,16 @@
 """Pictures are measured by their headers, and left out with a reason if the sandbox cannot scale them."""
 
 import io
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from interpreter import kernels
 from interpreter.api.tools import image_headers, images
 from interpreter.sessions.files import NotScaled
 
@@ -44,6 +48,13 @@ def test_a_cut_picture_is_never_taken_for_whole_and_damage_never_raises(sample, 
     header = image_headers.read(data[:position])
     assert header is None or not header.is_whole
     image_headers.read(data[:position] + noise + data[position:])
+
+
+def test_the_scaler_says_when_there_is_no_pillow():
+    script = Path(kernels.__file__).with_name("scale_picture.py")
+    argv = [sys.executable, "-I", "-S", script, "10", "9999", str(2**30)]
+    ended = subprocess.run(argv, input=picture("PNG"), capture_output=True)
+    assert (ended.returncode, ended.stdout) == (1, b"this session's image has no Pillow\n")
 
 
 class Sandbox:
