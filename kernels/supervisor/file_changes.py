@@ -1,6 +1,7 @@
 """Detection of the files that a job created, modified or deleted in the workspace."""
 
-import heapq
+import re
+from collections import Counter
 from typing import Self
 
 from . import file_names
@@ -10,10 +11,24 @@ from .workspace_index import WorkspaceIndex
 
 MAX_REPORTED = 1000
 _INSTALLED_PACKAGES = ".local/"
+_TOOL_FOLDER = re.compile(r"(?:^|/)(?:\.[^/]*|node_modules|site-packages)/")
 
 
 def _is_reported(path: str) -> bool:
     return not path.startswith(_INSTALLED_PACKAGES) and "/__pycache__/" not in f"/{path}"
+
+
+def _suffix(path: str) -> str:
+    return path.rpartition(".")[2] if "." in path else ""
+
+
+def _in_order_of_report(paths: set[str]) -> list[str]:
+    """Sort paths by name. If not all can be reported, put tools' folders and common kinds of file last."""
+    ordered = sorted(paths)
+    if len(ordered) > MAX_REPORTED:
+        kinds = Counter(map(_suffix, ordered))
+        ordered.sort(key=lambda path: (bool(_TOOL_FOLDER.search(path)), kinds[_suffix(path)]))
+    return ordered
 
 
 def _file_version(packed: bytes | None) -> tuple[int, ...] | None:
@@ -65,11 +80,11 @@ class ChangeRecorder:
         await self._digests.read_changed()
         self._index.listeners.remove(self)
         self._index.write_listeners.remove(self._on_write)
-        paths, changes = list(self._before.keys() | self._written.keys()), list[dict[str, object]]()
+        changes: list[dict[str, object]] = []
         written = set(self._written.values())
-        heapq.heapify(paths)
-        while paths and len(changes) <= MAX_REPORTED:
-            path = heapq.heappop(paths)
+        for path in _in_order_of_report(self._before.keys() | self._written.keys()):
+            if len(changes) > MAX_REPORTED:
+                break
             now = self._index.get(path)
             old, new = _file_version(self._before.get(path, now)), _file_version(now)
             if old != new or (now and new and inode_of(now) in written):
@@ -77,4 +92,5 @@ class ChangeRecorder:
                 changes.append(
                     {"path": file_names.escape(path), "size": new[0] if new else 0, "change": change}
                 )
-        return changes[:MAX_REPORTED], self._is_complete and len(changes) <= MAX_REPORTED
+        reported = sorted(changes[:MAX_REPORTED], key=lambda change: str(change["path"]))
+        return reported, self._is_complete and len(changes) <= MAX_REPORTED

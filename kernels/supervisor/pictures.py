@@ -9,6 +9,7 @@ from typing import Any
 
 from ..link.pipe import ready
 from .base import WORKSPACE, CallError
+from .file_names import unescape
 from .jobs import Services
 from .output import user_pipe
 from .processes import kill_process_tree
@@ -36,7 +37,7 @@ async def _run(services: Services, call: dict[str, Any], data: bytes) -> bytes:
         raise CallError("not_scaled", "the session has too little free memory")
     # Isolated, or a file in the workspace could have code run that no guard has seen.
     argv = [sys.executable, "-I", _SCRIPT, str(call["side"]), str(call["max_bytes"]), str(memory)]
-    argv += [call["path"]] if call["path"] else []
+    argv += [unescape(call["path"])] if call["path"] else []
     (stdin, writing), (reading, stdout) = user_pipe(), user_pipe()
     child, output = None, bytearray()
     try:

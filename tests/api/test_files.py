@@ -73,7 +73,7 @@ async def test_changes_are_reported_for_cells_and_commands(box):
     )
     changes = {file["path"]: file["change"] for file in result["files"]}
     assert changes == {"edited": "modified", "gone": "deleted", "deep/moved": "deleted", "deep/er": "created"}
-    assert "modified edited (3 bytes); deleted gone" in result["text"]
+    assert "modified edited (3 bytes); created deep/er (3 bytes); deleted gone" in result["text"]
     assert (await box.run("open('same').read()"))["files"] == []
     assert (await box.command("sh", "-c", "echo >> deep/er"))["files"] == [
         {"path": "deep/er", "size": 4, "change": "modified"}

@@ -131,7 +131,7 @@ async def test_hints_name_the_sandbox_only_where_it_is_the_cause(api):
 
 async def test_links_go_to_what_the_user_asked_for(box):
     script = (
-        "git init -q . && mkdir -p node_modules/a out/final && touch node_modules/a/{1..100}.js && "
+        "git init -q . && mkdir -p node_modules/a out/final && touch node_modules/a/{1..1100}.js && "
         "touch chart{1..12}.png out/final/report.pdf"
     )
     result = await call(box, "run_command", command=script)

@@ -316,6 +316,7 @@ def hints_for(script, printed, exit_code=1, **facts):
             "image. `%pip install pymupdf` adds",
         ),
         ("ModuleNotFoundError: No module named 'nltk'", {}, "The package nltk is not in this image."),
+        ("ModuleNotFoundError: No module named 'imutils'", {}, "The package imutils is not in this image."),
         ("ERROR: No matching distribution found for nltk", {}, "Nothing can be installed here"),
         ("ERROR: No matching distribution found for pillow==1", {}, "already has pillow"),
         ("sh: 1: sudo: not found", {}, "has no root"),

@@ -13,7 +13,7 @@ _MAX_HINTS = 3
 _SCANNED_CHARS = 8000
 _MAX_LINE_CHARS = 600
 _NAME = r"(?P<name>[\w+-][\w.+-]{0,60})"
-# Each starts with plain words, which are quick to search for.
+# The wording of each kind of failure. The method of `_Job` with the same name gives its hint.
 _SIGNS = {
     "module": rf"No module named '?{_NAME}|Missing optional dependency '(?P<extra>[\w-]{{1,60}})'"
     r"|requires the (?P<export>[Kk]aleido) package",
@@ -39,7 +39,7 @@ _WRITABLE = ("/workspace", "/tmp", "/dev", "/run", "/home/user", "/mnt/data", "/
 _READERS = ("cat: ", "du: ", "find: ", "grep: ", "head: ", "ls: ", "rg: ", "stat: ", "tail: ")
 _WRITING_CODE = re.compile(r"save|write|\.to_|['\"][wax]b?['\"]")
 _OWN_MODULE = re.compile(
-    r"(?:my|our|local|custom|test)\w*|\w*(?:utils?|helpers?|module|config|settings)"
+    r"(?:my(?!sql|py)|our_|local_|custom|test_)\w*|(?:\w+_)?(?:utils?|helpers?|module|config|settings)"
     r"|src|app|main|lib|core|common|data|models?|scripts?|solution|constants|tools|\w{1,2}"
 )
 _NEEDS_ROOT = {"sudo", "su", "apt", "apt-get", "yum", "dnf", "apk", "docker", "systemctl"}
