@@ -1,15 +1,19 @@
 """No project's saves, sessions or saved data hold up or crowd out another's."""
 
 import asyncio
+import itertools
 import os
+from datetime import timedelta
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from interpreter.common.clock import now
 from interpreter.common.turns import Turns
 from interpreter.errors import TooMany
 from interpreter.sandbox.contract import SandboxError
+from interpreter.sessions.lifetime import idle as idle_module
 from interpreter.sessions.provisioning.slots import MOST_AT_ONCE
 from tests.support.client import SMALL, ending, eventually
 from tests.support.tenants import new_tenant
@@ -146,6 +150,20 @@ async def test_a_project_over_its_share_gives_way_to_a_new_one(own_server, clock
             assert "closed to make room" in (await crowd[1].request("GET", "/files")).message
     await clock.advance(200)
     assert ending(await crowd[0].wait(working)) == ("ok", None, False)
+
+
+@in_memory
+async def test_the_longest_unused_gives_way_even_if_the_server_stalls_while_it_chooses(
+    own_server, clock, monkeypatch
+):
+    api = await own_server(max_sessions=3)
+    await (waking := await api.create()).post("/hibernate")
+    crowd = [await api.create() for _ in range(3)]
+    await clock.advance(5)
+    readings = itertools.count()
+    monkeypatch.setattr(idle_module, "now", lambda: now() + timedelta(seconds=next(readings) / 10))
+    (await answer(clock, waking.request("POST", "/resume"))).expect(200)
+    assert await states(*crowd) == ["hibernated", "running", "running"]
 
 
 @in_memory
