@@ -5,41 +5,18 @@ import os
 import signal
 import sys
 import tempfile
-import threading
 from typing import Any
 
+from .ipykernel_patches import FastSession, NoShellThread, ShellStream, pack_json  # isort: skip
 import zmq
+from ipykernel.kernelapp import IPKernelApp
+from ipykernel.kernelbase import Kernel
+from traitlets.config import Config
 
-# ipykernel imports its debugger if it can, which slows every start for a feature that is not offered.
-sys.modules["debugpy"] = None  # type: ignore[assignment]
-import ipykernel.debugger  # noqa: E402, F401
-
-del sys.modules["debugpy"]
-
-from ipykernel.kernelapp import IPKernelApp  # noqa: E402
-from ipykernel.kernelbase import Kernel  # noqa: E402
-from traitlets.config import Config  # noqa: E402
-
-from .. import inband  # noqa: E402
-from . import randomness  # noqa: E402
-from .ipykernel_patches import FastSession, ShellStream  # noqa: E402
-from .streams import InbandTextStream, InbandWriter  # noqa: E402
+from . import randomness, streams
 
 MAX_VARIABLES = 1000
 MAX_PREVIEW_CHARS = 200
-
-
-class _NoShellThread:
-    """A stand-in for ipykernel's thread that routes requests to subshells.
-
-    Without that thread, a cell is two thread switches shorter. ipykernel supports its absence, except for one
-    read of `parent_thread`.
-    """
-
-    parent_thread = threading.main_thread()
-
-    def __bool__(self) -> bool:
-        return False
 
 
 class SandboxKernel(Kernel):
@@ -126,7 +103,7 @@ class SandboxApp(IPKernelApp):
 
     def _session_default(self) -> FastSession:
         # With a history, a client's repeated message would be dropped unanswered.
-        return FastSession(parent=self, check_pid=False, digest_history_size=0)
+        return FastSession(parent=self, check_pid=False, digest_history_size=0, pack=pack_json)
 
     def init_kernel(self) -> None:
         # Otherwise each debug line is built, only for the handler to drop it.
@@ -137,16 +114,15 @@ class SandboxApp(IPKernelApp):
 
     def init_iopub(self, context: zmq.Context[Any]) -> None:
         super().init_iopub(context)
-        self.iopub_socket = InbandWriter()
+        self.iopub_socket = streams.InbandWriter()
 
     def init_control(self, context: zmq.Context[Any]) -> None:
         super().init_control(context)
-        self.shell_channel_thread = _NoShellThread()
+        self.shell_channel_thread = NoShellThread()
 
     def init_io(self) -> None:
         self.outstream_class = None  # type: ignore[assignment]
-        sys.stdout = InbandTextStream(self.iopub_socket, inband.PacketKind.STDOUT, 1, "<stdout>")
-        sys.stderr = InbandTextStream(self.iopub_socket, inband.PacketKind.STDERR, 2, "<stderr>")
+        streams.install(self.iopub_socket)
         super().init_io()
 
     def init_signal(self) -> None:

@@ -3,11 +3,10 @@
 import asyncio
 import functools
 import os
+import re
 import signal
 import site
-import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import machinery
@@ -15,36 +14,15 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
-from . import app  # isort: skip
-from ipykernel import ipkernel
+from . import ipykernel_patches  # isort: skip
 from ipykernel.ipkernel import IPythonKernel
-from ipykernel.zmqshell import ZMQInteractiveShell
 from traitlets import Type
 
-from . import activity, randomness, thread_output, variable_previews
+from . import activity, app, randomness, streams, variable_previews
+from .library_patches import event_loops, figures, frames, process_pools, spawning, system, threads
+from .shell import Shell
 
-
-class Shell(ZMQInteractiveShell):
-    """IPython's shell, adapted to a sandbox that has no terminal."""
-
-    def system_piped(self, cmd: str) -> None:
-        """Run `!command` with no terminal: it starts at once, and one that reads stdin sees its end."""
-        command = self.var_expand(cmd, depth=1)
-        exit_code = subprocess.call(command, shell=True, executable="/bin/bash", stdin=subprocess.DEVNULL)
-        self.user_ns["_exit_code"] = exit_code
-        if exit_code and getattr(self, "system_raise_on_error", False):
-            raise subprocess.CalledProcessError(exit_code, command)
-
-    system = system_piped
-
-    def ask_exit(self) -> None:
-        """Make `exit()` end the cell, as it would end a script, and not the kernel under the next cell."""
-        raise SystemExit
-
-    @contextmanager
-    def _tee(self, channel: str) -> Iterator[None]:
-        """Keep no copy of the output. IPython would keep it all for ever, in the session's memory."""
-        yield
+_LINE_END = re.compile(r"\r\n?")
 
 
 @contextmanager
@@ -64,16 +42,22 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
     """IPython's kernel, changed so that an interrupt always stops the cell and never the kernel."""
 
     shell_class = Type(Shell)
+    shell: Shell
     _is_interrupt_pending = False
 
     def start(self) -> None:
         super().start()
-        # With any such handler set, every signal wakes the loop, whichever thread receives it.
         self._loop = asyncio.get_event_loop()
-        self._loop.add_signal_handler(signal.SIGRTMAX, lambda: None)
         activity.record_kernel_threads()
-        assert self.shell is not None
-        thread_output.attribute_to_cells(self.shell)
+        ipykernel_patches.cache_signature_checks()
+        ipykernel_patches.drop_exit_advice(when=lambda: self.shell.is_native)
+        event_loops.apply(self._loop)
+        threads.apply(functools.partial(ipykernel_patches.for_this_cell, self.shell))
+        for patch in (figures, frames, process_pools, spawning, system):
+            patch.apply()
+        # The working folder. Only now, so that no file of the user's can keep the kernel from starting.
+        if "" not in sys.path:
+            _insert_before_packages("")
 
     def set_parent(self, ident: Any, parent: Any, channel: str = "shell") -> None:
         """Begin a request, and drop any pending interrupt.
@@ -93,14 +77,16 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def post_handler_hook(self) -> None:
-        """Defer interrupts again."""
+        """Defer interrupts again, and see that ipykernel can flush the streams, which it does next."""
         if signal.getsignal(signal.SIGINT) != self._defer_interrupt:
             signal.signal(signal.SIGINT, self._defer_interrupt)
+        streams.repair(self.iopub_socket)
 
     def _defer_interrupt(self, *_: object) -> None:
         self._is_interrupt_pending = True
 
-    async def do_execute(self, *args: Any, **kwargs: Any) -> Any:
+    async def do_execute(self, code: str, *args: Any, **kwargs: Any) -> Any:
+        self.shell.begin_cell(is_native=self.get_parent("shell")["header"].get("cellblock_native", False))
         try:
             try:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -108,7 +94,9 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
                     raise KeyboardInterrupt
                 self.apply_granted_env()
                 with _environment(self.cell_env()):
-                    return await super().do_execute(*args, **kwargs)
+                    # Python reads all line ends alike. A cell magic would pass them on.
+                    reply = await super().do_execute(_LINE_END.sub("\n", code), *args, **kwargs)
+                return self.shell.end_cell(reply)
             finally:
                 self.post_handler_hook()
         except (KeyboardInterrupt, asyncio.CancelledError):
@@ -124,7 +112,8 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
         loop, waiting = future.get_loop(), asyncio.current_task()
 
         def on_interrupt(_: int, frame: FrameType | None) -> None:
-            running = asyncio.current_task(loop)
+            suspended = event_loops.suspended_tasks
+            running = suspended[-1] if suspended else asyncio.current_task(loop)
             # Only there does IPython catch it. Elsewhere, KeyboardInterrupt would end the kernel's loop.
             if running is future and any(f.f_code.co_name == "run_code" for f, _ in walk_stack(frame)):
                 raise KeyboardInterrupt
@@ -147,7 +136,6 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
             randomness.reseed()
 
     def variables(self) -> list[dict[str, str]]:
-        assert self.shell is not None
         hidden = self.shell.user_ns_hidden
         named = {
             name: value
@@ -164,28 +152,10 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
         ]
 
 
-def _make_system_interruptible() -> None:
-    """Make `os.system` raise KeyboardInterrupt when its command is interrupted.
-
-    It ignores an interrupt while it waits, so a loop around it could never be stopped.
-    """
-    system = os.system
-
-    def interruptible_system(command: str) -> int:
-        status = system(command)
-        was_interrupted = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGINT
-        if was_interrupted and threading.current_thread() is threading.main_thread():
-            raise KeyboardInterrupt
-        return status
-
-    os.system = interruptible_system  # type: ignore[assignment]
-
-
-def _cache_signature_checks() -> None:
-    """Cache ipykernel's signature check, which inspects the same method anew for every cell."""
-    if inspect_parameters := getattr(ipkernel, "_accepts_parameters", None):
-        cached = functools.lru_cache(16)(inspect_parameters)
-        vars(ipkernel)["_accepts_parameters"] = lambda method, names: cached(method, tuple(names))
+def _insert_before_packages(folder: str) -> None:
+    """Put a folder on `sys.path`, after the standard library."""
+    site_indexes = (index for index, path in enumerate(sys.path) if path.endswith("-packages"))
+    sys.path.insert(next(site_indexes, len(sys.path)), folder)
 
 
 def _add_user_site_to_path() -> None:
@@ -195,8 +165,7 @@ def _add_user_site_to_path() -> None:
     """
     if not site.ENABLE_USER_SITE or (folder := site.getusersitepackages()) in sys.path:
         return
-    site_indexes = (index for index, path in enumerate(sys.path) if path.endswith("-packages"))
-    sys.path.insert(next(site_indexes, len(sys.path)), folder)
+    _insert_before_packages(folder)
     sys.path_importer_cache[folder] = machinery.FileFinder(
         folder,
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
@@ -206,6 +175,4 @@ def _add_user_site_to_path() -> None:
 
 def main() -> None:
     _add_user_site_to_path()
-    _cache_signature_checks()
-    _make_system_interruptible()
     app.launch(PythonKernel)

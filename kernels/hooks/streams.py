@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 _MAX_TAG = 255
+_STANDARD_STREAMS = {"stdout": (inband.PacketKind.STDOUT, 1), "stderr": (inband.PacketKind.STDERR, 2)}
 
 
 class InbandWriter:
@@ -65,9 +67,9 @@ class InbandWriter:
 class _InbandBuffer(io.BufferedIOBase):
     """The binary buffer under an `InbandTextStream`."""
 
-    def __init__(self, writer: InbandWriter, kind: inband.PacketKind, descriptor: int, name: str) -> None:
-        self._writer, self._kind, self._descriptor = writer, kind, descriptor
-        self.name = name
+    def __init__(self, writer: InbandWriter, name: str) -> None:
+        self._writer, (self._kind, self._descriptor) = writer, _STANDARD_STREAMS[name]
+        self.name = f"<{name}>"
 
     def write(self, data: "ReadableBuffer") -> int:
         data = bytes(data)
@@ -87,8 +89,8 @@ class _InbandBuffer(io.BufferedIOBase):
 class InbandTextStream(io.TextIOWrapper):
     """A replacement for `sys.stdout` or `sys.stderr`. ipykernel's shell calls the `*_parent` methods."""
 
-    def __init__(self, writer: InbandWriter, kind: inband.PacketKind, descriptor: int, name: str) -> None:
-        buffer: Any = _InbandBuffer(writer, kind, descriptor, name)
+    def __init__(self, writer: InbandWriter, name: str) -> None:
+        buffer: Any = _InbandBuffer(writer, name)
         super().__init__(buffer, encoding="utf-8", errors="backslashreplace", write_through=True)
         self._writer = writer
 
@@ -97,3 +99,24 @@ class InbandTextStream(io.TextIOWrapper):
 
     def reset_thread_parent(self, token: Token[bytes]) -> None:
         self._writer.reset_owner(token)
+
+
+def install(writer: InbandWriter) -> None:
+    """Make `sys.stdout` and `sys.stderr` write in-band."""
+    for name in _STANDARD_STREAMS:
+        setattr(sys, name, InbandTextStream(writer, name))
+
+
+def repair(writer: InbandWriter) -> None:
+    """Flush `sys.stdout` and `sys.stderr`, and put ours back in place of one that cannot be flushed.
+
+    ipykernel flushes them before it sends anything, and sends nothing if that fails.
+    """
+    for name in _STANDARD_STREAMS:
+        try:
+            getattr(sys, name).flush()
+        except Exception as error:
+            setattr(sys, name, InbandTextStream(writer, name))
+            # The others say that it was closed or is no stream, and so held nothing.
+            if isinstance(error, OSError):
+                writer.send_text(inband.PacketKind.STDERR, f"Flushing sys.{name} failed: {error}\n".encode())

@@ -1,0 +1,81 @@
+"""Makes matplotlib's `show` display the figures, whichever backend the code has chosen."""
+
+import functools
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+from IPython.core.pylabtools import select_figure_formats
+from IPython.display import display
+
+_INLINE = "module://matplotlib_inline.backend_inline"
+_FILE_BACKENDS = ("agg", "cairo", "pdf", "pgf", "ps", "svg", "template")
+# These need a screen or a browser, and a sandbox has neither.
+_WINDOWED_PREFIXES = ("gtk", "macosx", "nbagg", "notebook", "qt", "tk", "webagg", "wx")
+
+
+def _display(figure: Any) -> None:
+    shell: Any = get_ipython()
+    # The inline backend sets this up, if it has ever been used.
+    if not any(type(figure) in formatter for formatter in shell.display_formatter.formatters.values()):
+        select_figure_formats(shell, {"png"})
+    display(figure)
+
+
+def _patch(pyplot: Any) -> None:
+    switch_backend, show = pyplot.switch_backend, pyplot.show
+
+    @functools.wraps(switch_backend)
+    def switch_to_usable_backend(newbackend: object) -> None:
+        if isinstance(newbackend, str) and newbackend.lower().startswith(_WINDOWED_PREFIXES):
+            # It hooks itself into the shell only if it is the chosen one when it is imported.
+            newbackend = pyplot.rcParams["backend"] = _INLINE
+        switch_backend(newbackend)
+
+    def writes_files_only() -> bool:
+        return pyplot.get_backend().lower() in _FILE_BACKENDS
+
+    def show_one(manager: Any) -> None:
+        # The inline backend shows it when the cell ends.
+        if writes_files_only():
+            _display(manager.canvas.figure)
+
+    @functools.wraps(show)
+    def show_all(*args: Any, **kwargs: Any) -> Any:
+        if not writes_files_only():
+            return show(*args, **kwargs)
+        for number in pyplot.get_fignums():
+            _display(pyplot.figure(number))
+        return pyplot.close("all")
+
+    pyplot.switch_backend, pyplot.show = switch_to_usable_backend, show_all
+    pyplot.FigureManagerBase.show = show_one
+
+
+class _PyplotFinder:
+    """An import hook that patches pyplot once it has been imported."""
+
+    _is_searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "matplotlib.pyplot" or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module: Any) -> None:
+            execute(module)
+            _patch(module)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec  # type: ignore[no-any-return]
+
+
+def apply() -> None:
+    sys.meta_path.insert(0, _PyplotFinder())
