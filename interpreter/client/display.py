@@ -23,9 +23,10 @@ _ROW_PX, _FRAME_PX = 25, 400
 
 def as_html(execution: Execution) -> str:
     """Render an execution's outputs and notes as HTML with no scripts."""
-    return "".join(
-        [*map(_output_html, execution.outputs), *(_text_html(f"[{note}]") for note in execution.notes)]
-    )
+    parts = [*map(_output_html, execution.outputs), *(_text_html(f"[{note}]") for note in execution.notes)]
+    if execution.background_outputs:
+        parts += [_text_html("[From background work:]"), *map(_output_html, execution.background_outputs)]
+    return "".join(parts)
 
 
 def _text_html(text: str, style: str = "") -> str:

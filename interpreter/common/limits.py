@@ -111,6 +111,9 @@ RESULT_RICH_BYTES = 16 * MIB
 RESULT_OUTPUTS = 2000
 TEXT_HTML_CHARS = 200_000
 """The markup that is converted for a result's displays, and again for its value. A tag counts for more."""
+BACKGROUND_STREAM_CHARS = 32_000
+BACKGROUND_RICH_BYTES = MIB // 4
+BACKGROUND_OUTPUTS = 100
 
 MAX_IMAGE_BYTES = 64 * 1024 * MIB
 MAX_IMAGE_ENTRIES = 2_000_000

@@ -224,6 +224,8 @@ class Execution(Job):
     execution_count: int | None = None
     outputs: list[dict[str, Any]] = Field(default_factory=list)
     """nbformat v4 outputs, with `clear_output` and display updates applied."""
+    background_outputs: list[dict[str, Any]] = Field(default_factory=list)
+    """What threads, tasks and processes of earlier cells have output since the kernel's last result."""
     text: str = ""
     """The outputs as text, to show to a language model."""
     error: ExecutionError | None = None

@@ -216,6 +216,9 @@ def _clone(
         kernels={ids[kernel_id]: name for kernel_id, name in spec.kernels.items()},
         kernel_folders={ids[kernel_id]: folder for kernel_id, folder in spec.kernel_folders.items()},
         pending_notices=PendingNotices(notices),
+        background_output={
+            ids[key]: kept.model_copy(deep=True) for key, kept in spec.background_output.items()
+        },
         **own,
     )
     return record, RestoreSource(state, ids, env, reseed)

@@ -12,6 +12,8 @@ from interpreter.common.clock import now
 from interpreter.models import ExecutionError
 
 Json = dict[str, Any]
+NATIVE_HEADER_FIELD = "cellblock_native"
+"""True in the header of a request that no Jupyter client sent. The Python kernel reads it too."""
 _MAX_PROMPT_CHARS = 4096
 
 

@@ -148,9 +148,21 @@ def discarded(size: int) -> str:
     return f"{size:,} bytes of output past the limit were discarded."
 
 
-def left_out(chars: int, outputs: int) -> str:
+def _amount(chars: int, outputs: int) -> str:
     what = [f"{chars:,} characters"] * bool(chars) + [f"{outputs:,} rich outputs or updates"] * bool(outputs)
-    return f"This result leaves out {' and '.join(what)}, which are in the session's event log."
+    return " and ".join(what)
+
+
+def left_out(chars: int, outputs: int) -> str:
+    return f"This result leaves out {_amount(chars, outputs)}, which are in the session's event log."
+
+
+def background_left_out(chars: int, outputs: int) -> str:
+    return f"Of the background output, {_amount(chars, outputs)} are left out."
+
+
+def shell_command_failed(exit_code: int) -> str:
+    return f"A shell command in this cell ended with exit code {exit_code}."
 
 
 def rejected(reason: str) -> str:

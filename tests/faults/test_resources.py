@@ -129,7 +129,7 @@ async def test_a_kernel_that_exits_is_reported_with_its_last_words(box, code, to
     assert await box.text("1 + 1") == "2"
 
 
-@pytest.mark.parametrize("code", ["exit()", "import sys; sys.exit(2)"])
+@pytest.mark.parametrize("code", ["exit(1)", "import sys; sys.exit(2)"])
 async def test_exit_ends_the_cell_and_not_the_kernel(shared, code):
     result = await shared.run(f"k = 7; {code}; k = 8")
     assert (result["error"]["ename"], result["state_lost"]) == ("SystemExit", False)

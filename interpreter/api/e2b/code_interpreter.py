@@ -113,6 +113,10 @@ def _event_lines(event: messages.Json, job: Execution) -> Iterator[messages.Json
         case {"type": "gap" | "dropped"}:
             yield stream_line("stderr", "[Some output was too large, and was dropped]\n")
         case {"type": "finished"}:
+            if job.model.background_outputs:
+                yield stream_line("stderr", "[From background work of earlier cells:]\n")
+            for output in job.model.background_outputs:
+                yield from _event_lines({**event, "type": "output", "output": output}, job)
             if job.explanation:
                 yield stream_line("stderr", f"[{job.explanation}]\n")
             if job.model.status != "ok":

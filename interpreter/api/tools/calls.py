@@ -87,7 +87,7 @@ class ToolCall:
         links = [self.links.to_file(self.session, path, size) for path, size in linked]
         unlinked = len(wanted) + len(pages) - len(links)
         no_link = f"Files with no link here: {unlinked:,}. Zip them for one link" if unlinked else ""
-        cut = _OMISSION.search(message)
+        cut = _OMISSION.search(text.without_background(message))
         more = f'For the rest, call read_output with id "{job.id}" and offset {cut.start()}' if cut else ""
         message = _with_notices(message, *notices, more, *map(_download_notice, links), no_link)
         return ToolResult(text=message, is_error=job.status != "ok", links=links)
@@ -98,7 +98,7 @@ class ToolCall:
             await self.session.submitter.execute(self.principal, request, self.idempotency_key)
         )
         gallery = images.Gallery(self.session.files)
-        await gallery.add_outputs(execution.outputs)
+        await gallery.add_outputs([*execution.outputs, *execution.background_outputs])
         pages = await figure_pages.save(execution, self.session.files)
         result = self._job_result(execution, execution.text, *gallery.notices, pages=pages)
         return result.model_copy(update={"images": gallery.shown})

@@ -14,8 +14,9 @@ from interpreter.sessions.jobs.active import ActiveJobs, DryRunJobs
 from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jobs.job import Job
-from interpreter.sessions.messages import Message, to_event
+from interpreter.sessions.messages import NATIVE_HEADER_FIELD, Json, Message, to_event
 from interpreter.sessions.provisioning.connected_sandbox import ConnectedSandbox
+from interpreter.sessions.state.background_output import BackgroundOutput
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.log import SessionLog
 from interpreter.sessions.state.losses import Loss
@@ -96,6 +97,8 @@ class JournalDispatcher:
 
     def _on_job_ended(self, job: Job[Any], entry: journal.JobEnded) -> None:
         self._renew_stray_allowance()
+        if isinstance(job, Execution) and job.is_native:
+            job.show_background(self._record.background_output.pop(job.model.kernel_id, None))
         job.conclude(entry)
         has_lost_kernel = entry.exit_code is not None and entry.stopped != "restart"
         if isinstance(job, Execution) and has_lost_kernel and job.has_ended.is_set():
@@ -131,10 +134,21 @@ class JournalDispatcher:
         relay.forward(entry.channel, message, entry.dropped_bytes)
         if (event := to_event(message, entry.dropped_bytes)) is None or event[0] == "input_request":
             return
+        # What has no parent came from a process, or from a cell long ago.
+        if message.parent_header.get(NATIVE_HEADER_FIELD) or (
+            message.parent_id is None and self._record.pending_notices.knows(entry.kernel)
+        ):
+            self._keep_for_next_result(entry.kernel, *event)
         if self._stray_allowance > 0:
             self._stray_allowance -= self._log.append(event[0], kernel_id=entry.kernel, **event[1]).size
         else:
             self._stray_discarded += size
+
+    def _keep_for_next_result(self, kernel_id: str, kind: str, fields: Json) -> None:
+        if kind == "output":
+            self._record.background_output.setdefault(kernel_id, BackgroundOutput()).add(fields["output"])
+        elif kind == "clear_output":
+            self._record.background_output.pop(kernel_id, None)
 
     def _renew_stray_allowance(self) -> None:
         """Reset the limit on output that no job owns. No job can be stopped for it, so more is dropped."""

@@ -213,6 +213,7 @@ class Kernels:
         removal = self._end_process("remove_kernel", kernel_id, forget)
         del self._record.kernels[kernel_id]
         self._record.kernel_folders.pop(kernel_id, None)
+        self._record.background_output.pop(kernel_id, None)
         documents = self._record.jupyter_sessions.items()
         self._record.jupyter_sessions = {key: doc for key, doc in documents if doc.kernel_id != kernel_id}
         self._log.save()

@@ -15,11 +15,12 @@ from interpreter.sessions.jobs.metadata import JobMetadata
 from interpreter.sessions.jupyter.final_messages import EndedCell
 from interpreter.sessions.jupyter.outbound_messages import notice
 from interpreter.sessions.jupyter.relay import Relay
-from interpreter.sessions.messages import Json, Message, new_header, page_event, to_event
+from interpreter.sessions.messages import NATIVE_HEADER_FIELD, Json, Message, new_header, page_event, to_event
 from interpreter.sessions.request_checks import find_kernelspec
 from interpreter.sessions.results import hints, text
 from interpreter.sessions.results.folding import FoldedOutputs
 from interpreter.sessions.results.outputs import Outputs
+from interpreter.sessions.state.background_output import BackgroundOutput
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.notices import LossNotice, notebook_audience
 
@@ -30,11 +31,19 @@ class Execution(Job[models.Execution]):
     kind = "execution"
     event_prefix = ""
     model_class = models.Execution
-    bulk_fields: ClassVar[Json] = {"code": "", "outputs": [], "text": "", "error": None, "files": []}
+    bulk_fields: ClassVar[Json] = {
+        "code": "",
+        "outputs": [],
+        "background_outputs": [],
+        "text": "",
+        "error": None,
+        "files": [],
+    }
 
     def __init__(self, context: SessionContext, model: models.Execution, metadata: JobMetadata) -> None:
         super().__init__(context, model, metadata)
         self._outputs, self._folded_outputs = Outputs(), FoldedOutputs()
+        self._shown_error: ExecutionError | None = None
         self.relay: Relay | None = None
         """The relay of its kernel, if notebooks are to see it end."""
         self.next_from_client: Execution | None = None
@@ -43,6 +52,11 @@ class Execution(Job[models.Execution]):
     @property
     def is_dry_run(self) -> bool:
         return self.model.dry_run
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it came from any client but a Jupyter one."""
+        return self.metadata.jupyter_request is None
 
     @property
     def client(self) -> str | None:
@@ -56,16 +70,15 @@ class Execution(Job[models.Execution]):
 
     @property
     def audience(self) -> str:
-        return (
-            notebook_audience(self.model.kernel_id) if self.metadata.jupyter_request else self.model.kernel_id
-        )
+        return self.model.kernel_id if self.is_native else notebook_audience(self.model.kernel_id)
 
     @cached_property
     def header(self) -> Json:
         """The header of its request. A Jupyter client's own is kept, as widgets pass its id around."""
         if request := self.metadata.jupyter_request:
             return request.header
-        return new_header("execute_request", self.model.session_id) | {"msg_id": self.id}
+        header = new_header("execute_request", self.model.session_id)
+        return header | {"msg_id": self.id, NATIVE_HEADER_FIELD: True}
 
     @property
     def event_fields(self) -> Json:
@@ -129,7 +142,19 @@ class Execution(Job[models.Execution]):
             self.model.error = ExecutionError(ename="Error", evalue=why, traceback=[])
             with suppress(ValidationError):
                 self.model.error = ExecutionError.model_validate(reply)
+        elif self.is_native:
+            # Magics such as %run, and the drawing of a figure, show their errors and report success.
+            self.model.error = self._shown_error
+        if isinstance(exit_code := reply.get("cellblock_failed_exit_code"), int) and 0 < abs(exit_code) < 256:
+            self.note(notes.shell_command_failed(exit_code))
         self.save()
+
+    def show_background(self, background: BackgroundOutput | None) -> None:
+        """Add to the result what earlier cells' background work has output."""
+        if background:
+            self.model.background_outputs = background.outputs
+            if background.omitted_chars or background.omitted_outputs:
+                self.note(notes.background_left_out(background.omitted_chars, background.omitted_outputs))
 
     def confirm_input(self, value: str | None) -> None:
         """Note that the kernel has its answer. `value` is None for a password."""
@@ -146,7 +171,9 @@ class Execution(Job[models.Execution]):
                 outputs.update(fields["output"], size, fields["display_id"])
             elif kind == "clear_output":
                 outputs.clear(wait=fields["wait"])
-        if kind == "dropped":
+        if kind == "output" and fields["output"]["output_type"] == "error":
+            self._shown_error = ExecutionError.model_validate(fields["output"])
+        elif kind == "dropped":
             self.model.truncated = True
             if fields["reason"] != "output_limit":
                 self.note(notes.too_large(fields["bytes"]) if fields["bytes"] else notes.MALFORMED_OUTPUT)

@@ -13,12 +13,17 @@ from interpreter.sessions.results.terminal import Terminal, strip_codes
 
 _CHARS_PER_DISPLAY = 100_000
 _CHARS_OF_DISPLAYS = 1_000_000
+_NO_OUTPUT = "[No output]"
+_BACKGROUND_START = "[From background work of earlier cells:]"
+_BACKGROUND_END = "[End of background output]\n"
 
 
 def render(execution: Execution, outputs: Outputs, budget: int) -> str:
     """Render a cell's outputs, error and notes in at most `budget` characters."""
     error = without_base64(tracebacks.describe(execution.error, budget // 3)) if execution.error else ""
-    return _render(outputs, execution.error, error, _remarks(execution), budget)
+    background = _render_background(execution.background_outputs, budget // 4)
+    own = _render(outputs, execution.error, error, _remarks(execution), budget - len(background))
+    return background + own or _NO_OUTPUT
 
 
 def render_command(command: Command, budget: int, outputs: Outputs | None = None) -> str:
@@ -32,7 +37,12 @@ def render_command(command: Command, budget: int, outputs: Outputs | None = None
         outputs.add_text("stderr", command.stderr)
     remarks = [f"Exit code {command.exit_code}"] * bool(command.exit_code)
     remarks += [changed_files.describe(command.files)] if command.files else []
-    return _render(outputs, None, "", remarks + command.notes, budget)
+    return _render(outputs, None, "", remarks + command.notes, budget) or _NO_OUTPUT
+
+
+def without_background(text: str) -> str:
+    """Return the part of a cell's text that is the cell's own."""
+    return text.partition(_BACKGROUND_END)[2] if text.startswith(_BACKGROUND_START) else text
 
 
 class FullText:
@@ -86,7 +96,18 @@ def _render(
         count = f"[Images in the outputs: {images}]"
         closing, room = join_lines(count, closing), room - len(count) - 1
     body = clip_around(head, outputs.omitted_chars, tail, room) if outputs.omitted_chars else clip(head, room)
-    return join_lines(body, error, closing) or "[No output]"
+    return join_lines(body, error, closing)
+
+
+def _render_background(outputs: list[Json], budget: int) -> str:
+    """Render the output of earlier cells' background work, between two lines that say what it is."""
+    if not outputs:
+        return ""
+    folded = FoldedOutputs()
+    for output in outputs:
+        folded.add(output, 0)
+    body = _render(folded, None, "", [], budget - len(_BACKGROUND_START) - len(_BACKGROUND_END) - 2)
+    return join_lines(_BACKGROUND_START, body, _BACKGROUND_END) if body else ""
 
 
 def _render_outputs(

@@ -1,6 +1,7 @@
 """The stored state and fixed configuration that all parts of one session work on."""
 
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -45,5 +46,8 @@ class SessionContext:
 
     def scratch_copy(self) -> Self:
         """Return a context for a dry run. Nothing that is done to it is stored, or reaches the session."""
-        record = self.record.model_copy(update={"pending_notices": PendingNotices(), "held_output": []})
+        own = {"pending_notices": PendingNotices(), "held_output": []}
+        record = self.record.model_copy(
+            update=own | {"background_output": deepcopy(self.record.background_output)}
+        )
         return replace(self, record=record, state=StateMachine(record), log=self.log.scratch_copy(record))

@@ -1,5 +1,6 @@
 """A session's stored record: all that a new server needs in order to resume it."""
 
+import copy
 import hashlib
 import json
 import secrets
@@ -12,6 +13,7 @@ from interpreter.common.clock import now
 from interpreter.errors import Gone
 from interpreter.models import CloseReason, Limits, Loss, SessionState
 from interpreter.sandbox.contract import Image
+from interpreter.sessions.state.background_output import BackgroundOutput
 from interpreter.sessions.state.notices import COMMANDS_AUDIENCE, PendingNotices, notebook_audience
 from interpreter.sessions.state.saved import CloneSpec, SandboxIdentity, SavedState
 from interpreter.sessions.state.stored import DocumentFormat, Stored
@@ -136,6 +138,8 @@ class SessionRecord(Stored):
     last_loss: Loss | None = None
     journal_position: int = 0
     held_output: list[HeldOutput] = Field(default_factory=list)
+    background_output: dict[str, BackgroundOutput] = Field(default_factory=dict)
+    """What each kernel's next result has yet to show."""
 
     # Changed by `Kernels`.
     kernels: dict[str, str]
@@ -214,6 +218,7 @@ class SessionRecord(Stored):
             kernels=self.kernels,
             kernel_folders=self.kernel_folders,
             pending_notices=self.pending_notices.copy_of(self.kernels),
+            background_output=copy.deepcopy(self.background_output),
             has_egress=self.has_egress,
             placeholder_seeds=self.placeholder_seeds,
         )
@@ -244,6 +249,7 @@ class SessionRecord(Stored):
         """Drop what a closed session's record must not keep: `env` may hold passwords."""
         self.sealed_env, self.plain_env = None, {}
         self.held_output.clear()
+        self.background_output.clear()
 
     def is_past_lifetime(self) -> bool:
         ttl_s = self.limits.ttl_s

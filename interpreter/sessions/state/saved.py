@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from interpreter.models import Limits
 from interpreter.sandbox.contract import Image
+from interpreter.sessions.state.background_output import BackgroundOutput
 from interpreter.sessions.state.notices import PendingNotices
 from interpreter.sessions.state.stored import Stored
 
@@ -118,5 +119,6 @@ class CloneSpec(Stored):
     kernels: dict[str, str]
     kernel_folders: dict[str, str] = Field(default_factory=dict)
     pending_notices: PendingNotices = Field(alias="untold")
+    background_output: dict[str, BackgroundOutput] = Field(default_factory=dict)
     has_egress: bool = True
     placeholder_seeds: list[str] = Field(default_factory=list)
