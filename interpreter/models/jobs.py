@@ -224,13 +224,13 @@ class Execution(Job):
     execution_count: int | None = None
     outputs: list[dict[str, Any]] = Field(default_factory=list)
     """nbformat v4 outputs, with `clear_output` and display updates applied."""
-    background_outputs: list[dict[str, Any]] = Field(default_factory=list)
-    """What threads, tasks and processes of earlier cells have output since the kernel's last result."""
     text: str = ""
     """The outputs as text, to show to a language model."""
     error: ExecutionError | None = None
     input_request: Prompt | None = None
     """The prompt that the code is showing, while the status is `waiting_for_input`."""
+    background_outputs: list[dict[str, Any]] = Field(default_factory=list)
+    """What threads, tasks and processes of earlier cells have output since the kernel's last result."""
 
 
 class Command(Job):

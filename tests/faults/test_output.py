@@ -27,7 +27,7 @@ async def test_first_output_is_never_missing_after_create_or_restart(api):
         "task = asyncio.ensure_future(asyncio.to_thread(late))",
     ],
 )
-async def test_late_output_is_logged_and_not_in_the_next_result(shared, start):
+async def test_late_output_is_logged_with_no_owner_and_kept_apart_in_the_next_result(shared, start):
     setup = """
 import asyncio, concurrent.futures, threading
 go, done = threading.Event(), threading.Event()
@@ -36,7 +36,8 @@ def late():
 """
     await shared.text(setup + start)
     cursor = (await shared.events())[-1]["seq"]
-    assert await shared.text("go.set(); await asyncio.to_thread(done.wait); print('next')") == "next"
+    result = await shared.run("go.set(); await asyncio.to_thread(done.wait); print('next')")
+    assert (printed(result["outputs"]), printed(result["background_outputs"])) == ("next\n", "late\n")
     unowned = [event for event in await shared.events(cursor) if event["execution_id"] is None]
     assert printed(unowned) == "late\n"
     assert unowned[-1]["output"]["data"] == {"text/plain": "'shown late'"}

@@ -65,7 +65,8 @@ async def test_cells_and_their_threads_work(api, tmp_path, version):
 
     assert await box.text(LATE_OUTPUT) == "1"
     cursor = (await box.events())[-1]["seq"]
-    assert await box.text("go.set(); await asyncio.to_thread(done.wait); print('next')") == "next"
+    result = await box.run("go.set(); await asyncio.to_thread(done.wait); print('next')")
+    assert (printed(result["outputs"]), printed(result["background_outputs"])) == ("next\n", "late\n")
     unowned = [event for event in await box.events(cursor) if event["execution_id"] is None]
     assert (printed(unowned), unowned[-1]["output"]["data"]) == ("late\n", {"text/plain": "'shown late'"})
     assert await box.text("with pool: pool.submit(print, 'mine'); pool.submit(display, 7)") == "mine\n7"
