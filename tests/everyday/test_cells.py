@@ -33,12 +33,12 @@ async def test_a_stream_that_cannot_be_flushed_is_put_back(box):
     assert await box.text(f"{writes_only}\nprint('a')\nsys.stdout = saved\nTee.seen") == "['a', '\\n']"
 
 
-async def test_a_shell_commands_output_follows_sys_stdout(shared):
-    assert await shared.text("%%capture c\n!echo sh; echo problem >&2; sleep 20 &") == "[No output]"
-    assert await shared.text("c.stdout") == "'sh\\nproblem\\n'"
-    assert await shared.text("%%capture c\n!seq 100000") == "[No output]"
-    assert await shared.text("c.stdout.split() == [str(n + 1) for n in range(100000)]") == "True"
-    stopped = await shared.run("%%capture c\n!sleep 100", timeout_s=0.5)
+async def test_a_shell_commands_output_follows_sys_stdout(box):
+    assert await box.text("%%capture c\n!echo sh; echo problem >&2; sleep 20 &") == "[No output]"
+    assert await box.text("c.stdout") == "'sh\\nproblem\\n'"
+    assert await box.text("%%capture c\n!seq 100000") == "[No output]"
+    assert await box.text("c.stdout.split() == [str(n + 1) for n in range(100000)]") == "True"
+    stopped = await box.run("%%capture c\n!sleep 100", timeout_s=0.5)
     assert ending(stopped) == ("timeout", "timeout", False)
 
 
@@ -188,7 +188,7 @@ async def test_spawned_workers_know_what_cells_have_defined(box):
     assert (printed(refused["outputs"]), "over 64 MB" in refused["text"]) == ("[10]\n", True)
 
 
-async def test_a_pool_whose_worker_dies_fails_at_once(shared):
+async def test_a_pool_whose_worker_dies_fails_at_once(box):
     for code in [
         "pool.map(os._exit, [3, 3, 3], 1)",
         "pool.apply(os._exit, [3])",
@@ -196,7 +196,7 @@ async def test_a_pool_whose_worker_dies_fails_at_once(shared):
         "[*pool.imap_unordered(os._exit, [3])]",
         "\n    def too_late(n): return n\n    pool.map(too_late, [1])",
     ]:
-        result = await shared.run(f"import multiprocessing, os\nwith multiprocessing.Pool(1) as pool: {code}")
+        result = await box.run(f"import multiprocessing, os\nwith multiprocessing.Pool(1) as pool: {code}")
         assert "A worker of this pool died" in result["error"]["evalue"], code
 
 
