@@ -74,7 +74,7 @@ class Service(FileCalls):
             cpu_count = visible_limits.publish(call["memory_mb"], call["cpus"])
             self._services = Services(
                 journal=self._journal,
-                launcher=Launcher(user.environment(cpu_count, call["env"]), call["pids"]),
+                launcher=Launcher(user.environment(call["memory_mb"], cpu_count, call["env"]), call["pids"]),
                 index=self._labels.index,
                 digests=ContentDigests(self._labels.index),
                 memory=MemoryGuard(call["memory_mb"], call["cpus"], self._memory_baselines, self._on_overrun),

@@ -48,7 +48,7 @@ def as_user() -> Iterator[None]:
         os.setegid(0)
 
 
-def environment(cpu_count: int, extra: Mapping[str, str]) -> dict[str, str]:
+def environment(memory_mb: int, cpu_count: int, extra: Mapping[str, str]) -> dict[str, str]:
     """Return the environment variables of the user's processes."""
     return {
         "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/home/user/.local/bin",
@@ -63,6 +63,8 @@ def environment(cpu_count: int, extra: Mapping[str, str]) -> dict[str, str]:
         "XDG_CONFIG_HOME": "/tmp/.config",
         "IPYTHONDIR": "/run/ipython",
         **dict.fromkeys(_THREAD_COUNTS, str(cpu_count)),
+        # DuckDB takes 80% of the memory and then some, which leaves a kernel too little. It reads only this.
+        "SLURM_MEM_PER_NODE": f"{memory_mb * 2 // 3}M",
         **dict.fromkeys(_PROXY_VARIABLES, f"http://127.0.0.1:{PROXY_PORT}"),
         **dict.fromkeys(("NO_PROXY", "no_proxy"), "localhost,127.0.0.1,::1"),
         **dict.fromkeys(_TRUST_VARIABLES, TRUSTED_CERTIFICATES),

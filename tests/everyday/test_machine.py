@@ -69,6 +69,17 @@ async def test_limits_that_have_no_template_are_seen_too(api, backend_name):
     assert machine == {700 if backend_name == "runsc" else 700 + 3 * 8 + 16 + 256 + 256 + 700 // 16}
 
 
+async def test_a_duckdb_query_that_is_larger_than_memory_costs_no_variables(box):
+    await box.text("import duckdb; k = 7")
+    settings = "select current_setting('memory_limit'), current_setting('threads')"
+    limit, threads = await value(box, f"duckdb.sql({settings!r}).fetchone()")
+    assert (250 < float(limit.removesuffix(" MiB")) < 280, threads) == (True, 1)
+    query = "select list(repeat('x', 2000) || i) from range(1000000) t(i)"
+    result = await box.run(f"duckdb.sql({query!r}).fetchone()")
+    assert result["status"] == "error" and result["error"]["ename"] == "OutOfMemoryException", result["text"]
+    assert await box.text("k") == "7"
+
+
 async def test_a_write_that_keeps_size_and_mtime_is_reported_and_a_read_is_not(box):
     await box.upload("uploaded", b"0" * 100)
     # The large one is more than the supervisor reads.
