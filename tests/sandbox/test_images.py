@@ -6,16 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from interpreter.errors import SetupError
-from interpreter.sandbox.images import recipe
+from interpreter.sandbox.images import pins, recipe
 from tests.support.server import COMMAND, environment
 
 
 @pytest.mark.parametrize("name", recipe.builtin_names())
 def test_every_package_of_a_recipe_is_pinned(name):
     chosen = recipe.builtin(name)
-    pins = [re.fullmatch(r"([\w-]+)==[\w.]+", line) for line in chosen.pins.splitlines()]
-    assert all(pins)
-    assert chosen.pip_names <= {pin[1] for pin in pins}
+    pinned = [re.fullmatch(r"([\w-]+)==[\w.]+", line) for line in chosen.pins.splitlines()]
+    assert all(pinned)
+    assert chosen.pip_names <= {pin[1] for pin in pinned}
 
 
 @given(
@@ -38,6 +38,12 @@ def test_a_bad_apt_list_names_the_cause(tmp_path, content, cause):
     (tmp_path / "apt.txt").write_bytes(content)
     with pytest.raises(SetupError, match=re.escape(cause)):
         recipe.read_apt_list(tmp_path / "apt.txt")
+
+
+def test_a_users_list_may_go_past_a_recipes_bound(tmp_path):
+    (tmp_path / "pip.txt").write_text("tabulate==0.10.0\n")
+    mine = recipe.Recipe("mine", pip=("tabulate<0.10",), user_pip=tmp_path / "pip.txt")
+    assert pins.resolve(mine) == "tabulate==0.10.0\n"
 
 
 def image_command(assets, *arguments):

@@ -90,6 +90,7 @@ def test_programs_are_named_if_they_were_asked_for_or_are_well_known(tmp_path):
     }
     entries = debian(asked, {"perl": ("", "perl"), "make": ("", "make")})
     entries |= {"app/bin/node": ELF, "elsewhere/java": ELF, "usr/bin/git": (LINK, "/etc/os-release")}
+    entries |= {"usr/bin/jq": (LINK, "jq")}
     found = software_of(tmp_path, entries, PATH="/app/bin")
     assert found.programs == ["dot", "gdalinfo", "make", "node", "ogr2ogr", "ogrinfo", "sox"]
     assert found.debian_packages == ["r-cran-tidyverse", "tesseract-ocr-deu"]

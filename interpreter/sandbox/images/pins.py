@@ -32,7 +32,9 @@ def resolve(recipe: Recipe, options: Sequence[str] = ()) -> str:
     """Return exact versions for a recipe, keeping its present pins wherever they still fit."""
     with tempfile.TemporaryDirectory() as scratch:
         wanted, pinned = Path(scratch, "wanted.in"), Path(scratch, "pinned.txt")
-        wanted.write_text("\n".join(recipe.pip))
+        # A user's list may need versions beyond the recipe's bounds.
+        unbounded = (re.split(r"[<>=!~]", requirement)[0] for requirement in recipe.pip)
+        wanted.write_text("\n".join(unbounded if recipe.user_pip else recipe.pip))
         pinned.write_text(recipe.pins)
         sources = [wanted, *([recipe.user_pip] if recipe.user_pip else [])]
         output = ["--no-header", "--no-annotate", f"--output-file={pinned}"]

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from interpreter.common.limits import MIB
+from interpreter.errors import SetupError
 from interpreter.sandbox.contract import Runtime, Software
 from interpreter.sandbox.images import inspection
 from interpreter.sandbox.images.recipe import Recipe, builtin, builtin_names
@@ -42,7 +43,7 @@ def find_software(root: Path, runtime: Runtime, requested: Collection[str]) -> S
     programs = [
         name
         for name in _KNOWN_PROGRAMS.split()
-        if any(resolve_in_root(root, f"{folder}/{name}").is_file() for folder in folders)
+        if any(_find_file(root, f"{folder}/{name}") for folder in folders)
     ]
     debian_packages = []
     for package, own in _added_debian_packages(root, recipes).items():
@@ -58,8 +59,16 @@ def _brevity(name: str) -> tuple[int, str]:
     return len(name), name
 
 
+def _find_file(root: Path, name: str | PurePosixPath) -> Path | None:
+    try:
+        return path if (path := resolve_in_root(root, name)).is_file() else None
+    except (SetupError, OSError):
+        # A loop of links, or a name that is too long.
+        return None
+
+
 def _read(root: Path, name: str | PurePosixPath) -> str:
-    if not (path := resolve_in_root(root, name)).is_file():
+    if (path := _find_file(root, name)) is None:
         return ""
     with path.open(encoding="utf-8", errors="replace") as file:
         return file.read(_MAX_FILE_BYTES)
