@@ -130,6 +130,16 @@ class SandboxApp(IPKernelApp):
         for number in (signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
 
+    def start(self) -> None:
+        """Run the kernel's loop, and run it again if a task's `sys.exit` has ended it."""
+        run = super().start
+        while True:
+            try:
+                run()
+                return
+            except SystemExit:
+                run = self.io_loop.start
+
     def init_heartbeat(self) -> None:
         """Start no heartbeat: the supervisor watches the process itself."""
 

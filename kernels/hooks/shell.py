@@ -11,7 +11,7 @@ from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell
 from IPython.core.autocall import ZMQExitAutocall
 from traitlets import Type
 
-from . import shell_commands, streams, tracebacks
+from . import background_tasks, shell_commands, streams, tracebacks
 
 # As the last command of its line, whose exit code is then pip's.
 _PIP_INSTALL = re.compile(r"\bpip[\d.]*\s+(-\S+\s+)*install\b(>&|[^;&|])*$")
@@ -75,6 +75,7 @@ class Shell(ZMQInteractiveShell):
         """Return a cell's reply. A native one counts a clean exit as ok, and tells of a failed command."""
         if not self.is_native:
             return reply
+        background_tasks.watch_unfinished()
         result = self.last_execution_result
         if reply["status"] != "ok" and result and _is_clean_exit(result.error_in_exec):
             reply = {"status": "ok", "execution_count": reply["execution_count"], "payload": reply["payload"]}

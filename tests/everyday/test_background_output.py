@@ -46,6 +46,13 @@ async def test_the_next_result_shows_it_once_and_apart_from_its_own(api, box):
     await box.text(f"{task}\ntask = asyncio.create_task(late())")
     assert await box.text("go.set(); await task") == f"{START}\ntask\n{END}"
 
+    failing = "async def fail():\n    await go.wait(); 1 / 0\ngo.clear(); task = asyncio.create_task(fail())"
+    await box.text(failing)
+    reported = await box.text("go.set(); await asyncio.wait([task]); await asyncio.sleep(0)")
+    assert reported.startswith(f"{START}\nException in task") and "ZeroDivisionError" in reported
+    await box.text(failing)
+    assert await box.text("go.set()\ntry: await task\nexcept ZeroDivisionError: print('caught')") == "caught"
+
     await box.text("!(until [ -e /tmp/b ]; do sleep 0.02; done; echo process) &")
     await tell(box, "b", and_wait_for="process")
     assert await box.text("echo other kernel", language="bash") == "other kernel"

@@ -50,6 +50,7 @@ async def test_an_exit_is_a_scripts_and_a_notebook_sees_it_as_an_error(api, box)
         "import sys; sys.exit()",
         "exec('exit()', {})",
         "await asyncio.sleep(0); exit()",
+        "async def leave(): exit()\nawait asyncio.create_task(leave())",
     ]:
         assert await box.text(f"import asyncio; print('before')\n{code}\nprint('after')") == "before"
     assert await box.text("exit") == "[No output]"

@@ -12,8 +12,13 @@ from IPython.display import display
 
 _INLINE = "module://matplotlib_inline.backend_inline"
 _FILE_BACKENDS = ("agg", "cairo", "pdf", "pgf", "ps", "svg", "template")
-# These need a screen or a browser, and a sandbox has neither.
-_WINDOWED_PREFIXES = ("gtk", "macosx", "nbagg", "notebook", "qt", "tk", "webagg", "wx")
+_WINDOW_PREFIXES = ("gtk", "macosx", "qt", "tk", "webagg", "wx")
+_NOTEBOOK_BACKENDS = ("nbagg", "notebook")
+
+
+def _cannot_be_seen(backend: str) -> bool:
+    shell: Any = get_ipython()
+    return backend.startswith(_WINDOW_PREFIXES) or (shell.is_native and backend in _NOTEBOOK_BACKENDS)
 
 
 def _display(figure: Any) -> None:
@@ -29,7 +34,7 @@ def _patch(pyplot: Any) -> None:
 
     @functools.wraps(switch_backend)
     def switch_to_usable_backend(newbackend: object) -> None:
-        if isinstance(newbackend, str) and newbackend.lower().startswith(_WINDOWED_PREFIXES):
+        if isinstance(newbackend, str) and _cannot_be_seen(newbackend.lower()):
             # It hooks itself into the shell only if it is the chosen one when it is imported.
             newbackend = pyplot.rcParams["backend"] = _INLINE
         switch_backend(newbackend)
