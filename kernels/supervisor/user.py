@@ -69,6 +69,8 @@ def environment(memory_mb: int, cpu_count: int, extra: Mapping[str, str]) -> dic
         **dict.fromkeys(("NO_PROXY", "no_proxy"), "localhost,127.0.0.1,::1"),
         **dict.fromkeys(_TRUST_VARIABLES, TRUSTED_CERTIFICATES),
         "PIP_NO_CACHE_DIR": "1",
+        # pip takes the proxy's refusal for a hiccup, and its five retries would wait for 8 s.
+        "PIP_RETRIES": "2",
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         **extra,
     }
