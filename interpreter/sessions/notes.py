@@ -40,6 +40,7 @@ MORE_EGRESS = "More outbound requests were refused or failed. The audit log has 
 SERVER_FAULT = (
     "The server met an unexpected fault, and could not see this through. Its operator's log has the cause."
 )
+LEAVES_OUT = "This result leaves out"
 NO_INPUT = "No one can answer input() here. Put the value in the code, or send it with allow_input set."
 
 
@@ -154,7 +155,7 @@ def _amount(chars: int, outputs: int) -> str:
 
 
 def left_out(chars: int, outputs: int) -> str:
-    return f"This result leaves out {_amount(chars, outputs)}, which are in the session's event log."
+    return f"{LEAVES_OUT} {_amount(chars, outputs)}, which are in the session's event log."
 
 
 def background_left_out(chars: int, outputs: int) -> str:

@@ -84,7 +84,7 @@ def _render(
     images = sum(image_type(output.get("data", {})) is not None for output in before + after)
     if not outputs.is_truncated:
         # What `outputs` leaves out was all repeats, and those are counted here.
-        remarks = [remark for remark in remarks if not remark.startswith("This result leaves out ")]
+        remarks = [remark for remark in remarks if not remark.startswith(notes.LEAVES_OUT)]
     closing = join_lines(_in_brackets(outputs.remarks(), budget // 8), _in_brackets(remarks, budget // 3))
     describer = Describer()
     head, tail = (_render_outputs(section, final_error, describer, budget) for section in (before, after))
