@@ -36,16 +36,23 @@ def _raise_modify_event(path: str, modified_ns: int) -> None:
     ctypes.CDLL(None).utimensat(_AT_FDCWD, os.fsencode(path), times, 0)
 
 
-def _resident_pages() -> bytes:
-    with open("/proc/self/statm", "rb", buffering=0) as file:
-        return file.read(256).split()[1]
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _was_touched(mapping: mmap.mmap) -> bool:
     """Return whether a map had pages in use, and drop them. The next use maps them from the file again."""
-    before = _resident_pages()
-    mapping.madvise(mmap.MADV_DONTNEED)
-    return _resident_pages() != before
+    sizes = os.open("/proc/self/statm", os.O_RDONLY)
+    try:
+        before = os.pread(sizes, 256, 0)
+        mapping.madvise(mmap.MADV_DONTNEED)
+        return os.pread(sizes, 256, 0) != before
+    finally:
+        os.close(sizes)
 
 
 class _MappedFile:
@@ -67,7 +74,7 @@ class _MappedFile:
 
     def check(self) -> None:
         """Report a write since the last check, and forget the maps that are closed."""
-        is_touched = self.is_inherited
+        is_touched, self.is_inherited = self.is_inherited, self.is_inherited and _has_children()
         for reference in list(self.maps):
             if (mapping := reference()) is None or mapping.closed:
                 self._forget(reference)
@@ -79,7 +86,7 @@ class _MappedFile:
         # Closing a descriptor of our own would release the locks that the process has on the file.
         if (descriptor := self._find_descriptor()) is not None:
             self._compare(descriptor, is_touched=is_touched)
-        else:
+        elif os.path.samestat(os.stat(self._path), self._status):
             with open(self._path, "rb", buffering=0) as file:
                 self._compare(file.fileno(), is_touched=True)
 
@@ -102,7 +109,8 @@ class _MappedFile:
     def _compare(self, descriptor: int, *, is_touched: bool) -> None:
         self._path = os.readlink(f"/proc/self/fd/{descriptor}")
         if not (status := os.fstat(descriptor)).st_nlink:
-            raise FileNotFoundError
+            self.maps.clear()
+            return
         before, self._digest = self._digest, _digest(descriptor)
         if is_touched and (before is None or before != self._digest):
             _raise_modify_event(self._path, status.st_mtime_ns)

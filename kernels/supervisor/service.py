@@ -14,6 +14,7 @@ from .cells import Cell
 from .commands import Command
 from .content_digests import ContentDigests
 from .file_calls import Arguments, FileCalls
+from .file_names import unescape
 from .jobs import Job, Services
 from .journal import Journal
 from .kernel import Kernel
@@ -147,7 +148,8 @@ class Service(FileCalls):
     def _kernel(self, call: Arguments) -> Kernel:
         """Return the kernel that a call names, creating it from the call's kernelspec if it is new."""
         if call["kernel"] not in self._kernels:
-            self._kernels[call["kernel"]] = Kernel(self._services, call["kernel"], call["spec"])
+            spec = call["spec"] | {"cwd": unescape(call["spec"].get("cwd") or "")}
+            self._kernels[call["kernel"]] = Kernel(self._services, call["kernel"], spec)
         return self._kernels[call["kernel"]]
 
     async def call_start_kernel(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:

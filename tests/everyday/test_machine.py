@@ -127,8 +127,10 @@ async def test_a_map_that_a_cell_leaves_alone_is_not_read_and_locks_are_kept(box
         "import fcntl, mmap, os, subprocess\n"
         "f = open('x', 'w+b'); f.truncate(20 << 20); m = mmap.mmap(f.fileno(), 0)\n"
         "fcntl.lockf(f, fcntl.LOCK_EX)\n"
-        "reads, pread = [], os.pread; os.pread = lambda *what: reads.append(1) or pread(*what)"
+        "import zlib; reads, crc32 = [], zlib.crc32\n"
+        "zlib.crc32 = lambda *what: reads.append(1) or crc32(*what)"
     )
+    await box.text("os.fork() or os._exit(0); os.wait();")
     await box.text("reads.clear()")
     assert await changes(box, "assert not reads; m[0] = 1") == {"x": "modified"}
     assert await value(box, "len(reads)") >= 20
@@ -190,6 +192,10 @@ async def test_a_name_that_is_not_utf8_works_at_every_door(api, box):
     assert sorted(item["name"] for item in folder["content"]) == sorted(names)
     assert (await api.request("GET", f"{contents}/{quote(path)}")).json["content"] == content.decode()
     (await api.request("PATCH", f"{contents}/{quote(SPELLED)}/%5Cudcfe", {"path": r"\udcfd"})).expect(200)
+
+    notebook = {"path": f"{SPELLED}/a.ipynb", "type": "notebook", "kernel": {"name": "python3"}}
+    (await api.request("POST", f"/s/{box.id}/api/sessions", notebook)).expect(201)
+    assert await value(box, "len(os.listdir())") == 3
 
     await box.upload(rf"{SPELLED}/\udcff", b"new")
     await box.post("/hibernate")

@@ -32,14 +32,8 @@ def runsc_command(
     # By default, current releases share one network namespace between gofers, and keep it with a mount on
     # the host that outlives every process. Older ones always make a new one. No checkpoint depends on this.
     has_choice = binary.has_flag(runsc, "gofer-network-namespace")
-    return [
-        *as_root,
-        *wrapper,
-        runsc,
-        f"--root={state}",
-        *flags,
-        *["--gofer-network-namespace=new"] * has_choice,
-    ]
+    own_namespace = ["--gofer-network-namespace=new"] * has_choice
+    return [*as_root, *wrapper, runsc, f"--root={state}", *flags, *own_namespace]
 
 
 def showing_memory(folder: SandboxFolder, memory_mb: int | None) -> list[str | Path]:
@@ -51,17 +45,8 @@ def showing_memory(folder: SandboxFolder, memory_mb: int | None) -> list[str | P
         return []
     (proc := folder.path / "proc").mkdir()
     (meminfo := folder.path / "meminfo").write_text(f"MemTotal: {memory_mb * 1024} kB\n")
-    return [
-        "unshare",
-        "--mount",
-        "--propagation=slave",
-        "/bin/sh",
-        "-ec",
-        _COVER_MEMINFO,
-        "sh",
-        proc,
-        meminfo,
-    ]
+    in_own_namespace = ["unshare", "--mount", "--propagation=slave"]
+    return [*in_own_namespace, "/bin/sh", "-ec", _COVER_MEMINFO, "sh", proc, meminfo]
 
 
 def make_fifos(folder: SandboxFolder, closing: ExitStack) -> list[int]:
