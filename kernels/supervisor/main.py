@@ -72,6 +72,6 @@ def main() -> None:
         sys.exit("The container's runtime is not gVisor.")
     libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     os.umask(0o022)
-    user.seed_cache()
+    user.prepare_folders()
     with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(_ThrottledSelector())) as runner:
         runner.run(_supervise())

@@ -21,7 +21,7 @@ _TRUST_VARIABLES = (
     "AWS_CA_BUNDLE",
 )
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "startup")
-_CACHE = "/tmp/.cache"
+_CACHE, _CONFIG = "/tmp/.cache", "/tmp/.config"
 _PREPARED_CACHE = "/usr/share/cellblock/cache"
 _THREAD_COUNTS = (
     "OMP_NUM_THREADS",
@@ -60,7 +60,7 @@ def environment(memory_mb: int, cpu_count: int, extra: Mapping[str, str]) -> dic
         "PYTHONUNBUFFERED": "1",
         # Home is the workspace, where tools' own files would show up as the user's results.
         "XDG_CACHE_HOME": _CACHE,
-        "XDG_CONFIG_HOME": "/tmp/.config",
+        "XDG_CONFIG_HOME": _CONFIG,
         "IPYTHONDIR": "/run/ipython",
         **dict.fromkeys(_THREAD_COUNTS, str(cpu_count)),
         # DuckDB takes 80% of the memory and then some, which leaves a kernel too little. It reads only this.
@@ -81,8 +81,10 @@ def with_python_startup(env: Mapping[str, str]) -> dict[str, str]:
     return {**env, "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, env.get("PYTHONPATH")]))}
 
 
-def seed_cache() -> None:
-    """Copy the image's prebuilt caches, such as matplotlib's font list, to the user's cache folder."""
-    if os.path.isdir(_PREPARED_CACHE):
-        with as_user():
+def prepare_folders() -> None:
+    """Make the user's folder for settings, and copy the image's caches, such as matplotlib's font list."""
+    with as_user():
+        # Without it, LibreOffice falls back to the home folder.
+        os.mkdir(_CONFIG)
+        if os.path.isdir(_PREPARED_CACHE):
             shutil.copytree(_PREPARED_CACHE, _CACHE, copy_function=shutil.copyfile)
