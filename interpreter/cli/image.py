@@ -17,7 +17,7 @@ app = typer.Typer(no_args_is_help=True, help="Build, import and list the images 
 @app.command()
 def build(
     name: Annotated[
-        str, typer.Argument(help="A built-in recipe (default, slim), or a name for your own image.")
+        str, typer.Argument(help="A built-in recipe, such as slim or full, or a name for your own image.")
     ],
     pip: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="A requirements file.")

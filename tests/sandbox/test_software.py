@@ -96,6 +96,14 @@ def test_programs_are_named_if_they_were_asked_for_or_are_well_known(tmp_path):
     assert found.debian_packages == ["r-cran-tidyverse", "tesseract-ocr-deu"]
 
 
+def test_debians_python_packages_are_named_only_if_they_were_asked_for(tmp_path):
+    entries = debian({"python3-gdal": ("", "")}, {"gyp": ("", "")})
+    gdal, gyp = (f"usr/lib/python3/dist-packages/{name}-1.2.egg-info" for name in ("GDAL", "gyp_next"))
+    entries |= {gdal: b"", gyp: b"", "var/lib/dpkg/info/python3-gdal.list": f"/{gdal}\n".encode()}
+    entries |= {"usr/local/bin/python3": None, "usr/bin/python3": (LINK, "/usr/local/bin/python3.12")}
+    assert software_of(tmp_path, entries) == Software({"gdal": "1.2"}, [], [])
+
+
 def described(software):
     settings = Settings()
     image = Image(name="any", digest="", kernelspecs={})

@@ -5,6 +5,7 @@ That is what somebody installed for its own sake, and well-known tools however t
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 
 from interpreter.common.limits import MIB
@@ -32,6 +33,7 @@ _KNOWN_PROGRAMS = (
 _DEBIAN_PLUMBING = re.compile(
     r"lib(?!reoffice).*|python3?(\.\d+)?(-.*)?|.*-(dev|keyring)|apt|r-cran-irkernel"
 )
+_PROGRAM = re.compile(r"(?:/usr)?/bin/([^/]+)")
 _PROGRAMS_PER_PACKAGE = 3
 _MAX_FILE_BYTES = 16 * MIB
 
@@ -46,12 +48,13 @@ def find_software(root: Path, runtime: Runtime, requested: Collection[str]) -> S
         if any(_find_file(root, f"{folder}/{name}") for folder in folders)
     ]
     debian_packages = []
-    for package, own in _added_debian_packages(root, recipes).items():
-        if not own:
+    added = _added_debian_packages(root, recipes)
+    for package in filterfalse(_DEBIAN_PLUMBING.fullmatch, added):
+        if not (own := {found[1] for found in map(_PROGRAM.fullmatch, added[package]) if found}):
             debian_packages.append(package)
         elif not own & {*programs}:
             programs += [package] if package in own else sorted(own, key=_brevity)[:_PROGRAMS_PER_PACKAGE]
-    packages = _python_packages(root, runtime.python, recipes, requested)
+    packages = _python_packages(root, runtime.python, recipes, requested, set().union(*added.values()))
     return Software(packages, sorted(programs, key=str.lower), debian_packages)
 
 
@@ -75,14 +78,22 @@ def _read(root: Path, name: str | PurePosixPath) -> str:
 
 
 def _python_packages(
-    root: Path, python: str, recipes: list[Recipe], requested: Collection[str]
+    root: Path, python: str, recipes: list[Recipe], requested: Collection[str], debian_files: set[str]
 ) -> Mapping[str, str]:
-    """Return the versions of the packages that are requested, well known, or needed by no other."""
+    """Return the versions of the packages that are requested, well known, or needed by no other.
+
+    `debian_files` has the files of the Debian packages that were asked for. Debian's others are dependencies.
+    """
     found = inspection.python_at(root, python)
     if found is None:
         return {}
     known = {*_KNOWN_PACKAGES.split(), *(name for recipe in recipes for name in recipe.pip_names)}
     needed = {name for folder in found.metadata for name in _dependencies(_read(root, folder / "METADATA"))}
+    needed |= {
+        _normalize(folder.name.partition("-")[0])
+        for folder in found.metadata
+        if folder.is_relative_to("/usr/lib/python3") and str(folder) not in debian_files
+    }
 
     def is_useful(name: str) -> bool:
         return name in requested or (not _PLUMBING.fullmatch(name) and (name in known or name not in needed))
@@ -122,7 +133,7 @@ def _base_system(installed: Mapping[str, dict[str, str]]) -> set[str]:
 
 
 def _added_debian_packages(root: Path, recipes: list[Recipe]) -> dict[str, set[str]]:
-    """Return the programs of each Debian package that was asked for by name, other than the recipes' own."""
+    """Return the files of each Debian package that was asked for by name, other than the recipes' own."""
     marks = _stanzas(_read(root, "var/lib/apt/extended_states"))
     automatic = {mark.get("Package") for mark in marks if mark.get("Auto-Installed") == "1"}
     if not automatic:
@@ -137,8 +148,8 @@ def _added_debian_packages(root: Path, recipes: list[Recipe]) -> dict[str, set[s
     in_recipes = {name for recipe in recipes for name in recipe.apt if not name.startswith("r-cran-")}
     added = {}
     for name in sorted(installed.keys() - automatic - in_recipes - _base_system(installed)):
-        if not _DEBIAN_PLUMBING.fullmatch(name):
-            stems = (name, f"{name}:{installed[name].get('Architecture')}")
-            files = "".join(_read(root, f"var/lib/dpkg/info/{stem}.list") for stem in stems)
-            added[name] = set(re.findall(r"(?m)^(?:/usr)?/bin/([^/\n]+)$", files))
+        stems = (name, f"{name}:{installed[name].get('Architecture')}")
+        added[name] = {
+            path for stem in stems for path in _read(root, f"var/lib/dpkg/info/{stem}.list").splitlines()
+        }
     return added
