@@ -33,7 +33,8 @@ def _exports(env: dict[str, str]) -> str:
 class Bash:
     """An interactive bash process, since only that kind abandons a command on an interrupt and lives on.
 
-    Its own stdin carries our commands and its own stderr, where prompts go, is discarded.
+    Its own stdin carries our commands. Its own stderr, where prompts go, is a terminal: with none, it would
+    complain whenever a signal ends a process, as in `yes | head`.
     """
 
     def __init__(self) -> None:
@@ -43,16 +44,19 @@ class Bash:
         self._serial = 0
         stderr = os.dup(2)
         self._redirections = f"</dev/null 2>&{stderr} {stderr}>&- {writing}>&-"
+        self._unread_end, terminal = os.openpty()
+        # Nothing reads the prompts, so once the terminal is full they must be dropped.
+        os.set_blocking(terminal, False)
         self._process = subprocess.Popen(
             ["/bin/bash", "--norc", "--noprofile", "--noediting", "+H", "+o", "history", "-i"],
             stdin=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=terminal,
             pass_fds=(writing, stderr),
             bufsize=0,
         )
         self.pid = self._process.pid
-        os.close(writing)
-        os.close(stderr)
+        for descriptor in (writing, stderr, terminal):
+            os.close(descriptor)
         threading.Thread(target=self._exit_with_shell, daemon=True).start()
         # `set -e` ends with its cell, or any later failure would cost the shell and its variables.
         report = f"""builtin echo "$__serial $?" >&{writing}; builtin set +e"""

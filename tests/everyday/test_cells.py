@@ -80,6 +80,7 @@ async def test_a_failure_that_is_only_shown_fails_the_cell(api, box):
     await box.upload("failing.py", b"1 / 0")
     for code, name in [
         ("%run failing.py", "ZeroDivisionError"),
+        ("class Unshowable:\n    def __repr__(self): return {}[1]\nUnshowable()", "KeyError"),
         ("import matplotlib.pyplot as plt; plt.title(r'$\\unknown$');", "ValueError"),
     ]:
         result = await box.run(code)
@@ -228,3 +229,10 @@ async def test_an_interrupts_traceback_reads_no_more_than_its_own_lines(api):
     await box.run("1 / 0")
     assert await box.text("[name for name in parsed if name.endswith('/threading.py')]") == "[]"
     assert await box.text("xml.dom.minidom.__file__ in inspect.modulesbyfile") == "False"
+
+
+async def test_bash_does_not_complain_of_a_process_that_a_signal_ended(box):
+    assert await box.text("k=7; PS1=$(printf %9000s); yes | head -1", language="bash") == "y"
+    await box.post("/hibernate")
+    for each in (box, await box.fork()):
+        assert await each.text("yes $k | head -1; test -t 2 || echo pipe", language="bash") == "7\npipe"

@@ -142,8 +142,12 @@ class Execution(Job[models.Execution]):
             self.model.error = ExecutionError(ename="Error", evalue=why, traceback=[])
             with suppress(ValidationError):
                 self.model.error = ExecutionError.model_validate(reply)
-        elif self.is_native:
-            # Magics such as %run, and the drawing of a figure, show their errors and report success.
+        # Magics such as %run show their errors and report success. After a failed repr, the reply names none.
+        if (
+            self.is_native
+            and self._shown_error
+            and (not self.model.error or self.model.error.ename == "NoneType")
+        ):
             self.model.error = self._shown_error
         if isinstance(exit_code := reply.get("cellblock_failed_exit_code"), int) and 0 < abs(exit_code) < 256:
             self.note(notes.shell_command_failed(exit_code))
