@@ -196,7 +196,8 @@ async def test_a_dead_sandbox_is_reported_and_replaced(server, box):
 @pytest.mark.thorough
 async def test_reaching_the_hosts_cap_is_a_lost_sandbox(server, api):
     # gVisor's own memory for each file is invisible from inside, so only the host's cap bounds it.
-    box = await api.create(limits={"memory_mb": 128, "disk_mb": 1, "pids": 32, "cpus": 2})
+    # With less memory, current gVisor would run out of inodes first.
+    box = await api.create(limits={"memory_mb": 4096, "disk_mb": 1, "pids": 32, "cpus": 2})
     # A lower cap is reached in the same way, and much sooner.
     cgroup = server.sandbox_of(box.id).read_metadata().cgroup
     for name in ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes", "memory.max"]:
