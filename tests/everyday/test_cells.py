@@ -210,6 +210,10 @@ async def test_small_things(shared):
     assert (await shared.run("raise ValueError('\\ud800')"))["error"]["ename"] == "ValueError"
     assert await shared.text("%%bash\r\nif true; then\r\n  echo a \\\r\n b\r\nfi\r\n") == "a b"
     assert await shared.text("!echo a \\\r\n b\r\n") == "a b"
+    assert (
+        await shared.text("import nest_asyncio, nest_asyncio2; nest_asyncio.apply is nest_asyncio2.apply")
+        == "True"
+    )
     await shared.upload("own_module.py", b"VALUE = 3")
     assert await shared.text("import own_module; own_module.VALUE") == "3"
 

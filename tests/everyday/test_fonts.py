@@ -162,3 +162,8 @@ async def test_pillow_finds_fonts_by_their_usual_file_names(value):
         ("Liberation Serif", "Bold"),
         ("WenQuanYi Micro Hei", "Regular"),
     ]
+
+
+async def test_a_weight_that_a_font_lacks_is_taken_without_a_warning(value):
+    code = "import matplotlib.font_manager as m; result = str(m.findfont('Arial:semibold'))"
+    assert (await value(code)).endswith("LiberationSans-Bold.ttf")

@@ -126,7 +126,8 @@ async def test_three_kinds_of_file_go_in_and_five_come_out_right(api):
         result = await box.run(
             f"print(pd.read_excel('dublin.xls', engine={engine!r}).to_json(orient='values'))"
         )
-        assert json.loads(printed(result["outputs"])) == [list(row) for row in XLS[1:]]
+        assert json.loads(result["text"]) == [list(row) for row in XLS[1:]]
+    assert await box.text("pd.read_excel('sales.xlsx').shape") == "(3, 4)"
 
 
 def test_papermill_runs_the_notebook(server, tmp_path):
