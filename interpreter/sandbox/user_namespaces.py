@@ -1,6 +1,7 @@
 """A trial of the namespaces that building an image and running runsc need, with the remedy if it fails."""
 
 import os
+import shutil
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -35,12 +36,10 @@ _SWITCHES = [
 
 def require_user_namespaces() -> None:
     """Raise `SetupError` unless this user can make the namespaces. It takes milliseconds."""
-    try:
-        trial = subprocess.run(
-            [*_TRIAL, "true"], capture_output=True, text=True, errors="replace", check=False
-        )
-    except FileNotFoundError:
-        raise SetupError("There is no `unshare` on PATH. Install util-linux.") from None
+    for program, package in (("unshare", "util-linux"), ("mount", "util-linux, or on Debian mount")):
+        if shutil.which(program) is None:
+            raise SetupError(f"There is no `{program}` on PATH. Install {package}.")
+    trial = subprocess.run([*_TRIAL, "true"], capture_output=True, text=True, errors="replace", check=False)
     if trial.returncode:
         raise SetupError(
             "This host does not let this user make a user namespace, which runsc and building an image "
