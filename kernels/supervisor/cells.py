@@ -14,6 +14,8 @@ from .processes import kill_process_tree, process_tree
 
 # An interrupt that lands in the kernel's own code makes it go idle without a reply.
 _REPLY_WAIT_S = 1.0
+# An earlier cell's pool is interrupted too, and its workers print a traceback each.
+_LAST_OUTPUT_WAIT_S = 0.2
 
 
 class Cell(Job):
@@ -76,9 +78,18 @@ class Cell(Job):
             member.resident_bytes for member in after if member.pid == process.child.pid
         )
         if self.stop_reason:
-            kill_process_tree(process.child.pid, spare=self._preexisting_pids)
+            await self._end_processes(process, has_others=len(after) > 1)
         cpu_ms = sum(member.cpu_ms for member in after) - sum(member.cpu_ms for member in before)
         return {"cpu_ms": cpu_ms, "was_answered": self.reply is not None}
+
+    async def _end_processes(self, process: KernelProcess, *, has_others: bool) -> None:
+        """Kill what a stopped cell started. What the stop makes processes print is still that cell's."""
+        process.running_cell = self._request_id
+        kill_process_tree(process.child.pid, spare=self._preexisting_pids)
+        if has_others:
+            await asyncio.sleep(_LAST_OUTPUT_WAIT_S)
+        process.drain()
+        process.end_cell_output()
 
     def _on_message(self, channel: str, message: Message) -> None:
         """Track the cell's progress from one of the kernel's messages."""
@@ -91,7 +102,8 @@ class Cell(Job):
             self.reply = message
         elif message.type == "status" and message.content.get("execution_state") == "idle" and not self._idle:
             self._idle = True
-            self._process.end_cell_output()
+            if not self.stop_reason:
+                self._process.end_cell_output()
             if not self.reply:
                 asyncio.get_running_loop().call_later(_REPLY_WAIT_S, self._finish_without_reply)
         if self._idle and self.reply and not self._was_forced:
