@@ -151,10 +151,7 @@ async def test_a_cell_can_run_an_event_loop(box):
         "async def inner(): asyncio.run(endless())\nawait asyncio.create_task(inner())",
     ]:
         assert ending(await box.run(code, timeout_s=0.3)) == ("timeout", "timeout", False), code
-        assert (
-            await box.text("await later(); before = turns; await later(); await later(); turns - before")
-            == "0"
-        )
+        await box.text("await later(); before = turns; await later(); await later(); assert turns == before")
 
 
 SPAWNED = """
