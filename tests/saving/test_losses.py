@@ -290,7 +290,7 @@ async def test_an_autosave_gives_way_to_a_checkpoint_and_keeps_nothing_that_is_r
 
 
 @pytest.mark.in_memory
-async def test_cells_that_may_be_rolled_back_do_not_put_autosave_off_for_ever(box, clock):
+async def test_cells_that_may_be_rolled_back_do_not_put_autosave_off_for_ever(server, box, clock):
     cells = [
         await box.run(
             f"open('{name}', 'w').close(); import time; time.sleep(40)", rollback_on_error=True, wait=False
@@ -300,8 +300,11 @@ async def test_cells_that_may_be_rolled_back_do_not_put_autosave_off_for_ever(bo
     await clock.advance(90)
     assert [(await box.wait(cell))["status"] for cell in cells[:2]] == ["ok", "ok"]
     assert (await box.get())["saved_at"]
-    await clock.advance(35)
-    await box.wait(cells[2])
+    # The next autosave is due as soon as the last cell ends, and must not replace the one made between cells.
+    hold = server.backend.hold("pack")
+    await clock.advance(45)
+    await hold.reached()
+    assert (await box.wait(cells[2]))["status"] == "ok"
     assert (await lose(box))["restored"] == "files"
     (await box.request("GET", "/files")).expect(409)
     assert await names(box) == ["a", "b"]
