@@ -20,10 +20,11 @@ class Clock:
         self._loop, self._traveller = loop, traveller
         self._real_monotonic, self._real_run_in_executor = time.monotonic, loop.run_in_executor
         self._ahead_s = 0.0
+        self._stopped_at = None
         self._in_threads = set()
 
     def monotonic(self):
-        return self._real_monotonic() + self._ahead_s
+        return (self._stopped_at or self._real_monotonic()) + self._ahead_s
 
     def run_in_executor(self, *arguments):
         work = self._real_run_in_executor(*arguments)
@@ -52,12 +53,30 @@ class Clock:
         in which it was made. A timer fires late by at most a twentieth of the time passed so far.
         """
         passed_s = 0.0
-        await self.settle()
-        while passed_s < seconds:
-            step_s = min(max(_SHORTEST_STEP_S, passed_s * _STEP_GROWTH), seconds - passed_s + 1e-6)
-            self.leap(step_s)
-            passed_s += step_s
+        with self._stopped():
             await self.settle()
+            while passed_s < seconds:
+                step_s = min(max(_SHORTEST_STEP_S, passed_s * _STEP_GROWTH), seconds - passed_s + 1e-6)
+                self.leap(step_s)
+                passed_s += step_s
+                await self.settle()
+
+    @contextmanager
+    def _stopped(self):
+        """Keep real time from passing, so that a busy host or a slow disk makes nothing look slow."""
+        if self._stopped_at:
+            yield
+            return
+        self._stopped_at = self._real_monotonic()
+        self._traveller.move_to(time.time(), tick=False)
+        try:
+            yield
+        finally:
+            self._ahead_s -= self._real_monotonic() - self._stopped_at
+            self._stopped_at = None
+            self._traveller.move_to(time.time(), tick=True)
+            # It starts to tick when it is first read.
+            time.time()
 
     def leap(self, seconds):
         """Move on at once, with nothing run in between, as for a server that is down or stalled."""

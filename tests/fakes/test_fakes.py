@@ -47,16 +47,23 @@ async def test_cells_commands_and_files_behave_as_real_ones(box):
     assert await box.text("'k' in dir()") == "False"
 
 
+async def test_slow_work_takes_no_time_while_the_clock_is_moved(clock):
+    date, monotonic = time.time(), time.monotonic()
+    slow = asyncio.create_task(asyncio.to_thread(time.sleep, 1))
+    await clock.advance(2)
+    assert slow.done()
+    assert (time.time() - date, time.monotonic() - monotonic) == pytest.approx((2, 2), abs=0.9)
+
+
 async def test_the_clock_moves_dates_the_monotonic_clock_and_timers_together(clock):
     def readings():
         return time.time(), time.monotonic(), datetime.now(UTC).timestamp(), asyncio.get_running_loop().time()
 
-    before, real = readings(), time.perf_counter()
+    before = readings()
     sooner, later = (asyncio.create_task(asyncio.sleep(seconds)) for seconds in (86_000, 90_000))
     await clock.advance(86_400)
-    passed_s = time.perf_counter() - real
     assert [now - then for now, then in zip(readings(), before, strict=True)] == [
-        pytest.approx(86_400 + passed_s, abs=5)
+        pytest.approx(86_400, abs=5)
     ] * 4
     assert (sooner.done(), later.done()) == (True, False)
     later.cancel()
