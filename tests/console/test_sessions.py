@@ -99,6 +99,21 @@ async def test_a_newcomer_signs_in_and_takes_a_session_through_its_life_by_keybo
     assert [url for url in sent if TOKEN in url or not url.startswith(api.server.url)] == []
 
 
+async def test_a_prompt_takes_the_focus_even_if_it_comes_before_the_reply_to_its_cell(box, console):
+    page, prompt = console.page, console.page.get_by_label("Where?")
+
+    async def reply_after_the_prompt(route):
+        response = await route.fetch()
+        await expect(prompt).to_be_visible()
+        await route.fulfill(response=response)
+
+    await console.open(box)
+    await page.route("**/executions", reply_after_the_prompt)
+    await console.code.fill("input('Where? ')")
+    await console.code.press("Shift+Enter")
+    await expect(prompt).to_be_focused()
+
+
 async def test_files_are_dropped_browsed_downloaded_and_never_replaced_unasked(box, console, tmp_path):
     page, odd = console.page, "<img src=x onerror=alert(1)> 春 #?%2F.csv"
     (tmp_path / "data").mkdir()

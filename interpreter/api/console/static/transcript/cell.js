@@ -97,6 +97,7 @@ export class Cell {
       fill(this.#code, codeBlock(this.#source.code, this.#source.language));
     this.outputs.paint();
     this.#drawQuestion(this.#prompt);
+    this.#focusQuestion(this.isOwn && this.#prompt);
     this.#drawFooter([this.hasEnded, ...this.#approvals.keys()]);
   }
 
@@ -144,7 +145,11 @@ export class Cell {
     // The prompt is the code's, and could pose as the console's.
     const label = h("label", {}, h("small", {}, "The code asks"), h("samp", {}, prompt.prompt), answer);
     fill(this.#question, h("form.question", { onsubmit }, label, h("button", {}, "Answer")));
-    if (this.isOwn) queueMicrotask(() => answer.focus());
+  });
+
+  /** Separate from drawing, as a prompt may come before the reply that says whose cell this is. */
+  #focusQuestion = onChange((prompt) => {
+    if (prompt) queueMicrotask(() => this.#question.querySelector("input").focus());
   });
 
   #drawFooter = onChange(() => {
