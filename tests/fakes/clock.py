@@ -64,9 +64,6 @@ class Clock:
     @contextmanager
     def _stopped(self):
         """Keep real time from passing, so that a busy host or a slow disk makes nothing look slow."""
-        if self._stopped_at:
-            yield
-            return
         self._stopped_at = self._real_monotonic()
         self._traveller.move_to(time.time(), tick=False)
         try:
