@@ -6,27 +6,48 @@ from pathlib import Path
 
 import pytest
 
+from interpreter.sandbox.runsc import binary
 from tests.saving.test_losses import autosaved, lose, names
-from tests.support.server import COMMAND
+from tests.support.server import ASSETS, COMMAND, environment
 
 FIRST_RELEASE = "f1251bb"
 CHECKOUT = Path(__file__).parents[2]
 
 
-@pytest.mark.thorough
-async def test_the_first_releases_sessions_wake_are_saved_again_and_outlive_a_loss(own_server, tmp_path):
-    """It needs the repository's history, as memory is too large to keep beside a release's data."""
+@pytest.fixture
+def first_release(tmp_path):
+    """The settings of a server of the first release. Its image is built apart from those that tests share.
+
+    It needs the repository's history, as memory is too large to keep beside a release's data.
+    """
     source = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=CHECKOUT, capture_output=True, check=True)
     (old := tmp_path / "old").mkdir()
     subprocess.run(["tar", "-x"], cwd=old, input=source.stdout, check=True)
     start = f"import sys; sys.path.insert(0, {str(old)!r}); from interpreter.cli import main; main()"
-    api = await own_server(command=[sys.executable, "-c", start], use_templates=False)
+    command, assets = [sys.executable, "-c", start], tmp_path / "assets"
+    subprocess.run([*command, "image", "build", "default"], env=environment(assets_dir=assets), check=True)
+    runsc = binary.obtain(None, ASSETS / "runsc", print)
+    return {"command": command, "assets_dir": assets, "runsc_path": runsc.path}
+
+
+def upgrade_default_image(assets):
+    """Put today's default image beside the old one, as a newer server's first start does by building it."""
+    image, name = (ASSETS / "images/names/default").resolve(), assets / "images/names/default"
+    subprocess.run(["cp", "--archive", image, assets / "images"], check=True)
+    name.unlink()
+    name.symlink_to(f"../{image.name}")
+
+
+@pytest.mark.thorough
+async def test_the_first_releases_sessions_wake_are_saved_again_and_outlive_a_loss(own_server, first_release):
+    api = await own_server(**first_release, use_templates=False)
     server, asleep, awake = api.server, await api.create(env={"A": "a"}), await api.create()
     for box in (asleep, awake):
         await box.text("import os; k = 7; open('f', 'wb').write(os.urandom(3 << 20))")
     snapshot = await asleep.post("/snapshots")
     assert "saved_at" not in await asleep.post("/hibernate")
     server.kill()
+    upgrade_default_image(first_release["assets_dir"])
     server.command, server.overrides["autosave_after_s"] = COMMAND, 0.2
     server.start()
 
