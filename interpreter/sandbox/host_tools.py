@@ -15,6 +15,8 @@ from interpreter.errors import SetupError
 Progress = Callable[[str], None]
 
 _SCRATCH_PREFIX = ".staging-"
+# A parent that died before setpriv asked for the signal sends none.
+_RUN_IF_PARENT_IS = '[ "$PPID" = "$0" ] && exec "$@"'
 _DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 DEBIAN_SUITE = "trixie"
 # The keys that sign that suite, from Debian's package debian-archive-keyring.
@@ -35,7 +37,8 @@ def start(
 ) -> Iterator[Callable[[], str]]:
     """Start a tool, and yield a function that waits for its output. An exception ends the tool."""
     # The tool stops when this process dies, however it dies.
-    supervised = ["setpriv", "--pdeathsig", "TERM", *map(str, argv)]
+    if_alive = ["/bin/sh", "-c", _RUN_IF_PARENT_IS, str(os.getpid())]
+    supervised = ["setpriv", "--pdeathsig", "TERM", *if_alive, *map(str, argv)]
     with subprocess.Popen(
         supervised,
         stdin=subprocess.DEVNULL,

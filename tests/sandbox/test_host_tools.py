@@ -1,0 +1,21 @@
+"""The host's tools, as set-up runs them."""
+
+import subprocess
+import sys
+import time
+
+START_THEN_DIE = """
+import os, signal, sys
+from interpreter.sandbox import host_tools
+
+with host_tools.start("try", ["sh", "-c", 'sleep 1; echo ran >"$0"', sys.argv[1]]):
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_tool_ends_with_its_caller_even_one_that_dies_at_once(tmp_path):
+    marks = [tmp_path / f"mark-{number}" for number in range(5)]
+    for mark in marks:
+        assert subprocess.run([sys.executable, "-c", START_THEN_DIE, mark], check=False).returncode == -9
+    time.sleep(1.5)
+    assert [mark for mark in marks if mark.exists()] == []
