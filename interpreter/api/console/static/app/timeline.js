@@ -86,9 +86,11 @@ export function timelinePanel({ api }, view) {
     } else if (record.type.startsWith("egress_")) {
       const earlier = requests.get(record.request_id);
       const shown = request({ secrets: earlier?.secrets, ...record });
-      if (earlier) earlier.shown.remove();
+      // Requests stay in the order in which they were made, whichever is answered first.
+      if (earlier?.shown.parentElement === item) earlier.shown.after(shown);
+      else add(shown);
+      earlier?.shown.remove();
       requests.set(record.request_id, { shown, secrets: record.secrets });
-      add(shown);
     } else if (record.type.startsWith("approval_")) {
       const why =
         record.status === "pending" ? [record.request, record.reason] : [who(record.actor), record.comment];
