@@ -19,7 +19,16 @@ from ipykernel.ipkernel import IPythonKernel
 from traitlets import Type
 
 from . import activity, app, randomness, streams, variable_previews
-from .library_patches import event_loops, figures, frames, process_pools, spawning, system, threads
+from .library_patches import (
+    event_loops,
+    figures,
+    frames,
+    process_pools,
+    progress_bars,
+    spawning,
+    system,
+    threads,
+)
 from .shell import Shell
 
 _LINE_END = re.compile(r"\r\n?")
@@ -53,7 +62,7 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
         ipykernel_patches.drop_exit_advice(when=lambda: self.shell.is_native)
         event_loops.apply(self._loop)
         threads.apply(functools.partial(ipykernel_patches.for_this_cell, self.shell))
-        for patch in (figures, frames, process_pools, spawning, system):
+        for patch in (figures, frames, process_pools, progress_bars, spawning, system):
             patch.apply()
         # The working folder. Only now, so that no file of the user's can keep the kernel from starting.
         if "" not in sys.path:

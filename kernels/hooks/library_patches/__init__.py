@@ -1,4 +1,4 @@
 """Patches to other libraries than ipykernel, where code that works in a script would fail in a kernel.
 
-Each module has one `apply`, which the Python kernel calls when it starts.
+Each module but `import_hook` has one `apply`, which the Python kernel calls when it starts.
 """

@@ -1,14 +1,13 @@
 """Makes matplotlib's `show` display the figures, whichever backend the code has chosen."""
 
 import functools
-import importlib.util
-import sys
-from importlib.machinery import ModuleSpec
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 from IPython.core.pylabtools import select_figure_formats
 from IPython.display import display
+
+from .import_hook import after_import
 
 _INLINE = "module://matplotlib_inline.backend_inline"
 _FILE_BACKENDS = ("agg", "cairo", "pdf", "pgf", "ps", "svg", "template")
@@ -59,28 +58,5 @@ def _patch(pyplot: Any) -> None:
     pyplot.FigureManagerBase.show = show_one
 
 
-class _PyplotFinder:
-    """An import hook that patches pyplot once it has been imported."""
-
-    _is_searching = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "matplotlib.pyplot" or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        execute = spec.loader.exec_module
-
-        def execute_and_patch(module: Any) -> None:
-            execute(module)
-            _patch(module)
-
-        spec.loader.exec_module = execute_and_patch
-        return spec  # type: ignore[no-any-return]
-
-
 def apply() -> None:
-    sys.meta_path.insert(0, _PyplotFinder())
+    after_import("matplotlib.pyplot", _patch)
