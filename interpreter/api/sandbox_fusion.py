@@ -135,7 +135,7 @@ async def _run(principal: Principal, session: Session, script: RunCodeRequest) -
     is_piped = len(stdin) <= limits.MAX_STDIN_BYTES
     for path, content in (files if is_piped else {**files, _STDIN_FILE: stdin}).items():
         if content is not None:
-            await session.files.write_bytes(path, content)
+            await session.files.write_bytes(principal, path, content)
     argv = [session.record.image.python if language == "python" else "/bin/bash", name]
     if (memory_kb := max(script.memory_limit_mb or 0, 0) * 1024) or not is_piped:
         argv = [
@@ -170,7 +170,9 @@ async def _run(principal: Principal, session: Session, script: RunCodeRequest) -
         stderr=stderr,
     )
     is_success = result.status == "Finished" and result.return_code == 0
-    fetched = {} if command.cause == "sandbox_lost" else await _fetch_files(session, script.fetch_files)
+    fetched = (
+        {} if command.cause == "sandbox_lost" else await _fetch_files(principal, session, script.fetch_files)
+    )
     message = " ".join(filter(None, (job.explanation, loss_message)))
     return RunCodeResponse(
         status="Success" if is_success else "Failed", message=message, run_result=result, files=fetched
@@ -205,12 +207,12 @@ async def _full_output(session: Session, job: Command) -> tuple[str, str, str]:
     return "".join(pieces["stdout"]), "".join(pieces["stderr"]), loss_message
 
 
-async def _fetch_files(session: Session, paths: list[str]) -> dict[str, str]:
+async def _fetch_files(principal: Principal, session: Session, paths: list[str]) -> dict[str, str]:
     """Read files as base64, by path. One that is missing, or is no readable file, is left out."""
     fetched, bytes_left = {}, limits.MAX_SCRIPT_BYTES
     for path in paths:
         with suppress(NotFound, Invalid, Forbidden):
-            async with session.files.read(path) as (entry, chunks):
+            async with session.files.read(principal, path) as (entry, chunks):
                 if (bytes_left := bytes_left - max(entry.size, 0)) < 0:
                     message = f"The files to fetch may have {limits.MAX_SCRIPT_BYTES:,} bytes together."
                     raise TooLarge("request_too_large", message)

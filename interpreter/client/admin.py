@@ -100,17 +100,24 @@ class AsyncAdmin:
         """Return an approval, after waiting for the dry run that makes its preview."""
         return await self._connection.get(Approval, _path("approvals", approval_id))
 
-    async def _decide(self, approval_id: str, verb: str, comment: str | None) -> Approval:
+    async def _post_to_approval(self, approval_id: str, verb: str, **body: str | None) -> Approval:
         path = _path("approvals", approval_id, verb)
-        return parse(Approval, await self._connection.send("POST", path, {"comment": comment}))
+        given = {name: value for name, value in body.items() if value is not None}
+        return parse(Approval, await self._connection.send("POST", path, given))
 
-    async def approve(self, approval_id: str, comment: str | None = None) -> Approval:
-        """Let the code or the outbound request that waits for an approval go ahead."""
-        return await self._decide(approval_id, "approve", comment)
+    async def renew_preview(self, approval_id: str) -> Approval:
+        """Make an approval's dry run again, on the session as it is now."""
+        return await self._post_to_approval(approval_id, "preview")
+
+    async def approve(
+        self, approval_id: str, comment: str | None = None, *, preview_id: str | None = None
+    ) -> Approval:
+        """Let held code or a held request go ahead. With `preview_id`, only if that preview is not stale."""
+        return await self._post_to_approval(approval_id, "approve", comment=comment, preview_id=preview_id)
 
     async def reject(self, approval_id: str, comment: str | None = None) -> Approval:
         """Refuse the code or the outbound request that waits for an approval."""
-        return await self._decide(approval_id, "reject", comment)
+        return await self._post_to_approval(approval_id, "reject", comment=comment)
 
     async def audit(self, **wanted: Unpack[AuditOptions]) -> list[AuditRecord]:
         """List the audit records that match the given filters, oldest first."""

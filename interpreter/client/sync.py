@@ -43,6 +43,7 @@ class Admin(Blocking[AsyncAdmin]):
     delete_secret = method(AsyncAdmin.delete_secret)
     approvals = method(AsyncAdmin.approvals)
     approval = method(AsyncAdmin.approval)
+    renew_preview = method(AsyncAdmin.renew_preview)
     approve = method(AsyncAdmin.approve)
     reject = method(AsyncAdmin.reject)
     audit = method(AsyncAdmin.audit)

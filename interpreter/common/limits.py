@@ -42,6 +42,8 @@ MAX_CONTENTS_BYTES = 32 * MIB
 MAX_CONTENTS_ENTRIES = 10_000
 
 MAX_MARKDOWN_CHARS = 50_000
+MAX_COMPLETIONS = 1000
+COMPLETION_TIMEOUT_S = 30
 """The longest output that the console formats as Markdown."""
 
 MAX_LINK_TTL_S = 30 * 24 * 3600

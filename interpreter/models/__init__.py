@@ -46,6 +46,8 @@ from interpreter.models.jobs import (
 from interpreter.models.server import ErrorBody, ErrorDetail, Health, Image, Readiness, Stock
 from interpreter.models.sessions import (
     CloseReason,
+    CompletionRequest,
+    Completions,
     Event,
     ForkRequest,
     Kernel,
@@ -76,6 +78,8 @@ __all__ = [
     "CodeRequest",
     "Command",
     "CommandRequest",
+    "CompletionRequest",
+    "Completions",
     "DecisionRequest",
     "Environment",
     "ErrorBody",

@@ -119,6 +119,8 @@ class Identity(Result):
     """The project, role and permissions of the caller's token."""
 
     project_id: str
+    project_name: str | None = None
+    """None for a token that is bound to a session, whose holder may be an outsider."""
     role: Role | Literal["operator"]
     name: str | None
     session_id: str | None

@@ -108,6 +108,8 @@ class DecisionRequest(Request):
 
     comment: str | None = Field(None, max_length=limits.MAX_METADATA_CHARS)
     """A comment for the audit log, and for whoever sent the code."""
+    preview_id: Identifier | None = None
+    """Approve only if this is still the approval's preview, and it is not stale."""
 
 
 class JobDecisionRequest(DecisionRequest):
@@ -159,6 +161,14 @@ class Preview(Result):
     text: str
     outputs: list[dict[str, Any]] = Field(default_factory=list)
     files: list[FileChange] = Field(default_factory=list)
+    """The changes to files in the workspace, up to the point where the dry run ended."""
+    files_complete: bool = False
+    """Whether `files` has every such change."""
+    unchecked: list[str] = Field(default_factory=list)
+    """What the dry run did not look at, in words."""
+    id: str | None = None
+    is_stale: bool = False
+    """Whether the session has changed since it was copied, so that the real run may differ."""
 
 
 class Approval(Result):

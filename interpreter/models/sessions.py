@@ -116,6 +116,23 @@ class KernelChoice(Request):
     kernel_id: Identifier | None = None
 
 
+class CompletionRequest(KernelChoice):
+    """A request for the ways in which code may go on."""
+
+    code: str = Field(max_length=limits.MAX_CODE_CHARS)
+    cursor_pos: int | None = Field(None, ge=0, le=limits.MAX_CODE_CHARS)
+    """The cursor's place in the code, in Unicode characters. The default is the end."""
+    language: Identifier | None = None
+
+
+class Completions(Result):
+    """Texts, each of which may replace the code from `cursor_start` to `cursor_end`."""
+
+    matches: list[str]
+    cursor_start: int
+    cursor_end: int
+
+
 class SandboxUsage(Result):
     """The host resources that a sandbox uses."""
 

@@ -19,6 +19,7 @@ from interpreter.sessions.copier import Copier
 from interpreter.sessions.enforcement.approvals import Approvals
 from interpreter.sessions.enforcement.screening import Screener
 from interpreter.sessions.enforcement.session_egress import SessionEgress
+from interpreter.sessions.execution.completion import Completer
 from interpreter.sessions.execution.dry_run import DryRunner
 from interpreter.sessions.execution.kernel_queues import KernelQueues
 from interpreter.sessions.execution.kernels import Kernels
@@ -97,7 +98,7 @@ class SessionAssembler:
 
         # A job's path, from its end back to its request.
         queues = KernelQueues()
-        dry_runs = DryRunner(controller.lock, copier, self.factory, dispatcher, egress)
+        dry_runs = DryRunner(record, controller.lock, copier, self.factory, dispatcher, egress)
         rollbacks = RollbackRunner(controller, copier, self.factory, self.checkpoints, dispatcher)
         runner = JobRunner(context.state, queues, controller, dry_runs, rollbacks)
         previews = Previews(context, runner)
@@ -112,6 +113,7 @@ class SessionAssembler:
             jobs=jobs,
             history=history,
             kernels=kernels,
+            completer=Completer(record, jobs, kernels, self.projects),
             files=Files(context, access),
             ports=Ports(context, access),
             approvals=approvals,

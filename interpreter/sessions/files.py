@@ -1,5 +1,6 @@
-"""Reads, writes and lists the files in a session's sandbox."""
+"""Reads, writes and lists the files in a session's sandbox, and audits what goes in or out."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -8,7 +9,8 @@ from pydantic import Base64Bytes, BaseModel
 from interpreter import errors
 from interpreter.common.limits import MAX_PATH_CHARS, MIB, SCALE_TIMEOUT_S
 from interpreter.models import FileEntry, Page
-from interpreter.sandbox.supervisor import EmptyReply, Refused, Supervisor
+from interpreter.policy.roles import Principal
+from interpreter.sandbox.supervisor import EmptyReply, LinkLost, Refused, Supervisor
 from interpreter.sessions.control.sandbox_access import Effect, SandboxAccess
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.notices import FILES_AUDIENCE
@@ -69,13 +71,39 @@ class Files:
                     advice += f" The session had a loss at {loss.time:%Y-%m-%d %H:%M:%S} UTC: see last_loss."
                 raise kind(code, f"{path[:200]!r}: {refusal.message}. {advice}".strip()) from None
 
-    @asynccontextmanager
-    async def read(self, path: str) -> AsyncIterator[tuple[FileEntry, AsyncIterator[bytes]]]:
-        """Open a file, and yield its entry and its content in chunks."""
-        async with self._supervisor_for(path) as supervisor, supervisor.read_file(path) as opened:
-            yield opened
+    def _audit(self, kind: str, by: Principal, paths: dict[str, str], **facts: object) -> None:
+        self._log.audit(kind, actor=by.actor, **facts, **({} if self._record.is_ephemeral else paths))
 
-    async def write(self, path: str, size: int | None, chunks: AsyncIterator[bytes]) -> FileEntry:
+    @asynccontextmanager
+    async def _audited(self, kind: str, by: Principal, **paths: str) -> AsyncIterator[dict[str, object]]:
+        """Store a record of the change that the block makes, with the facts that it adds.
+
+        A client cannot avoid the record by hanging up before the sandbox has answered.
+        """
+        self._log.require_writable()
+        facts: dict[str, object] = {}
+        try:
+            yield facts
+        except (asyncio.CancelledError, LinkLost, TimeoutError):
+            self._audit(kind, by, paths, unconfirmed=True)
+            raise
+        self._audit(kind, by, paths, **facts)
+        await self._log.commit()
+
+    @asynccontextmanager
+    async def read(
+        self, by: Principal, path: str, *, by_link: bool = False
+    ) -> AsyncIterator[tuple[FileEntry, AsyncIterator[bytes]]]:
+        """Open a file, and yield its entry and its content in chunks. The audit record is stored first."""
+        self._log.require_writable()
+        async with self._supervisor_for(path) as supervisor, supervisor.read_file(path) as (entry, chunks):
+            self._audit("file_downloaded", by, {"path": path}, size=entry.size, by_link=by_link)
+            await self._log.commit()
+            yield entry, chunks
+
+    async def write(
+        self, by: Principal, path: str, size: int | None, chunks: AsyncIterator[bytes]
+    ) -> FileEntry:
         """Replace a file with a stream of chunks. If that fails, the old file stays."""
         self._check_size(size or 0)
 
@@ -85,27 +113,39 @@ class Files:
                 self._check_size(received := received + len(chunk))
                 yield chunk
 
-        async with self._supervisor_for(path, changes="files", tells_loss=False) as supervisor:
-            return await supervisor.write_file(path, size, counted())
+        async with (
+            self._supervisor_for(path, changes="files", tells_loss=False) as supervisor,
+            self._audited("file_uploaded", by, path=path) as facts,
+        ):
+            entry = await supervisor.write_file(path, size, counted())
+            facts["size"] = entry.size
+        return entry
 
-    async def write_bytes(self, path: str, data: bytes) -> FileEntry:
+    async def write_bytes(self, by: Principal, path: str, data: bytes) -> FileEntry:
         async def whole() -> AsyncIterator[bytes]:
             yield data
 
-        return await self.write(path, len(data), whole())
+        return await self.write(by, path, len(data), whole())
 
     def _check_size(self, size: int) -> None:
         if size > self._max_upload_mb * MIB:
             message = f"An upload may have {self._max_upload_mb} MB (max_upload_mb). Send the file in parts."
             raise errors.TooLarge("upload_too_large", message)
 
-    async def delete(self, path: str) -> None:
-        async with self._supervisor_for(path, changes="files") as supervisor:
+    async def delete(self, by: Principal, path: str) -> None:
+        async with (
+            self._supervisor_for(path, changes="files") as supervisor,
+            self._audited("file_deleted", by, path=path),
+        ):
             await supervisor.call("delete_file", {"path": path}, EmptyReply)
 
-    async def append(self, path: str, data: bytes) -> None:
+    async def append(self, by: Principal, path: str, data: bytes) -> None:
         self._check_size((await self.describe(path)).size + len(data))
-        async with self._supervisor_for(path, changes="files") as supervisor:
+        async with (
+            self._supervisor_for(path, changes="files") as supervisor,
+            self._audited("file_uploaded", by, path=path) as facts,
+        ):
+            facts |= {"size": len(data), "appended": True}
             for start in range(0, len(data), _APPENDED_AT_ONCE):
                 piece = data[start : start + _APPENDED_AT_ONCE]
                 await supervisor.call("append_file", {"path": path}, EmptyReply, parts=[piece])
@@ -136,9 +176,12 @@ class Files:
         async with self._supervisor_for(path, changes="files", tells_loss=False) as supervisor:
             await supervisor.call("make_folder", {"path": path}, EmptyReply)
 
-    async def move(self, path: str, to: str, *, replace: bool = False) -> None:
+    async def move(self, by: Principal, path: str, to: str, *, replace: bool = False) -> None:
         _check_path(to)
-        async with self._supervisor_for(path, changes="files") as supervisor:
+        async with (
+            self._supervisor_for(path, changes="files") as supervisor,
+            self._audited("file_moved", by, path=path, to=to),
+        ):
             await supervisor.call("move_file", {"path": path, "to": to, "replace": replace}, EmptyReply)
 
     async def list(

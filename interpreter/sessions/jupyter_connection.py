@@ -127,7 +127,7 @@ class JupyterConnection:
                 with self._relay.expect_reply(self._client, request.header) as pending:
                     await self._session.kernels.forward(self._kernel_id, channel, request)
                     await pending.is_over.wait()
-                if pending.was_answered:
+                if pending.reply:
                     return
             raise Unavailable("no_reply", "The kernel ended or failed before it had replied.")
 

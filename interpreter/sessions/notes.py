@@ -185,3 +185,15 @@ def not_approved(approval: Approval) -> str:
 
 def session_closed(reason: str) -> str:
     return f"The session was closed ({reason}) before this ended. Its variables and files are gone."
+
+
+def unchecked(status: str, timeout_s: float, files_complete: bool) -> list[str]:
+    """List what a dry run that ended with this status has not looked at."""
+    stop = f"its {timeout_s:g} s were over" if status == "timeout" else "it failed"
+    return [
+        *[f"What the code would go on to do. The dry run ended when {stop}."] * (status != "ok"),
+        *["Some files in the workspace. More may change than are listed."] * (not files_complete),
+        "Files outside the workspace, as in /tmp, and empty folders.",
+        "Variables, and what threads and processes do in the background.",
+        "The network, which the copy lacks. Code can tell that it is in a dry run, and act otherwise.",
+    ]

@@ -14,6 +14,7 @@ from interpreter.sessions.control.sandbox_access import SandboxAccess
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.copier import Copier
 from interpreter.sessions.enforcement.approvals import Approvals
+from interpreter.sessions.execution.completion import Completer
 from interpreter.sessions.execution.kernels import Kernels
 from interpreter.sessions.execution.previews import Previews
 from interpreter.sessions.execution.scheduler import JobScheduler
@@ -71,6 +72,7 @@ class Session:
     jobs: ActiveJobs
     history: JobHistory
     kernels: Kernels
+    completer: Completer
     files: Files
     ports: Ports
     approvals: Approvals

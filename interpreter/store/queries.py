@@ -193,12 +193,14 @@ class Store:
         return await self._jobs(session_id, jobs.c.finished_at.is_(None))
 
     async def jobs_after(
-        self, session_id: str, kind: str, after: int, limit: int
+        self, session_id: str, kind: str, after: int, limit: int, *, only_unfinished: bool = False
     ) -> tuple[list[JobRow], bool]:
         """Return a page of a session's jobs of one kind, and whether there are more."""
         query = select(jobs).where(
             jobs.c.session_id == session_id, jobs.c.kind == kind, jobs.c.number > after
         )
+        if only_unfinished:
+            query = query.where(jobs.c.finished_at.is_(None))
 
         def read(connection: Connection) -> tuple[list[JobRow], bool]:
             with connection.execute(query.order_by(jobs.c.number).limit(limit + 1)) as result:

@@ -265,3 +265,15 @@ async def test_a_cells_env_is_gone_after_it_in_bash_too(shared):
     env = {"KEPT": "a b", "ONCE": "$(x)\n"}
     assert await shared.text('printenv KEPT; echo "${ONCE@Q}"', language="bash", env=env) == "a b\n$'$(x)\\n'"
     assert await shared.text('printenv KEPT; echo "${ONCE-gone}"', language="bash") == "it's\ngone"
+
+
+async def test_an_idle_kernel_completes_code_and_a_mask_holds_there_too(tenant):
+    await tenant.set_policy(mask=["email"])
+    box = await tenant.box()
+    await box.text("people = {'ann@example.com': 1, 'anyone': 2}")
+    found = await box.post("/completions", code="'😀'; people['an]", cursor_pos=15)
+    assert found == {"matches": ["anyone"], "cursor_start": 13, "cursor_end": 15}
+    await box.post("/hibernate")
+    assert (await box.post("/completions", code="peop"))["matches"] == ["people"]
+    await box.run("import time; time.sleep(600)", wait=False)
+    assert (await box.request("POST", "/completions", {"code": ""})).refusal == (409, "kernel_busy")

@@ -51,6 +51,7 @@ async def test_every_route_has_its_permission_and_keeps_to_its_project(api, tena
     foreign["token_id"] = token["id"]
     bodies = {"executions": {"code": "1"}, "commands": {"argv": ["true"]}, "input": {"value": ""}}
     bodies |= {"links": {"path": "a"}, "ports": {"port": 80}, "timeout": {"timeout": 1}}
+    bodies["completions"] = {"code": ""}
     for role, permissions in ROLES.items():
         client = await tenant.client(role)
         for route in (route for route in EVERY_ROUTE if route not in e2b.SANDBOX_ROUTES):

@@ -80,13 +80,13 @@ def _too_many_entries() -> TooLarge:
 
 
 @routes.add("GET", SANDBOX_PREFIX + "/files", "read", {})
-async def download(session: Session, query: PathRequest) -> DownloadReply:
-    return DownloadReply(session.files.read(absolute_path(query.path)))
+async def download(principal: Principal, session: Session, query: PathRequest) -> DownloadReply:
+    return DownloadReply(session.files.read(principal, absolute_path(query.path)))
 
 
 @routes.add("POST", SANDBOX_PREFIX + "/files", "run", {})
 async def upload_files(
-    session: Session, query: PathRequest, headers: RequestHeaders, upload: RequestBody
+    principal: Principal, session: Session, query: PathRequest, headers: RequestHeaders, upload: RequestBody
 ) -> JsonReply:
     """Write the files of a multipart upload, or a raw body as one file. Either may be gzipped."""
     content_type, chunks, size = headers.get("Content-Type", ""), upload.chunks(), upload.declared_size
@@ -98,10 +98,10 @@ async def upload_files(
             if len(paths) >= limits.MAX_E2B_ENTRIES:
                 raise _too_many_entries()
             paths.append(absolute_path(query.path or name))
-            await session.files.write(paths[-1], None, content)
+            await session.files.write(principal, paths[-1], None, content)
     else:
         paths.append(absolute_path(query.path))
-        await session.files.write(paths[-1], size, chunks)
+        await session.files.write(principal, paths[-1], size, chunks)
     return json_reply([{"name": posixpath.basename(path), "path": path, "type": "file"} for path in paths])
 
 
@@ -144,11 +144,11 @@ async def make_folder(session: Session, body: PathRequest) -> JsonReply:
 
 
 @routes.add("POST", _SERVICE + "/Move", "run", {})
-async def move(session: Session, body: MoveRequest) -> JsonReply:
+async def move(principal: Principal, session: Session, body: MoveRequest) -> JsonReply:
     source, destination = absolute_path(body.source), absolute_path(body.destination)
     await session.files.describe(source, follow_links=False)
     await session.files.make_folder(posixpath.dirname(destination))
-    await session.files.move(source, destination, replace=True)
+    await session.files.move(principal, source, destination, replace=True)
     return await _stat_reply(session, destination)
 
 
@@ -158,7 +158,7 @@ async def remove(principal: Principal, session: Session, body: PathRequest) -> J
     path = absolute_path(body.path)
     try:
         with suppress(NotFound):
-            await session.files.delete(path)
+            await session.files.delete(principal, path)
     except Conflict as error:
         if error.code != "directory_not_empty":
             raise

@@ -72,8 +72,8 @@ async def _entries(files: Files, folder: str) -> list[FileEntry]:
     raise TooLarge("folder_too_large", message)
 
 
-async def _read(files: Files, path: str) -> bytes:
-    async with files.read(path) as (entry, chunks):
+async def _read(scope: JupyterScope, files: Files, path: str) -> bytes:
+    async with files.read(scope.principal, path) as (entry, chunks):
         if entry.size > limits.MAX_CONTENTS_BYTES:
             limit = limits.MAX_CONTENTS_BYTES // limits.MIB
             raise TooLarge("file_too_large", f"The file is over {limit} MB. Download it from files/ instead.")
@@ -112,7 +112,7 @@ async def get_item(scope: JupyterScope, path: str, query: GetQuery) -> JsonReply
             ]
             model |= {"content": content, "format": "json"}
     elif query.content or query.hash:
-        data = await _read(files, path)
+        data = await _read(scope, files, path)
         model |= await content_models.content_fields(model, data, query.format) if query.content else {}
         model |= content_models.hash_fields(data) if query.hash else {}
     return json_reply(model)
@@ -132,14 +132,18 @@ async def save_item(scope: JupyterScope, path: str, upload: RequestBody) -> Json
     if request.type == "directory":
         await files.make_folder(path)
     elif request.chunk is None:
-        await files.write_bytes(path, data)
+        await files.write_bytes(scope.principal, path, data)
     else:
         # The old file stays whole until the last chunk has come.
         partial = posixpath.join(posixpath.dirname(path), f".~{posixpath.basename(path)}.upload")
-        await (files.write_bytes(partial, data) if request.chunk == 1 else files.append(partial, data))
+        await (
+            files.write_bytes(scope.principal, partial, data)
+            if request.chunk == 1
+            else files.append(scope.principal, partial, data)
+        )
         if request.chunk != _LAST_CHUNK:
             return json_reply(content_models.base_model(path, await files.describe(partial)), status)
-        await files.move(partial, path, replace=True)
+        await files.move(scope.principal, partial, path, replace=True)
     return await _model_reply(scope, files, path, status)
 
 
@@ -169,12 +173,14 @@ async def create_item(scope: JupyterScope, path: str, body: CreateRequest) -> Js
     taken = {entry.name for entry in await _entries(files, folder)}
     path = posixpath.join(folder, next(name for name in names if name not in taken))
     if body.copy_from:
-        async with files.read(_workspace_path(body.copy_from)) as (entry, chunks):
-            await files.write(path, entry.size, chunks)
+        async with files.read(scope.principal, _workspace_path(body.copy_from)) as (entry, chunks):
+            await files.write(scope.principal, path, entry.size, chunks)
     elif kind == "directory":
         await files.make_folder(path)
     else:
-        await files.write_bytes(path, content_models.EMPTY_NOTEBOOK if kind == "notebook" else b"")
+        await files.write_bytes(
+            scope.principal, path, content_models.EMPTY_NOTEBOOK if kind == "notebook" else b""
+        )
     return await _model_reply(scope, files, path, 201)
 
 
@@ -182,15 +188,15 @@ async def create_item(scope: JupyterScope, path: str, body: CreateRequest) -> Js
 async def rename_item(scope: JupyterScope, path: str, body: RenameRequest) -> JsonReply:
     files, source, target = await _files(scope), _workspace_path(path), _workspace_path(body.path)
     if source != target:
-        await files.move(source, target)
+        await files.move(scope.principal, source, target)
     return await _model_reply(scope, files, target, 200)
 
 
 @routes.add("DELETE", _ITEM, "run", {204: None})
 async def delete_item(scope: JupyterScope, path: str) -> None:
-    await (await _files(scope)).delete(_workspace_path(path))
+    await (await _files(scope)).delete(scope.principal, _workspace_path(path))
 
 
 @routes.add("GET", "/files/{path}", "read", {200: bytes})
 async def download_item(scope: JupyterScope, path: str) -> DownloadReply:
-    return DownloadReply((await _files(scope)).read(_workspace_path(path)))
+    return DownloadReply((await _files(scope)).read(scope.principal, _workspace_path(path)))

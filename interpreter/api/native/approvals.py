@@ -6,7 +6,7 @@ from typing import Any
 from interpreter import models
 from interpreter.api.routing import AgePaging, JsonReply, Routes
 from interpreter.common.limits import PAGE_BYTES
-from interpreter.errors import NotFound
+from interpreter.errors import Invalid, NotFound
 from interpreter.models import UNFINISHED, Approval, DecisionRequest, JobDecisionRequest, Page, paging
 from interpreter.policy.roles import Principal
 from interpreter.sessions.enforcement.approvals import Decision, PendingApproval
@@ -68,11 +68,22 @@ async def get_approval(manager: SessionManager, principal: Principal, approval_i
     return JsonReply(pending.for_approvers())
 
 
+@routes.add("POST", _APPROVAL + "/preview", "approve", {200: Approval})
+async def renew_preview(manager: SessionManager, principal: Principal, approval_id: str) -> JsonReply:
+    """Make the dry run again, on the session as it is now, and wait for it."""
+    session, pending = _find(manager, principal, approval_id)
+    if pending.job is None or pending.approval.kind == "request":
+        raise Invalid("not_supported", "An outbound request has no dry run.")
+    session.previews.start_again(pending.job)
+    await session.previews.wait_for(pending.job)
+    return JsonReply(pending.for_approvers())
+
+
 async def _decide(
     manager: SessionManager, principal: Principal, approval_id: str, decision: Decision, body: DecisionRequest
 ) -> JsonReply:
     session, pending = _find(manager, principal, approval_id)
-    session.approvals.decide(principal, pending, decision, body.comment)
+    session.approvals.decide(principal, pending, decision, body)
     await session.log.commit()
     return JsonReply(pending.approval)
 
@@ -102,9 +113,7 @@ async def _decide_for_job(
     body: JobDecisionRequest,
 ) -> JsonReply:
     job = await session.history.find(kind, job_id)
-    session.approvals.decide(
-        principal, session.approvals.of_job(job, body.approval_id), decision, body.comment
-    )
+    session.approvals.decide(principal, session.approvals.of_job(job, body.approval_id), decision, body)
     view = await (job.wait_for_result(or_held=True) if body.wait else job.stored_view())
     return JsonReply(view, 202 if view.status in UNFINISHED else 200)
 

@@ -34,21 +34,21 @@ async def list_files(session: Session, query: FolderQuery) -> JsonReply:
 
 
 @routes.add("GET", _FILE, "read", {200: bytes})
-async def download_file(session: Session, path: str) -> DownloadReply:
+async def download_file(session: Session, principal: Principal, path: str) -> DownloadReply:
     """Download a file."""
-    return DownloadReply(session.files.read(path))
+    return DownloadReply(session.files.read(principal, path))
 
 
 @routes.add("PUT", _FILE, "run", {200: FileEntry})
-async def upload_file(session: Session, path: str, upload: RequestBody) -> JsonReply:
+async def upload_file(session: Session, principal: Principal, path: str, upload: RequestBody) -> JsonReply:
     """Upload a file, making its folders. The old file stays whole unless the upload completes."""
-    return JsonReply(await session.files.write(path, upload.declared_size, upload.chunks()))
+    return JsonReply(await session.files.write(principal, path, upload.declared_size, upload.chunks()))
 
 
 @routes.add("DELETE", _FILE, "run", {204: None})
-async def delete_file(session: Session, path: str) -> None:
+async def delete_file(session: Session, principal: Principal, path: str) -> None:
     """Delete a file, a link or an empty folder."""
-    await session.files.delete(path)
+    await session.files.delete(principal, path)
 
 
 @routes.add("POST", "/v1/sessions/{session}/links", "read", {201: Link})
@@ -66,7 +66,8 @@ async def follow_link(
 ) -> DownloadReply:
     """Download the file of a signed link."""
     principal = verify_ticket(ticket, FILE_PURPOSE, session_id, path)
-    return DownloadReply((await open_session_for_link(services, principal, session_id)).files.read(path))
+    session = await open_session_for_link(services, principal, session_id)
+    return DownloadReply(session.files.read(principal, path, by_link=True))
 
 
 @routes.add("POST", "/v1/sessions/{session}/ports", "run", {201: PortLink})

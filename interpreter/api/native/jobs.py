@@ -44,6 +44,8 @@ class HistoryQuery(Paging):
     """The query of a list of executions or commands."""
 
     after: int = Field(0, ge=0, le=MAX_SEQ)
+    unfinished: bool = False
+    """List only those that are queued, held or running."""
 
 
 class JobQuery(Query):
@@ -91,7 +93,9 @@ def _event_stream(session: Session, job: Job[Any], headers: RequestHeaders, afte
 
 
 async def _page(session: Session, kind: type[Job[Any]], query: HistoryQuery) -> JsonReply:
-    items, cursor = await session.history.page(kind, query.after, query.limit)
+    items, cursor = await session.history.page(
+        kind, query.after, query.limit, only_unfinished=query.unfinished
+    )
     return JsonReply(Page(items=items, next=cursor))
 
 

@@ -31,13 +31,23 @@ class SessionQuery(Query):
         return session.view(with_usage=self.usage)
 
 
-class ListSessionsQuery(AgePaging, SessionQuery):
+class ProjectQuery(Query):
+    """A query that may name the project to work in."""
+
+    project_id: Identifier | None = None
+    """For the operator, who otherwise works in the default project."""
+
+    def apply(self, manager: SessionManager, principal: Principal) -> Principal:
+        if not self.project_id:
+            return principal
+        return principal.in_project(manager.access_control.projects.find(principal, self.project_id).id)
+
+
+class ListSessionsQuery(AgePaging, SessionQuery, ProjectQuery):
     """The query of the list of sessions."""
 
     order: Literal["oldest", "newest"] = "oldest"
     state: Literal["open", "closed"] = "open"
-    project_id: Identifier | None = None
-    """For the operator, who otherwise gets the default project's."""
 
 
 class KernelQuery(Query):
@@ -63,9 +73,14 @@ async def list_images(manager: SessionManager) -> JsonReply:
 
 @routes.add("POST", "/v1/sessions", "run", {201: models.Session, 200: models.Session})
 async def create_session(
-    manager: SessionManager, principal: Principal, body: SessionRequest, headers: RequestHeaders
+    manager: SessionManager,
+    principal: Principal,
+    body: SessionRequest,
+    query: ProjectQuery,
+    headers: RequestHeaders,
 ) -> JsonReply:
     """Create a session, or get the one that has this name."""
+    principal = query.apply(manager, principal)
     session, is_new = await manager.creator.create(principal, body, headers.idempotency_key)
     return JsonReply(session.view(), 201 if is_new else 200, f"/v1/sessions/{session.id}")
 
@@ -73,8 +88,7 @@ async def create_session(
 @routes.add("GET", "/v1/sessions", "read", {200: Page[models.Session]})
 async def list_sessions(manager: SessionManager, principal: Principal, query: ListSessionsQuery) -> JsonReply:
     """List sessions."""
-    if query.project_id:
-        principal = principal.in_project(manager.access_control.projects.find(principal, query.project_id).id)
+    principal = query.apply(manager, principal)
     options = {"closed": query.state == "closed", "newest_first": query.order == "newest"}
     return JsonReply(await manager.directory.page(principal, query.after, query.limit, query.view, **options))
 
@@ -140,3 +154,9 @@ async def list_variables(session: Session, query: VariablesQuery) -> JsonReply:
     """List a kernel's variables, by default the first's, without running any of the user's code."""
     kernel_id = session.kernels.resolve(query.kernel_id)
     return JsonReply(Page(items=await session.kernels.variables(kernel_id, wake=query.wake)))
+
+
+@routes.add("POST", "/v1/sessions/{session}/completions", "run", {200: models.Completions})
+async def complete(session: Session, body: models.CompletionRequest) -> JsonReply:
+    """Ask an idle kernel how the code at the cursor may go on."""
+    return JsonReply(await session.completer.complete(body))

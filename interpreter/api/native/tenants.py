@@ -40,10 +40,12 @@ def _page(oldest_first: Sequence[Project | Token], query: AgePaging) -> JsonRepl
 
 
 @routes.add("GET", "/v1/identity", "read", {200: Identity})
-async def get_identity(principal: Principal) -> JsonReply:
+async def get_identity(access_control: AccessControl, principal: Principal) -> JsonReply:
     """Say whose this token is, and what it may do."""
     permissions = list(filter(principal.may, PERMISSIONS))
-    return JsonReply(Identity.model_validate({**asdict(principal), "permissions": permissions}))
+    project = access_control.projects.get(principal.project_id).view(is_for_operator=False)
+    facts = {"permissions": permissions, "project_name": None if principal.session_id else project.name}
+    return JsonReply(Identity.model_validate(asdict(principal) | facts))
 
 
 @routes.add("POST", "/v1/projects", "operate", {201: Project})

@@ -99,7 +99,7 @@ class ToolCall:
         )
         gallery = images.Gallery(self.session.files)
         await gallery.add_outputs([*execution.outputs, *execution.background_outputs])
-        pages = await figure_pages.save(execution, self.session.files)
+        pages = await figure_pages.save(self.principal, execution, self.session.files)
         result = self._job_result(execution, execution.text, *gallery.notices, pages=pages)
         return result.model_copy(update={"images": gallery.shown})
 
@@ -148,7 +148,7 @@ class ToolCall:
     async def _read(self, path: str, offset: int) -> tuple[FileEntry, bytes]:
         """Read a file from `offset`: at least `max_chars` bytes if it has them, or all of an image."""
         data, to_skip = bytearray(), offset
-        async with self.session.files.read(path) as (entry, chunks):
+        async with self.session.files.read(self.principal, path) as (entry, chunks):
             async for chunk in chunks:
                 data += chunk[to_skip:]
                 to_skip = max(0, to_skip - len(chunk))
@@ -159,7 +159,9 @@ class ToolCall:
         return entry, bytes(data)
 
     async def _write_file(self, arguments: catalog.WriteFile) -> ToolResult:
-        entry = await self.session.files.write_bytes(arguments.path, arguments.content.encode())
+        entry = await self.session.files.write_bytes(
+            self.principal, arguments.path, arguments.content.encode()
+        )
         link = self.links.to_file(self.session, arguments.path, entry.size)
         return ToolResult(
             text=_with_notices(f"Wrote {entry.size:,} bytes.", _download_notice(link)), links=[link]

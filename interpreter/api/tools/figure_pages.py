@@ -7,13 +7,14 @@ from itertools import islice
 from interpreter import models
 from interpreter.common import limits
 from interpreter.errors import RequestError
+from interpreter.policy.roles import Principal
 from interpreter.sessions.files import Files
 from interpreter.sessions.messages import Json
 from interpreter.sessions.results import figures
 from interpreter.sessions.results.displays import image_type
 
 
-async def save(execution: models.Execution, files: Files) -> list[tuple[str, int]]:
+async def save(principal: Principal, execution: models.Execution, files: Files) -> list[tuple[str, int]]:
     """Save the figures that have no picture, and return each page's path and size."""
     bundles = (output.get("data", {}) for output in execution.outputs)
     wanted = (data for data in bundles if not image_type(data) and figures.has_page(data))
@@ -23,7 +24,7 @@ async def save(execution: models.Execution, files: Files) -> list[tuple[str, int
         # The result already says what to do without a link.
         with suppress(RequestError):
             if page := await asyncio.to_thread(_page, data):
-                saved.append((path, (await files.write_bytes(path, page.encode())).size))
+                saved.append((path, (await files.write_bytes(principal, path, page.encode())).size))
     return saved
 
 

@@ -10,7 +10,7 @@ from interpreter.common import limits
 from interpreter.common.clock import now
 from interpreter.common.tasks import first_of
 from interpreter.errors import Conflict, TooMany
-from interpreter.models import Approval, ApprovalStatus
+from interpreter.models import Approval, ApprovalStatus, DecisionRequest, Preview
 from interpreter.observability import telemetry
 from interpreter.policy.roles import Principal
 from interpreter.sessions import notes
@@ -33,8 +33,22 @@ class PendingApproval:
         if self.job is None:
             return self.approval
         metadata = self.job.metadata
-        hidden = {"requested_by": metadata.actor, "code": metadata.screened_text, "preview": metadata.preview}
+        hidden = {"requested_by": metadata.actor, "code": metadata.screened_text, "preview": self.preview}
         return self.approval.model_copy(update=hidden)
+
+    @property
+    def preview(self) -> Preview | None:
+        """The job's dry run, marked as stale if the session has changed since."""
+        if self.job is None or (preview := self.job.metadata.preview) is None:
+            return None
+        has_changed = self.job.metadata.copied_revision != self.job.context.record.revision
+        return preview.model_copy(update={"is_stale": preview.status is not None and has_changed})
+
+    def require_current(self, preview_id: str) -> None:
+        """Refuse a decision that rests on a preview which is stale, or has been replaced."""
+        if (preview := self.preview) is None or preview.id != preview_id or preview.is_stale:
+            message = "The session has changed since that preview was made. Make another, and decide again."
+            raise Conflict("preview_stale", message)
 
 
 class Approvals:
@@ -145,11 +159,16 @@ class Approvals:
         return own[0]
 
     def decide(
-        self, principal: Principal, pending: PendingApproval, decision: Decision, comment: str | None
+        self, principal: Principal, pending: PendingApproval, decision: Decision, request: DecisionRequest
     ) -> None:
         """Approve or reject, as a principal who may."""
         principal.require("approve")
         if pending.approval.expires_at <= now():
             raise Conflict("not_awaiting_approval", "The approval has expired.")
-        pending.approval.comment = comment
+        if decision == "approved":
+            if request.preview_id:
+                pending.require_current(request.preview_id)
+            # Now, and not only when it starts: the next decision may come first.
+            self._record.note_change()
+        pending.approval.comment = request.comment
         self.settle(pending, decision, principal)

@@ -12,6 +12,7 @@ from interpreter.sessions.execution.delivery import deliver
 from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.provisioning.connected_sandbox import ConnectedSandbox
 from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
+from interpreter.sessions.state.record import SessionRecord
 
 
 class DryRunner:
@@ -19,13 +20,14 @@ class DryRunner:
 
     def __init__(
         self,
+        record: SessionRecord,
         lock: SandboxLock,
         copier: Copier,
         factory: SandboxFactory,
         dispatcher: JournalDispatcher,
         egress: SessionEgress,
     ) -> None:
-        self._lock, self._copier, self._factory = lock, copier, factory
+        self._record, self._lock, self._copier, self._factory = record, lock, copier, factory
         self._dispatcher, self._egress = dispatcher, egress
 
     async def run(self, job: Job[Any], turn: AbstractAsyncContextManager[object] | None = None) -> None:
@@ -40,6 +42,7 @@ class DryRunner:
         ):
             if job.has_ended.is_set():
                 return
+            job.metadata.copied_revision = self._record.revision
             checkpoint = await self._copier.checkpoint()
         async with self._factory.throwaway_copy(job.context.record, checkpoint) as copy:
             await self._run_on(copy, job)

@@ -1,6 +1,7 @@
 """Dry runs of held code, for approvers. Nothing of one enters the session's log, which runners can read."""
 
 import asyncio
+import uuid
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -45,6 +46,15 @@ class Previews:
             task = self._context.background.spawn(self._run(job, job_copy))
             self._running[job.id] = _RunningPreview(job_copy, task)
 
+    def start_again(self, job: Job[Any]) -> None:
+        """Replace a held job's preview with one of the session as it is now, unless one is being made."""
+        self._context.require_usable()
+        self._context.require_checkpoints("make a dry run")
+        if job.id not in self._running:
+            job.metadata.preview = None
+            job.save()
+            self.start(job)
+
     async def _run(self, job: Job[Any], job_copy: Job[Any]) -> None:
         try:
             async with self._one_at_a_time:
@@ -53,6 +63,7 @@ class Previews:
             del self._running[job.id]
         if job.is_held:
             job.metadata.preview = _as_preview(job_copy, self._context.settings.max_text_chars)
+            job.metadata.copied_revision = job_copy.metadata.copied_revision
             job.save()
 
     async def wait_for(self, job: Job[Any]) -> None:
@@ -73,9 +84,12 @@ class Previews:
 
 
 def _as_preview(job_copy: Job[Any], budget: int) -> Preview:
-    model = job_copy.model
-    status = model.status if model.started_at else None
-    if isinstance(job_copy, Command):
-        return Preview(status=status, text=text.render_command(model, budget), files=model.files)
-    fits = len(to_json(model.outputs)) <= limits.PREVIEW_BYTES
-    return Preview(status=status, text=model.text, outputs=model.outputs if fits else [], files=model.files)
+    model, is_command = job_copy.model, isinstance(job_copy, Command)
+    preview = Preview(status=None, text=text.render_command(model, budget) if is_command else model.text)
+    if model.started_at:
+        preview.id, preview.status = str(uuid.uuid4()), model.status
+        preview.files, preview.files_complete = model.files, job_copy.has_all_file_changes
+        preview.unchecked = notes.unchecked(model.status, model.timeout_s, preview.files_complete)
+        if not is_command and len(to_json(model.outputs)) <= limits.PREVIEW_BYTES:
+            preview.outputs = model.outputs
+    return preview

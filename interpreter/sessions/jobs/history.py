@@ -61,11 +61,15 @@ class JobHistory:
         active = {job.id for job in self._active}
         return len(active | {*await self._store.job_ids(self._record.id)}) == self._record.jobs_made
 
-    async def page(self, kind: type[SomeJob], after: int, limit: int) -> tuple[list[Any], str | None]:
+    async def page(
+        self, kind: type[SomeJob], after: int, limit: int, *, only_unfinished: bool = False
+    ) -> tuple[list[Any], str | None]:
         """Return the results of the jobs after a job number, and the cursor of the next page."""
         # A job that ends while the rows are read is no longer active, and its row would be stale.
         was_active = {job.id: job for job in self._active}
-        rows, has_more = await self._store.jobs_after(self._record.id, kind.kind, after, limit)
+        rows, has_more = await self._store.jobs_after(
+            self._record.id, kind.kind, after, limit, only_unfinished=only_unfinished
+        )
         jobs = (was_active.get(row.id) or self._from_row(row) for row in rows)
         return [job.view() for job in jobs], str(rows[-1].number) if has_more else None
 

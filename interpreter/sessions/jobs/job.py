@@ -184,6 +184,13 @@ class Job(ABC, Generic[Model]):
         return self.model.approval is not None and self.model.approval.status == "pending"
 
     @property
+    def has_all_file_changes(self) -> bool:
+        """Whether the result lists every file of the workspace that changed while the job ran."""
+        model = self.model
+        is_unknown = model.cause == "sandbox_lost" or notes.SERVER_FAULT in model.notes
+        return not (model.started_at and (is_unknown or notes.FILES_INCOMPLETE in model.notes))
+
+    @property
     def awaited_approval(self) -> Approval | None:
         return self.model.approval if self.is_held else next(iter(self.held_requests), None)
 
@@ -258,7 +265,12 @@ class Job(ABC, Generic[Model]):
     def start(self) -> None:
         self._move_to("running")
         self.model.started_at = now()
+        self._note_change()
         self.emit(f"{self.event_prefix}started", self.start_event_fields())
+
+    def _note_change(self) -> None:
+        if self.model.started_at and not self.is_dry_run:
+            self.context.record.note_change()
 
     def mark_delivered(self) -> None:
         """Note that the sandbox has the job, or never will."""
@@ -370,6 +382,7 @@ class Job(ABC, Generic[Model]):
             self.has_stopped.set()
             self.has_ended.set()
         self.context.record.touch()
+        self._note_change()
         self._audit_end(ending)
         self._announce_end()
 
@@ -408,7 +421,10 @@ class Job(ABC, Generic[Model]):
 
     def _audit_end(self, ending: Json) -> None:
         facts = {name: value for name, value in ending.items() if name not in ("notes", "truncated", "files")}
+        facts["started_at"] = self.model.started_at
         facts["files_changed"] = len(self.model.files)
+        if not self.has_all_file_changes:
+            facts["files_complete"] = False
         if not self.context.record.is_ephemeral:
             facts["files"] = ending["files"]
         self.context.log.audit("execution_finished", execution_id=self.id, actor=self.metadata.actor, **facts)

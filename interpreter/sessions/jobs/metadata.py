@@ -50,5 +50,7 @@ class JobMetadata(Stored):
     screened_text: str | None = None
     """What the guards saw, for approvers. It is kept, as is `preview`, only while the job is held."""
     preview: Preview | None = None
+    copied_revision: int | None = None
+    """The session's revision when it was copied for a dry run of this job."""
     launch_arguments: Json = Field(default_factory=dict, alias="launch")
     """What a new server needs in order to start it, beyond the model. Kept only until it is delivered."""

@@ -23,9 +23,10 @@ _REPLY_WAIT_S = 5
 class PendingRequest:
     """A request other than a cell, such as a completion, that waits for the kernel's reply."""
 
-    client: str
+    client: str | None
+    """The Jupyter client that gets the reply, if one asked."""
     header: Json
-    was_answered: bool = False
+    reply: Message | None = None
     is_over: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -87,12 +88,13 @@ class Relay:
 
     def _forward_reply(self, channel: str, reply: Message, dropped_bytes: int) -> None:
         if request := self._request_of(reply):
-            request.was_answered = True
-            request.is_over.set()
             if dropped_bytes:
                 error = error_content("too_large", notes.too_large(dropped_bytes))
                 reply = reply_to(request.header, {"status": "error", **error})
-            self.clients.send(request.client, channel, reply)
+            request.reply = reply
+            request.is_over.set()
+            if request.client is not None:
+                self.clients.send(request.client, channel, reply)
 
     def _request_of(self, message: Message) -> PendingRequest | None:
         still_open = (request for request in self._requests if not request.is_over.is_set())
@@ -101,7 +103,7 @@ class Relay:
         )
 
     @contextmanager
-    def expect_reply(self, client: str, header: Json) -> Iterator[PendingRequest]:
+    def expect_reply(self, client: str | None, header: Json) -> Iterator[PendingRequest]:
         """Route the kernel's reply to this request to its client, for as long as the block lasts."""
         self._requests.append(request := PendingRequest(client, header))
         try:

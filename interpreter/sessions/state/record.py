@@ -116,6 +116,8 @@ class SessionRecord(Stored):
     last_attended: datetime | None = None
     """When an open notebook or a pending approval last kept it from counting as unused."""
     pending_notices: PendingNotices = Field(default_factory=PendingNotices, alias="untold")
+    revision: int = 0
+    """Rises whenever a request or a loss may change the variables or files. Sleep leaves it as it is."""
 
     # Changed by `StateMachine`.
     state: SessionState = "starting"
@@ -250,6 +252,9 @@ class SessionRecord(Stored):
         self.sealed_env, self.plain_env = None, {}
         self.held_output.clear()
         self.background_output.clear()
+
+    def note_change(self) -> None:
+        self.revision += 1
 
     def is_past_lifetime(self) -> bool:
         ttl_s = self.limits.ttl_s
