@@ -17,6 +17,7 @@ from tests.support.client import SMALL, connect
 from tests.support.origin import AUTHORITY, origin
 from tests.support.server import COMMAND, TOKEN, Server, environment
 from tests.support.tenants import new_tenant
+from tests.support.tls import tls_settings
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=150, deadline=None, database=None
@@ -278,3 +279,9 @@ def plain():
 def secure():
     with origin("https") as server:
         yield server
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """The settings that make a server speak HTTPS."""
+    return tls_settings(tmp_path)

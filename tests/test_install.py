@@ -1,16 +1,11 @@
 """Installed outside the checkout, and served as in production."""
 
-import datetime
-import ipaddress
 import os
 import signal
 import subprocess
 import sys
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from uv import find_uv_bin
 
 from interpreter import settings
@@ -21,6 +16,7 @@ from tests.support.docker import ROOT, run
 from tests.support.jupyter import channels
 from tests.support.main_job import analyse_the_penguins
 from tests.support.server import COMMAND, TOKEN, Server, environment
+from tests.support.tls import write_key
 
 
 @pytest.mark.timeout(300)
@@ -39,30 +35,10 @@ async def test_the_wheel_serves_the_main_job_from_an_empty_data_folder(server, t
     with Server(tmp_path, command=[venv / "bin/cellblock"], pool_size=0, use_templates=False) as installed:
         async with connect(installed) as api:
             await analyse_the_penguins(api)
-            assert (await api.request("GET", "/console/plotly.js")).status == 200
+            for library in ("plotly.js", "ace/ace.js", "bokeh/bokeh-mathjax.min.js", "leaflet/leaflet.js"):
+                assert (await api.request("GET", f"/console/{library}")).status == 200
+            assert "cellblock[vega]" in (await api.request("GET", "/console/vega.js")).message
     assert installed.errors() == []
-
-
-def write_key(path, passphrase=None):
-    key = ec.generate_private_key(ec.SECP256R1())
-    protection = (
-        serialization.BestAvailableEncryption(passphrase) if passphrase else serialization.NoEncryption()
-    )
-    path.write_bytes(
-        key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, protection)
-    )
-    return key
-
-
-@pytest.fixture
-def tls(tmp_path):
-    key, today = write_key(tmp_path / "key.pem"), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=test"), datetime.timedelta(days=1)
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, today - day, today + day)
-    certificate = builder.add_extension(address, critical=False).sign(key, hashes.SHA256())
-    (tmp_path / "cert.pem").write_bytes(certificate.public_bytes(serialization.Encoding.PEM))
-    return {"tls_cert_path": tmp_path / "cert.pem", "tls_key_path": tmp_path / "key.pem"}
 
 
 async def test_every_door_works_over_tls_under_a_base_path(own_server, tls):

@@ -42,7 +42,7 @@ async def test_a_newcomer_signs_in_and_takes_a_session_through_its_life_by_keybo
         await tab_to(page, console.code)
         await keys.type(code)
         await keys.press("Shift+Enter")
-        await expect(console.code).to_have_value("")
+        await console.box_has("")
 
     await page.goto(api.server.url)
     await page.get_by_label("Token").fill("wrong-token")
@@ -94,24 +94,10 @@ async def test_a_newcomer_signs_in_and_takes_a_session_through_its_life_by_keybo
     await choose("Delete")
     await choose("Delete", page.get_by_role("dialog"))
     await expect(page.get_by_role("link", name="second")).to_have_count(0)
+    await expect(console.steps).to_contain_text(["session created", "city * 2", "session closed"])
     assert (await api.request("GET", "/v1/sessions/second")).status == 404
     sent = [url.partition("#")[0] for url in asked if not url.startswith("blob:")]
     assert [url for url in sent if TOKEN in url or not url.startswith(api.server.url)] == []
-
-
-async def test_a_prompt_takes_the_focus_even_if_it_comes_before_the_reply_to_its_cell(box, console):
-    page, prompt = console.page, console.page.get_by_label("Where?")
-
-    async def reply_after_the_prompt(route):
-        response = await route.fetch()
-        await expect(prompt).to_be_visible()
-        await route.fulfill(response=response)
-
-    await console.open(box)
-    await page.route("**/executions", reply_after_the_prompt)
-    await console.code.fill("input('Where? ')")
-    await console.code.press("Shift+Enter")
-    await expect(prompt).to_be_focused()
 
 
 async def test_files_are_dropped_browsed_downloaded_and_never_replaced_unasked(box, console, tmp_path):
@@ -141,50 +127,77 @@ async def test_files_are_dropped_browsed_downloaded_and_never_replaced_unasked(b
     await expect(console.panel.locator(".name")).to_have_text(["<b>deep.txt"])
     (tmp_path / "big.bin").write_bytes(bytes(33 << 20))
     await page.locator("input[type=file]").set_input_files(tmp_path / "big.bin")
-    await expect(page.locator(".alerts")).to_contain_text(re.compile("stopped at data/big.bin.*disk_mb"))
+    await expect(page.locator(".alerts")).to_contain_text(re.compile("stopped at data/big.bin.*does not fit"))
     await console.press("Delete <b>deep.txt")
     await console.confirm("Delete")
     await expect(console.panel.locator(".name")).to_have_count(0)
+    await console.show("Timeline")
+    await expect(console.steps).to_contain_text(
+        [
+            re.compile(f"file {what}.*by the operator.*{name}")
+            for what, name in (
+                ("uploaded", "春"),
+                ("downloaded", "through a link"),
+                ("deleted", "<b>deep.txt"),
+            )
+        ]
+    )
     assert await page.locator("main b, main img").count() == 0
 
 
-async def test_an_approver_decides_from_a_dry_run_and_the_timeline_tells_it_all(tenant, plain, console):
-    page = console.page
-    await tenant.allow(plain.place, approve=["unlink"])
-    box = await tenant.box(name="<i>report")
-    await box.upload("old.csv", b"")
-    await box.text(
-        f"import os, urllib.request as r; r.urlopen('{plain.url}/<u>');\n"
-        f"try: r.urlopen('http://127.0.0.1:{box.api.server.port}/')\nexcept OSError: pass"
-    )
-    kept = await box.run("os.unlink('old.csv'); print('would', 'go') # \u202e")
-    refused = await box.run("os.unlink('other')")
+@pytest.mark.in_memory
+async def test_the_page_offers_only_what_can_be_done_and_tells_the_truth_about_it(
+    server, api, tenant, clock, console
+):
+    page, dialog = console.page, console.page.get_by_role("dialog")
+    box = await tenant.box(name="taken")
+    await page.goto(f"{server.url}/#token={TOKEN}")
+    await page.get_by_label("Project").select_option(tenant.id)
+    await console.is_accessible()
+    await console.press("New session")
+    for name, memory_mb, refusal in (
+        ("taken", "", "That name is taken. Choose another."),
+        (
+            "new",
+            "1e9",
+            re.compile(r"^“Memory, MB” is 1000000000, above this server's limit of \d+\. Ask for less\.$"),
+        ),
+    ):
+        await page.get_by_label("Name", exact=True).fill(name)
+        await page.get_by_label("Memory, MB").fill(memory_mb)
+        await console.confirm("Create")
+        await expect(dialog.get_by_role("alert")).to_have_text(refusal)
+    await console.is_accessible()
 
-    await console.open(box, (await tenant.client("approver", name="<b>desk")).token)
-    await expect(console.cells.last).to_contain_text(re.compile(r"awaiting approval.*os.unlink\('other'\)"))
-    assert await console.code.count() == await page.get_by_role("button", name="Delete").count() == 0
-    await page.get_by_role("link", name="Approvals 2").click()
-    cards = page.locator(".approvals li.card")
-    await expect(cards.first).to_contain_text(re.compile(r"in <i>report.*‹U\+202E›.*Dry run.*would go", re.S))
-    await expect(cards.first.locator("[data-change=deleted]")).to_contain_text("old.csv")
-    await cards.last.get_by_label("Comment").fill("<s>No")
-    await console.press("Reject", cards.last)
-    await expect(cards).to_have_count(1)
-    await console.press("Approve")
-    assert [(await box.wait(job))["status"] for job in (kept, refused)] == ["ok", "rejected"]
+    await page.get_by_label("Memory, MB").fill("")
+    starting = server.backend.hold("start")
+    await console.confirm("Create")
+    await expect(dialog).to_contain_text("too late to cancel")
+    await expect(console.button("Cancel")).to_be_disabled()
+    await page.keyboard.press("Escape")
+    await expect(dialog).to_be_visible()
+    starting.release()
+    await expect(page.get_by_role("heading", name="new", exact=True)).to_be_visible()
+    assert (await box.api.request("GET", "/v1/sessions/new")).json["project_id"] == tenant.id
 
-    await page.get_by_role("link", name="<i>report").first.click()
-    await console.show("Timeline")
-    await expect(console.panel.locator(".timeline > li")).to_contain_text(
-        [
-            "session created",
-            re.compile(rf"200GET {plain.url}/.*refusedGET .*CPU \d.*peak \d+ MB", re.S),
-            re.compile(r"ok.*approved<b>desk.*old\.csv", re.S),
-            re.compile(r"rejected: policy.*<s>No", re.S),
-        ]
-    )
+    await page.route("**/v1/**", lambda route: route.abort())
+    await console.press("Hibernate")
+    await expect(page.locator(".alerts")).to_contain_text("The server cannot be reached.")
+    await page.unroute("**/v1/**")
+    await expect(page.locator(".alerts")).to_be_empty()
 
-    await console.open(box, (viewer := await tenant.client("viewer")).token)
-    assert await page.get_by_role("link", name="Approvals").count() == 0
-    await tenant.operator.request("DELETE", f"/v1/tokens/{viewer.token_id}")
-    await expect(page.get_by_label("Token")).to_be_visible()
+    await box.upload("kept.txt", b"")
+    await box.run("input('Who?')", allow_input=True)
+    offered = page.get_by_role("main").get_by_role("button")
+    await console.open(box, (await tenant.client("viewer")).token)
+    await console.show("Files")
+    await expect(console.cells.last).to_contain_text("Who?")
+    await expect(offered).to_have_text(["Export notebook", "workspace", "kept.txt", "Copy"])
+    await expect(page.get_by_role("main").get_by_role("textbox")).to_have_count(0)
+
+    ending = await api.create(limits={"ttl_s": 600})
+    await ending.text("1")
+    await console.open(ending)
+    await expect(console.button("Upload")).to_be_visible()
+    await clock.advance(700)
+    await expect(offered).to_have_text(["Export notebook", "Delete", "Export", "Copy"])

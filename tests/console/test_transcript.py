@@ -151,8 +151,7 @@ async def test_a_flood_of_output_leaves_the_page_small_and_usable(box, console):
     await expect(cells.last.locator(".framed").last.frame_locator("iframe").locator("body")).to_have_text(
         "999"
     )
-    await console.code.fill("6 * 7")
-    await console.press("Run")
+    await console.run("6 * 7")
     await expect(cells.nth(2).locator(".outputs")).to_have_text(re.compile("^42\n"))
     await expect(cells.nth(2)).to_be_in_viewport()
     assert await page.locator("cellblock-transcript *").count() < 5000
@@ -169,18 +168,20 @@ async def test_a_long_history_shows_its_end_and_earlier_cells_on_request(box, co
     await expect(console.cells.locator(".code")).to_have_text(list(map(str, range(201))))
 
 
-async def test_the_embedded_transcript_and_the_console_carry_on_through_a_restart(own_server, plain, console):
-    api = await own_server(cors_origins=plain.url, base_path="/cb")
+async def test_the_embedded_transcript_and_the_console_outlast_a_restart_over_https_under_a_base_path(
+    own_server, tls, secure, console
+):
+    api = await own_server(cors_origins=secure.url, base_path="/cb", **tls)
     box, server, page = await api.create(), api.server, console.page
     request = {"role": "runner", "session_id": box.id}
     token = (await api.request("POST", "/v1/tokens", request)).expect(201)
     [example] = blocks("console.md", "html")
     assert len(example.splitlines()) <= 10
-    plain.pages["/"] = example.replace("https://cellblock.example", server.url).encode()
+    secure.pages["/"] = example.replace("https://cellblock.example", server.url).encode()
     grant = json.dumps({"session": box.id, "token": token["token"]}).encode()
-    plain.pages["/my/sandbox"] = grant
+    secure.pages["/my/sandbox"] = grant
     chat = await page.context.new_page()
-    await chat.goto(plain.url)
+    await chat.goto(secure.url)
     sockets = []
     page.on("websocket", lambda socket: sockets.append(socket.url))
     await page.goto(f"{server.url}#token={TOKEN}")
@@ -188,7 +189,7 @@ async def test_the_embedded_transcript_and_the_console_carry_on_through_a_restar
 
     code = (
         "import os, time\nfrom IPython.display import Markdown\nprint('one')\n"
-        "while not os.path.exists('go'): time.sleep(.02)\nprint('two'); Markdown('# ' + input('Title?'))"
+        "while not os.path.exists('go'): time.sleep(.02)\nprint('two'); Markdown('# $x$' + input('Title?'))"
     )
     await box.run(code, wait=False, allow_input=True)
     for each in (page, chat):
@@ -204,7 +205,10 @@ async def test_the_embedded_transcript_and_the_console_carry_on_through_a_restar
         await expect(each.locator(".outputs pre").first).to_have_text(
             re.compile(r"^one\ntwo\nTitle\?Done\n$")
         )
-        await expect(each.frame_locator("iframe").get_by_role("heading")).to_have_text("Done")
+        heading = each.frame_locator("iframe").get_by_role("heading")
+        await expect(heading.get_by_role("img", name="x")).to_be_visible()
+        await expect(heading).to_have_text("Done")
+    await expect(chat.get_by_role("button")).to_have_text(["Copy"])
     assert [int(url.rpartition("=")[2]) for url in (sockets[0], sockets[-1])] == [0, cursor]
 
     await api.request("DELETE", f"/v1/tokens/{token['id']}")

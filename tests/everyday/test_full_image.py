@@ -7,8 +7,11 @@ import tarfile
 
 import pytest
 from PIL import Image
+from playwright.async_api import expect
 
 from tests.conftest import SHARED
+from tests.console.page import Console
+from tests.support.browser import browser_page
 from tests.support.origin import origin
 from tests.support.server import Server
 
@@ -195,3 +198,19 @@ USES = {
 async def test_each_tool_works_and_leaves_nothing_in_the_workspace(shared, name):
     code, expected = USES[name]
     assert await printed(shared, code) == expected
+
+
+async def test_the_console_draws_this_images_altair_and_bokeh(api):
+    box = await api.create(image="full")
+    await box.text(
+        "import altair as alt, pandas as pd; from bokeh import io, plotting\n"
+        "display(alt.Chart(pd.DataFrame({'a': ['x'], 'b': [1]})).mark_bar().encode(x='a', y='b'))\n"
+        "plot = plotting.figure(height=200, tooltips='y is @y'); plot.scatter([1], [763], size=150)\n"
+        "io.output_notebook(); io.show(plot)"
+    )
+    async with browser_page() as page:
+        with Console(page) as console:
+            await console.open(box)
+            await expect(console.frame(0, 0).get_by_label("a: x; b: 1")).to_be_visible()
+            await console.frame(0, 1).locator(".bk-events").hover()
+            await expect(console.frame(0, 1).locator(".bk-tooltip-content")).to_contain_text("y is 763")

@@ -21,9 +21,15 @@ class MarkdownRequest(Request):
 
 
 def _as_html(text: str) -> str:
+    """Render Markdown. Formulas stay TeX, in elements of the class `math`, for the browser to typeset."""
     from markdown_it import MarkdownIt
+    from mdit_py_plugins.amsmath import amsmath_plugin
+    from mdit_py_plugins.dollarmath import dollarmath_plugin
 
-    return str(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(text))
+    parser = MarkdownIt("commonmark").enable(["table", "strikethrough"]).use(amsmath_plugin)
+    # Without digits beside them, so that "$5 or $10" stays text.
+    parser.use(dollarmath_plugin, allow_labels=False, allow_digits=False, double_inline=True)
+    return str(parser.render(text))
 
 
 @routes.add("POST", "/console/markdown", "read", {200: dict})

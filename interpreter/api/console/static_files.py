@@ -1,10 +1,10 @@
 """The console's static files. They hold no data, and so need no token."""
 
 from functools import cache
-from importlib.metadata import distribution
 from pathlib import Path
 
 from interpreter.api.base_handlers import BaseHandler, no_such_route
+from interpreter.api.console import libraries
 
 STATIC_PATH_REGEX = r"(?:/|/console/(?P<name>[\w./-]+))?"
 _STATIC = Path(__file__).parent / "static"
@@ -15,7 +15,7 @@ _CONTENT_SECURITY_POLICIES = {
         f"{_DENY_BY_DEFAULT}; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
         "frame-src 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'"
     ),
-    # No output's script can run in the frame. Plotly loads as a blob, and needs eval for WebGL plots.
+    # No output's script can run in the frame. Libraries load as blobs, and Plotly needs eval for WebGL plots.
     "frame/index.html": (
         f"{_DENY_BY_DEFAULT}; script-src 'self' blob: 'unsafe-eval'; style-src 'unsafe-inline'; "
         "img-src data: blob:; media-src data:; font-src data:; sandbox allow-scripts"
@@ -29,8 +29,7 @@ def _files() -> dict[str, Path]:
     bundled = {
         str(path.relative_to(_STATIC)): path for path in _STATIC.rglob("*") if path.suffix in _CONTENT_TYPES
     }
-    plotly = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
-    return bundled | {"plotly.js": Path(str(plotly))}
+    return bundled | libraries.files()
 
 
 class ConsoleFileHandler(BaseHandler):
@@ -38,21 +37,21 @@ class ConsoleFileHandler(BaseHandler):
 
     route_name = "/console"
 
-    def get(self, name: str | None) -> None:
+    async def get(self, name: str | None) -> None:
         if name is None and self.request.path == self.services.settings.base_path:
             # The page's links are relative, so its URL must end with a slash.
             self.redirect(f"{self.request.path}/")
             return
-        if name == "index.html" or (path := _files().get(name := name or "index.html")) is None:
-            raise no_such_route()
-        self.set_header("Content-Type", f"{_CONTENT_TYPES[path.suffix]}; charset=utf-8")
-        self.set_header("Cache-Control", "no-cache")
-        self.set_header("Referrer-Policy", "no-referrer")
-        self.set_header("X-DNS-Prefetch-Control", "off")
         # For pages that embed the transcript, and for the frames, which have no origin.
         self.set_header("Access-Control-Allow-Origin", "*")
-        if name in _CONTENT_SECURITY_POLICIES:
-            self.set_header("Content-Security-Policy", _CONTENT_SECURITY_POLICIES[name])
+        if name == libraries.VEGA:
+            script = await libraries.vega()
+            self._set_headers(libraries.VEGA)
+            self.write(script)
+            return
+        if name == "index.html" or (path := _files().get(name := name or "index.html")) is None:
+            raise no_such_route()
+        self._set_headers(name)
         stat = path.stat()
         self.set_header("Etag", f'"{stat.st_mtime_ns:x}-{stat.st_size:x}"')
         if self.check_etag_header():
@@ -61,3 +60,11 @@ class ConsoleFileHandler(BaseHandler):
             self.write(path.read_bytes())
 
     head = get
+
+    def _set_headers(self, name: str) -> None:
+        self.set_header("Content-Type", f"{_CONTENT_TYPES[Path(name).suffix]}; charset=utf-8")
+        self.set_header("Cache-Control", "no-cache")
+        self.set_header("Referrer-Policy", "no-referrer")
+        self.set_header("X-DNS-Prefetch-Control", "off")
+        if name in _CONTENT_SECURITY_POLICIES:
+            self.set_header("Content-Security-Policy", _CONTENT_SECURITY_POLICIES[name])

@@ -76,9 +76,14 @@ class Transcript extends HTMLElement {
 
   /** Shows an execution that this page has sent, while it is still queued. */
   expect(execution) {
-    this.#entries?.expect(execution);
+    this.#entries?.expect(execution, { isOwn: true });
     this.#isAtEnd = true;
     this.#paintSoon();
+  }
+
+  /** The code of the cells and commands that are shown, oldest first. */
+  get sources() {
+    return this.#entries?.sources ?? [];
   }
 
   #startAnew() {
@@ -90,6 +95,10 @@ class Transcript extends HTMLElement {
         this.#skippedEvents = cursor;
         this.#entries = new Entries(this.#api, session.id, ENTRIES_SHOWN * this.#reach);
         fill(this.#content, this.#earlier, this.#entries.element);
+      },
+      onConnect: ({ mayRun, waiting }) => {
+        this.#content.classList.toggle("read-only", !mayRun);
+        for (const job of waiting) this.#entries.expect(job, { isOwn: false });
       },
       onEvent: (event) => this.#take(event),
       onState: (state, message) => this.#setState(state, message),

@@ -1,67 +1,123 @@
 // The box to run code.
 
-import { fill, h } from "../shared/dom.js";
-import { action } from "./dialogs.js";
+import { button, fill, h } from "../shared/dom.js";
+import { explain } from "../shared/errors.js";
+import { ask } from "./dialogs.js";
+import { Draft } from "./draft.js";
+import { codeEditor } from "./editor.js";
+
+const HINT = "Shift+Enter runs it, Tab completes and ↑ recalls. Esc, then Tab, leaves the box.";
+const STILL_SENDING = "The last cell is still being sent, so this was not. Run it when that has gone.";
+const UNANSWERED = "It may have arrived. Run it again as it is: it will not run twice.";
 
 export function composer({ api }, view, transcript) {
-  const draftKey = `cellblock-draft ${view.session.id}`;
-  const sent = [];
-  let recalled = 0;
-  const option = (name) => h("option", { selected: name === "python" }, name);
-  const language = h("select", { "aria-label": "Language" }, option("python"));
-  const code = h("textarea", {
-    "aria-label": "Code",
-    placeholder: "Code to run in this session",
-    spellcheck: "false",
-    autocapitalize: "off",
-    onkeydown,
-    oninput: () => show(code.value),
-  });
-  const run = action("Run", send, ".primary");
+  const draft = new Draft(view.id);
+  const label = h("span", { id: "editor-label", hidden: true }, "Code");
+  const hint = h("small.grow.hint", { id: "editor-hint" }, HINT);
+  const status = h("p.note", { role: "status", hidden: true });
+  const option = (name) => h("option", { selected: name === draft.language }, name);
+  const onchange = () => setLanguage(language.value);
+  const language = h("select", { "aria-label": "Language", onchange }, option(draft.language));
+  const onChange = () => draft.update({ text: editor.text });
+  const editor = codeEditor(
+    { label, hint, onChange, onRun: runBox, onRecall: recall, complete },
+    view.signal,
+  );
+  let isSending = false;
+  let stepsBack = 0;
+  let recalled = "";
 
-  function show(text) {
-    if (code.value !== text) code.value = text;
-    code.rows = Math.min(Math.max(text.split("\n").length, 2), 14);
-    sessionStorage.setItem(draftKey, text);
+  function say(text, tone = "") {
+    fill(status, text).hidden = !text;
+    status.className = `note ${tone}`;
+  }
+
+  function setLanguage(name) {
+    language.value = editor.language = name;
+    draft.update({ language: name });
+  }
+
+  /** Returns the execution, or nothing if it was not sent or got no answer. */
+  async function send(source) {
+    if (isSending) return say(STILL_SENDING, "waiting");
+    const request = { ...source, allow_input: true, wait: false };
+    isSending = true;
+    say(view.session.state === "hibernated" && "Waking the session…");
+    try {
+      const execution = await api.post(`${view.route}/executions`, request, {
+        "Idempotency-Key": draft.keyFor(request),
+      });
+      draft.update({ unanswered: null });
+      if (status.textContent === STILL_SENDING)
+        say("The last cell has been sent. Nothing was sent after it.");
+      else say(null);
+      return execution;
+    } catch (error) {
+      say(`${explain(error)} ${error.code === "unreachable" ? UNANSWERED : ""}`, "bad");
+    } finally {
+      isSending = false;
+    }
   }
 
   /** The code stays in the box until the server has it. */
-  async function send() {
-    const text = code.value;
-    if (!text.trim()) return;
-    const request = { code: text, language: language.value, allow_input: true, wait: false };
-    transcript.expect(await api.post(`${view.route}/executions`, request));
-    recalled = sent.push(text);
-    if (code.value.startsWith(text)) show(code.value.slice(text.length));
+  async function runBox() {
+    const code = editor.text;
+    const execution = code.trim() && (await send({ code, language: language.value }));
+    if (!execution || view.signal.aborted) return;
+    if (editor.text.startsWith(code)) editor.text = editor.text.slice(code.length).replace(/^\n+/, "");
+    [stepsBack, recalled] = [0, ""];
+    transcript.expect(execution);
   }
 
-  function onkeydown(event) {
-    const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
-    const before = code.value.slice(0, code.selectionStart);
-    const isAtEdge = !(step < 0 ? before : code.value.slice(code.selectionEnd)).includes("\n");
-    if (event.isComposing) return;
-    if (event.key === "Enter" && (event.shiftKey || event.ctrlKey || event.metaKey)) run.click();
-    else if (event.key === "Enter") {
-      const line = before.split("\n").at(-1);
-      // The only way to edit that keeps the browser's undo.
-      document.execCommand(
-        "insertText",
-        false,
-        `\n${line.match(/^\s*/)[0]}${line.endsWith(":") ? "    " : ""}`,
-      );
-    } else if (step && isAtEdge && code.value === (sent[recalled] ?? "")) {
-      recalled = Math.min(Math.max(recalled + step, 0), sent.length);
-      show(sent[recalled] ?? "");
-    } else return;
-    event.preventDefault();
+  async function runAgain({ detail: source }) {
+    const execution = await send(source);
+    if (execution) transcript.expect(execution);
+  }
+
+  async function edit({ detail: source }) {
+    const question = { title: "Replace what is in the box?", verb: "Replace", submit: () => true };
+    if (![recalled, source.code].includes(editor.text) && editor.text.trim() && !(await ask(question)))
+      return;
+    editor.text = source.code;
+    recalled = editor.text;
+    setLanguage(source.language);
+    say(source.dry_run && "That cell was a dry run. From the box, it runs for real.", "waiting");
+    editor.focus();
+  }
+
+  /** Steps through the transcript's cells in the chosen language, unless there is typing to lose. */
+  function recall(step) {
+    if (editor.text && editor.text !== recalled) return false;
+    const cells = transcript.sources.filter(
+      (source) => source.language === language.value && !source.dry_run,
+    );
+    stepsBack = Math.min(Math.max((editor.text ? stepsBack : 0) - step, 0), cells.length);
+    editor.text = cells[cells.length - stepsBack]?.code ?? "";
+    recalled = editor.text;
+    return true;
+  }
+
+  async function complete(code) {
+    try {
+      const found = await api.post(`${view.route}/completions`, { code, language: language.value });
+      say(!found.matches.length && "The kernel has no completions for that.");
+      return found;
+    } catch (error) {
+      say(explain(error));
+      return { matches: [] };
+    }
   }
 
   api.get("v1/images").then(({ items }) => {
     const image = items.find(({ name }) => name === view.session.image);
     if (image) fill(language, image.languages.map(option));
   }, console.warn);
-  show(sessionStorage.getItem(draftKey) ?? "");
-  const hint = h("small.grow", {}, "Shift+Enter runs it. ↑ recalls.");
-  const element = h("div.composer", {}, code, h("div.row", {}, language, hint, run));
-  return { element, focus: () => code.focus() };
+  editor.text = draft.text;
+  setLanguage(draft.language);
+  transcript.toggleAttribute("editable", true);
+  transcript.addEventListener("cellblock-edit", edit);
+  transcript.addEventListener("cellblock-run", runAgain);
+  transcript.addEventListener("cellblock-prompt", (event) => editor.text && event.preventDefault());
+  const tools = h("div.row", {}, language, hint, button("Run", runBox, ".primary"));
+  return { element: h("div.composer", {}, label, editor.element, status, tools), focus: editor.focus };
 }

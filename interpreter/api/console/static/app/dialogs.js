@@ -1,37 +1,8 @@
-// Questions and errors.
+// Questions.
 
 import { button, fill, h } from "../shared/dom.js";
-
-export const alerts = h("div.alerts", { role: "alert" });
-
-export function complain(message) {
-  fill(
-    alerts,
-    h(
-      "div.card",
-      {},
-      h("span", {}, message),
-      button("Dismiss", () => fill(alerts), ".link"),
-    ),
-  );
-}
-
-/** A button that shows its action's refusal, and cannot be pressed twice at once. It keeps the focus meanwhile. */
-export function action(label, work, style = "", attributes = {}) {
-  const element = button(label, press, style, attributes);
-  async function press() {
-    if (element.ariaDisabled) return;
-    element.ariaDisabled = "true";
-    fill(alerts);
-    try {
-      await work();
-    } catch (error) {
-      complain(error.message);
-    }
-    element.ariaDisabled = null;
-  }
-  return element;
-}
+import { explain } from "../shared/errors.js";
+import { complain } from "./alerts.js";
 
 export const field = (label, control) => h("label.field", {}, label, control);
 
@@ -39,27 +10,33 @@ export const field = (label, control) => h("label.field", {}, label, control);
 export function ask({ title, body, verb, isDangerous, submit }) {
   return new Promise((resolve) => {
     const refusal = h("p.note.bad", { role: "alert", hidden: true });
+    const progress = h("small.grow", { role: "status" });
+    const cancel = button("Cancel", () => dialog.close());
     const confirm = h(isDangerous ? "button.danger" : "button.primary", {}, verb);
+    const setSent = (isSent) => {
+      cancel.disabled = confirm.disabled = isSent;
+      dialog.setAttribute("closedby", isSent ? "none" : "closerequest");
+      fill(progress, isSent && "Under way. It is too late to cancel.");
+    };
     const onsubmit = async (event) => {
       event.preventDefault();
-      confirm.disabled = true;
+      refusal.hidden = true;
+      setSent(true);
       try {
         resolve(await submit(Object.fromEntries(new FormData(event.target))));
         dialog.close();
       } catch (error) {
-        fill(refusal, error.message).hidden = confirm.disabled = false;
+        setSent(false);
+        fill(refusal, explain(error)).hidden = false;
+        // A browser that does not know `closedby` lets Escape close it all the same.
+        if (!dialog.open) resolve(complain(error));
       }
     };
     const onclose = () => {
       dialog.remove();
-      resolve();
+      if (!cancel.disabled) resolve();
     };
-    const buttons = h(
-      "div.buttons",
-      {},
-      button("Cancel", () => dialog.close()),
-      confirm,
-    );
+    const buttons = h("div.buttons", {}, progress, cancel, confirm);
     const form = h("form", { onsubmit }, h("h2", {}, title), body, refusal, buttons);
     const dialog = h("dialog.card", { "aria-label": title, onclose }, form);
     document.body.append(dialog);

@@ -3,7 +3,8 @@
 import { path } from "../shared/api.js";
 import { button, download, fill, h, keyedList, onChange } from "../shared/dom.js";
 import { bytes, unmasked } from "../shared/words.js";
-import { action, ask, complain } from "./dialogs.js";
+import { action, complain } from "./alerts.js";
+import { ask } from "./dialogs.js";
 import { droppedFiles, uploadAll } from "./uploads.js";
 
 const LINK_TTL_S = 60;
@@ -67,7 +68,7 @@ export function filesPanel({ api, may }, view) {
       const files = (await gathering).map(([name, file]) => [inFolder(name), file]);
       await uploadAll(api, view.route, files, (text) => (fill(progress, text).hidden = false));
     } catch (error) {
-      complain(error.message);
+      complain(error);
     }
     progress.hidden = true;
     view.refreshPanel();

@@ -1,16 +1,12 @@
 // The dialogs that make and end sessions.
 
-import { path } from "../shared/api.js";
+import { ApiError, path } from "../shared/api.js";
 import { h } from "../shared/dom.js";
+import { LIMIT_LABELS } from "../shared/errors.js";
 import { ask, field } from "./dialogs.js";
 import { sessionLink, sessionTitle } from "./sessions.js";
 
-const LIMITS = {
-  memory_mb: "Memory, MB",
-  cpus: "CPUs",
-  disk_mb: "Files, MB",
-  execution_timeout_s: "Seconds a cell",
-};
+const CREATED = 201;
 
 const nameField = () => field("Name", h("input", { name: "name", placeholder: "Optional", maxlength: 128 }));
 
@@ -21,22 +17,25 @@ function open(context, session) {
 }
 
 export async function createSession(context) {
-  const { items: images } = await context.api.get("v1/images");
+  const { api, projects } = context;
+  const project = projects.chosen();
+  const { items: images } = await api.get("v1/images");
   const options = images.map(({ name, is_default }) => h("option", { selected: is_default }, name));
   const limit = ([name, label]) =>
     field(label, h("input", { name, type: "number", step: "any", placeholder: "Default" }));
   const body = [
+    h("small", {}, `In the project ${projects.nameOf(project)}`),
     nameField(),
     field("Image", h("select", { name: "image" }, options)),
-    h("div.pairs", {}, Object.entries(LIMITS).map(limit)),
+    h("div.pairs", {}, Object.entries(LIMIT_LABELS).map(limit)),
   ];
-  const submit = ({ name, image, ...typed }) => {
+  const submit = async ({ name, image, ...typed }) => {
     const limits = Object.entries(typed).flatMap(([key, value]) => (value ? [[key, Number(value)]] : []));
-    return context.api.post("v1/sessions", {
-      name: name.trim() || null,
-      image,
-      limits: Object.fromEntries(limits),
-    });
+    const request = { name: name.trim() || null, image, limits: Object.fromEntries(limits) };
+    const reply = await api.send(path`v1/sessions?project_id=${project}`, request);
+    // The API gives the session that has this name already.
+    if (reply.status !== CREATED) throw new ApiError(reply.status, { code: "session_conflict" });
+    return reply.json();
   };
   open(context, await ask({ title: "New session", body, verb: "Create", submit }));
 }
@@ -57,13 +56,12 @@ export async function restartKernel({ api }, session) {
   await ask({ title: "Restart the kernel?", body, verb: "Restart", isDangerous: true, submit });
 }
 
-export async function deleteSession(context, session) {
-  const body = h("p", {}, "Its variables, files and transcript will be lost. Its audit records stay.");
-  const submit = () => context.api.request("DELETE", path`v1/sessions/${session.id}`);
-  if (
-    await ask({ title: `Delete ${sessionTitle(session)}?`, body, verb: "Delete", isDangerous: true, submit })
-  ) {
-    location.hash = "#/";
-    context.refresh();
-  }
+export async function deleteSession({ api }, session) {
+  const body = h(
+    "p",
+    {},
+    "Its variables, files and transcript will be lost. Its timeline stays, at this address.",
+  );
+  const submit = () => api.request("DELETE", path`v1/sessions/${session.id}`);
+  await ask({ title: `Delete ${sessionTitle(session)}?`, body, verb: "Delete", isDangerous: true, submit });
 }

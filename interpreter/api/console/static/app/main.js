@@ -2,6 +2,7 @@
 
 import { Api } from "../shared/api.js";
 import { fill, h } from "../shared/dom.js";
+import { explain } from "../shared/errors.js";
 import { field } from "./dialogs.js";
 import { brand, shell } from "./shell.js";
 import { applyTheme } from "./theme.js";
@@ -22,8 +23,10 @@ function takeTokenFromAddress() {
   return true;
 }
 
+/** With a reason, the token has ended and the user did not choose to leave, so drafts are kept. */
 function signOut(why = "") {
-  sessionStorage.clear();
+  if (why) sessionStorage.removeItem(KEY);
+  else sessionStorage.clear();
   sessionStorage.setItem("cellblock-why", why);
   location.reload();
 }
@@ -58,11 +61,11 @@ async function start() {
   } catch (error) {
     if (error.status === 401) {
       sessionStorage.removeItem(KEY);
-      return askForToken(error.message);
+      return askForToken(explain(error));
     }
     fill(
       document.body,
-      h("main.centred", {}, h("p.note.waiting", { role: "status" }, `${error.message} Trying again…`)),
+      h("main.centred", {}, h("p.note.waiting", { role: "status" }, `${explain(error)} Trying again…`)),
     );
     return setTimeout(start, RETRY_MS);
   }

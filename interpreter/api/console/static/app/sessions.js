@@ -3,11 +3,12 @@
 import { path } from "../shared/api.js";
 import { button, fill, h, keyedList, onChange } from "../shared/dom.js";
 import { ago, unmasked } from "../shared/words.js";
-import { action, complain } from "./dialogs.js";
+import { action, complain } from "./alerts.js";
 import { createSession } from "./lifecycle.js";
 import { meters, stateOf } from "./use.js";
 
 const PAGE = 100;
+const SESSION_ID = /^[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}$/i;
 
 export const sessionLink = (id) => `#/sessions/${id}`;
 export const sessionTitle = (session) => unmasked(session.name ?? session.id.slice(0, 8));
@@ -27,22 +28,8 @@ function row({ id }, isSelected) {
   return { element: h("li", {}, link), update };
 }
 
-function projectChooser(api, onchange) {
-  const chooser = h("select", { "aria-label": "Project", hidden: true, onchange });
-  const option = ({ id, org, name }) => ({
-    element: h("option", { value: id }, id === "default" ? name : `${org} / ${name}`),
-  });
-  const draw = keyedList(chooser, option);
-  async function refresh() {
-    const { items } = await api.get("v1/projects?limit=1000");
-    draw(items);
-    chooser.hidden = items.length < 2;
-  }
-  return { chooser, refresh };
-}
-
 export function sessionList(context) {
-  const { api, identity, may } = context;
+  const { api, identity, projects } = context;
   let sessions = [];
   let pages = 1;
   let selected;
@@ -50,7 +37,6 @@ export function sessionList(context) {
     pages = 1;
     context.refresh();
   };
-  const projects = may("operate") ? projectChooser(api, restart) : null;
   const options = [h("option", { value: "open" }, "Open"), h("option", { value: "closed" }, "Ended")];
   const state = h(
     "select",
@@ -80,8 +66,7 @@ export function sessionList(context) {
   }
 
   async function refresh() {
-    await projects?.refresh();
-    const project = projects?.chooser.value || identity.project_id;
+    const project = projects.chosen();
     const route = path`v1/sessions?order=newest&usage=true&limit=${PAGE}&state=${state.value}&project_id=${project}`;
     let page = await api.get(route);
     const found = page.items;
@@ -94,15 +79,23 @@ export function sessionList(context) {
     draw();
   }
 
-  /** Enter opens the first match; or asks the server, which knows those that are not listed. */
+  /** The server knows the sessions that are not listed, by their names in the token's own project. */
+  async function findUnlisted(wanted) {
+    if (SESSION_ID.test(wanted)) return wanted.toLowerCase();
+    if (projects.chosen() !== identity.project_id)
+      throw new Error("No listed session has that name. Show older ones, or give its id.");
+    return (await api.get(path`v1/sessions/${wanted}`)).id;
+  }
+
+  /** Enter opens the first match. */
   async function onsubmit(event) {
     event.preventDefault();
     const wanted = filter.value.trim();
     const listed = rows.querySelector("a")?.dataset.session;
     try {
-      if (wanted) location.hash = sessionLink(listed ?? (await api.get(path`v1/sessions/${wanted}`)).id);
+      if (wanted) location.hash = sessionLink(listed ?? (await findUnlisted(wanted)));
     } catch (error) {
-      complain(error.message);
+      complain(error);
     }
   }
 
@@ -111,7 +104,7 @@ export function sessionList(context) {
     "nav.side",
     { "aria-label": "Sessions" },
     h("div.heading", {}, h("h2", {}, "Sessions"), create),
-    projects?.chooser,
+    projects.element,
     h("form.filters", { onsubmit }, filter, state),
     h("div.scrolls", {}, rows, none, older),
   );
@@ -119,5 +112,5 @@ export function sessionList(context) {
     selected = id;
     draw();
   };
-  return { element, refresh, select };
+  return { element, refresh, restart, select };
 }

@@ -1,9 +1,11 @@
 // The frame around every view: the top bar, the list of sessions, and the routes.
 
 import { button, fill, h } from "../shared/dom.js";
+import { explain } from "../shared/errors.js";
+import { alerts, clearAlerts, noteServerAnswered } from "./alerts.js";
 import { approvalsView } from "./approvals.js";
-import { alerts } from "./dialogs.js";
 import { refresher } from "./polling.js";
+import { projectChooser } from "./projects.js";
 import { sessionView } from "./session.js";
 import { sessionLink, sessionList } from "./sessions.js";
 import { themeButton } from "./theme.js";
@@ -12,27 +14,30 @@ import { welcome } from "./welcome.js";
 const POLL_MS = 2000;
 
 export const brand = (tag) =>
-  h(`${tag}.brand`, {}, h("img", { src: "console/icon.svg", alt: "" }), "Cellblock");
+  h(`${tag}.brand`, {}, h("img", { src: "console/icon.svg", alt: "" }), h("span", {}, "Cellblock"));
 
 export function shell(context) {
   const { identity, may, signOut } = context;
   const always = new AbortController().signal;
   const main = h("main", { tabindex: -1 });
   const trouble = h("span.badge.waiting", { role: "status", hidden: true });
-  const approvals = may("approve") ? approvalsView(context) : null;
   let leaving = new AbortController();
 
   context.mayCreate = may("run") && !identity.session_id;
   context.refresh = refresher(poll, always, POLL_MS);
+  context.projects = projectChooser(context, () => list.restart());
   const list = sessionList(context);
+  const approvals = may("approve") ? approvalsView(context) : null;
 
   async function poll() {
     try {
+      await context.projects.refresh();
       await Promise.all([list.refresh(), approvals?.refresh()]);
       trouble.hidden = true;
+      noteServerAnswered();
     } catch (error) {
-      if (error.status === 401) signOut(error.message);
-      fill(trouble, error.message).hidden = false;
+      if (error.status === 401) signOut(explain(error));
+      fill(trouble, explain(error)).hidden = false;
     }
   }
 
@@ -49,7 +54,9 @@ export function shell(context) {
       : isApprovals
         ? approvals
         : welcome(context);
+    clearAlerts();
     fill(main, view.element);
+    layout.classList.toggle("at-home", !sessionId && !isApprovals);
     list.select(sessionId);
     if (approvals) approvals.link.ariaCurrent = isApprovals ? "page" : null;
   }
@@ -59,6 +66,7 @@ export function shell(context) {
     {},
     button("Skip to the content", () => main.focus(), ".skip"),
     h("a", { href: "#/" }, brand("span")),
+    !identity.session_id && h("a.tab.on-phones", { href: "#/" }, "Sessions"),
     approvals?.link,
     h("span.grow"),
     trouble,
@@ -66,7 +74,8 @@ export function shell(context) {
     themeButton(),
     button("Sign out", () => signOut(), ".plain"),
   );
-  fill(document.body, h("div.shell", {}, bar, list.element, main), alerts);
+  const layout = h("div.shell", {}, bar, alerts, list.element, main);
+  fill(document.body, layout);
   addEventListener("hashchange", route);
   route();
 }

@@ -2,6 +2,7 @@
 
 import { path } from "../shared/api.js";
 import { h } from "../shared/dom.js";
+import { explain } from "../shared/errors.js";
 import { bytes, count, unmasked } from "../shared/words.js";
 import { ask } from "./dialogs.js";
 
@@ -47,14 +48,11 @@ export async function droppedFiles({ items }) {
 async function existing(api, route, names) {
   const taken = new Set();
   for (const prefix of new Set(names.map((name) => name.slice(0, name.lastIndexOf("/") + 1)))) {
-    for (let after = ""; after !== null;) {
-      const page = await api.get(route + path`/files?path=${prefix}&after=${after}`).catch((error) => {
-        if (error.code === "file_not_found") return { items: [], next: null };
-        throw error;
-      });
-      for (const { name } of page.items) taken.add(prefix + name);
-      after = page.next;
-    }
+    const entries = await api.getAll(route + path`/files?path=${prefix}`).catch((error) => {
+      if (error.code === "file_not_found") return [];
+      throw error;
+    });
+    for (const { name } of entries) taken.add(prefix + name);
   }
   return names.filter((name) => taken.has(name));
 }
@@ -77,10 +75,10 @@ export async function uploadAll(api, route, files, report) {
   for (const [index, [name, file]] of files.entries()) {
     report(`Uploading ${unmasked(name)} (${bytes(file.size)}), ${index + 1} of ${files.length}…`);
     await api
-      .request("PUT", route + path`/files/${name}`, file, "application/octet-stream")
+      .request("PUT", route + path`/files/${name}`, file, { "Content-Type": "application/octet-stream" })
       .catch((error) => {
         throw new Error(
-          `The upload stopped at ${unmasked(name)}, after ${count(index, "file")}. ${error.message}`,
+          `The upload stopped at ${unmasked(name)}, after ${count(index, "file")}. ${explain(error)}`,
         );
       });
   }

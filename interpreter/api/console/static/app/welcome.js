@@ -1,7 +1,7 @@
 // What shows until a session is chosen.
 
 import { h } from "../shared/dom.js";
-import { action } from "./dialogs.js";
+import { action } from "./alerts.js";
 import { createSession } from "./lifecycle.js";
 
 function doors(api) {

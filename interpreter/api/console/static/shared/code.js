@@ -33,9 +33,9 @@ function coloured(text, language) {
   return [...parts, text.slice(done)];
 }
 
-export function codeBlock(source, language, { mayFold = true } = {}) {
+export function codeBlock(source, language, { mayFold = true, foldedLines = FOLDED_LINES } = {}) {
   const text = unmasked(source).replace(/^\n+/, "").trimEnd();
-  const start = text.slice(0, FOLDED_CHARS).split("\n", FOLDED_LINES).join("\n");
+  const start = text.slice(0, FOLDED_CHARS).split("\n", foldedLines).join("\n");
   const block = h("div.code");
   const show = (shown) => fill(block, h("pre", {}, coloured(shown, language)), shown !== text && more);
   const more = button("Show all the code", () => show(text), ".link");

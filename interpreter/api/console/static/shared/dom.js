@@ -66,3 +66,16 @@ export function saveBlob(blob, name) {
   download(url, name);
   setTimeout(() => URL.revokeObjectURL(url), 60_000);
 }
+
+/** `navigator.clipboard` is missing where the server is reached by plain HTTP. */
+export function copyText(text) {
+  const oncopy = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  addEventListener("copy", oncopy, true);
+  const isCopied = document.execCommand("copy");
+  removeEventListener("copy", oncopy, true);
+  return isCopied;
+}

@@ -1,23 +1,40 @@
 // Small pieces that the transcript, the timeline and approvals all show.
 
-import { h } from "./dom.js";
+import { button, fill, h } from "./dom.js";
 import { bytes, count, spoken, tone, unmasked } from "./words.js";
 
-const SHOWN_FILES = 12;
-const SIGNS = { created: "+", modified: "~", deleted: "−" };
+const FOLDED_FILES = 40;
+// In the order in which they are listed.
+const SIGNS = { deleted: "−", modified: "~", created: "+" };
 
 export const badge = (status, cause) =>
   h(`span.badge.${tone(status)}`, {}, spoken(cause && cause !== status ? `${status}: ${cause}` : status));
 
-export function fileChanges(files) {
-  const chip = ({ path, size, change }) =>
-    h(
-      "li",
-      { "data-change": change, title: change === "deleted" ? change : `${change}, ${bytes(size)}` },
-      h("b", { role: "img", "aria-label": change }, SIGNS[change]),
-      unmasked(path),
-    );
-  const rest = files.length - SHOWN_FILES;
-  const chips = [...files.slice(0, SHOWN_FILES).map(chip), rest > 0 && h("li", {}, count(rest, "more file"))];
-  return files.length > 0 && h("ul.changes", { "aria-label": "Files changed" }, chips);
+const chip = ({ path, size, change }) =>
+  h(
+    "li",
+    { "data-change": change, title: change === "deleted" ? change : `${change}, ${bytes(size)}` },
+    h("b", { role: "img", "aria-label": change }, SIGNS[change]),
+    unmasked(path).replaceAll("\n", "‹U+000A›"),
+  );
+
+/** Changed files, deletions first. Those of a dry run are marked as what would change. */
+export function fileChanges(files, { isDryRun = false, mayFold = true } = {}) {
+  if (!files.length) return null;
+  const kinds = Object.keys(SIGNS).map((kind) => files.filter(({ change }) => change === kind));
+  const totals = kinds
+    .filter((kind) => kind.length)
+    .map((kind) => `${count(kind.length, "file")} ${isDryRun ? "would be " : ""}${kind[0].change}`);
+  const summary = totals.join(", ");
+  const list = h("ul.changes", { "aria-label": summary });
+  const show = (most) =>
+    fill(list, kinds.flat().slice(0, most).map(chip), files.length > most && h("li", {}, more));
+  const more = button(`Show all ${count(files.length, "file")}`, () => show(Infinity), ".link");
+  const needsSummary = isDryRun || files.length > FOLDED_FILES;
+  return h(
+    "div.file-changes",
+    {},
+    needsSummary && h("p.remark", {}, summary),
+    show(mayFold ? FOLDED_FILES : Infinity),
+  );
 }

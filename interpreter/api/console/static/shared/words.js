@@ -28,7 +28,7 @@ export function clock(time) {
   const isToday = date.toDateString() === new Date().toDateString();
   return isToday
     ? date.toLocaleTimeString()
-    : date.toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+    : date.toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 }
 
 export const spoken = (value) => value.replaceAll("_", " ");
@@ -37,6 +37,12 @@ export const spoken = (value) => value.replaceAll("_", " ");
 export function unmasked(text) {
   const numbered = (hidden) => `‹U+${hidden.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}›`;
   return text.replace(/\r\n?/g, "\n").replace(/(?![\n\t\u200c\u200d])[\p{Cc}\p{Cf}\u2028\u2029]/gu, numbered);
+}
+
+/** An actor of the audit log. A token that has no name is told from others by its id. */
+export function person({ name, role, token_id }) {
+  if (name) return `${unmasked(name)} (${role})`;
+  return role === "operator" ? "the operator" : `${role} ${token_id.slice(0, 8)}`;
 }
 
 export function usage({ wall_ms, cpu_ms, peak_memory_mb }) {

@@ -35,7 +35,7 @@ export function restyle(before, parameters) {
 }
 
 // Programs choose colours for one kind of background, and the page may have the other.
-const legible = (ink) => `light-dark(oklch(from ${ink} min(l, .58) c h), oklch(from ${ink} max(l, .72) c h))`;
+const legible = (ink) => `light-dark(oklch(from ${ink} min(l, .5) c h), oklch(from ${ink} max(l, .72) c h))`;
 const contrasting = (paper) => `oklch(from ${paper} clamp(0, (.62 - l) * 999, 1) 0 0)`;
 
 export function css(pen) {

@@ -2,10 +2,14 @@
 
 import { path } from "../shared/api.js";
 import { codeBlock, commandLine } from "../shared/code.js";
-import { button, fill, h, onChange } from "../shared/dom.js";
+import { button, copyText, fill, h, onChange } from "../shared/dom.js";
+import { explain } from "../shared/errors.js";
 import { badge, fileChanges } from "../shared/marks.js";
 import { clock, duration, tone, usage } from "../shared/words.js";
 import { Outputs } from "./outputs.js";
+import { Question } from "./question.js";
+
+const COPIED_MS = 1500;
 
 export class Cell {
   element = h("article.cell");
@@ -14,13 +18,14 @@ export class Cell {
   #api;
   #route;
   #job = { status: "queued" };
-  #source;
+  /** Its code, with the language and options that it was sent with. A command has no kernel. */
+  source;
   #hasAskedForSource = false;
   #prompt;
   #approvals = new Map();
   #header = h("header");
   #code = h("div");
-  #question = h("div");
+  #question;
   #footer = h("footer");
   #refusal = h("p.note.bad", { role: "alert", hidden: true });
 
@@ -31,26 +36,21 @@ export class Cell {
     this.#route = path`v1/sessions/${sessionId}/${isCommand ? "commands" : "executions"}/${this.id}`;
     this.#job.time = event.time;
     this.outputs = new Outputs(api);
-    fill(
-      this.element,
-      this.#header,
-      this.#code,
-      this.outputs.element,
-      this.#question,
-      this.#footer,
-      this.#refusal,
-    );
+    fill(this.element, this.#header, this.#code, this.outputs.element, this.#footer, this.#refusal);
   }
 
   get hasEnded() {
     return "usage" in this.#job;
   }
 
-  describe({ code, language, argv, dry_run }) {
-    this.#source = argv ? { code: commandLine(argv), language: "command" } : { code, language, dry_run };
+  describe({ code, language, kernel_id, argv, dry_run, rollback_on_error }) {
+    this.source = argv
+      ? { code: commandLine(argv), language: "command" }
+      : { code, language, kernel_id, dry_run, rollback_on_error };
   }
 
   take(event) {
+    this.#refusal.hidden = true;
     switch (event.type.replace("command_", "")) {
       case "started":
         this.describe(event);
@@ -89,67 +89,75 @@ export class Cell {
   }
 
   paint() {
-    if (!this.#source && !this.#hasAskedForSource) this.#fetchSource();
+    if (!this.source && !this.#hasAskedForSource) this.#fetchSource();
     this.element.dataset.status = this.status;
     this.element.dataset.tone = tone(this.status);
-    this.#drawHeader([this.status, this.#source?.language, this.#job.time]);
-    if (this.#source && !this.#code.firstChild)
-      fill(this.#code, codeBlock(this.#source.code, this.#source.language));
+    this.#drawHeader([this.status, this.source?.language, this.#job.time]);
+    if (this.source && !this.#code.firstChild)
+      fill(this.#code, codeBlock(this.source.code, this.source.language));
     this.outputs.paint();
     this.#drawQuestion(this.#prompt);
     this.#focusQuestion(this.isOwn && this.#prompt);
-    this.#drawFooter([this.hasEnded, ...this.#approvals.keys()]);
+    this.#drawFooter([this.hasEnded, this.source?.dry_run, ...this.#approvals.keys()]);
   }
 
   /** One that was held or refused has no `started` event, and another's may lie before the part that is shown. */
   async #fetchSource() {
     this.#hasAskedForSource = true;
-    this.describe(await this.#api.get(this.#route).catch((error) => ({ code: `# ${error.message}` })));
+    await this.#api.get(this.#route).then((job) => this.describe(job), this.#showRefusal);
     this.paint();
   }
 
+  #showRefusal = (error) => (fill(this.#refusal, explain(error)).hidden = false);
+
   async #post(action, body) {
     this.#refusal.hidden = true;
-    await this.#api.post(`${this.#route}/${action}`, body).catch((error) => {
-      fill(this.#refusal, error.message).hidden = false;
-    });
+    await this.#api.post(`${this.#route}/${action}`, body).catch(this.#showRefusal);
+  }
+
+  #copy({ target }) {
+    target.textContent = copyText(this.source.code) ? "Copied" : "Not copied";
+    setTimeout(() => (target.textContent = "Copy"), COPIED_MS);
+  }
+
+  /** The page that holds the transcript has the box, and so does the editing and the running. */
+  #askPage(label, type) {
+    const ask = () =>
+      this.element.dispatchEvent(new CustomEvent(type, { composed: true, detail: this.source }));
+    return button(label, ask, ".link.needs-run.needs-box");
   }
 
   #drawHeader = onChange(() => {
     const { cause, time, exit_code, rolled_back } = this.#job;
-    const facts = [
-      this.#source?.language,
-      this.#source?.dry_run && "dry run",
-      rolled_back && "rolled back",
-      exit_code && `exit code ${exit_code}`,
-    ];
+    const { code, language, kernel_id, dry_run } = this.source ?? {};
+    const facts = [language, exit_code && `exit code ${exit_code}`];
+    const isRepeatable = Boolean(code && kernel_id);
     fill(
       this.#header,
       badge(this.status, cause),
+      dry_run && badge("dry_run"),
+      rolled_back && badge("rolled_back"),
       h("span", {}, facts.filter(Boolean).join(" · ")),
       h("span.grow"),
       this.#job.usage?.wall_ms > 0 &&
         h("span", { title: usage(this.#job.usage) }, duration(this.#job.usage.wall_ms)),
       h("time", { datetime: time }, clock(time)),
-      !this.hasEnded && button("Stop", () => this.#post("cancel"), ".link"),
+      Boolean(code) && button("Copy", (event) => this.#copy(event), ".link"),
+      isRepeatable && this.#askPage("Edit", "cellblock-edit"),
+      isRepeatable && this.hasEnded && this.#askPage("Run again", "cellblock-run"),
+      !this.hasEnded && button("Stop", () => this.#post("cancel"), ".link.needs-run"),
     );
   });
 
   #drawQuestion = onChange((prompt) => {
-    if (!prompt) return fill(this.#question);
-    const answer = h("input", { type: prompt.password ? "password" : "text", autocomplete: "off" });
-    const onsubmit = (event) => {
-      event.preventDefault();
-      this.#post("input", { value: answer.value, wait: false });
-    };
-    // The prompt is the code's, and could pose as the console's.
-    const label = h("label", {}, h("small", {}, "The code asks"), h("samp", {}, prompt.prompt), answer);
-    fill(this.#question, h("form.question", { onsubmit }, label, h("button", {}, "Answer")));
+    this.#question?.remove();
+    this.#question = prompt && new Question(prompt, (value) => this.#post("input", { value, wait: false }));
+    if (prompt) this.#footer.before(this.#question.element);
   });
 
   /** Separate from drawing, as a prompt may come before the reply that says whose cell this is. */
   #focusQuestion = onChange((prompt) => {
-    if (prompt) queueMicrotask(() => this.#question.querySelector("input").focus());
+    if (prompt) queueMicrotask(() => this.#question?.offerFocus());
   });
 
   #drawFooter = onChange(() => {
@@ -159,7 +167,7 @@ export class Cell {
       this.#footer,
       Array.from(this.#approvals.values(), (approval) => h("p.note.waiting", {}, held(approval))),
       notes.length > 0 && h(cause || state_lost ? "p.note.bad" : "p.note", {}, notes.join(" ")),
-      fileChanges(files),
+      fileChanges(files, { isDryRun: this.source?.dry_run }),
     );
   });
 }

@@ -1,28 +1,27 @@
 // One rich output, shown by the best of its MIME types.
 
 import { h, reconcile } from "../shared/dom.js";
+import { animationPlayer } from "./animation.js";
+import { richForm } from "./forms.js";
 import { Framed } from "./framed.js";
 import { TextView } from "./text.js";
 
 const MAX_MARKUP_CHARS = 5_000_000;
-const PLOTLY = "application/vnd.plotly.v1+json";
-const FRAMED = {
-  [PLOTLY]: "plotly",
-  "text/html": "html",
-  "text/markdown": "markdown",
-  "image/svg+xml": "svg",
-};
+const MAX_TEXT_CHARS = { markdown: 50_000, latex: 50_000 };
 const PICTURES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 const WIDGET = "application/vnd.jupyter.widget-view+json";
 
+const WIDGET_REMARK = "This is a widget as it began. It changes, and can be used, only in a Jupyter client.";
+
+const isBlank = ({ data }) => Object.values(data).every((content) => content === "");
 const remark = (text) => h("p.remark", {}, text);
 
 function asText({ data }) {
   const json = "application/json" in data && JSON.stringify(data["application/json"], null, 2);
-  const markdown = data["text/markdown"];
+  const source = data["text/markdown"] ?? data["text/latex"];
   const view = new TextView(
     "result",
-    json || (markdown ?? data["text/plain"] ?? `[${Object.keys(data).join(", ")}]`),
+    json || (source ?? data["text/plain"] ?? `[${Object.keys(data).join(", ")}]`),
   );
   view.paint();
   return view.element;
@@ -32,6 +31,11 @@ function asPicture({ data, metadata }, type) {
   const width = Number(metadata?.[type]?.width) || null;
   const alt = (data["text/plain"] ?? "A picture").slice(0, 300);
   return h("img", { src: `data:${type};base64,${data[type]}`, alt, width });
+}
+
+function asPictureOrText(output, why) {
+  const picture = PICTURES.find((type) => type in output.data);
+  return [picture ? asPicture(output, picture) : asText(output), ...(why ? [remark(why)] : [])];
 }
 
 export class DisplayView {
@@ -51,22 +55,30 @@ export class DisplayView {
   }
 
   paint() {
-    if (this.#isStale) reconcile(this.element, this.#parts(Object.keys(FRAMED)));
+    if (this.#isStale) reconcile(this.element, this.#parts());
     this.#isStale = false;
   }
 
-  #parts(framedTypes, why) {
-    const { data } = this.#output;
-    const markup = framedTypes.find((type) => type in data);
-    if (data[markup]?.length > MAX_MARKUP_CHARS) return this.#parts([], "It is too large to be formatted.");
-    if (markup) {
-      this.#framed ??= new Framed(this.#api, (failure) => reconcile(this.element, this.#parts([], failure)));
-      this.#framed.show(FRAMED[markup], data[markup]);
-      return [this.#framed.element];
+  #parts() {
+    const output = this.#output;
+    const { kind, content } = richForm(output.data) ?? {};
+    if (kind === "nothing" || (!kind && isBlank(output))) return [];
+    if (!kind) return asPictureOrText(output, WIDGET in output.data && WIDGET_REMARK);
+    if (kind === "animation") {
+      const player = animationPlayer(content);
+      return player ? [player] : asPictureOrText(output, "Its pictures are not part of the output.");
     }
-    const picture = PICTURES.find((type) => type in data);
-    if (picture) return [asPicture(this.#output, picture)];
-    if (WIDGET in data) why = "A widget works only in a Jupyter client.";
-    return why ? [asText(this.#output), remark(why)] : [asText(this.#output)];
+    if (content?.length > (MAX_TEXT_CHARS[kind] ?? MAX_MARKUP_CHARS))
+      return asPictureOrText(output, "It is too large to be formatted.");
+    if (this.#framed?.kind !== kind)
+      this.#framed = new Framed(this.#api, kind, (why) => this.#fail(kind, why));
+    this.#framed.show(content);
+    return [this.#framed.element];
+  }
+
+  #fail(kind, why) {
+    if (this.#framed?.kind !== kind) return;
+    this.#framed = null;
+    reconcile(this.element, asPictureOrText(this.#output, why));
   }
 }

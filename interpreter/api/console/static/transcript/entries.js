@@ -75,10 +75,16 @@ export class Entries {
     }
   }
 
-  expect(execution) {
-    const cell = this.#cell({ execution_id: execution.id, time: execution.created_at });
-    cell.describe(execution);
-    cell.isOwn = true;
+  /** Adds a cell or a command that may not have started, and so has no event yet. */
+  expect(job, { isOwn }) {
+    if (job.finished_at && !this.#cells.has(job.id)) return;
+    const cell = this.#cell({ [job.argv ? "command_id" : "execution_id"]: job.id, time: job.created_at });
+    cell.describe(job);
+    cell.isOwn ||= isOwn;
+  }
+
+  get sources() {
+    return [...this.#begun, ...this.#waiting].flatMap((entry) => entry.source ?? []);
   }
 
   take(event) {

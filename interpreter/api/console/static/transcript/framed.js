@@ -1,24 +1,40 @@
 // The page's side of a sandboxed frame. The frame has no origin, and is sent nothing but its output.
 
+import { fetchOrThrow } from "../shared/api.js";
 import { h } from "../shared/dom.js";
+import { explain } from "../shared/errors.js";
 
-const MAX_HEIGHT = 640;
+const MAX_HEIGHT = 1600;
 const RETRY_MS = 15_000;
 const NEAR = { rootMargin: "800px", scrollMargin: "800px" };
 const WHITE = "rgb(255, 255, 255)";
 const FRAME = new URL("../frame/index.html", import.meta.url);
-let plotly;
+const MATHJAX = ["bokeh/bokeh.min.js", "bokeh/bokeh-mathjax.min.js"];
+const LIBRARIES = {
+  plotly: ["plotly.js"],
+  vega: ["vega.js"],
+  bokeh: [...MATHJAX, "bokeh/bokeh-widgets.min.js", "bokeh/bokeh-tables.min.js"],
+  folium: ["leaflet/leaflet.css", "leaflet/leaflet.js"],
+  latex: MATHJAX,
+};
+const fetched = new Map();
 
-function plotlyLibrary(api) {
-  plotly ??= api.request("GET", "console/plotly.js").then((response) => response.blob());
-  plotly.catch(() => (plotly = null));
-  return plotly;
+/** Fetched here, once: a frame that has no origin shares no cache with the others. */
+function library(name) {
+  if (!fetched.has(name)) {
+    fetched.set(
+      name,
+      fetchOrThrow(`console/${name}`).then((response) => response.blob()),
+    );
+    fetched.get(name).catch(() => fetched.delete(name));
+  }
+  return fetched.get(name);
 }
 
-async function message(api, kind, content) {
-  if (kind === "markdown")
-    return { kind: "html", content: (await api.post("console/markdown", { text: content })).html };
-  return { kind, content, library: kind === "plotly" ? await plotlyLibrary(api) : null };
+async function message(api, kind, source) {
+  const content = kind === "markdown" ? (await api.post("console/markdown", { text: source })).html : source;
+  const names = kind === "markdown" && content.includes('class="math ') ? MATHJAX : (LIBRARIES[kind] ?? []);
+  return { kind, content, libraries: await Promise.all(names.map(library)) };
 }
 
 export class Framed {
@@ -35,22 +51,26 @@ export class Framed {
     src: FRAME,
     onload: () => this.#connect(),
   });
-  element = h("div.framed", { ontransitionend: () => this.#sendScheme() });
+  #box = h("div.framed", { ontransitionend: () => this.#sendScheme() });
+  #remark = h("p.remark");
+  element = h("div", {}, this.#box, this.#remark);
 
-  constructor(api, onFailure) {
+  /** A frame draws outputs of one kind, as it is locked once it has that kind's libraries. */
+  constructor(api, kind, onFailure) {
+    this.kind = this.#box.dataset.kind = kind;
     this.#api = api;
     this.#onFailure = onFailure;
     // Even an empty frame costs milliseconds, so it is put in only when it comes near the view.
     const watcher = new IntersectionObserver((changes) => {
       if (!changes.at(-1).isIntersecting) return;
       watcher.disconnect();
-      this.element.append(this.#frame);
+      this.#box.append(this.#frame);
     }, NEAR);
     watcher.observe(this.element);
   }
 
-  show(kind, content) {
-    this.#waiting = this.#shown = [kind, content];
+  show(content) {
+    this.#waiting = this.#shown = { content };
     this.#send();
   }
 
@@ -64,12 +84,12 @@ export class Framed {
     clearTimeout(this.#retry);
     this.#retry = setTimeout(() => (this.#frame.src = FRAME), RETRY_MS);
     this.#sendScheme();
-    this.show(...this.#shown);
+    this.show(this.#shown.content);
   }
 
   /** No event tells of a change in `color-scheme`, so the style sheet makes the frame's colour follow it. */
   #sendScheme() {
-    this.#port?.postMessage({ scheme: getComputedStyle(this.element).color === WHITE ? "dark" : "light" });
+    this.#port?.postMessage({ scheme: getComputedStyle(this.#box).color === WHITE ? "dark" : "light" });
   }
 
   /** One at a time, and of those that come meanwhile only the last. */
@@ -77,19 +97,20 @@ export class Framed {
     if (!this.#port || this.#isBusy) return;
     this.#isBusy = true;
     while (this.#waiting) {
-      const [kind, content] = this.#waiting;
+      const { content } = this.#waiting;
       this.#waiting = null;
-      await message(this.#api, kind, content).then(
+      await message(this.#api, this.kind, content).then(
         (ready) => this.#port.postMessage(ready),
-        (error) => this.#onFailure(error.message),
+        (error) => this.#onFailure(explain(error)),
       );
     }
     this.#isBusy = false;
   }
 
-  #hear({ height, link, failure }) {
+  #hear({ height, link, remark, failure }) {
     clearTimeout(this.#retry);
-    if (height >= 0) this.element.style.height = `${Math.min(height, MAX_HEIGHT)}px`;
+    if (height >= 0) this.#box.style.height = `${Math.min(height, MAX_HEIGHT)}px`;
+    if (remark !== undefined) this.#remark.textContent = String(remark).slice(0, 300);
     if (failure) this.#onFailure(String(failure).slice(0, 300));
     if (link) offerLink(link);
   }

@@ -1,0 +1,27 @@
+// What is in a session's box, kept in the tab so that it outlasts a reload and a new sign-in.
+
+const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
+export class Draft {
+  text = "";
+  language = "python";
+  /** The last request that got no answer, and its Idempotency-Key. */
+  unanswered = null;
+  #name;
+
+  constructor(sessionId) {
+    this.#name = `cellblock-box ${sessionId}`;
+    Object.assign(this, JSON.parse(sessionStorage.getItem(this.#name)));
+  }
+
+  update(changes) {
+    sessionStorage.setItem(this.#name, JSON.stringify(Object.assign(this, changes)));
+  }
+
+  /** The same key as last time if this request got no answer then, so that it runs only once. */
+  keyFor(request) {
+    const body = JSON.stringify(request);
+    if (this.unanswered?.body !== body) this.update({ unanswered: { body, key: newKey() } });
+    return this.unanswered.key;
+  }
+}

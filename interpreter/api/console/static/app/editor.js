@@ -1,0 +1,119 @@
+// The code editor, which is Ace. The page has loaded it before any module runs.
+
+import { h } from "../shared/dom.js";
+
+const MODES = { python: "python", bash: "sh", r: "r", javascript: "javascript" };
+const MOST_LINES = 14;
+// Of the window's height. The transcript needs the rest.
+const PIXELS_PER_LINE_SHOWN = 90;
+const NAME = /[\p{L}\p{N}_]/u;
+
+// The page parses no string as markup, and may style itself only from files. Ace empties elements with `innerHTML`.
+window.trustedTypes?.createPolicy("default", { createHTML: (html) => (html === "" ? html : null) });
+ace.config.set("useStrictCSP", true);
+
+/** Ace replaces the name before the cursor, but a kernel may replace more or less than that. */
+function kernelCompleter(complete) {
+  async function getCompletions(editor, session, position, name, callback) {
+    const code = session.getTextRange({ start: { row: 0, column: 0 }, end: position });
+    const { matches, cursor_start } = await complete(code);
+    const kept = [...code].slice(0, cursor_start).join("");
+    const beforeName = code.slice(0, code.length - name.length);
+    const wholes = matches.map((match) => kept + match).filter((whole) => whole.startsWith(beforeName));
+    callback(
+      null,
+      wholes.map((whole, index) => ({ value: whole.slice(beforeName.length), score: -index })),
+    );
+  }
+  return { getCompletions, identifierRegexps: [NAME] };
+}
+
+/** Tab indents or completes. It moves the focus, as everywhere else, after Escape and in an empty box. */
+function letTabLeave(editor) {
+  let wasEscaped = false;
+  const onkeydown = (event) => {
+    if (event.key === "Tab" && (wasEscaped || !editor.getValue())) event.stopPropagation();
+    if (event.key !== "Shift") wasEscaped = event.key === "Escape";
+  };
+  editor.container.addEventListener("keydown", onkeydown, true);
+  editor.on("blur", () => (wasEscaped = false));
+}
+
+/** `onRecall(step)` is called for ↑ on the first line and ↓ on the last, and says whether it took the key. */
+export function codeEditor({ label, hint, onChange, onRun, onRecall, complete }, signal) {
+  const editor = ace.edit(h("div.editor"), {
+    theme: { cssClass: "ace-cellblock" },
+    placeholder: "Code to run in this session",
+    minLines: 2,
+    wrap: true,
+    showGutter: false,
+    showPrintMargin: false,
+    highlightActiveLine: false,
+    behavioursEnabled: false,
+    enableMobileMenu: false,
+    newLineMode: "unix",
+    useWorker: false,
+    enableBasicAutocompletion: [kernelCompleter(complete)],
+  });
+  const input = editor.textInput.getElement();
+  // Ace keeps the cursor's row in `aria-label`.
+  input.setAttribute("aria-labelledby", label.id);
+  input.setAttribute("aria-describedby", hint.id);
+
+  function completeOrIndent() {
+    const { row, column } = editor.getCursorPosition();
+    const isAfterCode =
+      editor.selection.isEmpty() && /\S$/.test(editor.session.getLine(row).slice(0, column));
+    if (isAfterCode) editor.execCommand("startAutocomplete");
+    else editor.indent();
+  }
+
+  function recallOrMove(step, move) {
+    const isAtEdge = editor.getCursorPosition().row === (step < 0 ? 0 : editor.session.getLength() - 1);
+    if (!(isAtEdge && onRecall(step))) editor.execCommand(move);
+  }
+
+  // These need parts of Ace that are not served.
+  editor.commands.removeCommands([
+    "find",
+    "replace",
+    "gotoline",
+    "showSettingsMenu",
+    "openCommandPalette",
+    "goToNextError",
+    "goToPreviousError",
+  ]);
+  editor.commands.addCommands([
+    { name: "run", bindKey: "Shift-Enter|Ctrl-Enter|Command-Enter", exec: () => void onRun() },
+    { name: "completeOrIndent", bindKey: "Tab", exec: completeOrIndent },
+    { name: "recallEarlier", bindKey: "Up", exec: () => recallOrMove(-1, "golineup") },
+    { name: "recallLater", bindKey: "Down", exec: () => recallOrMove(1, "golinedown") },
+  ]);
+  letTabLeave(editor);
+  editor.on("change", onChange);
+
+  const fitHeight = () =>
+    editor.setOption(
+      "maxLines",
+      Math.max(2, Math.min(MOST_LINES, Math.floor(innerHeight / PIXELS_PER_LINE_SHOWN))),
+    );
+  addEventListener("resize", fitHeight, { signal });
+  fitHeight();
+  signal.addEventListener("abort", () => editor.destroy());
+
+  return {
+    element: editor.container,
+    get text() {
+      return editor.getValue();
+    },
+    /** It can be undone. */
+    set text(text) {
+      editor.completer?.detach();
+      editor.setValue(text, 1);
+    },
+    set language(language) {
+      editor.session.setMode(`ace/mode/${MODES[language.toLowerCase()] ?? "text"}`);
+    },
+    focus: () => editor.focus(),
+  };
+}
