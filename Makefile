@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 SUDO := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
+APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --yes --no-install-recommends
 
 # Where this is set, every start compiles the libraries again, and the tests take minutes longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-all test-second chromium lint bench soak
+.PHONY: serve test test-slow test-all test-second chromium firefox lint bench soak
 
 serve: .venv/.server
 	@exec $(BIN)/cellblock serve $(ARGS)
@@ -16,10 +17,10 @@ test: .venv/.dev chromium
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 # All the others. CI runs the two in turn.
-test-slow: .venv/.dev chromium
+test-slow: .venv/.dev chromium firefox
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: .venv/.dev chromium
+test-all: .venv/.dev chromium firefox
 	$(PYTEST) $(ARGS)
 
 # Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py. These mostly wait, so more run at once.
@@ -29,11 +30,13 @@ test-second: .venv/.dev
 	if [ -z "$$second" ]; then echo 'Left out: the tests on a second runsc. Name one in SECOND_RUNSC.'; exit; fi; \
 	"$$second" --version; \
 	CELLBLOCK_RUNSC_PATH="$$second" CELLBLOCK_DOCKER_RUNTIME=runsc-second \
-		$(PYTEST) --numprocesses 4 -m 'not in_memory' $(SECOND_TESTS) $(ARGS)
+		$(PYTEST) --numprocesses 4 -m 'not in_memory and not any_runsc' $(SECOND_TESTS) $(ARGS)
 
 chromium:
-	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \
-		{ $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --yes --no-install-recommends chromium; }
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || { $(APT_INSTALL) chromium; }
+
+firefox:
+	@command -v firefox-esr >/dev/null || command -v firefox >/dev/null || { $(APT_INSTALL) firefox-esr; }
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -56,7 +59,7 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet --constraint constraints.txt uv
 
 .venv/.server: pyproject.toml constraints.txt | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable .
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[vega]'
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv

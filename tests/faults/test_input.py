@@ -24,6 +24,7 @@ async def test_reading_stdin_gives_its_end(shared, language, code):
     assert await shared.text(code, language=language) == "1"
 
 
+@pytest.mark.any_runsc
 @pytest.mark.quick
 async def test_each_prompt_is_answered_over_http(shared):
     asking = await shared.request(
@@ -44,6 +45,7 @@ async def test_each_prompt_is_answered_over_http(shared):
     assert (await shared.request("POST", path, {"value": "again"})).refusal == (409, "not_waiting_for_input")
 
 
+@pytest.mark.any_runsc
 @pytest.mark.quick
 async def test_a_prompt_is_answered_after_a_reconnect(box):
     async with box.socket() as socket:
@@ -66,6 +68,7 @@ async def test_a_prompt_can_be_interrupted_or_time_out(shared):
     assert await shared.text("k") == "7"
 
 
+@pytest.mark.any_runsc
 async def test_a_password_is_stored_and_logged_nowhere(own_server):
     api = await own_server(log_level="debug")
     box = await api.create()

@@ -4,6 +4,8 @@ import asyncio
 import time
 from datetime import datetime
 
+import pytest
+
 from tests.support.client import eventually, printed
 
 
@@ -14,6 +16,7 @@ async def closed(box):
     return await eventually(is_closed)
 
 
+@pytest.mark.any_runsc
 async def test_past_the_session_ceiling_a_request_waits_then_gets_429(own_server):
     api = await own_server(max_sessions=1, admission_wait_s=1.5)
     first = await api.create(name="first")
@@ -51,6 +54,7 @@ async def test_a_working_session_is_not_idle_and_an_expired_one_says_so(own_serv
     assert len((await api.request("GET", "/v1/sessions?state=closed")).json["items"]) == 2
 
 
+@pytest.mark.any_runsc
 async def test_a_lifetime_lets_running_work_finish_and_takes_no_more(api):
     box = await api.create(limits={"ttl_s": 10})
     running = await box.begin("import time; time.sleep(600)")
@@ -60,6 +64,7 @@ async def test_a_lifetime_lets_running_work_finish_and_takes_no_more(api):
     assert await closed(box) == "ttl"
 
 
+@pytest.mark.any_runsc
 async def test_the_quota_drops_the_oldest_events_and_counts_them(own_server):
     box = await (await own_server(log_quota_mb=2)).create()
     keyed = ("POST", "/executions", {"code": "runs = globals().get('runs', 0) + 1; print('a' * 400_000)"})

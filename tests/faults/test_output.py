@@ -90,6 +90,7 @@ async def test_code_may_replace_its_streams(box):
     assert await box.text("import os\nos.dup2(os.open('/dev/null', os.O_WRONLY), 1)\n3") == "3"
 
 
+@pytest.mark.any_runsc
 async def test_huge_output_keeps_head_tail_count_and_error(server, box):
     server.reset_peak()
     before = server.resident_mb()
@@ -158,6 +159,7 @@ async def test_many_large_displays_are_bounded_in_the_result(box):
     assert sum(event["type"] == "output" for event in await box.events()) == 10
 
 
+@pytest.mark.any_runsc
 async def test_a_stalled_reader_costs_no_one_else_and_misses_nothing(server, box, shared):
     async with box.socket() as stalled, box.stream("GET", "/events") as stalled_too:
         before = server.resident_mb()
@@ -176,6 +178,7 @@ async def test_a_stalled_reader_costs_no_one_else_and_misses_nothing(server, box
                 break
 
 
+@pytest.mark.any_runsc
 async def test_progress_bar_updates_for_a_notebook_and_ends_for_a_model(shared):
     cursor = (await shared.events())[-1]["seq"]
     code = "import time\nfrom tqdm import tqdm\nfor _ in tqdm(range(100), mininterval=0): time.sleep(.01)"
@@ -194,6 +197,7 @@ async def test_a_picture_is_one_typed_image_and_words_in_text(shared):
     assert result["text"] == "[Image (image/png): <Figure size 640x480 with 1 Axes>]"
 
 
+@pytest.mark.any_runsc
 async def test_plotly_json_is_kept_and_described(shared):
     result = await shared.run("import plotly.express as px\npx.line(y=[4, 1, 7], title='Sales').show()")
     [output] = result["outputs"]
@@ -220,6 +224,7 @@ os.stat(cache).st_mtime_ns == before"""
     assert await box.text(code) == "True"
 
 
+@pytest.mark.any_runsc
 async def test_clear_output_and_display_updates_are_applied(shared):
     code = """
 from IPython.display import clear_output
@@ -251,6 +256,7 @@ print('end')"""
         nbformat.validate(nbformat.from_dict(output), "output", version=4)
 
 
+@pytest.mark.any_runsc
 @pytest.mark.quick
 async def test_a_dropped_socket_resumes_with_each_number_once(box):
     async with box.socket() as socket:
@@ -265,6 +271,7 @@ async def test_a_dropped_socket_resumes_with_each_number_once(box):
     assert printed(seen).split() == [str(n) for n in range(30)]
 
 
+@pytest.mark.any_runsc
 @pytest.mark.quick
 async def test_a_dropped_stream_resumes_by_last_event_id_and_runs_once(box):
     body = {
@@ -285,6 +292,7 @@ async def test_a_dropped_stream_resumes_by_last_event_id_and_runs_once(box):
     assert await box.text("runs") == "1"
 
 
+@pytest.mark.any_runsc
 async def test_a_waiting_client_may_leave(box):
     code = "import os, time\nwhile not os.path.exists('go'): time.sleep(.01)\n'done'"
     waiting = asyncio.create_task(box.run(code))

@@ -139,6 +139,7 @@ async def test_a_kill_during_creation_leaks_nothing(own_server):
     assert await (await api.create(name="n")).text("1") == "1"
 
 
+@pytest.mark.any_runsc
 async def test_a_second_server_on_the_same_folder_is_refused(server, shared):
     argv = [*COMMAND, "serve", "--port", "0", "--data-dir", server.data_dir]
     second = subprocess.run(argv, env=environment(), capture_output=True, text=True, check=False)

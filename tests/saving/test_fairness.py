@@ -119,6 +119,7 @@ async def test_room_is_made_from_a_small_session_and_past_a_slow_save(own_server
     hold.release()
 
 
+@pytest.mark.any_runsc
 async def test_a_project_cannot_take_every_place(own_server):
     api = await own_server(max_sessions=4, admission_wait_s=3)
     own = await api.create(limits=SMALL)

@@ -135,6 +135,7 @@ async def test_after_the_hosts_loss_each_session_goes_on_from_its_save(own_serve
     assert (await worked_in.run(code))["text"].startswith("(None, 'x')\n")
 
 
+@pytest.mark.any_runsc
 async def test_files_are_stored_once(server, api):
     box, size = await api.create(), 24 << 20
     await box.upload("noise", noise := os.urandom(size // 2))
@@ -149,6 +150,7 @@ async def test_files_are_stored_once(server, api):
     assert await box.download("noise") == noise
 
 
+@pytest.mark.any_runsc
 async def test_a_notebook_is_told_even_of_a_loss_that_cost_nothing(api, box):
     async with channels(api, box.id) as notebook:
         await notebook.run("k = 7")

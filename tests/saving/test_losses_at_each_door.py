@@ -20,6 +20,7 @@ async def lose_a_change(box):
     await lose(box)
 
 
+@pytest.mark.any_runsc
 async def test_through_e2bs_sdk(api, e2b, sandbox):
     box = Box(api, {"id": sandbox.sandbox_id})
     for call in (sandbox.files.read, sandbox.files.remove, sandbox.files.exists):
