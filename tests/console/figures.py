@@ -27,8 +27,10 @@ def bokeh_plot(**options):
     return plot
 
 
-def under_markup(markup, plot):
-    return layouts.column(models.Div(text=markup), plot)
+def under_widgets(markup, plot):
+    rows = models.ColumnDataSource({"city": ["Lima"]})
+    table = models.DataTable(source=rows, columns=[models.TableColumn(field="city")], height=60)
+    return layouts.column(models.Div(text=markup), table, plot)
 
 
 def bokeh_outputs(model):

@@ -46,7 +46,7 @@ async def test_code_is_indented_completed_recalled_edited_and_stopped_after_heav
     await console.write("")
     await keys.press("Control+v")
     await console.box_has(loop)
-    await console.press("Run again", cells.nth(1))
+    await console.button("Run again", cells.nth(1)).dblclick()
     await expect(cells.nth(2).locator(".outputs")).to_contain_text("dict_values([763])")
 
     await console.run(f"{HEAVY}\nprint('looping')\nwhile True: pass")
@@ -57,6 +57,7 @@ async def test_code_is_indented_completed_recalled_edited_and_stopped_after_heav
     await console.press("Stop")
     await expect(cells.last).to_have_attribute("data-status", "cancelled")
     assert await box.text("kept") == "7"
+    await expect(cells).to_have_count(5)
 
 
 @pytest.mark.in_memory
@@ -77,6 +78,7 @@ async def test_nothing_that_was_typed_is_lost_misdirected_or_run_twice(server, t
     await page.reload()
     await console.box_has("runs += 1")
     await console.press("Run")
+    await expect(console.status).to_contain_text("it was not run again")
     await console.box_has("")
     assert await box.text("runs") == "1"
 

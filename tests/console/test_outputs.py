@@ -120,10 +120,11 @@ async def test_figures_are_drawn_from_their_data_or_say_why_not_and_reach_nothin
         await expect(bar).to_be_visible()
 
         plot = figures.bokeh_plot(tooltips=f"@y {markup}")
-        await box.text(figures.displaying(*figures.bokeh_outputs(figures.under_markup(markup, plot))))
+        await box.text(figures.displaying(*figures.bokeh_outputs(figures.under_widgets(markup, plot))))
         await expect(cells.nth(1).locator(".display:visible")).to_have_count(1)
         frame = await drawn(console, 1)
         await expect(frame.locator("b")).to_have_text("shown")
+        await expect(frame.get_by_text("Lima")).to_be_visible()
         await frame.locator(".bk-events").hover()
         await expect(frame.locator(".bk-tooltip-content")).to_contain_text("763 shown<link")
         assert await frame.locator("link").count() == 0

@@ -8,6 +8,7 @@ import { codeEditor } from "./editor.js";
 
 const HINT = "Shift+Enter runs it, Tab completes and ↑ recalls. Esc, then Tab, leaves the box.";
 const STILL_SENDING = "The last cell is still being sent, so this was not. Run it when that has gone.";
+const RETRIED = "The server has it. If it had arrived before, it was not run again.";
 const UNANSWERED = "It may have arrived. Run it again as it is: it will not run twice.";
 
 export function composer({ api }, view, transcript) {
@@ -41,6 +42,7 @@ export function composer({ api }, view, transcript) {
   async function send(source) {
     if (isSending) return say(STILL_SENDING, "waiting");
     const request = { ...source, allow_input: true, wait: false };
+    const isRetry = draft.isUnanswered(request);
     isSending = true;
     say(view.session.state === "hibernated" && "Waking the session…");
     try {
@@ -50,10 +52,12 @@ export function composer({ api }, view, transcript) {
       draft.update({ unanswered: null });
       if (status.textContent === STILL_SENDING)
         say("The last cell has been sent. Nothing was sent after it.");
-      else say(null);
+      else say(isRetry && RETRIED);
       return execution;
     } catch (error) {
-      say(`${explain(error)} ${error.code === "unreachable" ? UNANSWERED : ""}`, "bad");
+      const mayHaveArrived = error.code === "unreachable";
+      if (!mayHaveArrived && !isRetry) draft.update({ unanswered: null });
+      say(`${explain(error)} ${mayHaveArrived ? UNANSWERED : ""}`, "bad");
     } finally {
       isSending = false;
     }

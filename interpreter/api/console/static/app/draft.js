@@ -15,13 +15,23 @@ export class Draft {
   }
 
   update(changes) {
-    sessionStorage.setItem(this.#name, JSON.stringify(Object.assign(this, changes)));
+    Object.assign(this, changes);
+    try {
+      sessionStorage.setItem(this.#name, JSON.stringify(this));
+    } catch {
+      // Too large to keep. An older draft must not come back in its place.
+      sessionStorage.removeItem(this.#name);
+    }
+  }
+
+  isUnanswered(request) {
+    return this.unanswered?.body === JSON.stringify(request);
   }
 
   /** The same key as last time if this request got no answer then, so that it runs only once. */
   keyFor(request) {
-    const body = JSON.stringify(request);
-    if (this.unanswered?.body !== body) this.update({ unanswered: { body, key: newKey() } });
+    if (!this.isUnanswered(request))
+      this.update({ unanswered: { body: JSON.stringify(request), key: newKey() } });
     return this.unanswered.key;
   }
 }

@@ -4,8 +4,9 @@ import { h } from "../shared/dom.js";
 
 const MODES = { python: "python", bash: "sh", r: "r", javascript: "javascript" };
 const MOST_LINES = 14;
-// Of the window's height. The transcript needs the rest.
-const PIXELS_PER_LINE_SHOWN = 90;
+const FEWEST_LINES = 3;
+// The box may have one line for each step of the window's height, past what the rest of the page needs.
+const [RESERVED_PX, STEP_PX] = [400, 48];
 const NAME = /[\p{L}\p{N}_]/u;
 
 // The page parses no string as markup, and may style itself only from files. Ace empties elements with `innerHTML`.
@@ -92,11 +93,10 @@ export function codeEditor({ label, hint, onChange, onRun, onRecall, complete },
   letTabLeave(editor);
   editor.on("change", onChange);
 
-  const fitHeight = () =>
-    editor.setOption(
-      "maxLines",
-      Math.max(2, Math.min(MOST_LINES, Math.floor(innerHeight / PIXELS_PER_LINE_SHOWN))),
-    );
+  function fitHeight() {
+    const lines = Math.floor((innerHeight - RESERVED_PX) / STEP_PX);
+    editor.setOption("maxLines", Math.max(FEWEST_LINES, Math.min(MOST_LINES, lines)));
+  }
   addEventListener("resize", fitHeight, { signal });
   fitHeight();
   signal.addEventListener("abort", () => editor.destroy());

@@ -31,8 +31,8 @@ export function timelinePanel({ api, identity, projects }, view) {
       list,
       inOrder.map((step) => step.element),
     );
-    const project = first && identity.project_name && `, in ${projects.nameOf(first.project_id)}`;
-    fill(heading, `In the order run${project || ""}`);
+    const project = first && identity.project_name && `Project ${projects.nameOf(first.project_id)}. `;
+    fill(heading, project, "In the order run");
   }
 
   async function refresh() {

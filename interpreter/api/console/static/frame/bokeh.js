@@ -30,7 +30,7 @@ export async function draw(script) {
   const [root] = JSON.parse(found[2])[0].root_ids;
   await Bokeh.embed.embed_item({ doc, root_id: root }, paper).catch((error) => {
     throw new Error(
-      `Bokeh ${doc.version} made it, and the server's ${Bokeh.version} failed: ${error.message}`,
+      `The server's Bokeh ${Bokeh.version} could not draw this figure of ${doc.version}: ${error.message}`,
     );
   });
   return remark;

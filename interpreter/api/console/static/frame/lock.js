@@ -2,16 +2,21 @@
 
 import { create, head } from "./document.js";
 
+// None of these loads or opens anything that the frame's policy does not stop.
 const HARMLESS_TAGS =
-  "b|br|code|div|em|font|h[1-6]|hr|i|img|label|li|ol|p|pre|small|span|strong|sub|sup|table|tbody|td|th|thead|tr|u|ul";
-const OTHER_TAG = new RegExp(`<(?!/?(?:${HARMLESS_TAGS})[\\s/>])`, "gi");
+  `b br button code div em font h[1-6] hr i img input label li ol option p pre select small span strong
+  style sub sup table tbody td textarea th thead tr u ul`.split(/\s+/);
+const OTHER_TAG = new RegExp(`<(?!/?(?:${HARMLESS_TAGS.join("|")})[\\t\\n\\f\\r />])`, "gi");
 let isLocked = false;
+
+/** Done on the text, so that it holds wherever that is parsed. */
+export const harmless = (html) => html.replace(OTHER_TAG, "&lt;");
 
 /** After this, no script loads, no string runs as code, and any other tag that a library writes stays text. */
 export function lock() {
   if (isLocked) return;
   isLocked = true;
-  window.trustedTypes?.createPolicy("default", { createHTML: (html) => html.replace(OTHER_TAG, "&lt;") });
+  window.trustedTypes?.createPolicy("default", { createHTML: harmless });
   const content = "script-src 'none'; require-trusted-types-for 'script'";
   head.append(create("meta", { httpEquiv: "Content-Security-Policy", content }));
 }

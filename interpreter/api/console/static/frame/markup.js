@@ -47,18 +47,23 @@ function markdown(markup) {
   return remark;
 }
 
-function latex(text) {
-  const paragraph = create("div");
+/** Cuts LaTeX into strings of text, and formulas as `{tex, isInline}`. */
+export function splitLatex(text) {
+  const parts = [];
   let done = 0;
   for (const { 0: match, index, groups } of text.matchAll(FORMULA)) {
     const inline = groups.inline ?? groups.parenthesised;
-    const textContent = inline ?? groups.block ?? groups.bracketed ?? groups.whole;
-    const className = `math ${inline ? "inline" : "block"}`;
-    paragraph.append(text.slice(done, index), textContent ? create("span", { className, textContent }) : "$");
+    const tex = inline ?? groups.block ?? groups.bracketed ?? groups.whole;
+    parts.push(text.slice(done, index), tex ? { tex, isInline: Boolean(inline) } : "$");
     done = index + match.length;
   }
-  paragraph.append(text.slice(done));
-  output.replaceChildren(paragraph);
+  return [...parts, text.slice(done)];
+}
+
+function latex(text) {
+  const formula = ({ tex, isInline }) =>
+    create("span", { className: isInline ? "math inline" : "math", textContent: tex });
+  output.replaceChildren(...splitLatex(text).map((part) => (part.tex ? formula(part) : part)));
   typeset();
 }
 

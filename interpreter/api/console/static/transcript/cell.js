@@ -122,8 +122,11 @@ export class Cell {
 
   /** The page that holds the transcript has the box, and so does the editing and the running. */
   #askPage(label, type) {
-    const ask = () =>
-      this.element.dispatchEvent(new CustomEvent(type, { composed: true, detail: this.source }));
+    const ask = ({ detail: clicks }) => {
+      // By the second of a double click, another cell may be under the pointer.
+      if (clicks < 2)
+        this.element.dispatchEvent(new CustomEvent(type, { composed: true, detail: this.source }));
+    };
     return button(label, ask, ".link.needs-run.needs-box");
   }
 
@@ -142,9 +145,10 @@ export class Cell {
       this.#job.usage?.wall_ms > 0 &&
         h("span", { title: usage(this.#job.usage) }, duration(this.#job.usage.wall_ms)),
       h("time", { datetime: time }, clock(time)),
-      Boolean(code) && button("Copy", (event) => this.#copy(event), ".link"),
-      isRepeatable && this.#askPage("Edit", "cellblock-edit"),
+      // In this order, a click on Stop that comes too late only copies.
       isRepeatable && this.hasEnded && this.#askPage("Run again", "cellblock-run"),
+      isRepeatable && this.#askPage("Edit", "cellblock-edit"),
+      Boolean(code) && button("Copy", (event) => this.#copy(event), ".link"),
       !this.hasEnded && button("Stop", () => this.#post("cancel"), ".link.needs-run"),
     );
   });

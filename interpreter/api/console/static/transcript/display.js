@@ -9,6 +9,7 @@ import { TextView } from "./text.js";
 const MAX_MARKUP_CHARS = 5_000_000;
 const MAX_TEXT_CHARS = { markdown: 50_000, latex: 50_000 };
 const PICTURES = ["image/png", "image/jpeg", "image/gif", "image/webp"];
+const TEXTS = ["application/json", "text/markdown", "text/latex", "text/plain"];
 const WIDGET = "application/vnd.jupyter.widget-view+json";
 
 const WIDGET_REMARK = "This is a widget as it began. It changes, and can be used, only in a Jupyter client.";
@@ -35,7 +36,11 @@ function asPicture({ data, metadata }, type) {
 
 function asPictureOrText(output, why) {
   const picture = PICTURES.find((type) => type in output.data);
-  return [picture ? asPicture(output, picture) : asText(output), ...(why ? [remark(why)] : [])];
+  const hasText = TEXTS.some((type) => type in output.data);
+  return [
+    picture ? asPicture(output, picture) : (hasText || !why) && asText(output),
+    why && remark(why),
+  ].filter(Boolean);
 }
 
 export class DisplayView {
