@@ -193,7 +193,8 @@ def unchecked(status: str, timeout_s: float, files_complete: bool) -> list[str]:
     return [
         *[f"What the code would go on to do. The dry run ended when {stop}."] * (status != "ok"),
         *["Some files in the workspace. More may change than are listed."] * (not files_complete),
-        "Files outside the workspace, as in /tmp, and empty folders.",
+        "Files outside the workspace, as in /tmp.",
+        "In the workspace: .local and __pycache__, empty folders, and permissions.",
         "Variables, and what threads and processes do in the background.",
         "The network, which the copy lacks. Code can tell that it is in a dry run, and act otherwise.",
     ]

@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.metadata import distribution
 from importlib.util import find_spec
@@ -21,7 +22,8 @@ _PACKAGED = {
     "bokeh/": ("bokeh", "bokeh/server/static/js", _BOKEH_PARTS),
     "leaflet/": ("XStatic-Leaflet", "xstatic/pkg/leaflet/data", ["leaflet.js", "leaflet.css"]),
 }
-_one_build_at_a_time = asyncio.Lock()
+# One thread, so that requests that come together share one build.
+_BUILDER = ThreadPoolExecutor(1, "vega")
 
 
 def files() -> dict[str, Path]:
@@ -44,5 +46,4 @@ async def vega() -> bytes:
     if find_spec("vl_convert") is None:
         message = "This server cannot draw Altair and Vega charts. Its operator can install cellblock[vega]."
         raise NotFound("library_missing", message)
-    async with _one_build_at_a_time:
-        return await asyncio.to_thread(_build_vega)
+    return await asyncio.get_running_loop().run_in_executor(_BUILDER, _build_vega)

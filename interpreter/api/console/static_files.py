@@ -49,9 +49,9 @@ class ConsoleFileHandler(BaseHandler):
             self._set_headers(libraries.VEGA)
             self.write(script)
             return
-        if name == "index.html" or (path := _files().get(name := name or "index.html")) is None:
+        if name == "index.html" or (path := _files().get(name or "index.html")) is None:
             raise no_such_route()
-        self._set_headers(name)
+        self._set_headers(name or "index.html")
         stat = path.stat()
         self.set_header("Etag", f'"{stat.st_mtime_ns:x}-{stat.st_size:x}"')
         if self.check_etag_header():

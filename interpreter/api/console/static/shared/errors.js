@@ -40,7 +40,7 @@ const WORDS = {
   execution_not_found: "The server no longer has this cell.",
   command_not_found: "The server no longer has this command.",
   kernel_not_found: "That cell's kernel has been removed. Edit the cell to run it in another.",
-  kernel_busy: "The kernel is busy, and will answer when it is free.",
+  kernel_busy: "The kernel is busy, and cannot answer until it is free.",
   not_waiting_for_input: "The code no longer waits for an answer.",
   approval_not_found: DECIDED,
   not_awaiting_approval: DECIDED,
