@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from pydantic import Base64Bytes, BaseModel
 
@@ -74,13 +74,18 @@ class Files:
     def _audit(self, kind: str, by: Principal, paths: dict[str, str], **facts: object) -> None:
         self._log.audit(kind, actor=by.actor, **facts, **({} if self._record.is_ephemeral else paths))
 
+    async def _try_to_store_audit(self) -> None:
+        # A full disk must not keep people from their files. The log keeps the record, and writes it later.
+        with suppress(errors.RequestError):
+            await self._log.commit()
+
     @asynccontextmanager
     async def _audited(self, kind: str, by: Principal, **paths: str) -> AsyncIterator[dict[str, object]]:
         """Store a record of the change that the block makes, with the facts that it adds.
 
         A client cannot avoid the record by hanging up before the sandbox has answered.
         """
-        self._log.require_writable()
+        self._log.require_room_for_audit()
         facts: dict[str, object] = {}
         try:
             yield facts
@@ -88,17 +93,17 @@ class Files:
             self._audit(kind, by, paths, unconfirmed=True)
             raise
         self._audit(kind, by, paths, **facts)
-        await self._log.commit()
+        await self._try_to_store_audit()
 
     @asynccontextmanager
     async def read(
         self, by: Principal, path: str, *, by_link: bool = False
     ) -> AsyncIterator[tuple[FileEntry, AsyncIterator[bytes]]]:
         """Open a file, and yield its entry and its content in chunks. The audit record is stored first."""
-        self._log.require_writable()
+        self._log.require_room_for_audit()
         async with self._supervisor_for(path) as supervisor, supervisor.read_file(path) as (entry, chunks):
             self._audit("file_downloaded", by, {"path": path}, size=entry.size, by_link=by_link)
-            await self._log.commit()
+            await self._try_to_store_audit()
             yield entry, chunks
 
     async def write(

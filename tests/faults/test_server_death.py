@@ -190,6 +190,8 @@ async def test_a_full_host_disk_gives_clear_errors_and_loses_nothing(own_server,
     events = [event for event in await box.events() if event["execution_id"] == running["id"]]
     assert printed(events) == "begun\n" + "".join(f"{n} {'x' * 2000}\n" for n in range(3000))
     assert (await box.request(*retry, headers={"Idempotency-Key": "k"})).expect(200)["text"] == "8"
+    audited = (await api.request("GET", f"/v1/audit?session_id={box.id}")).json["items"]
+    assert [record["type"] for record in audited if "path" in record] == ["file_uploaded", "file_downloaded"]
     assert (await doomed.request("DELETE")).status == 204
     for path in inside.glob("cellblock.db*"):
         shutil.copy(path, tmp_path)

@@ -5,6 +5,8 @@ import base64
 
 import pytest
 
+from interpreter.common import limits
+from interpreter.store import audit
 from tests.support.client import eventually
 
 pytestmark = pytest.mark.in_memory
@@ -61,3 +63,23 @@ async def test_hanging_up_does_not_avoid_the_record(server, tenant):
     deleting.release()
     [record] = await eventually(lambda: tenant.audit("file_deleted"))
     assert record["path"] == "a"
+
+
+async def test_transfers_go_on_while_the_log_fails_until_too_many_records_wait(server, tenant, monkeypatch):
+    box = await tenant.box()
+
+    def fail(*_):
+        raise OSError("the disk is away")
+
+    monkeypatch.setattr(limits, "MAX_UNSTORED_AUDIT_RECORDS", 2)
+    with monkeypatch.context() as while_failing:
+        while_failing.setattr(audit, "append", fail)
+        await box.upload("a", b"12")
+        assert await box.download("a") == b"12"
+        assert (await box.file("GET", "a")).refusal == (503, "storage_failed")
+
+    async def both_are_stored():
+        return len(await tenant.audit(*TYPES)) == 2
+
+    await eventually(both_are_stored)
+    server.expect_error("cannot store a session")

@@ -104,6 +104,11 @@ class SessionLog:
         if self._failure:
             raise self._failure.with_traceback(None)
 
+    def require_room_for_audit(self) -> None:
+        """Refuse work if writes are failing, and too many audit records wait for them already."""
+        if len(self._audit_records) >= limits.MAX_UNSTORED_AUDIT_RECORDS:
+            self.require_writable()
+
     def require_serving(self) -> None:
         if self._is_shutting_down:
             raise shutting_down()
