@@ -10,12 +10,14 @@ RUN apt-get update && apt-get install --yes --no-install-recommends mmdebstrap m
 COPY pyproject.toml constraints.txt README.md LICENSE /opt/source/
 RUN cd /opt/source && python3 -m venv /opt/server \
     && /opt/server/bin/pip install --no-cache-dir --constraint constraints.txt uv \
-    && /opt/server/bin/uv pip install --no-cache --compile-bytecode --python /opt/server/bin/python \
+    && /opt/server/bin/uv pip install --no-cache --python /opt/server/bin/python \
         --constraint constraints.txt --requirement pyproject.toml --extra vega
 COPY interpreter /opt/source/interpreter
 COPY kernels /opt/source/kernels
 COPY images /opt/source/images
-RUN /opt/server/bin/uv pip install --no-cache --compile-bytecode --python /opt/server/bin/python --no-deps /opt/source \
+# Django and Bokeh are there only for the console's JavaScript, and are never imported.
+RUN /opt/server/bin/uv pip install --no-cache --python /opt/server/bin/python --no-deps /opt/source \
+    && /opt/server/bin/python -m compileall -q -j 0 -x '/(django|bokeh|tests)/' /opt/server/lib \
     && install -m 755 /opt/source/images/server-entry /usr/local/bin/ && install -d -m 700 /data
 
 ENV PATH=/opt/server/bin:${PATH} CELLBLOCK_HOST=0.0.0.0 CELLBLOCK_DATA_DIR=/data

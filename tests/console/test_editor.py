@@ -60,6 +60,7 @@ async def test_code_is_indented_completed_recalled_edited_and_stopped_after_heav
     await expect(cells).to_have_count(5)
 
 
+@pytest.mark.slow
 @pytest.mark.in_memory
 async def test_nothing_that_was_typed_is_lost_misdirected_or_run_twice(server, tenant, console):
     page, keys, cells = console.page, console.page.keyboard, console.cells

@@ -145,6 +145,7 @@ async def test_files_are_dropped_browsed_downloaded_and_never_replaced_unasked(b
     assert await page.locator("main b, main img").count() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.in_memory
 async def test_the_page_offers_only_what_can_be_done_and_tells_the_truth_about_it(
     server, api, tenant, clock, console
