@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 RUN = """async ([text, markup]) => {
-    const [{ splitLatex }, { harmless }] = await Promise.all([import("./markup.js"), import("./lock.js")]);
-    const innerHTML = harmless(markup);
+    const { splitLatex } = await import("./markup.js");
+    const { escapeOtherTags } = await import("./lock.js");
+    const innerHTML = escapeOtherTags(markup);
     const tagsIn = (parent) => [...Object.assign(parent, { innerHTML }).querySelectorAll("*")];
     const svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
     const parents = [document.createElement("div"), svg];

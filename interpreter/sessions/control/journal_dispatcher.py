@@ -158,7 +158,7 @@ class JournalDispatcher:
 
     def _report(self, change: str, notice: LossNotice, kernel_id: str | None = None) -> None:
         """Log a loss, and queue it for the next result of everyone whom it concerns."""
-        self._record.note_change()
+        self._record.advance_revision()
         for audience in self._record.audiences(kernel_id):
             self._record.pending_notices.add(audience, notice)
         self._log.append_change(change, kernel_id=kernel_id, note=notice.note, state_lost=notice.state_lost)
@@ -177,7 +177,7 @@ class JournalDispatcher:
         """Record a loss, end the running jobs with its note, and queue that note for everyone else."""
         record, notice, running = self._record, loss.notice, self._jobs.running()
         record.last_loss, keeps_variables = loss.view, loss.view.restored == "memory"
-        record.note_change()
+        record.advance_revision()
         audiences = record.audiences(None)
         if not keeps_variables:
             record.pending_notices.drop_outdated(*audiences, COPIES_AUDIENCE)

@@ -58,18 +58,14 @@ class SandboxAccess:
                 acquire = controller.acquire_for_code if changes == "memory" else controller.acquire
                 with link_faults_as_errors(record):
                     supervisor = (await acquire()).supervisor
-                    with self._changing() if changes != "nothing" else nullcontext():
+                    if changes != "nothing":
+                        record.advance_revision()
+                    with controller.last_save.changing() if changes != "nothing" else nullcontext():
                         yield supervisor
         finally:
             self._requests -= 1
             if wake:
                 record.touch()
-
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        self._context.record.note_change()
-        with self._controller.last_save.changing():
-            yield
 
     async def wake(self) -> None:
         """Make sure that the session is awake."""

@@ -169,6 +169,6 @@ class Approvals:
             if request.preview_id:
                 pending.require_current(request.preview_id)
             # Now, and not only when it starts: the next decision may come first.
-            self._record.note_change()
+            self._record.advance_revision()
         pending.approval.comment = request.comment
         self.settle(pending, decision, principal)

@@ -265,12 +265,12 @@ class Job(ABC, Generic[Model]):
     def start(self) -> None:
         self._move_to("running")
         self.model.started_at = now()
-        self._note_change()
+        self._advance_revision()
         self.emit(f"{self.event_prefix}started", self.start_event_fields())
 
-    def _note_change(self) -> None:
+    def _advance_revision(self) -> None:
         if self.model.started_at and not self.is_dry_run:
-            self.context.record.note_change()
+            self.context.record.advance_revision()
 
     def mark_delivered(self) -> None:
         """Note that the sandbox has the job, or never will."""
@@ -382,7 +382,7 @@ class Job(ABC, Generic[Model]):
             self.has_stopped.set()
             self.has_ended.set()
         self.context.record.touch()
-        self._note_change()
+        self._advance_revision()
         self._audit_end(ending)
         self._announce_end()
 

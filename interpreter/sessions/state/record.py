@@ -117,7 +117,7 @@ class SessionRecord(Stored):
     """When an open notebook or a pending approval last kept it from counting as unused."""
     pending_notices: PendingNotices = Field(default_factory=PendingNotices, alias="untold")
     revision: int = 0
-    """Rises whenever a request or a loss may change the variables or files. Sleep leaves it as it is."""
+    """Counts the requests and losses that may have changed variables or files. Hibernation does not count."""
 
     # Changed by `StateMachine`.
     state: SessionState = "starting"
@@ -253,7 +253,7 @@ class SessionRecord(Stored):
         self.held_output.clear()
         self.background_output.clear()
 
-    def note_change(self) -> None:
+    def advance_revision(self) -> None:
         self.revision += 1
 
     def is_past_lifetime(self) -> bool:

@@ -3,7 +3,7 @@
 import { path } from "../shared/api.js";
 import { codeBlock } from "../shared/code.js";
 import { button, fill, h, onChange } from "../shared/dom.js";
-import { badge, fileChanges } from "../shared/marks.js";
+import { badge, fileChanges, remark } from "../shared/marks.js";
 import { clock, person, unmasked } from "../shared/words.js";
 import { Outputs } from "../transcript/outputs.js";
 import { action, complain } from "./alerts.js";
@@ -36,7 +36,7 @@ function outputsOf(api, preview) {
 }
 
 function previewParts(api, preview, again) {
-  if (!preview) return [h("p.remark", {}, "The dry run is under way. Nothing has been looked at yet.")];
+  if (!preview) return [remark("The dry run is under way. Nothing has been looked at yet.")];
   if (!preview.status)
     return [h("p.note", {}, preview.text), unchecked(["Anything that the code would do."]), again];
   const until = preview.status === "ok" ? "" : ", up to where it stopped";
@@ -54,7 +54,7 @@ function previewParts(api, preview, again) {
     ),
     preview.is_stale && h("p.note.bad", { role: "status" }, STALE),
     outputsOf(api, preview),
-    fileChanges(preview.files, { isDryRun: true, mayFold: false }) ?? h("p.remark", {}, none),
+    fileChanges(preview.files, { isDryRun: true, mayFold: false }) ?? remark(none),
     unchecked(preview.unchecked),
   ];
 }
@@ -82,7 +82,7 @@ export function approvalCard({ api, refresh, projects }, approval) {
   const [origin, previewBox] = [h("p.origin"), h("div.stack")];
   let shown;
 
-  /** The server refuses an approval if the dry run that was shown as current no longer is. */
+  /** Sends the decision. The server refuses an approval if the dry run that was shown as current no longer is. */
   async function decide(verdict) {
     const preview_id = shown?.is_stale ? null : shown?.id;
     try {

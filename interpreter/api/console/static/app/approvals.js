@@ -15,7 +15,7 @@ export function approvalsView(context) {
   const cards = new Map();
   const places = new WeakMap();
 
-  /** Not Reject: an output that keeps changing its size could then keep everything from being decided. */
+  /** Pauses each Approve that has moved. Reject stays, or an output that kept resizing could block all decisions. */
   function pauseMoved() {
     for (const { approve } of cards.values()) {
       const place = Math.round(approve.element.getBoundingClientRect().top + element.scrollTop);
@@ -34,7 +34,7 @@ export function approvalsView(context) {
     return card;
   });
 
-  /** When one goes, all may move: those above it too, if the page was scrolled to its end. */
+  /** Forgets the cards that have gone, and pauses all others: even those above move, at the end of the page. */
   function forgetRemoved() {
     const removed = [...cards].filter(([, card]) => card.element.parentElement !== list);
     for (const [id, card] of removed) {

@@ -38,7 +38,7 @@ export function composer({ api }, view, transcript) {
     draft.update({ language: name });
   }
 
-  /** Returns the execution, or nothing if it was not sent or got no answer. */
+  /** Sends a cell. Returns its execution, or nothing if it was not sent or got no answer. */
   async function send(source) {
     if (isSending) return say(STILL_SENDING, "waiting");
     const request = { ...source, allow_input: true, wait: false };
@@ -63,7 +63,7 @@ export function composer({ api }, view, transcript) {
     }
   }
 
-  /** The code stays in the box until the server has it. */
+  /** Runs what is in the box, which stays there until the server has it. */
   async function runBox() {
     const code = editor.text;
     const execution = code.trim() && (await send({ code, language: language.value }));

@@ -14,7 +14,7 @@ import { variablesPanel } from "./variables.js";
 
 const POLL_MS = 2000;
 
-/** Returns the function that takes the session's news. */
+/** Draws an open or ended session, and returns the function that updates its header. */
 function showSession(context, view, { hasEnded }) {
   const transcript = Object.assign(h("cellblock-transcript"), { session: view.id, token: context.api.token });
   const header = sessionHeader(context, view);
@@ -58,7 +58,7 @@ export function sessionView(context, id, signal) {
   const view = { id, element: h("div.view"), route: path`v1/sessions/${id}` };
   let stage, update, leavingStage;
 
-  /** An open session, an ended one and a deleted one each offer other things, so the view is built anew. */
+  /** Moves to the stage "open", "ended" or "deleted". Returns whether that is new, and the view must be rebuilt. */
   function enter(next) {
     if (next === stage) return false;
     leavingStage?.abort();

@@ -2,7 +2,7 @@
 
 import { codeBlock } from "../shared/code.js";
 import { h } from "../shared/dom.js";
-import { badge, fileChanges } from "../shared/marks.js";
+import { badge, fileChanges, remark } from "../shared/marks.js";
 import { bytes, clock, count, megabytes, person, spoken, tone, unmasked, usage } from "../shared/words.js";
 
 const FOLDED_LINES = 12;
@@ -10,7 +10,6 @@ const KINDS = { execution: "cell", command: "command" };
 
 const line = (...parts) => h("p.line", {}, parts.filter(Boolean));
 const words = (...parts) => h("span", {}, unmasked(parts.filter(Boolean).join(" · ")));
-const remark = (text) => h("p.remark", {}, text);
 const ofType = (records, type) => records.find((record) => record.type === type);
 
 function request({ type, method, url, status, reason, bytes_sent, bytes_received, secrets }) {

@@ -25,7 +25,7 @@ export async function draw(script) {
     return key === "output_backend" && value === "webgl" ? "canvas" : value;
   };
   const [doc] = Object.values(JSON.parse(found[1], check));
-  const paper = create("div", { className: "on-white chart", id: "figure" });
+  const paper = create("div", { className: "on-white chart" });
   output.replaceChildren(paper);
   const [root] = JSON.parse(found[2])[0].root_ids;
   await Bokeh.embed.embed_item({ doc, root_id: root }, paper).catch((error) => {

@@ -9,14 +9,14 @@ const HARMLESS_TAGS =
 const OTHER_TAG = new RegExp(`<(?!/?(?:${HARMLESS_TAGS.join("|")})[\\t\\n\\f\\r />])`, "gi");
 let isLocked = false;
 
-/** Done on the text, so that it holds wherever that is parsed. */
-export const harmless = (html) => html.replace(OTHER_TAG, "&lt;");
+/** Escapes every tag but those. It works on the text, so that it holds wherever that is parsed. */
+export const escapeOtherTags = (html) => html.replace(OTHER_TAG, "&lt;");
 
 /** After this, no script loads, no string runs as code, and any other tag that a library writes stays text. */
 export function lock() {
   if (isLocked) return;
   isLocked = true;
-  window.trustedTypes?.createPolicy("default", { createHTML: harmless });
+  window.trustedTypes?.createPolicy("default", { createHTML: escapeOtherTags });
   const content = "script-src 'none'; require-trusted-types-for 'script'";
   head.append(create("meta", { httpEquiv: "Content-Security-Policy", content }));
 }

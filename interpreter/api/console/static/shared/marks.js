@@ -10,6 +10,8 @@ const SIGNS = { deleted: "−", modified: "~", created: "+" };
 export const badge = (status, cause) =>
   h(`span.badge.${tone(status)}`, {}, spoken(cause && cause !== status ? `${status}: ${cause}` : status));
 
+export const remark = (text) => h("p.remark", {}, text);
+
 const chip = ({ path, size, change }) =>
   h(
     "li",
@@ -31,10 +33,5 @@ export function fileChanges(files, { isDryRun = false, mayFold = true } = {}) {
     fill(list, kinds.flat().slice(0, most).map(chip), files.length > most && h("li", {}, more));
   const more = button(`Show all ${count(files.length, "file")}`, () => show(Infinity), ".link");
   const needsSummary = isDryRun || files.length > FOLDED_FILES;
-  return h(
-    "div.file-changes",
-    {},
-    needsSummary && h("p.remark", {}, summary),
-    show(mayFold ? FOLDED_FILES : Infinity),
-  );
+  return h("div.file-changes", {}, needsSummary && remark(summary), show(mayFold ? FOLDED_FILES : Infinity));
 }

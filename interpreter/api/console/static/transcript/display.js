@@ -1,9 +1,10 @@
 // One rich output, shown by the best of its MIME types.
 
 import { h, reconcile } from "../shared/dom.js";
+import { remark } from "../shared/marks.js";
 import { animationPlayer } from "./animation.js";
-import { richForm } from "./forms.js";
 import { Framed } from "./framed.js";
+import { chooseRenderer } from "./renderers.js";
 import { TextView } from "./text.js";
 
 const MAX_MARKUP_CHARS = 5_000_000;
@@ -15,7 +16,6 @@ const WIDGET = "application/vnd.jupyter.widget-view+json";
 const WIDGET_REMARK = "This is a widget as it began. It changes, and can be used, only in a Jupyter client.";
 
 const isBlank = ({ data }) => Object.values(data).every((content) => content === "");
-const remark = (text) => h("p.remark", {}, text);
 
 function asText({ data }) {
   const json = "application/json" in data && JSON.stringify(data["application/json"], null, 2);
@@ -66,7 +66,7 @@ export class DisplayView {
 
   #parts() {
     const output = this.#output;
-    const { kind, content } = richForm(output.data) ?? {};
+    const { kind, content } = chooseRenderer(output.data) ?? {};
     if (kind === "nothing" || (!kind && isBlank(output))) return [];
     if (!kind) return asPictureOrText(output, WIDGET in output.data && WIDGET_REMARK);
     if (kind === "animation") {

@@ -8,8 +8,8 @@ const FINAL_STATUSES = [400, 401, 403, 404];
 const FIRST_PAUSE_MS = 250;
 const LONGEST_PAUSE_MS = 5000;
 
-/** What no event tells: whether the token may run code, and which jobs have yet to start. */
-async function beyondTheLog(api, { id }) {
+/** Fetches what no event tells: whether the token may run code, and which jobs have yet to start. */
+async function fetchRoleAndQueue(api, { id }) {
   const unfinished = (kind) => api.getAll(path`v1/sessions/${id}/${kind}?unfinished=true`);
   const [identity, ...jobs] = await Promise.all([
     api.get("v1/identity"),
@@ -49,10 +49,10 @@ export class Feed {
       try {
         // A browser does not say why a socket was refused, so this is asked first.
         const session = await api.get(path`v1/sessions/${this.#session}`);
-        const extras = await beyondTheLog(api, session);
+        const roleAndQueue = await fetchRoleAndQueue(api, session);
         if (signal.aborted) return;
         this.#placeCursor(session);
-        this.#listener.onConnect(extras);
+        this.#listener.onConnect(roleAndQueue);
         const closure = await this.#listen(api, session, signal, () => (pause = FIRST_PAUSE_MS));
         if (closure === SESSION_ENDED) return this.#listener.onState("ended");
       } catch (error) {

@@ -1,4 +1,4 @@
-// Picks the form in which a rich output is shown.
+// Chooses the renderer for a rich output, by its MIME types.
 //
 // An output's own scripts never run. Where a library's script only carries data, that data is drawn instead.
 
@@ -22,8 +22,8 @@ const BY_START_OF_HTML = [
   [/^\s*<style>\s*\.bk-notebook-logo[^]*Loading BokehJS/, "nothing"],
 ];
 
-/** `{kind, content}`, or null for an output that is only a picture or text. */
-export function richForm(data) {
+/** Returns the renderer's `{kind, content}`, or null for an output that is only a picture or text. */
+export function chooseRenderer(data) {
   if (BOKEH_LOADER in data) return { kind: "nothing" };
   if (BOKEH in data) return { kind: "bokeh", content: data["application/javascript"] ?? "" };
   for (const [pattern, kind] of BY_TYPE) {
