@@ -3,10 +3,19 @@
 import json
 import os
 import re
+import socket
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    model_validator,
+)
 from pydantic_settings import NoDecode
 
 from interpreter.common import limits
@@ -60,6 +69,32 @@ def _check_domain(domain: str) -> str:
     return domain
 
 
+def _check_database_url(url: SecretStr) -> SecretStr:
+    if not (found := re.fullmatch(r"postgres(?:ql)?(://\S+)", url.get_secret_value().strip(), re.IGNORECASE)):
+        raise ValueError("it looks like postgresql://user:password@host/database")
+    return SecretStr(f"postgresql{found[1]}")
+
+
+def _check_store_url(url: str) -> str:
+    if not (
+        found := re.fullmatch(r"((?:s3|gs|az)://|file:///)([^/\s@][^\s?#]*)", url.strip(), re.IGNORECASE)
+    ):
+        raise ValueError("it looks like s3://bucket/prefix, gs://bucket, az://container or file:///folder")
+    return found[1].lower() + found[2].rstrip("/")
+
+
+def _check_node_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^/\s?#@]+?(:[0-9]{1,5})?/?", url.strip(), re.IGNORECASE):
+        raise ValueError("it looks like http://10.0.0.5:8888, with no path")
+    return url.strip().lower().rstrip("/")
+
+
+def _check_node_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,127}", name := name.strip().lower()):
+        raise ValueError("a node's name has up to 128 letters, digits and . _ -")
+    return name
+
+
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Origins = Annotated[
     list[Annotated[str, AfterValidator(_check_origin)]], NoDecode, BeforeValidator(_split_list)
@@ -96,6 +131,14 @@ class Settings(SharedSettings):
     docker_runtime: str = "runsc"
     allow_uncapped: bool = False
     default_image: str = "default"
+
+    cluster_database_url: Annotated[SecretStr, AfterValidator(_check_database_url)] | None = None
+    object_store_url: Annotated[str, AfterValidator(_check_store_url)] | None = Field(None, max_length=500)
+    node_name: Annotated[str, AfterValidator(_check_node_name)] = Field(
+        default_factory=lambda: socket.gethostname().lower(), validate_default=False
+    )
+    node_url: Annotated[str, AfterValidator(_check_node_url)] | None = Field(None, max_length=500)
+    lease_s: float = Field(30, ge=2, le=3600)
 
     default_memory_mb: int = Field(_DEFAULT_LIMITS.memory_mb, ge=limits.MIN_MEMORY_MB)
     max_memory_mb: int = Field(8192, ge=limits.MIN_MEMORY_MB)
@@ -168,11 +211,21 @@ class Settings(SharedSettings):
         return self
 
     @model_validator(mode="after")
+    def _require_both_stores(self) -> Self:
+        if (self.cluster_database_url is None) != (self.object_store_url is None):
+            raise ValueError("a cluster needs both cluster_database_url and object_store_url")
+        return self
+
+    @model_validator(mode="after")
     def _hibernate_later_on_docker(self) -> Self:
         """Lengthen the default idle time on Docker, where hibernation loses variables."""
         if self.backend == "docker" and "hibernate_after_s" not in self.model_fields_set:
             self.hibernate_after_s = 3600
         return self
+
+    @property
+    def is_in_cluster(self) -> bool:
+        return self.cluster_database_url is not None
 
     @property
     def assets(self) -> Path:
