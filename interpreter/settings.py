@@ -95,11 +95,47 @@ def _check_node_name(name: str) -> str:
     return name
 
 
+def _check_kubernetes_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", name := name.strip()):
+        raise ValueError("a name in Kubernetes has up to 253 of a-z, 0-9, '.' and '-'")
+    return name
+
+
+def _check_kubernetes_url(url: str) -> str:
+    if not re.fullmatch(r"https://[^/\s?#@]+[^\s?#]*", url.strip(), re.IGNORECASE):
+        raise ValueError("it looks like https://10.0.0.1:6443")
+    return url.strip().rstrip("/")
+
+
+def _parse_image_references(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("{"):
+        return json.loads(value)
+    pairs = [word.partition("=") for word in re.findall(r"[^\s,]+", value)]
+    return {name: reference for name, _, reference in pairs}
+
+
+def _check_image_references(references: dict[str, str]) -> dict[str, str]:
+    for name, reference in references.items():
+        if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,62}=[\w][\w.:/@\[\]-]{0,500}", f"{name}={reference}"):
+            raise ValueError("each entry is a name and a container image, as in default=team/kernel:1")
+    return references
+
+
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Origins = Annotated[
     list[Annotated[str, AfterValidator(_check_origin)]], NoDecode, BeforeValidator(_split_list)
 ]
 Profiles = Annotated[list[LimitsRequest], NoDecode, BeforeValidator(_parse_profiles)]
+KubernetesName = Annotated[str, AfterValidator(_check_kubernetes_name)]
+KubernetesNames = Annotated[list[KubernetesName], NoDecode, BeforeValidator(_split_list)]
+ImageReferences = Annotated[
+    dict[str, str],
+    NoDecode,
+    BeforeValidator(_parse_image_references),
+    AfterValidator(_check_image_references),
+]
 
 
 class Settings(SharedSettings):
@@ -124,13 +160,23 @@ class Settings(SharedSettings):
     egress_ca_path: AbsolutePath | None = None
     syscall_allowlist: bool = True
 
-    backend: Annotated[Literal["runsc", "docker"], _AnyCase] = "runsc"
+    backend: Annotated[Literal["runsc", "docker", "kubernetes"], _AnyCase] = "runsc"
     runsc_path: AbsolutePath | None = None
     retire_old_runsc: bool = False
     docker_host: str = Field(default_factory=_default_docker_host)
     docker_runtime: str = "runsc"
     allow_uncapped: bool = False
     default_image: str = "default"
+
+    runtime_class: KubernetesName | None = None
+    kubernetes_images: ImageReferences = Field(default_factory=dict)
+    kubernetes_pull_secrets: KubernetesNames = Field(default_factory=list)
+    kubernetes_namespace: KubernetesName | None = None
+    kubernetes_pod_name: KubernetesName | None = None
+    kubernetes_url: Annotated[str, AfterValidator(_check_kubernetes_url)] | None = Field(None, max_length=500)
+    kubernetes_token_path: AbsolutePath | None = None
+    kubernetes_ca_path: AbsolutePath | None = None
+    kubernetes_orphan_timeout_s: float = Field(3600, ge=10, le=30 * 24 * 3600)
 
     cluster_database_url: Annotated[SecretStr, AfterValidator(_check_database_url)] | None = None
     object_store_url: Annotated[str, AfterValidator(_check_store_url)] | None = Field(None, max_length=500)
@@ -217,9 +263,9 @@ class Settings(SharedSettings):
         return self
 
     @model_validator(mode="after")
-    def _hibernate_later_on_docker(self) -> Self:
-        """Lengthen the default idle time on Docker, where hibernation loses variables."""
-        if self.backend == "docker" and "hibernate_after_s" not in self.model_fields_set:
+    def _hibernate_later_in_containers(self) -> Self:
+        """Lengthen the default idle time on Docker and Kubernetes, where hibernation loses variables."""
+        if self.backend != "runsc" and "hibernate_after_s" not in self.model_fields_set:
             self.hibernate_after_s = 3600
         return self
 

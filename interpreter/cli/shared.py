@@ -23,7 +23,7 @@ DataDir = Annotated[
     Path | None, typer.Option(help="The server's data folder.", show_default="~/.local/share/cellblock")
 ]
 Config = Annotated[Path | None, typer.Option(help="A TOML file of settings.")]
-Backend = Annotated[str | None, typer.Option(help="runsc or docker.", show_default="runsc")]
+Backend = Annotated[str | None, typer.Option(help="runsc, docker or kubernetes.", show_default="runsc")]
 AllowUncapped = Annotated[
     bool, typer.Option("--allow-uncapped", help="Go on where the host cannot cap memory, CPU and processes.")
 ]

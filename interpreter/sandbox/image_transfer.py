@@ -7,10 +7,10 @@ from pathlib import Path
 
 from interpreter.errors import SetupError
 from interpreter.sandbox.docker import images as docker_images
-from interpreter.sandbox.docker.containers import owner_id
 from interpreter.sandbox.docker.engine import Engine, during_setup
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import Source
+from interpreter.sandbox.ownership import owner_id
 from interpreter.sandbox.provision import image_library
 from interpreter.settings import Settings
 

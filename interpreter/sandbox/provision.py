@@ -21,6 +21,10 @@ _ADVICE = {
         "docker_runtime must name gVisor's runsc, registered with the argument --network=none. A current "
         f"release needs its sidecars, the folder {binary.SIDECARS}, beside it."
     ),
+    "kubernetes": (
+        "runtime_class must name a class whose pods have a kernel of their own, such as gVisor's, and that "
+        "kernel must let them make user namespaces."
+    ),
 }
 
 
@@ -34,9 +38,9 @@ def provision(settings: Settings, sandboxes: Path, progress: Progress) -> Backen
 
     It may re-execute the whole program, in a cgroup of its own.
     """
-    set_up = _provision_docker if settings.backend == "docker" else _provision_runsc
+    set_up = {"runsc": _provision_runsc, "docker": _provision_docker, "kubernetes": _provision_kubernetes}
     reaper.reap_all(settings.staging_dir)
-    return set_up(settings, sandboxes, progress)
+    return set_up[settings.backend](settings, sandboxes, progress)
 
 
 def update_runsc(
@@ -51,6 +55,11 @@ def update_runsc(
     installed = update(folder, mirror or RELEASES_URL, release, progress)
     if settings.backend == "docker":
         return installed, "The Docker engine runs a runsc of its own. Only the runsc backend uses this one."
+    if settings.backend == "kubernetes":
+        return (
+            installed,
+            "Kubernetes' nodes run a runtime of their own. Only the runsc backend uses this one.",
+        )
     if settings.runsc_path:
         return installed, f"The server will not use it until you unset runsc_path ({settings.runsc_path})."
     if (chosen := binary.obtain(None, folder, progress)).version != installed.version:
@@ -72,16 +81,31 @@ def _provision_runsc(settings: Settings, sandboxes: Path, progress: Progress) ->
     return backend
 
 
+def _require_no_runsc_sandboxes(
+    sandboxes: Path,
+) -> None:
+    if any(sandboxes.glob("*")):
+        raise SetupError(
+            f"{sandboxes} has sandboxes of the runsc backend, which Docker cannot adopt, nor Kubernetes. "
+            "Start the server once with --backend runsc and stop it, so that their sessions are saved."
+        )
+
+
+def _provision_kubernetes(settings: Settings, sandboxes: Path, progress: Progress) -> Backend:
+    # Most servers never need it.
+    from interpreter.sandbox.kubernetes.setup import set_up
+
+    _require_no_runsc_sandboxes(sandboxes)
+    sandboxes.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return set_up(settings, sandboxes.parent, progress)
+
+
 def _provision_docker(settings: Settings, sandboxes: Path, progress: Progress) -> Backend:
     # The SDK is slow to import, and most servers never need it.
     from interpreter.sandbox.docker.backend import DockerBackend
     from interpreter.sandbox.docker.engine import Engine, during_setup, enforces_caps, require_runtime
 
-    if any(sandboxes.glob("*")):
-        raise SetupError(
-            f"{sandboxes} has sandboxes of the runsc backend, which Docker cannot adopt. Start the server "
-            "once with --backend runsc and stop it, so that their sessions are saved."
-        )
+    _require_no_runsc_sandboxes(sandboxes)
     engine = Engine(settings.docker_host, settings.start_timeout_s)
     with during_setup("ask the Docker engine"):
         info = engine.api.info()

@@ -7,10 +7,11 @@ import selectors
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from ..link.endpoints import SandboxEndpoint
-from ..link.pipe import DescriptorPipe
+from ..link.pipe import BytePipe, DescriptorPipe
 from . import user
 from .base import CallError, libc
 from .service import Service
@@ -51,9 +52,9 @@ def _exit_on_unhandled_error(_: asyncio.AbstractEventLoop, context: dict[str, An
     os._exit(70)
 
 
-async def _supervise() -> None:
+async def _supervise(wrap_stdio: Callable[[BytePipe], BytePipe]) -> None:
     asyncio.get_running_loop().set_exception_handler(_exit_on_unhandled_error)
-    pipe = DescriptorPipe(os.dup(0), os.dup(1))
+    pipe = wrap_stdio(DescriptorPipe(os.dup(0), os.dup(1)))
     # Nothing that is printed by mistake may reach the link.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -66,7 +67,7 @@ def _is_on_gvisor() -> bool:
     return b"Starting gVisor" in log.value
 
 
-def main() -> None:
+def main(wrap_stdio: Callable[[BytePipe], BytePipe] = lambda stdio: stdio) -> None:
     """Serve the link on stdin and stdout until it closes."""
     if "CELLBLOCK_REQUIRE_GVISOR" in os.environ and not _is_on_gvisor():
         sys.exit("The container's runtime is not gVisor.")
@@ -74,4 +75,4 @@ def main() -> None:
     os.umask(0o022)
     user.prepare_folders()
     with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(_ThrottledSelector())) as runner:
-        runner.run(_supervise())
+        runner.run(_supervise(wrap_stdio))

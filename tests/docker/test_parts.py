@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from interpreter.errors import SetupError
 from interpreter.sandbox.docker.attach import StdioDemultiplexer
-from interpreter.sandbox.docker.containers import owner_id
 from interpreter.sandbox.docker.engine import Engine, enforces_caps
+from interpreter.sandbox.ownership import owner_id
 
 ABLE = {"MemoryLimit": True, "CpuCfsQuota": True, "PidsLimit": True, "Runtimes": {"runsc": {}}}
 

@@ -11,8 +11,8 @@ import docker
 
 from interpreter import settings
 from interpreter.errors import SetupError
-from interpreter.sandbox.docker.containers import OWNER, owner_id
 from interpreter.sandbox.docker.engine import Engine, require_runtime
+from interpreter.sandbox.ownership import OWNER, owner_id
 
 ROOT = Path(__file__).parents[2]
 HOST = settings.load().docker_host

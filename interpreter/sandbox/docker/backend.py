@@ -18,13 +18,15 @@ from interpreter.sandbox.contract import CannotRestore, Capabilities, Checkpoint
 from interpreter.sandbox.docker import images as docker_images
 from interpreter.sandbox.docker import spec
 from interpreter.sandbox.docker.attach import attach
-from interpreter.sandbox.docker.containers import Containers, container_name, owner_id
+from interpreter.sandbox.docker.containers import Containers
 from interpreter.sandbox.docker.engine import Engine, EngineUnreachable, NotInEngine, during_setup
-from interpreter.sandbox.docker.reaper import Reaper
+from interpreter.sandbox.docker.reaper import removal_command
 from interpreter.sandbox.docker.sandbox import DockerSandbox
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.origin import Origin
+from interpreter.sandbox.ownership import container_name, owner_id
+from interpreter.sandbox.reaper import Reaper
 from interpreter.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -50,7 +52,7 @@ class DockerBackend(BaseBackend):
         self._engine, self._host_memory_bytes = engine, host_memory_bytes
         self._assets_id = owner_id(settings.assets)
         self._containers = Containers(engine, owner_id(folder.parent))
-        self._reaper = Reaper(engine.host)
+        self._reaper = Reaper(removal_command(engine.host))
         self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def host_memory_bytes(self) -> int:

@@ -12,9 +12,10 @@ from interpreter.kernels.link.pipe import BytePipe
 from interpreter.models import SandboxUsage
 from interpreter.sandbox.contract import Checkpoint, SandboxError
 from interpreter.sandbox.docker.attach import AttachedPipe
-from interpreter.sandbox.docker.containers import Containers, container_name
+from interpreter.sandbox.docker.containers import Containers
 from interpreter.sandbox.docker.engine import Engine
-from interpreter.sandbox.docker.reaper import Reaper
+from interpreter.sandbox.ownership import container_name
+from interpreter.sandbox.reaper import Reaper
 
 _MEASURE_EVERY_S = 5
 _EXIT_REASON_WAIT_S = 3

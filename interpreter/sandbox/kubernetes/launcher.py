@@ -1,0 +1,52 @@
+"""Starting pods under the operator's RuntimeClass, and attaching to them."""
+
+import asyncio
+
+from interpreter.models import Limits
+from interpreter.sandbox.contract import SandboxError
+from interpreter.sandbox.kubernetes import spec, status
+from interpreter.sandbox.kubernetes.api import Document
+from interpreter.sandbox.kubernetes.pods import Pods
+from interpreter.sandbox.kubernetes.reaper import removal_command
+from interpreter.sandbox.kubernetes.sandbox import PodSandbox
+from interpreter.sandbox.ownership import container_name
+from interpreter.sandbox.reaper import Reaper
+from interpreter.settings import Settings
+
+
+class PodLauncher:
+    """The maker of `PodSandbox` handles, on new pods and on running ones."""
+
+    def __init__(self, settings: Settings, pods: Pods, handler: str) -> None:
+        """Start the reaper. Blocking."""
+        self._settings, self.pods, self._handler = settings, pods, handler
+        self._reaper = Reaper(removal_command(pods.api.access))
+
+    async def start(
+        self, sandbox_id: str, program: spec.Program, limits: Limits, within_s: float
+    ) -> tuple[PodSandbox, Document]:
+        """Start a pod, and return it once it has confined itself. If that fails, nothing is left."""
+        try:
+            pod_spec = spec.pod_spec(self._settings, self._handler, program, limits)
+            pod = await self.pods.run(sandbox_id, pod_spec, within_s)
+            return await self._attach(pod, program.code, self._settings.start_timeout_s), pod
+        except BaseException:
+            await asyncio.shield(self.pods.remove(sandbox_id))
+            raise
+
+    async def adopt(self, sandbox_id: str) -> PodSandbox:
+        if sandbox_id not in self.pods.ids:
+            raise SandboxError("its pod is gone")
+        pod = await self.pods.api.pod(container_name(sandbox_id))
+        if ending := status.ending(pod):
+            raise SandboxError(ending.cause)
+        return await self._attach(pod, b"", self._settings.unresponsive_s)
+
+    async def _attach(self, pod: Document, code: bytes, within_s: float) -> PodSandbox:
+        sandbox = PodSandbox(pod, code, self.pods, self._reaper, self._settings.kubernetes_orphan_timeout_s)
+        try:
+            await sandbox.attached.wait_for_answer(within_s)
+        except BaseException:
+            sandbox.pipe.close()
+            raise
+        return sandbox
