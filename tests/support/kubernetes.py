@@ -106,12 +106,13 @@ def free_port():
 
 
 @contextmanager
-def forward(host, port):
+def forward(host, port, pid=None):
     """Yield a port on the host's loopback that leads to a pod's or a Service's address.
 
     Unlike `kubectl port-forward`, it sends each connection through the Service, and outlives any pod.
+    With `pid`, the address is in that process's network instead.
     """
-    relay = [sys.executable, "-IS", Path(__file__).with_name("relay.py"), _pid(), host, str(port)]
+    relay = [sys.executable, "-IS", Path(__file__).with_name("relay.py"), pid or _pid(), host, str(port)]
     with subprocess.Popen(["setpriv", "--pdeathsig=KILL", *relay], stdout=subprocess.PIPE) as process:
         try:
             yield int(process.stdout.readline())

@@ -13,23 +13,22 @@ FROM_CONDA = [
     *(f"kubernetes-{part}=1.34.3" for part in ("server", "node", "client")),
     "etcd=3.4.16",
     "kubernetes-helm=4.2.0",
-    "prometheus=2.34.0",
 ]
 # Debian 12's containerd is too old for gVisor's shim. These run on either.
-FROM_DEBIAN_13 = ["containerd", "containernetworking-plugins", "busybox-static"]
+FROM_DEBIAN_13 = ["containerd", "containernetworking-plugins", "busybox-static", "promtool"]
 # These need the host's own C library. They are only unpacked, as nftables comes with a service.
 FROM_THE_HOSTS_DEBIAN = ["runc", "nftables"]
 HOST_PACKAGES = ["curl", "iproute2", "libedit2", "libnftables1", "libseccomp2", "openssl", "procps"]
-CLIENTS = ["helm", "kubectl", "promtool"]
+CLIENTS = ["conda/bin/helm", "conda/bin/kubectl", "debian/usr/bin/promtool"]
 
 
-def _install_host_packages():
-    query = ["dpkg-query", "--show", "--showformat=${db:Status-Status}\n", *HOST_PACKAGES]
+def install_missing(packages):
+    query = ["dpkg-query", "--show", "--showformat=${db:Status-Status}\n", *packages]
     states = subprocess.run(query, capture_output=True, text=True, check=False).stdout.split()
-    if states != ["installed"] * len(HOST_PACKAGES):
+    if states != ["installed"] * len(packages):
         apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "--option=DPkg::Lock::Timeout=300"]
         host_tools.run("list packages", [*apt, "update"])
-        host_tools.run("install packages", [*apt, "install", "-y", "--no-install-recommends", *HOST_PACKAGES])
+        host_tools.run("install packages", [*apt, "install", "-y", "--no-install-recommends", *packages])
 
 
 def _from_conda(folder):
@@ -37,8 +36,8 @@ def _from_conda(folder):
     options = ["--quiet", "--yes", "--channel=conda-forge", f"--prefix={folder / 'conda'}"]
     host_tools.run("obtain Kubernetes", ["micromamba", "create", *options, *FROM_CONDA])
     (folder / "clients").mkdir()
-    for name in CLIENTS:
-        (folder / "clients" / name).symlink_to(f"../conda/bin/{name}")
+    for path in CLIENTS:
+        (folder / "clients" / path.rpartition("/")[2]).symlink_to(f"../{path}")
 
 
 def _from_debian(folder):
@@ -50,7 +49,7 @@ def _from_debian(folder):
     host_tools.bootstrap_debian("obtain containerd", "extract", FROM_DEBIAN_13, folder / "debian", say)
     # Nothing else of Debian 13's may come before the host's programs on PATH.
     for program in [*(folder / "debian/usr/bin").iterdir()]:
-        if not program.name.startswith(("busybox", "containerd", "ctr")):
+        if not program.name.startswith(("busybox", "containerd", "ctr", "promtool")):
             program.unlink()
 
 
@@ -58,7 +57,7 @@ def obtain():
     wanted = repr([FROM_CONDA, FROM_DEBIAN_13, FROM_THE_HOSTS_DEBIAN, CLIENTS]).encode()
     folder = settings.load().assets / "test-tools/kubernetes" / hashlib.sha256(wanted).hexdigest()[:12]
     with host_tools.locked_scratch(folder.parent, say) as scratch:
-        _install_host_packages()
+        install_missing(HOST_PACKAGES)
         if not folder.exists():
             say("Obtaining Kubernetes")
             (scratch / "new").mkdir()
