@@ -1,0 +1,7 @@
+apiVersion: v2
+name: cellblock
+description: A self-hosted, stateful code interpreter, as one service over any number of nodes
+type: application
+version: 0.1.0
+appVersion: "0.1.0"
+kubeVersion: ">=1.27.0-0"
