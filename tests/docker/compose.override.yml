@@ -9,6 +9,7 @@ x-on-the-host: &on-the-host
 services:
   cellblock:
     <<: *on-the-host
+    image: cellblock-test-server
     environment:
       CELLBLOCK_HOST: 127.0.0.1
       CELLBLOCK_PORT: ${CELLBLOCK_PORT}

@@ -10,5 +10,9 @@ def backend_name():
 
 @pytest.fixture
 def base_image(once):
-    once("base-image", docker.make_base_image)
-    return docker.BASE
+    return docker.base_image(once)
+
+
+@pytest.fixture
+def server_image(once):
+    return docker.server_image(once)

@@ -20,19 +20,17 @@ def test_every_port_is_on_loopback_and_only_the_default_server_starts():
 
     assert list(services()) == ["cellblock"]
     everything = services("--profile=*")
-    assert [port["host_ip"] for one in everything.values() for port in one.get("ports", ())] == [
-        "127.0.0.1"
-    ] * 3
-    assert [name for name, one in everything.items() if one.get("privileged") or one.get("cap_add")] == [
-        "cellblock"
-    ]
+    addresses = [port["host_ip"] for one in everything.values() for port in one.get("ports", ())]
+    assert addresses == ["127.0.0.1"] * 5
+    privileged = {name for name, one in everything.items() if one.get("privileged") or one.get("cap_add")}
+    assert privileged == {"cellblock", "node-1", "node-2"}
 
 
 @pytest.fixture
-def compose(base_image, runsc_server):
+def compose(server_image):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    chosen = {"CELLBLOCK_BASE_IMAGE": base_image, "CELLBLOCK_PORT": str(port), "ASSETS": str(ASSETS)}
+    chosen = {"CELLBLOCK_PORT": str(port), "ASSETS": str(ASSETS)}
     files = [f"--file={name}" for name in OVERRIDES]
 
     def run(*arguments):
@@ -42,7 +40,7 @@ def compose(base_image, runsc_server):
     run.server = SimpleNamespace(url=f"http://127.0.0.1:{port}")
     yield run
     print(run("logs"))
-    run("down", "--volumes", "--rmi=local")
+    run("down", "--volumes")
 
 
 async def test_compose_up_serves_the_main_job_and_a_new_container_wakes_its_sessions(compose):

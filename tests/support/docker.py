@@ -13,11 +13,12 @@ from interpreter import settings
 from interpreter.errors import SetupError
 from interpreter.sandbox.docker.engine import Engine, require_runtime
 from interpreter.sandbox.ownership import OWNER, owner_id
+from interpreter.sandbox.provision import image_library
 
 ROOT = Path(__file__).parents[2]
 HOST = settings.load().docker_host
 RUNTIME = settings.load().docker_runtime
-BASE = "cellblock-test-base"
+BASE, SERVER = "cellblock-test-base", "cellblock-test-server"
 
 
 @cache
@@ -54,9 +55,27 @@ def make_base_image():
         "--mode=unshare",
         "--variant=apt",
         "--dpkgopt=force-unsafe-io",
+        # As Debian's own image has them. Each layer is then smaller, and apt has less to read.
+        '--aptopt=Acquire::Languages "none"',
+        '--aptopt=APT::Keep-Downloaded-Packages "false"',
+        '--aptopt=Dir::Cache::srcpkgcache ""',
         *(f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")),
         f"--customize-hook=upload {ssl.get_default_verify_paths().cafile} {trusted}",
     ]
     change = f"ENV SSL_CERT_FILE={trusted} PIP_CERT={trusted}"
     script = f'mmdebstrap "$@" trixie - | docker import --change "{change}" - {BASE}'
     run("bash", "-o", "pipefail", "-c", script, "bash", *options)
+
+
+def base_image(once):
+    once("base-image", make_base_image)
+    return BASE
+
+
+def server_image(once):
+    """Compose builds it, once in a run. The default image is then in the assets too, for it to mount."""
+    files = ["--file=docker-compose.yml", "--file=tests/docker/compose.override.yml"]
+    env = os.environ | {"CELLBLOCK_BASE_IMAGE": base_image(once), "CELLBLOCK_PORT": "0"}
+    image_library(settings.load()).ensure("default", print)
+    once("server-image", lambda: run("docker-compose", *files, "build", "cellblock", env=env) or "built")
+    return SERVER
