@@ -111,7 +111,10 @@ def _parse_image_references(value: object) -> object:
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith("{"):
-        return json.loads(value)
+        try:
+            return json.loads(value)
+        except ValueError:
+            raise ValueError('it must be JSON, such as {"default": "team/kernel:1"}') from None
     pairs = [word.partition("=") for word in re.findall(r"[^\s,]+", value)]
     return {name: reference for name, _, reference in pairs}
 

@@ -13,6 +13,7 @@ from interpreter.sandbox.contract import SandboxError
 logger = logging.getLogger(__name__)
 
 OWNER, SANDBOX, FORMAT = "cellblock.owner", "cellblock.sandbox", "cellblock.format"
+FORMAT_VERSION = "1"
 _RETRY_S = 2
 
 
@@ -46,7 +47,7 @@ class OwnedSandboxes(ABC):
         self._sweep_task: asyncio.Task[None] | None = None
 
     def labels(self, sandbox_id: str) -> dict[str, str]:
-        return {OWNER: self._owner, SANDBOX: sandbox_id, FORMAT: "1"}
+        return {OWNER: self._owner, SANDBOX: sandbox_id, FORMAT: FORMAT_VERSION}
 
     @abstractmethod
     async def _list_ids(self) -> set[str]:

@@ -12,6 +12,7 @@ from interpreter.models import ExecutionRequest, LimitsRequest, SessionRequest
 from interpreter.policy.roles import OPERATOR
 from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.host_tools import Progress
+from interpreter.sandbox.kubernetes.backend import KubernetesBackend
 from interpreter.sandbox.provision import check_sandbox_starts, provision
 from interpreter.sandbox.runsc.backend import RunscBackend
 from interpreter.server.main import running_core
@@ -158,12 +159,25 @@ async def _findings(settings: Settings, backend: Backend) -> AsyncIterator[Findi
         await (
             await session.submitter.execute(OPERATOR, ExecutionRequest(code=f"{assignments}\n{_PREAMBLE}"))
         ).wait_for_result()
-        for protection, code in _PROBES.items():
+        for protection, code in _probes_for(backend).items():
             yield await _probe(session, protection, code)
         yield await _probe_hibernation(session, saves_memory=backend.capabilities.saves_memory)
         await manager.delete(OPERATOR, session)
     capped = backend.capabilities.host_caps
-    yield Finding("Host cgroup", capped, "memory, CPU and task caps set and read back" if capped else "none")
+    if isinstance(backend, KubernetesBackend):
+        yield Finding(
+            "Host cgroup", capped, "memory and CPU limits read back; tasks are the kubelet's to cap"
+        )
+    else:
+        seen = "memory, CPU and task caps set and read back" if capped else "none"
+        yield Finding("Host cgroup", capped, seen)
+
+
+def _probes_for(backend: Backend) -> dict[str, str]:
+    """Return the probes that apply. Nothing inside a pod can show that another class isolates it."""
+    if isinstance(backend, KubernetesBackend) and not backend.is_on_gvisor:
+        return {protection: code for protection, code in _PROBES.items() if protection != "gVisor kernel"}
+    return _PROBES
 
 
 async def _probe_hibernation(session: Session, *, saves_memory: bool) -> Finding:

@@ -22,7 +22,7 @@ POLL = struct.Struct(f">{KEY_BYTES}sd")  # the key; the seconds that the sandbox
 STATUS = struct.Struct(">QQ")  # memory in bytes, CPU time in ms
 _HEADER = struct.Struct(">BQQQ")  # kind, stream, sequence, received
 _CHECKSUM = struct.Struct(">I")
-_MAX_LINE = 2 * MAX_PAYLOAD
+_MIN_LINE, _MAX_LINE = _HEADER.size, 2 * MAX_PAYLOAD
 
 
 class PacketKind(IntEnum):
@@ -73,7 +73,7 @@ class PacketDecoder:
         if lines:
             lines[0], self._partial = bytes(self._partial) + lines[0], bytearray()
         self._partial += rest[: _MAX_LINE - len(self._partial)]
-        return [packet for line in lines if len(line) < _MAX_LINE and (packet := _parse(line))]
+        return [packet for line in lines if _MIN_LINE < len(line) < _MAX_LINE and (packet := _parse(line))]
 
 
 class Stream:

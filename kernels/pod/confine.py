@@ -56,15 +56,16 @@ def _enter_namespaces() -> None:
         raise OSError("could not map the ids of its user namespace")
 
 
-def _set_up_loopback() -> None:
+def _set_up_network() -> None:
+    """Bring loopback up, and check that nothing else is. Linux may add idle tunnel devices."""
     with socket.socket() as handle:
-        request = _INTERFACE_FLAGS.pack(b"lo", 0)
-        _, flags = _INTERFACE_FLAGS.unpack(fcntl.ioctl(handle, _SIOCGIFFLAGS, request))
-        if not flags & _IFF_UP:
-            fcntl.ioctl(handle, _SIOCSIFFLAGS, _INTERFACE_FLAGS.pack(b"lo", flags | _IFF_UP))
-    # Linux adds idle tunnel devices to every namespace, and those have no way out.
-    if others := [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))]:
-        raise OSError(f"it still has the network interface {others[0]}")
+        for _, name in socket.if_nameindex():
+            request = _INTERFACE_FLAGS.pack(name.encode(), 0)
+            _, flags = _INTERFACE_FLAGS.unpack(fcntl.ioctl(handle, _SIOCGIFFLAGS, request))
+            if name != "lo" and flags & _IFF_UP:
+                raise OSError(f"it still has the network interface {name}")
+            if name == "lo" and not flags & _IFF_UP:
+                fcntl.ioctl(handle, _SIOCSIFFLAGS, _INTERFACE_FLAGS.pack(b"lo", flags | _IFF_UP))
 
 
 def _mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
@@ -137,7 +138,7 @@ def main(files: Mapping[str, bytes], config_json: str) -> None:
     try:
         _enter_namespaces()
         socket.sethostname(config["hostname"])
-        _set_up_loopback()
+        _set_up_network()
         _set_up_mounts(files, config)
         for name, most in config["rlimits"].items():
             number = getattr(resource, f"RLIMIT_{name}")

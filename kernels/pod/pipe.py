@@ -33,6 +33,8 @@ class PodPipe(ResumablePipe):
     def __init__(self, stdio: BytePipe) -> None:
         super().__init__(Stream(0, os.urandom(KEY_BYTES), is_host=False))
         self._decoder = PacketDecoder()
+        # A late poll of an earlier server must not restart its stream, which would use its key twice.
+        self._earlier_streams: set[int] = set()
         self._loop = asyncio.get_running_loop()
         self._loop.add_signal_handler(signal.SIGTERM, _exit, "Kubernetes stopped it.")
         self._expiry = self._expire_in(_FIRST_POLL_WAIT_S)
@@ -46,9 +48,10 @@ class PodPipe(ResumablePipe):
         if not data:
             self._end()
         for packet in self._decoder.feed(data):
-            if packet.kind is PacketKind.POLL:
+            if packet.kind is PacketKind.POLL and packet.stream not in self._earlier_streams:
                 key, lifetime_s = POLL.unpack(packet.payload)
                 if packet.stream != self._stream.id:
+                    self._earlier_streams.add(self._stream.id)
                     self._stream = Stream(packet.stream, key, is_host=False)
                 self._expiry.cancel()
                 self._expiry = self._expire_in(lifetime_s)

@@ -58,25 +58,28 @@ def _import(root, is_whole):
         return kubernetes.import_root(copy, "kernel", Volumes={"/srv": {}}, **config)
 
 
+def grant_rights(namespace, account):
+    """Give a service account the documented rights, and no others."""
+    named = {"apiVersion": f"{_RBAC}/v1", "metadata": {"name": namespace.name}}
+    subjects = [{"kind": "ServiceAccount", "name": account, "namespace": namespace.name}]
+    objects = []
+    for kind, rules in (("Role", POD_RULES), ("ClusterRole", CLASS_RULES)):
+        binding = {"subjects": subjects, "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": namespace.name}}
+        objects += [{**named, "kind": kind, "rules": rules}, {**named, "kind": f"{kind}Binding", **binding}]
+    namespace.apply(*objects)
+
+
 class SandboxNamespace(kubernetes.Namespace):
     """A namespace that allows no privileged pod, and an account with only the documented rights in it."""
 
     def __init__(self, folder, image):
         super().__init__(f"pods-{secrets.token_hex(4)}")
         labels = {"pod-security.kubernetes.io/enforce": "baseline"}
-        objects = [
+        self.apply(
             {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.name, "labels": labels}},
             {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "server"}},
-        ]
-        named = {"apiVersion": f"{_RBAC}/v1", "metadata": {"name": self.name}}
-        subjects = [{"kind": "ServiceAccount", "name": "server", "namespace": self.name}]
-        for kind, rules in (("Role", POD_RULES), ("ClusterRole", CLASS_RULES)):
-            binding = {"subjects": subjects, "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": self.name}}
-            objects += [
-                {**named, "kind": kind, "rules": rules},
-                {**named, "kind": f"{kind}Binding", **binding},
-            ]
-        self.apply(*objects)
+        )
+        grant_rights(self, "server")
         self.kubectl("wait", "--for=create", "serviceaccount/default")
         (folder / "token").write_text(self.kubectl("create", "token", "server", "--duration=24h"))
         self.port = int((kubernetes.folder() / "port").read_text())

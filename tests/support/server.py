@@ -121,7 +121,7 @@ class Server(DataFolder):
     def wait_for_stock(self, ready=0, within_s=200):
         deadline = time.monotonic() + within_s
         while not all(
-            (s["has_template"] or self.is_on_docker) and s["ready"] >= ready
+            (s["has_template"] or self.is_on_docker or self.is_on_kubernetes) and s["ready"] >= ready
             for s in self.call("GET", "/v1/pool")["items"]
         ):
             assert time.monotonic() < deadline, self.log
@@ -153,7 +153,8 @@ class Server(DataFolder):
     def __exit__(self, *_):
         """After a kill, a new server is needed to take the sandboxes down. Deleting beats hibernating."""
         if self.process.poll() is not None and (
-            docker.containers_of(self) if self.is_on_docker else self.sandboxes() or self.staged()
+            self.is_on_kubernetes
+            or (docker.containers_of(self) if self.is_on_docker else self.sandboxes() or self.staged())
         ):
             self.start()
         # A test's server may have another token.
@@ -190,6 +191,10 @@ class Server(DataFolder):
     @property
     def is_on_docker(self):
         return self.overrides.get("backend") == "docker"
+
+    @property
+    def is_on_kubernetes(self):
+        return self.overrides.get("backend") == "kubernetes"
 
     def container_of(self, session_id):
         name = f"cellblock-{self.record(session_id)['sandbox_id']}"

@@ -19,7 +19,7 @@ from interpreter.settings import Settings
 Document = dict[str, Any]
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_TIMEOUT_S = 10
+_TIMEOUT_S, _CLOSE_WAIT_S = 10, 0.2
 _ATTACH_PROTOCOL = "v4.channel.k8s.io"
 
 
@@ -171,5 +171,9 @@ class Api:
         async with self._client(None) as client:
             async with asyncio.timeout(_TIMEOUT_S):
                 socket = await client.ws_connect(url, params=query, protocols=[_ATTACH_PROTOCOL])
-            # Closing the client drops the connection, with no wait for a peer that may be gone.
-            yield socket
+            try:
+                yield socket
+            finally:
+                # If the peer is gone, the timeout drops the connection.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(socket.close(), _CLOSE_WAIT_S)

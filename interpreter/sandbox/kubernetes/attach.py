@@ -48,7 +48,8 @@ class AttachedPipe(ResumablePipe):
     def describe_end(self) -> str:
         """Return the end of the pod's stderr and why it ended, as far as they are known."""
         stderr = self._stderr.decode(errors="replace").strip()
-        return " ".join(filter(None, [stderr, self.ending.cause if self.ending else self._last_error]))
+        cause = self.ending.cause if self.ending else self._last_error
+        return f"{cause}. It said: {stderr}" if cause and stderr else cause or stderr
 
     async def wait_for_answer(self, within_s: float) -> None:
         """Wait until the pod has answered a poll. Raise `SandboxError` if it does not."""

@@ -31,6 +31,7 @@ class KubernetesBackend:
 
     def __init__(self, settings: Settings, launcher: PodLauncher, images: Collection[ContainerImage]) -> None:
         self._settings, self._launcher, self._pods = settings, launcher, launcher.pods
+        self.is_on_gvisor = launcher.is_on_gvisor
         self._by_name = {each.image.name: each.image for each in images}
         self._by_digest = {each.image.digest: each for each in images}
 

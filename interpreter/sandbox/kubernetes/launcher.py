@@ -9,7 +9,7 @@ from interpreter.sandbox.kubernetes.api import Document
 from interpreter.sandbox.kubernetes.pods import Pods
 from interpreter.sandbox.kubernetes.reaper import removal_command
 from interpreter.sandbox.kubernetes.sandbox import PodSandbox
-from interpreter.sandbox.ownership import container_name
+from interpreter.sandbox.ownership import FORMAT, FORMAT_VERSION
 from interpreter.sandbox.reaper import Reaper
 from interpreter.settings import Settings
 
@@ -17,9 +17,9 @@ from interpreter.settings import Settings
 class PodLauncher:
     """The maker of `PodSandbox` handles, on new pods and on running ones."""
 
-    def __init__(self, settings: Settings, pods: Pods, handler: str) -> None:
+    def __init__(self, settings: Settings, pods: Pods, *, is_on_gvisor: bool) -> None:
         """Start the reaper. Blocking."""
-        self._settings, self.pods, self._handler = settings, pods, handler
+        self._settings, self.pods, self.is_on_gvisor = settings, pods, is_on_gvisor
         self._reaper = Reaper(removal_command(pods.api.access))
 
     async def start(
@@ -27,7 +27,7 @@ class PodLauncher:
     ) -> tuple[PodSandbox, Document]:
         """Start a pod, and return it once it has confined itself. If that fails, nothing is left."""
         try:
-            pod_spec = spec.pod_spec(self._settings, self._handler, program, limits)
+            pod_spec = spec.pod_spec(self._settings, program, limits, is_on_gvisor=self.is_on_gvisor)
             pod = await self.pods.run(sandbox_id, pod_spec, within_s)
             return await self._attach(pod, program.code, self._settings.start_timeout_s), pod
         except BaseException:
@@ -35,9 +35,9 @@ class PodLauncher:
             raise
 
     async def adopt(self, sandbox_id: str) -> PodSandbox:
-        if sandbox_id not in self.pods.ids:
-            raise SandboxError("its pod is gone")
-        pod = await self.pods.api.pod(container_name(sandbox_id))
+        pod = await self.pods.find(sandbox_id, self._settings.unresponsive_s)
+        if (version := pod["metadata"]["labels"].get(FORMAT)) != FORMAT_VERSION:
+            raise SandboxError(f"its pod has the format {version}, and this server knows {FORMAT_VERSION}")
         if ending := status.ending(pod):
             raise SandboxError(ending.cause)
         return await self._attach(pod, b"", self._settings.unresponsive_s)

@@ -1,6 +1,7 @@
 """The pods of one data folder: making, finding and removing them."""
 
 import asyncio
+import time
 from contextlib import suppress
 
 from interpreter.sandbox.contract import SandboxError
@@ -42,9 +43,7 @@ class Pods(OwnedSandboxes):
             "ownerReferences": self._owner_references,
         }
         self.ids.add(sandbox_id)
-        pod = await self.api.create_pod(
-            {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod_spec}
-        )
+        pod = await self._create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod_spec})
         spec.require_unchanged(pod_spec, pod["spec"])
         try:
             async with asyncio.timeout(within_s):
@@ -58,6 +57,28 @@ class Pods(OwnedSandboxes):
                 f"its pod did not start in {within_s:g} s: {status.why_pending(pod)}"
             ) from None
         return pod
+
+    async def _create(self, manifest: Document) -> Document:
+        """Create a pod. If cancelled, still wait for the answer, or the removal might overtake it."""
+        creating = asyncio.create_task(self.api.create_pod(manifest))
+        try:
+            return await asyncio.shield(creating)
+        except asyncio.CancelledError:
+            await asyncio.gather(creating, return_exceptions=True)
+            raise
+
+    async def find(self, sandbox_id: str, within_s: float) -> Document:
+        """Return one of these pods, asking again for a while if the API server cannot answer."""
+        if sandbox_id not in self.ids:
+            raise SandboxError("its pod is gone")
+        deadline = time.monotonic() + within_s
+        while True:
+            try:
+                return await self.api.pod(container_name(sandbox_id))
+            except Unreachable:
+                if time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_RETRY_S)
 
     async def _next_version(self, pod: Document) -> Document:
         """Wait for a pod to change, and return it."""

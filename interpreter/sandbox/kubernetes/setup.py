@@ -21,6 +21,7 @@ from interpreter.sandbox.ownership import owner_id
 from interpreter.settings import Settings
 
 _SHARED_KERNEL_HANDLER = re.compile(r"(.*-)?(runc|crun|youki)|(runc|nvidia)(-.*)?")
+_GVISOR_HANDLER = re.compile(r"runsc|gvisor")
 _NEEDS_ISOLATION = (
     "Untrusted code is never run on a node's own kernel. Set runtime_class to a RuntimeClass that isolates "
     "its pods, such as gVisor's or Kata's."
@@ -81,12 +82,12 @@ async def _find_server_pod(settings: Settings, api: Api) -> Document | None:
 async def _set_up(settings: Settings, api: Api, owner: str, progress: Progress) -> KubernetesBackend:
     with _during_setup(f"read the RuntimeClass {settings.runtime_class!r}"):
         runtime_class = await api.runtime_class(str(settings.runtime_class))
-    handler = require_isolation(runtime_class)
+    is_on_gvisor = bool(_GVISOR_HANDLER.search(require_isolation(runtime_class)))
     with _during_setup("find the server's own pod"):
         pods = Pods(api, owner, await _find_server_pod(settings, api))
     with _during_setup("list the sandboxes' pods"):
         await pods.load()
-    launcher, surveyed = PodLauncher(settings, pods, handler), []
+    launcher, surveyed = PodLauncher(settings, pods, is_on_gvisor=is_on_gvisor), []
     for name, reference in settings.kubernetes_images.items():
         progress(f"Image {name}: inspecting {reference} in a pod")
         with _during_setup(f"use the image {reference}"):

@@ -18,7 +18,6 @@ from interpreter.sandbox.kubernetes.api import Document
 from interpreter.settings import Settings
 
 CONTAINER = "sandbox"
-_GVISOR_HANDLER = re.compile(r"runsc|gvisor")
 # Linux asks for this of whoever maps root into a user namespace. The pod drops it before it takes code.
 _SETUP_CAPABILITIES = ["CAP_SETFCAP"]
 _MIN_REQUEST_MB, _CPU_REQUEST = 128, "50m"
@@ -74,11 +73,11 @@ def _command(program: Program, limits: Limits, wait_s: float) -> list[str]:
     return [program.python, "-I", "-S", "-c", _loader(), *arguments]
 
 
-def pod_spec(settings: Settings, handler: str, program: Program, limits: Limits) -> Document:
-    """Return the `spec` of a sandbox's pod. `handler` is that of the RuntimeClass."""
+def pod_spec(settings: Settings, program: Program, limits: Limits, *, is_on_gvisor: bool) -> Document:
+    """Return the `spec` of a sandbox's pod. `is_on_gvisor` is what the class's handler suggests."""
     caps = HostCaps.from_limits(limits)
     # A name alone does not make a runtime gVisor, so the supervisor makes sure.
-    checks = ["CELLBLOCK_REQUIRE_GVISOR=1"] if _GVISOR_HANDLER.search(handler) else []
+    checks = ["CELLBLOCK_REQUIRE_GVISOR=1"] if is_on_gvisor else []
     variables = (entry.split("=") for entry in [*confinement.ENVIRONMENT, *checks])
     capabilities = [*confinement.SUPERVISOR_CAPABILITIES, *_SETUP_CAPABILITIES]
     request_mb = max(_MIN_REQUEST_MB, math.ceil(limits.memory_mb / settings.memory_overcommit))
