@@ -91,6 +91,10 @@ class NoConnection(Unavailable):
     """A server that could not be reached, or did not come back. Only the SDK raises it."""
 
 
+class ClusterUnavailable(Unavailable):
+    """A request that needs PostgreSQL, the object store or another node, which cannot be reached now."""
+
+
 class StorageFull(RequestError):
     """A disk or a storage allowance that has no room left."""
 

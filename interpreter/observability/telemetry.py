@@ -42,6 +42,10 @@ EGRESS = _counter("egress_requests", "Outbound requests and tunnels.", "project"
 EGRESS_BYTES = _counter("egress_bytes", "What they carried.", "project", "direction")
 APPROVALS = _counter("approvals", "Approvals that have been settled.", "project", "status")
 RATE_LIMITED = _counter("rate_limited", "Refusals by a project's rate limits.", "project", "limit")
+MOVES = _counter("session_moves", "Sessions that have left this node.", "reason")
+TAKEOVERS = _counter("session_takeovers", "Sessions that were taken from a dead node.", "state")
+FORWARDED = _counter("forwarded_requests", "Requests that were passed to another node.", "outcome")
+CLUSTER_CALL_TIME = _histogram("cluster_call", "How long calls to the cluster's stores took.", "store")
 
 
 class _ProjectCollector:

@@ -30,21 +30,33 @@ _NAMES_AFTER = (
 )
 
 
-def replace(connection: Connection, owner_id: str, project_id: str, blobs: Mapping[str, int]) -> None:
-    """Set a session's or a snapshot's blobs in the caller's transaction, and adjust its project's total."""
+def replace(connection: Connection, owner_id: str, project_id: str, blobs: Mapping[str, int]) -> set[str]:
+    """Set a session's or a snapshot's blobs in the caller's transaction, and adjust its project's total.
+
+    Return the blobs that it no longer refers to.
+    """
     old = dict(connection.execute(_OF_OWNER, {"owner": owner_id}).all())
     growth = 0
     for name in {name for name, _ in old.items() ^ blobs.items()}:
-        growth -= _counted_size(connection, project_id, name)
-        connection.execute(_REMOVE, {"owner": owner_id, "name": name})
+        # A blob that is the server's, such as a template, counts for nothing, and very many may refer to it.
+        is_counted = bool(old.get(name) or blobs.get(name))
+        growth -= is_counted and _counted_size(connection, project_id, name)
+        if name in old:
+            connection.execute(_REMOVE, {"owner": owner_id, "name": name})
         if name in blobs:
             row = {"owner_id": owner_id, "blob": name, "project_id": project_id, "size": blobs[name]}
             connection.execute(insert(blob_references), row)
-        growth += _counted_size(connection, project_id, name)
+        growth += is_counted and _counted_size(connection, project_id, name)
     if growth and not connection.execute(_ADD_TO_TOTAL, {"project": project_id, "growth": growth}).rowcount:
         connection.execute(insert(saved_bytes), {"project_id": project_id, "size": growth})
     if growth < 0:
         connection.execute(delete(saved_bytes).filter_by(project_id=project_id, size=0))
+    return old.keys() - blobs.keys()
+
+
+def totals(connection: Connection) -> dict[str, int]:
+    """Return the bytes that each project has saved, by its id. A shared blob counts once."""
+    return dict(connection.execute(select(saved_bytes.c.project_id, saved_bytes.c.size)).all())
 
 
 def _counted_size(connection: Connection, project_id: str, name: str) -> int:
@@ -59,12 +71,7 @@ class BlobReferences:
         self._unreferenced: set[str] = set()
 
     async def saved_bytes(self) -> dict[str, int]:
-        """Return the bytes that each project has saved, by its id. A shared blob counts once."""
-        return await self._transact(
-            lambda connection: dict(
-                connection.execute(select(saved_bytes.c.project_id, saved_bytes.c.size)).all()
-            )
-        )
+        return await self._transact(totals)
 
     def note_new(self, names: Iterable[str]) -> None:
         """Note that a write is about to refer to these blobs."""

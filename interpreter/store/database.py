@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from alembic import command
 from alembic.config import Config
@@ -27,6 +27,7 @@ from interpreter.store.sealing import EnvSealer
 logger = logging.getLogger(__name__)
 Outcome = TypeVar("Outcome")
 MIGRATIONS = Path(__file__).with_name("migrations")
+AUDIT_LABELS = "audit_labels"
 
 # NORMAL loses nothing when the process dies. A power cut may lose the last commits, never consistency.
 _PRAGMAS = ("journal_mode=WAL", "synchronous=NORMAL", "journal_size_limit=8388608", "temp_store=MEMORY")
@@ -34,6 +35,12 @@ _INCREMENTAL_VACUUM = 2
 _PAGES_PER_VACUUM_STEP = 128
 # So many free pages are soon used again, and not worth moving others for.
 _FREE_PAGES_KEPT = 128
+
+
+class Transact(Protocol):
+    """A database's way of running a function in one transaction."""
+
+    async def __call__(self, work: Callable[[Connection], Outcome], /) -> Outcome: ...
 
 
 class PreparedStatement:
@@ -89,7 +96,7 @@ class Database:
         try:
             self._connection = self._engine.connect()
             with self._connection.begin():
-                _migrate(self._connection, keyring)
+                migrate(self._connection, MIGRATIONS, keyring)
                 self.sealer = EnvSealer(self._connection, keyring) if keyring else None
         except CommandError as error:
             raise SetupError(f"{path} is from a newer release of Cellblock ({error}). Upgrade.") from None
@@ -101,6 +108,10 @@ class Database:
         self._wal = os.open(f"{path.resolve()}-wal", os.O_RDONLY) if path else None
         self._flushing = asyncio.Lock()
         self._has_failed_to_flush = False
+
+    def label_audit_records(self, **fields: str) -> None:
+        """Add these fields to every audit record from now on."""
+        self._connection.info[AUDIT_LABELS] = fields
 
     async def transact(self, work: Callable[[Connection], Outcome]) -> Outcome:
         """Run `work` in one transaction, on the database's thread."""
@@ -212,9 +223,10 @@ def _begin(connection: Connection) -> None:
     _driver(connection).execute("BEGIN")
 
 
-def _migrate(connection: Connection, keyring: Keyring | None) -> None:
+def migrate(connection: Connection, migrations: Path, keyring: Keyring | None = None) -> None:
+    """Run a folder's Alembic migrations in the caller's transaction."""
     config = Config(attributes={"connection": connection, "keyring": keyring})
-    config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+    config.set_main_option("script_location", str(migrations).replace("%", "%%"))
     command.upgrade(config, "head")
 
 

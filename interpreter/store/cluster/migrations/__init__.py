@@ -1,0 +1,1 @@
+"""Alembic's migrations of the cluster's database."""
