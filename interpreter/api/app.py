@@ -20,6 +20,7 @@ from interpreter.api.native import (
     events,
     files,
     jobs,
+    nodes,
     openapi,
     sessions,
     snapshots,
@@ -31,7 +32,6 @@ from interpreter.api.routing import JsonReply, Route, Routes, path_regex
 from interpreter.common import limits
 from interpreter.models import Health, Readiness
 from interpreter.observability import telemetry
-from interpreter.sessions.manager import SessionManager
 
 logger = logging.getLogger(__name__)
 _PING_INTERVAL_S = 30
@@ -41,7 +41,7 @@ _PINNED_TEMPLATE = _TOKEN_PREFIX + "(?:/s/(?P<pinned>[^/]+))?{}/?"
 
 ROUTES = Routes(
     route
-    for module in (sessions, snapshots, jobs, events, files, tools, tenants, approvals, audit, metrics)
+    for module in (sessions, snapshots, jobs, events, files, tools, tenants, approvals, audit, nodes, metrics)
     for route in module.routes
 )
 JUPYTER_ROUTES = Routes([*kernels.routes, *kernelspecs.routes, *notebook_sessions.routes, *contents.routes])
@@ -54,9 +54,11 @@ async def get_health() -> JsonReply:
 
 
 @ROUTES.add("GET", "/readyz", "public", {200: Readiness, 503: Readiness})
-async def get_readiness(manager: SessionManager) -> JsonReply:
+async def get_readiness(services: Services) -> JsonReply:
     """Say whether the server is fit for work. A 503 names the background parts that are failing."""
-    failing = manager.failing_parts()
+    failing = services.sessions.failing_parts()
+    if services.forwarder:
+        failing += services.forwarder.node.failing_parts()
     return JsonReply(
         Readiness(status="failing" if failing else "ready", failing=failing), 503 if failing else 200
     )
@@ -106,6 +108,14 @@ def _rules(routes: Routes, handler: type[RouteHandler], template: str) -> list[R
     ]
 
 
+def _peer_rules() -> list[Rule]:
+    # Only a cluster needs what these import.
+    from interpreter.api.peer_handler import PeerHandler
+    from interpreter.cluster.peers import CALL_PATH
+
+    return [Rule(PathMatches(path_regex(CALL_PATH)), PeerHandler)]
+
+
 def make_application(services: Services) -> Application:
     """Build the Tornado application. The first rule that matches a request serves it."""
     # A proxy may pass the base path on or strip it.
@@ -119,6 +129,7 @@ def make_application(services: Services) -> Application:
             Rule(_WebSocketPathMatches(native.format(path_regex(events.PATH))), events.EventSocket),
             Rule(_WebSocketPathMatches(pinned.format(path_regex(channels.PATH))), channels.ChannelsSocket),
             *_rules(ROUTES, RouteHandler, native),
+            *(_peer_rules() if services.forwarder else ()),
             *_rules(mcp.routes, mcp.McpHandler, pinned),
             *_rules(e2b.CONTROL_ROUTES, e2b.ControlHandler, native),
             *_rules(e2b.SANDBOX_ROUTES, e2b.SandboxHandler, native),

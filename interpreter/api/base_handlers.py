@@ -4,11 +4,11 @@ import asyncio
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tornado.http1connection import HTTP1Connection
 from tornado.web import HTTPError, RequestHandler
@@ -28,8 +28,11 @@ from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.run_queue import RunQueue
 from interpreter.settings import Settings
 
+if TYPE_CHECKING:
+    from interpreter.api.forwarding import Forwarder
+
 logger = logging.getLogger(__name__)
-_POLICY_VIOLATION, _INTERNAL_ERROR = 1008, 1011
+_POLICY_VIOLATION, _INTERNAL_ERROR, SERVICE_RESTART = 1008, 1011, 1012
 _WRONG_CREDENTIALS = ("token_invalid", "link_invalid")
 _EXPOSED_HEADERS = "Content-Disposition, Location, Mcp-Session-Id, Retry-After, X-Next-Token"
 
@@ -42,6 +45,8 @@ class Services:
     access_control: AccessControl
     sessions: SessionManager
     script_queue: RunQueue
+    forwarder: "Forwarder | None" = None
+    """The way to the other nodes, in a cluster."""
     mcp_calls: dict[tuple[str, str, str | int], asyncio.Task[dict[str, Any]]] = field(default_factory=dict)
     """The running MCP tool calls, by token id, MCP connection id and request id."""
     started_at: datetime = field(default_factory=now)
@@ -71,6 +76,7 @@ class BaseHandler(RequestHandler):
 
     route_name = "(no route)"
     """The route's label in logs and metrics. The URL itself may hold a token or a user's text."""
+    _is_admitted = False
 
     @property
     def services(self) -> Services:
@@ -84,6 +90,8 @@ class BaseHandler(RequestHandler):
         self.set_header("Content-Security-Policy", "default-src 'none'; sandbox")
         self.set_header("Cache-Control", "no-store")
         self.set_header("Vary", "Origin")
+        if (forwarder := self.services.forwarder) and forwarder.is_leaving:
+            self.set_header("Connection", "close")
         if (origin := self.request.headers.get("Origin")) and self._is_cors_origin(origin):
             self.set_header("Access-Control-Allow-Origin", origin)
             self.set_header("Access-Control-Expose-Headers", _EXPOSED_HEADERS)
@@ -106,15 +114,26 @@ class BaseHandler(RequestHandler):
     def authenticate(self) -> Principal:
         """Check the origin, the token and the rate limit, and return the caller."""
         self.require_known_origin()
-        access_control = self.services.access_control
         with self._checking_credentials():
-            principal = access_control.tokens.authenticate(self.token().strip())
-        return access_control.count_request(principal)
+            principal = self.services.access_control.tokens.authenticate(self.token().strip())
+        return self._admit(principal)
 
     def verify_ticket(self, ticket: str, purpose: str, *claims: str) -> Principal:
         """Check a signed ticket and the rate limit, and return the principal that it was issued for."""
         with self._checking_credentials():
-            return self.services.access_control.verify_ticket(ticket, purpose, *claims)
+            principal = self.services.access_control.verify_ticket(ticket, purpose, *claims)
+        return self._admit(principal)
+
+    def _admit(self, principal: Principal) -> Principal:
+        """Count the request against its project's rate limit: once, on the node where it arrived."""
+        if not self._is_admitted:
+            self._is_admitted, forwarder = True, self.services.forwarder
+            if not (forwarder and forwarder.admit(self, principal)):
+                self.services.access_control.count_request(principal)
+        return principal
+
+    def note_streaming(self) -> None:
+        """Hear that a reply's headers are about to be sent, after which no error reply can be."""
 
     @contextmanager
     def _checking_credentials(self) -> Iterator[None]:
@@ -132,6 +151,9 @@ class BaseHandler(RequestHandler):
                 message = f"{error.message} Too many such requests have come from this address."
                 raise TooMany("too_many_failures", message, retry_after_s=math.ceil(wait_s)) from None
             raise
+        self.mark_authenticated()
+
+    def mark_authenticated(self) -> None:
         assert isinstance(self.request.connection, HTTP1Connection)
         self.services.anonymous_connections.mark_authenticated(self.request.connection.stream)
 
@@ -205,11 +227,23 @@ class SocketHandler(BaseHandler, WebSocketHandler):
     principal: Principal
     _has_token_ended = False
 
+    async def prepare(self) -> None:
+        self.principal = self.authenticate()
+        if forwarder := self.services.forwarder:
+            await forwarder.serve(self, self.find_subject, None)
+        else:
+            await self.find_subject()
+
+    async def find_subject(self) -> None:
+        """Find the session or the kernel that the socket is for, before the handshake is answered."""
+        raise NotImplementedError
+
     async def get(self, *args: str, **kwargs: str) -> None:
         """Serve the socket until it closes or the handshake fails, watching the token meanwhile."""
         with (
             self.services.access_control.tokens.watch(self.principal, self._close_for_ended_token),
             self.span(),
+            forwarder.tracking(self) if (forwarder := self.services.forwarder) else nullcontext(),
         ):
             await super().get(*args, **kwargs)
 

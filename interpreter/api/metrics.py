@@ -4,6 +4,7 @@ from collections import Counter
 
 from prometheus_client.core import GaugeMetricFamily
 
+from interpreter.api.base_handlers import Services
 from interpreter.api.routing import BytesReply, Routes
 from interpreter.common.limits import MIB
 from interpreter.observability import telemetry
@@ -23,7 +24,7 @@ def _gauge(
 
 
 @routes.add("GET", "/metrics", "read", {200: "text/plain"})
-async def get_metrics(manager: SessionManager, principal: Principal) -> BytesReply:
+async def get_metrics(services: Services, manager: SessionManager, principal: Principal) -> BytesReply:
     """Get Prometheus metrics: the server's for the operator, and for others their project's."""
     principal.require_unbound("read its project's metrics")
     sessions = manager.directory.loaded_in_reach(principal)
@@ -52,5 +53,7 @@ async def get_metrics(manager: SessionManager, principal: Principal) -> BytesRep
             "cellblock_memory_spare_bytes", "What is left of it.", manager.admission.spare_bytes()
         ),
     ]
+    if services.forwarder:
+        gauges += services.forwarder.node.gauges()
     text = telemetry.render_metrics(gauges, None if principal.is_operator else principal.project_id)
     return BytesReply("text/plain; version=0.0.4; charset=utf-8", text)

@@ -5,21 +5,20 @@ The service is untrusted. It never sees its ticket, and no route of the API answ
 
 import asyncio
 import re
-from contextlib import closing, suppress
-from http.client import responses
 from typing import Any
 from urllib.parse import unquote
 
 import h11
 from tornado.httputil import HTTPInputError
-from tornado.iostream import IOStream, StreamClosedError
+from tornado.iostream import StreamClosedError
 
+from interpreter.api import relaying
 from interpreter.api.route_handler import RouteHandler
 from interpreter.api.signed_links import PORT_PURPOSE, TICKET_PARAMETER, open_session_for_link, port_origin
 from interpreter.common import limits
 from interpreter.egress import http1
-from interpreter.egress.http1 import HttpConnection, Stream
-from interpreter.errors import BadGateway, Forbidden, Invalid, Unauthorized
+from interpreter.egress.http1 import HttpConnection
+from interpreter.errors import BadGateway, Forbidden, Unauthorized
 
 _TICKET_HEADER = "X-Cellblock-Ticket"
 _TICKET_IN_URL = re.compile(rf"(?:^|(?<=[?&])){TICKET_PARAMETER}=([^&#]*)&?")
@@ -31,7 +30,6 @@ _BLOCKED_RESPONSE_HEADERS = (
     b"strict-transport-security",
     b"alt-svc",
 )
-_CHUNK_BYTES = 256 * limits.KIB
 
 
 def host_pattern(domain: str) -> str:
@@ -120,39 +118,21 @@ class PortHandler(RouteHandler):
         uri = self.request.uri or ""
         return uri if uri.startswith("/") else "/"
 
-    @property
-    def _is_upgrade(self) -> bool:
-        return self.request.headers.get("Upgrade", "").lower() == "websocket"
-
     def _upstream_request(self) -> h11.Request:
-        """Build the request for the service, without the ticket or hop-by-hop headers."""
-        incoming = self.request.headers
-        raw = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in incoming.get_all()]
-        headers = http1.without_headers(
-            http1.end_to_end_headers(raw), b"cookie", b"referer", _TICKET_HEADER.lower().encode()
-        )
+        """Build the request for the service, without the ticket, a node's proof or hop-by-hop headers."""
+        request, raw = self.request, relaying.raw_headers(self.request)
+        own = (_TICKET_HEADER.lower().encode(), b"cellblock-forwarded")
+        headers = http1.without_headers(http1.end_to_end_headers(raw), b"cookie", b"referer", *own)
         rewritten = {
-            "Host": self.request.host,
+            "Host": request.host,
             "Cookie": "; ".join(self._cookies()[1]),
-            "Referer": _without_ticket(incoming.get("Referer", "")),
-            **(
-                {"Connection": "Upgrade", "Upgrade": "websocket"}
-                if self._is_upgrade
-                else {"Connection": "close"}
-            ),
+            "Referer": _without_ticket(request.headers.get("Referer", "")),
         }
         headers += [(name.encode(), value.encode("latin-1")) for name, value in rewritten.items() if value]
-        target = _without_ticket(self._target).encode("latin-1")
-        try:
-            return h11.Request(
-                method=str(self.request.method),
-                target=target,
-                headers=[*headers, *http1.framing_headers(raw)],
-            )
-        except h11.LocalProtocolError:
-            raise Invalid(
-                "invalid_request", "The URL or a header has characters that HTTP forbids."
-            ) from None
+        headers += relaying.UPGRADE_HEADERS if relaying.is_upgrade(request) else [(b"Connection", b"close")]
+        return relaying.build_request(
+            request.method, _without_ticket(self._target), headers + http1.framing_headers(raw)
+        )
 
     def _reply_headers(self, reply: h11.Response | h11.InformationalResponse) -> http1.Headers:
         """Return the service's response headers, without any that reach beyond its own origin."""
@@ -170,18 +150,10 @@ class PortHandler(RouteHandler):
     async def _relay(self, service: HttpConnection) -> None:
         """Send the request to the service while relaying its reply to the client."""
         request = self._upstream_request()
-
-        async def send() -> None:
-            # If the service has hung up, its reply or the lack of one will say so.
-            with suppress(OSError):
-                await service.send(request)
-                async for chunk in self._body.chunks():
-                    await service.send(h11.Data(chunk))
-                await service.send(h11.EndOfMessage())
-            await asyncio.Event().wait()
-
         try:
-            await http1.race(self._relay_reply(service), send())
+            await http1.race(
+                self._relay_reply(service), relaying.send_and_wait(service, request, self._body.chunks())
+            )
         except StreamClosedError:
             raise
         except (OSError, h11.ProtocolError):
@@ -189,56 +161,14 @@ class PortHandler(RouteHandler):
 
     async def _relay_reply(self, service: HttpConnection) -> None:
         async with asyncio.timeout(limits.EGRESS_IDLE_TIMEOUT_S):
-            while (
-                isinstance(reply := await service.receive(), h11.InformationalResponse)
-                and reply.status_code != 101
-            ):
-                pass
+            reply = await relaying.receive_reply(service)
         if isinstance(reply, h11.InformationalResponse):
-            await self._switch_protocols(reply, service.raw_stream())
+            await self._body.drain()
+            await relaying.switch_protocols(self, self._reply_headers(reply), service.raw_stream())
             return
-        if not isinstance(reply, h11.Response):
-            raise ConnectionResetError
-        self._copy_status_and_headers(reply)
-        self._is_streaming = True
-        self._connection.stream.set_nodelay(True)
-        await self.flush()
-        while chunk := await service.read_body_chunk():
-            self.write(chunk)
-            await asyncio.wait_for(self.flush(), limits.CLIENT_IDLE_TIMEOUT_S)
-        self.finish()
-
-    def _copy_status_and_headers(self, reply: h11.Response) -> None:
-        for name in list(self._headers):
-            self.clear_header(name)
-        self.set_status(reply.status_code, responses.get(reply.status_code, "Unknown"))
-        length = http1.declared_length(reply.headers.raw_items())
-        if length is not None and reply.status_code not in (204, 304):
-            self.set_header("Content-Length", length)
         try:
-            for raw_name, value in self._reply_headers(reply):
-                self.add_header(raw_name.decode(), value)
+            relaying.copy_head(self, reply, self._reply_headers(reply))
         except (ValueError, HTTPInputError):
             self.clear()
             raise BadGateway("port_failed", "The service sent a header that HTTP forbids.") from None
-
-    async def _switch_protocols(self, reply: h11.InformationalResponse, service: Stream) -> None:
-        """Complete a WebSocket upgrade, then copy bytes both ways until either side closes."""
-        await self._body.drain()
-        headers = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket"), *self._reply_headers(reply)]
-        self._is_streaming = True
-        with closing(self.detach()) as client, suppress(OSError):
-            client.set_nodelay(True)
-            lines = [b"HTTP/1.1 101 Switching Protocols", *(b": ".join(header) for header in headers)]
-            await client.write(b"\r\n".join([*lines, b"", b""]))
-            await http1.race(_copy_to_service(client, service), _copy_to_client(service, client))
-
-
-async def _copy_to_service(client: IOStream, service: Stream) -> None:
-    while True:
-        await service.write(await client.read_bytes(_CHUNK_BYTES, partial=True))
-
-
-async def _copy_to_client(service: Stream, client: IOStream) -> None:
-    while data := await service.read():
-        await client.write(data)
+        await relaying.stream_body(self, service)

@@ -37,6 +37,12 @@ class RequestBody:
         self._chunks: asyncio.Queue[bytes] = asyncio.Queue(maxsize=2)
         self._received = 0
         self._has_ended = self._is_abandoned = False
+        self.whole: bytes | None = None
+        """All of the body, once `read` has had it."""
+
+    @property
+    def can_be_read_again(self) -> bool:
+        return self.whole is not None or not self._received
 
     async def put(self, chunk: bytes) -> None:
         """Queue a chunk, waiting while the queue is full. An empty chunk ends the body."""
@@ -70,6 +76,8 @@ class RequestBody:
         too_large = TooLarge(
             "request_too_large", f"This body may have {limit:,} bytes. Upload large data as a file."
         )
+        if self.whole is not None:
+            return self.whole
         if (self.declared_size or 0) > limit:
             raise too_large
         data = bytearray()
@@ -77,7 +85,8 @@ class RequestBody:
             data += chunk
             if len(data) > limit:
                 raise too_large
-        return bytes(data)
+        self.whole = bytes(data)
+        return self.whole
 
     async def drain(self) -> None:
         """Read and discard the rest of the body, up to a limit, so that the client can read the reply."""

@@ -12,6 +12,7 @@ from tornado.iostream import StreamClosedError
 from tornado.web import stream_request_body
 
 from interpreter.api.base_handlers import BaseHandler, as_request_error, error_body
+from interpreter.api.other_nodes import OtherNodes
 from interpreter.api.request_body import ClientStalled, RequestBody, parse_json, parse_query
 from interpreter.api.routing import (
     BytesReply,
@@ -36,7 +37,7 @@ from interpreter.sessions.state.log import LoggedEvent
 
 _KEEPALIVE_S = 15
 _CORS_HEADERS = (
-    "Authorization, Content-Type, Idempotency-Key, Last-Event-ID, "
+    "Authorization, Content-Type, Idempotency-Age, Idempotency-Key, Last-Event-ID, "
     "Mcp-Method, Mcp-Name, Mcp-Protocol-Version, Mcp-Session-Id, traceparent, tracestate"
 )
 
@@ -128,6 +129,14 @@ class RouteHandler(BaseHandler):
         """Call the endpoint and send its reply."""
         await self._send(await self._call_endpoint())
 
+    async def _respond_here(self) -> None:
+        """Respond, or raise to have the request forwarded. The node that serves it then watches the token."""
+        with self._token_watch:
+            await self.respond()
+
+    def note_streaming(self) -> None:
+        self._is_streaming = True
+
     async def _serve(self) -> None:
         try:
             with self.span():
@@ -142,7 +151,10 @@ class RouteHandler(BaseHandler):
     async def _respond_or_send_error(self) -> None:
         try:
             with self._token_watch:
-                await self.respond()
+                if forwarder := self.services.forwarder:
+                    await forwarder.serve(self, self._respond_here, self._body)
+                else:
+                    await self.respond()
         except (StreamClosedError, asyncio.CancelledError):
             if self._has_token_ended and not self._is_streaming:
                 self.send_request_error(token_invalid_error())
@@ -202,6 +214,8 @@ class RouteHandler(BaseHandler):
             "access_control": self.services.access_control,
             "verify_ticket": self._verify_ticket,
         }
+        if "others" in parameters:
+            arguments["others"] = OtherNodes(self, arguments["principal"], self._body)
         arguments["base_path"] = self.services.settings.base_path
         arguments["headers"] = RequestHeaders(self.request.headers)
         await self.add_endpoint_arguments(arguments)

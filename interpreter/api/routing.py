@@ -14,10 +14,12 @@ from interpreter.common import limits
 from interpreter.errors import Invalid
 from interpreter.models import FileEntry
 from interpreter.policy import roles
+from interpreter.sessions.idempotency import SentKey
 from interpreter.sessions.state.log import LoggedEvent, SessionLog
 
 Permission = roles.Permission | Literal["public"]
 MAX_SEQ = 2**62
+AGE_HEADER = "Idempotency-Age"
 
 
 class Query(BaseModel):
@@ -118,13 +120,24 @@ Reply = (
 )
 
 
+def _sent_key(headers: HTTPHeaders) -> str | None:
+    if (value := headers.get("Idempotency-Key")) is None:
+        return None
+    key = SentKey(value)
+    if (age := headers.get(AGE_HEADER)) is not None:
+        if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", age):
+            raise Invalid("invalid_request", f"{AGE_HEADER} must be a number of seconds.")
+        key.age_s = float(age)
+    return key
+
+
 class RequestHeaders:
     """The request headers that endpoints use, parsed."""
 
     def __init__(self, headers: HTTPHeaders) -> None:
         self.get = headers.get
         self.wants_events = "text/event-stream" in headers.get("Accept", "").lower()
-        self.idempotency_key = headers.get("Idempotency-Key")
+        self.idempotency_key = _sent_key(headers)
         self.user_agent = headers.get("User-Agent", "")
         last_event = headers.get("Last-Event-ID", "")
         if not re.fullmatch(r"[0-9]{0,18}", last_event):
@@ -147,7 +160,7 @@ class Route:
 
     The handler fills the endpoint's parameters by name: `session`, `body` (a model, or `bytes`), `upload`,
     `query`, `headers`, `manager`, `principal`, `services`, `access_control`, `links`, `verify_ticket`,
-    `base_path` and Jupyter's `scope`. Any other is a path parameter.
+    `base_path`, `others` and Jupyter's `scope`. Any other is a path parameter.
     """
 
     method: str

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from interpreter import __version__
-from interpreter.cli import audit, backup, doctor, image, mcp, run, runsc, serve, sessions, tenants
+from interpreter.cli import audit, backup, cluster, doctor, image, mcp, run, runsc, serve, sessions, tenants
 from interpreter.cli.shared import EXIT_CLI_ERROR, print_message
 from interpreter.errors import RequestError, SetupError
 
@@ -23,6 +23,7 @@ app.add_typer(tenants.projects, name="project")
 app.add_typer(tenants.tokens, name="token")
 app.add_typer(audit.app, name="audit")
 app.add_typer(image.app, name="image")
+app.add_typer(cluster.app, name="cluster")
 app.add_typer(runsc.app, name="runsc")
 
 

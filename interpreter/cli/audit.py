@@ -1,26 +1,22 @@
-"""`cellblock audit`, which reads the data folder itself and so need not trust the server."""
+"""`cellblock audit`, which reads the stores itself and so need not trust a server."""
 
+import asyncio
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from interpreter import settings
 from interpreter.cli.shared import Config, DataDir, print_message
+from interpreter.cluster import require_cluster_extra
 from interpreter.errors import SetupError
 
 if TYPE_CHECKING:
-    from interpreter.store.rows import AuditRow
+    from interpreter.store.audit_chain import Head
 
 app = typer.Typer(help="Check and export the audit log.", no_args_is_help=True)
-
-
-def _read_database(config: Path | None, data_dir: Path | None) -> "Iterator[AuditRow]":
-    from interpreter import settings
-    from interpreter.store import audit
-
-    return audit.read_file(settings.load(config, data_dir=data_dir).data_dir / "cellblock.db")
 
 
 def _read_export(path: Path) -> Iterator[str]:
@@ -49,20 +45,53 @@ def verify(
             raise SetupError("--head is what an earlier check printed: a number, a colon and 64 hex digits.")
         earlier_head = audit_chain.Head(int(found[1]), found[2])
     try:
-        latest = audit_chain.verify(
-            _read_export(file) if file else _read_database(config, data_dir), earlier_head
+        latest, chains = (
+            _verify_export(file, earlier_head)
+            if file
+            else _verify_stored(settings.load(config, data_dir=data_dir), earlier_head)
         )
     except audit_chain.BrokenChain as error:
         print_message(f"The audit log is NOT intact. {error}")
         raise typer.Exit(1) from None
-    print_message(
-        f"All {latest.seq:,} records are intact. Keep this head elsewhere, and pass it as --head next time:"
-    )
-    print(latest)
+    of_nodes = "" if None in chains else f" of {len(chains):,} nodes"
+    advice = " Keep this head elsewhere, and pass it as --head next time:" if latest else ""
+    print_message(f"All {sum(head.seq for head in chains.values()):,} records{of_nodes} are intact.{advice}")
+    if latest:
+        print(latest)
+
+
+def _verify_export(file: Path, earlier: "Head | None") -> "tuple[Head | None, Mapping[Any, Head]]":
+    from interpreter.store import audit_chain
+
+    chains = audit_chain.verify_export(_read_export(file), earlier)
+    return chains.get(None), chains
+
+
+def _verify_stored(
+    stored_by: settings.Settings, earlier: "Head | None"
+) -> "tuple[Head | None, Mapping[Any, Head]]":
+    """Return the log's head, and each chain's by its id. A single server's one chain has none."""
+    from interpreter.store import audit, audit_chain
+
+    if stored_by.is_in_cluster:
+        require_cluster_extra()
+        from interpreter.cluster.commands import verify_audit
+
+        return asyncio.run(verify_audit(stored_by, earlier))
+    head = audit_chain.verify(audit.read_file(stored_by.data_dir / "cellblock.db"), earlier)
+    return head, {None: head}
 
 
 @app.command()
 def export(data_dir: DataDir = None, config: Config = None) -> None:
     """Print every record as a line of JSON."""
-    for row in _read_database(config, data_dir):
+    from interpreter.store import audit
+
+    if (stored_by := settings.load(config, data_dir=data_dir)).is_in_cluster:
+        require_cluster_extra()
+        from interpreter.cluster.commands import export_audit
+
+        asyncio.run(export_audit(stored_by, print))
+        return
+    for row in audit.read_file(stored_by.data_dir / "cellblock.db"):
         print(row.document)

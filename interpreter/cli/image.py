@@ -1,5 +1,6 @@
 """`cellblock image`, which builds, imports and lists images."""
 
+import asyncio
 import re
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,7 @@ import typer
 
 from interpreter import settings
 from interpreter.cli.shared import Config, DataDir, print_table, progress_printer
+from interpreter.cluster import require_cluster_extra
 from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
 
@@ -40,7 +42,10 @@ def build(
     image_recipe = (
         recipe.from_lists(name, base, pip, apt, preload or ()) if is_custom else recipe.builtin(name)
     )
-    digest = image_library(settings.load(config, data_dir=data_dir)).build(image_recipe, progress_printer())
+    server_settings = settings.load(config, data_dir=data_dir)
+    digest = image_library(server_settings).build(image_recipe, progress_printer())
+    if server_settings.is_in_cluster:
+        _push(server_settings, name)
     print(f"{name} sha256:{digest}")
 
 
@@ -70,7 +75,26 @@ def import_image(
     digest = image_library(server_settings).import_root(
         name, find_source(server_settings, source), python, progress_printer()
     )
+    if server_settings.is_in_cluster:
+        _push(server_settings, name)
     print(f"{name} sha256:{digest}")
+
+
+def _push(server_settings: settings.Settings, name: str) -> None:
+    require_cluster_extra()
+    from interpreter.cluster.commands import push_image
+
+    asyncio.run(push_image(server_settings, name, progress_printer()))
+
+
+@app.command()
+def push(
+    name: Annotated[str, typer.Argument(help="An image of this data folder.")],
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Upload an image for all nodes of the cluster. With a cluster's settings, build and import do so."""
+    _push(settings.load(config, data_dir=data_dir), name)
 
 
 @app.command()

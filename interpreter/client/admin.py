@@ -1,4 +1,4 @@
-"""The SDK's calls for projects, tokens, secrets, approvals, the audit log and readiness."""
+"""The SDK's calls for projects, tokens, secrets, approvals, the audit log, nodes and readiness."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Unpack
@@ -7,7 +7,7 @@ from urllib.parse import quote
 from interpreter.client.options import AuditOptions, TokenOptions
 from interpreter.client.responses import error_from_response, parse
 from interpreter.errors import RequestError
-from interpreter.models import Approval, Page, Readiness
+from interpreter.models import Approval, Node, Page, Readiness
 from interpreter.models.admin import AuditRecord, NewToken, Project, Secret, Token
 
 if TYPE_CHECKING:
@@ -118,6 +118,15 @@ class AsyncAdmin:
     async def reject(self, approval_id: str, comment: str | None = None) -> Approval:
         """Refuse the code or the outbound request that waits for an approval."""
         return await self._post_to_approval(approval_id, "reject", comment=comment)
+
+    async def nodes(self) -> list[Node]:
+        """List a cluster's nodes, oldest first. A single server lists itself."""
+        return (await self._connection.get(Page[Node], _path("nodes"))).items
+
+    async def drain(self, node: str, *, undo: bool = False) -> Node:
+        """Move a node's sessions to the others, and have it take no more until `undo`."""
+        method, path = "DELETE" if undo else "POST", _path("nodes", node, "drain")
+        return parse(Node, await self._connection.send(method, path, is_repeatable=True))
 
     async def audit(self, **wanted: Unpack[AuditOptions]) -> list[AuditRecord]:
         """List the audit records that match the given filters, oldest first."""

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import ssl
+import time
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Mapping
@@ -24,6 +25,7 @@ _Pools = dict[tuple[int, asyncio.AbstractEventLoop], aiohttp.ClientSession]
 
 _CONNECT_TIMEOUT_S = 10
 _CANCEL_WAIT_S = 10
+_NEVER_ARRIVED = ("unreachable", "node_unreachable", "node_draining")
 _read_body = aiohttp.ClientResponse.read
 _retained: set[object] = set()
 """Objects kept from the garbage collector.
@@ -119,16 +121,24 @@ class Connection:
         `is_repeatable` says that it does no harm if it arrives twice. `data` gives the body anew for each
         attempt.
         """
-        backoff = Backoff(self._retry_s)
+        backoff, headers = Backoff(self._retry_s), options.get("headers", {})
+        first_sent_at: float | None = None
         while True:
+            sent_at = time.monotonic()
+            if "Idempotency-Key" in headers:
+                # By this a cluster knows whether a node that has died may have had the request.
+                headers["Idempotency-Age"] = (
+                    f"{sent_at - first_sent_at + 0.001:.3f}" if first_sent_at else "0"
+                )
             try:
                 async with self._attempt(method, path, data=data(), **options) as response:
                     return await read(response)
             except RequestError as error:
-                if not is_worth_retrying(
-                    error, is_repeatable=is_repeatable, was_sent=error.code != "unreachable"
-                ):
+                was_sent = error.code not in _NEVER_ARRIVED
+                if not is_worth_retrying(error, is_repeatable=is_repeatable, was_sent=was_sent):
                     raise
+                if was_sent and error.status != 429:
+                    first_sent_at = first_sent_at or sent_at
                 await backoff.pause_after(error)
 
     async def get(self, model: type[Model], path: str, /, **query: str | int) -> Model:

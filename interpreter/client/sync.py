@@ -47,6 +47,8 @@ class Admin(Blocking[AsyncAdmin]):
     approve = method(AsyncAdmin.approve)
     reject = method(AsyncAdmin.reject)
     audit = method(AsyncAdmin.audit)
+    nodes = method(AsyncAdmin.nodes)
+    drain = method(AsyncAdmin.drain)
 
 
 class Cell(Blocking[AsyncCell]):

@@ -43,7 +43,7 @@ from interpreter.models.jobs import (
     Status,
     Usage,
 )
-from interpreter.models.server import ErrorBody, ErrorDetail, Health, Image, Readiness, Stock
+from interpreter.models.server import ErrorBody, ErrorDetail, Health, Image, Node, NodeState, Readiness, Stock
 from interpreter.models.sessions import (
     CloseReason,
     CompletionRequest,
@@ -108,6 +108,8 @@ __all__ = [
     "LinkRequest",
     "Loss",
     "Metadata",
+    "Node",
+    "NodeState",
     "Page",
     "PortLink",
     "PortRequest",

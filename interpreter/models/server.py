@@ -1,13 +1,17 @@
-"""Results about the server as a whole: health, images, pools, and the body of an error."""
+"""Results about the server as a whole: health, images, pools, nodes, and the body of an error."""
 
-from typing import Literal
+from datetime import datetime
+from typing import Annotated, Literal
 
 from interpreter.models.base import (
+    OPEN_ENUM,
     Result,
 )
 from interpreter.models.sessions import (
     Limits,
 )
+
+NodeState = Literal["serving", "draining", "stopped", "dead"]
 
 
 class Health(Result):
@@ -40,6 +44,23 @@ class Stock(Result):
     has_template: bool
     ready: int
     """The number of sandboxes waiting in the pool."""
+
+
+class Node(Result):
+    """One server of a cluster."""
+
+    name: str
+    url: str | None
+    """Where the other nodes reach it. None for a single server."""
+    state: Annotated[NodeState, OPEN_ENUM]
+    """`dead` means that its lease has run out."""
+    version: str
+    sessions: int
+    """How many sessions it holds, awake or lately used."""
+    awake_sessions: int
+    load: float
+    """The part of its room that is taken, by whichever ceiling is nearest. 1 is full."""
+    started_at: datetime
 
 
 class ErrorDetail(Result):

@@ -186,6 +186,8 @@ class Session(Result):
     """The `seq` of the last event in the session's log."""
     usage: SandboxUsage | None = None
     """The sandbox's resource use. Given only if it was asked for, and the session has a sandbox."""
+    node: str | None = None
+    """The node of a cluster that holds the session. None on a single server, and while no node does."""
 
 
 class Snapshot(Result):

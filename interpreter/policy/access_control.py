@@ -12,8 +12,7 @@ from interpreter.policy.secrets import Secrets
 from interpreter.policy.signatures import Signer
 from interpreter.policy.tokens import Tokens
 from interpreter.store import audit_chain
-from interpreter.store.audit import AuditTable
-from interpreter.store.database import Database
+from interpreter.store.audit import AuditPages
 from interpreter.store.keys import Keyring
 from interpreter.store.registry import Registry
 
@@ -22,14 +21,19 @@ class AccessControl:
     """A server's projects, tokens and secrets, and the signing and checking of its tickets."""
 
     def __init__(
-        self, database: Database, keyring: Keyring, operator_token: str, common_rules: Sequence[Rule]
+        self,
+        registry: Registry,
+        audit: AuditPages,
+        keyring: Keyring,
+        operator_token: str,
+        common_rules: Sequence[Rule],
     ) -> None:
-        self._store = AuditedStore(Registry(database))
+        self._store = AuditedStore(registry)
         self.projects = Projects(self._store, common_rules)
         self.tokens = Tokens(self._store, operator_token)
         self.secrets = Secrets(self._store, keyring)
         self._signer = Signer(keyring.current.secret, operator_token)
-        self.audit = AuditTable(database)
+        self.audit = audit
 
     async def load(self) -> None:
         """Load the projects, tokens and secrets from the database."""
@@ -51,7 +55,7 @@ class AccessControl:
         return ".".join([*fields, self._signer.sign(purpose, *fields, *claims)])
 
     def verify_ticket(self, ticket: str, purpose: str, *claims: str) -> Principal:
-        """Verify a ticket and count its request, and return the principal that it was issued for."""
+        """Verify a ticket, and return the principal that it was issued for."""
         *fields, signature = ticket.split(".")
         if len(fields) != 2 or not self._signer.has_signed(signature, purpose, *fields, *claims):
             raise Forbidden(
@@ -60,7 +64,7 @@ class AccessControl:
         if int(fields[0]) <= time.time():
             raise Gone("link_expired", "This link has expired. Ask for a new one.")
         try:
-            return self.count_request(self.tokens.principal_for(fields[1]))
+            return self.tokens.principal_for(fields[1])
         except Unauthorized:
             raise Gone(
                 "link_expired", "This link ended with the token that made it. Ask for a new one."
@@ -72,22 +76,16 @@ class AccessControl:
         """Delete a project with its tokens and secrets. Its audit records stay."""
         if project_id == DEFAULT_PROJECT:
             raise Conflict("project_conflict", "The default project cannot be deleted.")
-        async with self._store.lock:
+        async with self._store.changing():
             require_empty()
             # Removed at once, so that no session starts in it while this is stored.
             project = self.projects.by_id.pop(self.projects.get(project_id).id)
             tokens = self.tokens.keys_of(project_id)
             secrets = [secret.stored.key for secret in self.secrets.for_project(project_id)]
-
-            def take_effect() -> None:
-                self.tokens.forget(tokens)
-                self.secrets.forget(project_id)
-
             try:
                 await self._store.commit(
                     dict.fromkeys([self.projects.key_of(project_id), *tokens, *secrets]),
                     audit_chain.entry("project_deleted", project_id, actor=principal.actor),
-                    on_stored=take_effect,
                 )
             except RequestError:
                 self.projects.by_id[project_id] = project

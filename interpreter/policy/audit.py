@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator
 from interpreter.common.limits import MAX_PAGE_ITEMS
 from interpreter.errors import NotFound
 from interpreter.policy.roles import Principal
-from interpreter.store.audit import AuditTable
+from interpreter.store.audit import AuditPages
 
 
 class AuditReader:
     """One principal's filtered view of the audit log."""
 
-    def __init__(self, table: AuditTable, principal: Principal, filters: dict[str, str | None]) -> None:
+    def __init__(self, table: AuditPages, principal: Principal, filters: dict[str, str | None]) -> None:
         """Take `filters` on any of `project_id`, `session_id` and `execution_id`."""
         self._table, self._of_sessions_only = table, not principal.may("administer")
         self._filters = {column: value.lower() for column, value in filters.items() if value}
@@ -39,7 +39,7 @@ class AuditReader:
         return [row.document for row in rows], rows[-1].seq if has_more else None
 
     async def lines(self, after: int | None) -> AsyncIterator[bytes]:
-        """Yield all records after the `seq` given as JSON Lines, a page at a time."""
+        """Yield all records after a cursor as JSON Lines, a page at a time."""
         while after is not None:
             records, after = await self.page(after, MAX_PAGE_ITEMS)
             yield "".join(f"{record}\n" for record in records).encode()

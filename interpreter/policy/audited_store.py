@@ -1,7 +1,8 @@
 """Storage of changes to projects, tokens and secrets, each with its audit record."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -13,36 +14,36 @@ Document = TypeVar("Document", bound=BaseModel)
 
 
 class AuditedStore:
-    """The stored projects, tokens and secrets. A change is stored before it takes effect."""
+    """The stored projects, tokens and secrets. A change takes effect once it is stored, through `watch`."""
 
     def __init__(self, registry: Registry) -> None:
-        self._registry = registry
-        self.lock = asyncio.Lock()
-        """The lock that a change holds, from its checks to its end."""
+        self.registry = registry
+        self.own_changes = asyncio.Lock()
+        """Held by each change that this server makes. Only one that checks nothing takes it alone."""
 
-    async def load(self, kind: str, model: type[Document]) -> list[Document]:
-        """Return all stored documents of a kind."""
-        return list(map(model.model_validate_json, await self._registry.documents(kind)))
+    @asynccontextmanager
+    async def changing(self) -> AsyncIterator[None]:
+        """Keep every other change out, from the checks that come before a `commit` to its end."""
+        async with self.own_changes, self.registry.locked():
+            yield
+
+    async def watch(
+        self, kind: str, model: type[Document], apply: Callable[[list[Document], list[str]], None]
+    ) -> None:
+        """Call `apply` with the new or changed documents of a kind, and the ids of the removed ones."""
+
+        def parse(documents: Mapping[str, str | None]) -> None:
+            present = [model.model_validate_json(text) for text in documents.values() if text]
+            apply(present, [key for key, text in documents.items() if text is None])
+
+        await self.registry.watch(kind, parse)
 
     async def commit(
-        self,
-        documents: Mapping[DocumentKey, BaseModel | None],
-        *entries: audit_chain.Record,
-        on_stored: Callable[[], object],
+        self, documents: Mapping[DocumentKey, BaseModel | None], *entries: audit_chain.Record
     ) -> None:
-        """Store documents with their audit entries, and then call `on_stored` to update memory.
-
-        A document that is None is deleted. The change is completed even if the caller is cancelled.
-        """
-
-        async def store_and_apply() -> None:
-            encoded = {key: model.model_dump_json() if model else None for key, model in documents.items()}
-            await self._registry.change(encoded, entries)
-            on_stored()
-            # A power cut must not bring back a revoked token.
-            await self._registry.flush()
-
-        task = asyncio.create_task(store_and_apply())
+        """Store documents with their audit entries, even if the caller is cancelled. None deletes one."""
+        encoded = {key: model.model_dump_json() if model else None for key, model in documents.items()}
+        task = asyncio.create_task(self.registry.change(encoded, entries))
         try:
             await asyncio.shield(task)
         except asyncio.CancelledError:

@@ -20,16 +20,20 @@ from interpreter.policy.guards import CodeRule, Guards, check_judge
 from interpreter.policy.rate_limiter import RateLimiter
 from interpreter.policy.roles import DEFAULT_PROJECT, Principal
 from interpreter.store import audit_chain
-from interpreter.store.registry import DocumentKey
+from interpreter.store.registry import DocumentKey, Registry
 
 RateLimit = Literal["requests_per_minute", "executions_per_minute", "egress_requests_per_minute"]
-_KIND = "project"
+PROJECT_KIND = "project"
 
 
 class _StoredProject(admin_models.Project):
     """A project as the database holds it."""
 
     format: Literal[1] = 1
+
+
+def project_in_use() -> Conflict:
+    return Conflict("project_conflict", "The project has sessions or snapshots. Delete those first.")
 
 
 @contextmanager
@@ -64,7 +68,9 @@ class Project:
         stored: _StoredProject,
         common_rules: Sequence[Rule],
         rate_limiters: defaultdict[str, RateLimiter],
+        registry: Registry,
     ) -> None:
+        self._registry = registry
         self.stored, self.id, self.policy, self.rate_limiters = (
             stored,
             stored.id,
@@ -85,8 +91,9 @@ class Project:
         return view
 
     def enforce_rate_limit(self, limit: RateLimit) -> None:
-        """Count one use against a rate limit, or raise `TooMany`."""
-        if wait_s := self.rate_limiters[limit].take(per_minute := getattr(self.policy, limit)):
+        """Count one use against a rate limit, or raise `TooMany`. Each node has an equal share of it."""
+        per_minute = getattr(self.policy, limit)
+        if wait_s := self.rate_limiters[limit].take(per_minute / self._registry.sharers):
             telemetry.RATE_LIMITED.labels(self.id, limit).inc()
             message = (
                 f"The project is past its {limit} of {per_minute:,}. Try again in {math.ceil(wait_s)} s."
@@ -112,18 +119,20 @@ class Projects:
 
     def _build(self, stored: _StoredProject) -> Project:
         previous = self.by_id.get(stored.id)
-        return Project(
-            stored, self._common_rules, previous.rate_limiters if previous else defaultdict(RateLimiter)
-        )
+        rate_limiters = previous.rate_limiters if previous else defaultdict(RateLimiter)
+        return Project(stored, self._common_rules, rate_limiters, self._store.registry)
 
     async def load(self) -> None:
         """Load the stored projects. The default project always exists."""
         name, epoch = DEFAULT_PROJECT, datetime.fromtimestamp(0, UTC)
         default = _StoredProject(id=name, org=name, name=name, policy=Policy(), created_at=epoch)
-        for stored in [
-            default,
-            *sorted(await self._store.load(_KIND, _StoredProject), key=lambda p: p.created_at),
-        ]:
+        self._apply([default], [])
+        await self._store.watch(PROJECT_KIND, _StoredProject, self._apply)
+
+    def _apply(self, changed: list[_StoredProject], removed_ids: list[str]) -> None:
+        for project_id in removed_ids:
+            self.by_id.pop(project_id, None)
+        for stored in sorted(changed, key=lambda project: project.created_at):
             self.by_id[stored.id] = self._build(stored)
 
     def get(self, project_id: str) -> Project:
@@ -150,16 +159,15 @@ class Projects:
     async def _save(self, principal: Principal, audit_type: str, stored: _StoredProject) -> Project:
         project = self._build(stored)
         await self._store.commit(
-            {(_KIND, stored.id): stored},
+            {(PROJECT_KIND, stored.id): stored},
             audit_chain.entry(
                 audit_type, stored.id, actor=principal.actor, project=project.view(is_for_operator=False)
             ),
-            on_stored=lambda: self.by_id.update({stored.id: project}),
         )
         return project
 
     async def create(self, principal: Principal, request: ProjectRequest) -> Project:
-        async with self._store.lock:
+        async with self._store.changing():
             if any((p.stored.org, p.stored.name) == (request.org, request.name) for p in self.by_id.values()):
                 message = f"The organisation has a project {request.name!r}. Choose another name."
                 raise Conflict("project_conflict", message)
@@ -169,10 +177,10 @@ class Projects:
             return await self._save(principal, "project_created", stored)
 
     async def set_policy(self, principal: Principal, project_id: str, policy: Policy) -> Project:
-        async with self._store.lock:
+        async with self._store.changing():
             stored = self.get(project_id).stored.model_copy(update={"policy": policy})
             return await self._save(principal, "policy_set", stored)
 
     def key_of(self, project_id: str) -> DocumentKey:
         """Return the key that a project is stored under."""
-        return _KIND, project_id
+        return PROJECT_KIND, project_id

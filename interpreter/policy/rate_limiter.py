@@ -11,12 +11,13 @@ class RateLimiter:
         self._clock = clock
         self._used, self._updated_at = 0.0, clock()
 
-    def take(self, per_minute: int) -> float:
+    def take(self, per_minute: float) -> float:
         """Count one use and return 0, or return the seconds to wait if the limit is reached."""
-        now = self._clock()
-        self._used = min(per_minute, max(0.0, self._used - (now - self._updated_at) * per_minute / 60))
+        # A node's share may be less than one a minute.
+        now, burst = self._clock(), max(per_minute, 1)
+        self._used = min(burst, max(0.0, self._used - (now - self._updated_at) * per_minute / 60))
         self._updated_at = now
-        if (excess := self._used + 1 - per_minute) > 0:
+        if (excess := self._used + 1 - burst) > 0:
             return excess * 60 / per_minute
         self._used += 1
         return 0

@@ -135,16 +135,25 @@ class Secrets:
 
     async def load(self) -> None:
         """Load the secrets, and encrypt each organisation's key anew if the server's key has changed."""
-        self._organisations = {org.name: org for org in await self._store.load("org", _StoredOrganisation)}
-        for stored in await self._store.load("secret", _StoredSecret):
-            self._add(stored)
+        await self._store.watch("org", _StoredOrganisation, self._apply_organisations)
+        await self._store.watch("secret", _StoredSecret, self._apply)
         for org in list(self._organisations.values()):
             if org.server_key_id != self._keyring.current.id.hex():
                 await self._reencrypt_with_current_key(org.name)
 
+    def _apply_organisations(self, changed: list[_StoredOrganisation], _: list[str]) -> None:
+        self._organisations.update({org.name: org for org in changed})
+
+    def _apply(self, changed: list[_StoredSecret], removed_ids: list[str]) -> None:
+        for project_id, _, name in (key.partition("/") for key in removed_ids):
+            self._by_project.get(project_id, {}).pop(name, None)
+        for stored in changed:
+            self._by_project.setdefault(stored.project_id, {})[stored.name] = Secret(stored)
+
     async def _reencrypt_with_current_key(self, org: str) -> None:
         try:
-            await self._store_key(org, self._organisation_key(org))
+            async with self._store.changing():
+                await self._store_key(org, self._organisation_key(org))
         except Unavailable:
             logger.warning(
                 "an organisation's secrets cannot be read, as a key is missing", extra={"org": org}
@@ -155,9 +164,7 @@ class Secrets:
         org = _StoredOrganisation(
             name=name, server_key_id=current.id.hex(), sealed_key=_encrypt(current.secret, key, name)
         )
-        await self._store.commit(
-            {("org", name): org}, on_stored=lambda: self._organisations.update({name: org})
-        )
+        await self._store.commit({("org", name): org})
 
     def _organisation_key(self, name: str) -> bytes:
         org = self._organisations[name]
@@ -166,16 +173,9 @@ class Secrets:
         except (KeyMissing, InvalidTag):
             raise _unreadable_error() from None
 
-    def _add(self, stored: _StoredSecret) -> None:
-        self._by_project.setdefault(stored.project_id, {})[stored.name] = Secret(stored)
-
     def for_project(self, project_id: str) -> list[Secret]:
         """Return a project's secrets."""
         return list(self._by_project.get(project_id, {}).values())
-
-    def forget(self, project_id: str) -> None:
-        """Drop a project's secrets from memory, once their removal is stored."""
-        self._by_project.pop(project_id, None)
 
     def value(self, secret: Secret) -> bytes:
         """Decrypt a secret, or raise `Unavailable` if its key is missing or its row was altered."""
@@ -190,7 +190,7 @@ class Secrets:
     ) -> admin_models.Secret:
         """Create or replace a secret."""
         value, org = _validated_value(name, request), project.org
-        async with self._store.lock:
+        async with self._store.changing():
             if sum(secret.name != name for secret in self.for_project(project.id)) >= limits.MAX_SECRETS:
                 raise TooMany("too_many_secrets", f"A project may have {limits.MAX_SECRETS}. Delete some.")
             # An organisation with no secrets gets a new key, which is how it recovers from a lost one.
@@ -214,20 +214,16 @@ class Secrets:
             audit_entry = audit_chain.entry(
                 "secret_set", project.id, actor=principal.actor, name=name, hosts=stored.hosts
             )
-            await self._store.commit({stored.key: stored}, audit_entry, on_stored=lambda: self._add(stored))
+            await self._store.commit({stored.key: stored}, audit_entry)
         return Secret(stored).view()
 
     async def delete(self, principal: Principal, project_id: str, name: str) -> None:
-        async with self._store.lock:
+        async with self._store.changing():
             project_secrets = self._by_project.get(project_id, {})
             if name not in project_secrets:
                 raise NotFound("secret_not_found", f"The project has no secret {name[:128]!r}. List them.")
             audit_entry = audit_chain.entry("secret_deleted", project_id, actor=principal.actor, name=name)
-            await self._store.commit(
-                {project_secrets[name].stored.key: None},
-                audit_entry,
-                on_stored=lambda: project_secrets.pop(name),
-            )
+            await self._store.commit({project_secrets[name].stored.key: None}, audit_entry)
 
 
 def _unreadable_error() -> Unavailable:

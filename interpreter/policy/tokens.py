@@ -70,7 +70,11 @@ class Tokens:
         """The latest tokens that were removed with their sessions, so that their holders can be told why."""
 
     async def load(self) -> None:
-        for token in sorted(await self._store.load(_KIND, _StoredToken), key=lambda token: token.created_at):
+        await self._store.watch(_KIND, _StoredToken, self._apply)
+
+    def _apply(self, added: list[_StoredToken], removed_ids: list[str]) -> None:
+        self._forget([token_id for token_id in removed_ids if token_id in self._by_id])
+        for token in sorted(added, key=lambda token: token.created_at):
             self._add(token)
 
     def _add(self, token: _StoredToken) -> None:
@@ -81,10 +85,10 @@ class Tokens:
     def _has_ended(self, token: _StoredToken) -> bool:
         return token.has_expired or token.session_id in self._closed_sessions
 
-    def forget(self, keys: list[DocumentKey]) -> None:
+    def _forget(self, token_ids: list[str]) -> None:
         """Drop tokens from memory once their removal is stored, and notify their watchers."""
         delays_s = {}
-        for _, token_id in keys:
+        for token_id in token_ids:
             del self._by_digest[(token := self._by_id.pop(token_id)).sha256]
             delays_s[token_id] = 0
             if token.session_id:
@@ -117,7 +121,7 @@ class Tokens:
         """Delete the tokens of closed sessions. If that cannot be stored, they stay refused."""
         self._closed_sessions.update(session_ids)
         # The lock serves in order, so a token that was being made as its session closed is here by then.
-        async with self._store.lock:
+        async with self._store.own_changes:
             ids = [
                 token_id for session_id in session_ids for token_id in self._by_session.get(session_id, ())
             ]
@@ -130,9 +134,7 @@ class Tokens:
             ]
             with suppress(RequestError):
                 if keys:
-                    await self._store.commit(
-                        dict.fromkeys(keys), *entries, on_stored=lambda: self.forget(keys)
-                    )
+                    await self._store.commit(dict.fromkeys(keys), *entries)
                 self._closed_sessions.difference_update(session_ids)
 
     def keys_of(self, project_id: str) -> list[DocumentKey]:
@@ -198,7 +200,7 @@ class Tokens:
         if session_id and request.role == "admin":
             raise Invalid("invalid_request", "role: an admin's token cannot be bound to a session.")
         secret = f"cb_{secrets.token_hex(24)}"
-        async with self._store.lock:
+        async with self._store.changing():
             self.principal_for(principal.token_id)
             own = self.keys_of(project_id)
             expired = [key for key in own if self._has_ended(self._by_id[key[1]])]
@@ -217,20 +219,14 @@ class Tokens:
                 expires_at=self._expiry(principal, request),
                 sha256=_digest(secret),
             )
-
-            def take_effect() -> None:
-                self.forget(expired)
-                self._add(token)
-
             await self._store.commit(
                 {**dict.fromkeys(expired), (_KIND, token.id): token},
                 audit_chain.entry("token_created", project_id, actor=principal.actor, token=token.view()),
-                on_stored=take_effect,
             )
         return NewToken(**token.view().model_dump(), token=secret)
 
     async def revoke(self, principal: Principal, token_id: str) -> None:
-        async with self._store.lock:
+        async with self._store.changing():
             token = self._by_id.get(token_id.lower())
             if token is None or not principal.can_access(token.project_id):
                 raise NotFound(
@@ -242,5 +238,4 @@ class Tokens:
                 audit_chain.entry(
                     "token_revoked", token.project_id, actor=principal.actor, token=token.view()
                 ),
-                on_stored=lambda: self.forget([key]),
             )

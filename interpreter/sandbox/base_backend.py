@@ -38,6 +38,12 @@ class BaseBackend:
     def software(self, image: Image) -> Software:
         return self._images.software(image.digest)
 
+    def pause_all_at(self, deadline: float) -> None:
+        """Do nothing: only the runsc backend can pause its sandboxes."""
+
+    async def resume_all(self) -> None:
+        pass
+
     def _install_supervisor(self, image: Image, run_once: guest_code.RunOnce, progress: Progress) -> Path:
         return guest_code.install(self._supervisors, image, run_once, progress)
 

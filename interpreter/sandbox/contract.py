@@ -207,6 +207,15 @@ class Backend(Protocol):
         That includes the sandboxes that exist, and those that could be started now.
         """
 
+    def pause_all_at(self, deadline: float) -> None:
+        """Have every sandbox paused at this time of CLOCK_BOOTTIME, even if this process is stopped or dead.
+
+        Each call replaces the last. A backend that cannot freeze does nothing.
+        """
+
+    async def resume_all(self) -> None:
+        """Thaw every sandbox, once `pause_all_at` has been given a later time."""
+
     def sandbox_ids(self) -> list[str]:
         """Return the ids of this data folder's sandboxes, alive or not, whichever process started them."""
 

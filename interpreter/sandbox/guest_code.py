@@ -1,6 +1,7 @@
 """The code that runs inside sandboxes, as the host sees it: files to mount, and kernelspecs."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,8 @@ from interpreter.sandbox.contract import Image, KernelSpec
 _SOURCE = Path(kernels.__file__).parent
 MOUNT_POINT = "/opt/cellblock"
 MAX_OUTPUT = 16 * MIB
+# A restore compares files' times, so each node's copy has the same.
+_MODIFIED_AT = 1_700_000_000
 RunOnce = Callable[[Image, list[str]], bytes]
 """Run an image's program on gVisor. Return up to `MAX_OUTPUT` of its stdout, or raise `SetupError`."""
 
@@ -62,7 +65,7 @@ def digest(compiled_by: str) -> str:
     The image is part of it, since code that one image has compiled must never run in another, which may trust
     it less.
     """
-    return hashlib.sha256(repr((_sources(), compiled_by)).encode()).hexdigest()
+    return hashlib.sha256(repr((_sources(), compiled_by, _MODIFIED_AT)).encode()).hexdigest()
 
 
 def install(folder: Path, image: Image, run_once: RunOnce, progress: host_tools.Progress) -> Path:
@@ -81,6 +84,7 @@ def install(folder: Path, image: Image, run_once: RunOnce, progress: host_tools.
                 (copy / name).write_bytes(content)
             for path in (copy, *copy.rglob("*")):
                 path.chmod(0o755 if path.is_dir() else 0o644)
+                os.utime(path, (_MODIFIED_AT, _MODIFIED_AT))
             host_tools.run("write the supervisor to disk", ["sync", *copy.rglob("*")])
             copy.rename(target)
     return target

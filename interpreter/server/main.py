@@ -9,7 +9,7 @@ import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from tornado.netutil import bind_sockets
@@ -17,28 +17,20 @@ from tornado.netutil import bind_sockets
 from interpreter.api.app import make_application
 from interpreter.api.base_handlers import Services
 from interpreter.api.connections import GuardedServer
+from interpreter.cluster import require_cluster_extra
 from interpreter.common import limits
-from interpreter.egress import package_index
-from interpreter.egress.certificates import CertificateAuthority
-from interpreter.egress.resolver import Resolver
-from interpreter.egress.service import EgressService
-from interpreter.egress.upstream import Dialer
+from interpreter.common.shared_settings import stored_token
 from interpreter.errors import SetupError
 from interpreter.observability import logs, telemetry
 from interpreter.policy import operator_token
-from interpreter.policy.access_control import AccessControl
 from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.provision import check_sandbox_starts, provision
+from interpreter.server.core import open_core
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.run_queue import RunQueue
-from interpreter.sessions.state.log import Stores
 from interpreter.settings import Settings
 from interpreter.store import lock
-from interpreter.store.blobs import Blobs
-from interpreter.store.database import Database
-from interpreter.store.keys import Keyring
-from interpreter.store.queries import Store
 
 logger = logging.getLogger(__name__)
 
@@ -56,11 +48,27 @@ def serve(settings: Settings, progress: Progress, on_ready: Callable[[str, str],
         for listener in _listen(settings):
             listener.close()
         tls = _tls_context(settings)
+        if settings.is_in_cluster:
+            _prepare_node(settings, progress)
         backend = provision(settings, settings.data_dir / "sandboxes", progress)
         token = operator_token.ensure_token(settings)
         logs.configure(settings.log_level, [token])
         with telemetry.export_spans(settings.otlp_endpoint):
             asyncio.run(_serve(settings, backend, token, tls, on_ready))
+
+
+def _prepare_node(settings: Settings, progress: Progress) -> None:
+    """Check a node's settings against its cluster, and obtain the cluster's default image."""
+    if stored_token(settings) is None:
+        raise SetupError("A node makes no token of its own. Set operator_token, to the same on all nodes.")
+    if settings.node_url is None and settings.host in ("0.0.0.0", "::"):
+        raise SetupError(
+            f"Other nodes cannot reach this one at {settings.host}. Set node_url, such as http://10.0.0.5:{settings.port}."
+        )
+    require_cluster_extra()
+    from interpreter.cluster.commands import prepare_node
+
+    asyncio.run(prepare_node(settings, progress))
 
 
 def _listen(settings: Settings) -> list[socket.socket]:
@@ -99,29 +107,14 @@ def _tls_context(settings: Settings) -> ssl.SSLContext | None:
 async def running_core(
     settings: Settings, backend: Backend, folder: Path, token: str
 ) -> AsyncIterator[SessionManager]:
-    """Open the stores, policy and egress gateway, and yield the session manager, with no HTTP."""
-    keyring = Keyring(settings.keys_dir or folder / "keys")
-    blobs = Blobs(folder / "saved", keyring, settings.max_saved_mb)
-    packages = (
-        package_index.from_pip_config() if settings.allow_package_index else package_index.PackageIndex()
-    )
-    dialer = Dialer([*filter(None, [settings.egress_ca_path]), *packages.ca_paths])
-    with (
-        closing(Database(folder / "cellblock.db", keyring)) as database,
-        closing(Database(None, keyring)) as in_memory,
-    ):
-        access_control = AccessControl(database, keyring, token, packages.rules)
-        await access_control.load()
-        egress_service = EgressService(
-            CertificateAuthority(keyring.current.secret), Resolver(), dialer, packages, access_control.secrets
-        )
-        stores = Stores(Store(database), Store(in_memory, access_control.audit))
-        manager = SessionManager(settings, backend, stores, blobs, access_control, egress_service)
-        await manager.open()
-        try:
-            yield manager
-        finally:
-            await manager.close()
+    """Yield the session manager of a single server in a folder, with no HTTP."""
+    async with open_core(settings, backend, folder, token) as core:
+        yield core.manager
+
+
+def _url(settings: Settings, port: int) -> str:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    return f"http{'s' if settings.tls_cert_path else ''}://{host}:{port}"
 
 
 @asynccontextmanager
@@ -131,9 +124,16 @@ async def running_server(
     """Serve HTTP on top of the core, and yield the URL. Leaving the context shuts down cleanly."""
     # Bind first: failing later would hibernate the sessions that had just been adopted.
     sockets = _listen(settings)
-    async with running_core(settings, backend, settings.data_dir, token) as manager:
+    own_url = _url(settings, sockets[0].getsockname()[1])
+    node_url = (settings.node_url or own_url) if settings.is_in_cluster else None
+    async with open_core(settings, backend, settings.data_dir, token, node_url) as (manager, node):
+        forwarder = None
+        if node:
+            from interpreter.api.forwarding import Forwarder
+
+            forwarder = Forwarder(node)
         script_queue = RunQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
-        services = Services(settings, manager.access_control, manager, script_queue)
+        services = Services(settings, manager.access_control, manager, script_queue, forwarder)
         http = GuardedServer(
             make_application(services),
             ssl_options=tls,
@@ -142,8 +142,7 @@ async def running_server(
         )
         http.anonymous = services.anonymous_connections
         http.add_sockets(sockets)
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        url = f"http{'s' if tls else ''}://{host}:{sockets[0].getsockname()[1]}{settings.base_path}"
+        url = own_url + settings.base_path
         capacity = {
             "max_sessions": manager.admission.max_sessions,
             "total_memory_mb": manager.admission.total_memory_mb,
@@ -153,8 +152,12 @@ async def running_server(
             yield url
         finally:
             logger.info("shutting down")
+            if forwarder:
+                await forwarder.drain()
             http.stop()
             manager.refuse_new_work()
+            if forwarder:
+                await forwarder.finish_forwarding()
             await asyncio.sleep(_SHUTDOWN_GRACE_S)
             await http.close_all_connections()
 

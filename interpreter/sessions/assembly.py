@@ -16,6 +16,7 @@ from interpreter.sessions.control.sandbox_access import SandboxAccess
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.control.save_access import SaveAccess
 from interpreter.sessions.copier import Copier
+from interpreter.sessions.departure import Departure
 from interpreter.sessions.enforcement.approvals import Approvals
 from interpreter.sessions.enforcement.screening import Screener
 from interpreter.sessions.enforcement.session_egress import SessionEgress
@@ -40,6 +41,7 @@ from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
 from interpreter.sessions.saver import Saver
 from interpreter.sessions.session import Session
 from interpreter.sessions.state.context import SessionContext
+from interpreter.sessions.state.coordinator import Coordinator
 from interpreter.sessions.state.index import SessionIndex
 from interpreter.sessions.state.log import SessionLog, Stores
 from interpreter.sessions.state.machine import StateMachine
@@ -62,12 +64,15 @@ class SessionAssembler:
     factory: SandboxFactory
     checkpoints: CheckpointStore
     index: SessionIndex[Session]
+    coordinator: Coordinator
 
     def _context(self, record: SessionRecord, last_seq: int) -> SessionContext:
         quota_mb = self.settings.log_quota_mb
         if record.is_ephemeral:
             quota_mb = min(quota_mb, self.settings.ephemeral_log_quota_mb)
-        log = SessionLog(record, last_seq, self.stores.of(record), quota_mb * MIB, self.background)
+        log = SessionLog(
+            record, last_seq, self.stores.of(record), quota_mb * MIB, self.background, self.coordinator
+        )
         return SessionContext(
             record,
             StateMachine(record),
@@ -127,4 +132,5 @@ class SessionAssembler:
             copier=copier,
             idle=IdleTracker(context, controller, submitter, autosaver),
             closer=closer,
+            departure=Departure(context, jobs, scheduler, controller, dispatcher, saver, closer),
         )

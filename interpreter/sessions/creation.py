@@ -32,6 +32,7 @@ from interpreter.sessions.run_attempts import RunAttempts
 from interpreter.sessions.session import Session
 from interpreter.sessions.snapshots import Snapshot, Snapshots
 from interpreter.sessions.starter import SessionStarter
+from interpreter.sessions.state.coordinator import Elsewhere
 from interpreter.sessions.state.notices import PendingNotices
 from interpreter.sessions.state.record import E2bTimeout, SessionRecord, new_placeholder_seed
 from interpreter.sessions.state.saved import CloneSpec, SavedState
@@ -88,7 +89,7 @@ class SessionCreator:
         principal.require_unbound("make another sandbox")
         key, project_id = IdempotencyKey.of(idempotency_key, request), parent.record.project_id
         hidden_name = key.name_for_session(parent.id) if key else None
-        if earlier := await self._starter.find_started(project_id, hidden_name):
+        if earlier := await self._starter.find_started_here(project_id, hidden_name):
             return earlier
         parent.require_usable()
         parent.context.require_checkpoints("fork a session")
@@ -109,7 +110,10 @@ class SessionCreator:
         }
         async with parent.copier.state_for_fork() as (state, spec):
             record, source = _clone(state, spec, request.env, request.reseed, limits=spec.limits, **own)
-            session, is_new = await self._starter.find_or_start(principal, record, source)
+            try:
+                session, is_new = await self._starter.find_or_start(principal, record, source)
+            except Elsewhere:
+                raise taken from None
         if not is_new and (hidden_name is None or session.record.idempotency_name != hidden_name):
             raise taken
         return session

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from datetime import UTC, datetime
-from itertools import chain
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from interpreter import models
 from interpreter.errors import NotFound
@@ -15,64 +15,57 @@ from interpreter.models import paging
 from interpreter.policy.roles import Principal
 from interpreter.sandbox.contract import Capabilities
 from interpreter.sessions.loader import SessionLoader
-from interpreter.sessions.session import Session, view_record
+from interpreter.sessions.session import Session, view_status
+from interpreter.sessions.state.coordinator import Coordinator, Elsewhere, KernelStatus, Search, SessionStatus
 from interpreter.sessions.state.index import SessionIndex
 from interpreter.sessions.state.log import Stores
 from interpreter.sessions.state.record import SessionRecord
-from interpreter.store.rows import Alias, HibernatedRow, SessionRow
+from interpreter.store.rows import Alias, HibernatedRow
+from interpreter.store.shared_tables import SharedTables
 
 _ROWS_PER_READ = 128
 _SUMMARIES_PER_READ = 2048
 
 
-class Listed(NamedTuple):
-    """A session in a list. Listing loads none, so `session` is None for one that is only stored."""
-
-    record: SessionRecord
-    last_seq: int
-    session: Session | None = None
-
-    @classmethod
-    def stored(cls, row: SessionRow) -> "Listed":
-        return cls(SessionRecord.from_row(row), row.last_seq)
-
-    @classmethod
-    def loaded(cls, session: Session) -> "Listed":
-        return cls(session.record, session.log.stored_seq, session)
-
-    def created_at(self) -> datetime:
-        return self.record.created_at
-
-
 class ListedKernels(NamedTuple):
-    """A session's kernels in a list. `session` is None for one that is only stored."""
+    """A session's kernels in a list."""
 
     kernelspecs: dict[str, str]
     """Kernelspec names by kernel id."""
     image_name: str
     last_activity: datetime
     created_at: float
-    session: Session | None = None
+    statuses: dict[str, KernelStatus]
+    """Empty for a session that is only stored."""
 
     @classmethod
     def stored(cls, row: HibernatedRow) -> "ListedKernels":
         last_activity = datetime.fromtimestamp(row.last_activity, UTC)
-        return cls(json.loads(row.kernels), row.image_name, last_activity, row.created_at)
+        return cls(json.loads(row.kernels), row.image_name, last_activity, row.created_at, {})
 
     @classmethod
-    def of(cls, record: SessionRecord, session: Session | None) -> "ListedKernels":
-        return cls(
-            record.kernels, record.image.name, record.last_activity, record.created_at.timestamp(), session
-        )
+    def of(cls, status: SessionStatus) -> "ListedKernels":
+        record, created_at = status.record, status.record.created_at.timestamp()
+        return cls(record.kernels, record.image.name, record.last_activity, created_at, status.kernels)
 
 
 class Directory:
-    """Looks sessions up by id or name, within a principal's reach."""
+    """Looks sessions up by id or name, within a principal's reach.
+
+    In a cluster, a look-up claims a session that no node holds, and raises `Elsewhere` for another node's.
+    """
 
     def __init__(
-        self, index: SessionIndex[Session], stores: Stores, loader: SessionLoader, capabilities: Capabilities
+        self,
+        index: SessionIndex[Session],
+        stores: Stores,
+        tables: SharedTables,
+        loader: SessionLoader,
+        coordinator: Coordinator,
+        capabilities: Capabilities,
     ) -> None:
-        self._index, self._stores, self._loader, self._capabilities = index, stores, loader, capabilities
+        self._index, self._stores, self._tables, self._loader = index, stores, tables, loader
+        self._coordinator, self._capabilities = coordinator, capabilities
 
     async def lookup(self, principal: Principal, id_or_name: str) -> Session | None:
         """Return a session, open or closed, once it has started.
@@ -80,19 +73,30 @@ class Directory:
         Names are those of the principal's project. By id, the operator reaches any.
         """
         project_id = principal.project_id
-        session = (
-            self._index.get(id_or_name.lower())
-            or self._index.named(project_id, id_or_name)
-            or await self._loader.by_id(id_or_name.lower())
-            or await self._loader.named(project_id, id_or_name)
-            or self._index.lookup(project_id, id_or_name)
-            or await self._read_closed(project_id, id_or_name)
-        )
+        session = self._index.get(id_or_name.lower()) or self._index.named(project_id, id_or_name)
+        if session is None:
+            aliases = Alias("id", id_or_name.lower()), Alias("name", id_or_name)
+            search = Search(project_id, aliases, principal, or_closed=True)
+            self._coordinator.follow_known_route(search)
+            session = await self._load_open(project_id, id_or_name)
+            if session is None and (brought := await self._loader.bring(search)):
+                session, id_or_name = await self._loader.by_id(brought), brought
+            session = (
+                session
+                or self._index.lookup(project_id, id_or_name)
+                or await self._read_closed(project_id, id_or_name)
+            )
         if session is None or not principal.can_access(session.record.project_id, session.id):
             return None
         if session.record.state != "closed":
             await session.has_started.wait()
+        session.log.require_staying()
         return session
+
+    async def _load_open(self, project_id: str, id_or_name: str) -> Session | None:
+        return await self._loader.by_id(id_or_name.lower()) or await self._loader.named(
+            project_id, id_or_name
+        )
 
     async def _read_closed(self, project_id: str, id_or_name: str) -> Session | None:
         rows = [row for store in self._stores if (row := await store.closed_session(project_id, id_or_name))]
@@ -108,21 +112,57 @@ class Directory:
 
     async def find_open(self, principal: Principal, session_id: str) -> Session | None:
         """Return an open session by its exact id, without waiting for it to start."""
-        session = await self._loader.by_id(session_id)
-        return session if session and principal.can_access(session.record.project_id, session.id) else None
+        found = await self._find_all(Search(None, (Alias("id", session_id),), principal))
+        return next((s for s in found if principal.can_access(s.record.project_id, s.id)), None)
 
-    async def find_in_project(
-        self, principal: Principal, kind: Literal["id", "name", "kernel", "notebook", "path"], value: str
-    ) -> list[Session]:
-        """Return the open sessions of a principal's own project that have this id, or this alias."""
-        project_id = principal.project_id
-        if kind == "name":
-            found = [await self._loader.named(project_id, value)]
-        elif kind == "id":
-            found = [await self._loader.by_id(value)]
-        else:
-            found = [*await self._loader.with_alias(project_id, Alias(kind, value))]
-        return [session for session in found if session and _is_own(principal, session)]
+    async def find_in_project(self, principal: Principal, **aliases: str) -> list[Session]:
+        """Return the open sessions of a principal's own project that have the first of these that any has.
+
+        They are `id`, `name`, `kernel`, `notebook` and `path`.
+        """
+        found = await self._find_all(
+            Search(principal.project_id, tuple(map(Alias._make, aliases.items())), principal)
+        )
+        return [session for session in found if _is_own(principal, session)]
+
+    async def with_approval(self, principal: Principal, approval_id: str) -> Session | None:
+        """Return the session in a principal's reach that has this approval open."""
+
+        def here() -> Session | None:
+            return next((s for s in self.loaded_in_reach(principal) if s.approvals.find(approval_id)), None)
+
+        if here() is None:
+            project_id = None if principal.is_operator else principal.project_id
+            await self._loader.bring(Search(project_id, (Alias("approval", approval_id),), principal))
+        if session := here():
+            session.log.require_staying()
+        return session
+
+    async def _find_all(self, search: Search) -> list[Session]:
+        found = await self._load_all(search)
+        if not found:
+            self._coordinator.follow_known_route(search)
+            found = await self._load_all(search) if await self._loader.bring(search) else []
+        for session in found:
+            session.log.require_staying()
+        return found
+
+    async def _load_all(self, search: Search) -> list[Session]:
+        project_id = search.project_id or ""
+        for alias in search.aliases:
+            if alias.kind == "id":
+                found = [await self._loader.by_id(alias.value)]
+            elif alias.kind == "name":
+                found = [await self._loader.named(project_id, alias.value)]
+            else:
+                found = [*await self._loader.with_alias(project_id, alias)]
+            if any(found):
+                return list(filter(None, found))
+        return []
+
+    async def pull(self, elsewhere: Elsewhere) -> None:
+        """Have another node's session moved here, for a request that also needs one that is here."""
+        await self._coordinator.pull(elsewhere)
 
     def loaded_in_reach(self, principal: Principal) -> list[Session]:
         """List the loaded sessions that a principal may reach. No other has a job or an approval.
@@ -147,22 +187,21 @@ class Directory:
         newest_first: bool = False,
         only_e2b: bool = False,
         only_notebooks: bool = False,
+        with_usage: bool = False,
         rows_per_read: int = _ROWS_PER_READ,
-    ) -> AsyncGenerator[Listed, None]:
+    ) -> AsyncGenerator[SessionStatus, None]:
         """Yield the open sessions that a principal may reach in its own project, in order of age.
 
         The `only_` options skip hibernated sessions that the caller would filter out anyway.
         """
         sign = -1 if newest_first else 1
         bound = (
-            await self.find_in_project(principal, "id", principal.session_id)
-            if principal.session_id
-            else None
+            await self.find_in_project(principal, id=principal.session_id) if principal.session_id else None
         )
         while True:
             rows = []
             if bound is None:
-                rows = await self._stores.on_disk.hibernated.page(
+                rows = await self._tables.open_sessions.page(
                     principal.project_id,
                     after,
                     rows_per_read,
@@ -174,11 +213,20 @@ class Directory:
             end = sign * rows[-1].created_at if len(rows) == rows_per_read else math.inf
             loaded = self._index.of_project(principal.project_id) if bound is None else bound
             found = [
-                Listed.loaded(s) for s in loaded if start < sign * s.record.created_at.timestamp() <= end
+                s.status(with_usage=with_usage)
+                for s in loaded
+                if start < sign * s.record.created_at.timestamp() <= end
             ]
-            found += [Listed.stored(row) for row in rows if not self._index.by_id(row.id)]
-            for listed in sorted(found, key=Listed.created_at, reverse=newest_first):
-                yield listed
+            others = [row for row in rows if not self._index.by_id(row.id)]
+            live = await self._coordinator.statuses([row.id for row in others])
+            found += [live.get(row.id) or SessionStatus.stored(row) for row in others]
+            for status in sorted(found, key=SessionStatus.created_at, reverse=newest_first):
+                if status.record.state != "closed":
+                    yield (
+                        status
+                        if with_usage or not status.usage
+                        else status.model_copy(update={"usage": None})
+                    )
             if end == math.inf:
                 return
             after = rows[-1].created_at
@@ -190,19 +238,22 @@ class Directory:
         """
         rows: list[HibernatedRow] = []
         if principal.session_id:
-            loaded = await self.find_in_project(principal, "id", principal.session_id)
+            loaded = await self.find_in_project(principal, id=principal.session_id)
         else:
-            read = self._stores.on_disk.hibernated.summaries
+            read = self._tables.open_sessions.summaries
             while page := await read(
                 principal.project_id, rows[-1].created_at if rows else 0, _SUMMARIES_PER_READ
             ):
                 rows += page
             loaded = list(self._index.of_project(principal.project_id))
-        found = [ListedKernels.stored(row) for row in rows if not self._index.by_id(row.id)]
+        statuses = [session.status() for session in loaded]
+        others = [row for row in rows if not self._index.by_id(row.id)]
+        live = await self._coordinator.statuses([row.id for row in others])
+        found = [ListedKernels.stored(row) for row in others if row.id not in live]
         found += [
-            ListedKernels.of(session.record, session)
-            for session in loaded
-            if session.has_started.is_set() and not session.record.is_one_shot
+            ListedKernels.of(status)
+            for status in (*statuses, *live.values())
+            if status.has_started and not status.record.is_one_shot
         ]
         return sorted(found, key=lambda kernels: kernels.created_at)
 
@@ -214,13 +265,19 @@ class Directory:
         *,
         newest_first: bool,
         only_e2b: bool = False,
+        with_usage: bool = False,
         matching: Callable[[SessionRecord], bool] | None = None,
-    ) -> list[Listed]:
+    ) -> list[SessionStatus]:
         """Return the first `count` of the sessions that `open_in_project` yields and `matching` accepts."""
-        found: list[Listed] = []
+        found: list[SessionStatus] = []
         rows_per_read = _ROWS_PER_READ if matching else min(count, _ROWS_PER_READ)
         in_order = self.open_in_project(
-            principal, after, newest_first=newest_first, only_e2b=only_e2b, rows_per_read=rows_per_read
+            principal,
+            after,
+            newest_first=newest_first,
+            only_e2b=only_e2b,
+            with_usage=with_usage,
+            rows_per_read=rows_per_read,
         )
         async with aclosing(in_order):
             async for listed in in_order:
@@ -235,28 +292,24 @@ class Directory:
         principal: Principal,
         after: float | None,
         limit: int,
-        view: Callable[[Session], models.Session],
         *,
         closed: bool,
         newest_first: bool,
+        with_usage: bool,
     ) -> models.Page[models.Session]:
         """Return a page of the open, or else the closed, sessions of a principal's project."""
-
-        def view_listed(listed: Listed) -> models.Session:
-            record, last_seq, session = listed
-            return view(session) if session else view_record(record, last_seq, self._capabilities)
-
         if closed:
             principal.require_unbound("list other sessions")
-            stored = [
-                await store.closed_sessions(principal.project_id, after, limit + 1, newest_first=newest_first)
-                for store in self._stores
-            ]
-            rows = sorted(chain(*stored), key=lambda row: row.created_at, reverse=newest_first)
-            found = list(map(Listed.stored, rows[: limit + 1]))
+            rows = await self._tables.closed_sessions(
+                principal.project_id, after, limit + 1, newest_first=newest_first
+            )
+            found = list(map(SessionStatus.stored, rows))
         else:
-            found = await self.first_open(principal, after, limit + 1, newest_first=newest_first)
-        return paging.paginate(found, Listed.created_at, view_listed, after, limit, newest_first=newest_first)
+            found = await self.first_open(
+                principal, after, limit + 1, newest_first=newest_first, with_usage=with_usage
+            )
+        view = partial(view_status, capabilities=self._capabilities)
+        return paging.paginate(found, SessionStatus.created_at, view, after, limit, newest_first=newest_first)
 
 
 def _is_own(principal: Principal, session: Session) -> bool:

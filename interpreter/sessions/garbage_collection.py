@@ -17,7 +17,7 @@ from interpreter.store.queries import Store
 
 _EVERY_S = 60
 # Streams that were open when a session was deleted get this long to read its last events.
-_KEEP_DELETED_S = 30
+KEEP_DELETED_S = 30
 _GATHER_GARBAGE_S = 1
 
 
@@ -25,7 +25,7 @@ def start_retention(settings: Settings, stores: Stores, background: Background) 
     """Start the loop that deletes old events, jobs and closed sessions. Cancel the task to stop it."""
 
     async def sweep() -> None:
-        closed_before = time.time() - _KEEP_DELETED_S
+        closed_before = time.time() - KEEP_DELETED_S
         await stores.in_memory.drop_histories(closed_before, time.time() - settings.ephemeral_idle_timeout_s)
         for store in (stores.in_memory, stores.on_disk):
             await store.sweep(time.time() - settings.log_retention_s, closed_before)
@@ -92,9 +92,9 @@ class GarbageCollector:
             wanted.set()
 
     def _needed_in_memory(self, names: list[str]) -> set[str | None]:
-        """Return the blobs of loaded sessions and of snapshots, and the newest template of each kind."""
+        """Return the blobs of loaded sessions and of snapshots in use, and each kind's newest template."""
         records = [session.record for session in self._sessions]
-        saves = [*(record.saved for record in records), *(snapshot.saved for snapshot in self._snapshots)]
+        saves = [*(record.saved for record in records), *(s.saved for s in self._snapshots.lately_used())]
         needed = {record.template for record in records}
         needed.update(name for saved in saves if saved for name in saved.blobs)
         for prefix in self._provisioner.template_prefixes():

@@ -15,12 +15,20 @@ from interpreter.common.limits import MAX_IDEMPOTENCY_KEY_CHARS
 from interpreter.errors import Conflict, Invalid
 
 
+class SentKey(str):
+    """An Idempotency-Key header, with what the Idempotency-Age header says of it."""
+
+    age_s: float | None = None
+    """How long ago an attempt was first sent that may have arrived. It is 0 if none may have."""
+
+
 @dataclass(frozen=True)
 class IdempotencyKey:
     """A client's key, with the fingerprint of the request that it came with."""
 
     value: str
     fingerprint: str
+    age_s: float | None = None
 
     @classmethod
     def of(cls, value: str | None, request: BaseModel) -> Self | None:
@@ -32,7 +40,8 @@ class IdempotencyKey:
             raise Invalid("invalid_request", message)
         # Whether a retry waits is no part of what it asks to run.
         asked = request.model_dump(mode="json", exclude={"wait"}, exclude_defaults=True)
-        return cls(value, _sha256(repr((type(request).__name__, _sorted(asked)))))
+        fingerprint = _sha256(repr((type(request).__name__, _sorted(asked))))
+        return cls(str(value), fingerprint, value.age_s if isinstance(value, SentKey) else None)
 
     def require_same_request(self, stored_fingerprint: str, made: str) -> None:
         """Refuse a key that was first used for another request. `made` names what that one made."""
@@ -45,6 +54,10 @@ class IdempotencyKey:
     def name_for_run(self) -> str:
         """Return the hidden name of the one-shot session that runs this request."""
         return f"run/{_sha256(self.value)}"
+
+    def name_for_job(self, session_id: str) -> str:
+        """Return the name under which a cluster notes that a session has taken this key."""
+        return f"job/{_sha256(session_id + self.value)}"
 
     def name_for_session(self, parent_id: str = "") -> str:
         """Return the hidden name of the session, or the fork of `parent_id`, that this request makes."""

@@ -11,6 +11,7 @@ from interpreter.policy.roles import Principal
 from interpreter.policy.secrets import Secrets
 from interpreter.sandbox.contract import Backend, Image, Software
 from interpreter.sessions.request_checks import resolve_limits
+from interpreter.sessions.state.coordinator import Coordinator
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.settings import Settings
 
@@ -39,7 +40,15 @@ class SessionEnvironment:
 class ImageCatalog:
     """Looks up the backend's images for the front doors."""
 
-    def __init__(self, settings: Settings, backend: Backend, projects: Projects, secrets: Secrets) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        backend: Backend,
+        projects: Projects,
+        secrets: Secrets,
+        coordinator: Coordinator,
+    ) -> None:
+        self._coordinator = coordinator
         self._settings, self._backend, self._projects, self._secrets = settings, backend, projects, secrets
 
     def images(self) -> list[Image]:
@@ -64,6 +73,7 @@ class ImageCatalog:
         name = name or self._settings.default_image
         if image := self._backend.find_image(name):
             return image
+        self._coordinator.require_image_arrived(name)
         raise Invalid(
             "unknown_image",
             f"There is no image {name!r}. This server has: {', '.join(self._backend.image_names())}. "

@@ -46,7 +46,8 @@ class JupyterConnection:
         self._relay = session.jobs.relays.of(kernel_id)
         self._clients = self._relay.clients
         self._mailbox = self._clients.mailbox(self._client)
-        self._mailbox.set_reader(self)
+        self._mailbox.set_reader(None if session.log.move else self)
+        self._clients.open_sockets += 1
         if session.record.state == "closed" or kernel_id not in session.record.kernels:
             session.jobs.relays.close(kernel_id)
         elif self._relay.is_busy:
@@ -64,7 +65,12 @@ class JupyterConnection:
     def has_fallen_behind(self) -> bool:
         return self._mailbox.has_overflowed
 
+    @property
+    def was_closed_for_move(self) -> bool:
+        return self._mailbox.reader is None and not self._mailbox.is_closed
+
     def disconnect(self) -> None:
+        self._clients.open_sockets -= 1
         if self._mailbox.reader is self:
             self._mailbox.set_reader(None)
             if not self._mailbox.is_closed:

@@ -3,11 +3,12 @@
 import asyncio
 import gc
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
-from interpreter.common.tasks import Background
 from interpreter.sessions.assembly import SessionAssembler
 from interpreter.sessions.session import Session
+from interpreter.sessions.state.coordinator import Search
 from interpreter.sessions.state.index import SessionIndex
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.store.queries import Store
@@ -29,6 +30,9 @@ class SessionLoader:
 
     def __init__(self, index: SessionIndex[Session], store: Store, assembler: SessionAssembler) -> None:
         self._index, self._store, self._assembler = index, store, assembler
+        self._coordinator, self._background = assembler.coordinator, assembler.background
+        self._arriving: dict[str, asyncio.Task[None]] = {}
+        self._leaving: set[str] = set()
         self._is_shutting_down = False
         self._released = 0
 
@@ -51,7 +55,7 @@ class SessionLoader:
         return [session for row in rows if (session := self._index.get(row.id) or self._add(row))]
 
     def _add(self, row: SessionRow) -> Session | None:
-        if self._index.by_id(row.id):
+        if self._index.by_id(row.id) or row.id in self._arriving or row.id in self._leaving:
             return None
         self._index.add(session := self.build(row), is_counted=True)
         session.has_started.set()
@@ -79,11 +83,49 @@ class SessionLoader:
         self._load(await self._store.hibernated.by_alias(project_id, alias))
         return [session for session in self._index.of_project(project_id) if alias in session.record.aliases]
 
-    def start(self, background: Background, idle_timeout_s: float) -> list[asyncio.Task[None]]:
+    async def bring(self, search: Search) -> str | None:
+        """Have a cluster's session on this node, and return its id. Raise `Elsewhere` if another has it."""
+        if session_id := await self._coordinator.locate(search):
+            await self.claim(session_id)
+        return session_id
+
+    async def claim(self, session_id: str) -> None:
+        """Take a session over, with its jobs, if no live node holds it. It goes on if the caller leaves."""
+        if session_id not in self._arriving:
+            self._arriving[session_id] = self._background.spawn(self._claim(session_id))
+        await asyncio.shield(self._arriving[session_id])
+
+    async def _claim(self, session_id: str) -> None:
+        try:
+            arrival = await self._coordinator.claim(session_id)
+            if arrival and arrival.row.closed_at is None:
+                self._index.add(session := self.build(arrival.row))
+                try:
+                    session.jobs.relays.deliver(arrival.unread)
+                    await session.reload()
+                finally:
+                    session.resume_jobs()
+        finally:
+            del self._arriving[session_id]
+
+    @contextmanager
+    def leaving(self, session_id: str) -> Iterator[None]:
+        """Load no session of this id during the block, in which the caller removes its rows."""
+        self._leaving.add(session_id)
+        try:
+            if (session := self._index.get(session_id)) is not None:
+                self._index.drop(session.record)
+            yield
+        finally:
+            self._leaving.discard(session_id)
+
+    def start(self, idle_timeout_s: float) -> list[asyncio.Task[None]]:
         """Start the loops. Cancel the tasks to stop them."""
         return [
-            background.repeat("unloading", self._release_dormant, every_s=_EVERY_S),
-            background.repeat("hibernated_expiry", lambda: self._expire(idle_timeout_s), every_s=_EVERY_S),
+            self._background.repeat("unloading", self._release_dormant, every_s=_EVERY_S),
+            self._background.repeat(
+                "hibernated_expiry", lambda: self._expire(idle_timeout_s), every_s=_EVERY_S
+            ),
         ]
 
     def refuse_new_work(self) -> None:
@@ -117,9 +159,9 @@ class SessionLoader:
 
     async def _expire(self, idle_timeout_s: float) -> None:
         """End the stored sessions whose time is up. `Maintenance` sees to the loaded ones."""
-        while session_ids := await self._expired_ids(idle_timeout_s):
+        while not self._coordinator.refusal and (session_ids := await self._expired_ids(idle_timeout_s)):
             sessions = self._load(await self._store.hibernated.by_ids(session_ids))
-            for session in filter(lambda session: session.is_dormant, sessions):
+            for session in filter(lambda session: session.is_dormant and not session.log.move, sessions):
                 if reason := session.idle.expiry(is_attended=False):
                     session.closer.close(reason)
                 elif session.e2b_timer.has_run_out:
@@ -131,4 +173,5 @@ class SessionLoader:
         # Loaded sessions may look expired in the database, and must not crowd out the others.
         now, limit = time.time(), _EXPIRED_PER_STEP + len(list(self._index))
         found = await self._store.hibernated.expired_ids(now, now - idle_timeout_s, limit)
+        found -= {*self._arriving, *self._leaving}
         return [session_id for session_id in found if not self._index.by_id(session_id)][:_EXPIRED_PER_STEP]

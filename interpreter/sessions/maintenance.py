@@ -43,11 +43,15 @@ class Maintenance:
             repeat("idle_sessions", self._check_sessions, every_s=_TICK_S),
         ]
 
+    def _in_service(self) -> list[Session]:
+        """List the sessions but for those that are moving, or whose node has lost its lease."""
+        return [s for s in self._sessions if not (s.log.move or s.context.coordinator.refusal)]
+
     async def _check_sessions(self) -> None:
         """Check each session's timers. A fault in one is raised only after all the others were checked."""
         is_full_round = next(self._ticks) % _TICKS_PER_FULL_ROUND == 0
         fault = None
-        for session in [s for s in self._sessions if is_full_round or s.record.state == "running"]:
+        for session in [s for s in self._in_service() if is_full_round or s.record.state == "running"]:
             try:
                 _check_timers(session)
             except Exception as error:
@@ -64,7 +68,7 @@ class Maintenance:
         One at a time for a project: a session in a queue of saves would keep its own user waiting too.
         """
         self._hibernations = {key: task for key, task in self._hibernations.items() if not task.done()}
-        idle = (s for s in self._sessions if s.idle.is_idle and s.saver.may_hibernate_unasked)
+        idle = (s for s in self._in_service() if s.idle.is_idle and s.saver.may_hibernate_unasked)
         due = [session for session in idle if session.idle.idle_s >= self._settings.hibernate_after_s]
         for session in sorted(due, key=lambda s: (not s.is_frozen, s.record.last_activity)):
             if session.record.project_id not in self._hibernations and len(self._hibernations) < CORES:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from interpreter import models
 from interpreter.common.tasks import Background
 from interpreter.egress.service import EgressService
-from interpreter.errors import Conflict, RequestError
+from interpreter.errors import RequestError
 from interpreter.policy.access_control import AccessControl
+from interpreter.policy.projects import project_in_use
 from interpreter.policy.roles import Principal
 from interpreter.sandbox.contract import Backend
 from interpreter.sessions.assembly import SessionAssembler
@@ -24,10 +25,12 @@ from interpreter.sessions.run_attempts import RunAttempts
 from interpreter.sessions.session import Session
 from interpreter.sessions.snapshots import Snapshots
 from interpreter.sessions.starter import SessionStarter
+from interpreter.sessions.state.coordinator import Coordinator
 from interpreter.sessions.state.index import SessionIndex
 from interpreter.sessions.state.log import Stores
 from interpreter.settings import Settings
 from interpreter.store.blobs import Blobs
+from interpreter.store.shared_tables import SharedTables
 
 logger = logging.getLogger(__name__)
 _SHUTDOWN_WAIT_S = 20
@@ -55,10 +58,13 @@ class SessionManager:
         blobs: Blobs,
         access_control: AccessControl,
         egress_service: EgressService,
+        tables: SharedTables,
+        coordinator: Coordinator,
     ) -> None:
         self._settings = settings = _within_capabilities(settings, backend)
-        self._backend, self._stores, self.access_control = backend, stores, access_control
-        self._background = background = Background()
+        self._backend, self._stores, self._tables = backend, stores, tables
+        self.access_control = access_control
+        self.background = background = Background()
         self._loops: list[asyncio.Task[None]] = []
 
         # Where sandboxes come from.
@@ -66,7 +72,8 @@ class SessionManager:
             settings,
             backend,
             background,
-            store=stores.on_disk,
+            tables=tables,
+            coordinator=coordinator,
             blobs=blobs,
             projects=access_control.projects,
             proxy_certificate=egress_service.certificates.certificate,
@@ -74,9 +81,10 @@ class SessionManager:
         self.admission = admission = sandboxes.admission
         self._provisioner = provisioner = sandboxes.provisioner
         checkpoints = sandboxes.checkpoints
+        self.may_hold_garbage = checkpoints.may_hold_garbage
 
         # Where sessions come from.
-        self._sessions = sessions = SessionIndex[Session]()
+        self.loaded = sessions = SessionIndex[Session]()
         assembler = SessionAssembler(
             settings=settings,
             capabilities=backend.capabilities,
@@ -89,17 +97,26 @@ class SessionManager:
             factory=sandboxes.factory,
             checkpoints=checkpoints,
             index=sessions,
+            coordinator=coordinator,
         )
-        self._loader = loader = SessionLoader(sessions, stores.on_disk, assembler)
+        self.loader = loader = SessionLoader(sessions, stores.on_disk, assembler)
         starter = SessionStarter(
             sessions, loader, assembler, admission, access_control.projects, settings.max_open_sessions
         )
-        self.directory = Directory(sessions, stores, loader, backend.capabilities)
+        self.directory = Directory(sessions, stores, tables, loader, coordinator, backend.capabilities)
+        assert stores.on_disk.sealer is not None
         self.snapshots = Snapshots(
-            stores.on_disk, checkpoints, access_control.projects, background, settings.max_snapshots
+            tables,
+            stores.on_disk.sealer,
+            checkpoints,
+            access_control.projects,
+            background,
+            settings.max_snapshots,
         )
-        self.catalog = ImageCatalog(settings, backend, access_control.projects, access_control.secrets)
-        attempts = RunAttempts(self.directory, stores.on_disk.run_keys)
+        self.catalog = ImageCatalog(
+            settings, backend, access_control.projects, access_control.secrets, coordinator
+        )
+        attempts = RunAttempts(self.directory, tables.run_keys)
         self.creator = SessionCreator(settings, starter, self.snapshots, self.catalog, attempts)
 
         # What goes on unasked.
@@ -114,20 +131,18 @@ class SessionManager:
 
     def failing_parts(self) -> list[str]:
         """Name all that keeps the server from being ready for work."""
-        return [*self._background.failing, *["shutdown"] * self.admission.is_shutting_down]
+        return [*self.background.failing, *["shutdown"] * self.admission.is_shutting_down]
 
     async def open(self) -> None:
         """Adopt what an earlier server left running, remove whatever else it left, and start the loops."""
-        await self._loader.load_active()
+        await self.loader.load_active()
         await self.snapshots.load()
         bound = self.access_control.tokens.bound_sessions()
-        await self.access_control.tokens.remove_with_sessions(
-            bound - await self._stores.on_disk.open_ids(bound)
-        )
-        for session in list(self._sessions):
+        await self.access_control.tokens.remove_with_sessions(bound - await self._tables.open_ids(bound))
+        for session in list(self.loaded):
             if session.record.state == "starting":
                 session.closer.close("start_failed")
-        sessions = list(self._sessions)
+        sessions = list(self.loaded)
         orphans = set(self._backend.sandbox_ids()) - {session.record.sandbox_id for session in sessions}
         for orphan in orphans:
             logger.info("removing a sandbox that belongs to no session", extra={"sandbox": orphan})
@@ -138,15 +153,15 @@ class SessionManager:
         self._loops = [
             self._provisioner.start(),
             *self._maintenance.start(),
-            *self._loader.start(self._background, self._settings.idle_timeout_s),
-            *self._collector.start(self._settings, self._background),
-            start_retention(self._settings, self._stores, self._background),
+            *self.loader.start(self._settings.idle_timeout_s),
+            *self._collector.start(self._settings, self.background),
+            start_retention(self._settings, self._stores, self.background),
         ]
 
     async def _clear_staging(self) -> None:
         """Discard all staged checkpoints but those that a cell may still be rolled back to."""
         await self._backend.clear_staging(
-            {name for s in self._sessions for name in s.jobs.rollback_checkpoints()}
+            {name for s in self.loaded for name in s.jobs.rollback_checkpoints()}
         )
 
     def refuse_new_work(self) -> None:
@@ -157,29 +172,27 @@ class SessionManager:
         for loop in self._loops:
             loop.cancel()
         self._provisioner.close()
-        self._loader.refuse_new_work()
-        for session in list(self._sessions):
+        self.loader.refuse_new_work()
+        for session in list(self.loaded):
             session.refuse_new_work()
 
     async def close(self) -> None:
         """Save every session, and wait a limited time for all background work to end."""
         self.refuse_new_work()
-        await asyncio.gather(*(session.save_for_shutdown() for session in self._sessions))
+        await asyncio.gather(*(session.save_for_shutdown() for session in self.loaded))
         try:
             await self._collector.collect_assets()
         except (OSError, ValueError, RequestError) as error:
             logger.warning("unused assets could not be collected", extra={"why": str(error)})
-        await self._background.finish(_SHUTDOWN_WAIT_S)
+        await self.background.finish(_SHUTDOWN_WAIT_S)
         await self._clear_staging()
 
     async def delete_project(self, principal: Principal, project_id: str) -> None:
         """Delete a project that has no sessions and no snapshots."""
 
         def require_empty() -> None:
-            if project_id in self._sessions.usage or self.snapshots.count(project_id):
-                raise Conflict(
-                    "project_conflict", "The project has sessions or snapshots. Delete those first."
-                )
+            if project_id in self.loaded.usage or self.snapshots.count(project_id):
+                raise project_in_use()
 
         await self.access_control.delete_project(principal, project_id, require_empty)
 

@@ -198,3 +198,13 @@ def unchecked(status: str, timeout_s: float, files_complete: bool) -> list[str]:
         "Variables, and what threads and processes do in the background.",
         "The network, which the copy lacks. Code can tell that it is in a dry run, and act otherwise.",
     ]
+
+
+CANCELLED_BY_MOVE = (
+    "The session had to move to another node, which a dry run or a rollback cannot. Send it again."
+)
+MAY_HAVE_RUN = "Its node died, and may have run it before that. It is not run again."
+
+
+def node_died(name: str) -> str:
+    return f"its node, {name}, died or was cut off"

@@ -32,6 +32,10 @@ class _Save(NamedTuple):
         return time.monotonic() - self.began_at >= _SLOW_SAVE_S and self.session.record.state == "running"
 
 
+def min_idle_to_give_way_s(saves_memory: bool) -> float:
+    return _MIN_IDLE_TO_GIVE_WAY_S if saves_memory else _MIN_IDLE_TO_LOSE_STATE_S
+
+
 def _used_bytes(session: Session) -> int:
     reservation = session.controller.reservation
     return reservation.used_bytes() if reservation else 0
@@ -51,7 +55,7 @@ class RoomMaker:
     ) -> None:
         self._settings, self._sessions = settings, sessions
         self._admission, self._background = admission, background
-        self._min_idle_s = _MIN_IDLE_TO_GIVE_WAY_S if saves_memory else _MIN_IDLE_TO_LOSE_STATE_S
+        self._min_idle_s = min_idle_to_give_way_s(saves_memory)
         self._saves: defaultdict[str, list[_Save]] = defaultdict(list)
         """The saves under way, by the project that they make room for."""
 

@@ -1,8 +1,9 @@
-"""Hibernates a session: on request, when it is idle or must make room, and at shutdown."""
+"""Hibernates a session: on request, when it is idle or must make room, for a move, and at shutdown."""
 
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from datetime import datetime
 from typing import Literal
 
@@ -20,7 +21,8 @@ from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.machine import State
 
 logger = logging.getLogger(__name__)
-HibernationReason = Literal["request", "idle", "memory_pressure", "shutdown"]
+HibernationReason = Literal["request", "idle", "memory_pressure", "shutdown", "move"]
+_IN_MID_CELL = ("shutdown", "move")
 
 
 class Saver:
@@ -44,6 +46,9 @@ class Saver:
         self._context.require_usable()
         await asyncio.shield(self._context.background.spawn(self._hibernate("request")))
         await self._log.commit()
+        # Its save is safe already. This adds its last event.
+        with suppress(RequestError):
+            await self._context.coordinator.publish(self._record)
 
     @property
     def may_hibernate_unasked(self) -> bool:
@@ -65,6 +70,10 @@ class Saver:
             if not isinstance(error, RequestError):
                 raise
 
+    async def save_for_move(self) -> None:
+        """Hibernate, with any running jobs."""
+        await self._hibernate("move")
+
     async def save_for_shutdown(self) -> None:
         """Hibernate, with any running jobs. If that would cost the variables, only back up the files."""
         if self._saves_memory or self._controller.current is None:
@@ -84,7 +93,7 @@ class Saver:
         self, reason: HibernationReason, unless_used_after: datetime | None = None, turn_of: str | None = None
     ) -> None:
         self._access.require_storable()
-        async with self._access.locked("exclusive", after_cells=reason != "shutdown"):
+        async with self._access.locked("exclusive", after_cells=reason not in _IN_MID_CELL):
             # One may be under way for a client that has left.
             await self._controller.wait_for_startup()
             was_used = unless_used_after not in (None, self._record.last_activity)
@@ -95,7 +104,7 @@ class Saver:
                 self._controller.enter_hibernation()
             else:
                 # A shutdown saves every session, however long their queue.
-                within_s = None if reason == "shutdown" else LONGEST_WAIT_S
+                within_s = None if reason in _IN_MID_CELL else LONGEST_WAIT_S
                 async with self._access.saving(turn_of, within_s) as connected:
                     await self._save_and_hibernate(connected)
             self._log.append_change("hibernated", reason=reason, saves_memory=self._saves_memory)

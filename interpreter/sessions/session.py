@@ -13,6 +13,7 @@ from interpreter.sessions.control.autosave import Autosaver
 from interpreter.sessions.control.sandbox_access import SandboxAccess
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.copier import Copier
+from interpreter.sessions.departure import Departure
 from interpreter.sessions.enforcement.approvals import Approvals
 from interpreter.sessions.execution.completion import Completer
 from interpreter.sessions.execution.kernels import Kernels
@@ -29,6 +30,7 @@ from interpreter.sessions.provisioning.admission import Reservation
 from interpreter.sessions.provisioning.restore import RestoreSource
 from interpreter.sessions.saver import Saver
 from interpreter.sessions.state.context import SessionContext
+from interpreter.sessions.state.coordinator import KernelStatus, SessionStatus
 from interpreter.sessions.state.log import SessionLog
 from interpreter.sessions.state.machine import State
 from interpreter.sessions.state.record import SessionRecord
@@ -36,16 +38,17 @@ from interpreter.sessions.state.record import SessionRecord
 logger = logging.getLogger(__name__)
 
 
-def view_record(record: SessionRecord, last_seq: int, capabilities: Capabilities) -> models.Session:
-    """Describe a session for a client as far as its record does, which is wholly if it is not loaded."""
+def view_status(status: SessionStatus, capabilities: Capabilities) -> models.Session:
+    """Describe a session for a client."""
+    record = status.record
     return models.Session(
         id=record.id,
         project_id=record.project_id,
         name=record.name,
         state=record.state,
         close_reason=record.close_reason,
-        busy=False,
-        frozen=False,
+        busy=status.busy,
+        frozen=status.frozen,
         saves_memory=capabilities.saves_memory,
         ephemeral=record.is_ephemeral,
         egress=record.has_egress,
@@ -54,10 +57,11 @@ def view_record(record: SessionRecord, last_seq: int, capabilities: Capabilities
         metadata=record.metadata,
         created_at=record.created_at,
         last_activity=record.last_activity,
-        saved_at=record.saved_at,
+        saved_at=status.saved_at,
         last_loss=record.last_loss,
-        last_seq=last_seq,
-        usage=None,
+        last_seq=status.last_seq,
+        usage=status.usage,
+        node=status.node,
     )
 
 
@@ -88,6 +92,7 @@ class Session:
     copier: Copier
     idle: IdleTracker
     closer: SessionCloser
+    departure: Departure
 
     has_started: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when its start is over, even if that failed."""
@@ -121,12 +126,27 @@ class Session:
 
     def view(self, *, with_usage: bool = False) -> models.Session:
         """Describe the session for a client."""
-        view = view_record(self.record, self.log.stored_seq, self.context.capabilities)
-        view.busy, view.frozen = bool(self.jobs.unfinished()), self.is_frozen
-        view.saved_at = self.controller.last_save.confirmed_at
-        if with_usage and (connected := self.controller.current):
-            view.usage = connected.sandbox.usage()
-        return view
+        return view_status(self.status(with_usage=with_usage), self.context.capabilities)
+
+    def status(self, *, with_usage: bool = False) -> SessionStatus:
+        """Describe the session for a list, on this node or another."""
+        connected = self.controller.current if with_usage else None
+        return SessionStatus(
+            node=self.context.coordinator.node_name,
+            record=self.record,
+            last_seq=self.log.stored_seq,
+            has_started=self.has_started.is_set(),
+            busy=bool(self.jobs.unfinished()),
+            frozen=self.is_frozen,
+            saved_at=self.controller.last_save.confirmed_at,
+            usage=connected.sandbox.usage() if connected else None,
+            kernels={kernel_id: self._kernel_status(kernel_id) for kernel_id in self.record.kernels},
+        )
+
+    def _kernel_status(self, kernel_id: str) -> KernelStatus:
+        relay = self.jobs.relays.of(kernel_id)
+        is_busy = relay.is_busy or bool(self.jobs.in_kernel(kernel_id))
+        return KernelStatus(is_busy=is_busy, connections=relay.clients.connections)
 
     def require_usable(self) -> None:
         self.context.require_usable()
@@ -134,8 +154,8 @@ class Session:
     async def hibernate(self) -> None:
         await self.saver.hibernate_on_request()
 
-    async def wake(self) -> None:
-        await self.access.wake()
+    async def wake(self, *, allow_loss: bool = False) -> None:
+        await self.access.wake(allow_loss=allow_loss)
 
     def start(self, reservation: Reservation, source: RestoreSource | None) -> asyncio.Task[None]:
         """Start a new session in the background. If that fails or is cancelled, the session closes."""
@@ -159,10 +179,11 @@ class Session:
         return starting
 
     async def reload(self) -> None:
-        """Take over the jobs and the sandbox that an earlier server left. Then call `resume_jobs`."""
+        """Take over the jobs and the sandbox that an earlier server or node left. Then call `resume_jobs`."""
         for job in await self.history.reload_unfinished():
             self.scheduler.reload(job)
         await self.controller.recover()
+        self.departure.report_dead_node()
 
     def resume_jobs(self) -> None:
         self.has_started.set()

@@ -1,6 +1,7 @@
 """Named snapshots: saved sessions that new ones can start from, kept until they are deleted."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,8 +24,11 @@ from interpreter.sessions.state.record import blob_sizes
 from interpreter.sessions.state.saved import CloneSpec, SavedState
 from interpreter.sessions.state.stored import DocumentFormat, Stored
 from interpreter.store import audit_chain
-from interpreter.store.queries import Store
 from interpreter.store.rows import SnapshotRow
+from interpreter.store.sealing import EnvSealer
+from interpreter.store.shared_tables import SharedTables
+
+_CACHED_FOR_S = 600
 
 
 class Snapshot(Stored):
@@ -61,15 +65,16 @@ class Snapshots:
 
     def __init__(
         self,
-        store: Store,
+        tables: SharedTables,
+        sealer: EnvSealer,
         checkpoints: CheckpointStore,
         projects: Projects,
         background: Background,
         maximum: int,
     ) -> None:
-        self._store, self._checkpoints, self._projects = store, checkpoints, projects
-        assert store.sealer is not None
-        self._sealer = store.sealer
+        self._tables, self._sealer = tables, sealer
+        self._checkpoints, self._projects = checkpoints, projects
+        self._used_at: dict[str, float] = {}
         self._background, self._maximum = background, maximum
         self._by_id: dict[str, Snapshot] = {}
         self._unfinished: list[tuple[str, str | None]] = []
@@ -79,8 +84,20 @@ class Snapshots:
         return iter(self._by_id.values())
 
     async def load(self) -> None:
-        stored = (Snapshot.model_validate_json(row.document) for row in await self._store.snapshots())
-        self._by_id = {snapshot.id: snapshot for snapshot in stored}
+        await self._tables.watch_snapshots(self._apply)
+
+    def _apply(self, snapshot_id: str, document: str | None) -> None:
+        if document:
+            self._by_id[snapshot_id] = Snapshot.model_validate_json(document)
+        else:
+            self._by_id.pop(snapshot_id, None)
+            self._used_at.pop(snapshot_id, None)
+            self._checkpoints.may_hold_garbage.set()
+
+    def lately_used(self) -> list[Snapshot]:
+        """List those whose blobs are worth caching on a node. A single server's rows refer to all."""
+        since = time.monotonic() - _CACHED_FOR_S
+        return [self._by_id[key] for key, used_at in self._used_at.items() if used_at > since]
 
     def _lookup(self, project_id: str, id_or_name: str) -> Snapshot | None:
         own = (snapshot for snapshot in self._by_id.values() if snapshot.project_id == project_id)
@@ -97,6 +114,7 @@ class Snapshots:
     def pinned(self, principal: Principal, id_or_name: str) -> Iterator[Snapshot]:
         """Find a snapshot, and keep its blobs for the block even if it is deleted."""
         snapshot = self.find(principal, id_or_name)
+        self._used_at[snapshot.id] = time.monotonic()
         with self._checkpoints.keeping(snapshot.saved):
             yield snapshot
 
@@ -132,20 +150,26 @@ class Snapshots:
         principal.require_unbound("take a snapshot")
         session.require_usable()
         session.context.require_checkpoints("take a snapshot")
-        project_id, name, maximum = (session.record.project_id, request.name, self._maximum)
-        if name and (self._lookup(project_id, name) or (project_id, name) in self._unfinished):
-            raise Conflict(
-                "snapshot_exists", f"There is a snapshot {name!r}. Delete it, or choose another name."
-            )
-        if len(self._by_id) + len(self._unfinished) >= maximum:
-            raise TooMany(
-                "too_many_snapshots", f"The server has its maximum of {maximum} snapshots. Delete some."
-            )
-        self._projects.get(project_id).require_quota("max_snapshots", lambda: self.count(project_id) + 1)
+        project_id, name = session.record.project_id, request.name
+        self._require_room(project_id, name, self._unfinished)
         self._unfinished.append((project_id, name))
         taking = self._background.spawn(self._take(principal, session, request))
         taking.add_done_callback(lambda _: self._unfinished.remove((project_id, name)))
         return await asyncio.shield(taking)
+
+    def _require_room(
+        self, project_id: str, name: str | None, unfinished: list[tuple[str, str | None]]
+    ) -> None:
+        if name and (self._lookup(project_id, name) or (project_id, name) in unfinished):
+            raise Conflict(
+                "snapshot_exists", f"There is a snapshot {name!r}. Delete it, or choose another name."
+            )
+        owners = [*(s.project_id for s in self._by_id.values()), *(owner for owner, _ in unfinished)]
+        if len(owners) >= self._maximum:
+            raise TooMany(
+                "too_many_snapshots", f"The server has its maximum of {self._maximum} snapshots. Delete some."
+            )
+        self._projects.get(project_id).require_quota("max_snapshots", lambda: owners.count(project_id) + 1)
 
     async def _take(
         self, principal: Principal, session: Session, request: models.SnapshotRequest
@@ -162,21 +186,15 @@ class Snapshots:
                 clone_spec=clone_spec.model_copy(update={"env": {}}),
                 sealed_env=self._sealer.seal(snapshot_id, clone_spec.env),
             )
-            await self._store.add_snapshot(
+            await self._tables.add_snapshot(
                 SnapshotRow(snapshot.id, snapshot.project_id, snapshot.model_dump_json()),
                 blob_sizes(saved),
                 snapshot.audit_record("snapshot_taken", principal),
+                lambda: self._require_room(snapshot.project_id, snapshot.name, []),
             )
-            self._by_id[snapshot.id] = snapshot
-        await self._store.flush()
         return snapshot
 
     async def delete(self, principal: Principal, snapshot: Snapshot) -> None:
-        async def remove() -> None:
-            await self._store.delete_snapshot(
-                snapshot.id, snapshot.project_id, snapshot.audit_record("snapshot_deleted", principal)
-            )
-            self._by_id.pop(snapshot.id, None)
-            self._checkpoints.may_hold_garbage.set()
-
-        await asyncio.shield(self._background.spawn(remove()))
+        audit_record = snapshot.audit_record("snapshot_deleted", principal)
+        removal = self._tables.delete_snapshot(snapshot.id, snapshot.project_id, audit_record)
+        await asyncio.shield(self._background.spawn(removal))

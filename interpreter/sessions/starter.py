@@ -1,6 +1,7 @@
 """Admits a new session's record, under the project's quotas and the host's ceilings, and starts it."""
 
 import asyncio
+from contextlib import ExitStack
 
 from interpreter.common.clock import now
 from interpreter.errors import RequestError, TooMany
@@ -12,9 +13,11 @@ from interpreter.sessions.loader import SessionLoader
 from interpreter.sessions.provisioning.admission import Admission, Reservation
 from interpreter.sessions.provisioning.restore import RestoreSource
 from interpreter.sessions.session import Session
+from interpreter.sessions.state.coordinator import Elsewhere, Search
 from interpreter.sessions.state.index import SessionIndex
 from interpreter.sessions.state.record import SessionRecord
-from interpreter.store.rows import ProjectUsage
+from interpreter.sessions.state.saved import SavedState
+from interpreter.store.rows import Alias, ProjectUsage
 
 
 class SessionStarter:
@@ -31,14 +34,33 @@ class SessionStarter:
     ) -> None:
         self._index, self._loader, self._assembler, self._admission = index, loader, assembler, admission
         self._projects, self._max_open_sessions = projects, max_open_sessions
+        self._coordinator = assembler.coordinator
 
     async def has_named(self, project_id: str, *names: str | None) -> bool:
         """Whether an open session has one of these names, even if it is still starting."""
-        return await self._loader.named(project_id, *names) is not None
+        if await self._loader.named(project_id, *names):
+            return True
+        return await self._coordinator.has_name(project_id, list(filter(None, names)))
+
+    async def _named(self, project_id: str, *names: str | None) -> Session | None:
+        if (session := await self._loader.named(project_id, *names)) is None and any(names):
+            await self._loader.bring(Search(project_id, tuple(Alias("name", name) for name in names if name)))
+            session = self._index.named(project_id, *names)
+        if session:
+            session.log.require_staying()
+        return session
+
+    async def find_started_here(self, project_id: str, name: str | None) -> Session | None:
+        """Do as `find_started`, but have a session that another node holds moved to this one."""
+        try:
+            return await self.find_started(project_id, name)
+        except Elsewhere as elsewhere:
+            await self._coordinator.pull(elsewhere)
+        return await self.find_started(project_id, name)
 
     async def find_started(self, project_id: str, *names: str | None) -> Session | None:
         """Return the session that has one of these names, once it has started. One that fails is skipped."""
-        while session := await self._loader.named(project_id, *names):
+        while session := await self._named(project_id, *names):
             await session.has_started.wait()
             if session.record.close_reason != "start_failed":
                 return session
@@ -51,14 +73,17 @@ class SessionStarter:
         principal.require("run")
         project_id, names = record.project_id, record.names
         if principal.session_id:
-            own = await self._loader.named(project_id, *names)
+            own = await self._named(project_id, *names)
             if own is None or own.id != principal.session_id:
                 principal.require_unbound("make or reach another sandbox")
         with self._index.watching(project_id, *names):
             while not (existing := await self.find_started(project_id, *names)):
                 principal.require_unbound("make another sandbox")
-                if reservation := await self._reserve(record, source):
-                    return await self._start(principal, record, source, reservation), True
+                # A fork's checkpoint is on this node.
+                self._coordinator.place(must_stay=bool(source and not isinstance(source.state, SavedState)))
+                reservation = await self._reserve(record, source)
+                if reservation and (session := await self._start(principal, record, source, reservation)):
+                    return session, True
         return existing, False
 
     async def _reserve(self, record: SessionRecord, source: RestoreSource | None) -> Reservation | None:
@@ -88,11 +113,17 @@ class SessionStarter:
         record: SessionRecord,
         source: RestoreSource | None,
         reservation: Reservation,
-    ) -> Session:
+    ) -> Session | None:
+        """Start a session that has its place. Return None if another node has just taken its name."""
         # Lists are in order of age, and a session must not appear behind a cursor that was given out.
         admitted_at = now()
         record = record.model_copy(update={"created_at": admitted_at, "last_activity": admitted_at})
         session = self._assembler.build(record)
+        with ExitStack() as undo:
+            undo.callback(reservation.release)
+            if not await self._coordinator.register(record):
+                return None
+            undo.pop_all()
         self._index.add(session)
         facts = {"image": record.image.name, "limits": record.limits, "ephemeral": record.is_ephemeral}
         session.log.audit("session_created", actor=principal.actor, copy_of=record.copy_of, **facts)
@@ -108,8 +139,10 @@ class SessionStarter:
         own = usage.get(project_id, ProjectUsage())
         project.require_quota("max_sessions", lambda: own.sessions + 1)
         project.require_quota("total_memory_mb", lambda: own.memory_mb + limits.memory_mb)
-        if sum(each.sessions for each in usage.values()) >= (maximum := self._max_open_sessions):
-            message = (
-                f"The server has its maximum of {maximum} sessions, hibernated ones included. Delete some."
-            )
-            raise TooMany("too_many_sessions", message, retry_after_s=60)
+        require_room_to_open(sum(each.sessions for each in usage.values()), self._max_open_sessions)
+
+
+def require_room_to_open(open_sessions: int, maximum: int) -> None:
+    if open_sessions >= maximum:
+        message = f"The server has its maximum of {maximum} sessions, hibernated ones included. Delete some."
+        raise TooMany("too_many_sessions", message, retry_after_s=60)

@@ -1,15 +1,16 @@
-"""The audit table. Nothing changes or deletes a row of it."""
+"""The audit table. Nothing changes a row of it, and only a cluster's node deletes any, once sealed."""
 
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Protocol
 
-from sqlalchemy import Connection, func, insert, select
+from sqlalchemy import Connection, delete, func, insert, select
 
 from interpreter.errors import SetupError
 from interpreter.store import audit_chain
-from interpreter.store.database import Database, PreparedStatement, take_page
+from interpreter.store.database import AUDIT_LABELS, Database, PreparedStatement, take_page
 from interpreter.store.rows import AuditRow
 from interpreter.store.schema import audit
 
@@ -26,7 +27,17 @@ def append(connection: Connection, entries: Sequence[audit_chain.Record]) -> Non
     """
     if entries:
         head = audit_chain.Head(*_HEAD.first(connection) or audit_chain.START)
+        if labels := connection.info.get(AUDIT_LABELS):
+            entries = [entry | labels for entry in entries]
         _INSERT.run(connection, [row._asdict() for row in audit_chain.link_records(entries, head)])
+
+
+class AuditPages(Protocol):
+    """The audit log as the API reads it. A row's `seq` is its cursor."""
+
+    async def page(
+        self, equal: Mapping[str, str], after: int, limit: int, *, of_sessions_only: bool = False
+    ) -> tuple[list[AuditRow], bool]: ...
 
 
 class AuditTable:
@@ -53,6 +64,10 @@ class AuditTable:
                 return page[:limit], len(page) > limit or next(rows, None) is not None
 
         return await self._transact(read)
+
+    async def drop_before(self, seq: int) -> None:
+        """Delete the rows before one, which stays for the next record to follow."""
+        await self._transact(lambda connection: connection.execute(delete(audit).where(audit.c.seq < seq)))
 
 
 def read_file(path: Path) -> Iterator[AuditRow]:

@@ -3,11 +3,14 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
+from interpreter.errors import SetupError
 from interpreter.store.rows import AuditRow
 
 FORMAT = 1
@@ -77,15 +80,42 @@ def _parse(document: str, seq: int) -> Record:
     return record
 
 
-def verify(stored: Iterable[str | AuditRow], earlier: Head | None = None) -> Head:
-    """Check a whole chain, given as an export's lines or as rows. Return its head, or raise `BrokenChain`.
+def verify_export(lines: Iterable[str], earlier: Head | None = None) -> dict[str | None, Head]:
+    """Check an export, in which a cluster's chains take turns. Return each chain's head by its id.
+
+    A single server's chain has no id, and `earlier` is one of its heads.
+    """
+    heads: dict[str | None, Head] = {}
+    current, imports = None, 0
+
+    def chain_of(line: str) -> str | None:
+        nonlocal current, imports
+        # A line that is no record is reported as part of the chain that it is in.
+        with suppress(BrokenChain):
+            if "position" in (record := _parse(line, 0)):
+                # The chain of a server that was imported has no id either.
+                imports += "chain" not in record and record["seq"] == 1
+                current = str(record.get("chain", f"import {imports}"))
+        return current
+
+    for chain, run in groupby(lines, chain_of):
+        if chain and earlier:
+            raise SetupError("--head cannot be checked against a cluster's export. Check the cluster itself.")
+        heads[chain] = verify(run, earlier, heads.get(chain, START))
+    return heads or {None: verify([], earlier)}
+
+
+def verify(stored: Iterable[str | AuditRow], earlier: Head | None = None, start: Head = START) -> Head:
+    """Check a chain from `start` on, given as lines or as rows. Return its head, or raise `BrokenChain`.
 
     `earlier` is a head noted before, which the chain must still contain.
     """
-    head = START
+    head = start
     for item in stored:
         seq = head.seq + 1
         record = _parse(item if isinstance(item, str) else item.document, seq)
+        # A cluster's API adds this to the stored record.
+        record.pop("position", None)
         claimed, row = record.pop("hash"), _as_row(record)
         if claimed != row.hash:
             raise BrokenChain(f"Record {seq} was edited: it does not match its hash.")

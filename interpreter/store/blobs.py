@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -49,14 +50,16 @@ class BlobWriter:
     def write(self, data: bytes) -> None:
         self._encrypt(self._compressor.compress(data))
 
-    def finish(self) -> int:
-        """Make the blob durable and visible, and return its size on the disk."""
+    def finish(self, *, is_durable: bool = True) -> int:
+        """Make the blob visible, and return its size on the disk. One for an upload need not be durable."""
         self._encrypt(self._compressor.flush()).finish()
         self._file.flush()
-        os.fsync(self._file.fileno())
+        if is_durable:
+            os.fsync(self._file.fileno())
         self._scratch.rename(self._blobs.folder / self._name)
         self._is_finished = True
-        sync_folder(self._blobs.folder)
+        if is_durable:
+            sync_folder(self._blobs.folder)
         return self._size
 
     def close(self) -> None:
@@ -112,6 +115,19 @@ class Blobs:
         return BlobWriter(self, name, on_growth)
 
     @contextmanager
+    def receiving(self, name: str) -> Iterator[BinaryIO]:
+        """Yield a file for a blob that is already encrypted. `keep` it, or it goes when the block ends."""
+        with tempfile.NamedTemporaryFile(dir=self.folder, prefix=f"{_UNFINISHED}{name}-") as file:
+            yield cast(BinaryIO, file)
+
+    def keep(self, file: BinaryIO, name: str) -> None:
+        """Make a file from `receiving` durable and visible."""
+        file.flush()
+        os.fsync(file.fileno())
+        self.charge(file.tell())
+        (self.folder / name).hardlink_to(file.name)
+
+    @contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
         """Yield a blob's plain contents as a stream.
 
@@ -121,8 +137,12 @@ class Blobs:
         if not path.exists():
             raise Damaged("it is missing")
         with path.open("rb") as file:
-            plain = cast(BinaryIO, Decryptor(file, self.keyring.find, name))
-            yield zstandard.ZstdDecompressor().stream_reader(plain, CHUNK, read_across_frames=True)
+            yield self.decode(file, name)
+
+    def decode(self, file: BinaryIO, name: str) -> BinaryIO:
+        """Return the plain contents of a file that holds a blob, as a stream."""
+        plain = cast(BinaryIO, Decryptor(file, self.keyring.find, name))
+        return zstandard.ZstdDecompressor().stream_reader(plain, CHUNK, read_across_frames=True)
 
     def delete(self, name: str) -> None:
         """Delete a blob, unless a backup is being made. The collector then comes back for it."""

@@ -21,6 +21,7 @@ from interpreter.store.database import Database, PreparedStatement, take_page
 from interpreter.store.rows import EventRow, JobRow, SessionLookups, SessionRow, SnapshotRow
 from interpreter.store.run_keys import RunKeys
 from interpreter.store.schema import CLOSED_BUT_NOT_DELETED, events, jobs, sessions, snapshots
+from interpreter.store.transfers import Transfers
 
 Row = TypeVar("Row")
 
@@ -74,7 +75,8 @@ class Store:
         self._transact, self._disk_audit = database.transact, disk_audit
         self._database, self.flush, self.sealer = database, database.flush, database.sealer
         self.hibernated = hibernated.HibernatedSessions(database)
-        self.run_keys = RunKeys(database)
+        self.run_keys = RunKeys(database.transact)
+        self.transfers = Transfers(database)
         self.references = blob_references.BlobReferences(database)
         self.saved_bytes = self.references.saved_bytes
 

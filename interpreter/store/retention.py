@@ -24,7 +24,7 @@ async def sweep(database: Database, older_than: float, deleted_before: float) ->
     closed_at = sessions.c.closed_at
     for is_over in (and_(WAS_DELETED, closed_at < deleted_before), closed_at < older_than):
         while session_ids := await _session_ids(database, is_over):
-            await _delete_histories(database, session_ids)
+            await delete_histories(database, session_ids)
             await _delete(database, sessions, sessions.c.id.in_(session_ids))
     await _delete(database, events, events.c.time < older_than)
     await _delete(database, jobs, jobs.c.finished_at < older_than)
@@ -42,7 +42,7 @@ async def drop_histories(database: Database, closed_before: float, forget_before
         events.c.session_id == sessions.c.id
     )
     while session_ids := await _session_ids(database, has_history):
-        await _delete_histories(database, session_ids)
+        await delete_histories(database, session_ids)
     await _delete(database, sessions, sessions.c.closed_at < min(forget_before, closed_before))
 
 
@@ -51,7 +51,7 @@ async def _session_ids(database: Database, condition: Condition) -> list[str]:
     return await database.transact(lambda connection: list(connection.scalars(query)))
 
 
-async def _delete_histories(database: Database, session_ids: list[str]) -> None:
+async def delete_histories(database: Database, session_ids: list[str]) -> None:
     for table in (jobs, events):
         await _delete(database, table, table.c.session_id.in_(session_ids))
 

@@ -106,3 +106,14 @@ class AuditRow(NamedTuple):
     execution_id: str | None
     hash: str
     document: str
+
+
+class UnreadMessage(NamedTuple):
+    """A kernel's message that a Jupyter client has yet to receive. It is stored only for a move."""
+
+    kernel_id: str
+    client: str
+    channel: str
+    type: str
+    id: str
+    parts: list[bytes]

@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import secrets
+from collections.abc import Mapping
 from typing import Literal
 
 from cryptography.exceptions import InvalidTag
@@ -21,7 +22,7 @@ from interpreter.store.keys import KeyMissing, Keyring
 from interpreter.store.schema import registry
 
 logger = logging.getLogger(__name__)
-_KIND = "env_key"
+ENV_KEY_KIND = "env_key"
 _NONCE_BYTES = 12
 
 
@@ -53,7 +54,7 @@ class EnvSealer:
         If none can be read, a new one is made. The others are kept, for when their server key is put back.
         """
         self._keyring = keyring
-        documents = connection.scalars(select(registry.c.document).filter_by(kind=_KIND))
+        documents = connection.scalars(select(registry.c.document).filter_by(kind=ENV_KEY_KIND))
         self._keys = {key.id: key for key in map(_StoredKey.model_validate_json, documents)}
         readable = []
         for key in list(self._keys.values()):
@@ -74,8 +75,14 @@ class EnvSealer:
         server_key = self._keyring.current
         sealed = _encrypt(server_key.secret, secret, key_id)
         self._keys[key_id] = key = _StoredKey(id=key_id, server_key_id=server_key.id.hex(), sealed_key=sealed)
-        connection.execute(delete(registry).filter_by(kind=_KIND, id=key_id))
-        connection.execute(insert(registry).values(kind=_KIND, id=key_id, document=key.model_dump_json()))
+        connection.execute(delete(registry).filter_by(kind=ENV_KEY_KIND, id=key_id))
+        connection.execute(
+            insert(registry).values(kind=ENV_KEY_KIND, id=key_id, document=key.model_dump_json())
+        )
+
+    def add_keys(self, documents: Mapping[str, str | None]) -> None:
+        """Take keys that were stored after this was made, as by an import into a cluster."""
+        self._keys |= {key: _StoredKey.model_validate_json(text) for key, text in documents.items() if text}
 
     def _secret(self, key_id: str) -> bytes:
         key = self._keys[key_id]

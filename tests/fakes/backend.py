@@ -14,6 +14,7 @@ from interpreter.sandbox.contract import (
     SandboxError,
     Software,
 )
+from interpreter.sandbox.origin import Origin
 from tests.fakes.holds import BACKEND_POINTS, Holds
 from tests.fakes.sandbox import FakeSandbox, SandboxHandle
 from tests.fakes.state import State
@@ -67,7 +68,7 @@ class FakeBackend:
         self.capabilities = Capabilities(host_caps=False, saves_memory=saves_memory, freezes=saves_memory)
         self.images = {IMAGE.name: IMAGE}
         self.sandboxes, self.checkpoints = {}, {}
-        self._memories, self._holds, self._handles = {}, Holds(), []
+        self.memories, self._holds, self._handles = {}, Holds(), []
         self._is_cut_off = False
 
     # For tests
@@ -141,7 +142,7 @@ class FakeBackend:
     def stage_memory(self, origin, memory):
         """The checkpoint holds only a key to the memory, which cannot be written as bytes."""
         key, checkpoint = os.urandom(16), self.stage(origin)
-        self._memories[key] = memory
+        self.memories[key] = memory
         with checkpoint.write("pages") as part:
             part.write(key)
         return checkpoint
@@ -170,7 +171,8 @@ class FakeBackend:
         return 64 << 30
 
     def origin(self, image, limits):
-        return f"{image.digest} {limits.sandbox_shape}"
+        digests = dict.fromkeys(("runsc", "image", "supervisor"), image.digest)
+        return Origin(**digests, flags=[], spec={"shape": limits.sandbox_shape}, cpu="").model_dump_json()
 
     async def start(self, sandbox_id, image, limits):
         async with self.making("start", sandbox_id) as undo:
@@ -183,7 +185,7 @@ class FakeBackend:
             if checkpoint.id not in self.checkpoints:
                 raise SandboxError("its checkpoint was discarded")
             with checkpoint.read("pages") as part:
-                if (memory := self._memories.get(part.read())) is None:
+                if (memory := self.memories.get(part.read())) is None:
                     raise CannotRestore("it was saved on another host")
             return self._create(sandbox_id, checkpoint.origin, memory.restored(), undo)
 
@@ -215,6 +217,13 @@ class FakeBackend:
 
     async def collect(self, origins, images):
         await self.removing("collect", None, lambda: None)
+
+    def pause_all_at(self, deadline):
+        self.deadline = deadline
+
+    async def resume_all(self):
+        for sandbox in self.sandboxes.values():
+            sandbox.set_frozen(False)
 
     def sandbox_ids(self):
         return list(self.sandboxes)

@@ -5,7 +5,7 @@ import asyncio
 from pydantic import Field
 from tornado.websocket import WebSocketClosedError
 
-from interpreter.api.base_handlers import SocketHandler
+from interpreter.api.base_handlers import SERVICE_RESTART, SocketHandler
 from interpreter.api.jupyter import framing
 from interpreter.api.jupyter.handler import JupyterErrorMixin
 from interpreter.api.jupyter.scope import JupyterScope
@@ -43,8 +43,7 @@ class ChannelsSocket(JupyterErrorMixin, SocketHandler):
     def max_message_size(self) -> int:
         return limits.MAX_JUPYTER_MESSAGE_BYTES
 
-    async def prepare(self) -> None:
-        self.principal = self.authenticate()
+    async def find_subject(self) -> None:
         self._scope = JupyterScope(self.services, self.principal, self.path_kwargs["pinned"])
         self._kernel = await self._scope.kernel(self.path_kwargs["kernel_id"])
         self._client_id = parse_query(ChannelsQuery, query_arguments(self)).session_id
@@ -87,6 +86,8 @@ class ChannelsSocket(JupyterErrorMixin, SocketHandler):
                     return
             if connection.has_fallen_behind:
                 self.close(_TRY_AGAIN_LATER, "This client fell too far behind.")
+            elif connection.was_closed_for_move:
+                self.close(SERVICE_RESTART, "The kernel is moving to another node. Connect again.")
             else:
                 self.close(_NORMAL_CLOSURE)
 

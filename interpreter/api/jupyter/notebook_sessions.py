@@ -70,7 +70,7 @@ async def _candidates(
     """Return the notebook sessions of the sessions that may have this notebook session's id, or this path."""
     return [
         NotebookSession(notebook_id, KernelRef(session, document.kernel_id), document)
-        for session in await scope.sessions_with(kind, value)
+        for session in await scope.sessions_with(**{kind: value})
         for notebook_id, document in _documents(scope, session.record).items()
     ]
 
@@ -96,10 +96,6 @@ def _model(notebook_id: str, document: JupyterSession, kernel: Json) -> Json:
     return {"id": notebook_id, **fields, "kernel": kernel, **legacy_fields}
 
 
-async def _find_or_start_kernel(scope: JupyterScope, selector: KernelSelector) -> KernelRef:
-    return await (scope.kernel(selector.id) if selector.id else scope.start_kernel(selector.name, {}))
-
-
 async def _store(notebook: NotebookSession) -> None:
     await notebook.kernel.session.kernels.save_jupyter_session(notebook.id, notebook.document)
 
@@ -113,9 +109,9 @@ async def _remove(scope: JupyterScope, notebook: NotebookSession) -> None:
 @routes.add("GET", "/api/sessions", "read", {200: list})
 async def list_notebook_sessions(scope: JupyterScope) -> JsonReply:
     models = []
-    async for listed in scope.with_notebooks():
-        kernels = ListedKernels.of(listed.record, listed.session)
-        for notebook_id, document in _documents(scope, listed.record).items():
+    async for status in scope.with_notebooks():
+        kernels = ListedKernels.of(status)
+        for notebook_id, document in _documents(scope, status.record).items():
             models.append(_model(notebook_id, document, scope.describe_listed(kernels, document.kernel_id)))
     return json_reply(models)
 
@@ -127,7 +123,10 @@ async def create_notebook_session(scope: JupyterScope, body: CreateRequest) -> J
         candidates = await _candidates(scope, "path", body.path)
         notebook = next((found for found in candidates if found.document.path == body.path), None)
         if notebook is None:
-            kernel = await _find_or_start_kernel(scope, body.kernel or KernelSelector())
+            selector = body.kernel or KernelSelector()
+            kernel = await (
+                scope.kernel(selector.id) if selector.id else scope.start_kernel(selector.name, {})
+            )
             document = JupyterSession(
                 path=body.path,
                 name=body.name or "",
@@ -149,12 +148,11 @@ async def update_notebook_session(scope: JupyterScope, tie_id: str, body: Update
     """Rename a notebook session, or give it another kernel."""
     async with _lock(scope, tie_id):
         old = await _find(scope, tie_id)
-        selector = body.kernel
-        kernel = (
-            await _find_or_start_kernel(scope, selector)
-            if selector and (selector.id or selector.name)
-            else old.kernel
-        )
+        selector, kernel = body.kernel or KernelSelector(), old.kernel
+        if selector.id:
+            kernel = await scope.kernel_here(selector.id)
+        elif selector.name:
+            kernel = await scope.start_kernel(selector.name, {})
         changes = body.model_dump(exclude={"kernel"}, exclude_none=True)
         new = NotebookSession(
             tie_id, kernel, old.document.model_copy(update={**changes, "kernel_id": kernel.id})

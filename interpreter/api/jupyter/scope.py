@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 from pydantic import ValidationError
@@ -11,11 +11,14 @@ from interpreter.api.base_handlers import Services
 from interpreter.errors import Invalid, NotFound
 from interpreter.models import SandboxRequest, SessionRequest
 from interpreter.policy.roles import Principal
-from interpreter.sessions.directory import Listed, ListedKernels
+from interpreter.sessions.directory import ListedKernels
 from interpreter.sessions.image_catalog import Kernelspec
 from interpreter.sessions.messages import Json, timestamp
 from interpreter.sessions.request_checks import find_kernelspec
 from interpreter.sessions.session import Session
+from interpreter.sessions.state.coordinator import Elsewhere, KernelStatus, SessionStatus
+
+_IDLE = KernelStatus()
 
 
 class KernelRef(NamedTuple):
@@ -43,31 +46,27 @@ class JupyterScope:
     async def _open_pinned(self) -> list[Session]:
         """Return the pinned session in a list, which is empty if there is no such open session."""
         assert self.pinned is not None
-        find = self.manager.directory.find_in_project
-        found = await find(self.principal, "name", self.pinned)
+        name, session_id = self.pinned, self.pinned.lower()
+        found = await self.manager.directory.find_in_project(self.principal, name=name, id=session_id)
         # A hidden name is not a URL's to use.
-        found = [session for session in found if session.record.name == self.pinned]
-        return _without_runs(found or await find(self.principal, "id", self.pinned.lower()))
+        return _without_runs([s for s in found if s.record.name == name or s.id == session_id])
 
-    async def sessions_with(
-        self, kind: Literal["id", "kernel", "notebook", "path"], value: str
-    ) -> list[Session]:
-        """Return the open sessions in this scope that may have this id, kernel, notebook session or path."""
+    async def sessions_with(self, **aliases: str) -> list[Session]:
+        """Return the open sessions in this scope that may have an `id`, `kernel`, `notebook` or `path`."""
         if self.pinned is not None:
             return await self._open_pinned()
-        return _without_runs(await self.manager.directory.find_in_project(self.principal, kind, value))
+        return _without_runs(await self.manager.directory.find_in_project(self.principal, **aliases))
 
-    async def with_notebooks(self) -> AsyncIterator[Listed]:
+    async def with_notebooks(self) -> AsyncIterator[SessionStatus]:
         """Yield the started sessions in this scope that may have a notebook. No hibernated one is loaded."""
         if self.pinned is not None:
             for session in await self._open_pinned():
                 if session.has_started.is_set():
-                    yield Listed.loaded(session)
+                    yield session.status()
             return
-        async for listed in self.manager.directory.open_in_project(self.principal, only_notebooks=True):
-            has_started = listed.session is None or listed.session.has_started.is_set()
-            if has_started and not listed.record.is_one_shot:
-                yield listed
+        async for status in self.manager.directory.open_in_project(self.principal, only_notebooks=True):
+            if status.has_started and not status.record.is_one_shot:
+                yield status
 
     async def pinned_session(self) -> Session:
         """Return the pinned session, creating it if none has that name, as after it has expired."""
@@ -121,7 +120,7 @@ class JupyterScope:
             found = await self.manager.directory.kernels_in_project(self.principal)
         else:
             started = [session for session in await self._open_pinned() if session.has_started.is_set()]
-            found = [ListedKernels.of(session.record, session) for session in started]
+            found = [ListedKernels.of(session.status()) for session in started]
         return [
             self.describe_listed(kernels, kernel_id) for kernels in found for kernel_id in kernels.kernelspecs
         ]
@@ -129,11 +128,19 @@ class JupyterScope:
     async def kernel(self, kernel_id: str) -> KernelRef:
         """Find a kernel by its id, or raise `NotFound`. A session's first kernel has the session's id."""
         wanted = kernel_id.lower()
-        for session in await self.sessions_with("id", wanted) or await self.sessions_with("kernel", wanted):
+        for session in await self.sessions_with(id=wanted, kernel=wanted):
             if session.has_started.is_set() and wanted in session.record.kernels:
                 return KernelRef(session, wanted)
         message = f"Kernel does not exist: {kernel_id[:64]}. It may have expired; start another."
         raise NotFound("kernel_not_found", message)
+
+    async def kernel_here(self, kernel_id: str) -> KernelRef:
+        """Find a kernel as `kernel` does. If another node has it, have it moved to this one."""
+        try:
+            return await self.kernel(kernel_id)
+        except Elsewhere as elsewhere:
+            await self.manager.directory.pull(elsewhere)
+        return await self.kernel(kernel_id)
 
     async def start_kernel(
         self, name: str | None, env: dict[str, str], *, by_gateway: bool = False
@@ -169,24 +176,20 @@ class JupyterScope:
     def describe(self, kernel: KernelRef) -> Json:
         """Build Jupyter's model of a kernel."""
         session = kernel.session
-        kernels = ListedKernels.of(session.record, session)
+        kernels = ListedKernels.of(session.status())
         return self.describe_listed(kernels, session.kernels.resolve(kernel.id))
 
     def describe_listed(self, kernels: ListedKernels, kernel_id: str) -> Json:
         """Build Jupyter's model of a listed session's kernel. One that is not loaded is idle."""
-        name, is_busy, connections = kernels.kernelspecs[kernel_id], False, 0
+        name, status = kernels.kernelspecs[kernel_id], kernels.statuses.get(kernel_id, _IDLE)
         if self.pinned is None:
             name = self.manager.catalog.kernelspec_name(kernels.image_name, name)
-        if session := kernels.session:
-            relay = session.jobs.relays.of(kernel_id)
-            is_busy = relay.is_busy or bool(session.jobs.in_kernel(kernel_id))
-            connections = relay.clients.connections
         return {
             "id": kernel_id,
             "name": name,
             "last_activity": timestamp(kernels.last_activity),
-            "execution_state": "busy" if is_busy else "idle",
-            "connections": connections,
+            "execution_state": "busy" if status.is_busy else "idle",
+            "connections": status.connections,
         }
 
 

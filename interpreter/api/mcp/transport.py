@@ -11,6 +11,7 @@ from interpreter.api.base_handlers import Services
 from interpreter.api.mcp import protocol
 from interpreter.api.mcp.protocol import JsonRpcError, Message
 from interpreter.api.mcp.tools import McpTools
+from interpreter.api.other_nodes import OtherNodes
 from interpreter.api.request_body import RequestBody
 from interpreter.api.route_handler import RouteHandler
 from interpreter.api.routing import EmptyReply, JsonReply, Query, Reply, RequestHeaders, Routes, json_reply
@@ -22,6 +23,7 @@ from interpreter.policy.roles import Principal
 from interpreter.sessions import messages
 
 routes = Routes()
+_CANCEL_S = 5
 _HTTP_STATUS = {protocol.METHOD_NOT_FOUND: 404, protocol.CANCELLED: 200}
 
 
@@ -49,11 +51,12 @@ async def post_message(
     query: McpQuery,
     headers: RequestHeaders,
     upload: RequestBody,
+    others: OtherNodes,
 ) -> Reply:
     """Answer one JSON-RPC message, or a batch of them."""
     default_session = query.default_session or principal.session_id
     tools = McpTools(services, principal, links, pinned, default_session, query.image)
-    dispatcher = _Dispatcher(tools, headers)
+    dispatcher = _Dispatcher(tools, headers, others)
     try:
         document = from_json((await upload.read(limits.MAX_JSON_BYTES)).removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
@@ -65,13 +68,8 @@ async def post_message(
     if not 0 < len(document) <= limits.MAX_MCP_BATCH or headers.idempotency_key:
         why = f"A batch has 1 to {limits.MAX_MCP_BATCH} messages, and no Idempotency-Key."
         return json_reply(JsonRpcError(protocol.INVALID_REQUEST, why).as_reply(None), 400)
-    replies = [await dispatcher.reply_to(item) for item in document]
-    answers = [answer.document for answer in replies if isinstance(answer, JsonReply)]
-    return (
-        JsonReply(b"[%s]" % b",".join(a for a in answers if isinstance(a, bytes)))
-        if answers
-        else EmptyReply(202)
-    )
+    answers = [answer for item in document if (answer := await dispatcher.answer_in_batch(item))]
+    return JsonReply(b"[%s]" % b",".join(answers)) if answers else EmptyReply(202)
 
 
 @dataclass(frozen=True)
@@ -80,6 +78,19 @@ class _Dispatcher:
 
     tools: McpTools
     headers: RequestHeaders
+    others: OtherNodes
+
+    async def answer_in_batch(self, document: object) -> bytes:
+        """Return the answer to one message of a batch, which is empty for a notification."""
+        # Forwarding the whole batch would run its earlier calls again.
+        if (
+            self.others.exist
+            and isinstance(document, dict)
+            and document.get("method") != "notifications/cancelled"
+        ):
+            return await self.others.send_alone(to_json(document))
+        reply = await self.reply_to(document)
+        return reply.document if isinstance(reply, JsonReply) and isinstance(reply.document, bytes) else b""
 
     async def reply_to(self, document: object) -> JsonReply | EmptyReply:
         request_id, version = None, protocol.STATELESS_VERSIONS[0]
@@ -89,7 +100,7 @@ class _Dispatcher:
             version = message.version(self.headers.get("MCP-Protocol-Version"))
             self._require_matching_headers(message)
             if message.method == "notifications/cancelled":
-                self._cancel(message.param("requestId"))
+                await self._cancel(message)
             if message.id is None or message.method is None:
                 return EmptyReply(202)
             answer = to_json(message.result_reply(await self._result(message, version), version))
@@ -135,9 +146,13 @@ class _Dispatcher:
             return self.tools.principal.token_id, connection, request_id
         return None
 
-    def _cancel(self, request_id: object) -> None:
-        if (key := self._call_key(request_id)) and (task := self.tools.services.mcp_calls.get(key)):
+    async def _cancel(self, notification: Message) -> None:
+        if (key := self._call_key(notification.param("requestId"))) is None:
+            return
+        if task := self.tools.services.mcp_calls.get(key):
             task.cancel()
+        else:
+            await self.others.repeat(_CANCEL_S, body=to_json(notification))
 
     async def _call(self, message: Message, version: str) -> messages.Json:
         """Run a tool call, in a task that `notifications/cancelled` can cancel if the call has a key."""

@@ -4,6 +4,7 @@ from operator import attrgetter
 from typing import Any
 
 from interpreter import models
+from interpreter.api.other_nodes import OtherNodes
 from interpreter.api.routing import AgePaging, JsonReply, Routes
 from interpreter.common.limits import PAGE_BYTES
 from interpreter.errors import Invalid, NotFound
@@ -17,6 +18,7 @@ from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.session import Session
 
 routes = Routes()
+_LISTING_S = 5
 _APPROVAL = "/v1/approvals/{approval_id}"
 _EXECUTION = "/v1/sessions/{session}/executions/{execution_id}"
 _COMMAND = "/v1/sessions/{session}/commands/{command_id}"
@@ -36,33 +38,57 @@ async def view_for_principal(
     return view.model_copy(update={"approval": pending.for_approvers()})
 
 
-def _find(manager: SessionManager, principal: Principal, approval_id: str) -> tuple[Session, PendingApproval]:
-    for session in manager.directory.loaded_in_reach(principal):
-        if (pending := session.approvals.find(approval_id.lower())) and pending.approval.status == "pending":
-            return session, pending
+async def _find(
+    manager: SessionManager, principal: Principal, approval_id: str
+) -> tuple[Session, PendingApproval]:
+    session = await manager.directory.with_approval(principal, approval_id.lower())
+    if (
+        session
+        and (pending := session.approvals.find(approval_id.lower()))
+        and pending.approval.status == "pending"
+    ):
+        return session, pending
     raise NotFound("approval_not_found", "No such approval is pending. List them with GET /v1/approvals.")
 
 
 @routes.add("GET", "/v1/approvals", "approve", {200: Page[Approval]})
-async def list_approvals(manager: SessionManager, principal: Principal, query: AgePaging) -> JsonReply:
+async def list_approvals(
+    manager: SessionManager, principal: Principal, query: AgePaging, others: OtherNodes
+) -> JsonReply:
     """List the pending approvals, oldest first. A `preview` is null until its dry run has ended."""
+    pages = [
+        Page[Approval].model_validate_json(reply)
+        for reply in await others.repeat(_LISTING_S, only_with_approvals=True)
+    ]
     created_at = attrgetter("approval.created_at")
     found = sorted(
         (p for s in manager.directory.loaded_in_reach(principal) for p in s.approvals.pending()),
         key=created_at,
     )
-    page = paging.paginate(found, created_at, PendingApproval.for_approvers, query.after, query.limit)
-    size = 0
-    for count, approval in enumerate(page.items[:-1], 1):
-        if (size := size + len(approval.model_dump_json())) >= PAGE_BYTES:
-            return JsonReply(Page(items=page.items[:count], next=paging.cursor_at(approval.created_at)))
-    return JsonReply(page)
+    pages.append(paging.paginate(found, created_at, PendingApproval.for_approvers, query.after, query.limit))
+    return JsonReply(_merged(pages, query.limit))
+
+
+def _merged(pages: list[Page[Approval]], limit: int) -> Page[Approval]:
+    """Join the nodes' pages into one, which ends where the first of them does, and is not too large."""
+    end = min((page.next for page in pages if page.next), key=float, default=None)
+    by_id = {
+        item.id: item
+        for page in pages
+        for item in page.items
+        if end is None or item.created_at.timestamp() <= float(end)
+    }
+    items, size = sorted(by_id.values(), key=attrgetter("created_at")), 0
+    for count, approval in enumerate(items[:-1], 1):
+        if (size := size + len(approval.model_dump_json())) >= PAGE_BYTES or count == limit:
+            return Page(items=items[:count], next=paging.cursor_at(approval.created_at))
+    return Page(items=items, next=end)
 
 
 @routes.add("GET", _APPROVAL, "approve", {200: Approval})
 async def get_approval(manager: SessionManager, principal: Principal, approval_id: str) -> JsonReply:
     """Get a pending approval, waiting for its dry run."""
-    session, pending = _find(manager, principal, approval_id)
+    session, pending = await _find(manager, principal, approval_id)
     if pending.job:
         await session.previews.wait_for(pending.job)
     return JsonReply(pending.for_approvers())
@@ -71,7 +97,7 @@ async def get_approval(manager: SessionManager, principal: Principal, approval_i
 @routes.add("POST", _APPROVAL + "/preview", "approve", {200: Approval})
 async def renew_preview(manager: SessionManager, principal: Principal, approval_id: str) -> JsonReply:
     """Make the dry run again, on the session as it is now, and wait for it."""
-    session, pending = _find(manager, principal, approval_id)
+    session, pending = await _find(manager, principal, approval_id)
     if pending.job is None or pending.approval.kind == "request":
         raise Invalid("not_supported", "An outbound request has no dry run.")
     session.previews.start_again(pending.job)
@@ -82,7 +108,7 @@ async def renew_preview(manager: SessionManager, principal: Principal, approval_
 async def _decide(
     manager: SessionManager, principal: Principal, approval_id: str, decision: Decision, body: DecisionRequest
 ) -> JsonReply:
-    session, pending = _find(manager, principal, approval_id)
+    session, pending = await _find(manager, principal, approval_id)
     session.approvals.decide(principal, pending, decision, body)
     await session.log.commit()
     return JsonReply(pending.approval)

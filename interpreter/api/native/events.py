@@ -99,8 +99,7 @@ class EventSocket(SocketHandler):
     def select_subprotocol(self, subprotocols: list[str]) -> str | None:
         return _PROTOCOL if _PROTOCOL in subprotocols else None
 
-    async def prepare(self) -> None:
-        self.principal = self.authenticate()
+    async def find_subject(self) -> None:
         query = parse_query(EventsQuery, query_arguments(self))
         self._session = await self.services.sessions.directory.find(
             self.principal, self.path_kwargs["session"]

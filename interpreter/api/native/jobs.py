@@ -1,11 +1,13 @@
 """Routes for executions and commands."""
 
+import asyncio
 from typing import Any
 
 from pydantic import Field
 
 from interpreter import models
 from interpreter.api.native.approvals import view_for_principal
+from interpreter.api.other_nodes import OtherNodes
 from interpreter.api.routing import (
     MAX_SEQ,
     EventStreamReply,
@@ -37,6 +39,7 @@ from interpreter.sessions.session import Session
 routes = Routes()
 _EXECUTIONS = "/v1/sessions/{session}/executions"
 _COMMANDS = "/v1/sessions/{session}/commands"
+_CANCEL_S = 30
 _EXECUTION_RESPONSES = {200: models.Execution, 202: models.Execution}
 
 
@@ -114,9 +117,11 @@ async def run(
 
 
 @routes.add("POST", "/v1/cancel", "run", {204: None})
-async def cancel_by_key(manager: SessionManager, principal: Principal, body: CancelRequest) -> None:
+async def cancel_by_key(
+    manager: SessionManager, principal: Principal, body: CancelRequest, others: OtherNodes
+) -> None:
     """Cancel whatever was started with an Idempotency-Key, when its id is not known. Answers at its end."""
-    await manager.cancel(principal, body.idempotency_key)
+    await asyncio.gather(manager.cancel(principal, body.idempotency_key), others.repeat(_CANCEL_S))
 
 
 @routes.add("POST", _EXECUTIONS, "run", _EXECUTION_RESPONSES, events=True)

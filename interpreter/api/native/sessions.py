@@ -27,9 +27,6 @@ class SessionQuery(Query):
     usage: bool = False
     """Also measure what each sandbox uses."""
 
-    def view(self, session: Session) -> models.Session:
-        return session.view(with_usage=self.usage)
-
 
 class ProjectQuery(Query):
     """A query that may name the project to work in."""
@@ -89,14 +86,18 @@ async def create_session(
 async def list_sessions(manager: SessionManager, principal: Principal, query: ListSessionsQuery) -> JsonReply:
     """List sessions."""
     principal = query.apply(manager, principal)
-    options = {"closed": query.state == "closed", "newest_first": query.order == "newest"}
-    return JsonReply(await manager.directory.page(principal, query.after, query.limit, query.view, **options))
+    options = {
+        "closed": query.state == "closed",
+        "newest_first": query.order == "newest",
+        "with_usage": query.usage,
+    }
+    return JsonReply(await manager.directory.page(principal, query.after, query.limit, **options))
 
 
 @routes.add("GET", "/v1/sessions/{session}", "read", {200: models.Session})
 async def get_session(session: Session, query: SessionQuery) -> JsonReply:
     """Get a session by id or name."""
-    return JsonReply(query.view(session))
+    return JsonReply(session.view(with_usage=query.usage))
 
 
 @routes.add("DELETE", "/v1/sessions/{session}", "run", {204: None})

@@ -1,7 +1,7 @@
 """Routes for hibernation, forks, snapshots and the pool."""
 
 from interpreter import models
-from interpreter.api.routing import AgePaging, JsonReply, RequestHeaders, Routes
+from interpreter.api.routing import AgePaging, JsonReply, Query, RequestHeaders, Routes
 from interpreter.models import ForkRequest, Identifier, Page, SnapshotRequest
 from interpreter.policy.roles import Principal
 from interpreter.sessions.manager import SessionManager
@@ -10,6 +10,13 @@ from interpreter.sessions.session import Session
 routes = Routes()
 _SESSION = "/v1/sessions/{session}"
 _SNAPSHOT = "/v1/snapshots/{snapshot}"
+
+
+class ResumeQuery(Query):
+    """The query of a request to wake a session."""
+
+    allow_loss: bool = False
+    """Go on with the files alone if the memory cannot be restored, as a single server always does."""
 
 
 class AllSnapshotsQuery(AgePaging):
@@ -27,9 +34,9 @@ async def hibernate(session: Session) -> JsonReply:
 
 
 @routes.add("POST", _SESSION + "/resume", "run", {200: models.Session})
-async def resume(session: Session) -> JsonReply:
+async def resume(session: Session, query: ResumeQuery) -> JsonReply:
     """Wake a session ahead of its next use, which would wake it anyway."""
-    await session.wake()
+    await session.wake(allow_loss=query.allow_loss)
     return JsonReply(session.view())
 
 

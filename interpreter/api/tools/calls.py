@@ -12,7 +12,7 @@ from interpreter import models
 from interpreter.api.signed_links import LinkSigner
 from interpreter.api.tools import catalog, figure_pages, image_headers, images
 from interpreter.common import limits
-from interpreter.errors import NotFound, RequestError
+from interpreter.errors import ClusterUnavailable, NotFound, RequestError
 from interpreter.models import CommandRequest, ExecutionRequest, FileEntry, Link, ToolResult
 from interpreter.policy.roles import Principal
 from interpreter.sessions.jobs.commands import Command
@@ -24,6 +24,7 @@ from interpreter.sessions.results.clipping import clip
 from interpreter.sessions.results.folding import FoldedOutputs
 from interpreter.sessions.results.outputs import stream_output
 from interpreter.sessions.session import Session
+from interpreter.sessions.state.coordinator import SessionMoving
 
 Model = TypeVar("Model", bound=models.Job)
 _OMISSION = re.compile(r"\n\[\.\.\. [\d,]+ characters left out \.\.\.\]\n")
@@ -33,12 +34,12 @@ _MAX_LISTED_ENTRIES = 200
 async def errors_as_results(call: Awaitable[ToolResult]) -> ToolResult:
     """Await a tool call, and turn a request error into an error result for the model to read.
 
-    `shutting_down` is raised instead, as the client's retry will get past it.
+    A shutdown, a move or a cluster's outage is raised instead, as the client's retry will get past it.
     """
     try:
         return await call
     except RequestError as error:
-        if error.code == "shutting_down":
+        if error.code == "shutting_down" or isinstance(error, SessionMoving | ClusterUnavailable):
             raise
         return ToolResult(text=error.message, is_error=True)
 

@@ -112,13 +112,16 @@ class ImageLibrary:
 
     def ensure(self, name: str, progress: host_tools.Progress) -> Image:
         """Return an image, first building a built-in one that is missing or older than its recipe."""
-        if name in builtin_names() and not self._is_current(recipe := builtin(name)):
+        if self.needs_build(name):
             with host_tools.locked_scratch(self.folder, progress) as scratch:
-                if not self._is_current(recipe):
-                    self._build(recipe, scratch, progress)
+                if self.needs_build(name):
+                    self._build(builtin(name), scratch, progress)
         if (image := self.find(name)) is None:
             raise SetupError(f"There is no image {name!r}. Make it with `cellblock image build` or `import`.")
         return image
+
+    def needs_build(self, name: str) -> bool:
+        return name in builtin_names() and not self._is_current(builtin(name))
 
     def _is_current(self, recipe: Recipe) -> bool:
         """Return whether a recipe's image needs no rebuild.
@@ -199,7 +202,11 @@ class ImageLibrary:
             (root.parent / "manifest.json").replace(self.folder / digest / "manifest.json")
         else:
             root.parent.rename(self.folder / digest)
+        self.set_name(name, digest, scratch)
+        return digest
+
+    def set_name(self, name: str, digest: str, scratch: Path) -> None:
+        """Have a name stand for an image that is in the library. The caller holds `scratch`, and its lock."""
         self._names.mkdir(exist_ok=True)
         (scratch / "name").symlink_to(f"../{digest}")
         (scratch / "name").replace(self._names / name)
-        return digest

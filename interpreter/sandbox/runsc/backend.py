@@ -39,6 +39,7 @@ from interpreter.sandbox.runsc.sandbox import CheckpointServices, RunscSandbox
 from interpreter.sandbox.runsc.spec import oci_spec, with_paths
 from interpreter.sandbox.runsc.staging import Staging
 from interpreter.sandbox.runsc.threads import in_host_thread
+from interpreter.sandbox.runsc.watchdog import Watchdog, signal_all
 from interpreter.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ class RunscBackend(BaseBackend):
         self._staging: Staging = Staging(settings.staging_dir, folder, self._memory_caps.lower)
         reaper = Reaper(self._staging.folder, folder.resolve())
         self._services = CheckpointServices(self._staging, self._memory_caps, reaper)
+        self._watchdog: Watchdog | None = None
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._host_memory_bytes = min(installed, (cgroup and cgroup.memory_ceiling()) or installed)
 
@@ -204,6 +206,13 @@ class RunscBackend(BaseBackend):
             self._claim_and_collect(needed, images, [self.runsc.path.parent.name])
 
         await in_thread(claim_and_collect)
+
+    def pause_all_at(self, deadline: float) -> None:
+        self._watchdog = self._watchdog or Watchdog(self._folder)
+        self._watchdog.set_deadline(deadline)
+
+    async def resume_all(self) -> None:
+        await in_thread(signal_all, self._folder, signal.SIGCONT)
 
     def sandbox_ids(self) -> list[str]:
         return [path.name for path in self._folder.iterdir()]

@@ -40,6 +40,10 @@ def keys_folder(settings: Settings) -> Path:
 
 def back_up(settings: Settings, target: Path | BinaryIO, contents: Contents, progress: Progress) -> None:
     """Write a backup to a new file, or to a stream."""
+    if settings.is_in_cluster:
+        raise SetupError(
+            "A node's data folder is only a cache. Back up the cluster's database, object store and keys."
+        )
     if not (database := settings.data_dir / archive.DATABASE).is_file():
         raise SetupError(f"There is no database at {database}. Give the server's --data-dir.")
     if not isinstance(target, Path):

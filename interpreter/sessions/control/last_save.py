@@ -53,15 +53,21 @@ class LastSave:
         self._record.saved = None
 
     async def make_durable(self) -> None:
-        """Store the record, and wait until its save would survive a power cut."""
-        saved_at, had_memory = self._record.saved_at, self.has_memory
-        await self._log.commit_durably()
-        self._confirmed_at, self._disk_may_name_memory = saved_at, had_memory or self.has_memory
+        """Store the record, and wait until its save would survive a power cut, and in a cluster the node."""
+        saved_at = self._record.saved_at
+        await self._sync()
+        await self._log.coordinator.publish(self._record)
+        self._confirmed_at = saved_at
 
-    async def try_to_make_durable(self) -> None:
-        # A disk that is full or cannot be synced is no reason to keep a session from its user.
+    async def _sync(self) -> None:
+        had_memory = self.has_memory
+        await self._log.commit_durably()
+        self._disk_may_name_memory = had_memory or self.has_memory
+
+    async def try_to_sync(self) -> None:
+        """Store the record on this node's disk. One that is full is no reason to keep a session waiting."""
         with suppress(RequestError):
-            await self.make_durable()
+            await self._sync()
 
     def note_copied(self, source: SharedCheckpoint | SavedState, loss: Loss | None) -> None:
         """Note what a new session has started from. If that is a save, its files are this session's too."""
@@ -107,7 +113,8 @@ class LastSave:
 
     async def before_code_runs(self) -> None:
         """Do as `note_code_runs`, and make sure that no crash can bring the dropped memory back."""
+        await self._log.coordinator.before_code_runs(self._record)
         self.note_code_runs()
         if self._disk_may_name_memory:
             await self._log.commit()
-            await self.try_to_make_durable()
+            await self.try_to_sync()

@@ -67,7 +67,11 @@ class SandboxAccess:
             if wake:
                 record.touch()
 
-    async def wake(self) -> None:
-        """Make sure that the session is awake."""
-        async with self.borrow():
-            pass
+    async def wake(self, *, allow_loss: bool = False) -> None:
+        """Make sure that the session is awake. With `allow_loss`, even if that costs its saved memory."""
+        self._context.record.allows_memory_loss = allow_loss
+        try:
+            async with self.borrow():
+                pass
+        finally:
+            self._context.record.allows_memory_loss = False

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
 from interpreter.common.tasks import first_of
-from interpreter.errors import Unavailable
+from interpreter.errors import RequestError, Unavailable
 from interpreter.sandbox.supervisor import EmptyReply, LinkLost, Supervisor
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
 from interpreter.sessions.control.last_save import LastSave
@@ -45,6 +45,7 @@ class SandboxController:
     ) -> None:
         self._record, self._state, self._log = context.record, context.state, context.log
         self._settings, self._background = context.settings, context.background
+        self._coordinator = context.coordinator
         self._factory, self._checkpoints = factory, checkpoints
         self._jobs, self._dispatcher, self._egress = jobs, dispatcher, egress
         self.lock = SandboxLock()
@@ -80,7 +81,11 @@ class SandboxController:
     async def acquire(self) -> ConnectedSandbox:
         """Return the sandbox, ready for use. Wake, thaw or replace it first if need be."""
         # A woken sandbox waits too: until the wake is stored, a crash would take it back to what was saved.
-        while self._current is None or self._is_starting_up:
+        while self._current is None or self._is_starting_up or self._coordinator.refusal:
+            if self._coordinator.refusal:
+                await self._coordinator.wait_for_lease()
+                continue
+            self._log.require_not_left()
             self._record.require_open()
             await self.require_success(
                 self._startup if self._startup and self._is_starting_up else self._begin_startup()
@@ -99,6 +104,7 @@ class SandboxController:
     async def require_success(self, startup: asyncio.Task[None]) -> None:
         """Wait for a start or a wake, and raise if it failed. It goes on if the caller is cancelled."""
         await asyncio.wait([startup])
+        self._log.require_not_left()
         self._record.require_open()
         startup.result()
         if self._current is None:
@@ -136,6 +142,10 @@ class SandboxController:
     async def _create(self, source: RestoreSource | None) -> NewSandbox:
         with self._undone_on_failure(), start_faults_as_errors(self._record.id):
             self._egress.update_granted_env()
+            state = source.state if source else None
+            await self._coordinator.fetch(
+                self._record.image, state if isinstance(state, SavedState) else None
+            )
             try:
                 new = await self._factory.create(self._record, source)
             except TimeoutError:
@@ -154,7 +164,9 @@ class SandboxController:
         if loss:
             self._dispatcher.report_sandbox_loss(loss, "memory_lost")
         if self._record.saved:
-            await self.last_save.try_to_make_durable()
+            # A full disk is no reason to keep a session from its user.
+            with suppress(RequestError):
+                await self.last_save.make_durable()
 
     async def _restore(self) -> None:
         """Go on from the last save, after hibernation or a loss. With none, go on in an empty sandbox."""
@@ -172,9 +184,10 @@ class SandboxController:
     async def _wake(self) -> None:
         with self._undone_on_failure():
             self._reservation = await self._factory.reserve_for_wake(self._record)
-        await self._restore()
-        # Until this is safe, a power cut would leave the session hibernated, with no word of a loss.
-        await self.last_save.try_to_make_durable()
+            async with self._coordinator.waking(self._record):
+                await self._restore()
+                # Until this is safe, a power cut would leave the session hibernated, with no word of a loss.
+                await self.last_save.try_to_sync()
 
     async def replace(self, restored: ConnectedSandbox) -> None:
         """Swap in a restored sandbox. The old one goes only when a new server would no longer look for it."""
@@ -254,7 +267,7 @@ class SandboxController:
         self._current.sandbox.freeze()
 
     def thaw(self) -> None:
-        if self._current and self._state.is_in(State.FROZEN):
+        if self._current and self._state.is_in(State.FROZEN) and not self._coordinator.refusal:
             self._state.apply(Event.THAW)
             self._current.sandbox.thaw()
 
@@ -375,6 +388,14 @@ class SandboxController:
         self._release_reservation()
         self.last_save.discard()
         self._record.sandbox_id = self._record.template = None
+
+    async def evict(self) -> None:
+        """Destroy the sandbox, and wait until it is gone: the session now belongs to another node."""
+        connected = self._current
+        self.discard()
+        await self.wait_for_startup()
+        if connected:
+            await connected.destroy()
 
     async def detach(self) -> None:
         """Leave the sandbox running, for the next server to adopt."""

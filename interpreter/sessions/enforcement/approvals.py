@@ -108,6 +108,7 @@ class Approvals:
         elif job:
             job.held_requests.append(approval)
         pending = self._open[approval.id] = PendingApproval(approval, job)
+        self._record.pending_approvals.add(approval.id)
         self._record_change("approval_requested", pending)
         return pending
 
@@ -115,6 +116,7 @@ class Approvals:
         """Put back the approval of a job that an earlier server held."""
         assert job.model.approval is not None
         self._open[job.model.approval.id] = PendingApproval(job.model.approval, job)
+        self._record.pending_approvals.add(job.model.approval.id)
 
     async def wait(self, pending: PendingApproval) -> Approval:
         """Wait until an approval is decided, expires, or is withdrawn with its job."""
@@ -132,6 +134,7 @@ class Approvals:
         if self._open.pop(approval.id, None) is None:
             return
         approval.status = status
+        self._record.pending_approvals.discard(approval.id)
         pending.is_settled.set()
         telemetry.APPROVALS.labels(approval.project_id, status).inc()
         self._record_change("approval_settled", pending, actor=principal.actor if principal else None)

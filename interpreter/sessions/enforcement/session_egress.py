@@ -39,16 +39,21 @@ class SessionEgress:
         self._approvals, self._projects, self._egress_service = approvals, projects, egress_service
         self._egress_log = EgressLog(context, jobs, approvals)
         self._granted_for: object = None
-        self.blocked_reason = (
-            None if context.record.has_egress else "this session was made with egress set to false"
+        self._coordinator = context.coordinator
+        self._always_blocked = (
+            None if self._record.has_egress else "this session was made with egress set to false"
         )
+
+    @property
+    def blocked_reason(self) -> str | None:
+        return self._always_blocked or ("its node has lost its lease" if self._coordinator.refusal else None)
 
     def for_dry_run(self, job: Job[Any]) -> "SessionEgress":
         """Return the egress of a job's throwaway copy, which refuses everything."""
         egress = SessionEgress(
             job.context, DryRunJobs(job), self._approvals, self._projects, self._egress_service
         )
-        egress.blocked_reason = "a dry run has no network"
+        egress._always_blocked = "a dry run has no network"
         return egress
 
     @property

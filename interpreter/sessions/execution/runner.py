@@ -17,6 +17,7 @@ from interpreter.sessions.execution.kernel_queues import KernelQueues
 from interpreter.sessions.execution.rollback import RollbackRunner
 from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jobs.job import Job
+from interpreter.sessions.state.coordinator import SessionMoving
 from interpreter.sessions.state.machine import State, StateMachine
 
 logger = logging.getLogger(__name__)
@@ -81,7 +82,8 @@ class JobRunner:
             try:
                 return (await acquire()).supervisor
             except RequestError as error:
-                if not job.model.started_at or not self._state.is_in(State.HIBERNATED, State.WAKING):
+                will_go_on = job.model.started_at or isinstance(error, SessionMoving)
+                if not will_go_on or not self._state.is_in(State.HIBERNATED, State.WAKING):
                     raise
                 await first_of(job.has_ended, within_s=error.retry_after_s or _WAKE_RETRY_S)
 

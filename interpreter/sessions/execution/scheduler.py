@@ -103,16 +103,25 @@ class JobScheduler:
         cells = (cell for cell in self._jobs.unfinished_cells() if not cell.is_deferred)
         return [cell for cell in cells if cell.model.dry_run or cell.model.rollback_on_error]
 
-    def cancel_unsavable(self) -> None:
+    def unsavable(self) -> list[Job[Any]]:
+        """List the jobs that could not go on from a save: with no memory in it, all that are not held."""
+        if self._context.capabilities.saves_memory:
+            return [*self._cells_with_checkpoints()]
+        return [job for job in self._jobs.unfinished() if not job.is_deferred]
+
+    def cancel_unsavable(self, note: str = notes.CANCELLED_BY_SHUTDOWN) -> None:
         """Cancel dry runs and cells that may be rolled back, which cannot be saved in mid-run."""
         for cell in reversed(self._cells_with_checkpoints()):
-            cell.note(notes.CANCELLED_BY_SHUTDOWN)
+            cell.note(note)
             cell.stop("cancel")
 
     async def suspend(self) -> None:
         """Wait for those cells to end, then stop following the other jobs. The next server resumes them."""
         for cell in self._cells_with_checkpoints():
             await first_of(cell.has_ended, within_s=self._context.settings.start_timeout_s)
+        await self.stop_following()
+
+    async def stop_following(self) -> None:
         await self._previews.suspend()
         if tasks := list(self._tasks):
             for task in tasks:

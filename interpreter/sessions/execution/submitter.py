@@ -139,6 +139,8 @@ class JobSubmitter:
                 return earlier
             context.require_usable()
             self._log.require_writable()
+            if key and not record.is_one_shot:
+                await context.coordinator.claim_job_key(record, key)
             timeout_s = resolve_timeout(timeout_s, record.limits, context.settings)
             job_id = str(uuid.uuid4())
             verdict = await self._screener.screen(submission, kind.kind, job_id)

@@ -37,6 +37,7 @@ class JobHistory:
         job = self._active.get(job_id)
         if job is None and (row := await self._store.job(self._record.id, job_id)):
             job = self._from_row(row)
+        self._log.require_not_left()
         if not isinstance(job, kind):
             message = (
                 f"The session has no {kind.kind} {job_id[:64]!r}. List them; old ones go with retention."
@@ -70,6 +71,7 @@ class JobHistory:
         rows, has_more = await self._store.jobs_after(
             self._record.id, kind.kind, after, limit, only_unfinished=only_unfinished
         )
+        self._log.require_not_left()
         jobs = (was_active.get(row.id) or self._from_row(row) for row in rows)
         return [job.view() for job in jobs], str(rows[-1].number) if has_more else None
 

@@ -1,6 +1,7 @@
 """What executions and commands share: their states, their storage, and how their ends are explained."""
 
 import asyncio
+import copy
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -301,8 +302,9 @@ class Job(ABC, Generic[Model]):
             if (blocker := self.context.log.blocked_by) and view.status in UNFINISHED:
                 raise blocker
         except RequestError as error:
-            advice = f"{error.message} Then fetch the {self.kind} {self.id} for its result."
-            raise type(error)(error.code, advice, retry_after_s=error.retry_after_s) from None
+            refusal = copy.copy(error)
+            refusal.message = f"{error.message} Then fetch the {self.kind} {self.id} for its result."
+            raise refusal from None
         return view
 
     def stop(self, reason: StopReason) -> None:

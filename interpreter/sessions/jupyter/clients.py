@@ -11,6 +11,7 @@ from interpreter.sessions.jupyter.outbound_messages import (
     status,
 )
 from interpreter.sessions.messages import Json, Message
+from interpreter.store.rows import UnreadMessage
 
 
 class Clients:
@@ -19,6 +20,8 @@ class Clients:
     def __init__(self, kernel_id: str) -> None:
         self._kernel_id = kernel_id
         self._mailboxes: dict[str, Mailbox] = {}
+        self.open_sockets = 0
+        """The connections that may still send a request, even if they no longer read a mailbox."""
 
     def __bool__(self) -> bool:
         return bool(self._mailboxes)
@@ -69,6 +72,18 @@ class Clients:
             count = {"execution_count": None} if request["msg_type"] == "execute_request" else {}
             self.send(client, channel, reply_to(request, {"status": "error", **count, **error}))
         self.send(client, "iopub", status("idle", request))
+
+    def disconnect_all(self) -> None:
+        """Have every connection close. The mailboxes stay, for the clients to come back to."""
+        for mailbox in self._mailboxes.values():
+            mailbox.set_reader(None)
+
+    def unread(self) -> list[UnreadMessage]:
+        return [
+            UnreadMessage(self._kernel_id, client, message.channel, message.type, message.id, message.parts)
+            for client, mailbox in self._mailboxes.items()
+            for message in mailbox.unread
+        ]
 
     def close(self) -> None:
         for mailbox in self._mailboxes.values():

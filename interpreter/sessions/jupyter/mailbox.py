@@ -36,6 +36,10 @@ class Mailbox:
     def is_empty(self) -> bool:
         return not self._messages
 
+    @property
+    def unread(self) -> list[OutboundMessage]:
+        return list(self._messages)
+
     def put(self, message: OutboundMessage) -> None:
         if self.is_closed:
             return

@@ -1,7 +1,7 @@
 """Relays a kernel's messages to its Jupyter clients: output to all, and a reply to the one that asked."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +12,16 @@ from interpreter.errors import TooMany
 from interpreter.sessions import notes
 from interpreter.sessions.jupyter.clients import Clients
 from interpreter.sessions.jupyter.final_messages import CellProgress, EndedCell, final_messages
-from interpreter.sessions.jupyter.outbound_messages import compose, error_content, notice, reply_to, status
+from interpreter.sessions.jupyter.outbound_messages import (
+    OutboundMessage,
+    compose,
+    error_content,
+    notice,
+    reply_to,
+    status,
+)
 from interpreter.sessions.messages import Json, Message
+from interpreter.store.rows import UnreadMessage
 
 # A handler that fails makes the kernel go idle with no reply.
 _REPLY_WAIT_S = 5
@@ -179,6 +187,15 @@ class Relays:
     def has_unread_messages(self) -> bool:
         """Whether a client that has left would find messages waiting if it came back."""
         return any(relay.clients.has_unread_messages for relay in self._relays.values())
+
+    @property
+    def clients(self) -> list[Clients]:
+        return [relay.clients for relay in self._relays.values()]
+
+    def deliver(self, unread: Iterable[UnreadMessage]) -> None:
+        """Put the messages that another node could not deliver into their clients' mailboxes."""
+        for kernel_id, client, channel, kind, message_id, parts in unread:
+            self.of(kernel_id).clients.mailbox(client).put(OutboundMessage(channel, kind, message_id, parts))
 
     def close(self, kernel_id: str) -> None:
         if relay := self._relays.pop(kernel_id, None):

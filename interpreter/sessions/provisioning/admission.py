@@ -18,13 +18,22 @@ from interpreter.sessions.state.log import shutting_down
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.settings import Settings
 
-__all__ = ["Admission", "Applicant", "Reservation", "Shortage"]
+__all__ = ["Admission", "Applicant", "Reservation", "Shortage", "awake_quota_error"]
 
 _POLL_S = 0.05
 _STARTS_PER_CORE = 2
 # At most one place in so many is kept free for the projects that have none.
 _PLACES_PER_KEPT_PLACE = 4
 _ADVICE = "Delete or hibernate sessions that you do not need now, or try again."
+
+
+def _retry_after_s(wait_s: float) -> int:
+    return max(1, math.ceil(wait_s / 2))
+
+
+def awake_quota_error(quota: int, wait_s: float) -> TooMany:
+    message = f"The project has its max_awake_sessions of {quota:,}. {_ADVICE}"
+    return TooMany("quota_exceeded", message, retry_after_s=_retry_after_s(wait_s))
 
 
 class Shortage(Enum):
@@ -57,7 +66,7 @@ class Admission:
         self.total_memory_mb, self.max_sessions = occupancy.total_memory_mb, occupancy.max_sessions
         self._projects = projects
         self._wait_s, self._start_wait_s = settings.admission_wait_s, settings.start_timeout_s
-        self._retry_s = max(1, math.ceil(self._wait_s / 2))
+        self._retry_s = _retry_after_s(self._wait_s)
         self._queues: dict[str, dict[Applicant, asyncio.Event]] = {}
         """Each project's applicants in order, with the event that is set when one comes to the front."""
         self._starts = host_turns("starting", _STARTS_PER_CORE * CORES)
@@ -76,6 +85,10 @@ class Admission:
         """Return how much of the sessions' shared memory is free. It is negative when they use too much."""
         return self.occupancy.spare_bytes()
 
+    def load(self) -> float:
+        """Return the part of the host's room that is taken, by whichever ceiling is nearest."""
+        return self.occupancy.load(list(self.occupancy.reservations))
+
     def first_in_line(self) -> list[Applicant]:
         """List the applicant at the front of each project's queue."""
         return [next(iter(queue)) for queue in self._queues.values()]
@@ -85,8 +98,7 @@ class Admission:
         quota = self._projects.get(wanted.project_id).policy.max_awake_sessions
         if quota is None or wanted.is_copy or sum(not other.is_copy for other in own) < quota:
             return None
-        message = f"The project has its max_awake_sessions of {quota:,}. {_ADVICE}"
-        return TooMany("quota_exceeded", message, retry_after_s=self._retry_s)
+        return awake_quota_error(quota, self._wait_s)
 
     def _would_take_a_kept_place(self, wanted: Reservation) -> bool:
         """Whether a project with no place could then get none, even if all idle sessions hibernated."""

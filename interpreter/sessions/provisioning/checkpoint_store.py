@@ -19,6 +19,7 @@ from interpreter.sessions.provisioning.memory_blobs import StagedTemplate
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
 from interpreter.sessions.provisioning.slots import MOST_AT_ONCE, host_turns
 from interpreter.sessions.provisioning.storage_quota import Allowance, StorageQuota
+from interpreter.sessions.state.coordinator import Coordinator
 from interpreter.sessions.state.log import SessionLog
 from interpreter.sessions.state.saved import Layer, SandboxIdentity, SavedState
 from interpreter.store.blobs import Blobs, BlobWriter
@@ -36,7 +37,15 @@ def new_blob_name(kind: str) -> str:
 class CheckpointStore:
     """Stores sandboxes' memory and workspaces as encrypted blobs, and loads them again."""
 
-    def __init__(self, blobs: Blobs, quota: StorageQuota, backend: Backend, background: Background) -> None:
+    def __init__(
+        self,
+        blobs: Blobs,
+        quota: StorageQuota,
+        backend: Backend,
+        background: Background,
+        coordinator: Coordinator,
+    ) -> None:
+        self.find_template, self.share_template = coordinator.find_template, coordinator.share_template
         self._blobs, self.quota, self._backend, self._background = blobs, quota, backend, background
         # A save or a load stages a whole copy of a sandbox in memory. No kind waits for another.
         self.save_turns, self.autosave_turns = host_turns("being saved"), host_turns("being saved")

@@ -18,6 +18,7 @@ from interpreter.sessions.provisioning.provisioner import Provisioner
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
 from interpreter.sessions.provisioning.slots import LONGEST_WAIT_S
 from interpreter.sessions.state import losses
+from interpreter.sessions.state.coordinator import Coordinator
 from interpreter.sessions.state.losses import Loss
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.sessions.state.saved import Layer, SandboxIdentity, SavedState
@@ -53,9 +54,14 @@ class Restorer:
     """Restores sandboxes for wakes, forks, snapshots, dry runs and rollbacks."""
 
     def __init__(
-        self, launcher: Launcher, provisioner: Provisioner, admission: Admission, checkpoints: CheckpointStore
+        self,
+        launcher: Launcher,
+        provisioner: Provisioner,
+        admission: Admission,
+        checkpoints: CheckpointStore,
+        coordinator: Coordinator,
     ) -> None:
-        self._launcher, self._provisioner = launcher, provisioner
+        self._launcher, self._provisioner, self._coordinator = launcher, provisioner, coordinator
         self._admission, self._checkpoints = admission, checkpoints
 
     async def restore(self, record: SessionRecord, source: RestoreSource) -> NewSandbox:
@@ -86,6 +92,9 @@ class Restorer:
             logger.warning("memory could not be restored", extra={"session": record.id, "why": str(error)})
             refused = "gVisor refused it, as it does on a CPU with fewer features"
             why = refused if isinstance(error, LinkLost) else str(error)
+            # No node could read a damaged blob, and a snapshot keeps its memory whatever a copy does.
+            if state is record.saved and not isinstance(error, Damaged) and not record.allows_memory_loss:
+                self._coordinator.refuse_to_drop_memory(record, why)
         return await self._from_files(record, state, notes.memory_not_restored(why))
 
     async def _from_checkpoint(

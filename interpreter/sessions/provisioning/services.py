@@ -10,9 +10,10 @@ from interpreter.sessions.provisioning.provisioner import Provisioner
 from interpreter.sessions.provisioning.restore import Restorer
 from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
 from interpreter.sessions.provisioning.storage_quota import StorageQuota
+from interpreter.sessions.state.coordinator import Coordinator
 from interpreter.settings import Settings
 from interpreter.store.blobs import Blobs
-from interpreter.store.queries import Store
+from interpreter.store.shared_tables import SharedTables
 
 
 class SandboxServices:
@@ -24,15 +25,16 @@ class SandboxServices:
         backend: Backend,
         background: Background,
         *,
-        store: Store,
+        tables: SharedTables,
+        coordinator: Coordinator,
         blobs: Blobs,
         projects: Projects,
         proxy_certificate: str,
     ) -> None:
         self.admission = admission = Admission(settings, backend.host_memory_bytes(), projects)
-        quota = StorageQuota(store, blobs, projects)
-        self.checkpoints = checkpoints = CheckpointStore(blobs, quota, backend, background)
+        quota = StorageQuota(tables, blobs, projects)
+        self.checkpoints = checkpoints = CheckpointStore(blobs, quota, backend, background, coordinator)
         launcher = Launcher(settings, backend, background, proxy_certificate)
         self.provisioner = Provisioner(settings, backend, checkpoints, launcher, admission, background)
-        restorer = Restorer(launcher, self.provisioner, admission, checkpoints)
+        restorer = Restorer(launcher, self.provisioner, admission, checkpoints, coordinator)
         self.factory = SandboxFactory(admission, launcher, self.provisioner, restorer)

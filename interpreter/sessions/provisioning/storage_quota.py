@@ -11,7 +11,7 @@ from interpreter.common.tasks import in_thread
 from interpreter.errors import StorageFull
 from interpreter.policy.projects import Projects
 from interpreter.store.blobs import Blobs
-from interpreter.store.queries import Store
+from interpreter.store.shared_tables import SharedTables
 
 # This part of the storage is kept for the projects in equal shares. The rest goes to whoever needs it first.
 _PART_IN_SHARES = 0.5
@@ -58,8 +58,8 @@ class Allowance:
 class StorageQuota:
     """Holds each project to its `max_saved_mb`, and keeps it out of the other projects' shares."""
 
-    def __init__(self, store: Store, blobs: Blobs, projects: Projects) -> None:
-        self._store, self._blobs, self._projects = store, blobs, projects
+    def __init__(self, tables: SharedTables, blobs: Blobs, projects: Projects) -> None:
+        self._tables, self._blobs, self._projects = tables, blobs, projects
         self._under_way: list[Allowance] = []
 
     @asynccontextmanager
@@ -67,7 +67,7 @@ class StorageQuota:
         """Yield the allowance of a save that replaces another. The block lasts until the save is recorded."""
         blobs = self._blobs
         free_bytes = (await in_thread(shutil.disk_usage, blobs.folder)).free
-        stored = await self._store.saved_bytes()
+        stored = await self._tables.saved_bytes()
         capacity = min(blobs.limit_bytes, blobs.size + free_bytes)
         share = int(capacity * _PART_IN_SHARES / len(self._projects.by_id))
         others = self._projects.by_id.keys() - {project_id}

@@ -94,13 +94,9 @@ class Template:
             self._building.add_done_callback(lambda _: then.set())
 
     async def _build(self, turn: asyncio.Lock) -> None:
-        name = f"{self._prefix}{time.time_ns():016x}"
         try:
             async with turn:
-                with self._checkpoints.pinned(name):
-                    await self._store(name)
-                    await self._checkpoints.load_template(name, self._origin)
-                    self._use(name)
+                name = await self._obtain()
         except TEMPLATE_FAULTS as error:
             self._give_up("a template could not be built", error)
         except Exception as error:
@@ -109,6 +105,20 @@ class Template:
         else:
             logger.info("built a template", extra={"image": self.image.name, "template": name})
             self._checkpoints.may_hold_garbage.set()
+
+    async def _obtain(self) -> str:
+        """Take another node's template, or else build one. With one for all, sessions move more quickly."""
+        checkpoints, own = self._checkpoints, f"{self._prefix}{time.time_ns():016x}"
+        # After a failure, the shared one may be at fault.
+        may_share = not self._failures
+        with checkpoints.pinned(own):
+            if (name := await checkpoints.find_template(self._prefix) if may_share else None) is None:
+                await self._store(own)
+                name = await checkpoints.share_template(self._prefix, own) if may_share else own
+            with checkpoints.pinned(name):
+                await checkpoints.load_template(name, self._origin)
+                self._use(name)
+        return name
 
     async def _store(self, name: str) -> None:
         async with self.start_preloaded(lambda sandbox: sandbox.set_kill_on_server_exit(True)) as connected:

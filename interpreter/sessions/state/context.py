@@ -8,6 +8,7 @@ from typing import Self
 from interpreter.common.tasks import Background
 from interpreter.errors import Conflict, Gone
 from interpreter.sandbox.contract import Capabilities, Image
+from interpreter.sessions.state.coordinator import Coordinator
 from interpreter.sessions.state.log import SessionLog
 from interpreter.sessions.state.machine import State, StateMachine
 from interpreter.sessions.state.notices import PendingNotices
@@ -27,6 +28,10 @@ class SessionContext:
     background: Background
     packages: Callable[[Image], Iterable[str]] = lambda _: ()
     """The backend's list of an image's Python packages."""
+
+    @property
+    def coordinator(self) -> Coordinator:
+        return self.log.coordinator
 
     def require_usable(self) -> None:
         """Refuse new work if the session has closed or expired, or the server is shutting down."""

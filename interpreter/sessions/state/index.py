@@ -101,12 +101,17 @@ class SessionIndex(Generic[Entry]):
 
     def mark_closed(self, record: SessionRecord) -> None:
         """Free a session's names and its share of the quotas at once. `lookup` finds it until `remove`."""
-        self._closing[record.id] = entry = self._loaded.pop(record.id)
+        self._closing[record.id] = self.drop(record)
+
+    def drop(self, record: SessionRecord) -> Entry:
+        """Take an open session out of the index and its counts."""
+        entry = self._loaded.pop(record.id)
         entry.log.on_change = None
         self._kept.pop(record.id, None)
         self.count(record.project_id, -1, -record.limits.memory_mb)
         for name in record.names:
             self._names.pop((record.project_id, name), None)
+        return entry
 
     def remove(self, record: SessionRecord) -> None:
         del self._closing[record.id]

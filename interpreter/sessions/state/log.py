@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -13,6 +14,7 @@ from interpreter.common import limits
 from interpreter.common.clock import now
 from interpreter.common.tasks import Background
 from interpreter.errors import Invalid, RequestError, TooMany, Unavailable
+from interpreter.sessions.state.coordinator import Coordinator, SessionMoving
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.store import audit_chain
 from interpreter.store.queries import Store
@@ -57,13 +59,30 @@ class LoggedEvent(NamedTuple):
     is_gap: bool = False
 
 
+@dataclass
+class Move:
+    """How far a session has got in leaving this node."""
+
+    refuses_work: bool = False
+    has_left: bool = False
+    """From here on, nothing of it is stored on this node."""
+    is_over: asyncio.Event = field(default_factory=asyncio.Event)
+
+
 class SessionLog:
     """Collects a session's events, audit records and changed jobs, and stores them with its record."""
 
     def __init__(
-        self, record: SessionRecord, last_seq: int, store: Store, quota_bytes: int, background: Background
+        self,
+        record: SessionRecord,
+        last_seq: int,
+        store: Store,
+        quota_bytes: int,
+        background: Background,
+        coordinator: Coordinator | None = None,
     ) -> None:
         self._record, self._store, self._background = record, store, background
+        self.coordinator = coordinator or Coordinator()
         if store.sealer:
             record.seal_with(store.sealer)
         self._quota = quota_bytes
@@ -84,6 +103,8 @@ class SessionLog:
         self._subscribers = 0
         self._failure: RequestError | None = None
         self._is_shutting_down = False
+        self.move: Move | None = None
+        """Its move to another node, while that is under way and once it has succeeded."""
 
     @property
     def is_failing(self) -> bool:
@@ -92,8 +113,14 @@ class SessionLog:
 
     @property
     def blocked_by(self) -> RequestError | None:
-        """The reason why no client should wait for more events: a failing write, or a shutdown."""
-        return self._failure or (shutting_down() if self._is_shutting_down else None)
+        """The reason why no client should wait for more events: a failing write, a move, a shutdown."""
+        return self._failure or self._refusal
+
+    @property
+    def _refusal(self) -> RequestError | None:
+        if self.move and self.move.refuses_work:
+            return SessionMoving.until(self.move.is_over)
+        return shutting_down() if self._is_shutting_down else self.coordinator.refusal
 
     @property
     def is_in_use(self) -> bool:
@@ -110,13 +137,24 @@ class SessionLog:
             self.require_writable()
 
     def require_serving(self) -> None:
-        if self._is_shutting_down:
-            raise shutting_down()
+        if refusal := self._refusal:
+            raise refusal
+
+    def require_staying(self) -> None:
+        """Refuse to hand the session to a new request while it moves, or while its node has no lease."""
+        if self.move:
+            raise SessionMoving.until(self.move.is_over, did_nothing=True)
+        if refusal := self.coordinator.refusal:
+            raise refusal
+
+    def require_not_left(self) -> None:
+        if self.move and self.move.has_left:
+            raise SessionMoving.until(self.move.is_over)
 
     def announce_shutdown(self) -> None:
         """Wake all clients that wait for events, so that they learn of the shutdown."""
         self._is_shutting_down = True
-        self._wake_waiters()
+        self.wake_waiters()
 
     def assume_stored(self) -> None:
         """Note that the record is as the database has it, having just been read from there."""
@@ -174,6 +212,8 @@ class SessionLog:
 
     async def commit(self, *, retry_forever: bool = False) -> None:
         """Wait until all changes so far are stored. If a write fails, raise, unless `retry_forever`."""
+        if not retry_forever:
+            self.require_not_left()
         changes = self._changes
         self._start_writer()
         while self._stored_changes < changes:
@@ -214,15 +254,18 @@ class SessionLog:
             logger.error("cannot store a session", extra=facts, exc_info=None if refusal else error)
         self._failure = refusal or _write_failed()
         self._background.mark_failing(self, "event_log")
-        self._wake_waiters()
+        self.wake_waiters()
 
     async def _write_rows(
         self, jobs: list[JobRow], events: list[EventRow], audit: list[audit_chain.Record]
     ) -> None:
-        lookups = self._record.lookups()
+        if self.move and self.move.has_left:
+            return
+        lookups, last_seq = self._record.lookups(), self.last_seq
         changed = lookups if lookups != self._stored_lookups else None
-        await self._store.write(self._record.to_row(self.last_seq), jobs, events, audit, changed)
+        await self._store.write(self._record.to_row(last_seq), jobs, events, audit, changed)
         self._stored_lookups = lookups
+        await self.coordinator.note_stored(self._record, last_seq)
 
     async def _write_batch(self) -> None:
         changes, last_seq = self._changes, self.last_seq
@@ -236,7 +279,7 @@ class SessionLog:
         del self._events[: len(events)], self._audit_records[: len(audit)]
         self._stored_changes, self.stored_seq, self._failure = changes, last_seq, None
         self._background.mark_recovered(self)
-        self._wake_waiters()
+        self.wake_waiters()
         if events:
             await self._keep_within_quota(sum(event.size for event in events))
 
@@ -253,7 +296,8 @@ class SessionLog:
         except Exception:
             logger.exception("cannot trim a session's log", extra={"session": self._record.id})
 
-    def _wake_waiters(self) -> None:
+    def wake_waiters(self) -> None:
+        """Have all who wait for a write look again, as at what now blocks the log."""
         self.next_write.set()
         self.next_write = asyncio.Event()
 
@@ -269,7 +313,12 @@ class SessionLog:
         if after >= stored_seq:
             return []
         rows = await self._store.events_after(self._record.id, after, limit)
-        page = [LoggedEvent(row.seq, row.job_id, row.document) for row in rows]
+        # Its rows go when it leaves, which is no gap.
+        self.require_not_left()
+        # A takeover skips numbers. The next page starts with that gap.
+        page = [
+            LoggedEvent(r.seq, r.job_id, r.document) for at, r in enumerate(rows) if r.seq == rows[0].seq + at
+        ]
         gap_end = rows[0].seq - 1 if rows else stored_seq
         if gap_end > after:
             gap = {"seq": gap_end, "type": "gap", "kernel_id": None, "execution_id": None, "time": now()}

@@ -17,6 +17,8 @@ from interpreter.errors import Conflict
 COMMANDS_AUDIENCE = "commands"
 FILES_AUDIENCE = "files"
 COPIES_AUDIENCE = "copies"
+RETRIES_AUDIENCE = "retries"
+"""Keyed jobs that a node which has died may have run already."""
 _MAX_PER_AUDIENCE = 5
 
 
@@ -47,7 +49,7 @@ class PendingNotices(RootModel[dict[str, list[LossNotice]]]):
     def take(self, audience: str) -> list[LossNotice]:
         """Return an audience's notices for a job's result, and count them as seen."""
         notices, self.root[audience] = self.peek(audience), []
-        for refused in (FILES_AUDIENCE, COPIES_AUDIENCE):
+        for refused in (FILES_AUDIENCE, COPIES_AUDIENCE, RETRIES_AUDIENCE):
             if any(notice in notices for notice in self.peek(refused)):
                 self.remove_audience(refused)
         return notices

@@ -130,6 +130,22 @@ class SessionRecord(Stored):
     restore_timeouts: int = 0
     """How often in a row its saved memory has failed to answer in time."""
 
+    allows_memory_loss: bool = Field(False, exclude=True)
+    """Whether the client would rather go on with the files alone than wait for a node that can do better."""
+
+    # Changed by a cluster's `Coordinator`.
+    epoch: int = 0
+    """The number of the claim by which its node holds it."""
+    taken_over_at: datetime | None = None
+    """When it was last taken from a node that had died while it was awake."""
+    lost_with_node: str | None = None
+    """That node's name, until `Session.reload` has told of the loss."""
+    unfit_nodes: list[str] = Field(default_factory=list)
+    """The ids of the nodes that have failed to restore its memory."""
+
+    # Changed by `Approvals`.
+    pending_approvals: set[str] = Field(default_factory=set, exclude=True)
+
     # Changed by `LastSave`.
     saved: SavedState | None = None
     """The newest save. The session wakes from it, and goes on from it if its sandbox is lost."""
@@ -294,12 +310,16 @@ class SessionRecord(Stored):
         """Return the rows that are stored beside the record, for queries."""
         if self.state != "hibernated":
             return SessionLookups(blob_sizes(self.saved))
+        return SessionLookups(blob_sizes(self.saved), self.summary(), self.aliases)
+
+    def summary(self) -> HibernatedRow:
+        """Return what lists and expiry need to know of an open session."""
         created_at = self.created_at.timestamp()
         ends = [created_at + self.limits.ttl_s] if self.limits.ttl_s is not None else []
         if self.e2b_timeout and self.e2b_timeout.ends_at:
             ends.append(self.e2b_timeout.ends_at.timestamp())
         origin = self.saved.origin if self.saved else None
-        row = HibernatedRow(
+        return HibernatedRow(
             id=self.id,
             project_id=self.project_id,
             created_at=created_at,
@@ -313,7 +333,6 @@ class SessionRecord(Stored):
             image_name=self.image.name,
             kernels=json.dumps({} if self.is_one_shot else self.kernels),
         )
-        return SessionLookups(blob_sizes(self.saved), row, self.aliases)
 
     @classmethod
     def from_row(cls, row: SessionRow) -> Self:

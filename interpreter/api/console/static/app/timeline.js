@@ -38,8 +38,10 @@ export function timelinePanel({ api, identity, projects }, view) {
   async function refresh() {
     if (isPaused) return;
     const { items, next } = await api.get(`v1/audit${query}&limit=${PAGE}&after=${cursor}`);
-    take(items);
-    cursor = items.at(-1)?.seq ?? cursor;
+    // In a cluster, each node counts its own `seq`.
+    const page = items.map((record) => ({ ...record, seq: record.position ?? record.seq }));
+    take(page);
+    cursor = page.at(-1)?.seq ?? cursor;
     isPaused = next !== null;
     later.hidden = !isPaused;
   }

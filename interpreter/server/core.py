@@ -1,0 +1,86 @@
+"""Assembles the core on its stores: a single server's own, or a cluster's."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from interpreter.cluster import identity
+from interpreter.egress import package_index
+from interpreter.egress.certificates import CertificateAuthority
+from interpreter.egress.resolver import Resolver
+from interpreter.egress.service import EgressService
+from interpreter.egress.upstream import Dialer
+from interpreter.policy.access_control import AccessControl
+from interpreter.sandbox.contract import Backend
+from interpreter.sessions.manager import SessionManager
+from interpreter.sessions.state.coordinator import Coordinator
+from interpreter.sessions.state.log import Stores
+from interpreter.settings import Settings
+from interpreter.store.audit import AuditTable
+from interpreter.store.blobs import Blobs
+from interpreter.store.database import Database
+from interpreter.store.keys import Keyring
+from interpreter.store.queries import Store
+from interpreter.store.registry import LocalRegistry
+from interpreter.store.shared_tables import LocalTables
+
+if TYPE_CHECKING:
+    from interpreter.cluster.node import Node
+
+
+class Core(NamedTuple):
+    """All of a server but its front doors."""
+
+    manager: SessionManager
+    node: "Node | None"
+
+
+@asynccontextmanager
+async def open_core(
+    settings: Settings, backend: Backend, folder: Path, token: str, node_url: str | None = None
+) -> AsyncIterator[Core]:
+    """Open the stores, policy and egress gateway, and yield the core. With `node_url`, join the cluster."""
+    keyring = Keyring(settings.keys_dir or folder / "keys")
+    blobs = Blobs(folder / "saved", keyring, settings.max_saved_mb)
+    packages = (
+        package_index.from_pip_config() if settings.allow_package_index else package_index.PackageIndex()
+    )
+    dialer = Dialer([*filter(None, [settings.egress_ca_path]), *packages.ca_paths])
+    async with AsyncExitStack() as stack:
+        database = stack.enter_context(closing(Database(folder / "cellblock.db", keyring)))
+        in_memory = stack.enter_context(closing(Database(None, keyring)))
+        node, audit = None, AuditTable(database)
+        if node_url:
+            from interpreter.cluster.node import joined
+
+            node = await stack.enter_async_context(
+                joined(settings, backend, database, blobs, node_url, token)
+            )
+        else:
+            await identity.require_single_server(database)
+        stores = Stores(Store(database), Store(in_memory, audit))
+        access_control = AccessControl(
+            node.registry if node else LocalRegistry(database),
+            node.audit if node else audit,
+            keyring,
+            token,
+            packages.rules,
+        )
+        await access_control.load()
+        egress_service = EgressService(
+            CertificateAuthority(keyring.current.secret), Resolver(), dialer, packages, access_control.secrets
+        )
+        tables = node.tables if node else LocalTables(stores.on_disk, [stores.in_memory])
+        coordinator = await node.coordinate(stores, access_control.projects) if node else Coordinator()
+        manager = SessionManager(
+            settings, backend, stores, blobs, access_control, egress_service, tables, coordinator
+        )
+        if node:
+            await node.start(manager)
+            stack.push_async_callback(node.leave)
+        await manager.open()
+        stack.push_async_callback(manager.close)
+        if node:
+            node.start_moves()
+        yield Core(manager, node)
