@@ -12,7 +12,7 @@ from interpreter.errors import SetupError
 from interpreter.sandbox.runsc.delegation import claim_cgroup
 from tests.fakes.clock import movable_clock
 from tests.fakes.server import MemoryServer
-from tests.support import docker, runsc
+from tests.support import docker, kubernetes, runsc
 from tests.support.client import SMALL, connect
 from tests.support.origin import AUTHORITY, origin
 from tests.support.server import COMMAND, TOKEN, Server, environment
@@ -27,6 +27,7 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--require-docker", action="store_true", help="fail where the Docker tests cannot run")
+    parser.addoption("--require-kubernetes", action="store_true", help="likewise for the Kubernetes tests")
     parser.addoption("--thorough", action="store_true", help="also run the tests that CI has no time for")
 
 
@@ -38,6 +39,8 @@ def pytest_configure(config):
         pytest.exit(str(error), returncode=1)
     if config.getoption("--require-docker") and docker.why_left_out():
         pytest.exit(f"The Docker tests cannot run. {docker.why_left_out()}.", returncode=1)
+    if config.getoption("--require-kubernetes") and kubernetes.why_left_out():
+        pytest.exit(f"The Kubernetes tests cannot run. {kubernetes.why_left_out()}.", returncode=1)
 
 
 def pytest_generate_tests(metafunc):
@@ -56,6 +59,8 @@ def is_thorough(item):
 def is_left_out(item):
     if item.get_closest_marker("docker") and docker.why_left_out():
         return True
+    if item.get_closest_marker("kubernetes") and kubernetes.why_left_out():
+        return True
     if "second_runsc" in item.fixturenames and not runsc.named_second():
         return True
     return is_thorough(item) and not item.config.option.thorough
@@ -68,7 +73,8 @@ def needs_a_real_sandbox(item):
 
 def is_slow(item):
     """Whether `make test` leaves it out. A test that needs a real sandbox is in only if it is `quick`."""
-    if item.get_closest_marker("docker") or is_thorough(item) or "second_runsc" in item.fixturenames:
+    needs_more = {"second_runsc", "stores"} & {*item.fixturenames} or item.get_closest_marker("kubernetes")
+    if needs_more or item.get_closest_marker("docker") or is_thorough(item):
         return True
     return needs_a_real_sandbox(item) and not item.get_closest_marker("quick")
 
@@ -94,7 +100,9 @@ def pytest_collection_modifyitems(config, items):
 def pytest_terminal_summary(terminalreporter, config):
     say = terminalreporter.write_line
     if config.option.markexpr == "not slow":
-        say("Left out: Docker, and real-sandbox tests that are not marked `quick`. `make test-all` has them.")
+        say(
+            "Left out: Docker, clusters, and real-sandbox tests not marked `quick`. `make test-all` has them."
+        )
         return
     if config.option.markexpr == "slow":
         say("Left out: the tests that `make test` runs.")
@@ -105,6 +113,9 @@ def pytest_terminal_summary(terminalreporter, config):
     if why := docker.why_left_out():
         advice = "As root, `.ci/engine with make test-all` runs them on a private engine."
         say(f"Left out: the Docker tests. {why}. {advice}", yellow=True)
+    if why := kubernetes.why_left_out():
+        advice = "As root, `.ci/engine with .ci/kubernetes with make test-all` runs them."
+        say(f"Left out: the Kubernetes tests. {why}. {advice}", yellow=True)
 
 
 @pytest.fixture(scope="session")

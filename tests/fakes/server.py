@@ -17,7 +17,7 @@ _LAST_TIMERS_S = 0.2
 _COLLECTED_WITHIN_S = 70
 
 
-class _ErrorLog(logging.Handler):
+class ErrorLog(logging.Handler):
     def __init__(self):
         super().__init__(logging.ERROR)
         self.lines = []
@@ -40,7 +40,7 @@ class MemoryServer(DataFolder):
         self.data_dir, self._clock = folder / "data", clock
         self.backend, self.overrides = FakeBackend(saves_memory), _DEFAULTS | settings
         self.url, self.port = None, 0
-        self._running, self._log = None, _ErrorLog()
+        self._running, self._log = None, ErrorLog()
 
     async def start(self, **settings):
         """A later start has the same port, data and backend, and any new settings."""
@@ -58,6 +58,10 @@ class MemoryServer(DataFolder):
         # It gives its last replies a moment, which no test need wait out.
         await self._clock.advance(_LAST_TIMERS_S)
         await stopping
+
+    @property
+    def is_running(self):
+        return self._running is not None
 
     async def restart(self, **settings):
         await self.stop()
