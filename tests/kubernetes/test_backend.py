@@ -18,7 +18,7 @@ from interpreter.sandbox.provision import image_library, provision
 from tests.support import kubernetes
 from tests.support.client import connect, ending, eventually, printed
 from tests.support.main_job import analyse_the_penguins
-from tests.support.pods import grant_rights, import_default_image, sandbox_namespace  # noqa: F401
+from tests.support.pods import grant_rights, sandbox_namespace, whole_image  # noqa: F401
 from tests.support.server import COMMAND, Server, environment
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(400)]
@@ -26,7 +26,7 @@ WAIT_FOR_GO = "import os, time\nwhile not os.path.exists('go'): time.sleep(.01)\
 
 
 @pytest.fixture
-def pods(sandbox_namespace):  # noqa: F811
+def pods(sandbox_namespace):
     return sandbox_namespace
 
 
@@ -183,9 +183,8 @@ async def test_after_a_kill_sessions_are_adopted_and_then_go_with_the_servers_po
 
 
 @pytest.mark.thorough
-async def test_the_main_job_runs_in_a_pod_from_the_pool_and_hibernation_keeps_files(serve, pods, once):
-    image = once("whole-kernel-in-kubernetes", lambda: import_default_image(is_whole=True))
-    api = await serve(pool_size=1, kubernetes_images=f"default={image}")
+async def test_the_main_job_runs_in_a_pod_from_the_pool_and_hibernation_keeps_files(serve, pods, whole_image):
+    api = await serve(pool_size=1, kubernetes_images=f"default={whole_image}")
     await asyncio.to_thread(api.server.wait_for_stock, ready=1)
     [waiting] = pods.pods_of(api.server.data_dir)
     box = await api.create()
@@ -228,9 +227,8 @@ async def test_a_pod_ends_itself_when_no_server_comes_back(serve, pods):
 
 
 @pytest.mark.thorough
-def test_two_servers_learn_the_same_of_an_image_as_its_files_say(pods, tmp_path, once):
-    image = once("whole-kernel-in-kubernetes", lambda: import_default_image(is_whole=True))
-    chosen = settings.load(**pods.settings | {"kubernetes_images": f"default={image}"})
+def test_two_servers_learn_the_same_of_an_image_as_its_files_say(pods, tmp_path, whole_image):
+    chosen = settings.load(**pods.settings | {"kubernetes_images": f"default={whole_image}"})
     first, second = (provision(chosen, tmp_path / name / "sandboxes", print) for name in "ab")
     found, library = first.find_image("default"), image_library(chosen)
     assert found == second.find_image("default")

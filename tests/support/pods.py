@@ -7,12 +7,14 @@ import json
 import secrets
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from interpreter import settings
-from interpreter.sandbox.ownership import OWNER, owner_id
+from interpreter.sandbox.ownership import OWNER, container_name, owner_id
 from interpreter.sandbox.provision import image_library
 from tests.support import kubernetes
 
@@ -69,6 +71,16 @@ def grant_rights(namespace, account):
     namespace.apply(*objects)
 
 
+def processes_of(namespace_name, sandbox_id):
+    """The host's processes in the cgroup of a sandbox's pod."""
+    uid = kubernetes.Namespace(namespace_name).get("pod", container_name(sandbox_id))["metadata"]["uid"]
+    found = []
+    for process in psutil.Process(int((kubernetes.folder() / "pid").read_text())).children(recursive=True):
+        with suppress(OSError):
+            found += [process] * (uid in Path(f"/proc/{process.pid}/cgroup").read_text())
+    return found
+
+
 class SandboxNamespace(kubernetes.Namespace):
     """A namespace that allows no privileged pod, and an account with only the documented rights in it."""
 
@@ -113,3 +125,9 @@ def sandbox_namespace(tmp_path_factory, once, second_runsc):
     own = SandboxNamespace(tmp_path_factory.mktemp("account"), image)
     yield own
     own.remove()
+
+
+@pytest.fixture(scope="session")
+def whole_image(once):
+    """The default image with all its libraries. It takes long to import, so only for `thorough` tests."""
+    return once("whole-kernel-in-kubernetes", lambda: import_default_image(is_whole=True))

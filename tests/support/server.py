@@ -204,6 +204,15 @@ class Server(DataFolder):
     def signal_sandbox(self, session_id, number):
         if self.is_on_docker:
             os.kill(self.container_of(session_id).attrs["State"]["Pid"], number)
+        elif self.is_on_kubernetes:
+            # Imported late, as benchmarks use this module too and have no need of pytest.
+            from tests.support.pods import processes_of
+
+            found = processes_of(
+                self.overrides["kubernetes_namespace"], self.record(session_id)["sandbox_id"]
+            )
+            [sentry, *_] = (process for process in found if "boot" in process.cmdline())
+            sentry.send_signal(number)
         else:
             os.kill(int(self.sandbox_of(session_id).sentry_pid.read_text()), number)
 
