@@ -82,6 +82,17 @@ class Namespace:
         listed = {"apiVersion": "v1", "kind": "List", "items": objects}
         self.kubectl("apply", "--filename=-", input=json.dumps(listed))
 
+    def follow_log(self, pod):
+        """Start a process that prints a pod's log until the pod ends."""
+        options = [
+            f"--kubeconfig={kubeconfig()}",
+            f"--cache-dir={folder() / 'cache'}",
+            f"--namespace={self.name}",
+        ]
+        return subprocess.Popen(
+            [folder() / "tools/clients/kubectl", *options, "logs", "--follow", "--prefix", pod]
+        )
+
     def report(self):
         """Its pods, their logs and its events, to explain a failure."""
         own = f"--namespace={self.name}"
