@@ -57,7 +57,6 @@ def make_base_image():
         "--dpkgopt=force-unsafe-io",
         # As Debian's own image has them. Each layer is then smaller, and apt has less to read.
         '--aptopt=Acquire::Languages "none"',
-        '--aptopt=APT::Keep-Downloaded-Packages "false"',
         '--aptopt=Dir::Cache::srcpkgcache ""',
         *(f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")),
         f"--customize-hook=upload {ssl.get_default_verify_paths().cafile} {trusted}",
