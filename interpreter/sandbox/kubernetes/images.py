@@ -100,7 +100,9 @@ def pin(reference: str, image_id: str) -> tuple[str, str]:
     return f"{repository}@sha256:{found[2]}" if is_from_there else reference, found[2]
 
 
-async def survey(launcher: PodLauncher, name: str, reference: str, timeout_s: float) -> ContainerImage:
+async def survey(
+    launcher: PodLauncher, name: str, reference: str, timeout_s: float, scratch: Path
+) -> ContainerImage:
     """Run a pod of an image, and return what it has. Raise `SandboxError` or `SetupError` if it is unfit."""
     program = Program(reference, "python3", _pack(_sources()), "pod.survey")
     sandbox, pod = await launcher.start(secrets.token_hex(8), program, _LIMITS, _PULL_TIMEOUT_S)
@@ -112,7 +114,7 @@ async def survey(launcher: PodLauncher, name: str, reference: str, timeout_s: fl
         raise SandboxError(f"its pod did not describe it. {sandbox.stderr_tail()}") from None
     finally:
         await sandbox.destroy()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(prefix="survey-", dir=scratch) as folder:
         unpack(io.BytesIO(archive), root := Path(folder, "root"))
         return _inspect(root, name, *pin(reference, status.image_id(pod)))
 

@@ -37,7 +37,7 @@ def set_up(settings: Settings, data_folder: Path, progress: Progress) -> Kuberne
             f"kubernetes_images has no container image for {settings.default_image!r}. Build one with "
             f"images/kernel.Dockerfile, and name it as in {settings.default_image}=team/kernel:1."
         )
-    work = _set_up(settings, Api(find_access(settings)), owner_id(data_folder), progress)
+    work = _set_up(settings, Api(find_access(settings)), data_folder, progress)
     outcome: Future[KubernetesBackend] = Future()
 
     def run() -> None:
@@ -79,17 +79,19 @@ async def _find_server_pod(settings: Settings, api: Api) -> Document | None:
         ) from None
 
 
-async def _set_up(settings: Settings, api: Api, owner: str, progress: Progress) -> KubernetesBackend:
+async def _set_up(settings: Settings, api: Api, data_folder: Path, progress: Progress) -> KubernetesBackend:
     with _during_setup(f"read the RuntimeClass {settings.runtime_class!r}"):
         runtime_class = await api.runtime_class(str(settings.runtime_class))
     is_on_gvisor = bool(_GVISOR_HANDLER.search(require_isolation(runtime_class)))
     with _during_setup("find the server's own pod"):
-        pods = Pods(api, owner, await _find_server_pod(settings, api))
+        pods = Pods(api, owner_id(data_folder), await _find_server_pod(settings, api))
     with _during_setup("list the sandboxes' pods"):
         await pods.load()
     launcher, surveyed = PodLauncher(settings, pods, is_on_gvisor=is_on_gvisor), []
     for name, reference in settings.kubernetes_images.items():
         progress(f"Image {name}: inspecting {reference} in a pod")
         with _during_setup(f"use the image {reference}"):
-            surveyed.append(await images.survey(launcher, name, reference, settings.start_timeout_s))
+            # The data folder may be the only one that the server can write.
+            found = await images.survey(launcher, name, reference, settings.start_timeout_s, data_folder)
+        surveyed.append(found)
     return KubernetesBackend(settings, launcher, surveyed)
