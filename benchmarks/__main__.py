@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks import (
+    cluster,
     doors,
     fairness,
     growth,
@@ -25,6 +26,7 @@ WITHOUT_PEERS = {
     "fairness": fairness,
     "many_files": many_files,
     "growth": growth,
+    "cluster": cluster,
 }
 PARTS = ("starts", "docker", "latency", "throughput", "humaneval", "idle", "transfer", *WITHOUT_PEERS)
 

@@ -8,8 +8,10 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.soak import executions, saves
+from benchmarks.soak import cluster, executions, saves
+from tests.support.cluster import Cluster
 from tests.support.server import Footprint, Server
+from tests.support.stores import Stores
 
 # The server is right to log this when a sandbox is killed as it starts.
 KILLED_AS_IT_STARTED = "a sandbox could not start"
@@ -26,11 +28,25 @@ def run(soak, expected_error=None, **settings):
             faults["leaked descriptors"] = max(0, server.descriptors() - descriptors_at_start)
             faults["leaked blobs and checkpoints"] = len(server.leftovers())
         errors = [error for error in server.errors() if error["message"] != expected_error]
-        faults |= {
-            "leaked processes": len(footprint.processes()),
-            "leaked cgroups and folders": len(footprint.folders()),
-            "errors in the server's log": len(errors),
-        }
+        return report(counts, faults, footprint, errors, started)
+
+
+def run_cluster(rounds, seed):
+    footprint, started = Footprint(), time.monotonic()
+    with Stores() as stores, tempfile.TemporaryDirectory() as folder:
+        with Cluster(stores, Path(folder), **cluster.SETTINGS) as nodes:
+            counts, faults = asyncio.run(cluster.soak(nodes.skip_image_upload(), footprint, rounds, seed))
+        faults["broken audit chains"] = nodes.command("audit", "verify").returncode
+        return report(counts, faults, footprint, nodes.errors(), started)
+
+
+def report(counts, faults, footprint, errors, started):
+    """Print a part's counts, and return whether it found a fault."""
+    faults |= {
+        "leaked processes": len(footprint.processes()),
+        "leaked cgroups and folders": len(footprint.folders()),
+        "errors in the server's log": len(errors),
+    }
     print("| Count | |\n|---|---|")
     for name, count in {**dict(sorted(counts.items())), **faults}.items():
         print(f"| {name} | {count:,} |")
@@ -40,18 +56,23 @@ def run(soak, expected_error=None, **settings):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("executions", "saves"), help="the part to run; by default, both")
+    parser.add_argument(
+        "--only", choices=("executions", "saves", "cluster"), help="the part to run; by default, all"
+    )
     parser.add_argument("--sessions", type=int, default=30, help="for the executions")
     parser.add_argument("--executions", type=int, default=5000)
     parser.add_argument("--rounds", type=int, default=25, help="for the saves")
+    parser.add_argument("--cluster-rounds", type=int, default=2, help="how often each of its faults comes")
     parser.add_argument("--seed", type=int, default=1)
     options, has_failed = parser.parse_args(), False
-    if options.only != "saves":
+    if options.only in (None, "executions"):
         sizes = {"sessions": options.sessions, "executions": options.executions}
         has_failed |= run(partial(executions.soak, **sizes, seed=options.seed), pool_size=0)
-    if options.only != "executions":
+    if options.only in (None, "saves"):
         soak = partial(saves.soak, rounds=options.rounds, seed=options.seed)
         has_failed |= run(soak, KILLED_AS_IT_STARTED, pool_size=2, **saves.SETTINGS)
+    if options.only in (None, "cluster"):
+        has_failed |= run_cluster(options.cluster_rounds, options.seed)
     sys.exit(has_failed)
 
 

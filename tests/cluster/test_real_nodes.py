@@ -76,11 +76,13 @@ async def test_every_door_answers_on_every_node(real, monkeypatch):
     async with connect(other) as api, browser_page() as page:
         with Console(page) as console:
             await console.open(Box(api, shared.session))
-            await expect(await console.run("seen = 6 * 7; seen")).to_contain_text("42")
+            await console.run("seen = 6 * 7; seen")
+            await expect(console.cells.last).to_contain_text("42")
             (await api.request("POST", f"/v1/nodes/{holder.name}/drain")).expect(200)
-            await expect(await console.run("seen + 1")).to_contain_text("43")
+            await console.run("seen * 1001")
+            await expect(console.cells.last).to_contain_text("42042")
             await console.show("Timeline")
-            for code in ("seen = 6 * 7", "seen + 1"):
+            for code in ("seen = 6 * 7", "seen * 1001"):
                 await expect(page.locator("ol.timeline")).to_contain_text(code)
 
 

@@ -103,7 +103,7 @@ class Cluster(Shared):
         """Blobs to give each new node, which take seconds to build."""
 
     def __enter__(self):
-        self._front = self._stack.enter_context(TcpProxy())
+        self._front = self.proxy()
         self.front = SimpleNamespace(
             url=f"http://127.0.0.1:{self._front.port}", port=self._front.port, overrides={}
         )
@@ -143,6 +143,10 @@ class Cluster(Shared):
         self.nodes.append(node)
         self._front.ports.append(node.port)
         return node
+
+    def proxy(self):
+        """Return a proxy that lasts as long as the nodes. Give it their ports."""
+        return self._stack.enter_context(TcpProxy())
 
     def errors(self):
         return [error for node in self.nodes for error in node.errors()]
