@@ -10,6 +10,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from interpreter.sandbox import ownership
 from interpreter.sandbox.docker import containers
 from interpreter.sandbox.docker.sandbox import DockerSandbox
 from interpreter.sandbox.runsc.folder import SandboxFolder
@@ -51,7 +52,7 @@ async def test_a_container_is_removed_in_the_end_though_its_removal_and_a_sweep_
     container, caplog, monkeypatch
 ):
     sandbox, engine, _ = container
-    monkeypatch.setattr(containers, "_RETRY_S", 0)
+    monkeypatch.setattr(ownership, "_RETRY_S", 0)
     engine.api.remove_container.side_effect = [BUG, BUG, None]
     await sandbox.destroy()
     await until(lambda: engine.api.remove_container.call_count == 3)

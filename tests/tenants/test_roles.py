@@ -34,6 +34,8 @@ def fitting_permission(route):
         return "public"
     if re.search(r"^/v1/approvals|/(approve|reject)$", route.path):
         return "approve"
+    if route.path.startswith("/v1/nodes"):
+        return "operate"
     if route.path.startswith(("/v1/projects", "/v1/tokens")):
         is_operators = route.method != "GET" and not re.search("tokens|secrets", route.path)
         return "operate" if is_operators else "administer"
