@@ -11,6 +11,7 @@ import re
 import shutil
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from interpreter.sandbox import host_tools
@@ -39,12 +40,15 @@ def _claimed(assets: Path) -> set[str]:
     """
     digests = {link.readlink().name for links in _NAMES for link in assets.glob(links)}
     for path in assets.glob("claims/*"):
-        if _DIGEST.fullmatch(path.name):
+        if not _DIGEST.fullmatch(path.name):
+            continue
+        # Another server may have just dropped it.
+        with suppress(FileNotFoundError):
             document = json.loads(path.read_bytes())
             if Path(document["owner"]).exists():
                 digests.update(document["digests"])
             else:
-                path.unlink(missing_ok=True)
+                path.unlink()
     return digests
 
 

@@ -46,6 +46,16 @@ def test_an_asset_goes_when_no_name_and_no_data_folder_has_claimed_it_for_a_whil
     assert digests(shared) == {NAMED, OURS}
 
 
+def test_a_claim_that_another_server_has_just_dropped_is_passed_over(tmp_path):
+    (tmp_path / "images" / UNUSED).mkdir(parents=True)
+    (tmp_path / "claims").mkdir()
+    # It is listed, and is not there to be read.
+    (tmp_path / "claims" / THEIRS).symlink_to("gone")
+    for _ in range(2):
+        assets.collect(tmp_path, 0)
+    assert digests(tmp_path) == set()
+
+
 def test_runsc_is_kept_with_its_helpers_under_a_digest_of_both(tmp_path):
     (tmp_path / "gvisor-bin").mkdir()
     (tmp_path / "runsc").write_text("binary")
