@@ -36,6 +36,7 @@ from interpreter.cluster.stores import ClusterStores, open_stores
 from interpreter.cluster.tables import ClusterTables
 from interpreter.common.tasks import Background
 from interpreter.errors import ClusterUnavailable, Conflict, NotFound, RequestError, SetupError
+from interpreter.observability import telemetry
 from interpreter.policy.projects import Projects
 from interpreter.policy.signatures import Signer
 from interpreter.sandbox.contract import Backend
@@ -70,6 +71,7 @@ class Node:
         url: str,
         token: str,
     ) -> None:
+        telemetry.start_cluster_counters()
         self._settings, self._backend, self.stores = settings, backend, stores
         self._background, self._loops = Background(), list[asyncio.Task[None]]()
         self.membership = membership = Membership(

@@ -48,6 +48,17 @@ FORWARDED = _counter("forwarded_requests", "Requests that were passed to another
 CLUSTER_CALL_TIME = _histogram("cluster_call", "How long calls to the cluster's stores took.", "store")
 
 
+def start_cluster_counters() -> None:
+    """Serve a node's counters from zero. Prometheus sees no increase in a series' first sample."""
+    for counter, values in (
+        (MOVES, ("drain", "idle", "cannot_restore", "requested")),
+        (TAKEOVERS, ("awake", "hibernated")),
+        (FORWARDED, ("ok", "failed")),
+    ):
+        for value in values:
+            counter.labels(value)
+
+
 class _ProjectCollector:
     """A Prometheus collector of one project's samples, or of all if `project_id` is None."""
 
