@@ -56,7 +56,7 @@ def table(head, rows):
 
 def speed(stores):
     times = defaultdict(list)
-    with cellblock() as single, cluster_of(stores, "a", "b") as (_, nodes):
+    with cellblock(command=None) as single, cluster_of(stores, "a", "b") as (_, nodes):
 
         def settle():
             for peer in (single, *nodes):
@@ -145,7 +145,7 @@ def directory(stores):
         peers = {}
         for count in (FEW, MANY):
             cluster, [peer] = stack.enter_context(
-                cluster_of(stores, "a", pool_size=0, use_templates=False, max_open_sessions=2 * MANY)
+                cluster_of(stores, "a", pool_size=1, max_open_sessions=2 * MANY)
             )
             peers[count] = fill(cluster, peer, count)
             # Or the end would delete them one by one.
