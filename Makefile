@@ -7,7 +7,7 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --yes -
 # Where this is set, every start compiles the libraries again, and the tests take minutes longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-all test-second chromium firefox lint bench soak
+.PHONY: serve test test-slow test-all test-second chromium firefox postgresql lint bench soak
 
 serve: .venv/.server
 	@exec $(BIN)/cellblock serve $(ARGS)
@@ -17,14 +17,20 @@ test: .venv/.dev chromium
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 # All the others. CI runs the two in turn.
-test-slow: .venv/.dev chromium firefox
+test-slow: .venv/.dev chromium firefox postgresql
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: .venv/.dev chromium firefox
+test-all: .venv/.dev chromium firefox postgresql
 	$(PYTEST) $(ARGS)
 
 # Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py. These mostly wait, so more run at once.
-SECOND_TESTS := $(foreach name,conformance syscalls layers,tests/sandbox/test_$(name).py) tests/faults tests/saving
+SECOND_TESTS := $(patsubst %,tests/sandbox/test_%.py,conformance syscalls layers)
+ifeq ($(filter --thorough,$(ARGS)),)
+SECOND_TESTS += $(patsubst %,tests/faults/test_%.py,resources server_death)
+SECOND_TESTS += $(patsubst %,tests/saving/test_%.py,forks hibernation idle_tiers starts)
+else
+SECOND_TESTS += tests/faults tests/saving
+endif
 test-second: .venv/.dev
 	@second=$$($(BIN)/python -m tests.support.runsc second) || exit; \
 	if [ -z "$$second" ]; then echo 'Left out: the tests on a second runsc. Name one in SECOND_RUNSC.'; exit; fi; \
@@ -38,17 +44,20 @@ chromium:
 firefox:
 	@command -v firefox-esr >/dev/null || command -v firefox >/dev/null || { $(APT_INSTALL) firefox-esr; }
 
+postgresql:
+	@command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || { $(APT_INSTALL) postgresql; }
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev
+bench: .venv/.dev postgresql
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps human-eval==1.0.3
 	$(BIN)/python -m benchmarks $(ARGS)
 
-soak: .venv/.dev
+soak: .venv/.dev postgresql
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 # Debian and Ubuntu ship Python without the part that makes virtual environments.

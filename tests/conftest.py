@@ -15,6 +15,7 @@ from tests.fakes.server import MemoryServer
 from tests.support import docker, kubernetes, runsc
 from tests.support.client import SMALL, connect
 from tests.support.origin import AUTHORITY, origin
+from tests.support.pods import sandbox_namespace, whole_image  # noqa: F401
 from tests.support.server import COMMAND, TOKEN, Server, environment
 from tests.support.tenants import new_tenant
 from tests.support.tls import tls_settings
@@ -46,6 +47,9 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "backend_name" in metafunc.fixturenames and metafunc.definition.get_closest_marker("every_backend"):
         backends = ["runsc", pytest.param("docker", marks=pytest.mark.docker)]
+        # The conformance suite has a module of its own there.
+        if "backend" not in metafunc.fixturenames:
+            backends.append(pytest.param("kubernetes", marks=[pytest.mark.kubernetes, pytest.mark.thorough]))
         if metafunc.definition.get_closest_marker("also_in_memory"):
             backends.append(pytest.param("memory", marks=pytest.mark.in_memory))
         metafunc.parametrize("backend_name", backends)
@@ -177,6 +181,15 @@ def docker_server(tmp_path_factory, once):
 
 
 @pytest.fixture(scope="session")
+def kubernetes_server(tmp_path_factory, sandbox_namespace, whole_image):  # noqa: F811
+    chosen = sandbox_namespace.settings | {"kubernetes_images": f"default={whole_image}"}
+    with shared_server(tmp_path_factory.mktemp("kubernetes"), command=None, pool_size=0, **chosen) as running:
+        yield running
+    assert running.errors() == []
+    assert sandbox_namespace.pods_of(running.data_dir) == {}
+
+
+@pytest.fixture(scope="session")
 def second_runsc():
     """A current release of gVisor, besides the usual runsc."""
     return runsc.second()
@@ -268,6 +281,10 @@ async def own_real_server(server, backend_name, tmp_path):
             own = Server(tmp_path, **{"command": None, "pool_size": 0, "backend": backend_name, **settings})
             if backend_name == "runsc" and settings.get("use_templates") is None:
                 own.copy_templates_from(server)
+            if backend_name == "kubernetes":
+                own.overrides |= {
+                    k: v for k, v in server.overrides.items() if k.startswith(("kube", "runtime"))
+                }
             before_start(own)
             return await stack.enter_async_context(connect(stack.enter_context(own)))
 

@@ -170,7 +170,7 @@ class Session(Result):
     saves_memory: bool
     """Whether the backend can save the session's memory.
 
-    False on the docker backend: hibernation keeps only files, and there are no forks or rollbacks.
+    Only the runsc backend can. On the others, hibernation keeps only files, and nothing forks or rolls back.
     """
     ephemeral: bool
     egress: bool = True

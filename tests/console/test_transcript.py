@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 
+import pytest
 from playwright.async_api import expect
 
 from tests.support.client import eventually
@@ -133,6 +134,7 @@ async def test_markup_in_outputs_runs_nothing_reaches_nothing_and_cannot_see_the
         assert connections == []
 
 
+@pytest.mark.thorough
 async def test_a_flood_of_output_leaves_the_page_small_and_usable(box, console):
     page, cells = console.page, console.cells
     await console.open(box)

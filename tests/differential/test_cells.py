@@ -57,6 +57,7 @@ async def on_ours(api, cells):
     return [[(m["header"]["msg_type"], m["content"]) for m in kernel.children(each)] for each in requests]
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(300)
 async def test_everyday_cells_give_what_a_stock_kernel_gives(api):
     cells = [*ALIKE, *(difference.code for difference in DIFFERENT)]

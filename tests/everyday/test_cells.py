@@ -94,7 +94,7 @@ async def test_a_failure_that_is_only_shown_fails_the_cell(api, box):
         assert (exchange.reply["status"], exchange.of("error")) == ("ok", [])
 
 
-@pytest.mark.parametrize("is_preloaded", [True, False])
+@pytest.mark.parametrize("is_preloaded", [True, pytest.param(False, marks=pytest.mark.thorough)])
 async def test_show_gives_the_picture_under_any_backend(box, is_preloaded):
     if not is_preloaded:
         (await box.request("POST", "/restart")).expect(200)

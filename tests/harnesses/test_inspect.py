@@ -66,6 +66,7 @@ async def test_long_output_is_whole_up_to_inspects_limit_and_a_lost_session_is_n
         await sandbox.exec(["true"])
 
 
+@pytest.mark.thorough
 def test_an_eval_with_the_mock_model(provider, client, tmp_path):
     from inspect_ai import Task, eval
     from inspect_ai.dataset import Sample

@@ -40,7 +40,7 @@ def test_the_oldest_that_is_tested_is_the_one_that_is_promised():
 
 @pytest.mark.parametrize(
     "version",
-    [OLDEST, "7.3.0", *(pytest.param(v, marks=pytest.mark.thorough) for v in ("7.0.1", "7.1.0", "7.2.0"))],
+    [OLDEST, *(pytest.param(v, marks=pytest.mark.thorough) for v in ("7.0.1", "7.1.0", "7.2.0", "7.3.0"))],
 )
 async def test_cells_and_their_threads_work(api, tmp_path, version):
     """It is put before the image's own on the path, which takes seconds where an image would take minutes."""

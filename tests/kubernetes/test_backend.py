@@ -18,7 +18,7 @@ from interpreter.sandbox.provision import image_library, provision
 from tests.support import kubernetes
 from tests.support.client import connect, ending, eventually, printed
 from tests.support.main_job import analyse_the_penguins
-from tests.support.pods import grant_rights, sandbox_namespace, whole_image  # noqa: F401
+from tests.support.pods import grant_rights
 from tests.support.server import COMMAND, Server, environment
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(400)]

@@ -11,7 +11,7 @@ from interpreter.sandbox.provision import provision
 from tests.sandbox.test_conformance import *  # noqa: F403
 from tests.sandbox.test_conformance import LIMITS
 from tests.support.client import eventually
-from tests.support.pods import processes_of, sandbox_namespace  # noqa: F401
+from tests.support.pods import processes_of
 
 pytestmark = pytest.mark.kubernetes
 _surveyed = {}

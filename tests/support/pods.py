@@ -1,7 +1,4 @@
-"""What the kubernetes backend needs in the private Kubernetes: an image, and a namespace with few rights.
-
-A test module imports the fixtures that it uses from here.
-"""
+"""What the kubernetes backend needs in the private Kubernetes: an image, and a namespace with few rights."""
 
 import json
 import secrets
