@@ -170,6 +170,18 @@ async def test_a_paused_node_has_its_sandboxes_stopped_before_another_takes_over
         assert ((await near.get_session(session.id)).id, len(plain.seen)) == (session.id, 1)
 
 
+async def test_nodes_that_serve_tls_forward_and_move_sessions_over_it(real, tls):
+    a, b = (real.add(name, **tls) for name in "ab")
+    async with connect(a) as near, connect(b) as far:
+        nodes = (await near.request("GET", "/v1/nodes")).json["items"]
+        assert [node["url"] for node in nodes] == [a.url, b.url] and a.url.startswith("https://")
+        box = Box(far, (await near.create()).session)
+        async with channels(far, box.id) as notebook:
+            assert (await notebook.run("k = 7; k")).value == "7"
+        (await far.request("POST", "/v1/nodes/a/drain")).expect(200)
+        assert (await box.text("k"), (await box.get())["node"]) == ("7", "b")
+
+
 async def test_a_node_that_restarts_within_its_lease_adopts_its_sandboxes(real):
     a = real.skip_image_upload().add("a")
     async with connect(a) as api:
