@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import secrets
+import signal
 import subprocess
 import sys
 from contextlib import AsyncExitStack, suppress
@@ -16,10 +17,12 @@ from interpreter.errors import SetupError
 from interpreter.sandbox.kubernetes import images
 from interpreter.sandbox.provision import image_library, provision
 from tests.support import kubernetes
-from tests.support.client import connect, ending, eventually, printed
+from tests.support.client import Box, connect, ending, eventually, printed
+from tests.support.cluster import Cluster
 from tests.support.main_job import analyse_the_penguins
 from tests.support.pods import grant_rights
 from tests.support.server import COMMAND, Server, environment
+from tests.support.stores import Stores
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(400)]
 WAIT_FOR_GO = "import os, time\nwhile not os.path.exists('go'): time.sleep(.01)\n"
@@ -224,6 +227,33 @@ async def test_a_pod_ends_itself_when_no_server_comes_back(serve, pods):
     assert "had not heard from its server" in pods.kubectl("logs", "--tail=1", pod_name(box))
     await asyncio.to_thread(server.start)
     assert ending(await box.run("1")) == ("ok", None, True)
+
+
+@pytest.mark.thorough
+async def test_a_paused_nodes_pod_ends_itself_before_another_node_takes_over(pods, tmp_path):
+    chosen = {"pool_size": 0, "assets_dir": None, "lease_s": 10, **pods.settings}
+    with Stores() as stores, Cluster(stores, tmp_path, **chosen) as cluster:
+        a, b = cluster.add("a"), cluster.add("b")
+        async with connect(a) as near, connect(b) as far:
+            box = await near.create()
+            await box.text("kept = 7")
+            await asyncio.sleep(12)
+            assert await box.text("kept") == "7"
+            name = pod_name(box)
+
+            async def may_be_taken_over():
+                nodes = (await far.request("GET", "/v1/nodes")).json["items"]
+                return [node["state"] for node in nodes] == ["dead", "serving"]
+
+            a.process.send_signal(signal.SIGSTOP)
+            try:
+                await eventually(may_be_taken_over)
+                assert "had not heard from its server" in pods.kubectl("logs", "--tail=1", name)
+                assert ending(await Box(far, box.session).run("1")) == ("ok", None, True)
+            finally:
+                a.process.send_signal(signal.SIGCONT)
+            await eventually(lambda: pods.pods_of(a.data_dir) == {})
+    assert cluster.errors() == []
 
 
 @pytest.mark.thorough

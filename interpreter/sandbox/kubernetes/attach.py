@@ -106,9 +106,8 @@ class AttachedPipe(ResumablePipe):
                 while not any(task.done() for task in tasks):
                     self._poll()
                     # A poll shows both ends what was lost, and a young sandbox's use changes fastest.
-                    pause_s = min(
-                        max((time.monotonic() - attached_at) / 4, _SHORTEST_POLL_S), _LONGEST_POLL_S
-                    )
+                    pause_s = max((time.monotonic() - attached_at) / 4, _SHORTEST_POLL_S)
+                    pause_s = min(pause_s, _LONGEST_POLL_S, self._lifetime_s / 4)
                     await asyncio.wait(tasks, timeout=pause_s, return_when=asyncio.FIRST_COMPLETED)
                     silence_s = time.monotonic() - max(self._heard_at, attached_at)
                     if silence_s > (_SILENCE_S if self._has_answered.is_set() else self._lifetime_s):

@@ -70,7 +70,7 @@ class KubernetesBackend:
         return sandbox
 
     def pause_all_at(self, deadline: float) -> None:
-        """Do nothing: Kubernetes cannot pause a pod."""
+        """Do nothing: Kubernetes cannot pause a pod. One that hears nothing for a lease ends itself."""
 
     async def resume_all(self) -> None:
         pass

@@ -21,6 +21,10 @@ class PodLauncher:
         """Start the reaper. Blocking."""
         self._settings, self.pods, self.is_on_gvisor = settings, pods, is_on_gvisor
         self._reaper = Reaper(removal_command(pods.api.access))
+        self._lifetime_s = settings.kubernetes_orphan_timeout_s
+        if settings.cluster_database_url:
+            # A node that stands still cannot stop its pods, and another takes over when its lease ends.
+            self._lifetime_s = min(self._lifetime_s, settings.lease_s)
 
     async def start(
         self, sandbox_id: str, program: spec.Program, limits: Limits, within_s: float
@@ -43,7 +47,7 @@ class PodLauncher:
         return await self._attach(pod, b"", self._settings.unresponsive_s)
 
     async def _attach(self, pod: Document, code: bytes, within_s: float) -> PodSandbox:
-        sandbox = PodSandbox(pod, code, self.pods, self._reaper, self._settings.kubernetes_orphan_timeout_s)
+        sandbox = PodSandbox(pod, code, self.pods, self._reaper, self._lifetime_s)
         try:
             await sandbox.attached.wait_for_answer(within_s)
         except BaseException:
