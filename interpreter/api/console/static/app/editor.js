@@ -110,6 +110,8 @@ export function codeEditor({ label, hint, onChange, onRun, onRecall, complete },
     set text(text) {
       editor.completer?.detach();
       editor.setValue(text, 1);
+      // Or its hidden field keeps the old text until a timer fires, and a prompt takes that for typing.
+      editor.endOperation();
     },
     set language(language) {
       editor.session.setMode(`ace/mode/${MODES[language.toLowerCase()] ?? "text"}`);
