@@ -26,8 +26,7 @@ test-all: .venv/.dev chromium firefox postgresql
 # Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py. These mostly wait, so more run at once.
 SECOND_TESTS := $(patsubst %,tests/sandbox/test_%.py,conformance syscalls layers)
 ifeq ($(filter --thorough,$(ARGS)),)
-SECOND_TESTS += $(patsubst %,tests/faults/test_%.py,resources server_death)
-SECOND_TESTS += $(patsubst %,tests/saving/test_%.py,forks hibernation idle_tiers starts)
+SECOND_TESTS += tests/faults/test_resources.py $(patsubst %,tests/saving/test_%.py,forks hibernation starts)
 else
 SECOND_TESTS += tests/faults tests/saving
 endif

@@ -3,6 +3,7 @@
 import asyncio
 import re
 
+import pytest
 from playwright.async_api import expect
 
 MATHS = r"""
@@ -36,6 +37,7 @@ async def drawn(console, cell, number=0):
     return console.frame(cell, number)
 
 
+@pytest.mark.thorough
 async def test_a_notebooks_outputs_are_readable_in_light_and_dark_and_on_small_screens(api, console):
     box, page, cells = await api.create(), console.page, console.cells
     await page.emulate_media(color_scheme="dark")

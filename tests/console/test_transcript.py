@@ -160,6 +160,7 @@ async def test_a_flood_of_output_leaves_the_page_small_and_usable(box, console):
     assert len(await page.locator(".entries").inner_text()) < 50_000
 
 
+@pytest.mark.thorough
 async def test_a_long_history_shows_its_end_and_earlier_cells_on_request(box, console):
     for number in range(201):
         await box.text(str(number))

@@ -130,6 +130,7 @@ async def test_three_kinds_of_file_go_in_and_five_come_out_right(api):
     assert await box.text("pd.read_excel('sales.xlsx').shape") == "(3, 4)"
 
 
+@pytest.mark.thorough
 def test_papermill_runs_the_notebook(server, tmp_path):
     _, outputs = execute(PAPERMILL, NOTEBOOKS / "office.ipynb", server, tmp_path)
     assert (kinds(outputs).count("image/png"), kinds(outputs).count("text/html")) == (2, 1)

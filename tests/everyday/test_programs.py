@@ -60,6 +60,7 @@ async def test_git_commits_with_no_set_up_and_the_users_own_identity_wins(shared
     ]
 
 
+@pytest.mark.thorough
 async def test_a_virtual_environment_has_pip_and_none_of_the_images_packages(shared):
     script = "python -m venv v; . v/bin/activate; pip list --format=freeze | cut -d= -f1"
     assert await output(shared, script) == "pip"

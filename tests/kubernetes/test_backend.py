@@ -153,6 +153,7 @@ async def test_a_pod_is_cut_off_keeps_its_link_out_of_the_log_and_outlasts_an_ou
     assert printed(result["outputs"]).split() == ["begun", *map(str, range(300))]
 
 
+@pytest.mark.thorough
 async def test_after_a_kill_sessions_are_adopted_and_then_go_with_the_servers_pod(serve, pods):
     owner = f"server-{secrets.token_hex(4)}"
     # It need not run to own others.
