@@ -63,7 +63,7 @@ class NodeCoordinator(Coordinator):
     quotas: Quotas
 
     def __post_init__(self) -> None:
-        self.node_name = self.membership.name
+        self.node_name, self._alias_turn = self.membership.name, asyncio.Lock()
 
     @property
     def refusal(self) -> RequestError | None:
@@ -92,6 +92,12 @@ class NodeCoordinator(Coordinator):
             aliases
             and await self.database.read(lambda c: directory.locate(c, project_id, aliases, or_closed=False))
         )
+
+    @asynccontextmanager
+    async def locked(self, project_id: str, alias: Alias) -> AsyncIterator[None]:
+        # One at a time, or those who wait could take every connection from the one who has the lock.
+        async with self._alias_turn, self.database.locked(directory.lock_of(project_id, alias)):
+            yield
 
     async def claim(self, session_id: str) -> Arrival | None:
         return await self.claims.claim(session_id)

@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
@@ -159,6 +159,10 @@ class Directory:
             if any(found):
                 return list(filter(None, found))
         return []
+
+    def path_locked(self, principal: Principal, path: str) -> AbstractAsyncContextManager[None]:
+        """Keep a cluster's other nodes from giving a notebook's path away during a short block."""
+        return self._coordinator.locked(principal.project_id, Alias("path", path))
 
     async def pull(self, elsewhere: Elsewhere) -> None:
         """Have another node's session moved here, for a request that also needs one that is here."""

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from interpreter.api.jupyter import notebook_sessions
 from interpreter.cluster.peers import PROOF_HEADER
 from tests.cluster.helpers import KEYED, drain, listed, through
 from tests.support.client import connect, eventually, printed, server_sent, until
@@ -140,6 +141,21 @@ async def test_a_cancellation_finds_its_job_on_another_node(a, b):
         await waiting
         await box.becomes(busy=False)
     assert [cell["status"] for cell in (await box.get("/executions"))["items"]] == ["cancelled"] * 2
+
+
+async def test_a_notebook_that_two_nodes_are_asked_for_at_once_gets_one_kernel(a, b, monkeypatch):
+    # These nodes share a process, and would share its locks.
+    monkeypatch.setattr(notebook_sessions, "_lock", lambda *_: asyncio.Lock())
+    body = {"path": "n.ipynb"}
+    asking = [
+        await node.backend.hold("start").reached_by(node.api.request("POST", "/api/sessions", body))
+        for node in (a, b)
+    ]
+    for node in (a, b):
+        node.backend.release_all()
+    made = [response.expect(201) for response in await asyncio.gather(*asking)]
+    kernels = (await a.api.request("GET", "/api/kernels")).expect(200)
+    assert [notebook["kernel"]["id"] for notebook in made] == [kernel["id"] for kernel in kernels] * 2
 
 
 async def test_a_notebook_can_change_to_a_kernel_on_another_node(a, b):

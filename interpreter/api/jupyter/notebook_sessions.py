@@ -84,6 +84,11 @@ async def _find(scope: JupyterScope, notebook_id: str) -> NotebookSession:
     )
 
 
+async def _with_path(scope: JupyterScope, path: str) -> NotebookSession | None:
+    candidates = await _candidates(scope, "path", path)
+    return next((notebook for notebook in candidates if notebook.document.path == path), None)
+
+
 def _describe(scope: JupyterScope, notebook: NotebookSession) -> Json:
     return _model(notebook.id, notebook.document, scope.describe(notebook.kernel))
 
@@ -98,6 +103,30 @@ def _model(notebook_id: str, document: JupyterSession, kernel: Json) -> Json:
 
 async def _store(notebook: NotebookSession) -> None:
     await notebook.kernel.session.kernels.save_jupyter_session(notebook.id, notebook.document)
+
+
+async def _create(scope: JupyterScope, body: CreateRequest) -> NotebookSession:
+    """Make a path's notebook session, unless another node makes one while the kernel starts."""
+    selector = body.kernel or KernelSelector()
+    kernel = await (scope.kernel(selector.id) if selector.id else scope.start_kernel(selector.name, {}))
+    document = JupyterSession(
+        path=body.path,
+        name=body.name or "",
+        type=body.type or "notebook",
+        kernel_id=kernel.id,
+        is_pinned=scope.pinned is not None,
+    )
+    notebook, is_kernel_spare = NotebookSession(str(uuid.uuid4()), kernel, document), not selector.id
+    try:
+        async with scope.path_locked(body.path):
+            if earlier := await _with_path(scope, body.path):
+                return earlier
+            is_kernel_spare = False
+            await _store(notebook)
+            return notebook
+    finally:
+        if is_kernel_spare:
+            await scope.shut_down(kernel)
 
 
 async def _remove(scope: JupyterScope, notebook: NotebookSession) -> None:
@@ -120,21 +149,7 @@ async def list_notebook_sessions(scope: JupyterScope) -> JsonReply:
 async def create_notebook_session(scope: JupyterScope, body: CreateRequest) -> JsonReply:
     """Return the path's notebook session, creating it if there is none."""
     async with _lock(scope, body.path):
-        candidates = await _candidates(scope, "path", body.path)
-        notebook = next((found for found in candidates if found.document.path == body.path), None)
-        if notebook is None:
-            selector = body.kernel or KernelSelector()
-            kernel = await (
-                scope.kernel(selector.id) if selector.id else scope.start_kernel(selector.name, {})
-            )
-            document = JupyterSession(
-                path=body.path,
-                name=body.name or "",
-                type=body.type or "notebook",
-                kernel_id=kernel.id,
-                is_pinned=scope.pinned is not None,
-            )
-            await _store(notebook := NotebookSession(str(uuid.uuid4()), kernel, document))
+        notebook = await _with_path(scope, body.path) or await _create(scope, body)
     return json_reply(_describe(scope, notebook), 201, scope.url(f"/api/sessions/{notebook.id}"))
 
 

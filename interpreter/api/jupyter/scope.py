@@ -1,7 +1,7 @@
 """The scope of a Jupyter base URL: all of a project's kernels or, under /s/{session}, one session's."""
 
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -56,6 +56,12 @@ class JupyterScope:
         if self.pinned is not None:
             return await self._open_pinned()
         return _without_runs(await self.manager.directory.find_in_project(self.principal, **aliases))
+
+    def path_locked(self, path: str) -> AbstractAsyncContextManager[None]:
+        """Keep other nodes from giving a notebook this path. None can in a pinned session, which is here."""
+        if self.pinned is not None:
+            return nullcontext()
+        return self.manager.directory.path_locked(self.principal, path)
 
     async def with_notebooks(self) -> AsyncIterator[SessionStatus]:
         """Yield the started sessions in this scope that may have a notebook. No hibernated one is loaded."""

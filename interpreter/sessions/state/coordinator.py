@@ -136,6 +136,11 @@ class Coordinator:
         """Whether an open session on another node, or on none, has one of these names."""
         return False
 
+    @asynccontextmanager
+    async def locked(self, project_id: str, alias: Alias) -> AsyncIterator[None]:
+        """Keep the other nodes out of a short block that looks an alias up, and adds it if it is free."""
+        yield
+
     async def claim(self, session_id: str) -> Arrival | None:
         """Become a session's owner, and copy its rows. Return None if it is here already, or is gone."""
         return None

@@ -46,9 +46,9 @@ class Lock(IntEnum):
     IMAGES = 0xCE11B10C03
 
 
-def take_lock(connection: Connection, lock: Lock) -> None:
+def take_lock(connection: Connection, lock: int) -> None:
     """Wait for a lock, and hold it until the transaction ends."""
-    connection.execute(select(func.pg_advisory_xact_lock(lock.value)))
+    connection.execute(select(func.pg_advisory_xact_lock(int(lock))))
 
 
 def describe(error: BaseException) -> str:
@@ -122,7 +122,7 @@ class ClusterDatabase:
         return await self._in_time(_run(self._autocommit, work), self._timeout_s)
 
     @asynccontextmanager
-    async def locked(self, lock: Lock) -> AsyncIterator[None]:
+    async def locked(self, lock: int) -> AsyncIterator[None]:
         """Hold a lock for a short block. PostgreSQL frees it if this node stands still."""
         async with self._own_connection(self._engine) as connection:
             await self._in_time(connection.run_sync(take_lock, lock), self._timeout_s)

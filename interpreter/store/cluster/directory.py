@@ -97,6 +97,11 @@ def hashed(value: str) -> str:
     return hashlib.sha256(value.encode(errors="surrogatepass")).hexdigest()
 
 
+def lock_of(project_id: str, alias: Alias) -> int:
+    """Return the number of an alias's advisory lock. It is negative, so it is never a `Lock`."""
+    return ~int(hashed(f"{project_id} {alias.kind} {alias.value}")[:15], 16)
+
+
 def _location(connection: Connection, query: Select[Any], **parameters: str | None) -> Location | None:
     if (row := connection.execute(query, parameters).first()) is None:
         return None
