@@ -223,5 +223,8 @@ class NodeCoordinator(Coordinator):
     async def note_stored(self, record: SessionRecord, last_seq: int) -> None:
         await self.publisher.note_stored(record, last_seq)
 
+    async def reserve_storage(self, record: SessionRecord, size: int, quota_bytes: int) -> bool:
+        return await self.publisher.reserve_storage(self._holding(record), size, quota_bytes)
+
     async def publish(self, record: SessionRecord) -> None:
         await self.publisher.write_bundle(self._holding(record))

@@ -61,7 +61,7 @@ class Mover:
             if holding.move:
                 await holding.move.is_over.wait()
             elif self._is_held(holding) and not (reason == "idle" and session and not session.is_dormant):
-                holding.move = move = Move()
+                holding.move = move = Move(is_drain=reason == "drain")
                 try:
                     await self._move(holding, session, move, to)
                 finally:

@@ -19,6 +19,7 @@ from interpreter.sessions.state.log import Stores
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.settings import Settings
 from interpreter.store.cluster import catalog, directory
+from interpreter.store.cluster.database import Outcome
 from interpreter.store.database import disk_full
 from interpreter.store.rows import UnreadMessage
 
@@ -113,6 +114,18 @@ class Publisher:
             await self._as_owner(holding, write)
             holding.may_seem_asleep = False
 
+    async def reserve_storage(self, holding: Holding, size: int, quota_bytes: int) -> bool:
+        """Count bytes in a project's quota until the session's next bundle. Return False if they pass it."""
+
+        def write(connection: Connection) -> bool:
+            used = directory.saved_and_reserved_bytes(connection, holding.record.project_id, holding.id)
+            fits = used + size <= quota_bytes
+            directory.change(connection, holding.claim, {"reserved_bytes": size if fits else 0})
+            return fits
+
+        async with holding.lock:
+            return await self._as_owner(holding, write)
+
     async def write_bundle(self, holding: Holding) -> None:
         """Publish all that this node's database has of a session, if that is more than the cluster has."""
         writes = holding.writes
@@ -157,7 +170,12 @@ class Publisher:
         async def commit(refer: Callable[[Connection], None]) -> None:
             is_awake = holding.is_awake or record.state in ("starting", "running")
             holding.may_seem_asleep |= not is_awake
-            facts = {"bundle": bundle.model_dump_json(), "is_awake": is_awake, "has_jobs": bool(unfinished)}
+            facts = {
+                "bundle": bundle.model_dump_json(),
+                "reserved_bytes": 0,
+                "is_awake": is_awake,
+                "has_jobs": bool(unfinished),
+            }
             await self._commit(holding, record, row.last_seq, facts | changes, refer)
 
         try:
@@ -200,9 +218,9 @@ class Publisher:
         await self._as_owner(holding, write)
         holding.outline = outline
 
-    async def _as_owner(self, holding: Holding, write: Callable[[Connection], None]) -> None:
+    async def _as_owner(self, holding: Holding, write: Callable[[Connection], Outcome]) -> Outcome:
         try:
-            await self._database.transact(write)
+            return await self._database.transact(write)
         except directory.NotOwner:
             self._holdings.lost.add(holding)
             self._holdings.needs_moves.set()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 
 import aiohttp
 import pytest
@@ -75,6 +76,32 @@ async def test_quotas_count_the_sessions_of_all_nodes(a, b):
         await tenant.clear()
         await tenant.set_policy(total_memory_mb=1024)
         assert [(await node.api.request("POST", path, body)).status for node in (a, b, b)] == [201, 201, 429]
+
+
+async def test_saves_on_two_nodes_at_once_share_one_quota(a, b):
+    async with new_tenant(a.api, max_saved_mb=5) as tenant:
+        path = f"/v1/sessions?project_id={tenant.id}"
+        boxes = [Box(node.api, (await node.api.request("POST", path, {})).expect(201)) for node in (a, b)]
+        for box in boxes:
+            await box.upload("noise", os.urandom(3 << 20))
+        answers = await asyncio.gather(*(box.request("POST", "/hibernate") for box in boxes))
+        assert sorted(answer.status for answer in answers) == [200, 507]
+        first, second = boxes if answers[0].status == 200 else reversed(boxes)
+        # What was reserved for the first is not counted again once it is stored.
+        await second.upload("noise", os.urandom(1 << 20))
+        await second.post("/hibernate")
+        assert len(await first.download("noise")) == 3 << 20
+
+
+async def test_a_drain_moves_a_session_that_its_project_has_no_room_to_save(a, b):
+    async with new_tenant(b.api, max_saved_mb=1) as tenant:
+        box = Box(a.api, (await a.api.request("POST", f"/v1/sessions?project_id={tenant.id}", {})).json)
+        await box.text("kept = 7")
+        await box.upload("noise", noise := os.urandom(3 << 20))
+        assert (await box.request("POST", "/hibernate")).refusal == (507, "quota_exceeded")
+        await drain(b, "a")
+        assert (await box.text("kept"), (await box.get())["node"]) == ("7", "b")
+        assert await box.download("noise") == noise
 
 
 async def test_a_projects_idle_session_on_another_node_gives_way_to_its_awake_quota(a, b):

@@ -9,7 +9,7 @@ from interpreter.common.limits import MIB
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore, new_blob_name
 from interpreter.sessions.provisioning.connected_sandbox import ConnectedSandbox
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
-from interpreter.sessions.provisioning.storage_quota import Allowance
+from interpreter.sessions.provisioning.storage_quota import Allowance, past_quota
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.saved import Layer, SavedMemory, SavedState
 
@@ -36,6 +36,7 @@ class SaveWriter:
     ) -> None:
         self._record, self._checkpoints, self._allowance = context.record, checkpoints, allowance
         self._earlier, self._is_autosave = context.record.saved, is_autosave
+        self._coordinator = context.coordinator
         self._files_blob, self._memory_blob = new_blob_name("files"), new_blob_name("memory")
 
     @classmethod
@@ -44,9 +45,13 @@ class SaveWriter:
         cls, context: SessionContext, checkpoints: CheckpointStore, *, is_autosave: bool = False
     ) -> AsyncIterator["SaveWriter"]:
         """Yield a writer. The caller records the save within the block."""
-        record = context.record
+        record, move = context.record, context.log.move
         replaced_bytes = record.saved.stored_bytes if record.saved else 0
-        async with checkpoints.quota.allowance(record.project_id, replaced_bytes) as allowance:
+        # A session that stayed behind would end with its node, through no act of its project's.
+        is_exempt = move is not None and move.is_drain
+        async with checkpoints.quota.allowance(
+            record.project_id, replaced_bytes, is_exempt=is_exempt
+        ) as allowance:
             writer = cls(context, checkpoints, allowance, is_autosave=is_autosave)
             blobs = (writer._files_blob, writer._memory_blob, *(record.saved.blobs if record.saved else ()))
             # Autosaves are frequent, and a round of the collector reads the names of all blobs.
@@ -99,6 +104,7 @@ class SaveWriter:
             if not packed.is_empty:
                 size = await in_thread(writer.finish)
                 layers.append(Layer(blob=self._files_blob, stored_bytes=size, archive_bytes=archive_bytes))
+        await self._count_on_all_nodes()
         return SavedState(saved_at=saved_at, layers=layers, files_left_out=packed.left_out)
 
     async def add_memory(self, files: SavedState, staged: SharedCheckpoint) -> SavedState:
@@ -114,4 +120,14 @@ class SaveWriter:
             identity=staged.identity.model_copy(update={"template": template}),
             layers=len(files.layers),
         )
+        await self._count_on_all_nodes()
         return files.changed(memory=memory)
+
+    async def _count_on_all_nodes(self) -> None:
+        """Hold what has been written to the project's quota once more. The allowance knows only this node."""
+        quota_mb = self._allowance.quota_mb
+        growth = self._allowance.charged_bytes - (self._earlier.stored_bytes if self._earlier else 0)
+        if quota_mb is None or growth <= 0:
+            return
+        if not await self._coordinator.reserve_storage(self._record, growth, quota_mb * MIB):
+            raise past_quota(quota_mb)

@@ -15,6 +15,12 @@ from interpreter.store.shared_tables import SharedTables
 
 # This part of the storage is kept for the projects in equal shares. The rest goes to whoever needs it first.
 _PART_IN_SHARES = 0.5
+_ADVICE = "Delete sessions, snapshots or files that it no longer needs."
+
+
+def past_quota(quota_mb: int) -> StorageFull:
+    message = f"That would take the project past its max_saved_mb of {quota_mb:,}. {_ADVICE}"
+    return StorageFull("quota_exceeded", message)
 
 
 @dataclass(eq=False)
@@ -43,14 +49,12 @@ class Allowance:
         self.charged_bytes += size
         saves = [save for save in self.under_way.copy() if save.project_id == self.project_id]
         used = self.stored_bytes + sum(save.charged_bytes for save in saves)
-        advice = "Delete sessions, snapshots or files that it no longer needs."
         if self.quota_mb is not None and used > self.quota_mb * MIB:
-            message = f"That would take the project past its max_saved_mb of {self.quota_mb:,}. {advice}"
-            raise StorageFull("quota_exceeded", message)
+            raise past_quota(self.quota_mb)
         if used > self.share_bytes and self.blobs.size + size > self.ceiling_bytes:
             message = (
                 f"The project has {used / MIB:,.0f} MB saved, and the rest of the server's storage "
-                f"(max_saved_mb) is in use or kept for other projects. {advice}"
+                f"(max_saved_mb) is in use or kept for other projects. {_ADVICE}"
             )
             raise StorageFull("saved_storage_full", message)
 
@@ -63,8 +67,13 @@ class StorageQuota:
         self._under_way: list[Allowance] = []
 
     @asynccontextmanager
-    async def allowance(self, project_id: str, replaced_bytes: int) -> AsyncIterator[Allowance]:
-        """Yield the allowance of a save that replaces another. The block lasts until the save is recorded."""
+    async def allowance(
+        self, project_id: str, replaced_bytes: int, *, is_exempt: bool = False
+    ) -> AsyncIterator[Allowance]:
+        """Yield the allowance of a save that replaces another. The block lasts until the save is recorded.
+
+        One that `is_exempt` may pass its project's quota and share.
+        """
         blobs = self._blobs
         free_bytes = (await in_thread(shutil.disk_usage, blobs.folder)).free
         stored = await self._tables.saved_bytes()
@@ -76,9 +85,9 @@ class StorageQuota:
             project_id,
             self._under_way,
             blobs,
-            quota_mb=self._projects.get(project_id).policy.max_saved_mb,
+            quota_mb=None if is_exempt else self._projects.get(project_id).policy.max_saved_mb,
             # With nothing kept for others, only the storage's own limit and the disk can refuse it.
-            share_bytes=share if kept_for_others else sys.maxsize,
+            share_bytes=share if kept_for_others and not is_exempt else sys.maxsize,
             ceiling_bytes=capacity - kept_for_others,
             stored_bytes=max(stored.get(project_id, 0) - replaced_bytes, 0),
         )

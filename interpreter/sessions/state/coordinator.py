@@ -194,5 +194,9 @@ class Coordinator:
     async def note_stored(self, record: SessionRecord, last_seq: int) -> None:
         """Hear that a session's changes are in this node's database. It never raises, and waits briefly."""
 
+    async def reserve_storage(self, record: SessionRecord, size: int, quota_bytes: int) -> bool:
+        """Have all nodes count what a save adds. Return False if their saves would pass the quota with it."""
+        return True
+
     async def publish(self, record: SessionRecord) -> None:
         """Wait until all that this node has stored of a session would survive the node."""

@@ -63,6 +63,7 @@ class LoggedEvent(NamedTuple):
 class Move:
     """How far a session has got in leaving this node."""
 
+    is_drain: bool = False
     refuses_work: bool = False
     has_left: bool = False
     """From here on, nothing of it is stored on this node."""

@@ -11,7 +11,7 @@ from sqlalchemy.dialects.postgresql import insert
 from interpreter.store.cluster import nodes
 from interpreter.store.cluster.database import NOW
 from interpreter.store.cluster.nodes import NodeRow
-from interpreter.store.cluster.schema import aliases, project_usage, sessions
+from interpreter.store.cluster.schema import aliases, project_usage, saved_bytes, sessions
 from interpreter.store.cluster.schema import nodes as nodes_table
 from interpreter.store.rows import Alias, ProjectUsage
 
@@ -20,6 +20,8 @@ _SEQS_PER_TAKEOVER = 10**9
 _columns = sessions.c
 IS_OPEN = _columns.closed_at.is_(None)
 _IS_UNOWNED = _columns.node_id.is_(None)
+# As text, since PostgreSQL may pass a partial index over when its bound is a parameter.
+_IS_RESERVING = text("reserved_bytes > 0")
 _WITH_OWNER = sessions.outerjoin(nodes_table, nodes_table.c.id == _columns.node_id)
 _WITH_LIVE_OWNER = sessions.join(nodes_table, (nodes_table.c.id == _columns.node_id) & nodes.IS_LIVE)
 
@@ -182,6 +184,16 @@ def set_aliases(
     _add_aliases(connection, session_id, project_id, found_by)
 
 
+def saved_and_reserved_bytes(connection: Connection, project_id: str, but_for: str) -> int:
+    """Lock a project's totals. Return what it has saved, and what its sessions but one are about to add."""
+    add_usage(connection, project_id)
+    saved = select(saved_bytes.c.size).filter_by(project_id=project_id)
+    reserved = select(func.sum(_columns.reserved_bytes)).where(
+        _columns.project_id == project_id, _IS_RESERVING, IS_OPEN, _columns.id != but_for
+    )
+    return int(connection.scalar(saved) or 0) + int(connection.scalar(reserved) or 0)
+
+
 def count_closing(connection: Connection, session_id: str, project_id: str) -> None:
     """Take a session off its project's totals, if the directory still has it as open."""
     add_usage(connection, project_id)
@@ -202,7 +214,7 @@ def claim(
         return owner
     # Clients may have seen later events of one that was awake. Their numbers must not be used again.
     last_seq = (row.last_seq // _SEQS_PER_TAKEOVER + 1) * _SEQS_PER_TAKEOVER if row.is_awake else row.last_seq
-    changes = {"node_id": node_id, "epoch": row.epoch + 1, "last_seq": last_seq}
+    changes = {"node_id": node_id, "epoch": row.epoch + 1, "last_seq": last_seq, "reserved_bytes": 0}
     connection.execute(update(sessions).filter_by(id=session_id).values(changes))
     return Claimed(row.epoch + 1, row.document, row.bundle, last_seq, row.is_awake, owner)
 

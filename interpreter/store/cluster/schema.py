@@ -73,6 +73,8 @@ sessions = Table(
     Column("is_awake", Boolean, nullable=False),
     Column("has_jobs", Boolean, nullable=False),
     Column("bundle", Text),
+    # What a save that is not yet published will add to its project's saved bytes.
+    Column("reserved_bytes", BigInteger, nullable=False, server_default=text("0")),
     Column("has_approvals", Boolean, nullable=False),
     Column("memory_mb", Integer, nullable=False),
     Column("is_e2b", Boolean, nullable=False),
@@ -98,6 +100,7 @@ sessions = Table(
     ),
     Index("sessions_by_node", "node_id", "project_id", postgresql_where=text("node_id IS NOT NULL")),
     Index("awake_by_project", "project_id", postgresql_where=text("is_awake")),
+    Index("reserving_by_project", "project_id", postgresql_where=text("reserved_bytes > 0")),
     Index("approvals_by_project", "project_id", postgresql_where=text("has_approvals")),
     Index("unowned_with_jobs", "id", postgresql_where=text("node_id IS NULL AND has_jobs")),
     Index("unowned_by_use", "unused_since", postgresql_where=text("node_id IS NULL AND closed_at IS NULL")),

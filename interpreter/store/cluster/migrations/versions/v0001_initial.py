@@ -56,6 +56,7 @@ def upgrade() -> None:
         Column("is_awake", Boolean, nullable=False),
         Column("has_jobs", Boolean, nullable=False),
         Column("bundle", Text),
+        Column("reserved_bytes", BigInteger, nullable=False, server_default=text("0")),
         Column("has_approvals", Boolean, nullable=False),
         Column("memory_mb", Integer, nullable=False),
         Column("is_e2b", Boolean, nullable=False),
@@ -88,6 +89,7 @@ def upgrade() -> None:
         ),
         Index("sessions_by_node", "node_id", "project_id", postgresql_where=text("node_id IS NOT NULL")),
         Index("awake_by_project", "project_id", postgresql_where=text("is_awake")),
+        Index("reserving_by_project", "project_id", postgresql_where=text("reserved_bytes > 0")),
         Index("approvals_by_project", "project_id", postgresql_where=text("has_approvals")),
         Index("unowned_with_jobs", "id", postgresql_where=text("node_id IS NULL AND has_jobs")),
         Index(
