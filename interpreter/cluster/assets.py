@@ -66,13 +66,10 @@ def pack(asset: Asset, assets: Path, blobs: Blobs) -> None:
         f"--directory={asset.path(assets)}",
         ".",
     ]
-    with closing(blobs.create(asset.blob)) as writer:
-        with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as tar:
-            assert tar.stdout
-            while chunk := tar.stdout.read(MIB):
-                writer.write(chunk)
-        if tar.returncode:
-            raise OSError(f"tar could not read {asset.path(assets)}")
+    archive = host_tools.stream(f"read {asset.path(assets)}", argv)
+    with closing(blobs.create(asset.blob)) as writer, closing(archive):
+        for chunk in archive:
+            writer.write(chunk)
         writer.finish(is_durable=False)
 
 

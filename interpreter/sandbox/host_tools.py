@@ -6,10 +6,11 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
 
 Progress = Callable[[str], None]
@@ -55,8 +56,7 @@ def start(
         def wait() -> str:
             output, _ = process.communicate()
             if process.returncode:
-                tail = "\n".join(output.splitlines()[-25:])
-                raise SetupError(f"Could not {action}. {Path(argv[0]).name} said:\n{tail}")
+                raise _failure(action, argv, output)
             return output
 
         try:
@@ -68,6 +68,27 @@ def start(
                     os.killpg(process.pid, signal.SIGTERM)
                 process.communicate()
             raise
+
+
+def stream(action: str, argv: Sequence[str | Path]) -> Generator[bytes, None, None]:
+    """Yield a tool's output in chunks, and raise at its end if the tool failed."""
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as complaints,
+        subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=complaints
+        ) as process,
+    ):
+        assert process.stdout
+        while chunk := process.stdout.read(MIB):
+            yield chunk
+        if process.wait():
+            complaints.seek(0)
+            raise _failure(action, argv, complaints.read())
+
+
+def _failure(action: str, argv: Sequence[str | Path], output: str) -> SetupError:
+    tail = "\n".join(output.splitlines()[-25:])
+    return SetupError(f"Could not {action}. {Path(argv[0]).name} said:\n{tail}")
 
 
 @contextmanager

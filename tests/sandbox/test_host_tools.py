@@ -4,6 +4,11 @@ import subprocess
 import sys
 import time
 
+import pytest
+
+from interpreter.errors import SetupError
+from interpreter.sandbox import host_tools
+
 START_THEN_DIE = """
 import os, signal, sys
 from interpreter.sandbox import host_tools
@@ -19,3 +24,11 @@ def test_a_tool_ends_with_its_caller_even_one_that_dies_at_once(tmp_path):
         assert subprocess.run([sys.executable, "-c", START_THEN_DIE, mark], check=False).returncode == -9
     time.sleep(1.5)
     assert [mark for mark in marks if mark.exists()] == []
+
+
+def test_a_stream_whose_tool_fails_ends_with_what_the_tool_said(tmp_path):
+    (tmp_path / "there").write_bytes(b"contents")
+    archive = host_tools.stream("read the image", ["tar", "--create", "-C", tmp_path, "there", "gone"])
+    assert b"contents" in next(archive)
+    with pytest.raises(SetupError, match=r"Could not read the image\. tar said:\ntar: gone: "):
+        next(archive)

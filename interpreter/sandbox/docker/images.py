@@ -3,12 +3,10 @@
 import io
 import json
 import math
-import subprocess
 import tarfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,7 +17,7 @@ from interpreter.errors import SetupError
 from interpreter.sandbox import guest_code
 from interpreter.sandbox.docker.attach import StdioDemultiplexer
 from interpreter.sandbox.docker.engine import Engine, during_setup
-from interpreter.sandbox.host_tools import Progress
+from interpreter.sandbox.host_tools import Progress, stream
 
 ROOTS, SANDBOXES = "cellblock-root", "cellblock-sandbox"
 """The repositories of plain images, and of images with a supervisor. Tags are image or supervisor digests."""
@@ -41,28 +39,13 @@ def load_root(engine: Engine, digest: str, root: Path, assets_id: str, progress:
             return reference
         progress(f"Loading the image {digest[:12]} into Docker")
         argv = ["tar", "--create", "--numeric-owner", "--owner=0", "--group=0", f"--directory={root}", "."]
-        with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as tar:
-            reply = engine.api.import_image(
-                _checked_output(tar, root),
-                ROOTS,
-                digest,
-                changes=[f"LABEL {ASSETS_LABEL}={assets_id}"],
-                stream_src=True,
-            )
+        # A failure of tar breaks off the upload, so the engine cannot take half an image for a whole one.
+        with closing(stream(f"read the image in {root}", argv)) as archive:
+            label = f"LABEL {ASSETS_LABEL}={assets_id}"
+            reply = engine.api.import_image(archive, ROOTS, digest, changes=[label], stream_src=True)
     if error := json.loads(str(reply).splitlines()[-1]).get("error"):
         raise SetupError(f"Could not load the image into Docker: {error}")
     return reference
-
-
-def _checked_output(tar: subprocess.Popen[bytes], root: Path) -> Iterator[bytes]:
-    """Yield tar's output, and raise at the end if tar failed.
-
-    That breaks off the upload, which keeps the engine from taking half an image for a whole one.
-    """
-    assert tar.stdout is not None
-    yield from iter(partial(tar.stdout.read, MIB), b"")
-    if tar.wait():
-        raise SetupError(f"Could not read the image in {root}.")
 
 
 @contextmanager
