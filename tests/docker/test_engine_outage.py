@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -20,11 +19,12 @@ pytestmark = [pytest.mark.docker, pytest.mark.timeout(600)]
 
 @pytest.fixture
 def assets():
-    """Hard links to the default image, so that the server collects nothing that other tests need."""
+    """Assets with only the default image, so that the server collects nothing that other tests need."""
     digest = image_library(settings.load()).ensure("default", print).digest
     with tempfile.TemporaryDirectory(dir=ASSETS) as folder:
         (images := Path(folder, "images")).joinpath("names").mkdir(parents=True)
-        subprocess.run(["cp", "--archive", "--link", ASSETS / "images" / digest, images], check=True)
+        # Hard links would change the files' times, and fail the tar of another test that is reading them.
+        (images / digest).symlink_to(ASSETS / "images" / digest)
         (images / "names/default").symlink_to(f"../{digest}")
         yield Path(folder)
 
