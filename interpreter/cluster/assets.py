@@ -3,13 +3,10 @@
 A restore compares the times of an image's files, so a session can move only between copies of one build.
 """
 
-import shutil
-import subprocess
 from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from interpreter.common.limits import MIB
 from interpreter.sandbox import host_tools
 from interpreter.sandbox.contract import Image
 from interpreter.sandbox.origin import Origin
@@ -81,10 +78,6 @@ def unpack(asset: Asset, assets: Path, archive: BinaryIO) -> None:
             return
         (copy := scratch / "copy").mkdir()
         argv = ["tar", "--extract", "--no-same-owner", "--same-permissions", f"--directory={copy}"]
-        with subprocess.Popen(argv, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as tar:
-            assert tar.stdin
-            shutil.copyfileobj(archive, tar.stdin, MIB)
-        if tar.returncode:
-            raise OSError(f"tar could not write {target}; the disk may be full")
+        host_tools.feed(f"write {target}", argv, archive)
         host_tools.run("write an asset to disk", ["sync", "--file-system", copy])
         copy.rename(target)

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
@@ -72,16 +73,30 @@ def start(
 
 def stream(action: str, argv: Sequence[str | Path]) -> Generator[bytes, None, None]:
     """Yield a tool's output in chunks, and raise at its end if the tool failed."""
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as complaints,
-        subprocess.Popen(
-            argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=complaints
-        ) as process,
-    ):
+    with _checked(action, argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
         assert process.stdout
         while chunk := process.stdout.read(MIB):
             yield chunk
-        if process.wait():
+
+
+def feed(action: str, argv: Sequence[str | Path], source: BinaryIO) -> None:
+    """Give a tool the contents of `source` as its input, and raise if the tool failed."""
+    with _checked(action, argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+        assert process.stdin
+        # A tool that stops reading says why by itself.
+        with suppress(BrokenPipeError), process.stdin:
+            shutil.copyfileobj(source, process.stdin, MIB)
+
+
+@contextmanager
+def _checked(
+    action: str, argv: Sequence[str | Path], *, stdin: int, stdout: int
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a tool for the duration of the block, and then raise with what it said if it failed."""
+    with tempfile.TemporaryFile("w+", errors="replace") as complaints:
+        with subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=complaints) as process:
+            yield process
+        if process.returncode:
             complaints.seek(0)
             raise _failure(action, argv, complaints.read())
 

@@ -1,5 +1,6 @@
 """The host's tools, as set-up runs them."""
 
+import io
 import subprocess
 import sys
 import time
@@ -32,3 +33,11 @@ def test_a_stream_whose_tool_fails_ends_with_what_the_tool_said(tmp_path):
     assert b"contents" in next(archive)
     with pytest.raises(SetupError, match=r"Could not read the image\. tar said:\ntar: gone: "):
         next(archive)
+
+
+def test_a_tool_that_stops_reading_fails_with_what_it_said():
+    more_than_a_pipe_holds = io.BytesIO(b"no archive" * 500_000)
+    with pytest.raises(
+        SetupError, match=r"Could not write it\. gzip said:\s+gzip: stdin: not in gzip format"
+    ):
+        host_tools.feed("write it", ["gzip", "--decompress"], more_than_a_pipe_holds)
