@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
 
+_CHUNK_BYTES = 2**20
 Progress = Callable[[str], None]
 
 _SCRATCH_PREFIX = ".staging-"
@@ -75,7 +75,7 @@ def stream(action: str, argv: Sequence[str | Path]) -> Generator[bytes, None, No
     """Yield a tool's output in chunks, and raise at its end if the tool failed."""
     with _checked(action, argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
         assert process.stdout
-        while chunk := process.stdout.read(MIB):
+        while chunk := process.stdout.read(_CHUNK_BYTES):
             yield chunk
 
 
@@ -85,7 +85,7 @@ def feed(action: str, argv: Sequence[str | Path], source: BinaryIO) -> None:
         assert process.stdin
         # A tool that stops reading says why by itself.
         with suppress(BrokenPipeError), process.stdin:
-            shutil.copyfileobj(source, process.stdin, MIB)
+            shutil.copyfileobj(source, process.stdin, _CHUNK_BYTES)
 
 
 @contextmanager
