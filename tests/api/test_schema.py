@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from jsonschema import Draft202012Validator
 
 from tests.support.client import SMALL
 from tests.support.server import TOKEN
@@ -49,3 +50,18 @@ async def test_no_request_gets_a_5xx_or_an_answer_outside_the_document(own_serve
     assert len((await box.get("/executions"))["items"]) > 1
     subprocess.run([*argv, f"--include-operation-id-regex={LAST}"], cwd=tmp_path, check=True)
     assert api.server.errors() == []
+
+
+@pytest.mark.in_memory
+async def test_lists_that_have_items_are_as_the_document_says(own_server):
+    """A brief fuzzing mostly asks with filters that match nothing."""
+    api = await own_server()
+    box = await api.create()
+    await box.run("1")
+    await box.post("/snapshots")
+    document = (await api.request("GET", "/openapi.json")).json
+    for path in ("/v1/audit", "/v1/projects", "/v1/sessions", "/v1/snapshots"):
+        schema = document["paths"][path]["get"]["responses"]["200"]["content"]["application/json"]["schema"]
+        page = (await api.request("GET", path)).json
+        assert page["items"]
+        Draft202012Validator({**schema, "components": document["components"]}).validate(page)
