@@ -130,7 +130,8 @@ async def test_a_restart_keeps_variables_or_else_files_which_runsc_can_wake_too(
     assert ending(await casualty.wait(cut_off)) == ("killed", "sandbox_lost", True)
     assert await casualty.download("file") == b"bytes"
     await casualty.request("DELETE")
-    await eventually(lambda: server.blobs("files") == [])
+    kept = [layer["blob"] for layer in server.record(survivor.id)["saved"]["layers"]]
+    await eventually(lambda: [blob.name for blob in server.blobs("files")] == kept)
 
     await survivor.post("/hibernate")
     for backend in ("runsc", "docker"):
