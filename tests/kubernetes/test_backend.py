@@ -246,6 +246,9 @@ async def test_a_paused_nodes_pod_ends_itself_before_another_node_takes_over(pod
                 nodes = (await far.request("GET", "/v1/nodes")).json["items"]
                 return [node["state"] for node in nodes] == ["dead", "serving"]
 
+            async def serves_again():
+                return (await box.request("GET")).status == 200
+
             a.process.send_signal(signal.SIGSTOP)
             try:
                 await eventually(may_be_taken_over)
@@ -254,6 +257,7 @@ async def test_a_paused_nodes_pod_ends_itself_before_another_node_takes_over(pod
             finally:
                 a.process.send_signal(signal.SIGCONT)
             await eventually(lambda: pods.pods_of(a.data_dir) == {})
+            await eventually(serves_again)
     assert cluster.errors() == []
 
 
