@@ -159,5 +159,6 @@ class AuditRecord(Result):
     execution_id: str | None
     previous: str
     hash: str
+    # A single server sends no such field. `exclude_if` keeps OpenAPI from calling it required.
     position: int | None = Field(default=None, exclude_if=lambda position: position is None)
     """In a cluster, its place among all nodes' records, for `after`. `seq` counts within one node's chain."""

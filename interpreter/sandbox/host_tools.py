@@ -73,7 +73,7 @@ def start(
 
 def stream(action: str, argv: Sequence[str | Path]) -> Generator[bytes, None, None]:
     """Yield a tool's output in chunks, and raise at its end if the tool failed."""
-    with _checked(action, argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+    with _run_with_pipes(action, argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
         assert process.stdout
         while chunk := process.stdout.read(_CHUNK_BYTES):
             yield chunk
@@ -81,7 +81,7 @@ def stream(action: str, argv: Sequence[str | Path]) -> Generator[bytes, None, No
 
 def feed(action: str, argv: Sequence[str | Path], source: BinaryIO) -> None:
     """Give a tool the contents of `source` as its input, and raise if the tool failed."""
-    with _checked(action, argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+    with _run_with_pipes(action, argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
         assert process.stdin
         # A tool that stops reading says why by itself.
         with suppress(BrokenPipeError), process.stdin:
@@ -89,7 +89,7 @@ def feed(action: str, argv: Sequence[str | Path], source: BinaryIO) -> None:
 
 
 @contextmanager
-def _checked(
+def _run_with_pipes(
     action: str, argv: Sequence[str | Path], *, stdin: int, stdout: int
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run a tool for the duration of the block, and then raise with what it said if it failed."""

@@ -54,7 +54,7 @@ async def test_no_request_gets_a_5xx_or_an_answer_outside_the_document(own_serve
 
 @pytest.mark.in_memory
 async def test_lists_that_have_items_are_as_the_document_says(own_server):
-    """A brief fuzzing mostly asks with filters that match nothing."""
+    """Checks unfiltered lists, as the brief fuzzing mostly asks with filters that match nothing."""
     api = await own_server()
     box = await api.create()
     await box.run("1")
