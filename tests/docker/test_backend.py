@@ -130,8 +130,12 @@ async def test_a_restart_keeps_variables_or_else_files_which_runsc_can_wake_too(
     assert ending(await casualty.wait(cut_off)) == ("killed", "sandbox_lost", True)
     assert await casualty.download("file") == b"bytes"
     await casualty.request("DELETE")
-    kept = [layer["blob"] for layer in server.record(survivor.id)["saved"]["layers"]]
-    await eventually(lambda: [blob.name for blob in server.blobs("files")] == kept)
+
+    def only_the_survivors_save_is_left():
+        layers = server.record(survivor.id)["saved"]["layers"]
+        return {blob.name for blob in server.blobs("files")} == {layer["blob"] for layer in layers}
+
+    await eventually(only_the_survivors_save_is_left)
 
     await survivor.post("/hibernate")
     for backend in ("runsc", "docker"):
