@@ -143,8 +143,11 @@ async def test_nodes_are_replaced_under_running_cells_and_then_one_is_killed(rea
         left = Footprint().note(b.sandboxes())
         b.start()
         assert left.remaining() == []
+        # The command reads only what is sealed. A list has every node seal now, and not in five seconds.
+        records = (await api.request("GET", "/v1/audit")).expect(200)["items"]
+    assert len({record["chain"] for record in records}) == 3
     checked = real.command("audit", "verify")
-    assert (checked.returncode, "of 3 nodes are intact" in checked.stderr) == (0, True)
+    assert (checked.returncode, "of 3 nodes are intact" in checked.stderr) == (0, True), checked.stderr
 
 
 async def test_a_paused_node_has_its_sandboxes_stopped_before_another_takes_over(real, plain):
