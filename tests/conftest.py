@@ -33,6 +33,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # The shell may name the developer's own server, as after pasting the lines that `make serve` prints.
+    wanted = environment(operator_token=None)
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update(wanted)
     # Under cgroup v2 this may start pytest again, in a scope where its servers can make cgroups.
     try:
         claim_cgroup(allow_uncapped=False, progress=print)
