@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from interpreter.common import limits
-from interpreter.models.admin import Policy
+from interpreter.models.policy import Policy
 from interpreter.policy.addresses import Address
 from interpreter.policy.destinations import Destination
 from interpreter.policy.projects import Project

@@ -4,7 +4,15 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Generic, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    WrapValidator,
+)
 
 from interpreter.common import limits
 
@@ -38,6 +46,7 @@ FROM_ANY_RELEASE = object()
 OPEN_ENUM = WrapValidator(_allow_new_value)
 """The mark of an enum field that later releases may add values to."""
 NO_NUL = AfterValidator(_check_no_nul)
+ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Label = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_check_label)]
 SessionName = Annotated[Label, AfterValidator(_check_name)]
 Identifier = Annotated[str, Field(min_length=1, max_length=128)]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from interpreter.models.admin import Action, EgressRule
+from interpreter.models.policy import Action, EgressRule
 from interpreter.policy.addresses import Address, is_metadata, is_public
 from interpreter.policy.destinations import Destination, UrlPattern
 

@@ -13,7 +13,7 @@ import re2
 from pydantic import BaseModel, ValidationError
 
 from interpreter.common import limits
-from interpreter.models.admin import Action, Judge
+from interpreter.models.policy import Action, Judge
 from interpreter.policy.egress_rules import Verdict, strictest
 
 logger = logging.getLogger(__name__)

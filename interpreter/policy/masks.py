@@ -6,7 +6,7 @@ It is never given a real secret: code could then test guesses against one.
 import re
 from collections.abc import Collection
 
-from interpreter.models.admin import Mask
+from interpreter.models.policy import Mask
 
 _MIN_MATCH_CHARS = len("a@b.cd")
 _MAX_PARTIAL_CHARS = 512

@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 from interpreter.common import limits
 from interpreter.errors import Conflict, Invalid, NotFound, TooMany
 from interpreter.models import admin as admin_models
-from interpreter.models.admin import Policy, ProjectRequest
+from interpreter.models.admin import ProjectRequest
+from interpreter.models.policy import Policy
 from interpreter.observability import telemetry
 from interpreter.policy.audited_store import AuditedStore
 from interpreter.policy.egress_rules import EgressRules, Rule

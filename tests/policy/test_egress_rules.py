@@ -11,7 +11,7 @@ from interpreter.egress.package_index import PackageIndex
 from interpreter.egress.placeholders import placeholder
 from interpreter.egress.request_record import EgressError
 from interpreter.egress.service import EgressService, check_addresses
-from interpreter.models.admin import EgressRule
+from interpreter.models.policy import EgressRule
 from interpreter.policy.addresses import parse_host
 from interpreter.policy.destinations import Destination, UrlPattern
 from interpreter.policy.egress_rules import EgressRules, Rule

@@ -7,7 +7,7 @@ import threading
 from aiohttp import web
 from aiohttp.test_utils import TestServer as OwnServer
 
-from interpreter.models.admin import Judge
+from interpreter.models.policy import Judge
 from interpreter.policy.guards import Guards
 
 

@@ -13,7 +13,7 @@ from interpreter.egress.package_index import PackageIndex
 from interpreter.egress.placeholders import placeholder
 from interpreter.egress.proxy import ProxyConnection
 from interpreter.egress.service import EgressService
-from interpreter.models.admin import Policy
+from interpreter.models.policy import Policy
 from tests.policy.test_egress_rules import PUBLIC, rules
 from tests.support.origin import AUTHORITY
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from interpreter import models
 from interpreter.common.clock import now
 from interpreter.common.tasks import Background
-from interpreter.models.admin import Policy
+from interpreter.models.policy import Policy
 from interpreter.sandbox import guest_code, journal
 from interpreter.sandbox.contract import Capabilities, Image
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from interpreter.common import limits
-from interpreter.models.admin import Mask
+from interpreter.models.policy import Mask
 from interpreter.policy import masks
 from interpreter.sandbox import journal
 from interpreter.sessions.jupyter.outbound_messages import compose
