@@ -42,6 +42,7 @@ class Dialer:
     """The proxy's connector. It trusts the system's CAs and those in `ca_paths`."""
 
     def __init__(self, ca_paths: Sequence[Path]) -> None:
+        self.ca_paths = tuple(ca_paths)
         for path in ca_paths:
             try:
                 self._tls_context.load_verify_locations(path)

@@ -9,7 +9,6 @@ from interpreter.models import Identifier, Page, paging
 from interpreter.models.admin import (
     Identity,
     NewToken,
-    Policy,
     Project,
     ProjectRequest,
     Secret,
@@ -17,6 +16,7 @@ from interpreter.models.admin import (
     Token,
     TokenRequest,
 )
+from interpreter.models.policy import Policy
 from interpreter.policy.access_control import AccessControl
 from interpreter.policy.roles import PERMISSIONS, Principal
 from interpreter.sessions.manager import SessionManager

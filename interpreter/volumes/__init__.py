@@ -1,0 +1,1 @@
+"""Volumes and shared folders: files on the host's disk that sessions mount, and that outlast them."""
