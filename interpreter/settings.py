@@ -6,6 +6,7 @@ import re
 import socket
 from pathlib import Path
 from typing import Annotated, Literal, Self
+from urllib.parse import unquote
 
 from pydantic import (
     AfterValidator,
@@ -24,6 +25,7 @@ from interpreter.common.shared_settings import AbsolutePath, SharedSettings
 from interpreter.models import Limits, LimitsRequest
 
 _DEFAULT_LIMITS = Limits()
+_MAX_PROXY_HOSTS = 1000
 
 
 def _default_docker_host() -> str:
@@ -89,6 +91,29 @@ def _check_node_url(url: str) -> str:
     return url.strip().lower().rstrip("/")
 
 
+def _check_proxy_url(url: SecretStr) -> SecretStr | None:
+    if not (text := url.get_secret_value().strip()):
+        return None
+    form = r"(?:(https?)://|(?!\w+://))((?:\S*@)?(?:[\w.-]+|\[[0-9a-f:.]+\])(?::[0-9]{1,5})?)/?"
+    if not (found := re.fullmatch(form, text, re.IGNORECASE)) or "\ufffd" in unquote(text):
+        raise ValueError("it looks like http://user:password@proxy.example.com:3128, with no path")
+    return SecretStr(f"{(found[1] or 'http').lower()}://{found[2]}")
+
+
+def _split_hosts(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    # Brackets around all of it make a JSON list. Others belong to an IPv6 address.
+    listed = re.fullmatch(r"""\s*\[\s*(["'].*|)\]\s*""", value, re.DOTALL)
+    return re.findall(r"""[^\s,;"']+""", listed[1] if listed else value)
+
+
+def _check_sts_url(url: str) -> str:
+    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-f:.]+\])(:[0-9]{1,5})?/?", url.strip(), re.IGNORECASE):
+        raise ValueError("it looks like https://sts.eu-west-1.amazonaws.com, with no path")
+    return url.strip().lower().rstrip("/")
+
+
 def _check_node_name(name: str) -> str:
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,127}", name := name.strip().lower()):
         raise ValueError("a node's name has up to 128 letters, digits and . _ -")
@@ -130,6 +155,7 @@ _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(val
 Origins = Annotated[
     list[Annotated[str, AfterValidator(_check_origin)]], NoDecode, BeforeValidator(_split_list)
 ]
+Hosts = Annotated[list[str], NoDecode, BeforeValidator(_split_hosts)]
 Profiles = Annotated[list[LimitsRequest], NoDecode, BeforeValidator(_parse_profiles)]
 KubernetesName = Annotated[str, AfterValidator(_check_kubernetes_name)]
 KubernetesNames = Annotated[list[KubernetesName], NoDecode, BeforeValidator(_split_list)]
@@ -161,6 +187,12 @@ class Settings(SharedSettings):
 
     allow_package_index: bool = False
     egress_ca_path: AbsolutePath | None = None
+    egress_proxy_url: Annotated[SecretStr, AfterValidator(_check_proxy_url)] | None = None
+    egress_proxy_bypass: Hosts = Field(default_factory=list, max_length=_MAX_PROXY_HOSTS)
+    egress_proxy_resolves: Hosts = Field(default_factory=list, max_length=_MAX_PROXY_HOSTS)
+    aws_sts_endpoint_url: Annotated[str, AfterValidator(_check_sts_url)] | None = Field(
+        default_factory=lambda: os.environ.get("AWS_ENDPOINT_URL_STS") or None
+    )
     syscall_allowlist: bool = True
 
     backend: Annotated[Literal["runsc", "docker", "kubernetes"], _AnyCase] = "runsc"
@@ -257,6 +289,12 @@ class Settings(SharedSettings):
     def _require_a_certificate_for_a_key(self) -> Self:
         if self.tls_key_path and not self.tls_cert_path:
             raise ValueError("tls_key_path is set, and tls_cert_path is not")
+        return self
+
+    @model_validator(mode="after")
+    def _require_a_proxy_to_resolve(self) -> Self:
+        if self.egress_proxy_resolves and not self.egress_proxy_url:
+            raise ValueError("egress_proxy_resolves is set, and egress_proxy_url is not")
         return self
 
     @model_validator(mode="after")

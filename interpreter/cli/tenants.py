@@ -1,6 +1,7 @@
-"""`cellblock project` and `cellblock token`."""
+"""`cellblock project`, with its secrets, and `cellblock token`."""
 
 import json
+import sys
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,11 +9,16 @@ from typing import Annotated, Any
 import typer
 
 from interpreter.cli.shared import Token, Url, connect, print_message, print_table
-from interpreter.common.limits import MIB
+from interpreter.common.limits import MAX_SECRET_CHARS, MIB
 from interpreter.errors import SetupError
 
-projects = typer.Typer(help="Create and list projects, and set their policies.", no_args_is_help=True)
+projects = typer.Typer(
+    help="Create and list projects, and set their policies and secrets.", no_args_is_help=True
+)
 tokens = typer.Typer(help="Create, list and revoke tokens.", no_args_is_help=True)
+secrets = typer.Typer(help="Set, list and delete a project's secrets.", no_args_is_help=True)
+projects.add_typer(secrets, name="secret")
+ProjectArgument = Annotated[str, typer.Argument(help="The project's id or name.")]
 ProjectOption = Annotated[str | None, typer.Option("--project", "-p", help="The project's id or name.")]
 
 
@@ -48,7 +54,7 @@ def list_projects(url: Url = None, token: Token = None) -> None:
 
 @projects.command("policy")
 def show_or_set_policy(
-    project: Annotated[str, typer.Argument(help="The project's id or name.")],
+    project: ProjectArgument,
     file: Annotated[Path | None, typer.Argument(help="A .json or .toml file, to replace it with.")] = None,
     url: Url = None,
     token: Token = None,
@@ -59,6 +65,78 @@ def show_or_set_policy(
             client.admin.set_policy(project, _read_policy(file)) if file else client.admin.project(project)
         )
     print(found.policy.model_dump_json(indent=2))
+
+
+def _read_value() -> str:
+    """Read a secret's value from stdin. As an argument, it would show in the list of processes."""
+    if sys.stdin.isatty():
+        return str(typer.prompt("Value", hide_input=True, err=True))
+    if not (value := sys.stdin.buffer.read(4 * MAX_SECRET_CHARS).decode(errors="replace").strip()):
+        raise SetupError("The secret's value is read from stdin, which was empty.")
+    return value
+
+
+def _for_aws(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="For an AWS key")
+
+
+@secrets.command("set")
+def set_secret(
+    project: ProjectArgument,
+    name: Annotated[str, typer.Argument(help="The variable that holds its placeholder.")],
+    hosts: Annotated[list[str], typer.Option("--host", help="A host that it is for. May be repeated.")],
+    kind: Annotated[
+        str | None, typer.Option(help="plain or aws.", show_default="aws with --access-key-id")
+    ] = None,
+    access_key_id: Annotated[str | None, _for_aws("The value is then the secret access key.")] = None,
+    region: Annotated[str | None, _for_aws("The region that code gets.")] = None,
+    endpoint_url: Annotated[str | None, _for_aws("The URL of a server that is not AWS's.")] = None,
+    services: Annotated[
+        list[str] | None, _for_aws("A service to allow. May be repeated.", "--service")
+    ] = None,
+    role_arn: Annotated[str | None, _for_aws("A role that each session assumes.")] = None,
+    session_policy: Annotated[Path | None, _for_aws("A .json file that narrows the role.")] = None,
+    external_id: Annotated[str | None, _for_aws("The external id that the role asks for.")] = None,
+    sts_endpoint_url: Annotated[str | None, _for_aws("Where the role is assumed.")] = None,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Create or replace a secret. Its value is read from stdin, or asked for."""
+    policy = _read_policy(session_policy) if session_policy else None
+    with connect(url, token) as client:
+        client.admin.set_secret(
+            project,
+            name,
+            _read_value(),
+            hosts,
+            kind=kind or ("aws" if access_key_id else "plain"),
+            access_key_id=access_key_id,
+            region=region,
+            endpoint_url=endpoint_url,
+            services=services or None,
+            role_arn=role_arn,
+            session_policy=policy,
+            external_id=external_id,
+            sts_endpoint_url=sts_endpoint_url,
+        )
+
+
+@secrets.command("list")
+def list_secrets(project: ProjectArgument, url: Url = None, token: Token = None) -> None:
+    """List a project's secrets, without their values."""
+    with connect(url, token) as client:
+        rows = (
+            (s.name, s.kind, ", ".join(s.hosts), s.role_arn or "-", s.updated_at.isoformat()[:19])
+            for s in client.admin.secrets(project)
+        )
+        print_table(("Name", "Kind", "Hosts", "Role", "Set (UTC)"), rows)
+
+
+@secrets.command("delete")
+def delete_secret(project: ProjectArgument, name: str, url: Url = None, token: Token = None) -> None:
+    """Delete a secret. Its placeholders then stand for nothing."""
+    with connect(url, token) as client:
+        client.admin.delete_secret(project, name)
 
 
 @tokens.command("create")

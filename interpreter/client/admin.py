@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Unpack
 from urllib.parse import quote
 
-from interpreter.client.options import AuditOptions, TokenOptions
+from interpreter.client.options import AuditOptions, SecretOptions, TokenOptions
 from interpreter.client.responses import error_from_response, parse
 from interpreter.errors import RequestError
 from interpreter.models import Approval, Node, Page, Readiness
@@ -79,9 +79,11 @@ class AsyncAdmin:
         """Revoke a token, and close the connections that use it."""
         await self._connection.send("DELETE", _path("tokens", token_id))
 
-    async def set_secret(self, project: str, name: str, value: str, hosts: Sequence[str]) -> Secret:
-        """Create or replace a secret, which the egress proxy sends to `hosts` only."""
-        path, body = _path("projects", project, "secrets", name), {"value": value, "hosts": hosts}
+    async def set_secret(
+        self, project: str, name: str, value: str, hosts: Sequence[str], **options: Unpack[SecretOptions]
+    ) -> Secret:
+        """Create or replace a secret, which the egress proxy uses for `hosts` only."""
+        path, body = _path("projects", project, "secrets", name), {"value": value, "hosts": hosts, **options}
         return parse(Secret, await self._connection.send("PUT", path, body, is_repeatable=True))
 
     async def secrets(self, project: str) -> list[Secret]:

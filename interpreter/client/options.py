@@ -53,6 +53,20 @@ class TokenOptions(TypedDict, total=False):
     name: str | None
 
 
+class SecretOptions(TypedDict, total=False):
+    """A secret's kind, and the options of the kind `aws`."""
+
+    kind: str
+    access_key_id: str | None
+    region: str | None
+    endpoint_url: str | None
+    services: list[str] | None
+    role_arn: str | None
+    session_policy: dict[str, object] | str | None
+    external_id: str | None
+    sts_endpoint_url: str | None
+
+
 class AuditOptions(TypedDict, total=False):
     """The filters of a listing of the audit log."""
 

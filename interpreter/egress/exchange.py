@@ -1,17 +1,43 @@
 """Forwarding of one allowed request to its host, and of the response back to the sandbox."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 
 import h11
 
 from interpreter.egress import http1
-from interpreter.egress.http1 import HttpConnection
+from interpreter.egress.http1 import Headers, HttpConnection
+from interpreter.egress.outbound_proxy import OutboundProxy
+from interpreter.egress.ranges import ByteRange, Cut
+from interpreter.egress.reply_filter import ReplyFilter
 from interpreter.egress.request_record import EgressError, RequestRecord, TrafficMeter
 from interpreter.egress.scrubbing import Decompressor, Scrubber
+from interpreter.policy.destinations import Destination
 
 _PARTIAL_CONTENT = 206
 # These would describe the bytes before scrubbing, or invite requests that are not passed on.
 _RAW_BODY_HEADERS = (b"content-encoding", b"accept-ranges", b"content-md5", b"digest", b"content-digest")
+_PAST_THE_END = b"<Error><Code>InvalidRange</Code><Message>The range starts past the end</Message></Error>"
+
+
+@dataclass
+class OutboundRequest:
+    """A request as it will go upstream, with the filter for its reply."""
+
+    to: Destination
+    headers: Headers
+    body: AsyncIterator[bytes]
+    reply_filter: ReplyFilter = field(default_factory=ReplyFilter)
+
+    def widen_range(self) -> None:
+        """Ask for margins around the request's range. Call it once the filter has all its secrets."""
+        if self.to.method == "HEAD":
+            return
+        wanted = self.reply_filter.byte_range = ByteRange.parse(self.headers)
+        self.headers = http1.without_headers(self.headers, b"range", b"request-range")
+        if wanted:
+            self.headers.append((b"Range", wanted.widened(self.reply_filter.margin)))
 
 
 class Exchange:
@@ -23,10 +49,14 @@ class Exchange:
         server: HttpConnection,
         record: RequestRecord,
         meter: TrafficMeter,
-        scrubber: Scrubber | None,
+        request: OutboundRequest,
+        proxy: OutboundProxy | None,
     ) -> None:
+        """`proxy` is the operator's, if `server` is a connection to it that is no tunnel."""
         self._client, self._server = client, server
-        self._record, self._meter, self._scrubber = record, meter, scrubber
+        self._record, self._meter, self._request, self._proxy = record, meter, request, proxy
+        self.has_masked = False
+        """Whether a secret in the response's body was masked."""
         self._is_server_reading = True
 
     async def run(self, request: h11.Request) -> None:
@@ -43,9 +73,7 @@ class Exchange:
 
     async def _forward_request(self, request: h11.Request) -> None:
         await self._send_to_server(request)
-        if self._client.http.they_are_waiting_for_100_continue:
-            await self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
-        while chunk := await self._client.read_body_chunk():
+        async for chunk in self._request.body:
             self._meter.count(sent=len(chunk))
             await self._send_to_server(h11.Data(chunk))
         await self._send_to_server(h11.EndOfMessage())
@@ -64,11 +92,16 @@ class Exchange:
         if not isinstance(reply, h11.Response):
             raise EgressError("its host hung up without a reply", 502)
         self._record.status, headers = reply.status_code, reply.headers.raw_items()
+        if self._proxy:
+            self._proxy.require_login_accepted(reply.status_code)
         has_body = self._record.method != "HEAD" and reply.status_code not in (204, 304)
         if has_body:
             self._meter.check_declared_size(http1.declared_length(headers) or 0)
-        if self._scrubber:
-            await self._forward_scrubbed_response(reply, self._scrubber, has_body=has_body)
+        if reply_filter := self._request.reply_filter:
+            if reply_filter.masks(reply.status_code, headers):
+                await self._forward_masked_response(reply, reply_filter)
+            else:
+                await self._forward_scrubbed_response(reply, reply_filter.scrubber(), has_body=has_body)
             return
         await self._send_response_head(
             reply.status_code,
@@ -82,6 +115,45 @@ class Exchange:
 
     async def _send_response_head(self, status: int, reason: bytes, headers: http1.Headers) -> None:
         await self._client.send(h11.Response(status_code=status, reason=reason, headers=headers))
+
+    async def _forward_masked_response(self, reply: h11.Response, reply_filter: ReplyFilter) -> None:
+        masker, headers, cut = reply_filter.masker(), reply.headers.raw_items(), None
+        headers = [*http1.end_to_end_headers(headers), *http1.framing_headers(headers)]
+        if reply_filter.byte_range and reply.status_code == _PARTIAL_CONTENT:
+            cut = reply_filter.byte_range.cut(headers)
+            if cut.is_empty:
+                await self._refuse_range(cut)
+                return
+            headers = cut.headers(headers)
+        masked = [(masker.whole(name), masker.whole(value)) for name, value in headers]
+        await self._send_response_head(reply.status_code, masker.whole(reply.reason), masked)
+        masker = reply_filter.masker()
+        # The margin is read before the last bytes go, or the client might hang up in the meantime.
+        last = b""
+        while isinstance(event := await self._receive_from_server(), h11.Data):
+            self._meter.count(received=len(event.data))
+            data = masker.feed(bytes(event.data))
+            data = cut.take(data) if cut else data
+            if cut and cut.position > cut.last:
+                last += data
+            else:
+                await self._send_body_chunk(data)
+        last += cut.take(masker.finish()) if cut else masker.finish()
+        if cut and cut.position <= cut.last:
+            raise EgressError("its host sent less than the range that it announced", 502)
+        self.has_masked = masker.has_replaced
+        await self._client.send(*[h11.Data(last)] * bool(last), h11.EndOfMessage())
+
+    async def _refuse_range(self, cut: Cut) -> None:
+        """Answer as the host would have, had it not been asked for the margin too."""
+        self._record.status = 416
+        headers = [
+            (b"Content-Range", b"bytes */" + cut.total),
+            (b"Content-Type", b"application/xml"),
+            (b"Content-Length", b"%d" % len(_PAST_THE_END)),
+        ]
+        await self._send_response_head(416, b"Range Not Satisfiable", headers)
+        await self._client.send(h11.Data(_PAST_THE_END), h11.EndOfMessage())
 
     async def _forward_scrubbed_response(
         self, reply: h11.Response, scrubber: Scrubber, *, has_body: bool

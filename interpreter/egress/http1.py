@@ -1,7 +1,7 @@
 """HTTP/1.1 over any byte stream."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from typing import Any, Protocol
 
 import h11
@@ -66,6 +66,13 @@ class HttpConnection:
             if event.data:
                 return bytes(event.data)
         return b""
+
+    async def request_body(self) -> AsyncIterator[bytes]:
+        """Yield a request's body, after asking for it if the client waits to be asked."""
+        if self.http.they_are_waiting_for_100_continue:
+            await self.send(h11.InformationalResponse(status_code=100, headers=[]))
+        while chunk := await self.read_body_chunk():
+            yield chunk
 
     async def wait_for_disconnect(self) -> None:
         """Wait until the peer hangs up, and then raise. What it sends meanwhile is kept for later."""

@@ -9,13 +9,13 @@ from functools import cached_property
 
 from interpreter.common import limits
 from interpreter.egress.http1 import Headers, without_headers
+from interpreter.egress.reply_filter import ReplyFilter
 from interpreter.egress.request_record import EgressError
-from interpreter.egress.scrubbing import Scrubber, encoded_forms
+from interpreter.egress.scrubbing import HIDDEN, encoded_forms
 
 _PREFIX = "cellblock_secret_"
 _PLACEHOLDER = re.compile(rb"%b[0-9a-f]{32}" % _PREFIX.encode())
 _BASIC = re.compile(rb"(basic +)([A-Za-z0-9+/]+=*)", re.IGNORECASE)
-_HIDDEN = b"cellblock_hidden"
 
 
 def placeholder(seed: str, name: str) -> str:
@@ -73,20 +73,14 @@ class SecretSubstitution:
         """Return the headers with secrets in place. `credentials` is a package index's `user:password`."""
         headers = [(name, self._substitute(value)) for name, value in headers]
         if credentials:
-            self._replacements |= dict.fromkeys(encoded_forms(credentials), _HIDDEN)
+            self._replacements |= dict.fromkeys(encoded_forms(credentials), HIDDEN)
             headers = [
                 *without_headers(headers, b"authorization"),
                 (b"Authorization", b"Basic " + base64.b64encode(credentials)),
             ]
-        if not self._replacements:
-            return headers
-        # A reply in ranges could give a secret away a byte at a time.
-        headers = without_headers(headers, b"range", b"if-range", b"request-range", b"accept-encoding")
-        return [*headers, (b"Accept-Encoding", b"identity")]
+        return headers
 
-    def scrubber(self) -> Scrubber | None:
-        """Return a scrubber for the response, or None if the host has no secret.
-
-        It is needed even if this request used no secret, as the host may remember an earlier one.
-        """
-        return Scrubber(self._replacements) if self._replacements else None
+    def hide_in(self, reply_filter: ReplyFilter) -> None:
+        """Have a filter hide the host's secrets, used or not, as the host may remember an earlier request."""
+        for form, replacement in self._replacements.items():
+            reply_filter.hide([form], replacement)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import replace
 from http import HTTPStatus
 from typing import NamedTuple
@@ -12,8 +12,9 @@ import h11
 
 from interpreter.common import limits
 from interpreter.egress import http1, request_parsing, tls
-from interpreter.egress.exchange import Exchange
+from interpreter.egress.exchange import Exchange, OutboundRequest
 from interpreter.egress.http1 import HttpConnection, PrefixedStream, Stream
+from interpreter.egress.preparation import prepare
 from interpreter.egress.request_record import (
     EgressAuditor,
     EgressContext,
@@ -22,7 +23,7 @@ from interpreter.egress.request_record import (
     TrafficMeter,
     check_size_limits,
 )
-from interpreter.egress.service import EgressService, check_addresses
+from interpreter.egress.service import EgressService, recheck
 from interpreter.egress.upstream import UpstreamSocket
 from interpreter.errors import RequestError
 from interpreter.policy.addresses import Address
@@ -31,7 +32,7 @@ from interpreter.policy.destinations import Destination
 # Below the shortest time that servers usually keep an idle connection, so that none closes under a request.
 _REUSE_WITHIN_S = 1.5
 _DRAIN_S = 5
-_WITHHELD_NOTE = "went out with a placeholder in it: a secret is sent only to its own hosts, over HTTPS."
+_MASKED_NOTE = "held one of the project's credentials, whose bytes were replaced with asterisks."
 
 
 class _Upstream(NamedTuple):
@@ -138,26 +139,36 @@ class ProxyConnection:
         check_size_limits(context.project.policy, sent=http1.declared_length(client_headers) or 0)
         if name_verdict.action == "approve":
             await http1.race(auditor.wait_for_approval(name_verdict.reason), client.wait_for_disconnect())
-        addresses, verdict = await egress_service.resolve_and_check(context, interpretations)
+        addresses, verdict = await egress_service.route(context, interpretations)
         if verdict.action == "approve" and name_verdict.action != "approve":
             await http1.race(auditor.wait_for_approval(verdict.reason), client.wait_for_disconnect())
             # The policy may have changed meanwhile.
-            addresses = check_addresses(context.project.egress, interpretations, addresses).addresses
-        substitution = egress_service.substitution_for(context, to, addresses)
-        headers = substitution.apply(
-            http1.end_to_end_headers(client_headers), egress_service.index.credentials_for(to)
-        )
-        record.secrets = sorted(substitution.used)
-        if substitution.was_withheld:
-            auditor.add_note(f"A request to {to.origin} {_WITHHELD_NOTE}")
-        headers = [(b"Host", to.authority.encode()), *headers, *http1.framing_headers(client_headers)]
-        outgoing = h11.Request(
-            method=request.method, target=str(to.target).encode("latin-1"), headers=headers
-        )
-        await auditor.record_start(addresses)
+            addresses = recheck(context.project.egress, interpretations, addresses)
+        headers = [*http1.end_to_end_headers(client_headers), *http1.framing_headers(client_headers)]
+        outbound = OutboundRequest(to, [(b"Host", to.authority.encode()), *headers], client.request_body())
+        async with AsyncExitStack() as stack:
+            record.secrets = await prepare(egress_service, context, outbound, addresses, auditor, stack)
+            await auditor.record_start(addresses)
+            await self._exchange(client, outbound, addresses, record, auditor)
+
+    async def _exchange(
+        self,
+        client: HttpConnection,
+        outbound: OutboundRequest,
+        addresses: Sequence[Address],
+        record: RequestRecord,
+        auditor: EgressAuditor,
+    ) -> None:
+        egress_service, to = self._egress_service, outbound.to
+        proxy = egress_service.forwarding_proxy(to, addresses)
         async with self._metered(record) as meter:
             upstream = await self._connect(to, addresses)
-            await Exchange(client, upstream.peer, record, meter, substitution.scrubber()).run(outgoing)
+            exchange = Exchange(client, upstream.peer, record, meter, outbound, proxy)
+            await exchange.run(egress_service.request_head(to, addresses, outbound.headers))
+        if exchange.has_masked:
+            auditor.add_note(f"The reply to {str(record)[:200]} {_MASKED_NOTE}")
+        if proxy and (note := proxy.note_for(to, record.status)):
+            auditor.add_note(note)
         self._upstream = upstream._replace(idle_since=time.monotonic())
         if upstream.peer.http.trailing_data[0] or not upstream.peer.start_next_request():
             self._close_upstream()
@@ -172,7 +183,7 @@ class ProxyConnection:
         ):
             return upstream
         self._close_upstream()
-        socket = await self._egress_service.dialer.dial(to, addresses, with_tls=to.scheme == "https")
+        socket = await self._egress_service.connect(to, addresses)
         self._upstream = _Upstream(route, socket, HttpConnection(h11.CLIENT, socket), time.monotonic())
         return self._upstream
 
@@ -182,10 +193,10 @@ class ProxyConnection:
         """Answer a CONNECT. Return its stream and target if it is intercepted, or else relay it."""
         egress_service, context = self._egress_service, self._context
         egress_service.check_name(context, [to])
-        addresses: list[Address] = []
+        addresses: list[Address] | None = None
         # In an intercepted tunnel each request is checked, and only then is the name resolved.
         if not egress_service.needs_interception(context, to, []):
-            addresses = (await egress_service.resolve_and_check(context, [to])).addresses
+            addresses = (await egress_service.route(context, [to])).addresses
             await auditor.record_start(addresses)
         async with asyncio.timeout(limits.CLIENT_IDLE_TIMEOUT_S):
             if await client.read_body_chunk():
@@ -197,7 +208,7 @@ class ProxyConnection:
             client_hello, server_name = await tls.read_client_hello(PrefixedStream(stream, first))
         request_parsing.require_matching_sni(server_name, to)
         stream, to = PrefixedStream(stream, client_hello), replace(to, scheme="https")
-        if not addresses or egress_service.needs_interception(context, to, addresses):
+        if addresses is None or egress_service.needs_interception(context, to, addresses):
             return tls.TlsServerStream(stream, egress_service.certificates.context_for(to.host)), to
         await self._relay_tunnel(stream, to, addresses, record)
         return None
@@ -207,13 +218,13 @@ class ProxyConnection:
     ) -> None:
         """Relay a tunnel's encrypted bytes both ways, for as long as the project's policy allows it."""
         project = self._context.project
-        addresses = check_addresses(project.egress, [to], addresses).addresses
+        addresses = recheck(project.egress, [to], addresses)
 
         def require_still_allowed() -> None:
             nonlocal project
             if project is not self._context.project:
                 project = self._context.project
-                is_allowed = check_addresses(project.egress, [to], addresses).addresses == addresses
+                is_allowed = recheck(project.egress, [to], addresses) == addresses
                 if not is_allowed or project.egress.needs_interception(to, addresses):
                     raise EgressError("the project's policy has changed. Connect again")
 
@@ -230,7 +241,7 @@ class ProxyConnection:
                 await stream.write(data)
 
         async with self._metered(record) as meter:
-            with closing(await self._egress_service.dialer.dial(to, addresses, with_tls=False)) as socket:
+            with closing(await self._egress_service.connect(to, addresses, is_relay=True)) as socket:
                 await http1.race(download(), upload())
 
 

@@ -6,13 +6,15 @@ import html
 import json
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from urllib.parse import quote, quote_plus
 
 from interpreter.common import limits
 from interpreter.egress.request_record import EgressError
 
+HIDDEN = b"cellblock_hidden"
+"""What stands for a secret that has no placeholder."""
 _HOLDBACK_STEP_BYTES = 64
 _MAX_PIECE_BYTES = 256 * limits.KIB
 _SHORTEST_FRAGMENT = 8
@@ -47,8 +49,10 @@ class Scrubber:
     guess.
     """
 
-    def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
-        self._replacements = replacements
+    def __init__(self, replacements: Mapping[bytes, bytes], forbidden: Collection[bytes] = ()) -> None:
+        """A body that has one of the `forbidden` words, of up to 64 bytes, is refused before that passes."""
+        self._replacements, self._forbidden = replacements, forbidden
+        self.has_replaced = False
         self._holdback_bytes = -(-max(map(len, replacements)) // _HOLDBACK_STEP_BYTES) * _HOLDBACK_STEP_BYTES
         self._pending = b""
 
@@ -64,7 +68,7 @@ class Scrubber:
             start, order, form = heapq.heappop(found)
             if start >= position:
                 pieces += [data[position:start], self._replacements[form]]
-                position = start + len(form)
+                position, self.has_replaced = start + len(form), True
             if (start := data.find(form, position)) >= 0:
                 heapq.heappush(found, (start, order, form))
         cut = max(position, before)
@@ -77,6 +81,8 @@ class Scrubber:
     def feed(self, data: bytes) -> bytes:
         """Take a chunk of the body, and return the scrubbed bytes that can be released."""
         data = self._pending + data
+        if any(word in data for word in self._forbidden):
+            raise EgressError("its reply holds a credential, and was cut off before it")
         scrubbed, self._pending = self._replace(data, len(data) - self._holdback_bytes)
         return scrubbed
 

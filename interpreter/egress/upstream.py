@@ -9,12 +9,12 @@ from pathlib import Path
 from interpreter.common import limits
 from interpreter.egress.request_record import EgressError
 from interpreter.errors import SetupError
-from interpreter.policy.addresses import Address
+from interpreter.policy.addresses import Host
 from interpreter.policy.destinations import Destination
 
 _BUFFER_BYTES = 256 * limits.KIB
-_ADDRESSES_TRIED = 4
-_CONNECT_TIMEOUT_S = 10
+ADDRESSES_TRIED = 4
+CONNECT_TIMEOUT_S = 10
 
 
 class UpstreamSocket:
@@ -33,6 +33,9 @@ class UpstreamSocket:
     async def write(self, data: bytes) -> None:
         self._writer.write(data)
         await self._writer.drain()
+
+    async def start_tls(self, context: ssl.SSLContext, name: str) -> None:
+        await self._writer.start_tls(context, server_hostname=name)
 
     def close(self) -> None:
         self._writer.transport.abort()
@@ -56,27 +59,41 @@ class Dialer:
         context.set_alpn_protocols(["http/1.1"])
         return context
 
-    async def dial(self, to: Destination, addresses: Sequence[Address], *, with_tls: bool) -> UpstreamSocket:
-        """Connect to the first address that answers, or raise `EgressError`.
+    async def dial(self, to: Destination, addresses: Sequence[Host], *, with_tls: bool) -> UpstreamSocket:
+        """Connect directly to the first address that answers, or raise `EgressError`.
 
         TLS is verified against the destination's own name.
         """
         context, name = (self._tls_context, str(to.host)) if with_tls else (None, None)
         reason = ""
-        for address in addresses[:_ADDRESSES_TRIED]:
+        for address in addresses[:ADDRESSES_TRIED]:
             try:
-                async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                async with asyncio.timeout(CONNECT_TIMEOUT_S):
                     return UpstreamSocket(
                         *await asyncio.open_connection(
                             str(address), to.port, ssl=context, server_hostname=name, limit=_BUFFER_BYTES
                         )
                     )
             except ssl.SSLCertVerificationError as error:
-                raise EgressError(f"its certificate is not trusted ({error.verify_message})", 502) from None
-            except ssl.SSLError:
-                reason = "its TLS handshake failed"
-            except TimeoutError:
-                reason = f"it did not answer in {_CONNECT_TIMEOUT_S} s"
-            except OSError:
-                reason = "it could not be reached"
+                raise EgressError(_describe(error), 502) from None
+            except OSError as error:
+                reason = _describe(error)
         raise EgressError(reason, 502)
+
+    async def start_tls(self, socket: UpstreamSocket, to: Destination) -> None:
+        """Start TLS in a tunnel, verified as `dial` does, or raise `EgressError`."""
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                await socket.start_tls(self._tls_context, str(to.host))
+        except OSError as error:
+            raise EgressError(_describe(error), 502) from None
+
+
+def _describe(error: OSError) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({error.verify_message})"
+    if isinstance(error, ssl.SSLError):
+        return "its TLS handshake failed"
+    if isinstance(error, TimeoutError):
+        return f"it did not answer in {CONNECT_TIMEOUT_S} s"
+    return "it could not be reached"

@@ -1,15 +1,18 @@
 """The native API's requests and results for projects, tokens, secrets and the audit log."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
 from interpreter.common import limits
-from interpreter.models.base import ANY_CASE, Identifier, Label, Request, Result, Seconds
+from interpreter.models.base import ANY_CASE, OPEN_ENUM, Identifier, Label, Request, Result, Seconds
 from interpreter.models.policy import Pattern, Policy
 
 Role = Literal["admin", "approver", "runner", "viewer"]
+SecretKind = Literal["plain", "aws"]
+_AwsText = Annotated[str, Field(max_length=2048)]
+_MAX_AWS_SERVICES = 64
 
 
 class ProjectRequest(Request):
@@ -78,19 +81,50 @@ class Identity(Result):
 
 
 class SecretRequest(Request):
-    """A secret's value, and the hosts that it may be sent to."""
+    """A secret's value, and the hosts that it is for. The fields after `kind` are for the kind `aws`."""
 
     value: str = Field(max_length=limits.MAX_SECRET_CHARS, repr=False)
+    """For AWS, the secret access key."""
     hosts: list[Pattern] = Field(min_length=1, max_length=limits.MAX_SECRET_HOSTS)
     """Host patterns. The policy must allow them too."""
+    kind: Annotated[SecretKind, ANY_CASE] = "plain"
+    """The proxy puts a `plain` secret into requests' headers, and signs requests with an `aws` one."""
+    access_key_id: _AwsText | None = None
+    region: _AwsText | None = None
+    """The region that code gets, and whose STS is asked. The default is us-east-1."""
+    endpoint_url: _AwsText | None = None
+    """The URL that code gets, for a server that is not AWS's. It must be one of `hosts`."""
+    services: Annotated[list[_AwsText], Field(min_length=1, max_length=_MAX_AWS_SERVICES)] | None = None
+    """The signing names of the services that code may call. The default is S3 and other data services."""
+    role_arn: _AwsText | None = None
+    """A role to assume. Each session then has short-lived credentials of its own."""
+    session_policy: dict[str, Any] | Annotated[str, Field(max_length=64 * limits.KIB)] | None = None
+    """An IAM policy that narrows the role, as an object or as JSON text."""
+    external_id: _AwsText | None = None
+    """The external id that the role's trust policy asks for."""
+    sts_endpoint_url: _AwsText | None = None
+    """Where the role is assumed, in place of the server's choice. The policy must allow it."""
+
+
+def _if_set() -> Any:
+    return Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Secret(Result):
-    """A secret's name and hosts, without its value."""
+    """A secret without its value. One of the kind `aws` also has the other fields that it was set with."""
 
     name: str
     hosts: list[str]
     updated_at: datetime
+    kind: Annotated[SecretKind, OPEN_ENUM] = "plain"
+    access_key_id: str | None = _if_set()
+    region: str | None = _if_set()
+    endpoint_url: str | None = _if_set()
+    services: list[str] | None = _if_set()
+    role_arn: str | None = _if_set()
+    session_policy: dict[str, Any] | None = _if_set()
+    external_id: str | None = _if_set()
+    sts_endpoint_url: str | None = _if_set()
 
 
 class AuditRecord(Result):

@@ -7,8 +7,8 @@ import os
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
-from typing import Literal
+from functools import cached_property, partial
+from typing import ClassVar, Literal
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -19,6 +19,7 @@ from interpreter.errors import Invalid, NotFound, TooMany, Unavailable
 from interpreter.models import admin as admin_models
 from interpreter.models.admin import SecretRequest
 from interpreter.policy.audited_store import AuditedStore
+from interpreter.policy.aws_secrets import AwsAccess, validated_access
 from interpreter.policy.destinations import Destination, UrlPattern
 from interpreter.policy.roles import Principal
 from interpreter.store import audit_chain
@@ -55,22 +56,42 @@ class _StoredOrganisation(BaseModel):
     sealed_key: str
 
 
-class _StoredSecret(admin_models.Secret):
+class _StoredSecret(BaseModel):
     """A secret as the database holds it, encrypted with its organisation's key."""
 
+    KIND: ClassVar[str] = "secret"
+
     format: Literal[1] = 1
+    name: str
+    hosts: list[str]
+    updated_at: datetime
     org: str
     project_id: str
     sealed_value: str
 
     @property
     def key(self) -> DocumentKey:
-        return "secret", f"{self.project_id}/{self.name}"
+        return self.KIND, f"{self.project_id}/{self.name}"
 
     @property
     def associated_data(self) -> tuple[object, ...]:
         """The fields authenticated with the value, so that editing a row cannot send it elsewhere."""
         return self.project_id, self.name, self.hosts
+
+
+class _StoredAwsSecret(_StoredSecret):
+    """An AWS secret. It is another kind of document, which a release that knows no such secrets never reads.
+
+    Its `org` names a key of its own too, as such a release replaces a key for which it sees no secrets.
+    """
+
+    KIND: ClassVar[str] = "aws_secret"
+
+    access: AwsAccess
+
+    @property
+    def associated_data(self) -> tuple[object, ...]:
+        return *super().associated_data, self.KIND, self.access.model_dump(exclude_none=True)
 
 
 @dataclass(frozen=True)
@@ -84,20 +105,34 @@ class Secret:
         return self.stored.name
 
     @cached_property
-    def _patterns(self) -> list[UrlPattern]:
+    def patterns(self) -> list[UrlPattern]:
         return list(map(UrlPattern.parse, self.stored.hosts))
 
     def may_be_known_to(self, to: Destination) -> bool:
         """Return whether a response from a destination could hold the secret."""
-        return any(pattern.matches_loosely(to) for pattern in self._patterns)
+        return any(pattern.matches_loosely(to) for pattern in self.patterns)
 
     def may_be_sent_to(self, to: Destination) -> bool:
         """Return whether a destination is certainly one of the secret's hosts."""
-        return any(pattern.matches_strictly(to) for pattern in self._patterns)
+        return any(pattern.matches_strictly(to) for pattern in self.patterns)
 
     def view(self) -> admin_models.Secret:
         """Return the secret as the API shows it, without its value."""
         return admin_models.Secret.model_validate(self.stored.model_dump())
+
+
+@dataclass(frozen=True)
+class AwsSecret(Secret):
+    """A key that the proxy signs requests with, and never sends. Only `Secrets.aws_key` decrypts it."""
+
+    stored: _StoredAwsSecret
+
+    @property
+    def access(self) -> AwsAccess:
+        return self.stored.access
+
+    def view(self) -> admin_models.Secret:
+        return super().view().model_copy(update={"kind": "aws", **self.access.model_dump()})
 
 
 def _validated_value(name: str, request: SecretRequest) -> str:
@@ -131,12 +166,13 @@ class Secrets:
     def __init__(self, store: AuditedStore, keyring: Keyring) -> None:
         self._store, self._keyring = store, keyring
         self._organisations: dict[str, _StoredOrganisation] = {}
-        self._by_project: dict[str, dict[str, Secret]] = {}
+        self._by_project: dict[str, dict[DocumentKey, Secret]] = {}
 
     async def load(self) -> None:
         """Load the secrets, and encrypt each organisation's key anew if the server's key has changed."""
         await self._store.watch("org", _StoredOrganisation, self._apply_organisations)
-        await self._store.watch("secret", _StoredSecret, self._apply)
+        for model in (_StoredSecret, _StoredAwsSecret):
+            await self._store.watch(model.KIND, model, partial(self._apply, model.KIND))
         for org in list(self._organisations.values()):
             if org.server_key_id != self._keyring.current.id.hex():
                 await self._reencrypt_with_current_key(org.name)
@@ -144,11 +180,11 @@ class Secrets:
     def _apply_organisations(self, changed: list[_StoredOrganisation], _: list[str]) -> None:
         self._organisations.update({org.name: org for org in changed})
 
-    def _apply(self, changed: list[_StoredSecret], removed_ids: list[str]) -> None:
-        for project_id, _, name in (key.partition("/") for key in removed_ids):
-            self._by_project.get(project_id, {}).pop(name, None)
+    def _apply(self, kind: str, changed: list[_StoredSecret], removed_ids: list[str]) -> None:
+        for removed_id in removed_ids:
+            self._by_project.get(removed_id.partition("/")[0], {}).pop((kind, removed_id), None)
         for stored in changed:
-            self._by_project.setdefault(stored.project_id, {})[stored.name] = Secret(stored)
+            self._by_project.setdefault(stored.project_id, {})[stored.key] = _wrap(stored)
 
     async def _reencrypt_with_current_key(self, org: str) -> None:
         try:
@@ -178,8 +214,20 @@ class Secrets:
         return list(self._by_project.get(project_id, {}).values())
 
     def value(self, secret: Secret) -> bytes:
-        """Decrypt a secret, or raise `Unavailable` if its key is missing or its row was altered."""
-        stored = secret.stored
+        """Decrypt a plain secret, or raise `Unavailable` if its key is missing or its row was altered."""
+        if isinstance(secret, AwsSecret):
+            message = f"The secret {secret.name} is an AWS key, which is never sent. Use a plain secret."
+            raise Invalid("invalid_request", message)
+        return self._unseal(secret.stored)
+
+    def aws_key(self, secret: AwsSecret) -> str:
+        """Decrypt an AWS secret's secret access key, or raise as `value` does."""
+        return self._unseal(secret.stored).decode()
+
+    def _named(self, project_id: str, name: str) -> list[DocumentKey]:
+        return [secret.stored.key for secret in self.for_project(project_id) if secret.name == name]
+
+    def _unseal(self, stored: _StoredSecret) -> bytes:
         try:
             return _decrypt(self._organisation_key(stored.org), stored.sealed_value, *stored.associated_data)
         except InvalidTag:
@@ -189,7 +237,8 @@ class Secrets:
         self, principal: Principal, project: admin_models.Project, name: str, request: SecretRequest
     ) -> admin_models.Secret:
         """Create or replace a secret."""
-        value, org = _validated_value(name, request), project.org
+        value, access = _validated_value(name, request), validated_access(request)
+        org = f"{project.org}/aws" if access else project.org
         async with self._store.changing():
             if sum(secret.name != name for secret in self.for_project(project.id)) >= limits.MAX_SECRETS:
                 raise TooMany("too_many_secrets", f"A project may have {limits.MAX_SECRETS}. Delete some.")
@@ -208,22 +257,29 @@ class Secrets:
                 project_id=project.id,
                 sealed_value="",
             )
+            if access:
+                stored = _StoredAwsSecret(**stored.model_dump(), access=access)
             stored.sealed_value = _encrypt(
                 self._organisation_key(org), value.encode(), *stored.associated_data
             )
+            for_aws = {"kind": "aws", "role_arn": access.role_arn} if access else {}
             audit_entry = audit_chain.entry(
-                "secret_set", project.id, actor=principal.actor, name=name, hosts=stored.hosts
+                "secret_set", project.id, actor=principal.actor, name=name, hosts=stored.hosts, **for_aws
             )
-            await self._store.commit({stored.key: stored}, audit_entry)
-        return Secret(stored).view()
+            replaced = dict.fromkeys(self._named(project.id, name))
+            await self._store.commit({**replaced, stored.key: stored}, audit_entry)
+        return _wrap(stored).view()
 
     async def delete(self, principal: Principal, project_id: str, name: str) -> None:
         async with self._store.changing():
-            project_secrets = self._by_project.get(project_id, {})
-            if name not in project_secrets:
+            if not (keys := self._named(project_id, name)):
                 raise NotFound("secret_not_found", f"The project has no secret {name[:128]!r}. List them.")
             audit_entry = audit_chain.entry("secret_deleted", project_id, actor=principal.actor, name=name)
-            await self._store.commit({project_secrets[name].stored.key: None}, audit_entry)
+            await self._store.commit(dict.fromkeys(keys), audit_entry)
+
+
+def _wrap(stored: _StoredSecret) -> Secret:
+    return AwsSecret(stored) if isinstance(stored, _StoredAwsSecret) else Secret(stored)
 
 
 def _unreadable_error() -> Unavailable:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from interpreter.cluster import identity
 from interpreter.egress import package_index
 from interpreter.egress.certificates import CertificateAuthority
+from interpreter.egress.outbound_proxy import OutboundProxy
 from interpreter.egress.resolver import Resolver
 from interpreter.egress.service import EgressService
 from interpreter.egress.upstream import Dialer
@@ -47,6 +48,12 @@ async def open_core(
         package_index.from_pip_config() if settings.allow_package_index else package_index.PackageIndex()
     )
     dialer = Dialer([*filter(None, [settings.egress_ca_path]), *packages.ca_paths])
+    outbound_proxy = None
+    if settings.egress_proxy_url:
+        url = settings.egress_proxy_url.get_secret_value()
+        outbound_proxy = OutboundProxy(
+            url, settings.egress_proxy_bypass, settings.egress_proxy_resolves, dialer
+        )
     async with AsyncExitStack() as stack:
         database = stack.enter_context(closing(Database(folder / "cellblock.db", keyring)))
         in_memory = stack.enter_context(closing(Database(None, keyring)))
@@ -69,7 +76,13 @@ async def open_core(
         )
         await access_control.load()
         egress_service = EgressService(
-            CertificateAuthority(keyring.current.secret), Resolver(), dialer, packages, access_control.secrets
+            CertificateAuthority(keyring.current.secret),
+            Resolver(),
+            dialer,
+            packages,
+            access_control.secrets,
+            outbound_proxy,
+            settings.aws_sts_endpoint_url,
         )
         tables = node.tables if node else LocalTables(stores.on_disk, [stores.in_memory])
         coordinator = await node.coordinate(stores, access_control.projects) if node else Coordinator()

@@ -14,6 +14,7 @@ def getlogin() -> str:
 def _start() -> None:
     os.getlogin = getlogin
     __import__("_cellblock_mmap")
+    __import__("_cellblock_arrow")
     folder = os.path.dirname(__file__)
     sys.path[:] = [path for path in sys.path if path != folder]
     this_module = sys.modules.pop(__name__)

@@ -132,7 +132,7 @@ async def set_secret(
 
 @routes.add("GET", _PROJECT + "/secrets", "administer", {200: Page[Secret]})
 async def list_secrets(access_control: AccessControl, principal: Principal, project: str) -> JsonReply:
-    """List the names and hosts of a project's secrets."""
+    """List a project's secrets, without their values."""
     secrets = access_control.secrets.for_project(access_control.projects.find(principal, project).id)
     return JsonReply(
         Page(items=sorted((secret.view() for secret in secrets), key=lambda secret: secret.name))
