@@ -11,13 +11,14 @@ from interpreter.egress.http1 import Headers, HttpConnection
 from interpreter.egress.outbound_proxy import OutboundProxy
 from interpreter.egress.ranges import ByteRange, Cut
 from interpreter.egress.reply_filter import ReplyFilter
-from interpreter.egress.request_record import EgressError, RequestRecord, TrafficMeter
+from interpreter.egress.request_record import EgressAuditor, EgressError, RequestRecord, TrafficMeter
 from interpreter.egress.scrubbing import Decompressor, Scrubber
 from interpreter.policy.destinations import Destination
 
 _PARTIAL_CONTENT = 206
 # These would describe the bytes before scrubbing, or invite requests that are not passed on.
 _RAW_BODY_HEADERS = (b"content-encoding", b"accept-ranges", b"content-md5", b"digest", b"content-digest")
+_MASKED_NOTE = "held one of the project's credentials, whose bytes were replaced with asterisks."
 _PAST_THE_END = b"<Error><Code>InvalidRange</Code><Message>The range starts past the end</Message></Error>"
 
 
@@ -49,14 +50,14 @@ class Exchange:
         server: HttpConnection,
         record: RequestRecord,
         meter: TrafficMeter,
+        auditor: EgressAuditor,
         request: OutboundRequest,
         proxy: OutboundProxy | None,
     ) -> None:
         """`proxy` is the operator's, if `server` is a connection to it that is no tunnel."""
         self._client, self._server = client, server
         self._record, self._meter, self._request, self._proxy = record, meter, request, proxy
-        self.has_masked = False
-        """Whether a secret in the response's body was masked."""
+        self._auditor = auditor
         self._is_server_reading = True
 
     async def run(self, request: h11.Request) -> None:
@@ -94,6 +95,8 @@ class Exchange:
         self._record.status, headers = reply.status_code, reply.headers.raw_items()
         if self._proxy:
             self._proxy.require_login_accepted(reply.status_code)
+            if note := self._proxy.note_for(self._request.to, reply.status_code):
+                self._auditor.add_note(note)
         has_body = self._record.method != "HEAD" and reply.status_code not in (204, 304)
         if has_body:
             self._meter.check_declared_size(http1.declared_length(headers) or 0)
@@ -141,7 +144,8 @@ class Exchange:
         last += cut.take(masker.finish()) if cut else masker.finish()
         if cut and cut.position <= cut.last:
             raise EgressError("its host sent less than the range that it announced", 502)
-        self.has_masked = masker.has_replaced
+        if masker.has_replaced:
+            self._auditor.add_note(f"The reply to {str(self._record)[:200]} {_MASKED_NOTE}")
         await self._client.send(*[h11.Data(last)] * bool(last), h11.EndOfMessage())
 
     async def _refuse_range(self, cut: Cut) -> None:

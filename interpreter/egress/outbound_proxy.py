@@ -113,7 +113,7 @@ class OutboundProxy:
         problem = "refused the login in" if self.login else "wants a login, and there is none in"
         return EgressError(f"{_NAME} {problem} egress_proxy_url ({status})", 502)
 
-    def note_for(self, to: Destination, status: int | None) -> str | None:
+    def note_for(self, to: Destination, status: int) -> str | None:
         """Return a note for a forwarded request's reply, if the proxy may have made it and not the host."""
         return (
             f"{to.origin} got a {status}, from its host or from {_NAME}."

@@ -23,6 +23,10 @@ def placeholder(seed: str, name: str) -> str:
     return _PREFIX + hmac.digest(seed.encode(), name.encode(), "sha256")[:16].hex()
 
 
+def is_placeholder(text: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(text.encode()))
+
+
 class SecretSubstitution:
     """The replacement of placeholders in one request's headers, and of secrets in its response."""
 

@@ -12,6 +12,7 @@ import h11
 
 from interpreter.common import limits
 from interpreter.egress import http1, request_parsing, tls
+from interpreter.egress.aws.error_replies import error_reply
 from interpreter.egress.exchange import Exchange, OutboundRequest
 from interpreter.egress.http1 import HttpConnection, PrefixedStream, Stream
 from interpreter.egress.preparation import prepare
@@ -32,7 +33,6 @@ from interpreter.policy.destinations import Destination
 # Below the shortest time that servers usually keep an idle connection, so that none closes under a request.
 _REUSE_WITHIN_S = 1.5
 _DRAIN_S = 5
-_MASKED_NOTE = "held one of the project's credentials, whose bytes were replaced with asterisks."
 
 
 class _Upstream(NamedTuple):
@@ -77,7 +77,7 @@ class ProxyConnection:
                 with self._context.audit(record) as auditor:
                     intercepted = await self._serve_request(client, request, tunnel, record, auditor)
             except EgressError as refusal:
-                await _send_refusal(client, record, refusal)
+                await _send_refusal(client, request, record, refusal)
                 return
             if intercepted:
                 stream, to = intercepted
@@ -163,12 +163,8 @@ class ProxyConnection:
         proxy = egress_service.forwarding_proxy(to, addresses)
         async with self._metered(record) as meter:
             upstream = await self._connect(to, addresses)
-            exchange = Exchange(client, upstream.peer, record, meter, outbound, proxy)
+            exchange = Exchange(client, upstream.peer, record, meter, auditor, outbound, proxy)
             await exchange.run(egress_service.request_head(to, addresses, outbound.headers))
-        if exchange.has_masked:
-            auditor.add_note(f"The reply to {str(record)[:200]} {_MASKED_NOTE}")
-        if proxy and (note := proxy.note_for(to, record.status)):
-            auditor.add_note(note)
         self._upstream = upstream._replace(idle_since=time.monotonic())
         if upstream.peer.http.trailing_data[0] or not upstream.peer.start_next_request():
             self._close_upstream()
@@ -245,16 +241,21 @@ class ProxyConnection:
                 await http1.race(download(), upload())
 
 
-async def _send_refusal(client: HttpConnection, record: RequestRecord, refusal: EgressError) -> None:
+async def _send_refusal(
+    client: HttpConnection, request: h11.Request | None, record: RequestRecord, refusal: EgressError
+) -> None:
     """Send a refusal as an HTTP response, unless a response or a tunnel has begun.
 
     In that case, hanging up is all that is left.
     """
     if client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
         return
-    body = f"{record.describe_refusal(refusal)}\n".encode(errors="replace")
+    sentence = record.describe_refusal(refusal)
+    for_aws = error_reply(request, refusal.status, sentence) if request else None
+    content_type, text = for_aws or ("text/plain; charset=utf-8", sentence)
+    body = f"{text}\n".encode(errors="replace")
     headers = [
-        ("Content-Type", "text/plain; charset=utf-8"),
+        ("Content-Type", content_type),
         ("Content-Length", str(len(body))),
         ("Connection", "close"),
     ]

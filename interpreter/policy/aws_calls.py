@@ -29,10 +29,11 @@ _CREDENTIAL_ACTION = re.compile(
     r"|SessionEndpoint|DashboardUrl|^GetConnections?$",
     re.IGNORECASE,
 )
-# MinIO's and Ceph's administration is signed as S3 is, and so are S3's Access Grants.
+# MinIO's and Ceph's administration is signed as S3 is, and so are S3's Access Grants. The last is SSO's.
 _CREDENTIAL_PATHS = (
     *(["minio", "admin"], ["minio", "kms"], ["admin", "user"], ["admin", "metadata"]),
     ["v20180820", "accessgrantsinstance", "dataaccess"],
+    ["federation", "credentials"],
 )
 _S3_POSTS = frozenset(("delete", "uploads", "uploadid", "restore", "select"))
 _AWS_HOST = re.compile(r"(.+)\.(?:amazonaws\.com(?:\.cn)?|api\.aws)")
@@ -69,28 +70,47 @@ def _query(to: Destination) -> str:
     return (to.target or "").partition("?")[2]
 
 
-def refusal_by_address(service: str, to: Destination, services: Collection[str]) -> str | None:
-    """Return why a request may not be signed for a service, as far as its URL tells, or else None."""
-    for named in (service, _service_of(to.host)):
-        if issues_credentials(named):
-            return f"it calls {named}, and {_GIVES_A_CREDENTIAL}"
-    if service not in services:
-        return f"it is signed for {service}, which is not among the secret's services"
-    if _service_of(to.host) == "sts" and service != "sts":
-        return f"it goes to STS, but is signed for {service}"
+def _refusal_by_place(to: Destination) -> str | None:
+    named = _service_of(to.host)
+    if issues_credentials(named):
+        return f"it calls {named}, and {_GIVES_A_CREDENTIAL}"
+    # At AWS's own S3, a path is only a bucket and a key.
+    if re.fullmatch(r"s3(?!-control|-outposts)(-.+)?", named):
+        return None
     path = [part for part in to.loose_path if part != "."]
     if any(path[: len(prefix)] == prefix for prefix in _CREDENTIAL_PATHS):
         return f"it calls the server's administration, and {_GIVES_A_CREDENTIAL}"
     # S3 takes these as part of a key, but other servers resolve them.
-    if ".." in path and any(part in path for prefix in _CREDENTIAL_PATHS for part in prefix[-1:]):
+    if ".." in path and any(prefix[-1] in path for prefix in _CREDENTIAL_PATHS):
         return "its path has .. in it, and so cannot be checked"
+    return None
+
+
+def refusal_if_unsigned(to: Destination, targets: Iterable[bytes]) -> str | None:
+    """Return why a request that the proxy does not sign may not go to an AWS secret's host, or else None.
+
+    Cognito, SSO and some of STS's calls give credentials without any signature.
+    """
+    if _service_of(to.host) == "sts":
+        return f"it calls sts without the secret, and {_GIVES_A_CREDENTIAL}"
+    return _refusal_by_place(to) or refusal_by_action("", to, targets, b"")
+
+
+def refusal_by_address(service: str, to: Destination, services: Collection[str]) -> str | None:
+    """Return why a request may not be signed for a service, as far as its URL tells, or else None."""
+    if issues_credentials(service):
+        return f"it calls {service}, and {_GIVES_A_CREDENTIAL}"
+    if service not in services:
+        return f"it is signed for {service}, which is not among the secret's services"
+    if _service_of(to.host) == "sts" and service != "sts":
+        return f"it goes to STS, but is signed for {service}"
     if service == "s3":
         names = {name.lower() for name, _ in parse_qsl(_query(to), keep_blank_values=True)}
         if "session" in names:
             return f"it calls CreateSession, and {_GIVES_A_CREDENTIAL}"
         if str(to.method).upper() == "POST" and names.isdisjoint(_S3_POSTS):
             return "it is signed for s3, but is none of S3's calls for objects"
-    return None
+    return _refusal_by_place(to)
 
 
 def refusal_by_action(service: str, to: Destination, targets: Iterable[bytes], body: bytes) -> str | None:
@@ -100,7 +120,8 @@ def refusal_by_action(service: str, to: Destination, targets: Iterable[bytes], b
     """
     forms = (_query(to).encode("latin-1"), body)
     actions = [target.rpartition(b".")[2] for target in targets]
-    if to.loose_path[-2:-1] == ["operation"] and "service" in to.loose_path:
+    # The CBOR protocol posts to /service/NAME/operation/ACTION.
+    if service != "s3" and to.method != "GET" and to.loose_path[-4::2] == ["service", "operation"]:
         actions.append(to.loose_path[-1].encode())
     is_only_in_forms = not actions
     for form in forms:

@@ -33,6 +33,7 @@ def _with_defaults(options: "dict[str, Any]") -> "dict[str, Any]":
 def _patch(module: "Any") -> None:
     import ctypes
     import gc
+    from urllib.parse import quote
 
     if (original := vars(module).get("S3FileSystem")) is None:
         return
@@ -57,7 +58,8 @@ def _patch(module: "Any") -> None:
         if "region=" not in uri.partition("?")[2]:
             region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
             uri += f"{'&' if '?' in uri else '?'}region={region}"
-        direct, path = from_uri(uri)
+        # pyarrow takes no spaces or accents in a URI, and pandas would then ask for s3fs.
+        direct, path = from_uri(quote(uri, safe="%/:?#@!$&'()*+,;="))
         options = direct.__reduce__()[1][0]
         # Older releases of pyarrow pickle in another form.
         if not isinstance(options, dict):

@@ -10,18 +10,24 @@ CREDENTIAL_FIELDS = (b"<SecretAccessKey>", b'"SecretAccessKey"', b'"secretAccess
 _DISTINCTIVE_ID_CHARS = 16
 
 
-def _forms(text: str) -> set[bytes]:
-    # S3's errors quote the canonical request twice, the second time as bytes in hexadecimal.
-    in_hex = text.encode().hex(" ").encode()
-    return {*encoded_forms(text.encode()), in_hex, in_hex.upper()}
+def _hide_in_hex(reply_filter: ReplyFilter, text: str) -> None:
+    """S3's errors quote the canonical request twice, the second time as bytes in hexadecimal."""
+    digits = text.encode().hex(" ").encode()
+    reply_filter.hide([digits, digits.upper()], HIDDEN, only_in_errors=True)
+
+
+def hide_signature(reply_filter: ReplyFilter, signature: str) -> None:
+    """Have a filter hide a request's signature, with which it could be sent again from elsewhere."""
+    reply_filter.hide([signature.encode()], HIDDEN)
+    _hide_in_hex(reply_filter, signature)
 
 
 def hide_credentials(reply_filter: ReplyFilter, credentials: Credentials, placeholder: str) -> None:
     """Have a filter hide a key and its token, and show the placeholder for the key's id."""
-    key_id, *secrets = credentials.values
-    assert key_id is not None
-    reply_filter.hide(
-        _forms(key_id), placeholder.encode(), only_in_errors=len(key_id) < _DISTINCTIVE_ID_CHARS
-    )
-    for secret in filter(None, secrets):
-        reply_filter.hide(_forms(secret), HIDDEN)
+    key_id = credentials.access_key_id.encode()
+    is_common = len(key_id) < _DISTINCTIVE_ID_CHARS
+    reply_filter.hide(encoded_forms(key_id), placeholder.encode(), only_in_errors=is_common)
+    for secret in filter(None, (credentials.secret_access_key, credentials.session_token)):
+        reply_filter.hide(encoded_forms(secret.encode()), HIDDEN)
+    for text in filter(None, credentials.values):
+        _hide_in_hex(reply_filter, text)

@@ -18,7 +18,6 @@ from interpreter.egress.aws.credentials import Credentials
 from interpreter.egress.exchange import OutboundRequest
 from interpreter.egress.placeholders import placeholder
 from interpreter.egress.request_record import EgressContext, EgressError
-from interpreter.egress.scrubbing import HIDDEN
 from interpreter.egress.service import EgressService, is_protected
 from interpreter.errors import RequestError
 from interpreter.policy import aws_calls
@@ -32,7 +31,7 @@ _PIECE_BYTES = 256 * limits.KIB
 
 
 class AwsRequest:
-    """One request to a host that has AWS secrets. Unless it names one of them, only its reply is changed."""
+    """One request to a host that has AWS secrets. It is signed only if it names one of them."""
 
     def __init__(
         self,
@@ -66,6 +65,10 @@ class AwsRequest:
             raise EgressError("it is signed only over HTTPS, or for an address that an egress rule names")
         return secret
 
+    @property
+    def _targets(self) -> list[bytes]:
+        return http1.header_values(self._request.headers, b"x-amz-target")
+
     def _key(self, secret: AwsSecret) -> Credentials:
         try:
             return Credentials(secret.access.access_key_id, self._service.secrets.aws_key(secret))
@@ -91,6 +94,7 @@ class AwsRequest:
         if self.secret:
             await self._sign(self.secret, stack)
         else:
+            _refuse(aws_calls.refusal_if_unsigned(request.to, self._targets))
             request.widen_range()
 
     async def _sign(self, secret: AwsSecret, stack: AsyncExitStack) -> None:
@@ -123,15 +127,13 @@ class AwsRequest:
         request.headers = signer.sign_head(
             str(to.method), str(to.target), request.headers, payload_hash, signature.signed_headers
         )
-        # With it, the same request could be sent again from elsewhere.
-        request.reply_filter.hide([signer.signature.encode()], HIDDEN)
+        hiding.hide_signature(request.reply_filter, signer.signature)
         if payload_hash in _SIGNED_CHUNKS:
             request.body = _resigned(request.body, ChunkResigner(signer.sign_next))
 
     async def _check_body(self, service: str, stack: AsyncExitStack, *, is_presigned: bool) -> str:
         """Check the request's action, and return the hash to sign. Only an object's data is left unread."""
-        request = self._request
-        targets = http1.header_values(request.headers, b"x-amz-target")
+        request, targets = self._request, self._targets
         stated = b",".join(http1.header_values(request.headers, b"x-amz-content-sha256")).decode("latin-1")
         is_streamable = _PASSED_ON.fullmatch(stated) or stated in _SIGNED_CHUNKS
         if (

@@ -16,7 +16,7 @@ import h11
 from interpreter.common import limits
 from interpreter.egress.aws.credentials import LIFETIME_S, Credentials
 from interpreter.egress.aws.environment import DEFAULT_REGION
-from interpreter.egress.aws.hiding import hide_credentials
+from interpreter.egress.aws.hiding import hide_credentials, hide_signature
 from interpreter.egress.aws.signing import Signer
 from interpreter.egress.http1 import HttpConnection
 from interpreter.egress.reply_filter import ReplyFilter
@@ -154,7 +154,7 @@ def _refusal(status: int, reply: bytes, key: Credentials, signature: str) -> Egr
     code, message = _fields(reply, "Code", "Message")
     reply_filter = ReplyFilter()
     hide_credentials(reply_filter, key, HIDDEN.decode())
-    reply_filter.hide([signature.encode()], HIDDEN)
+    hide_signature(reply_filter, signature)
     said = reply_filter.scrubber().whole(f"{code}: {message}".encode()).decode(errors="replace")
     said = " ".join(said.split())[:_MAX_QUOTED_CHARS].strip(" :.")
     # A client retries after a 502, which is of no use once STS has said no.
