@@ -8,7 +8,7 @@ from interpreter.errors import Invalid
 from interpreter.models import Limits, LimitsRequest
 from interpreter.policy.projects import Projects
 from interpreter.policy.roles import Principal
-from interpreter.policy.secrets import Secrets
+from interpreter.policy.secrets import AwsSecret, Secrets
 from interpreter.sandbox.contract import Backend, Image, Software
 from interpreter.sessions.request_checks import resolve_limits
 from interpreter.sessions.state.coordinator import Coordinator
@@ -35,6 +35,8 @@ class SessionEnvironment:
     """The `match` of each egress rule that does not deny."""
     can_install: bool
     secrets: list[str]
+    """The names of the plain secrets."""
+    aws_secrets: list[str]
 
 
 class ImageCatalog:
@@ -84,6 +86,7 @@ class ImageCatalog:
         self, project_id: str, image: Image, limits: Limits, has_egress: bool
     ) -> SessionEnvironment:
         rules = self._projects.get(project_id).policy.egress if has_egress else []
+        secrets = self._secrets.for_project(project_id)
         return SessionEnvironment(
             image,
             self._backend.software(image),
@@ -91,5 +94,6 @@ class ImageCatalog:
             self._backend.capabilities.saves_memory,
             reachable=[rule.match for rule in rules if rule.action != "deny"],
             can_install=has_egress and self._settings.allow_package_index,
-            secrets=[secret.name for secret in self._secrets.for_project(project_id)],
+            secrets=[secret.name for secret in secrets if not isinstance(secret, AwsSecret)],
+            aws_secrets=[secret.name for secret in secrets if isinstance(secret, AwsSecret)],
         )

@@ -87,3 +87,13 @@ async def test_the_command_sets_lists_and_deletes_secrets(api, tmp_path):
     assert rows == [["AWS", "aws", "a.example", ROLE], ["KEY", "plain", "b.example", "-"]]
     await command("delete", "default", "KEY")
     assert [secret["session_policy"] for secret in (await api.request("GET", PATH)).json["items"]] == [POLICY]
+
+
+async def test_a_model_is_told_of_it_and_its_project_takes_it_along_when_deleted(tenant, server):
+    await tenant.allow("s3.example")
+    (await tenant.operator.request("PUT", f"{tenant.path}/secrets/LAKE", SECRET)).expect(200)
+    tools = str(await (await tenant.box()).get("/tools"))
+    assert ("AWS credentials are set up" in tools, "request headers" in tools) == (True, False)
+    await tenant.clear()
+    (await tenant.operator.request("DELETE", tenant.path)).expect(204)
+    assert server.query("SELECT id FROM registry WHERE kind = 'aws_secret'") == []

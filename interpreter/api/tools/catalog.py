@@ -227,5 +227,7 @@ def _network_template_values(environment: SessionEnvironment) -> dict[str, str]:
         reach += f" Requests may go to: {destinations}{more}."
     if environment.reachable and environment.secrets:
         reach += f" Credentials for request headers are in os.environ: {', '.join(environment.secrets)}."
+    if environment.reachable and environment.aws_secrets:
+        reach += " AWS credentials are set up, for boto3 and for Parquet at s3:// URLs."
     installing = " `%pip install` adds more." if environment.can_install else " No more can be installed."
     return {"network": network, "reach": reach, "installing": installing}
