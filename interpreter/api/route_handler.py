@@ -15,6 +15,8 @@ from interpreter.api.base_handlers import BaseHandler, as_request_error, error_b
 from interpreter.api.other_nodes import OtherNodes
 from interpreter.api.request_body import ClientStalled, RequestBody, parse_json, parse_query
 from interpreter.api.routing import (
+    ZIP,
+    ArchiveReply,
     BytesReply,
     DownloadReply,
     EmptyReply,
@@ -259,6 +261,12 @@ class RouteHandler(BaseHandler):
                 async with open_file as (entry, chunks):
                     self.set_header("Content-Length", max(entry.size, 0))
                     await self._send_file(entry.name, "application/octet-stream", chunks)
+                self.finish()
+            case ArchiveReply(open_archive):
+                async with open_archive as archive:
+                    # A proxy that buffered it would spool gigabytes to its disk.
+                    self.set_header("X-Accel-Buffering", "no")
+                    await self._send_file(archive.name, ZIP, archive.chunks)
                 self.finish()
             case GeneratedFileReply(name, content_type, chunks):
                 await self._send_file(name, content_type, chunks)

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from tornado.httputil import HTTPHeaders
 
 from interpreter.common import limits
+from interpreter.common.archives.streams import Archive
 from interpreter.errors import Invalid
 from interpreter.models import FileEntry
 from interpreter.policy import roles
@@ -20,6 +21,7 @@ from interpreter.sessions.state.log import LoggedEvent, SessionLog
 Permission = roles.Permission | Literal["public"]
 MAX_SEQ = 2**62
 AGE_HEADER = "Idempotency-Age"
+ZIP = "application/zip"
 
 
 class Query(BaseModel):
@@ -86,9 +88,16 @@ class StreamReply:
 
 @dataclass(frozen=True)
 class DownloadReply:
-    """A file from a sandbox, sent as an attachment."""
+    """A file from a sandbox or a volume, sent as an attachment."""
 
     open_file: AbstractAsyncContextManager[tuple[FileEntry, AsyncIterator[bytes]]]
+
+
+@dataclass(frozen=True)
+class ArchiveReply:
+    """A folder as a zip, sent as an attachment. Its length is not known beforehand."""
+
+    open_archive: AbstractAsyncContextManager[Archive]
 
 
 @dataclass(frozen=True)
@@ -114,6 +123,7 @@ Reply = (
     | EventStreamReply
     | StreamReply
     | DownloadReply
+    | ArchiveReply
     | GeneratedFileReply
     | BytesReply
     | None
@@ -167,7 +177,7 @@ class Route:
     path: str
     permission: Permission
     responses: Mapping[int, Any]
-    """The response body for each status: a model, `bytes`, the media type of a text, or None."""
+    """The response body for each status: a model, `bytes`, `ZIP`, the media type of a text, or None."""
     endpoint: Callable[..., Awaitable[Reply]]
     streams_events: bool = False
     needs: dict[str, Any] = field(default_factory=dict)

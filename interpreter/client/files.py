@@ -1,16 +1,20 @@
-"""The SDK's calls for a session's files."""
+"""The SDK's calls for the files of a session or a volume."""
 
+import asyncio
 import builtins
 import io
 import os
 import secrets
-from collections.abc import Callable
-from pathlib import Path
+import warnings
+import zipfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, BinaryIO
 from urllib.parse import quote
 
 from interpreter.client.responses import parse
-from interpreter.errors import Invalid, TooLarge
+from interpreter.errors import Invalid, NoConnection, TooLarge
 from interpreter.models import FileEntry, Link, Page
 
 if TYPE_CHECKING:
@@ -21,16 +25,28 @@ if TYPE_CHECKING:
 LocalPath = str | os.PathLike[str]
 
 
-class AsyncFiles:
-    """A session's files, at `session.files`. A path is relative to /workspace, or absolute."""
+def _check_archive(file: Path) -> str:
+    """Raise unless a zip is whole. Return its comment, which says if anything was left out."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return archive.comment.decode(errors="replace")
+    except zipfile.BadZipFile:
+        # A proxy that speaks HTTP/1.0 to the server cannot tell a broken reply from a whole one.
+        raise NoConnection("no_connection", "The archive broke off before its end. Try again.") from None
 
-    def __init__(self, connection: "Connection", session_path: str) -> None:
-        self._connection, self._session_path = connection, session_path
+
+class AsyncFileTree:
+    """The calls that a session's files share with a volume's. `owner_path` is the route of either."""
+
+    _top_name = "volume"
+
+    def __init__(self, connection: "Connection", owner_path: str) -> None:
+        self._connection, self._owner_path = connection, owner_path
 
     def _url(self, path: str) -> str:
         if not path:
             raise Invalid("invalid_path", "The path is empty. Name a file.")
-        return f"{self._session_path}/files/{quote(path, safe='')}"
+        return f"{self._owner_path}/files/{quote(path, safe='')}"
 
     async def _put(self, path: str, open_body: Callable[[], BinaryIO]) -> FileEntry:
         return parse(
@@ -46,7 +62,7 @@ class AsyncFiles:
         return await self._put(path, lambda: io.BytesIO(data))
 
     async def upload(self, source: LocalPath, path: str | None = None) -> FileEntry:
-        """Stream a local file into the session, by default under its own name."""
+        """Stream a local file to the server, by default under its own name."""
         return await self._put(path or Path(source).name, lambda: Path(source).open("rb"))
 
     async def read(self, path: str, *, max_bytes: int | None = None) -> bytes:
@@ -68,6 +84,28 @@ class AsyncFiles:
     async def download(self, path: str, target: LocalPath) -> Path:
         """Stream a file to a local path or folder. An existing file is replaced only once all has come."""
         local = Path(target, Path(path).name) if Path(target).is_dir() else Path(target)
+        async with self._downloaded(self._url(path), local):
+            return local
+
+    async def download_folder(self, path: str, target: LocalPath) -> Path:
+        """Stream a folder as a zip to a local path, or into a local folder. The empty path is the top.
+
+        An existing file is replaced only once all has come. If anything was left out, renamed or changed
+        meanwhile, this warns, and CELLBLOCK-REPORT.txt in the zip has the list.
+        """
+        name = PurePosixPath(path).name.replace("\\", "_").replace(":", "_")
+        local = Path(target)
+        if local.is_dir():
+            local /= f"{name if name.strip('.') else self._top_name}.zip"
+        async with self._downloaded(f"{self._owner_path}/archive?path={quote(path, safe='')}", local) as file:
+            comment = await asyncio.to_thread(_check_archive, file)
+        if comment:
+            warnings.warn(f"{local}: {comment}", stacklevel=2)
+        return local
+
+    @asynccontextmanager
+    async def _downloaded(self, url: str, local: Path) -> AsyncIterator[Path]:
+        """Download to a temporary file and yield it. Unless the block raises, it then replaces `local`."""
         temporary = local.with_name(f".{secrets.token_hex(8)}.download")
 
         async def save(response: "aiohttp.ClientResponse") -> None:
@@ -76,22 +114,32 @@ class AsyncFiles:
                     file.write(chunk)
 
         try:
-            await self._connection.request("GET", self._url(path), save, is_repeatable=True)
-            return temporary.replace(local)
+            await self._connection.request("GET", url, save, is_repeatable=True)
+            yield temporary
+            temporary.replace(local)
         finally:
             temporary.unlink(missing_ok=True)
 
     async def list(self, path: str = "") -> builtins.list[FileEntry]:
-        """List a folder, by default the workspace."""
-        return await self._connection.get_all_pages(Page[FileEntry], f"{self._session_path}/files", path=path)
+        """List a folder, by default the top."""
+        return await self._connection.get_all_pages(Page[FileEntry], f"{self._owner_path}/files", path=path)
 
-    async def delete(self, path: str) -> None:
-        """Delete a file, a symbolic link or an empty folder."""
-        await self._connection.send("DELETE", self._url(path))
+    async def delete(self, path: str, *, recursive: bool = False) -> None:
+        """Delete a file, a symbolic link or a folder. That must be empty, unless `recursive`."""
+        await self._connection.send("DELETE", self._url(path) + ("?recursive=true" if recursive else ""))
 
-    async def link(self, path: str, *, ttl_s: float | None = None) -> Link:
-        """Create a URL that downloads a file with no token, until it expires."""
-        body = {"path": path, "ttl_s": ttl_s}
+
+class AsyncFiles(AsyncFileTree):
+    """A session's files, at `session.files`. A path is relative to /workspace, or absolute."""
+
+    _top_name = "workspace"
+
+    def __init__(self, connection: "Connection", session_path: str) -> None:
+        super().__init__(connection, session_path)
+
+    async def link(self, path: str, *, ttl_s: float | None = None, archive: bool = False) -> Link:
+        """Create a URL that downloads a file, or with `archive` a folder, with no token until it expires."""
+        body = {"path": path, "ttl_s": ttl_s, **({"archive": True} if archive else {})}
         return parse(
-            Link, await self._connection.send("POST", f"{self._session_path}/links", body, is_repeatable=True)
+            Link, await self._connection.send("POST", f"{self._owner_path}/links", body, is_repeatable=True)
         )

@@ -7,22 +7,28 @@ from typing import Self
 from interpreter.client.admin import AsyncAdmin
 from interpreter.client.blocking import Blocking, handle, iterator, method, wait
 from interpreter.client.client import RETRY_S, AsyncClient
-from interpreter.client.files import AsyncFiles
+from interpreter.client.files import AsyncFiles, AsyncFileTree
 from interpreter.client.jobs import AsyncCell, AsyncProcess
 from interpreter.client.results import Event
 from interpreter.client.session import AsyncSession
 
 
-class Files(Blocking[AsyncFiles]):
+class FileTree(Blocking[AsyncFileTree]):
+    """The calls that a session's files share with a volume's."""
+
+    write = method(AsyncFileTree.write)
+    upload = method(AsyncFileTree.upload)
+    read = method(AsyncFileTree.read)
+    read_text = method(AsyncFileTree.read_text)
+    download = method(AsyncFileTree.download)
+    download_folder = method(AsyncFileTree.download_folder)
+    list = method(AsyncFileTree.list)
+    delete = method(AsyncFileTree.delete)
+
+
+class Files(FileTree, Blocking[AsyncFiles]):
     """A session's files, at `session.files`. A path is relative to /workspace, or absolute."""
 
-    write = method(AsyncFiles.write)
-    upload = method(AsyncFiles.upload)
-    read = method(AsyncFiles.read)
-    read_text = method(AsyncFiles.read_text)
-    download = method(AsyncFiles.download)
-    list = method(AsyncFiles.list)
-    delete = method(AsyncFiles.delete)
     link = method(AsyncFiles.link)
 
 

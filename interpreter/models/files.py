@@ -14,9 +14,11 @@ from interpreter.models.base import (
 
 
 class LinkRequest(Request):
-    """A request for a signed link to a file."""
+    """A request for a signed link to a file or a folder."""
 
     path: SandboxPath
+    archive: bool = False
+    """Whether the path is a folder's, to be downloaded as a zip."""
     ttl_s: float | None = Field(None, gt=0, le=limits.MAX_LINK_TTL_S)
     """The link's lifetime. The default is the server's `link_ttl_s`."""
 
@@ -30,7 +32,7 @@ class PortRequest(Request):
 
 
 class FileEntry(Result):
-    """A file, folder or symbolic link in a sandbox."""
+    """A file, folder or symbolic link in a sandbox or a volume."""
 
     name: str
     path: str
@@ -44,10 +46,12 @@ class FileEntry(Result):
 
 
 class Link(Result):
-    """A signed link to one file. Whoever has the URL can download the file as it then is, with no token."""
+    """A signed link to one file or folder. Its URL downloads that as it then is, with no token."""
 
     path: str
+    """A folder's ends in a slash."""
     size: int
+    """For a folder, the size of its files before they are compressed."""
     url: str
     expires_at: datetime
 

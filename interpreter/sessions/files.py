@@ -2,34 +2,36 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 
 from pydantic import Base64Bytes, BaseModel
 
 from interpreter import errors
-from interpreter.common.limits import MAX_PATH_CHARS, MIB, SCALE_TIMEOUT_S
+from interpreter.common import file_errors
+from interpreter.common.archives.items import BadItems, Totals
+from interpreter.common.archives.streams import Archive, ArchiveSlots, file_name, zipped
+from interpreter.common.file_errors import Refusals, check_path
+from interpreter.common.limits import MIB, SCALE_TIMEOUT_S
 from interpreter.models import FileEntry, Page
 from interpreter.policy.roles import Principal
+from interpreter.sandbox import folder_calls
 from interpreter.sandbox.supervisor import EmptyReply, LinkLost, Refused, Supervisor
 from interpreter.sessions.control.sandbox_access import Effect, SandboxAccess
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.notices import FILES_AUDIENCE
 
-_REFUSALS: dict[str, tuple[type[errors.RequestError], str, str]] = {
-    "ENOENT": (errors.NotFound, "file_not_found", "List the folder to see what is there."),
+_REFUSALS: Refusals = {
+    **file_errors.REFUSALS,
     "EACCES": (errors.Forbidden, "permission_denied", "The session's code could not do this either."),
     "EPERM": (errors.Forbidden, "permission_denied", "The session's code could not do this either."),
     "EROFS": (errors.Forbidden, "permission_denied", "Only /workspace, /tmp and /dev/shm can be written."),
-    "EISDIR": (errors.Invalid, "is_a_directory", "Name a file, or list the folder with ?path=."),
-    "ENOTDIR": (errors.Invalid, "not_a_directory", "A part of the path is a file."),
-    "EEXIST": (errors.Conflict, "file_exists", "Choose another name, or delete that file first."),
-    "ENOTEMPTY": (errors.Conflict, "directory_not_empty", "Delete its files first, or run `rm -r`."),
     "ENOSPC": (
         errors.TooLarge,
         "disk_full",
         "Any old file is intact. Delete files, or ask for more disk_mb.",
     ),
 }
+_ARCHIVE_REFUSALS: Refusals = {**_REFUSALS, **file_errors.ARCHIVE_REFUSALS}
 _APPENDED_AT_ONCE = 4 * MIB
 
 
@@ -41,9 +43,45 @@ class _Picture(BaseModel):
     data: Base64Bytes
 
 
-def _check_path(path: str) -> None:
-    if "\0" in path or len(path) > MAX_PATH_CHARS:
-        raise errors.Invalid("invalid_path", f"A path has up to {MAX_PATH_CHARS} characters, and no NUL.")
+def _too_old(what: str, command: str) -> errors.RequestError:
+    message = (
+        f"The session was started by an earlier release, and cannot {what}. Run {command} in it instead."
+    )
+    return errors.Conflict("session_too_old", message)
+
+
+async def _delete_tree(supervisor: Supervisor, path: str, facts: dict[str, object]) -> None:
+    """Delete a path with all that is in it, and keep the facts of its audit record up to date."""
+    deleted, facts["recursive"] = 0, True
+
+    def on_progress(count: int) -> None:
+        nonlocal deleted
+        facts["entries"] = deleted = max(deleted, count)
+
+    try:
+        async with asyncio.timeout(file_errors.MAX_DELETE_S) as time_limit:
+            await folder_calls.delete_tree(supervisor, path, on_progress)
+    except TimeoutError:
+        if not time_limit.expired():
+            raise
+        facts["incomplete"] = True
+        raise file_errors.slow_deletion_error(path, deleted) from None
+    except Refused as refusal:
+        if refusal.code != "unknown_call":
+            facts["incomplete"] = deleted > 0
+            raise Refused(refusal.code, file_errors.partly_deleted(refusal.message, deleted)) from None
+        await _delete_with_old_supervisor(supervisor, path)
+        facts["entries"] = 1
+
+
+async def _delete_with_old_supervisor(supervisor: Supervisor, path: str) -> None:
+    """Delete what needs no recursion."""
+    try:
+        await supervisor.call("delete_file", {"path": path}, EmptyReply)
+    except Refused as refusal:
+        if refusal.code == "ENOTEMPTY":
+            raise _too_old("delete a folder that has files", "`rm -r FOLDER`") from None
+        raise
 
 
 class Files:
@@ -52,13 +90,20 @@ class Files:
     def __init__(self, context: SessionContext, access: SandboxAccess) -> None:
         self._record, self._log, self._access = context.record, context.log, access
         self._max_upload_mb = context.settings.max_upload_mb
+        self._archives = ArchiveSlots()
 
     @asynccontextmanager
     async def _supervisor_for(
-        self, path: str, *, changes: Effect = "nothing", wake: bool = True, tells_loss: bool = True
+        self,
+        path: str,
+        *,
+        changes: Effect = "nothing",
+        wake: bool = True,
+        tells_loss: bool = True,
+        refusals: Refusals = _REFUSALS,
     ) -> AsyncIterator[Supervisor]:
         """Borrow the sandbox, and turn its refusals about this path into errors for the client."""
-        _check_path(path)
+        check_path(path)
         async with self._access.borrow(changes=changes, wake=wake) as supervisor:
             if tells_loss and self._record.pending_notices.peek(FILES_AUDIENCE):
                 self._log.save()
@@ -66,10 +111,10 @@ class Files:
             try:
                 yield supervisor
             except Refused as refusal:
-                kind, code, advice = _REFUSALS.get(refusal.code, (errors.Invalid, "invalid_path", ""))
-                if kind is errors.NotFound and (loss := self._record.last_loss):
-                    advice += f" The session had a loss at {loss.time:%Y-%m-%d %H:%M:%S} UTC: see last_loss."
-                raise kind(code, f"{path[:200]!r}: {refusal.message}. {advice}".strip()) from None
+                note = ""
+                if refusal.code == "ENOENT" and (loss := self._record.last_loss):
+                    note = f"The session had a loss at {loss.time:%Y-%m-%d %H:%M:%S} UTC: see last_loss."
+                raise file_errors.refusal_error(refusals, refusal.code, path, refusal.message, note) from None
 
     def _audit(self, kind: str, by: Principal, paths: dict[str, str], **facts: object) -> None:
         self._log.audit(kind, actor=by.actor, **facts, **({} if self._record.is_ephemeral else paths))
@@ -83,14 +128,20 @@ class Files:
     async def _audited(self, kind: str, by: Principal, **paths: str) -> AsyncIterator[dict[str, object]]:
         """Store a record of the change that the block makes, with the facts that it adds.
 
-        A client cannot avoid the record by hanging up before the sandbox has answered.
+        A client cannot avoid the record by hanging up before the sandbox has answered. A refusal has none,
+        unless the block has added the fact `incomplete`, as it changed something first.
         """
         self._log.require_room_for_audit()
         facts: dict[str, object] = {}
         try:
             yield facts
         except (asyncio.CancelledError, LinkLost, TimeoutError):
-            self._audit(kind, by, paths, unconfirmed=True)
+            self._audit(kind, by, paths, unconfirmed=True, **facts)
+            raise
+        except (Refused, errors.RequestError):
+            if facts.get("incomplete"):
+                self._audit(kind, by, paths, **facts)
+                await self._try_to_store_audit()
             raise
         self._audit(kind, by, paths, **facts)
         await self._try_to_store_audit()
@@ -105,6 +156,41 @@ class Files:
             self._audit("file_downloaded", by, {"path": path}, size=entry.size, by_link=by_link)
             await self._try_to_store_audit()
             yield entry, chunks
+
+    @asynccontextmanager
+    async def _folder_reader(self, path: str) -> AsyncIterator[Supervisor]:
+        with self._archives.take():
+            async with self._supervisor_for(path, refusals=_ARCHIVE_REFUSALS) as supervisor:
+                try:
+                    yield supervisor
+                except BadItems as error:
+                    raise Refused("EFBIG", f"The sandbox sent {error}") from None
+                except Refused as refusal:
+                    if refusal.code == "unknown_call":
+                        raise _too_old("send a folder", "`python -m zipfile -c out.zip FOLDER`") from None
+                    raise
+
+    async def measure(self, path: str) -> Totals:
+        """Count a folder's entries and bytes, or raise the error with which its archive would be refused."""
+        async with (
+            self._folder_reader(path) as supervisor,
+            folder_calls.read_folder(supervisor, path, measure_only=True) as (totals, _),
+        ):
+            return totals
+
+    @asynccontextmanager
+    async def archive(self, by: Principal, path: str, *, by_link: bool = False) -> AsyncIterator[Archive]:
+        """Measure a folder, and yield its zip. The audit record is stored first."""
+        self._log.require_room_for_audit()
+        async with (
+            self._folder_reader(path) as supervisor,
+            folder_calls.read_folder(supervisor, path) as (totals, batches),
+            aclosing(zipped(batches)) as chunks,
+        ):
+            facts = {"archive": True, "by_link": by_link, **totals.model_dump()}
+            self._audit("file_downloaded", by, {"path": path or "."}, **facts)
+            await self._try_to_store_audit()
+            yield Archive(file_name(path, "workspace"), totals, chunks)
 
     async def write(
         self, by: Principal, path: str, size: int | None, chunks: AsyncIterator[bytes]
@@ -133,16 +219,18 @@ class Files:
         return await self.write(by, path, len(data), whole())
 
     def _check_size(self, size: int) -> None:
-        if size > self._max_upload_mb * MIB:
-            message = f"An upload may have {self._max_upload_mb} MB (max_upload_mb). Send the file in parts."
-            raise errors.TooLarge("upload_too_large", message)
+        file_errors.check_upload_size(size, self._max_upload_mb)
 
-    async def delete(self, by: Principal, path: str) -> None:
+    async def delete(self, by: Principal, path: str, *, recursive: bool = False) -> None:
+        """Delete a file, a link or a folder. That must be empty, unless `recursive`."""
         async with (
             self._supervisor_for(path, changes="files") as supervisor,
-            self._audited("file_deleted", by, path=path),
+            self._audited("file_deleted", by, path=path) as facts,
         ):
-            await supervisor.call("delete_file", {"path": path}, EmptyReply)
+            if recursive:
+                await _delete_tree(supervisor, path, facts)
+            else:
+                await supervisor.call("delete_file", {"path": path}, EmptyReply)
 
     async def append(self, by: Principal, path: str, data: bytes) -> None:
         self._check_size((await self.describe(path)).size + len(data))
@@ -182,7 +270,7 @@ class Files:
             await supervisor.call("make_folder", {"path": path}, EmptyReply)
 
     async def move(self, by: Principal, path: str, to: str, *, replace: bool = False) -> None:
-        _check_path(to)
+        check_path(to)
         async with (
             self._supervisor_for(path, changes="files") as supervisor,
             self._audited("file_moved", by, path=path, to=to),

@@ -60,6 +60,20 @@ class FileCalls:
     async def call_list_files(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         return files.list_folder(unescape(call["path"]), call["after"], call["limit"], follow=call["follow"])
 
+    async def call_read_folder(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
+        # Imported late, since most sandboxes never need it.
+        from . import folders
+
+        with self._transferring():
+            path = unescape(call["path"])
+            await folders.send_folder(channel, path, call["limits"], measure_only=call["measure_only"])
+
+    async def call_delete_tree(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
+        from . import folders
+
+        with self._transferring():
+            await folders.delete_tree(channel, unescape(call["path"]))
+
     async def call_pack(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
         # Imported late, since most sandboxes are never saved.
         from . import archive

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-UPLOAD_PREFIX = ".cellblock-upload-"
+from ..files.entries import UPLOAD_PREFIX
+
 _STATUS = struct.Struct("QIIQqIq")
 _INODE = struct.Struct("Q")
 _READ_AND_SEARCH = stat.S_IRUSR | stat.S_IXUSR

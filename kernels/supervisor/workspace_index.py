@@ -12,11 +12,11 @@ from contextlib import closing, suppress
 from itertools import islice
 from typing import Protocol
 
+from ..files.entries import UPLOAD_PREFIX
 from . import inotify
 from .base import spawn
 from .slices import Steps, run_in_slices
 from .workspace import (
-    UPLOAD_PREFIX,
     FolderCache,
     Status,
     entries_of,

@@ -10,11 +10,12 @@ from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from interpreter import __version__
-from interpreter.api.routing import Route
+from interpreter.api.routing import ZIP, Route
 from interpreter.models import ErrorBody
 
 Json = dict[str, Any]
-_BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
+_BINARY_CONTENT: dict[Any, Json] = {bytes: {"application/octet-stream": _BINARY}, ZIP: {ZIP: _BINARY}}
 _EVENTS = {
     "text/event-stream": {"schema": {"type": "string", "description": "Each `data` line is an Event."}}
 }
@@ -38,7 +39,7 @@ def document(routes: Iterable[Route]) -> Json:
     content = {model: {"application/json": {"schema": schema}} for (model, _), schema in references.items()}
     paths: dict[str, Json] = {}
     for route in routes:
-        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, {**content, bytes: _BYTES})
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, content | _BINARY_CONTENT)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Cellblock", "version": __version__, "license": {"name": "Apache-2.0"}},
@@ -54,9 +55,8 @@ def document(routes: Iterable[Route]) -> Json:
 def _operation(route: Route, content: dict[Any, Json]) -> Json:
     responses: Json = {"default": {"description": "An error.", "content": content[ErrorBody]}}
     for status, model in route.responses.items():
-        media_types = (
-            {model: {"schema": {"type": "string"}}} if isinstance(model, str) else content.get(model, {})
-        )
+        is_text = isinstance(model, str) and model not in content
+        media_types = {model: {"schema": {"type": "string"}}} if is_text else content.get(model, {})
         if route.streams_events and status == 200:
             media_types = media_types | _EVENTS
         responses[str(status)] = {

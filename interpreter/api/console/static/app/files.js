@@ -24,27 +24,33 @@ export function filesPanel({ api, may }, view) {
   }
 
   /** By a signed link, so that the browser streams it to the disk. */
-  async function save(file, name) {
-    const { url } = await api.post(`${view.route}/links`, { path: file, ttl_s: LINK_TTL_S });
+  async function save(file, name, archive = false) {
+    const { url } = await api.post(`${view.route}/links`, { path: file, archive, ttl_s: LINK_TTL_S });
     // The server may not know the address by which this page reaches it.
     download(api.url(url.slice(url.lastIndexOf("v1/links/"))), name);
   }
 
-  async function remove(file) {
-    const submit = () => api.request("DELETE", view.route + path`/files/${file}`);
-    await ask({ title: `Delete ${unmasked(file)}?`, verb: "Delete", isDangerous: true, submit });
+  const saveFolder = (parts) => save(parts.join("/"), `${parts.at(-1) ?? "workspace"}.zip`, true);
+
+  async function remove(file, isFolder) {
+    const submit = () => api.request("DELETE", view.route + path`/files/${file}?recursive=${isFolder}`);
+    const body = isFolder && h("p", {}, "All the files and folders in it will be deleted too.");
+    await ask({ title: `Delete ${unmasked(file)}?`, body, verb: "Delete", isDangerous: true, submit });
     view.refreshPanel();
   }
 
   function row({ name, type, parts }) {
     const [shown, file, size] = [unmasked(name), parts.join("/"), h("small")];
-    const open =
-      type === "directory"
-        ? button(`${shown}/`, () => enter(parts), ".name.folder")
-        : action(shown, () => save(file, name), ".name", { title: "Download" });
-    const bin = may("run") && action("×", () => remove(file), ".plain", { "aria-label": `Delete ${shown}` });
+    const isFolder = type === "directory";
+    const open = isFolder
+      ? button(`${shown}/`, () => enter(parts), ".name.folder")
+      : action(shown, () => save(file, name), ".name", { title: "Download" });
+    const zip =
+      isFolder && action("zip", () => saveFolder(parts), ".plain", { "aria-label": `Download ${shown} as a zip` });
+    const bin =
+      may("run") && action("×", () => remove(file, isFolder), ".plain", { "aria-label": `Delete ${shown}` });
     const update = (entry) => fill(size, type === "file" && bytes(entry.size));
-    return { element: h("li", {}, open, size, bin), update };
+    return { element: h("li", {}, open, size, zip, bin), update };
   }
 
   const drawRows = keyedList(rows, row, ({ type, parts }) => `${type} ${parts.join("/")}`);
@@ -97,7 +103,9 @@ export function filesPanel({ api, may }, view) {
     chooser.value = "";
   };
   const chooser = h("input", { type: "file", multiple: true, hidden: true, onchange });
-  const tools = h("div.row", {}, crumbs, may("run") && [chooser, button("Upload", () => chooser.click())]);
+  const zipAll = action("Zip", () => saveFolder(folder), "", { "aria-label": "Download this folder as a zip" });
+  const uploading = may("run") && [chooser, button("Upload", () => chooser.click())];
+  const tools = h("div.row", {}, crumbs, zipAll, uploading);
   const element = h("div.stack", {}, tools, progress, rows, remark);
   return { element, refresh, takeDropsOn };
 }
