@@ -14,7 +14,7 @@ REFUSALS: Refusals = {
     "EPERM": (errors.Forbidden, "permission_denied", ""),
     "EROFS": (errors.Forbidden, "permission_denied", ""),
     "EISDIR": (errors.Invalid, "is_a_directory", "Name a file, or list the folder with ?path=."),
-    "ENOTDIR": (errors.Invalid, "not_a_directory", "The path has a file where a folder must be."),
+    "ENOTDIR": (errors.Invalid, "not_a_directory", "A part of the path is a file."),
     "EEXIST": (errors.Conflict, "file_exists", "Choose another name, or delete that file first."),
     "ENOTEMPTY": (
         errors.Conflict,

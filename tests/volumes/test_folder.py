@@ -423,6 +423,39 @@ async def test_no_path_leads_out_and_one_that_works_means_what_it_does_to_code(t
     assert outside(trees.describe(str(base))) == outside(before)
 
 
+@pytest.mark.parametrize("name", ["file", "folder"])
+@pytest.mark.parametrize("becomes", ["link", "fifo"])
+async def test_a_name_that_is_swapped_between_a_look_and_its_opening(
+    root, folder, monkeypatch, name, becomes
+):
+    """Hits each time the moment that the race below hits only by luck."""
+    real_lstat, place, looks_left = os.lstat, root / name, 0
+
+    def lstat_then_swap(path, **options):
+        nonlocal looks_left
+        status = real_lstat(path, **options)
+        if path == name and (looks_left := looks_left - 1) == 0:
+            place.rename(root.parent / f"old-{next(_numbers)}")
+            if becomes == "fifo":
+                os.mkfifo(place)
+            else:
+                place.symlink_to("../outside/secret" if name == "file" else "../outside")
+        return status
+
+    monkeypatch.setattr(os, "lstat", lstat_then_swap)
+    # An archive looks once to measure, and again to read.
+    looks_left = 2
+    place.touch() if name == "file" else place.mkdir()
+    assert archives.report(await zipped(folder)) == [
+        f"'{name}': left out, as it was deleted or replaced meanwhile"
+    ]
+    if name == "file":
+        place.unlink()
+        place.touch()
+        looks_left = 1
+        assert (await refusal(read(folder, name))).code == "invalid_path"
+
+
 @contextmanager
 def swapping(root):
     """Keep turning the folder `d`, and then the file `d/secret`, into links to the outside and back."""
