@@ -10,7 +10,9 @@ from urllib.parse import unquote
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -23,6 +25,7 @@ from interpreter.common import limits
 from interpreter.common.config_sources import load_settings
 from interpreter.common.shared_settings import AbsolutePath, SharedSettings
 from interpreter.models import Limits, LimitsRequest
+from interpreter.models.volumes import VolumeName
 
 _DEFAULT_LIMITS = Limits()
 _MAX_PROXY_HOSTS = 1000
@@ -43,12 +46,34 @@ def _split_list(value: object) -> object:
     return re.findall(r"""[^\s,;"'\[\]]+""", value) if isinstance(value, str) else value
 
 
-def _parse_profiles(value: object) -> object:
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        raise ValueError('it must be JSON, such as [{"memory_mb": 512}]') from None
-    return [value] if isinstance(value, dict) else value
+def _list_of_tables(example: str) -> BeforeValidator:
+    """Read a list of tables, which the environment gives as JSON. A single table counts as a list of one."""
+
+    def parse(value: object) -> object:
+        try:
+            value = json.loads(value) if isinstance(value, str) else value
+        except ValueError:
+            raise ValueError(f"it must be JSON, such as {example}") from None
+        return [value] if isinstance(value, dict) else value
+
+    return BeforeValidator(parse)
+
+
+def _check_absolute(path: Path) -> Path:
+    if not path.expanduser().is_absolute():
+        raise ValueError("it must be an absolute path")
+    return path.expanduser().resolve()
+
+
+class SharedFolder(BaseModel):
+    """A folder of the operator's, which sessions can mount as a read-only volume."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: VolumeName
+    path: Annotated[Path, AfterValidator(_check_absolute)]
+    projects: list[str] | None = None
+    """Each is an id, a name or `org/name`. None is every project."""
 
 
 def _check_origin(origin: str) -> str:
@@ -156,7 +181,8 @@ Origins = Annotated[
     list[Annotated[str, AfterValidator(_check_origin)]], NoDecode, BeforeValidator(_split_list)
 ]
 Hosts = Annotated[list[str], NoDecode, BeforeValidator(_split_hosts)]
-Profiles = Annotated[list[LimitsRequest], NoDecode, BeforeValidator(_parse_profiles)]
+Profiles = Annotated[list[LimitsRequest], NoDecode, _list_of_tables('[{"memory_mb": 512}]')]
+SharedFolders = Annotated[list[SharedFolder], NoDecode, _list_of_tables('[{"name": "data", "path": "/srv"}]')]
 KubernetesName = Annotated[str, AfterValidator(_check_kubernetes_name)]
 KubernetesNames = Annotated[list[KubernetesName], NoDecode, BeforeValidator(_split_list)]
 ImageReferences = Annotated[
@@ -234,6 +260,13 @@ class Settings(SharedSettings):
     default_ttl_s: PositiveFloat | None = None
     max_ttl_s: PositiveFloat | None = None
 
+    volumes_dir: AbsolutePath | None = None
+    default_volume_mb: PositiveInt = 4096
+    max_volume_mb: PositiveInt = 1024 * 1024
+    volume_quota_path: AbsolutePath | None = None
+    allow_uncapped_volumes: bool = False
+    shared_folders: SharedFolders = Field(default_factory=list, max_length=limits.MAX_SHARED_FOLDERS)
+
     use_templates: bool = True
     pool_size: int = Field(2, ge=0, le=1000)
     limits_profiles: Profiles = Field(default_factory=list, max_length=limits.MAX_PROFILES)
@@ -286,6 +319,14 @@ class Settings(SharedSettings):
         return self
 
     @model_validator(mode="after")
+    def _fit_default_volume(self) -> Self:
+        default, maximum = self.default_volume_mb, self.max_volume_mb
+        if default > maximum and "default_volume_mb" in self.model_fields_set:
+            raise ValueError(f"default_volume_mb ({default}) is above max_volume_mb ({maximum})")
+        self.default_volume_mb = min(default, maximum)
+        return self
+
+    @model_validator(mode="after")
     def _require_a_certificate_for_a_key(self) -> Self:
         if self.tls_key_path and not self.tls_cert_path:
             raise ValueError("tls_key_path is set, and tls_cert_path is not")
@@ -318,6 +359,11 @@ class Settings(SharedSettings):
     def assets(self) -> Path:
         """The folder that holds runsc and the images."""
         return self.assets_dir or self.data_dir
+
+    @property
+    def volumes(self) -> Path:
+        """The folder that holds the projects' volumes."""
+        return self.volumes_dir or self.data_dir / "volumes"
 
 
 def load(config: Path | None = None, **flags: object) -> Settings:

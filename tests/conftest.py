@@ -70,13 +70,15 @@ def is_left_out(item):
         return True
     if item.get_closest_marker("kubernetes") and kubernetes.why_left_out():
         return True
+    if item.get_closest_marker("root") and os.geteuid() != 0:
+        return True
     if "second_runsc" in item.fixturenames and not runsc.named_second():
         return True
     return is_thorough(item) and not item.config.option.thorough
 
 
 def needs_a_real_sandbox(item):
-    has_server = {"server", "own_server", "runsc_server"} & {*item.fixturenames}
+    has_server = {"server", "own_server", "runsc_server", "volume_server"} & {*item.fixturenames}
     return bool(has_server) and not item.get_closest_marker("in_memory")
 
 
@@ -108,6 +110,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_terminal_summary(terminalreporter, config):
     say = terminalreporter.write_line
+    if os.geteuid() != 0:
+        say("Left out: the tests of volumes, which need root.", yellow=True)
     if config.option.markexpr == "not slow":
         say(
             "Left out: Docker, clusters, and real-sandbox tests not marked `quick`. `make test-all` has them."

@@ -26,6 +26,7 @@ from interpreter.api.native import (
     snapshots,
     tenants,
     tools,
+    volumes,
 )
 from interpreter.api.route_handler import RouteHandler
 from interpreter.api.routing import JsonReply, Route, Routes, path_regex
@@ -41,7 +42,20 @@ _PINNED_TEMPLATE = _TOKEN_PREFIX + "(?:/s/(?P<pinned>[^/]+))?{}/?"
 
 ROUTES = Routes(
     route
-    for module in (sessions, snapshots, jobs, events, files, tools, tenants, approvals, audit, nodes, metrics)
+    for module in (
+        sessions,
+        snapshots,
+        jobs,
+        events,
+        files,
+        volumes,
+        tools,
+        tenants,
+        approvals,
+        audit,
+        nodes,
+        metrics,
+    )
     for route in module.routes
 )
 JUPYTER_ROUTES = Routes([*kernels.routes, *kernelspecs.routes, *notebook_sessions.routes, *contents.routes])

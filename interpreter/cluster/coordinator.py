@@ -157,6 +157,10 @@ class NodeCoordinator(Coordinator):
                 holding.writes += 1
                 self.publisher.catch_up_soon(holding)
 
+    async def count_memory(self, record: SessionRecord, memory_mb: int) -> None:
+        count = partial(self.quotas.count_memory, record=record, memory_mb=memory_mb)
+        await self.publisher.set_memory(self._holding(record), memory_mb, count)
+
     async def fetch(self, image: Image, saved: SavedState | None) -> None:
         await self.blobs.fetch(entries.blobs_of_save(image, saved))
 

@@ -24,7 +24,8 @@ def aliases(record: SessionRecord) -> frozenset[Alias]:
 
 def outline(record: SessionRecord) -> object:
     """Return the parts of a record that other nodes must know of as soon as they change."""
-    return aliases(record), record.close_reason, record.e2b_timeout and record.e2b_timeout.ends_at
+    ends_at = record.e2b_timeout and record.e2b_timeout.ends_at
+    return aliases(record), record.close_reason, ends_at, record.limits, record.metadata
 
 
 def fields(record: SessionRecord, last_seq: int, settings: Settings) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from interpreter.cluster.images import ClusterImages
 from interpreter.cluster.shared_blobs import SharedBlobs
 from interpreter.cluster.stores import ClusterStores
 from interpreter.cluster.tables import SNAPSHOT_KIND, blobs_of_snapshot
+from interpreter.common.tasks import in_thread
 from interpreter.errors import SetupError
 from interpreter.policy.projects import PROJECT_KIND
 from interpreter.sandbox.host_tools import Progress
@@ -38,6 +39,8 @@ from interpreter.store.queries import Store
 from interpreter.store.registry import DocumentKey
 from interpreter.store.rows import Alias, SnapshotRow
 from interpreter.store.sealing import ENV_KEY_KIND
+from interpreter.volumes.catalog import VOLUME_KIND
+from interpreter.volumes.importing import copy_volume
 
 _IMPORT_KIND = "import"
 _BEGUN, _DONE = (json.dumps({"format": 1, "state": state}) for state in ("begun", "done"))
@@ -51,6 +54,7 @@ class Source(NamedTuple):
     data_dir: Path
     keys_dir: Path
     assets_dir: Path
+    volumes_dir: Path
 
 
 async def import_folder(settings: Settings, source: Source, progress: Progress) -> str:
@@ -86,8 +90,8 @@ def _names(documents: Mapping[DocumentKey, str | None]) -> Iterator[tuple[str, s
         document = json.loads(text or "{}")
         if kind == PROJECT_KIND and document:
             yield f"the project {document['org']}/{document['name']}", key
-        elif kind == SNAPSHOT_KIND and document.get("name"):
-            yield f"the snapshot {document['name']} of the project {document['project_id']}", key
+        elif kind in (SNAPSHOT_KIND, VOLUME_KIND) and document.get("name"):
+            yield f"the {kind} {document['name']} of the project {document['project_id']}", key
 
 
 class _Import:
@@ -97,6 +101,7 @@ class _Import:
         self, settings: Settings, source: Source, stores: ClusterStores, local: Database, progress: Progress
     ) -> None:
         self._settings, self._stores, self._local, self._progress = settings, stores, local, progress
+        self._volumes_dir = source.volumes_dir
         self._database, self._store = stores.database, Store(local)
         saved = Blobs(source.data_dir / "saved", stores.keyring, 0)
         self._blobs = SharedBlobs(stores, saved, source.assets_dir, catalog.COMMAND_LINE)
@@ -124,6 +129,10 @@ class _Import:
             for key, text in own.items()
             if key not in theirs and (not state or key[0] == ENV_KEY_KIND)
         }
+        for key, text in new.items():
+            if key[0] == VOLUME_KIND and text:
+                self._progress(f"Copying the volume {json.loads(text)['name']}")
+                new[key] = await in_thread(copy_volume, text, self._volumes_dir, self._settings)
         await self._write({**new, (_IMPORT_KIND, chain): _BEGUN})
         for name in self._library.names():
             await self._images.push(name, self._progress, only_if_new=True)

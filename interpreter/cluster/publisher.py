@@ -114,6 +114,16 @@ class Publisher:
             await self._as_owner(holding, write)
             holding.may_seem_asleep = False
 
+    async def set_memory(self, holding: Holding, memory_mb: int, count: Callable[[Connection], None]) -> None:
+        """Change the memory that the directory counts for a session, unless `count` refuses that."""
+
+        def write(connection: Connection) -> None:
+            count(connection)
+            directory.change(connection, holding.claim, {"memory_mb": memory_mb})
+
+        async with holding.lock:
+            await self._as_owner(holding, write)
+
     async def reserve_storage(self, holding: Holding, size: int, quota_bytes: int) -> bool:
         """Count bytes in a project's quota until the session's next bundle. Return False if they pass it."""
 
@@ -197,6 +207,8 @@ class Publisher:
     ) -> None:
         """Write a record to the directory, with other changes to its row, in one transaction with `also`."""
         fields = entries.fields(record, last_seq, self._settings) | changes
+        # It is the session's part of its project's totals, and changes only together with those.
+        del fields["memory_mb"]
         outline, aliases, is_closed = (
             entries.outline(record),
             entries.aliases(record),

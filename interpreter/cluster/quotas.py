@@ -41,6 +41,13 @@ class Quotas:
         project.require_quota("total_memory_mb", lambda: usage.memory_mb)
         self.check_awake(connection, record)
 
+    def count_memory(self, connection: Connection, record: SessionRecord, memory_mb: int) -> None:
+        """Change a session's part of its project's totals, or raise if more memory passes the quota."""
+        extra_mb = memory_mb - directory.counted_memory_mb(connection, record.id, record.project_id)
+        usage = directory.add_usage(connection, record.project_id, 0, extra_mb)
+        if usage and extra_mb > 0:
+            self._projects.get(record.project_id).require_quota("total_memory_mb", lambda: usage.memory_mb)
+
     def check_awake(self, connection: Connection, record: SessionRecord) -> None:
         if (quota := self._projects.get(record.project_id).policy.max_awake_sessions) is not None:
             directory.add_usage(connection, record.project_id)

@@ -114,3 +114,6 @@ class SharedRegistry:
             await self._peers.call_each(
                 {node: {"changes": changes} for node in others}, "hear_changes", _TELLING_S
             )
+
+    async def audit(self, entries: Sequence[audit_chain.Record]) -> None:
+        await self._audit.append(entries)

@@ -25,6 +25,11 @@ REFUSALS: Refusals = {
 ARCHIVE_REFUSALS: Refusals = {
     "EFBIG": (errors.TooLarge, "archive_too_large", "Download the folders in it one at a time."),
 }
+VOLUME_FULL = (
+    errors.TooLarge,
+    "volume_full",
+    "The volume is full. Any old file is intact. Delete files from it.",
+)
 MAX_DELETE_S = 600
 """How long one recursive deletion may take."""
 

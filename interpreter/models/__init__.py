@@ -61,11 +61,13 @@ from interpreter.models.sessions import (
     Session,
     SessionRequest,
     SessionState,
+    SessionUpdate,
     Snapshot,
     SnapshotRequest,
     Variable,
 )
 from interpreter.models.tools import Tool, ToolImage, ToolResult
+from interpreter.models.volumes import MountRequest, Volume, VolumeMount, VolumeRequest
 
 __all__ = [
     "FROM_ANY_RELEASE",
@@ -108,6 +110,7 @@ __all__ = [
     "LinkRequest",
     "Loss",
     "Metadata",
+    "MountRequest",
     "Node",
     "NodeState",
     "Page",
@@ -127,6 +130,7 @@ __all__ = [
     "SessionName",
     "SessionRequest",
     "SessionState",
+    "SessionUpdate",
     "SignalRequest",
     "Snapshot",
     "SnapshotRequest",
@@ -137,4 +141,7 @@ __all__ = [
     "ToolResult",
     "Usage",
     "Variable",
+    "Volume",
+    "VolumeMount",
+    "VolumeRequest",
 ]

@@ -52,6 +52,8 @@ class Policy(Request):
     max_saved_mb: Count | None = None
     """The most that its saved sessions and snapshots may take on the disk."""
     max_snapshots: Count | None = None
+    total_volume_mb: Count | None = None
+    """The most that its volumes' `size_mb` may add up to. With it, every new volume has a cap."""
     requests_per_minute: Rate = 120_000
     executions_per_minute: Rate = 60_000
     """The rate limit of cells and commands together."""

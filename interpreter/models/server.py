@@ -41,6 +41,8 @@ class Stock(Result):
 
     image: str
     limits: Limits
+    for_volumes: bool = False
+    """Whether it is for sessions that mount volumes. Those have a template, and no pool."""
     has_template: bool
     ready: int
     """The number of sandboxes waiting in the pool."""

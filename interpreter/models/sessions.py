@@ -17,6 +17,7 @@ from interpreter.models.base import (
     Seconds,
     SessionName,
 )
+from interpreter.models.volumes import MountRequests, VolumeMount
 
 SessionState = Literal["starting", "running", "hibernated", "closed"]
 CloseReason = Literal["deleted", "idle_timeout", "ttl", "finished", "shutdown", "start_failed", "evicted"]
@@ -38,8 +39,13 @@ class Limits(Result):
 
     @property
     def sandbox_shape(self) -> tuple[float, ...]:
-        """The limits that a sandbox is created with, and that its copies must share."""
-        return self.memory_mb, float(self.cpus), self.pids, self.disk_mb
+        """The limits that apply to a sandbox, as opposed to its session's times."""
+        return self.memory_mb, float(self.cpus), *self.fixed_shape
+
+    @property
+    def fixed_shape(self) -> tuple[int, int]:
+        """The limits that a sandbox keeps for life, and that its copies must share."""
+        return self.pids, self.disk_mb
 
 
 class LimitsRequest(Request):
@@ -67,6 +73,7 @@ class SandboxRequest(Request):
     """
     egress: bool = True
     """Whether outbound requests may leave. False blocks all, whatever the project's policy allows."""
+    volumes: MountRequests = Field([])
 
 
 class SessionRequest(SandboxRequest):
@@ -78,6 +85,16 @@ class SessionRequest(SandboxRequest):
     """A snapshot's id or name. The session starts with its variables, processes, files, image and limits."""
     reseed: bool = False
     """Reseed random number generators, so that they differ from the snapshot's. Needs `snapshot_id`."""
+
+
+class SessionUpdate(Request):
+    """A request to change a session. What is left out stays as it is."""
+
+    limits: LimitsRequest = LimitsRequest()
+    metadata: Metadata | None = None
+    """Replaces all of the session's metadata."""
+    allow_loss: bool = False
+    """Go ahead even if the new limits need a new sandbox, which keeps only the workspace's files."""
 
 
 class ForkRequest(Request):
@@ -176,6 +193,7 @@ class Session(Result):
     egress: bool = True
     image: str
     limits: Limits
+    volumes: list[VolumeMount] = Field([])
     metadata: dict[str, Any]
     created_at: datetime
     last_activity: datetime
@@ -199,6 +217,8 @@ class Snapshot(Result):
     """The session that it was taken of, which may be gone."""
     image: str
     limits: Limits
+    volumes: list[VolumeMount] = Field([])
+    """The volumes that its sessions mount. Their files are no part of the snapshot."""
     metadata: dict[str, Any]
     size: int
     """The bytes that the snapshot takes on the disk, not counting its template."""

@@ -28,10 +28,10 @@ class AccessControl:
         operator_token: str,
         common_rules: Sequence[Rule],
     ) -> None:
-        self._store = AuditedStore(registry)
-        self.projects = Projects(self._store, common_rules)
-        self.tokens = Tokens(self._store, operator_token)
-        self.secrets = Secrets(self._store, keyring)
+        self.store = AuditedStore(registry)
+        self.projects = Projects(self.store, common_rules)
+        self.tokens = Tokens(self.store, operator_token)
+        self.secrets = Secrets(self.store, keyring)
         self._signer = Signer(keyring.current.secret, operator_token)
         self.audit = audit
 
@@ -76,14 +76,14 @@ class AccessControl:
         """Delete a project with its tokens and secrets. Its audit records stay."""
         if project_id == DEFAULT_PROJECT:
             raise Conflict("project_conflict", "The default project cannot be deleted.")
-        async with self._store.changing():
+        async with self.store.changing():
             require_empty()
             # Removed at once, so that no session starts in it while this is stored.
             project = self.projects.by_id.pop(self.projects.get(project_id).id)
             tokens = self.tokens.keys_of(project_id)
             secrets = [secret.stored.key for secret in self.secrets.for_project(project_id)]
             try:
-                await self._store.commit(
+                await self.store.commit(
                     dict.fromkeys([self.projects.key_of(project_id), *tokens, *secrets]),
                     audit_chain.entry("project_deleted", project_id, actor=principal.actor),
                 )

@@ -34,7 +34,7 @@ class _StoredProject(admin_models.Project):
 
 
 def project_in_use() -> Conflict:
-    return Conflict("project_conflict", "The project has sessions or snapshots. Delete those first.")
+    return Conflict("project_conflict", "The project has sessions, snapshots or volumes. Delete those first.")
 
 
 @contextmanager

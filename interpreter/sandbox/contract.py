@@ -1,7 +1,8 @@
-"""The interface between the core and a backend. No host path or process id crosses it."""
+"""The interface between the core and a backend. No process id crosses it, and no host path but a mount's."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO, Literal, Protocol
 
 from pydantic import BaseModel
@@ -62,6 +63,22 @@ class Capabilities:
     """Whether checkpoints work. If not, `checkpoint` raises `SandboxError`, and `stage` `CannotRestore`."""
     freezes: bool
     """Whether sandboxes can be frozen. If not, `freeze` and `thaw` do nothing."""
+    mounts_folders: bool
+    """Whether a sandbox can have a `Mount`. If not, `start` raises `SandboxError` for any."""
+    resizes: bool
+    """Whether a running sandbox's memory and CPUs can change. If not, `resize` raises `SandboxError`."""
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A folder of the host's, which a sandbox has at /mnt/volumes/NAME."""
+
+    name: str
+    root: Path
+    subpath: str
+    """The folder within `root`, or "". Code may be changing `root`, so no link in this may be followed."""
+    access: Literal["read", "write", "scratch"]
+    """With `scratch`, which only `restore` takes, writes go to a layer that ends with the sandbox."""
 
 
 class SandboxError(Exception):
@@ -142,6 +159,9 @@ class Sandbox(Protocol):
         Only for a sandbox that this process started.
         """
 
+    async def resize(self, limits: Limits) -> None:
+        """Set the host's caps for another `memory_mb` and `cpus`. The total in /proc/meminfo stays."""
+
     async def checkpoint(self) -> Checkpoint:
         """Save the sandbox's memory and files. The link must be quiesced.
 
@@ -176,20 +196,24 @@ class Backend(Protocol):
     def host_memory_bytes(self) -> int:
         """Return the size of the memory that all sandboxes share."""
 
-    async def start(self, sandbox_id: str, image: Image, limits: Limits) -> Sandbox:
-        """Start an anonymous sandbox, which outlives this process.
+    async def start(
+        self, sandbox_id: str, image: Image, limits: Limits, mounts: Sequence[Mount] | None = None
+    ) -> Sandbox:
+        """Start an anonymous sandbox, which outlives this process. With no `mounts`, no copy can have any.
 
         It may return before the supervisor runs; a later failure shows as the end of the pipe. If it
         fails or is cancelled, nothing is left. If the process dies meanwhile, `sandbox_ids` lists the id.
         """
 
-    async def restore(self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits) -> Sandbox:
-        """Start a sandbox from a checkpoint, with the limits that the original had.
+    async def restore(
+        self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits, mounts: Sequence[Mount] = ()
+    ) -> Sandbox:
+        """Start a sandbox from a checkpoint. Its mounts, memory and CPUs may differ from the original's.
 
         The guarantees are those of `start`. Any number of sandboxes can be restored from one checkpoint.
         """
 
-    def origin(self, image: Image, limits: Limits) -> str:
+    def origin(self, image: Image, limits: Limits, *, has_mounts: bool = False) -> str:
         """Return the origin of a sandbox started now. It changes with all that a restore depends on."""
 
     def stage(self, origin: str) -> Checkpoint:

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cache
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from interpreter.common.limits import MAX_PATH_CHARS, MAX_PATHS_IN_USE
 from interpreter.kernels.link.channels import Channel, ChannelClosed
 from interpreter.kernels.link.endpoints import HostEndpoint
 from interpreter.kernels.link.frames import ProtocolError
@@ -36,10 +37,26 @@ class EmptyReply(BaseModel):
     """The reply to a call that returns nothing."""
 
 
+class Budget(BaseModel):
+    """The memory and CPUs that a supervisor holds its sandbox to, and shows to libraries."""
+
+    memory_mb: int
+    cpus: float
+
+
 class _BindReply(BaseModel):
     """The reply to `bind` and `rebind`."""
 
     journal_end: Count
+    budget: Budget | None = None
+
+
+class _SaveReply(BaseModel):
+    """The reply to `before_save`."""
+
+    paths_in_use: list[Annotated[str, Field(max_length=MAX_PATH_CHARS)]] = Field(
+        [], max_length=MAX_PATHS_IN_USE
+    )
 
 
 class _IdleReply(_BindReply):
@@ -130,6 +147,8 @@ class Supervisor:
         self._has_no_calls.set()
         self._calls = 0
         self._is_closed = False
+        self.budget: Budget | None = None
+        """What it has now. A supervisor of 0.1.0 does not say, and keeps its first for life."""
 
     @property
     def _link(self) -> HostEndpoint:
@@ -163,7 +182,17 @@ class Supervisor:
                 self.open_journal(binding.position)
         finally:
             self._accepts_calls.set()
+        self.budget = bound.budget
         return bound.journal_end
+
+    async def resize(self, budget: Budget, *, only_if_it_fits: bool = False) -> None:
+        await self.call("resize", {**dict(budget), "only_if_it_fits": only_if_it_fits}, EmptyReply)
+        self.budget = budget
+
+    async def prepare_to_save(self, *, has_volumes: bool) -> list[str]:
+        """Check that a checkpoint could be restored. Return the paths in use under /mnt/volumes."""
+        arguments = {"max_paths": MAX_PATHS_IN_USE if has_volumes else 0}
+        return (await self.call("before_save", arguments, _SaveReply)).paths_in_use
 
     async def rebind(self, rebinding: Rebinding, extra_s: float) -> int:
         """Give a restored clone its own identity. Return the position of its journal's end."""

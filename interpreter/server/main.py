@@ -31,6 +31,7 @@ from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.run_queue import RunQueue
 from interpreter.settings import Settings
 from interpreter.store import lock
+from interpreter.volumes import shared_folders
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ def serve(settings: Settings, progress: Progress, on_ready: Callable[[str, str],
         for listener in _listen(settings):
             listener.close()
         tls = _tls_context(settings)
+        shared_folders.check(settings)
         if settings.is_in_cluster:
             _prepare_node(settings, progress)
         backend = provision(settings, settings.data_dir / "sandboxes", progress)

@@ -1,6 +1,6 @@
 """Builds a session from its parts. Each is made from parts that already exist, so none can form a cycle."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from interpreter.common.limits import MIB
@@ -35,7 +35,9 @@ from interpreter.sessions.jobs.history import JobHistory
 from interpreter.sessions.jupyter.relay import Relays
 from interpreter.sessions.lifetime.e2b_timeout import E2bTimer
 from interpreter.sessions.lifetime.idle import IdleTracker
+from interpreter.sessions.memory_account import MemoryAccount
 from interpreter.sessions.ports import Ports
+from interpreter.sessions.provisioning.admission import Admission
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
 from interpreter.sessions.saver import Saver
@@ -46,6 +48,7 @@ from interpreter.sessions.state.index import SessionIndex
 from interpreter.sessions.state.log import SessionLog, Stores
 from interpreter.sessions.state.machine import StateMachine
 from interpreter.sessions.state.record import SessionRecord
+from interpreter.sessions.updater import SessionUpdater
 from interpreter.settings import Settings
 
 
@@ -56,11 +59,13 @@ class SessionAssembler:
     settings: Settings
     capabilities: Capabilities
     packages: Callable[[Image], Iterable[str]]
+    full_volumes: Callable[[str], Collection[str]]
     background: Background
     stores: Stores
     projects: Projects
     tokens: Tokens
     egress_service: EgressService
+    admission: Admission
     factory: SandboxFactory
     checkpoints: CheckpointStore
     index: SessionIndex[Session]
@@ -81,6 +86,7 @@ class SessionAssembler:
             self.capabilities,
             self.background,
             self.packages,
+            self.full_volumes,
         )
 
     def build(self, record: SessionRecord, last_seq: int = 0) -> Session:
@@ -100,6 +106,7 @@ class SessionAssembler:
         saver = Saver(context, controller, save_access, self.checkpoints)
         copier = Copier(context, controller, save_access, jobs, self.checkpoints, autosaver)
         closer = SessionCloser(context, controller, jobs, self.index, self.tokens)
+        account = MemoryAccount(context, self.index, self.projects, self.admission)
 
         # A job's path, from its end back to its request.
         queues = KernelQueues()
@@ -124,6 +131,9 @@ class SessionAssembler:
             approvals=approvals,
             previews=previews,
             e2b_timer=E2bTimer(context, jobs, access, saver, closer),
+            updater=SessionUpdater(
+                context, controller, save_access, copier, self.factory, dispatcher, account
+            ),
             controller=controller,
             access=access,
             scheduler=scheduler,

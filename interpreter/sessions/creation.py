@@ -15,6 +15,7 @@ from interpreter.models import (
     RunRequest,
     SandboxRequest,
     SessionRequest,
+    VolumeMount,
 )
 from interpreter.policy.roles import Principal
 from interpreter.sessions.idempotency import IdempotencyKey
@@ -27,6 +28,7 @@ from interpreter.sessions.request_checks import (
     first_difference,
     resolve_limits,
     resolve_timeout,
+    volumes_difference,
 )
 from interpreter.sessions.run_attempts import RunAttempts
 from interpreter.sessions.session import Session
@@ -37,6 +39,7 @@ from interpreter.sessions.state.notices import PendingNotices
 from interpreter.sessions.state.record import E2bTimeout, SessionRecord, new_placeholder_seed
 from interpreter.sessions.state.saved import CloneSpec, SavedState
 from interpreter.settings import Settings
+from interpreter.volumes.mounter import Mounter
 
 
 class SessionCreator:
@@ -49,9 +52,10 @@ class SessionCreator:
         snapshots: Snapshots,
         catalog: ImageCatalog,
         attempts: RunAttempts,
+        mounter: Mounter,
     ) -> None:
         self._settings, self._starter, self._attempts = settings, starter, attempts
-        self._snapshots, self._catalog = snapshots, catalog
+        self._snapshots, self._catalog, self._mounter = snapshots, catalog, mounter
 
     async def create(
         self,
@@ -74,7 +78,7 @@ class SessionCreator:
                 record, source = self._new_record(principal, request, "python", **own), None
             session, is_new = await self._starter.find_or_start(principal, record, source)
         if not is_new:
-            _require_match(request, session.record)
+            _require_match(request, record.volumes, session.record)
         return session, is_new
 
     async def fork(
@@ -156,12 +160,14 @@ class SessionCreator:
     ) -> SessionRecord:
         """Make the record of an empty session, whose first kernel runs `language`."""
         session_id, image = str(uuid.uuid4()), self._catalog.image(request.image)
+        volumes = self._mounter.resolve(principal.project_id, request.volumes)
         return SessionRecord(
             id=session_id,
             project_id=principal.project_id,
             image=image,
             limits=resolve_limits(request.limits, self._settings),
-            plain_env=request.env,
+            volumes=volumes,
+            plain_env=_packages_env(volumes) | request.env,
             metadata=request.metadata,
             is_ephemeral=request.ephemeral,
             has_egress=request.egress,
@@ -175,7 +181,11 @@ class SessionCreator:
         spec = self._snapshots.clone_spec_of(snapshot)
         times = request.limits.model_dump(include={"execution_timeout_s", "ttl_s"}, exclude_none=True)
         limits = resolve_limits(LimitsRequest(**spec.limits.model_dump() | times), self._settings)
-        if difference := first_difference(request, spec.image, limits, request.ephemeral):
+        for mount in spec.volumes:
+            self._mounter.catalog.named(snapshot.project_id, mount.name)
+        volumes = self._mounter.resolve(snapshot.project_id, request.volumes)
+        difference = first_difference(request, spec.image, limits, request.ephemeral)
+        if difference := difference or volumes_difference(volumes, spec.volumes):
             message = (
                 f"The snapshot was taken with {difference}, and its memory needs the same. Leave that out."
             )
@@ -189,12 +199,18 @@ class SessionCreator:
         return _clone(snapshot.saved, spec, request.env, request.reseed, limits=limits, **own)
 
 
-def _require_match(request: SessionRequest, existing: SessionRecord) -> None:
+def _packages_env(volumes: list[VolumeMount]) -> dict[str, str]:
+    """Return the variable that has pip and Python use the volume that is for packages, if there is one."""
+    mount = next((mount for mount in volumes if mount.packages), None)
+    return {"PYTHONUSERBASE": f"{mount.path}/.local"} if mount else {}
+
+
+def _require_match(request: SessionRequest, volumes: list[VolumeMount], existing: SessionRecord) -> None:
     """Refuse to hand out an existing session that is not what the request asks for."""
     difference = first_difference(request, existing.image, existing.limits, existing.is_ephemeral)
     if existing.has_egress and not request.egress:
         difference = difference or "egress True, not False"
-    if difference:
+    if difference := difference or volumes_difference(volumes, existing.volumes):
         message = (
             f"The session {existing.name!r} exists with {difference}. Delete it, or choose another name."
         )
@@ -216,6 +232,7 @@ def _clone(
         copy_of=spec.session,
         placeholder_seeds=[new_placeholder_seed(), *spec.placeholder_seeds[:MAX_ANCESTORS]],
         image=spec.image,
+        volumes=spec.volumes,
         plain_env=whole_env,
         kernels={ids[kernel_id]: name for kernel_id, name in spec.kernels.items()},
         kernel_folders={ids[kernel_id]: folder for kernel_id, folder in spec.kernel_folders.items()},

@@ -13,6 +13,7 @@ from interpreter.common.archives.streams import Archive, ArchiveSlots, file_name
 from interpreter.common.file_errors import Refusals, check_path
 from interpreter.common.limits import MIB, SCALE_TIMEOUT_S
 from interpreter.models import FileEntry, Page
+from interpreter.models.volumes import MOUNT_FOLDER
 from interpreter.policy.roles import Principal
 from interpreter.sandbox import folder_calls
 from interpreter.sandbox.supervisor import EmptyReply, LinkLost, Refused, Supervisor
@@ -24,7 +25,11 @@ _REFUSALS: Refusals = {
     **file_errors.REFUSALS,
     "EACCES": (errors.Forbidden, "permission_denied", "The session's code could not do this either."),
     "EPERM": (errors.Forbidden, "permission_denied", "The session's code could not do this either."),
-    "EROFS": (errors.Forbidden, "permission_denied", "Only /workspace, /tmp and /dev/shm can be written."),
+    "EROFS": (
+        errors.Forbidden,
+        "permission_denied",
+        "Only /workspace, /tmp, /dev/shm and writable volumes can be written.",
+    ),
     "ENOSPC": (
         errors.TooLarge,
         "disk_full",
@@ -112,6 +117,8 @@ class Files:
                 yield supervisor
             except Refused as refusal:
                 note = ""
+                if refusal.code in ("ENOSPC", "EDQUOT") and path.startswith(f"{MOUNT_FOLDER}/"):
+                    refusals = {refusal.code: file_errors.VOLUME_FULL}
                 if refusal.code == "ENOENT" and (loss := self._record.last_loss):
                     note = f"The session had a loss at {loss.time:%Y-%m-%d %H:%M:%S} UTC: see last_loss."
                 raise file_errors.refusal_error(refusals, refusal.code, path, refusal.message, note) from None

@@ -1,11 +1,11 @@
 """The images that a session can have, and what code finds in one."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from interpreter.errors import Invalid
-from interpreter.models import Limits, LimitsRequest
+from interpreter.models import Limits, LimitsRequest, VolumeMount
 from interpreter.policy.projects import Projects
 from interpreter.policy.roles import Principal
 from interpreter.policy.secrets import AwsSecret, Secrets
@@ -37,6 +37,7 @@ class SessionEnvironment:
     secrets: list[str]
     """The names of the plain secrets."""
     aws_secrets: list[str]
+    volumes: Sequence[VolumeMount] = ()
 
 
 class ImageCatalog:
@@ -64,7 +65,8 @@ class ImageCatalog:
         return self._backend.kernel_logos(image, kernelspec)
 
     def describe_session(self, record: SessionRecord) -> SessionEnvironment:
-        return self._describe(record.project_id, record.image, record.limits, record.has_egress)
+        environment = self._describe(record.project_id, record.image, record.limits, record.has_egress)
+        return replace(environment, volumes=record.volumes)
 
     def describe_new_session(self, principal: Principal, image: str | None) -> SessionEnvironment:
         limits = resolve_limits(LimitsRequest(), self._settings)

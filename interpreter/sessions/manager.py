@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections.abc import Collection
 from contextlib import suppress
 
 from interpreter import models
@@ -31,9 +32,13 @@ from interpreter.sessions.state.log import Stores
 from interpreter.settings import Settings
 from interpreter.store.blobs import Blobs
 from interpreter.store.shared_tables import SharedTables
+from interpreter.volumes.catalog import VolumeCatalog
+from interpreter.volumes.files import VolumeFiles
+from interpreter.volumes.mounter import Mounter
 
 logger = logging.getLogger(__name__)
 _SHUTDOWN_WAIT_S = 20
+_TIDY_VOLUMES_EVERY_S = 600
 
 
 def _within_capabilities(settings: Settings, backend: Backend) -> Settings:
@@ -68,6 +73,18 @@ class SessionManager:
         self._loops: list[asyncio.Task[None]] = []
 
         # Where sandboxes come from.
+        self.volumes = VolumeCatalog(
+            settings,
+            access_control.store,
+            access_control.projects,
+            self._open_ids,
+            background,
+            can_mount=backend.capabilities.mounts_folders,
+        )
+        self.volume_files = VolumeFiles(
+            self.volumes, access_control.store.registry, background, settings.max_upload_mb
+        )
+        mounter = Mounter(self.volumes)
         sandboxes = SandboxServices(
             settings,
             backend,
@@ -76,6 +93,7 @@ class SessionManager:
             coordinator=coordinator,
             blobs=blobs,
             projects=access_control.projects,
+            mounter=mounter,
             proxy_certificate=egress_service.certificates.certificate,
         )
         self.admission = admission = sandboxes.admission
@@ -89,11 +107,13 @@ class SessionManager:
             settings=settings,
             capabilities=backend.capabilities,
             packages=backend.packages,
+            full_volumes=self.volumes.full,
             background=background,
             stores=stores,
             projects=access_control.projects,
             tokens=access_control.tokens,
             egress_service=egress_service,
+            admission=admission,
             factory=sandboxes.factory,
             checkpoints=checkpoints,
             index=sessions,
@@ -117,7 +137,7 @@ class SessionManager:
             settings, backend, access_control.projects, access_control.secrets, coordinator
         )
         attempts = RunAttempts(self.directory, tables.run_keys)
-        self.creator = SessionCreator(settings, starter, self.snapshots, self.catalog, attempts)
+        self.creator = SessionCreator(settings, starter, self.snapshots, self.catalog, attempts, mounter)
 
         # What goes on unasked.
         saves_memory = backend.capabilities.saves_memory
@@ -125,6 +145,12 @@ class SessionManager:
         self._collector = GarbageCollector(
             sessions, self.snapshots, stores.on_disk, provisioner, checkpoints, backend
         )
+
+    async def _open_ids(self, session_ids: Collection[str]) -> set[str]:
+        """Return those of these ids whose sessions are open, on any node."""
+        here = {key: session for key in session_ids if (session := self.loaded.by_id(key))}
+        stored = await self._tables.open_ids({*session_ids} - here.keys())
+        return stored | {key for key, session in here.items() if session.record.state != "closed"}
 
     def pool_status(self) -> list[models.Stock]:
         return self._provisioner.pool_status()
@@ -135,6 +161,7 @@ class SessionManager:
 
     async def open(self) -> None:
         """Adopt what an earlier server left running, remove whatever else it left, and start the loops."""
+        await self.volumes.load()
         await self.loader.load_active()
         await self.snapshots.load()
         bound = self.access_control.tokens.bound_sessions()
@@ -156,6 +183,7 @@ class SessionManager:
             *self.loader.start(self._settings.idle_timeout_s),
             *self._collector.start(self._settings, self.background),
             start_retention(self._settings, self._stores, self.background),
+            self.background.repeat("volumes", self.volumes.tidy, every_s=_TIDY_VOLUMES_EVERY_S),
         ]
 
     async def _clear_staging(self) -> None:
@@ -186,12 +214,17 @@ class SessionManager:
             logger.warning("unused assets could not be collected", extra={"why": str(error)})
         await self.background.finish(_SHUTDOWN_WAIT_S)
         await self._clear_staging()
+        await self.volumes.close()
 
     async def delete_project(self, principal: Principal, project_id: str) -> None:
-        """Delete a project that has no sessions and no snapshots."""
+        """Delete a project that has no sessions, snapshots or volumes."""
 
         def require_empty() -> None:
-            if project_id in self.loaded.usage or self.snapshots.count(project_id):
+            if (
+                project_id in self.loaded.usage
+                or self.snapshots.count(project_id)
+                or self.volumes.own(project_id)
+            ):
                 raise project_in_use()
 
         await self.access_control.delete_project(principal, project_id, require_empty)

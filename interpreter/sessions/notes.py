@@ -33,6 +33,8 @@ DRY_RUN = "This was a dry run, on a copy that is now gone. The session's variabl
 DRY_RUN_LOST = "The server restarted while it ran."
 CANCELLED_BY_SHUTDOWN = "The server shut down. Send it again."
 ROLLED_BACK = "Rolled back: variables and files are as they were before this cell."
+DRY_RUN_VOLUMES = "What it wrote in {} went to the copy too, and no volume has changed."
+VOLUMES_NOT_ROLLED_BACK = "A rollback does not undo changes to a volume: what the cell did in {} stands."
 FILES_ONLY = "The session was hibernated on a backend that saves files only."
 SAVE_UNUSABLE = "The session could not go on from its last save."
 NO_PREVIEW = "There is no dry run, as this backend cannot copy a session's memory."
@@ -58,7 +60,7 @@ def out_of_memory(overrun: Overrun, victim: str | None = None) -> str:
     return (
         f"Out of memory: use peaked at {overrun.used_mb} MB against a limit of {overrun.limit_mb} MB, so "
         f"{victim or f'the process {overrun.process!r}'} was killed. Work on less data at a time, or "
-        "create a session with a larger memory_mb."
+        "give the session a larger memory_mb."
     )
 
 
@@ -101,6 +103,15 @@ def goes_on_with_files(saved_at: datetime, now: datetime, left_out: int, *, has_
     return (
         f"{_GOES_ON} from its {_save(saved_at, now)}. The workspace's files are back{lacking}.{since} "
         "All variables, processes and files outside the workspace are gone. Run your set-up code again."
+    )
+
+
+def rebuilt(left_out: int) -> str:
+    lacking = f", but for {left_out:,} that could not be copied" if left_out else ""
+    return (
+        f"The session got a new sandbox for its new limits. The workspace's files were kept{lacking}. "
+        "All variables, processes and files outside the workspace and volumes are gone. "
+        "Run your set-up code again."
     )
 
 
@@ -187,13 +198,14 @@ def session_closed(reason: str) -> str:
     return f"The session was closed ({reason}) before this ended. Its variables and files are gone."
 
 
-def unchecked(status: str, timeout_s: float, files_complete: bool) -> list[str]:
+def unchecked(status: str, timeout_s: float, files_complete: bool, *, has_volumes: bool) -> list[str]:
     """List what a dry run that ended with this status has not looked at."""
     stop = f"its {timeout_s:g} s were over" if status == "timeout" else "it failed"
     return [
         *[f"What the code would go on to do. The dry run ended when {stop}."] * (status != "ok"),
         *["Some files in the workspace. More may change than are listed."] * (not files_complete),
         "Files outside the workspace, as in /tmp.",
+        *["Files in volumes. The code may change or delete those, for every session."] * has_volumes,
         "In the workspace: .local and __pycache__, empty folders, and permissions.",
         "Variables, and what threads and processes do in the background.",
         "The network, which the copy lacks. Code can tell that it is in a dry run, and act otherwise.",

@@ -1,7 +1,7 @@
 """Checks of what a request asks for, against the server's settings, an image or an existing session."""
 
 from interpreter.errors import Invalid
-from interpreter.models import Limits, LimitsRequest, SandboxRequest
+from interpreter.models import Limits, LimitsRequest, SandboxRequest, VolumeMount
 from interpreter.sandbox.contract import Image
 from interpreter.settings import Settings
 
@@ -16,6 +16,19 @@ def first_difference(request: SandboxRequest, image: Image, limits: Limits, is_e
     return next((f"{field} {actual[field]!r}, not {asked[field]!r}" for field in differing), None)
 
 
+def volumes_difference(asked: list[VolumeMount], actual: list[VolumeMount]) -> str | None:
+    """Describe the volumes of a session or a snapshot, if a request asks for others."""
+    if not asked or {mount.name: mount for mount in asked} == {mount.name: mount for mount in actual}:
+        return None
+    described = (
+        f"{mount.name}{f'/{mount.subpath}' if mount.subpath else ''}"
+        + " (read-only)" * mount.read_only
+        + " (packages)" * mount.packages
+        for mount in actual
+    )
+    return f"the volumes {', '.join(described)}" if actual else "no volumes"
+
+
 def _check_maximum(field: str, value: float, setting: str, settings: Settings) -> None:
     if (maximum := getattr(settings, setting)) is not None and value > maximum:
         raise Invalid(
@@ -26,10 +39,16 @@ def _check_maximum(field: str, value: float, setting: str, settings: Settings) -
 
 def resolve_limits(asked: LimitsRequest, settings: Settings) -> Limits:
     """Fill in the server's defaults, and refuse a limit above its maximum."""
+    defaults = Limits(**{name: getattr(settings, f"default_{name}") for name in Limits.model_fields})
+    return change_limits(defaults, asked, settings)
+
+
+def change_limits(limits: Limits, asked: LimitsRequest, settings: Settings) -> Limits:
+    """Return limits with those that a request gives in their place. Refuse one above its maximum."""
     chosen = asked.model_dump(exclude_none=True)
     for name, value in chosen.items():
         _check_maximum(f"limits.{name}", value, f"max_{name}", settings)
-    return Limits(**{name: getattr(settings, f"default_{name}") for name in Limits.model_fields} | chosen)
+    return Limits(**dict(limits) | chosen)
 
 
 def resolve_timeout(asked: float | None, limits: Limits, settings: Settings) -> float:

@@ -34,6 +34,7 @@ from interpreter.sessions.state.coordinator import KernelStatus, SessionStatus
 from interpreter.sessions.state.log import SessionLog
 from interpreter.sessions.state.machine import State
 from interpreter.sessions.state.record import SessionRecord
+from interpreter.sessions.updater import SessionUpdater
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ def view_status(status: SessionStatus, capabilities: Capabilities) -> models.Ses
         egress=record.has_egress,
         image=record.image.name,
         limits=record.limits,
+        volumes=record.volumes,
         metadata=record.metadata,
         created_at=record.created_at,
         last_activity=record.last_activity,
@@ -82,6 +84,7 @@ class Session:
     approvals: Approvals
     previews: Previews
     e2b_timer: E2bTimer
+    updater: SessionUpdater
 
     # What only the core uses.
     controller: SandboxController

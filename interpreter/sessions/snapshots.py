@@ -56,6 +56,7 @@ class Snapshot(Stored):
             session_id=self.clone_spec.session,
             image=self.clone_spec.image.name,
             limits=self.clone_spec.limits,
+            volumes=self.clone_spec.volumes,
             size=self.saved.stored_bytes,
         )
 

@@ -126,6 +126,7 @@ class SessionStarter:
             undo.pop_all()
         self._index.add(session)
         facts = {"image": record.image.name, "limits": record.limits, "ephemeral": record.is_ephemeral}
+        facts |= {"volumes": record.volumes} if record.volumes else {}
         session.log.audit("session_created", actor=principal.actor, copy_of=record.copy_of, **facts)
         starting = session.start(reservation, source)
         # If the client leaves, a session that it could never find again is not worth finishing.

@@ -34,6 +34,9 @@ class Registry(Protocol):
     ) -> None:
         """Store documents durably, with their audit records. None removes a document."""
 
+    async def audit(self, entries: Sequence[audit_chain.Record]) -> None:
+        """Store the audit records of something that changes no document."""
+
 
 def notify(listeners: Mapping[str, Listener], documents: Mapping[DocumentKey, str | None]) -> None:
     """Give each listener the changed documents of its kind."""
@@ -76,3 +79,6 @@ class LocalRegistry:
         notify(self._listeners, documents)
         # A power cut must not bring back a revoked token.
         await self._database.flush()
+
+    async def audit(self, entries: Sequence[audit_chain.Record]) -> None:
+        await audit.AuditTable(self._database).append(entries)

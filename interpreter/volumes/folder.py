@@ -32,7 +32,7 @@ from interpreter.common.limits import KIB
 from interpreter.kernels.files import entries
 from interpreter.kernels.files.entries import OPEN_FILE, OPEN_FOLDER, os_error
 from interpreter.kernels.files.names import unescape
-from interpreter.kernels.files.reading import FolderReader, Limits
+from interpreter.kernels.files.reading import Check, FolderReader, Limits, any_may_be_read
 from interpreter.kernels.files.removal import Removal
 from interpreter.models import FileEntry, Page
 from interpreter.volumes import uploads
@@ -41,12 +41,11 @@ from interpreter.volumes.paths import Links, Owner, opened, resolve, sync_folder
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-_FULL = (errors.TooLarge, "volume_full", "The volume is full. Any old file is intact. Delete files from it.")
 _BROKEN = (errors.Unavailable, "storage_failed", "The server could not use the volume's storage.")
 _REFUSALS: Refusals = {
     **REFUSALS,
-    "ENOSPC": _FULL,
-    "EDQUOT": _FULL,
+    "ENOSPC": file_errors.VOLUME_FULL,
+    "EDQUOT": file_errors.VOLUME_FULL,
     "EFBIG": (errors.TooLarge, "upload_too_large", "The volume's file system has no files of that size."),
     **dict.fromkeys(("EIO", "ESTALE", "EMFILE", "ENFILE", "ENOMEM", "ENOTCONN", "ETIMEDOUT"), _BROKEN),
 }
@@ -140,7 +139,7 @@ def _shown(path: str) -> str:
 class Folder:
     """File operations below `root`, from which no path or link leads out. Keep one for each volume.
 
-    They have the server's rights. New files and folders are given to `owner`, a user and a group.
+    They have the server's rights, but read only what `check` lets pass. What they make is given to `owner`.
 
     A relative link is followed only as far as the link's own folder and below. Code that has just a subpath
     of the volume could otherwise plant one that leads a client to the rest. With `trust_links`, for a folder
@@ -155,16 +154,18 @@ class Folder:
         name: str = "volume",
         max_upload_mb: int | None = None,
         trust_links: bool = False,
+        check: Check = any_may_be_read,
     ) -> None:
         self._root, self._owner, self._name, self._max_upload_mb = root, owner, name, max_upload_mb
         self._links: Links = "inside" if trust_links else "downward"
+        self._check = check
         self._archives = ArchiveSlots()
         self._next_sweep_at = 0.0
 
     # Reading
 
     def _open_folder(self, path: str, stack: ExitStack) -> int:
-        with resolve(self._root, f"{_decoded(path) or '.'}/", self._links) as place:
+        with resolve(self._root, f"{_decoded(path) or '.'}/", self._links, check=self._check) as place:
             return stack.enter_context(opened(".", OPEN_FOLDER, place.folder))
 
     async def list(self, path: str, after: str, limit: int) -> Page[FileEntry]:
@@ -182,7 +183,9 @@ class Folder:
             decoded = _decoded(path)
             with (
                 _refusing(path),
-                resolve(self._root, decoded, self._links, follow_last=follow_links) as place,
+                resolve(
+                    self._root, decoded, self._links, follow_last=follow_links, check=self._check
+                ) as place,
             ):
                 status = os.lstat(place.name, dir_fd=place.folder)
                 target = entries.link_target(status, place.name, place.folder)
@@ -196,11 +199,12 @@ class Folder:
         decoded = _decoded(path)
 
         def open_file(stack: ExitStack) -> tuple[int, os.stat_result]:
-            with _refusing(path), resolve(self._root, decoded, self._links) as place:
+            with _refusing(path), resolve(self._root, decoded, self._links, check=self._check) as place:
                 # First by name, since merely opening a device may have an effect.
                 entries.require_regular(os.lstat(place.name, dir_fd=place.folder))
                 descriptor = stack.enter_context(opened(place.name, OPEN_FILE, place.folder))
                 entries.require_regular(status := os.fstat(descriptor))
+                self._check(status)
                 return descriptor, status
 
         async def chunks(descriptor: int, left: int) -> AsyncGenerator[bytes, None]:
@@ -236,7 +240,7 @@ class Folder:
             stack = await exits.enter_async_context(_resources())
             with _refusing(path, refusals):
                 folder = await _blocking(self._open_folder, path, stack)
-                reader = FolderReader(folder, Limits(**reading_limits()))
+                reader = FolderReader(folder, Limits(**reading_limits()), self._check)
                 totals = Totals.model_validate(await _in_slices(reader.measure()))
             steps = stack.enter_context(closing(reader.read()))
             chunks = await exits.enter_async_context(aclosing(zipped(batches(reader, steps))))
@@ -340,34 +344,6 @@ class Folder:
         finally:
             on_end(removal.deleted)
         return removal.deleted
-
-    async def clear(self) -> None:
-        """Delete all that is in the folder, however long that takes. No sandbox should have it mounted."""
-        removal = Removal(unlock=True)
-
-        def steps() -> Generator[bool | None, None, None]:
-            with suppress(OSError):
-                self._root.chmod(stat.S_IMODE(self._root.stat().st_mode) | stat.S_IRWXU)
-            with ExitStack() as stack:
-                yield from removal.empty(self._open_folder("", stack))
-
-        await _run_removal("", removal, steps())
-
-    # Mounting
-
-    async def open_directory(self, subpath: str, create: bool) -> int:
-        """Return the descriptor of a folder that is reached through no link at all. The caller closes it."""
-        path = f"{_decoded(subpath) or '.'}/"
-
-        def open_it(stack: ExitStack) -> int:
-            with (
-                _refusing(subpath),
-                resolve(self._root, path, "none", make_folders=create, owner=self._owner) as place,
-            ):
-                return stack.enter_context(opened(".", OPEN_FOLDER, place.folder))
-
-        with ExitStack() as stack:
-            return os.dup(await _blocking(open_it, stack))
 
 
 async def _run_removal(path: str, removal: Removal, steps: Generator[bool | None, None, None]) -> None:

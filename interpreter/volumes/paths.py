@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 
 from interpreter.kernels.files.entries import OPEN_FOLDER, os_error
 from interpreter.kernels.files.names import escape
+from interpreter.kernels.files.reading import Check, any_may_be_read
 
 Owner = tuple[int, int]
 """A user's id and a group's, on the host."""
@@ -88,8 +89,8 @@ def _too_deep() -> OSError:
 class _Resolution:
     """The resolution of one path. It keeps every folder on the way open, so ".." is the one before."""
 
-    def __init__(self, root: Path, links: Links, owner: Owner | None) -> None:
-        self._links, self._owner = links, owner
+    def __init__(self, root: Path, links: Links, owner: Owner | None, check: Check) -> None:
+        self._links, self._owner, self._check = links, owner, check
         self._folders = [os.open(root, os.O_PATH | os.O_DIRECTORY)]
         self._names: list[str] = []
         self._steps: list[_Step] = []
@@ -142,7 +143,8 @@ class _Resolution:
             descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._folders[-1])
         # From here on only the descriptor is asked, as the name may already be another's.
         self._folders.append(descriptor)
-        if stat.S_ISDIR(mode := os.fstat(descriptor).st_mode):
+        self._check(status := os.fstat(descriptor))
+        if stat.S_ISDIR(mode := status.st_mode):
             self._names.append(name)
             return
         if not stat.S_ISLNK(mode):
@@ -194,13 +196,14 @@ def resolve(
     follow_last: bool = True,
     make_folders: bool = False,
     owner: Owner | None = None,
+    check: Check = any_may_be_read,
 ) -> Iterator[Place]:
-    """Yield the place of a path below `root`. Its last name need not exist.
+    """Yield the place of a path below `root`. Its last name need not exist. `check` sees those before.
 
     That name may become a link at any moment, so use it only in calls that do not follow one.
     """
     _check(path)
-    resolution = _Resolution(root, links, owner)
+    resolution = _Resolution(root, links, owner, check)
     try:
         yield resolution.run(path, follow_last=follow_last, make_folders=make_folders)
     finally:

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -25,6 +25,14 @@ _LEFT_OUT_FOR = {
     errno.EINVAL: "gone",
 }
 """The errors that concern one entry. Any other fails the whole archive."""
+
+
+Check = Callable[[os.stat_result], None]
+"""Raises `OSError` for a file or a folder that must not be read."""
+
+
+def any_may_be_read(_: os.stat_result) -> None:
+    pass
 
 
 class Limits(NamedTuple):
@@ -68,7 +76,8 @@ def _reason(error: OSError) -> str:
 class _Walk:
     """One pass over a tree, by name and parents first. It stays on one file system."""
 
-    def __init__(self, top: int, limits: Limits) -> None:
+    def __init__(self, top: int, limits: Limits, check: Check) -> None:
+        self._check = check
         self._top, self._limits, self._device = top, limits, os.fstat(top).st_dev
         self._levels: list[_Level] = []
         self._all_paths_bytes = 0
@@ -96,7 +105,7 @@ class _Walk:
         if name.startswith(UPLOAD_PREFIX):
             return "upload", None
         try:
-            status = os.lstat(name, dir_fd=folder)
+            self._check(status := os.lstat(name, dir_fd=folder))
             inner = os.open(name, OPEN_FOLDER, dir_fd=folder) if stat.S_ISDIR(status.st_mode) else None
         except OSError as error:
             return _reason(error), None
@@ -139,14 +148,14 @@ class _Walk:
 class FolderReader:
     """Reads an open folder. The caller takes the batch whenever `read` yields True, and at its end."""
 
-    def __init__(self, folder: int, limits: Limits) -> None:
-        self._folder, self._limits = folder, limits
+    def __init__(self, folder: int, limits: Limits, check: Check = any_may_be_read) -> None:
+        self._folder, self._limits, self._check = folder, limits, check
         self._items: list[dict[str, Any]] = []
         self._data = bytearray()
 
     def measure(self) -> Generator[bool | None, None, dict[str, int]]:
         """Count the entries and bytes without reading a file, so that too large a folder is refused early."""
-        walk = _Walk(self._folder, self._limits)
+        walk = _Walk(self._folder, self._limits, self._check)
         with closing(walk.run()) as steps:
             for _ in steps:
                 yield None
@@ -154,7 +163,7 @@ class FolderReader:
 
     def read(self) -> Generator[bool | None, None, None]:
         """Add every entry to the batch, with the contents of files."""
-        with closing(_Walk(self._folder, self._limits).run()) as steps:
+        with closing(_Walk(self._folder, self._limits, self._check).run()) as steps:
             for found in steps:
                 if found:
                     yield from self._add(found)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import tempfile
+from collections import deque
 from typing import Any
 
 from .ipykernel_patches import FastSession, NoShellThread, ShellStream, pack_json  # isort: skip
@@ -30,6 +31,8 @@ class SandboxKernel(Kernel):
         # ipykernel pauses so that iopub gets ahead of the reply. In-band output is never behind it.
         self._execute_sleep = 0.0
         self._granted_env = dict(os.environ)
+        self._resizes: deque[dict[str, tuple[str, str]]] = deque()
+        self.control_handlers["resize_request"] = self._handle_resize_request
         self.control_handlers["variables_request"] = self._reply_with_variables
         self.control_handlers["activity_request"] = self._reply_with_activity
         self.control_handlers["renew_request"] = self._handle_renew_request
@@ -54,13 +57,25 @@ class SandboxKernel(Kernel):
         return env
 
     def apply_granted_env(self) -> None:
-        """Apply the changes in the project's environment variables, which may change during a session."""
+        """Apply the changes in the session's limits and in its project's variables, before a cell."""
+        while self._resizes:
+            self.resize(self._resizes.popleft())
         granted = self.get_parent("shell")["metadata"].get("cellblock_granted_env", {})
         if changed := {
             name: value for name, value in granted.items() if self._granted_env.get(name) != value
         }:
             self.reinitialize(changed, reseed=False)
             self._granted_env |= changed
+
+    async def _handle_resize_request(self, stream: Any, identity: Any, request: Any) -> None:
+        """Keep a change for the next cell. A pool of threads must not change under code that is using it."""
+        assert self.session is not None
+        self._resizes.append(request["content"]["env"])
+        self.session.send(stream, "resize_reply", {}, request, identity)
+
+    def resize(self, changes: dict[str, tuple[str, str]]) -> None:
+        """Give variables their new values. By its old value, one that code has set can be told apart."""
+        self.reinitialize({name: new for name, (_, new) in changes.items()}, reseed=False)
 
     def variables(self) -> list[dict[str, str]] | None:
         """Return the variables' names, types and previews, or None if they cannot be read now.

@@ -18,7 +18,7 @@ from . import ipykernel_patches  # isort: skip
 from ipykernel.ipkernel import IPythonKernel
 from traitlets import Type
 
-from . import activity, app, randomness, streams, variable_previews
+from . import activity, app, randomness, streams, thread_pools, variable_previews
 from .library_patches import (
     event_loops,
     figures,
@@ -143,6 +143,11 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
         os.environ.update(env)
         if reseed:
             randomness.reseed()
+
+    def resize(self, changes: dict[str, tuple[str, str]]) -> None:
+        env = {name: new for name, (old, new) in changes.items() if os.environ.get(name) == old}
+        os.environ.update(env)
+        thread_pools.resize(env)
 
     def variables(self) -> list[dict[str, str]]:
         hidden = self.shell.user_ns_hidden

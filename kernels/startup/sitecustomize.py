@@ -11,7 +11,24 @@ def getlogin() -> str:
     return pwd.getpwuid(os.getuid()).pw_name
 
 
+def _keep_pip_out_of_memory() -> None:
+    """Have pip download and build in the volume that it installs into, as /tmp is in memory and small."""
+    user_base = os.environ.get("PYTHONUSERBASE", "")
+    if not user_base.startswith("/mnt/volumes/") or "TMPDIR" in os.environ:
+        return
+    # As `pip`, `pip3` or `python -m pip`.
+    if any(
+        os.path.basename(word).rstrip("0123456789.") == "pip" for word in getattr(sys, "orig_argv", [])[1:3]
+    ):
+        try:
+            os.makedirs(folder := f"{user_base}/tmp", exist_ok=True)
+        except OSError:
+            return
+        os.environ["TMPDIR"] = folder
+
+
 def _start() -> None:
+    _keep_pip_out_of_memory()
     os.getlogin = getlogin
     __import__("_cellblock_mmap")
     __import__("_cellblock_arrow")

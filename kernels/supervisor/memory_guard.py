@@ -68,8 +68,6 @@ class MemoryGuard:
         baselines: Callable[[], Mapping[int, int]],
         on_kill: Callable[[Process, list[Process], Overrun], None],
     ) -> None:
-        self._limit = limit_mb << 20
-        self._fastest_growth = _FASTEST_GROWTH_PER_CPU * max(cpus, 1)
         self._baselines = baselines
         self._on_kill = on_kill
         self._meminfo = os.open("/proc/meminfo", os.O_RDONLY)
@@ -77,15 +75,26 @@ class MemoryGuard:
         self._dying = (0, 0.0)
         self._used = self._last_estimate = self._last_scanned = 0
         self._loop = asyncio.get_running_loop()
-        self._timer = self._loop.call_later(0, self._check)
+        self._timer: asyncio.TimerHandle | None = None
+        self.set_limit(limit_mb, cpus)
+
+    def set_limit(self, limit_mb: int, cpus: float) -> None:
+        """Take a budget, and check against it at once."""
+        self._limit = limit_mb << 20
+        self._fastest_growth = _FASTEST_GROWTH_PER_CPU * max(cpus, 1)
+        self._check_after(0)
+
+    def _check_after(self, delay_s: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(delay_s, self._check)
 
     def begin_peak(self) -> Peak:
         """Start tracking the peak of memory use, for one job."""
         peak = Peak(self._used)
         self._peaks.add(peak)
-        if self._timer.when() > self._loop.time() + _BUSY_INTERVAL_S:
-            self._timer.cancel()
-            self._timer = self._loop.call_later(_BUSY_INTERVAL_S, self._check)
+        if self._timer and self._timer.when() > self._loop.time() + _BUSY_INTERVAL_S:
+            self._check_after(_BUSY_INTERVAL_S)
         return peak
 
     def end_peak(self, peak: Peak) -> int:
@@ -143,9 +152,7 @@ class MemoryGuard:
         # Look again before the budget could have run out, and no sooner: an idle sandbox should be cheap.
         soonest_overrun = (self._limit - estimated) / self._fastest_growth
         longest = _BUSY_INTERVAL_S if self._peaks else _LONGEST_INTERVAL_S
-        self._timer = self._loop.call_later(
-            max(_SHORTEST_INTERVAL_S, min(soonest_overrun, longest)), self._check
-        )
+        self._check_after(max(_SHORTEST_INTERVAL_S, min(soonest_overrun, longest)))
         if self._used > self._limit and not self._last_victim_is_dying():
             self._kill_offender()
 

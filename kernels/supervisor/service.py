@@ -8,8 +8,9 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ..link.channels import Channel, ChannelClosed
-from . import cloning, idle_check, syscalls, tunnels, user, visible_limits
+from . import cloning, idle_check, paths_in_use, syscalls, tunnels, user
 from .base import WORKSPACE, CallError, spawn
+from .budget import Budget
 from .cells import Cell
 from .commands import Command
 from .content_digests import ContentDigests
@@ -72,10 +73,11 @@ class Service(FileCalls):
                 syscalls.install_filter()
             self._session_id, self._proxy_port = call["session"], tunnels.ProxyPort()
             self._labels = Labels(WorkspaceIndex(WORKSPACE))
-            cpu_count = visible_limits.publish(call["memory_mb"], call["cpus"])
+            self._budget = Budget(call["memory_mb"], call["cpus"])
+            environment = user.environment(call["memory_mb"], self._budget.cpu_count, call["env"])
             self._services = Services(
                 journal=self._journal,
-                launcher=Launcher(user.environment(call["memory_mb"], cpu_count, call["env"]), call["pids"]),
+                launcher=Launcher(environment, call["pids"]),
                 index=self._labels.index,
                 digests=ContentDigests(self._labels.index),
                 memory=MemoryGuard(call["memory_mb"], call["cpus"], self._memory_baselines, self._on_overrun),
@@ -90,7 +92,12 @@ class Service(FileCalls):
         if call["certificate"] != self._certificate:
             self._certificate = call["certificate"]
             tunnels.write_ca_bundle(self._certificate)
-        return {"journal_end": self._journal.end}
+        budget = {"memory_mb": self._budget.memory_mb, "cpus": self._budget.cpus}
+        return {"journal_end": self._journal.end, "budget": budget}
+
+    async def call_resize(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        await self._budget.change(self._services, list(self._kernels.values()), **call)
+        return {}
 
     async def call_rebind(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         """Give a clone an identity of its own. `kernels` maps each kernel's id to its new one."""
@@ -110,10 +117,10 @@ class Service(FileCalls):
         await cloning.warm_up(self._services, self._kernel(call), preload=call["preload"])
         return {}
 
-    async def call_before_save(self, _: Channel, __: Arguments, ___: list[bytes]) -> Arguments:
-        """Check that a checkpoint taken now could be restored."""
+    async def call_before_save(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        """Check that a checkpoint taken now could be restored, and say what that needs of the volumes."""
         await cloning.require_restorable()
-        return {}
+        return {"paths_in_use": paths_in_use.find(most) if (most := call.get("max_paths")) else []}
 
     async def call_is_quiet(self, _: Channel, __: Arguments, ___: list[bytes]) -> Arguments:
         """Report whether no job or other user code is running, and where the journal ends."""

@@ -48,10 +48,20 @@ def as_user() -> Iterator[None]:
         os.setegid(0)
 
 
+def sizes(memory_mb: int, cpu_count: int) -> dict[str, str]:
+    """Return the environment variables by which libraries size themselves."""
+    return {
+        **dict.fromkeys(_THREAD_COUNTS, str(cpu_count)),
+        # DuckDB takes 80% of the memory and then some, which leaves a kernel too little. It reads only this.
+        "SLURM_MEM_PER_NODE": f"{memory_mb * 2 // 3}M",
+    }
+
+
 def environment(memory_mb: int, cpu_count: int, extra: Mapping[str, str]) -> dict[str, str]:
     """Return the environment variables of the user's processes."""
+    user_base = extra.get("PYTHONUSERBASE", "/home/user/.local")
     return {
-        "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/home/user/.local/bin",
+        "PATH": f"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:{user_base}/bin",
         "HOME": "/home/user",
         "USER": "user",
         "LOGNAME": "user",
@@ -62,9 +72,7 @@ def environment(memory_mb: int, cpu_count: int, extra: Mapping[str, str]) -> dic
         "XDG_CACHE_HOME": _CACHE,
         "XDG_CONFIG_HOME": _CONFIG,
         "IPYTHONDIR": "/run/ipython",
-        **dict.fromkeys(_THREAD_COUNTS, str(cpu_count)),
-        # DuckDB takes 80% of the memory and then some, which leaves a kernel too little. It reads only this.
-        "SLURM_MEM_PER_NODE": f"{memory_mb * 2 // 3}M",
+        **sizes(memory_mb, cpu_count),
         **dict.fromkeys(_PROXY_VARIABLES, f"http://127.0.0.1:{PROXY_PORT}"),
         **dict.fromkeys(("NO_PROXY", "no_proxy"), "localhost,127.0.0.1,::1"),
         **dict.fromkeys(_TRUST_VARIABLES, TRUSTED_CERTIFICATES),

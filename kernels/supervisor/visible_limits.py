@@ -5,6 +5,7 @@ Nothing here enforces a limit. The total in /proc/meminfo and sysinfo(2) is set 
 
 import math
 import os
+import shutil
 
 _CGROUPS = "/sys/fs/cgroup"
 _CPUS = "/sys/devices/system/cpu"
@@ -22,14 +23,15 @@ def _cpu_list(count: int) -> str:
     return f"0-{count - 1}" if count > 1 else "0"
 
 
-def publish(memory_mb: int, cpus: float) -> int:
+def publish(memory_mb: int, cpus: float, possible: int) -> int:
     """Set the cgroup files, the CPUs online and the affinity that processes inherit. Return the CPU count."""
-    possible = len(os.sched_getaffinity(0))
     count = min(math.ceil(cpus), possible)
     # gVisor's affinity is only for show: it ties no thread to a core of the host's.
     os.sched_setaffinity(0, range(count))
     online = _cpu_list(count)
     _write(_CPUS, {"online": online, "present": online, "possible": _cpu_list(possible)})
+    for cpu in range(count, possible):
+        shutil.rmtree(f"{_CPUS}/cpu{cpu}", ignore_errors=True)
     for cpu in range(count):
         topology = {"thread_siblings_list": cpu, "thread_siblings": f"{1 << cpu:x}"}
         _write(f"{_CPUS}/cpu{cpu}/topology", topology | {"core_siblings": f"{(1 << count) - 1:x}"})

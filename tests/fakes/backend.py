@@ -65,7 +65,13 @@ class FakeCheckpoint:
 class FakeBackend:
     def __init__(self, saves_memory=True):
         """Without `saves_memory` it neither saves nor freezes, as on Docker."""
-        self.capabilities = Capabilities(host_caps=False, saves_memory=saves_memory, freezes=saves_memory)
+        self.capabilities = Capabilities(
+            host_caps=False,
+            saves_memory=saves_memory,
+            freezes=saves_memory,
+            mounts_folders=True,
+            resizes=saves_memory,
+        )
         self.images = {IMAGE.name: IMAGE}
         self.sandboxes, self.checkpoints = {}, {}
         self.memories, self._holds, self._handles = {}, Holds(), []
@@ -170,17 +176,19 @@ class FakeBackend:
     def host_memory_bytes(self):
         return 64 << 30
 
-    def origin(self, image, limits):
+    def origin(self, image, limits, has_mounts=False):
         digests = dict.fromkeys(("runsc", "image", "supervisor"), image.digest)
-        return Origin(**digests, flags=[], spec={"shape": limits.sandbox_shape}, cpu="").model_dump_json()
+        return Origin(
+            **digests, flags=[], spec={"shape": limits.sandbox_shape, "has_mounts": has_mounts}, cpu=""
+        ).model_dump_json()
 
-    async def start(self, sandbox_id, image, limits):
+    async def start(self, sandbox_id, image, limits, mounts=None):
         async with self.making("start", sandbox_id) as undo:
             if not self.has_image(image):
                 raise SandboxError("its image is gone")
-            return self._create(sandbox_id, self.origin(image, limits), State(), undo)
+            return self._create(sandbox_id, self.origin(image, limits, mounts is not None), State(), undo)
 
-    async def restore(self, sandbox_id, checkpoint, limits):
+    async def restore(self, sandbox_id, checkpoint, limits, mounts=()):
         async with self.making("restore", sandbox_id) as undo:
             if checkpoint.id not in self.checkpoints:
                 raise SandboxError("its checkpoint was discarded")

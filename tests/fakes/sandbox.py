@@ -97,6 +97,10 @@ class SandboxHandle:
     def set_kill_on_server_exit(self, ends):
         self._sandbox.ends_with_server = ends
 
+    async def resize(self, limits):
+        if not self._backend.capabilities.resizes:
+            raise SandboxError("this backend cannot resize a sandbox")
+
     async def checkpoint(self):
         async with self._backend.making("checkpoint", self.id) as undo:
             if not self._backend.capabilities.saves_memory:

@@ -30,6 +30,7 @@ class State:
         self.session = None
         self.env = {}
         self.grace_s = 0
+        self.budget = None
         self.files = Files()
         self.kernels = {}
         self.jobs = {}

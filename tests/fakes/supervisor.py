@@ -94,11 +94,16 @@ class FakeSupervisor:
         if state.session is None:
             state.session = call["session"]
             state.env.update(call["env"])
+            state.budget = {"memory_mb": call["memory_mb"], "cpus": call["cpus"]}
         position = len(state.journal) if call["position"] is None else call["position"]
         if call["session"] != state.session or not state.acknowledged <= position <= len(state.journal):
             raise Refusal("not_resumable", "it belongs to another session, or its journal has moved on")
         state.grace_s = call["grace_s"]
-        return {"journal_end": len(state.journal)}
+        return {"journal_end": len(state.journal), "budget": state.budget}
+
+    async def call_resize(self, call, *_):
+        self._state.budget = {"memory_mb": call["memory_mb"], "cpus": call["cpus"]}
+        return {}
 
     async def call_rebind(self, call, *_):
         state = self._state

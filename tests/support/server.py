@@ -147,6 +147,11 @@ class Server(DataFolder):
         folder = Staging(Path("/dev/shm"), self.data_dir / "sandboxes", print).folder
         return sorted(folder.glob("*"))
 
+    def mounts(self):
+        """What is mounted under its data folder."""
+        points = (Path(line.split()[4]) for line in Path("/proc/self/mountinfo").read_text().splitlines())
+        return [point for point in points if point.is_relative_to(self.data_dir)]
+
     def __enter__(self):
         return self.start()
 
@@ -155,6 +160,7 @@ class Server(DataFolder):
         if self.process.poll() is not None and (
             self.is_on_kubernetes
             or (docker.containers_of(self) if self.is_on_docker else self.sandboxes() or self.staged())
+            or self.mounts()
         ):
             self.start()
         # A test's server may have another token.

@@ -46,7 +46,7 @@ class Tenant:
         return await eventually(found)
 
     async def clear(self):
-        for kind in ("sessions", "snapshots"):
+        for kind in ("sessions", "snapshots", "volumes"):
             listed = await self.operator.request("GET", f"/v1/{kind}?project_id={self.id}")
             for item in listed.json.get("items", []):
                 await self.operator.request("DELETE", f"/v1/{kind}/{item['id']}")

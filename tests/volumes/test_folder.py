@@ -22,6 +22,7 @@ from interpreter.kernels.files import removal
 from interpreter.volumes import folder as folder_module
 from interpreter.volumes import uploads
 from interpreter.volumes.folder import Folder
+from interpreter.volumes.paths import resolve
 from tests.support import archives, trees
 
 SECRET = b"not the volume's"
@@ -161,16 +162,22 @@ async def test_a_link_leads_no_further_than_the_code_that_planted_it_could_reach
     assert await read(folder, "ann/runs/3/out") == b"new"
 
 
+def reach(root, subpath, *, create):
+    """Return where a subpath to mount leads on the host."""
+    with resolve(root, f"{subpath}/", "none", make_folders=create, owner=OWNER) as place:
+        return Path(f"/proc/self/fd/{place.folder}").readlink()
+
+
 async def test_a_folder_to_mount_is_reached_through_no_link(root, folder):
-    assert (await refusal(folder.open_directory("a/b", create=False))).code == "file_not_found"
+    with pytest.raises(FileNotFoundError):
+        reach(root, "a/b", create=False)
     for subpath in ("a/b", ""):
-        descriptor = await folder.open_directory(subpath, create=True)
-        assert os.path.samestat(os.fstat(descriptor), (root / subpath).stat())
-        os.close(descriptor)
+        assert reach(root, subpath, create=True) == root / subpath
     assert (root / "a/b").stat().st_uid == OWNER[0]
     (root / "link").symlink_to("a")
     for subpath in ("link", "link/b", "link/new", ".."):
-        assert (await refusal(folder.open_directory(subpath, create=True))).code == "invalid_path"
+        with pytest.raises(OSError, match=r"may have none|leads out"):
+            reach(root, subpath, create=True)
     assert await names(folder, "a") == ["b"]
 
 
@@ -259,9 +266,6 @@ async def test_a_deep_tree_is_too_much_for_an_archive_but_is_deleted(root, folde
     (root / "deep/out").symlink_to(root.parent / "outside")
     assert "100 levels" in (await refusal(zipped(folder))).message
     assert await folder.delete("deep", recursive=True) == 3001
-    make_deep(root, 200)
-    (root / "deep/deep").chmod(0)
-    await folder.clear()
     assert (list(root.iterdir()), (root.parent / "outside/secret").read_bytes()) == ([], SECRET)
 
 
@@ -356,10 +360,8 @@ async def try_everything(folder, path):
     seen = []
 
     async def mounted():
-        descriptor = await folder.open_directory(path, create=True)
-        place = Path(f"/proc/self/fd/{descriptor}").readlink()
-        os.close(descriptor)
-        assert "/1/2/3/volume" in str(place)
+        with suppress(OSError):
+            assert "/1/2/3/volume" in str(reach(folder._root, path, create=True))
 
     async def unpacked():
         return [*archives.contents(await zipped(folder, path)).values()]

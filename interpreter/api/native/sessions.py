@@ -100,6 +100,13 @@ async def get_session(session: Session, query: SessionQuery) -> JsonReply:
     return JsonReply(session.view(with_usage=query.usage))
 
 
+@routes.add("PATCH", "/v1/sessions/{session}", "run", {200: models.Session})
+async def update_session(principal: Principal, session: Session, body: models.SessionUpdate) -> JsonReply:
+    """Change a session's limits or metadata. A change that would cost its variables needs `allow_loss`."""
+    await session.updater.update(principal, body)
+    return JsonReply(session.view())
+
+
 @routes.add("DELETE", "/v1/sessions/{session}", "run", {204: None})
 async def delete_session(manager: SessionManager, principal: Principal, session: Session) -> None:
     """Destroy a session, with its files and its history."""

@@ -42,7 +42,7 @@ class RunCode(Arguments):
 
     name, can_start_session = "run_code", True
     code: str = Field(max_length=limits.MAX_CODE_CHARS)
-    """Python {python} has {packages}.{installing}{reach}"""
+    """Python {python} has {packages}.{installing}{reach}{volumes}"""
     language: Identifier | None = None
     """One of: {languages}. The default is python. Each has its own variables, and they share the files."""
     timeout_s: Seconds | None = None
@@ -179,6 +179,7 @@ def _template_values(environment: SessionEnvironment, settings: Settings) -> dic
     lifetime = f", for {granted.ttl_s:g} s in all" if granted.ttl_s else ""
     if not environment.saves_memory:
         lifetime += f", but variables go after {settings.hibernate_after_s:g} s unused"
+    volumes = [f"{m.path} ({'read-only' if m.read_only else 'writable'})" for m in environment.volumes]
     return {
         **dict(granted),
         "timeout_s": granted.execution_timeout_s,
@@ -187,6 +188,7 @@ def _template_values(environment: SessionEnvironment, settings: Settings) -> dic
         "python": image.python_version,
         "languages": ", ".join(image.languages),
         "lifetime": lifetime,
+        "volumes": f" Files in these folders outlast the session: {', '.join(volumes)}." * bool(volumes),
         **_software_template_values(environment),
         **_network_template_values(environment),
     }

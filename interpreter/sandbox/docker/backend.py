@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,15 @@ from interpreter.errors import SetupError
 from interpreter.models import Limits
 from interpreter.sandbox import guest_code
 from interpreter.sandbox.base_backend import BaseBackend
-from interpreter.sandbox.contract import CannotRestore, Capabilities, Checkpoint, Image, Sandbox, SandboxError
+from interpreter.sandbox.contract import (
+    CannotRestore,
+    Capabilities,
+    Checkpoint,
+    Image,
+    Mount,
+    Sandbox,
+    SandboxError,
+)
 from interpreter.sandbox.docker import images as docker_images
 from interpreter.sandbox.docker import spec
 from interpreter.sandbox.docker.attach import attach
@@ -22,6 +30,7 @@ from interpreter.sandbox.docker.containers import Containers
 from interpreter.sandbox.docker.engine import Engine, EngineUnreachable, NotInEngine, during_setup
 from interpreter.sandbox.docker.reaper import removal_command
 from interpreter.sandbox.docker.sandbox import DockerSandbox
+from interpreter.sandbox.docker.volumes import StagedMounts
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.origin import Origin
@@ -48,10 +57,13 @@ class DockerBackend(BaseBackend):
     ) -> None:
         """List this data folder's containers and start the reaper. Blocking."""
         super().__init__(settings, images, folder)
-        self.capabilities = Capabilities(host_caps=host_caps, saves_memory=False, freezes=False)
+        self.capabilities = Capabilities(
+            host_caps=host_caps, saves_memory=False, freezes=False, mounts_folders=True, resizes=False
+        )
         self._engine, self._host_memory_bytes = engine, host_memory_bytes
         self._assets_id = owner_id(settings.assets)
         self._containers = Containers(engine, owner_id(folder.parent))
+        self._staged = StagedMounts(settings.volumes / f"mounts-{owner_id(folder.parent)}")
         self._reaper = Reaper(removal_command(engine.host))
         self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -104,8 +116,20 @@ class DockerBackend(BaseBackend):
         with self._scratch_container(docker_image, argv) as container:
             return docker_images.run_to_completion(self._engine, container, self._settings.start_timeout_s)
 
-    async def start(self, sandbox_id: str, image: Image, limits: Limits) -> Sandbox:
+    async def start(
+        self, sandbox_id: str, image: Image, limits: Limits, mounts: Sequence[Mount] | None = None
+    ) -> Sandbox:
         config = self._config(sandbox_id, _reference(image), guest_code.supervisor_argv(image), limits)
+        if not mounts:
+            return await self._start(sandbox_id, config, image)
+        try:
+            config["HostConfig"]["Mounts"] = await in_thread(self._staged.stage, sandbox_id, mounts)
+            return await self._start(sandbox_id, config, image)
+        finally:
+            # Not in a thread: to be cancelled there would lose a sandbox that has started.
+            self._staged.release(sandbox_id)
+
+    async def _start(self, sandbox_id: str, config: dict[str, Any], image: Image) -> Sandbox:
         self._containers.ids.add(sandbox_id)
         sandbox = None
         try:
@@ -179,10 +203,12 @@ class DockerBackend(BaseBackend):
         for repository, folder in folders.items():
             docker_images.unload(self._engine, repository, self._assets_id, unless_in=folder)
 
-    def origin(self, image: Image, limits: Limits) -> str:
+    def origin(self, image: Image, limits: Limits, *, has_mounts: bool = False) -> str:
         return _reference(image)
 
-    async def restore(self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits) -> Sandbox:
+    async def restore(
+        self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits, mounts: Sequence[Mount] = ()
+    ) -> Sandbox:
         raise CannotRestore(_CANNOT_RESTORE)
 
     def stage(self, origin: str) -> Checkpoint:

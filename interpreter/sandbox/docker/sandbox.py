@@ -9,7 +9,7 @@ from typing import Any
 from interpreter.common.limits import MIB
 from interpreter.common.tasks import Background
 from interpreter.kernels.link.pipe import BytePipe
-from interpreter.models import SandboxUsage
+from interpreter.models import Limits, SandboxUsage
 from interpreter.sandbox.contract import Checkpoint, SandboxError
 from interpreter.sandbox.docker.attach import AttachedPipe
 from interpreter.sandbox.docker.containers import Containers
@@ -105,6 +105,9 @@ class DockerSandbox:
     def set_kill_on_server_exit(self, enabled: bool) -> None:
         if self._removal is None:
             self._reaper.mark(self._name, enabled)
+
+    async def resize(self, limits: Limits) -> None:
+        raise SandboxError("the docker backend cannot resize a sandbox")
 
     async def checkpoint(self) -> Checkpoint:
         raise SandboxError("the docker backend cannot save memory")

@@ -13,7 +13,7 @@ _FILES = {
     "etc/hostname": f"{confinement.HOSTNAME}\n",
     "etc/hosts": f"127.0.0.1 localhost {confinement.HOSTNAME}\n::1 localhost\n",
 }
-_MOUNT_POINTS = ("workspace", guest_code.MOUNT_POINT, "tmp", "run", "proc", "sys", "dev")
+_MOUNT_POINTS = ("workspace", guest_code.MOUNT_POINT, "mnt/volumes", "tmp", "run", "proc", "sys", "dev")
 # Programs write to these by habit. Inspect's tools install themselves in /var/tmp.
 _LINKS = {"home/user": "/workspace", "mnt/data": "/workspace", "var/tmp": "/tmp"}
 # World-writable, so that if `cellblock doctor` cannot write there, the root must be read-only.

@@ -1,6 +1,6 @@
 """The Kubernetes backend."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from interpreter.models import Limits
@@ -10,6 +10,7 @@ from interpreter.sandbox.contract import (
     Capabilities,
     Checkpoint,
     Image,
+    Mount,
     Sandbox,
     SandboxError,
     Software,
@@ -27,7 +28,9 @@ _NOMINAL_MEMORY_BYTES = 80 << 30
 class KubernetesBackend:
     """A `Backend` that runs each sandbox as a pod. It keeps no assets: its images are container images."""
 
-    capabilities = Capabilities(host_caps=True, saves_memory=False, freezes=False)
+    capabilities = Capabilities(
+        host_caps=True, saves_memory=False, freezes=False, mounts_folders=False, resizes=False
+    )
 
     def __init__(self, settings: Settings, launcher: PodLauncher, images: Collection[ContainerImage]) -> None:
         self._settings, self._launcher, self._pods = settings, launcher, launcher.pods
@@ -56,7 +59,11 @@ class KubernetesBackend:
     def host_memory_bytes(self) -> int:
         return _NOMINAL_MEMORY_BYTES
 
-    async def start(self, sandbox_id: str, image: Image, limits: Limits) -> Sandbox:
+    async def start(
+        self, sandbox_id: str, image: Image, limits: Limits, mounts: Sequence[Mount] | None = None
+    ) -> Sandbox:
+        if mounts:
+            raise SandboxError("the kubernetes backend cannot mount volumes")
         if not self.has_image(image):
             raise SandboxError(f"kubernetes_images has no image with the digest {image.digest[:12]}")
         program = self._by_digest[image.digest].program
@@ -90,10 +97,12 @@ class KubernetesBackend:
         with suppress(SandboxError):
             await self._pods.sweep()
 
-    def origin(self, image: Image, limits: Limits) -> str:
+    def origin(self, image: Image, limits: Limits, *, has_mounts: bool = False) -> str:
         return guest_code.digest(image.digest)
 
-    async def restore(self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits) -> Sandbox:
+    async def restore(
+        self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits, mounts: Sequence[Mount] = ()
+    ) -> Sandbox:
         raise CannotRestore(_CANNOT_RESTORE)
 
     def stage(self, origin: str) -> Checkpoint:

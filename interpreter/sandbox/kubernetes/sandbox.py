@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from interpreter.common.limits import MIB
 from interpreter.common.tasks import Background
 from interpreter.kernels.link.pipe import BytePipe
-from interpreter.models import SandboxUsage
+from interpreter.models import Limits, SandboxUsage
 from interpreter.sandbox.contract import Checkpoint, SandboxError
 from interpreter.sandbox.kubernetes import spec
 from interpreter.sandbox.kubernetes.api import Document
@@ -68,6 +68,9 @@ class PodSandbox:
             self._reaper.mark(self._name, enabled)
             shortened_s = min(self._lifetime_s, _EPHEMERAL_LIFETIME_S)
             self.attached.set_lifetime(shortened_s if enabled else self._lifetime_s)
+
+    async def resize(self, limits: Limits) -> None:
+        raise SandboxError("the kubernetes backend cannot resize a sandbox")
 
     async def checkpoint(self) -> Checkpoint:
         raise SandboxError("the kubernetes backend cannot save memory")

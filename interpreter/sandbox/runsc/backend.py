@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 
@@ -23,13 +23,14 @@ from interpreter.sandbox.contract import (
     Checkpoint,
     HostDiskFull,
     Image,
+    Mount,
     Sandbox,
     SandboxError,
 )
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.origin import Origin, this_cpu
-from interpreter.sandbox.runsc import launch
+from interpreter.sandbox.runsc import launch, volumes
 from interpreter.sandbox.runsc.binary import Runsc
 from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup
 from interpreter.sandbox.runsc.folder import SandboxFolder, SandboxMetadata
@@ -56,7 +57,9 @@ class RunscBackend(BaseBackend):
         """Set up the backend. `runsc` must be among the assets, in a folder named by digest. Blocking."""
         super().__init__(settings, images, folder)
         self.runsc, self._cgroup = runsc, cgroup
-        self.capabilities = Capabilities(host_caps=cgroup is not None, saves_memory=True, freezes=True)
+        self.capabilities = Capabilities(
+            host_caps=cgroup is not None, saves_memory=True, freezes=True, mounts_folders=True, resizes=True
+        )
         self._memory_caps = MemoryCaps(folder, lambda sandbox_id: self._staging.written_by(sandbox_id))
         self._staging: Staging = Staging(settings.staging_dir, folder, self._memory_caps.lower)
         reaper = Reaper(self._staging.folder, folder.resolve())
@@ -92,19 +95,20 @@ class RunscBackend(BaseBackend):
     def host_memory_bytes(self) -> int:
         return self._host_memory_bytes
 
-    def _origin(self, image: Image, limits: Limits) -> Origin:
+    def _origin(self, image: Image, limits: Limits, *, has_mounts: bool) -> Origin:
+        spec = oci_spec(image, limits)
         return Origin(
             runsc=self.runsc.path.parent.name,
             image=image.digest,
             supervisor=guest_code.digest(image.digest),
-            flags=launch.FLAGS,
-            spec=oci_spec(image, limits),
+            flags=volumes.FLAGS if has_mounts else launch.FLAGS,
+            spec=volumes.add_to_spec(spec) if has_mounts else spec,
             shown_memory_mb=limits.memory_mb,
             cpu=this_cpu(),
         )
 
-    def origin(self, image: Image, limits: Limits) -> str:
-        return self._origin(image, limits).model_dump_json()
+    def origin(self, image: Image, limits: Limits, *, has_mounts: bool = False) -> str:
+        return self._origin(image, limits, has_mounts=has_mounts).model_dump_json()
 
     def _runsc_of(self, origin: Origin) -> Path:
         return self.runsc.path.parent.with_name(origin.runsc) / self.runsc.path.name
@@ -116,17 +120,23 @@ class RunscBackend(BaseBackend):
     def _command(self, folder: SandboxFolder, origin: Origin) -> list[str | Path]:
         return launch.runsc_command(self._runsc_of(origin), folder.runsc_state, origin.flags)
 
-    async def start(self, sandbox_id: str, image: Image, limits: Limits) -> Sandbox:
-        origin = self._origin(image, limits)
+    async def start(
+        self, sandbox_id: str, image: Image, limits: Limits, mounts: Sequence[Mount] | None = None
+    ) -> Sandbox:
+        origin = self._origin(image, limits, has_mounts=mounts is not None)
         if not (self._supervisors / origin.supervisor).exists():
             try:
                 await in_thread(self.prepare, image, logger.info)
             except (SetupError, OSError) as error:
                 raise SandboxError(str(error)) from error
-        return await self._create(sandbox_id, origin, limits, ["run"])
+        return await self._create(sandbox_id, origin, limits, mounts or (), ["run"])
 
-    async def restore(self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits) -> Sandbox:
+    async def restore(
+        self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits, mounts: Sequence[Mount] = ()
+    ) -> Sandbox:
         origin = Origin.model_validate_json(checkpoint.origin)
+        if origin.shown_memory_mb is not None:
+            origin.shown_memory_mb = limits.memory_mb
         if not self._may_use(origin):
             raise CannotRestore("the version of gVisor that saved it has been retired")
         for what, path in (
@@ -137,18 +147,21 @@ class RunscBackend(BaseBackend):
             if not path.exists():
                 raise CannotRestore(f"the {what} that it was saved with is gone")
         subcommand = ["restore", f"--image-path={self._staging.folder / checkpoint.id}"]
-        return await self._create(sandbox_id, origin, limits, subcommand)
+        return await self._create(sandbox_id, origin, limits, mounts, subcommand)
 
     async def _create(
-        self, sandbox_id: str, origin: Origin, limits: Limits, subcommand: list[str]
+        self, sandbox_id: str, origin: Origin, limits: Limits, mounts: Sequence[Mount], subcommand: list[str]
     ) -> Sandbox:
         """Make a sandbox's folder, cgroup and FIFOs, and launch runsc. A failure undoes all of it."""
         folder = SandboxFolder(self._folder / sandbox_id)
         cgroup = self._cgroup.child(f"cellblock-{sandbox_id}") if self._cgroup else None
-        metadata = SandboxMetadata(cgroup=cgroup, caps=HostCaps.from_limits(limits), origin=origin)
+        caps = HostCaps.from_limits(limits, volumes.scratch_mb(mounts, limits))
+        metadata = SandboxMetadata(cgroup=cgroup, caps=caps, origin=origin)
         try:
             async with AsyncExitStack() as undo:
-                sandbox = await in_host_thread(self._launch, folder, metadata, subcommand, undo)
+                sandbox = await in_host_thread(
+                    self._launch, folder, metadata, mounts, limits, subcommand, undo
+                )
                 undo.pop_all()
         except (OSError, CapsUnavailable) as error:
             is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
@@ -157,24 +170,29 @@ class RunscBackend(BaseBackend):
         return sandbox
 
     def _launch(
-        self, folder: SandboxFolder, metadata: SandboxMetadata, subcommand: list[str], undo: AsyncExitStack
+        self,
+        folder: SandboxFolder,
+        metadata: SandboxMetadata,
+        mounts: Sequence[Mount],
+        limits: Limits,
+        subcommand: list[str],
+        undo: AsyncExitStack,
     ) -> RunscSandbox:
         """Do the steps of `_create`, adding to `undo` what takes each back. Blocking."""
         origin, cgroup = metadata.origin, metadata.cgroup
         runsc = self._command(folder, origin)
         folder.path.mkdir(mode=0o700)
         undo.push_async_callback(folder.remove)
-        folder.metadata_file.write_text(metadata.model_dump_json())
+        folder.write_metadata(metadata)
         spec = with_paths(origin.spec, self._images.root(origin.image), self._supervisors / origin.supervisor)
+        wrapper = launch.showing_memory(folder, origin.shown_memory_mb)
+        if volumes.is_in_spec(spec):
+            spec = volumes.with_path(spec, folder)
+            wrapper += volumes.mounting(folder, mounts, limits)
         (folder.path / "config.json").write_text(json.dumps(spec))
         if cgroup:
             cgroup.create(metadata.caps)
-        command = launch.runsc_command(
-            self._runsc_of(origin),
-            folder.runsc_state,
-            origin.flags,
-            launch.showing_memory(folder, origin.shown_memory_mb),
-        )
+        command = launch.runsc_command(self._runsc_of(origin), folder.runsc_state, origin.flags, wrapper)
         with ExitStack() as sandbox_ends:
             stdio = launch.make_fifos(folder, sandbox_ends)
             sandbox = RunscSandbox(folder, metadata, runsc, self._services)

@@ -1,7 +1,6 @@
 """A sandbox's folder, from which any later server can find it, reconnect to it or remove it."""
 
 import asyncio
-import ctypes
 import os
 import shutil
 import signal
@@ -13,6 +12,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from interpreter.kernels.link.pipe import ready
+from interpreter.sandbox import bind_mounts
 from interpreter.sandbox.confinement import HostCaps
 from interpreter.sandbox.origin import Origin
 from interpreter.sandbox.runsc import pidfd
@@ -20,7 +20,6 @@ from interpreter.sandbox.runsc.cgroups import Cgroup
 from interpreter.sandbox.runsc.threads import in_host_thread
 
 _EXIT_WAIT_S = 10
-_MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 
 
 class SandboxMetadata(BaseModel):
@@ -47,6 +46,8 @@ class SandboxFolder:
         self.stdin, self.stdout, self.stderr = (path / name for name in ("stdin", "stdout", "stderr"))
         self.metadata_file = path / "sandbox.json"
         self.runsc_state = path / "state"
+        self.volumes = path / "volumes"
+        """A mount point, which is empty but in the sandbox's own mount namespace."""
         self.launcher_pid = path / "launcher.pid"
         self.sentry_pid = path / "sentry.pid"
 
@@ -56,6 +57,11 @@ class SandboxFolder:
             return SandboxMetadata.model_validate_json(self.metadata_file.read_bytes())
         except (OSError, ValidationError):
             return None
+
+    def write_metadata(self, metadata: SandboxMetadata) -> None:
+        """Write sandbox.json. A crash leaves it whole, as it was or as it is to be."""
+        (scratch := self.metadata_file.with_suffix(".new")).write_text(metadata.model_dump_json())
+        scratch.replace(self.metadata_file)
 
     def sentry_resident_bytes(self) -> int:
         pages = Path(f"/proc/{int(self.sentry_pid.read_text())}/statm").read_text().split()[1]
@@ -110,7 +116,6 @@ class SandboxFolder:
             with suppress(OSError):
                 Path(elsewhere, f"runsc-{self.id}.sock").unlink()
         # A current runsc that Cellblock 0.1.0 started has left a mount here, or several on top of each other.
-        mount_point = bytes(self.runsc_state / "null-netns")
-        while ctypes.CDLL(None).umount2(mount_point, _MNT_DETACH | _UMOUNT_NOFOLLOW) == 0:
+        while bind_mounts.unmount(str(self.runsc_state / "null-netns")):
             pass
         shutil.rmtree(self.path, ignore_errors=True)

@@ -39,7 +39,8 @@ def runsc_command(
 def showing_memory(folder: SandboxFolder, memory_mb: int | None) -> list[str | Path]:
     """Prepare and return a wrapper for runsc, under which a sandbox sees this much memory in all.
 
-    runsc has no flag for that. It passes on the total in /proc/meminfo, so it gets its own copy of that file.
+    runsc has no flag for that. It passes on the total in /proc/meminfo, so it gets its own copy of that file,
+    in a mount namespace of its own.
     """
     if memory_mb is None:
         return []

@@ -25,7 +25,7 @@ class MemoryCaps:
     def begin_checkpoint(self, sandbox_id: str) -> None:
         """Make room for a whole copy of the sandbox. Raise `OSError` if that fails."""
         self._writers.add(sandbox_id)
-        self._set(sandbox_id)
+        self.apply(sandbox_id)
 
     def end_checkpoint(self, sandbox_id: str) -> None:
         self._writers.discard(sandbox_id)
@@ -35,7 +35,7 @@ class MemoryCaps:
         """Take back the room that is no longer needed. If it is still in use, leave that to `retry`."""
         # The sandbox may be on its way out.
         with suppress(OSError):
-            self._set(sandbox_id)
+            self.apply(sandbox_id)
 
     def retry(self, sandbox_id: str) -> None:
         """Try again to lower a cap that had to stay high, as while a discarded checkpoint was still open."""
@@ -45,7 +45,8 @@ class MemoryCaps:
     def forget(self, sandbox_id: str) -> None:
         self._too_high.discard(sandbox_id)
 
-    def _set(self, sandbox_id: str) -> None:
+    def apply(self, sandbox_id: str) -> None:
+        """Set the cap that a sandbox should have now. Raise `OSError` if that fails."""
         with self._lock:
             self._too_high.discard(sandbox_id)
             metadata = SandboxFolder(self._sandboxes / sandbox_id).read_metadata()

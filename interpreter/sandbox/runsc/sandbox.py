@@ -12,9 +12,10 @@ from pathlib import Path
 
 from interpreter.common.tasks import Background
 from interpreter.kernels.link.pipe import BytePipe, ready
-from interpreter.models import SandboxUsage
+from interpreter.models import Limits, SandboxUsage
+from interpreter.sandbox.confinement import HostCaps
 from interpreter.sandbox.contract import Checkpoint, SandboxError
-from interpreter.sandbox.runsc import pidfd
+from interpreter.sandbox.runsc import pidfd, volumes
 from interpreter.sandbox.runsc.folder import SandboxFolder, SandboxMetadata
 from interpreter.sandbox.runsc.kill_on_exit import KillOnExit
 from interpreter.sandbox.runsc.memory_caps import MemoryCaps
@@ -168,6 +169,20 @@ class RunscSandbox:
             self._kill_on_exit.release()
             self._kill_on_exit = None
 
+    async def resize(self, limits: Limits) -> None:
+        def set_caps() -> None:
+            self._folder.write_metadata(self._metadata)
+            if self._cgroup:
+                self._cgroup.set_cpu_period(self._metadata.caps, is_long=False)
+                self._services.memory_caps.apply(self.id)
+
+        if (caps := HostCaps.from_limits(limits)) != self._metadata.caps:
+            self._metadata = self._metadata.model_copy(update={"caps": caps})
+            try:
+                await in_host_thread(set_caps)
+            except OSError as error:
+                raise SandboxError(f"the host would not change its caps: {error.strerror}") from error
+
     async def checkpoint(self) -> Checkpoint:
         staging, memory_caps = self._services.staging, self._services.memory_caps
         try:
@@ -210,14 +225,16 @@ class RunscSandbox:
                 process = await in_host_thread(start)
                 assert process.stderr is not None
                 while data := await _read(process.stderr.fileno()):
-                    stderr = (stderr + data)[-_STDERR_TAIL:]
+                    # The cause comes first. A dump of what could not be saved may follow.
+                    stderr = (stderr + data)[: 2 * _STDERR_TAIL]
                 kill.pop_all()
         finally:
             await in_host_thread(reap.close)
         if process.returncode:
             if b"no space left" in stderr:
                 raise SandboxError("there is no room to stage its memory (staging_dir)")
-            raise SandboxError(f"runsc said: {stderr.decode(errors='replace').strip()[:500]}")
+            said = stderr.decode(errors="replace").strip()
+            raise SandboxError(volumes.explain_failed_checkpoint(said) or f"runsc said: {said[:500]}")
 
     async def destroy(self) -> None:
         if self._removal is None:

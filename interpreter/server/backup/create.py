@@ -46,6 +46,10 @@ def back_up(settings: Settings, target: Path | BinaryIO, contents: Contents, pro
         )
     if not (database := settings.data_dir / archive.DATABASE).is_file():
         raise SetupError(f"There is no database at {database}. Give the server's --data-dir.")
+    if any(settings.volumes.glob("*/")):
+        progress(
+            f"NOTE: a backup has no volume's files. Copy {settings.volumes} too, with the server stopped."
+        )
     if not isinstance(target, Path):
         with _scratch(settings.data_dir) as scratch:
             _write(settings, target, contents, scratch, progress)

@@ -163,6 +163,10 @@ class JournalDispatcher:
             self._record.pending_notices.add(audience, notice)
         self._log.append_change(change, kernel_id=kernel_id, note=notice.note, state_lost=notice.state_lost)
 
+    def report_volume_change(self, note: str) -> None:
+        """Tell everyone that a new sandbox lacks something of its volumes that the last one had."""
+        self._report("volume_changed", LossNotice(note=note, state_lost=False))
+
     def report_sandbox_loss(self, loss: Loss, change: str = "sandbox_lost") -> None:
         """Tell everyone that the sandbox's state is gone, unless a rollback is about to bring it back."""
         self._record.held_output.clear()

@@ -7,7 +7,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
 from interpreter.common.tasks import first_of
 from interpreter.errors import RequestError, Unavailable
-from interpreter.sandbox.supervisor import EmptyReply, LinkLost, Supervisor
+from interpreter.sandbox.supervisor import LinkLost, Supervisor
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
 from interpreter.sessions.control.last_save import LastSave
 from interpreter.sessions.control.sandbox_lock import SandboxLock
@@ -66,6 +66,11 @@ class SandboxController:
     @property
     def reservation(self) -> Reservation | None:
         return self._reservation
+
+    @property
+    def has_connections(self) -> bool:
+        """Whether code has a connection open through the proxy, which a checkpoint would cut."""
+        return self._egress.open_connections > 0
 
     # Getting a sandbox
 
@@ -154,6 +159,8 @@ class SandboxController:
                 raise
             self._record.restore_timeouts = 0
             self._take_over(new)
+        for note in new.notes:
+            self._dispatcher.report_volume_change(note)
         return new
 
     async def _start(self, source: RestoreSource | None) -> None:
@@ -189,11 +196,11 @@ class SandboxController:
                 # Until this is safe, a power cut would leave the session hibernated, with no word of a loss.
                 await self.last_save.try_to_sync()
 
-    async def replace(self, restored: ConnectedSandbox) -> None:
-        """Swap in a restored sandbox. The old one goes only when a new server would no longer look for it."""
+    async def replace(self, new: NewSandbox) -> None:
+        """Swap in another sandbox. The old one goes only when a new server would no longer look for it."""
         old = self._current
         try:
-            self._take_over(NewSandbox(restored))
+            self._take_over(new._replace(journal_position=None))
             self.last_save.note_change()
             await self._log.commit(retry_forever=True)
         finally:
@@ -230,7 +237,7 @@ class SandboxController:
 
     def _take_over(self, new: NewSandbox) -> None:
         """Make a new sandbox the session's, and name it in the record."""
-        record, (connected, position, _) = self._record, new
+        record, connected, position = self._record, new.connected, new.journal_position
         with connected.destroyed_on_error():
             record.require_open()
             connected.supervisor.open_journal(connected.journal_end if position is None else position)
@@ -285,7 +292,9 @@ class SandboxController:
     @asynccontextmanager
     async def link_paused(self, connected: ConnectedSandbox) -> AsyncIterator[None]:
         """Stop all traffic on the link, for a checkpoint. Then reconnect, if the sandbox is still there."""
-        await connected.supervisor.call("before_save", {}, EmptyReply)
+        connected.paths_in_use = await connected.supervisor.prepare_to_save(
+            has_volumes=bool(self._record.volumes)
+        )
         await connected.supervisor.pause()
         if self._current is not connected:
             raise LinkLost("it died")

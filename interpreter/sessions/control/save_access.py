@@ -97,7 +97,9 @@ class SaveAccess:
 
     async def stage(self, connected: ConnectedSandbox) -> SharedCheckpoint:
         """Checkpoint a sandbox whose link is paused. The caller must release the checkpoint."""
-        return self._checkpoints.shared(await connected.checkpoint(), self._record.sandbox_identity)
+        checkpoint = await connected.checkpoint()
+        identity = self._record.sandbox_identity.model_copy(update={"paths_in_use": connected.paths_in_use})
+        return self._checkpoints.shared(checkpoint, identity)
 
     def require_storable(self) -> None:
         if self._record.is_ephemeral:

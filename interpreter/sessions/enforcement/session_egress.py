@@ -40,6 +40,7 @@ class SessionEgress:
         self._egress_log = EgressLog(context, jobs, approvals)
         self._granted_for: object = None
         self._coordinator = context.coordinator
+        self.open_connections = 0
         self._always_blocked = (
             None if self._record.has_egress else "this session was made with egress set to false"
         )
@@ -114,5 +115,9 @@ class SessionEgress:
                 await asyncio.sleep(_RETRY_S)
 
     async def _serve_one(self, tunnel: Tunnel) -> None:
-        async with tunnel:
-            await ProxyConnection(self._egress_service, self).serve(tunnel)
+        self.open_connections += 1
+        try:
+            async with tunnel:
+                await ProxyConnection(self._egress_service, self).serve(tunnel)
+        finally:
+            self.open_connections -= 1

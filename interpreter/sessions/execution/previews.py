@@ -89,7 +89,10 @@ def _as_preview(job_copy: Job[Any], budget: int) -> Preview:
     if model.started_at:
         preview.id, preview.status = str(uuid.uuid4()), model.status
         preview.files, preview.files_complete = model.files, job_copy.has_all_file_changes
-        preview.unchecked = notes.unchecked(model.status, model.timeout_s, preview.files_complete)
+        has_volumes = any(not mount.read_only for mount in job_copy.context.record.volumes)
+        preview.unchecked = notes.unchecked(
+            model.status, model.timeout_s, preview.files_complete, has_volumes=has_volumes
+        )
         if not is_command and len(to_json(model.outputs)) <= limits.PREVIEW_BYTES:
             preview.outputs = model.outputs
     return preview

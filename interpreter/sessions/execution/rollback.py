@@ -82,7 +82,9 @@ class RollbackRunner:
             if checkpoint is None:
                 raise CannotRestore("the copy from before the cell went with the host's restart")
             restored = await self._factory.create(cell.context.record, RestoreSource(checkpoint))
-            await self._controller.replace(restored.connected)
+            await self._controller.replace(restored)
+            for note in restored.notes:
+                cell.note(note)
         except (*SANDBOX_FAULTS, RequestError) as error:
             return describe_fault(error)
         except Exception:

@@ -222,6 +222,7 @@ class Execution(Job[models.Execution]):
         model, rollback_point = self.model, self.metadata.rollback_point
         if model.dry_run:
             self._forget_consequences(notes.DRY_RUN)
+            self._note_if_it_can_write_volumes(notes.DRY_RUN_VOLUMES)
         elif rollback_point and (status != "ok" or cause):
             rollback_point.failure, model.finished_at, model.input_request = (status, cause), None, None
             if model.status == "waiting_for_input":
@@ -237,12 +238,17 @@ class Execution(Job[models.Execution]):
         self.model.notes = [*filter(None, map(notes.without_consequences, self.model.notes)), instead]
         self.model.state_lost = False
 
+    def _note_if_it_can_write_volumes(self, note: str) -> None:
+        if paths := [mount.path for mount in self.context.record.volumes if not mount.read_only]:
+            self.note(note.format(", ".join(paths)))
+
     def end_rollback(self, why_not: str | None = None) -> None:
         """End a failed cell whose rollback is over. `why_not` is given if the rollback failed too."""
         assert self.metadata.rollback_point and self.metadata.rollback_point.failure
         (status, cause), self.metadata.rollback_point = self.metadata.rollback_point.failure, None
         if why_not is None:
             self._forget_consequences(notes.ROLLED_BACK)
+            self._note_if_it_can_write_volumes(notes.VOLUMES_NOT_ROLLED_BACK)
             self.model.rolled_back, self.model.files = True, []
         else:
             self.model.notes.append(notes.not_rolled_back(why_not))

@@ -21,6 +21,7 @@ from interpreter.sessions import notes
 from interpreter.sessions.jobs.metadata import JobMetadata
 from interpreter.sessions.messages import Json
 from interpreter.sessions.results import hints
+from interpreter.sessions.results.volume_hints import VolumeHints
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.notices import LossNotice
 from interpreter.store.rows import JobRow
@@ -233,6 +234,7 @@ class Job(ABC, Generic[Model]):
             limits=record.limits,
             can_install=record.has_egress and context.settings.allow_package_index,
             has_egress_note=bool(self.egress_notes),
+            volumes=VolumeHints(record.volumes, lambda: context.full_volumes(record.project_id)),
         )
         for hint in find(self.model, sandbox):
             self.note(hint)

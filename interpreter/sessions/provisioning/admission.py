@@ -119,9 +119,7 @@ class Admission:
             message = f"The server's last places are kept for projects that have no session awake. {_ADVICE}"
             return Shortage.SHARE, TooMany("too_many_sessions", message, retry_after_s=retry)
         if sum(other.promised_mb for other in reservations) + wanted.promised_mb > occupancy.promisable_mb:
-            most_mb = occupancy.promisable_mb
-            message = f"The sessions' memory limits would add up to over {most_mb:.0f} MB. {_ADVICE}"
-            return Shortage.MEMORY, Unavailable("memory_overcommitted", message, retry_after_s=retry)
+            return Shortage.MEMORY, self._overcommitted()
         if reservations and (spare := self.spare_bytes()) < wanted.used_bytes():
             in_use_mb = self.total_memory_mb - spare // MIB
             message = (
@@ -207,6 +205,17 @@ class Admission:
                 next(iter(queue.values())).set()
             else:
                 del self._queues[project_id]
+
+    def require_room_to_grow(self, extra_mb: int) -> None:
+        """Refuse to raise an awake session's memory limit past what the host may promise."""
+        occupancy = self.occupancy
+        if sum(other.promised_mb for other in occupancy.reservations) + extra_mb > occupancy.promisable_mb:
+            raise self._overcommitted()
+
+    def _overcommitted(self) -> Unavailable:
+        most_mb = self.occupancy.promisable_mb
+        message = f"The sessions' memory limits would add up to over {most_mb:.0f} MB. {_ADVICE}"
+        return Unavailable("memory_overcommitted", message, retry_after_s=self._retry_s)
 
     def start_slot(self, project_id: str) -> AbstractAsyncContextManager[None]:
         """Limit how many sandboxes start at once. Too many would all time out, and starve running cells."""

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Self
 
 from interpreter.common.clock import now
 from interpreter.common.limits import MIB
 from interpreter.common.tasks import Background
+from interpreter.models import Limits
 from interpreter.sandbox.contract import Checkpoint, Sandbox, SandboxError
-from interpreter.sandbox.supervisor import Binding, LinkLost, Rebinding, Refused, Supervisor
+from interpreter.sandbox.supervisor import Binding, Budget, LinkLost, Rebinding, Refused, Supervisor
 from interpreter.settings import Settings
 
 SANDBOX_FAULTS = (SandboxError, LinkLost, Refused, TimeoutError)
@@ -38,6 +40,8 @@ class ConnectedSandbox:
         self._binding, self._settings, self._background = binding, settings, background
         self.supervisor = Supervisor(sandbox.pipe, timeout_s=settings.unresponsive_s)
         self.created_at = now()
+        self.paths_in_use: list[str] = []
+        """What it had open in its volumes when it was last readied for a checkpoint."""
         self.journal_end = 0
         """The journal's length at the last `connect` or `rebind`."""
         self.has_caught_up = asyncio.Event()
@@ -59,6 +63,29 @@ class ConnectedSandbox:
             if stderr_tail := self.sandbox.stderr_tail():
                 error.args = (f"{error} ({stderr_tail})",)
             raise
+        # A template, or memory that was saved before a change of limits.
+        if self.supervisor.budget not in (
+            None,
+            budget := Budget(memory_mb=binding.memory_mb, cpus=binding.cpus),
+        ):
+            await self.supervisor.resize(budget)
+
+    @property
+    def can_resize(self) -> bool:
+        """Whether its supervisor can take another budget, which that of release 0.1.0 cannot."""
+        return self.supervisor.budget is not None
+
+    async def resize(self, limits: Limits) -> None:
+        """Give it other memory and CPUs. The supervisor refuses less memory than is in use."""
+        budget = Budget(memory_mb=limits.memory_mb, cpus=limits.cpus)
+        steps = [
+            partial(self.sandbox.resize, limits),
+            partial(self.supervisor.resize, budget, only_if_it_fits=True),
+        ]
+        # The host's cap must never be the lower, as reaching it costs the whole sandbox.
+        for step in steps if limits.memory_mb >= self._binding.memory_mb else reversed(steps):
+            await step()
+        self._binding = self._binding.model_copy(update=dict(budget))
 
     async def rebind(self, rebinding: Rebinding) -> None:
         """Give a restored sandbox to another session."""

@@ -1,12 +1,12 @@
 """Starts, restores or adopts a backend's sandbox, and connects to its supervisor."""
 
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from interpreter.common.tasks import Background
 from interpreter.models import Limits
-from interpreter.sandbox.contract import Backend, Checkpoint, Image, Sandbox
+from interpreter.sandbox.contract import Backend, Checkpoint, Image, Mount, Sandbox
 from interpreter.sandbox.supervisor import Binding
 from interpreter.sessions.provisioning.connected_sandbox import SANDBOX_FAULTS, ConnectedSandbox
 from interpreter.sessions.state.saved import SandboxIdentity
@@ -40,10 +40,16 @@ class Launcher:
 
     @asynccontextmanager
     async def start(
-        self, image: Image, limits: Limits, session: str, env: dict[str, str], on_created: OnCreated = None
+        self,
+        image: Image,
+        limits: Limits,
+        session: str,
+        env: dict[str, str],
+        on_created: OnCreated = None,
+        mounts: Sequence[Mount] | None = None,
     ) -> AsyncIterator[ConnectedSandbox]:
         """Start a sandbox from its image. It has no kernel yet."""
-        sandbox = await self._backend.start(secrets.token_hex(8), image, limits)
+        sandbox = await self._backend.start(secrets.token_hex(8), image, limits, mounts)
         with self._wrap(sandbox, limits, session, None).destroyed_on_error() as connected:
             if on_created:
                 on_created(sandbox)
@@ -52,10 +58,15 @@ class Launcher:
 
     @asynccontextmanager
     async def restore(
-        self, checkpoint: Checkpoint, identity: SandboxIdentity, limits: Limits, on_created: OnCreated = None
+        self,
+        checkpoint: Checkpoint,
+        identity: SandboxIdentity,
+        limits: Limits,
+        on_created: OnCreated = None,
+        mounts: Sequence[Mount] = (),
     ) -> AsyncIterator[ConnectedSandbox]:
         """Start a sandbox from a checkpoint. It has the original's identity until it is rebound."""
-        sandbox = await self._backend.restore(secrets.token_hex(8), checkpoint, limits)
+        sandbox = await self._backend.restore(secrets.token_hex(8), checkpoint, limits, mounts)
         with self._wrap(
             sandbox, limits, identity.session, identity.template
         ).destroyed_on_error() as connected:
@@ -73,6 +84,9 @@ class Launcher:
             with connected.destroyed_on_error():
                 position = identity.journal_position
                 await connected.connect(self._settings.unresponsive_s, position=position, resuming=True)
+                if connected.can_resize and self._backend.capabilities.resizes:
+                    # The earlier server may have died in the middle of a change.
+                    await sandbox.resize(limits)
         except SANDBOX_FAULTS:
             await self._backend.remove(sandbox_id)
             raise

@@ -37,7 +37,9 @@ class PoolMember:
         template = self._template
         try:
             if template.is_ready:
-                connected = await template.restore(NO_SESSION, {}, self._on_created)
+                connected = await template.restore(
+                    NO_SESSION, {}, template.profile.limits, on_created=self._on_created
+                )
                 with connected.destroyed_on_error():
                     if not self._is_wanted:
                         await template.warm_up(connected)
@@ -89,8 +91,8 @@ class PoolMember:
 class Pool:
     """The waiting sandboxes of one image and one limits profile."""
 
-    def __init__(self, template: Template, settings: Settings, background: Background) -> None:
-        self.template = template
+    def __init__(self, template: Template, size: int, settings: Settings, background: Background) -> None:
+        self.template, self._size = template, size
         self._settings, self._background = settings, background
         self.members: deque[PoolMember] = deque()
         self._retry_at = 0.0
@@ -105,7 +107,7 @@ class Pool:
 
     def has_member_for(self, project_id: str) -> bool:
         """Whether a project may take a member. The last is left to others if it took the one before."""
-        if len(self.members) != 1 or self._settings.pool_size == 1:
+        if len(self.members) != 1 or self._size == 1:
             return bool(self.members)
         return project_id != self._last_taker or self._asked_at.keys() <= {project_id}
 
@@ -128,9 +130,7 @@ class Pool:
     @property
     def wants_member(self) -> bool:
         has_source = self.template.is_ready or not self._settings.use_templates
-        return (
-            has_source and len(self.members) < self._settings.pool_size and time.monotonic() >= self._retry_at
-        )
+        return has_source and len(self.members) < self._size and time.monotonic() >= self._retry_at
 
     def add(self) -> PoolMember:
         self.members.append(PoolMember(self.template, self._background))

@@ -2,13 +2,13 @@
 
 import asyncio
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 from interpreter import models
 from interpreter.common.tasks import Background
 from interpreter.errors import SetupError, Unavailable
-from interpreter.models import Limits, LimitsRequest
-from interpreter.sandbox.contract import Backend, Image
+from interpreter.sandbox.contract import Backend, Image, Mount
 from interpreter.sandbox.supervisor import EmptyReply, Rebinding, Refused
 from interpreter.sessions.provisioning.admission import Admission
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
@@ -16,10 +16,17 @@ from interpreter.sessions.provisioning.connected_sandbox import SANDBOX_FAULTS, 
 from interpreter.sessions.provisioning.launcher import Launcher
 from interpreter.sessions.provisioning.occupancy import SMALL_SESSION
 from interpreter.sessions.provisioning.pool import Pool
-from interpreter.sessions.provisioning.templates import NO_SESSION, TEMPLATE_FAULTS, Template, blob_prefix
-from interpreter.sessions.request_checks import resolve_limits
+from interpreter.sessions.provisioning.profiles import Profiles
+from interpreter.sessions.provisioning.templates import (
+    NO_SESSION,
+    TEMPLATE_FAULTS,
+    Profile,
+    Template,
+    blob_prefix,
+)
 from interpreter.sessions.state.record import DEFAULT_KERNELSPEC, SessionRecord
 from interpreter.settings import Settings
+from interpreter.volumes.catalog import VolumeCatalog
 
 # Python, its C libraries or the preloaded ones read these once, at start. A warm kernel would ignore them.
 _READ_AT_START = re.compile(
@@ -42,23 +49,26 @@ class Provisioner:
         launcher: Launcher,
         admission: Admission,
         background: Background,
+        volumes: VolumeCatalog,
     ) -> None:
         self._settings, self._backend, self._checkpoints = settings, backend, checkpoints
         self._launcher, self._admission, self._background = launcher, admission, background
-        profiles = (resolve_limits(asked, settings) for asked in (LimitsRequest(), *settings.limits_profiles))
-        self._profiles = {limits.sandbox_shape: limits for limits in profiles}
+        self._profiles, self._volumes = Profiles(settings), volumes
         self._pools: dict[tuple[str, object], Pool] = {}
+        self._expects_volumes = False
         self._building = asyncio.Lock()
         self._changed = asyncio.Event()
 
-    def _pool(self, image: Image, limits: Limits) -> Pool | None:
-        """Return the pool for an image and limits, made on first use. Only configured profiles have one."""
-        key = (image.digest, limits.sandbox_shape)
-        if key not in self._pools and limits.sandbox_shape in self._profiles and self._is_current(image):
+    def _pool(self, image: Image, profile: Profile) -> Pool | None:
+        """Return the pool for an image and a profile, made on first use. It may have only its template."""
+        key = (image.digest, profile.key)
+        size = self._settings.pool_size if profile.is_preloaded and not profile.has_volumes else 0
+        is_of_use = self._settings.use_templates or (profile.is_preloaded and not profile.has_volumes)
+        if key not in self._pools and is_of_use and self._is_current(image):
             template = Template(
-                image, limits, self._settings, self._backend, self._checkpoints, self._launcher
+                image, profile, self._settings, self._backend, self._checkpoints, self._launcher
             )
-            self._pools[key] = Pool(template, self._settings, self._background)
+            self._pools[key] = Pool(template, size, self._settings, self._background)
             self._changed.set()
         return self._pools.get(key)
 
@@ -74,19 +84,25 @@ class Provisioner:
             return None
         return self._backend.find_image(image.name) or self._backend.find_image(self._settings.default_image)
 
-    async def obtain(self, record: SessionRecord) -> ConnectedSandbox:
+    async def obtain(self, record: SessionRecord, mounts: Sequence[Mount]) -> ConnectedSandbox:
         """Return an empty sandbox that is bound to a session, with its first kernel ready."""
         is_usual = record.kernels[record.id] == DEFAULT_KERNELSPEC and not any(
             map(_READ_AT_START.fullmatch, record.env)
         )
-        pool = self._pool(record.image, record.limits) if is_usual else None
-        if pool and (connected := await self._from_pool(pool, record)):
+        pool = self._pool_for(record) if is_usual else None
+        is_exact = pool and pool.template.profile.limits.sandbox_shape == record.limits.sandbox_shape
+        if pool and is_exact and (connected := await self._from_pool(pool, record)):
             return connected
         async with self._admission.start_slot(record.project_id):
             if pool and pool.template.is_ready:
                 with suppress(*TEMPLATE_FAULTS):
-                    return await pool.template.restore(record.id, record.env)
-            return await self._cold_start(record)
+                    return await pool.template.restore(record.id, record.env, record.limits, mounts)
+            return await self._cold_start(record, mounts if record.volumes else None)
+
+    def _pool_for(self, record: SessionRecord) -> Pool | None:
+        packages = self._backend.packages(record.image)
+        profile = self._profiles.choose(record.limits, packages, has_volumes=bool(record.volumes))
+        return self._pool(record.image, profile) if profile else None
 
     async def _from_pool(self, pool: Pool, record: SessionRecord) -> ConnectedSandbox | None:
         rebinding = Rebinding(session=record.id, kernels={NO_SESSION: record.id}, env=record.env, renew=False)
@@ -102,8 +118,9 @@ class Provisioner:
                     return connected
         return None
 
-    async def _cold_start(self, record: SessionRecord) -> ConnectedSandbox:
-        async with self._launcher.start(record.image, record.limits, record.id, record.env) as connected:
+    async def _cold_start(self, record: SessionRecord, mounts: Sequence[Mount] | None) -> ConnectedSandbox:
+        starting = self._launcher.start(record.image, record.limits, record.id, record.env, mounts=mounts)
+        async with starting as connected:
             arguments = record.kernel_arguments(record.id)
             try:
                 await connected.supervisor.call(
@@ -117,8 +134,11 @@ class Provisioner:
     def _add_default_pools(self) -> None:
         with suppress(SetupError):
             if image := self._backend.find_image(self._settings.default_image):
-                for limits in self._profiles.values():
-                    self._pool(image, limits)
+                profiles = self._profiles.pooled()
+                if self._expects_volumes:
+                    profiles.append(Profile(profiles[0].limits, has_volumes=True))
+                for profile in profiles:
+                    self._pool(image, profile)
 
     def start(self) -> asyncio.Task[None]:
         """Start the loop that refills the pools. To stop, cancel it and call `close`."""
@@ -134,6 +154,9 @@ class Provisioner:
     async def _refill(self) -> None:
         """Add or drop one pool member. Pools use only memory that sessions do not need."""
         self._changed.clear()
+        if self._volumes.has_any and not self._expects_volumes:
+            self._expects_volumes = True
+            self._add_default_pools()
         pools = list(self._pools.values())
         for pool in pools:
             pool.drop_broken()
@@ -161,9 +184,9 @@ class Provisioner:
         """List the blob prefixes of all templates that a new session could use, with a pool or not yet."""
         images = filter(None, map(self._backend.find_image, self._backend.image_names()))
         return [
-            blob_prefix(self._settings, self._backend, self._checkpoints, image, limits)
+            blob_prefix(self._settings, self._backend, self._checkpoints, image, profile)
             for image in images
-            for limits in self._profiles.values()
+            for profile in self._profiles.all(with_volumes=self._volumes.has_any)
             if self._settings.use_templates
         ]
 
@@ -171,7 +194,8 @@ class Provisioner:
         return [
             models.Stock(
                 image=pool.template.image.name,
-                limits=pool.template.limits,
+                limits=pool.template.profile.limits,
+                for_volumes=pool.template.profile.has_volumes,
                 has_template=pool.template.is_ready,
                 ready=sum(member.ready is not None and not member.is_broken for member in pool.members),
             )

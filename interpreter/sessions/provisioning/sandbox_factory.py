@@ -18,6 +18,7 @@ from interpreter.sessions.provisioning.restore import NewSandbox, Restorer, Rest
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.store.database import disk_full
+from interpreter.volumes.mounter import Mounter, Purpose
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +41,15 @@ class SandboxFactory:
     """Makes a session's sandboxes: empty, restored, adopted, or as a throwaway copy."""
 
     def __init__(
-        self, admission: Admission, launcher: Launcher, provisioner: Provisioner, restorer: Restorer
+        self,
+        admission: Admission,
+        launcher: Launcher,
+        provisioner: Provisioner,
+        restorer: Restorer,
+        mounter: Mounter,
     ) -> None:
         self._admission, self._launcher = admission, launcher
-        self._provisioner, self._restorer = provisioner, restorer
+        self._provisioner, self._restorer, self._mounter = provisioner, restorer, mounter
 
     async def reserve_for_wake(self, record: SessionRecord) -> Reservation:
         """Wait for room on the host for a hibernated session."""
@@ -56,9 +62,18 @@ class SandboxFactory:
 
     async def create(self, record: SessionRecord, source: RestoreSource | None) -> NewSandbox:
         """Make a sandbox from a source, or an empty one."""
+        is_new = record.state == "starting" and source is None
+        return await self._create(record, source, "new" if is_new else "later")
+
+    async def _create(
+        self, record: SessionRecord, source: RestoreSource | None, purpose: Purpose
+    ) -> NewSandbox:
+        plan = await self._mounter.plan(record.project_id, record.id, record.volumes, purpose)
         if source is None:
-            return NewSandbox(await self._provisioner.obtain(record))
-        return await self._restorer.restore(record, source)
+            new = NewSandbox(await self._provisioner.obtain(record, plan.mounts))
+        else:
+            new = await self._restorer.restore(record, source, plan)
+        return new._replace(notes=plan.notes)
 
     async def adopt(self, record: SessionRecord) -> ConnectedSandbox:
         """Reconnect to the sandbox that a record names, with its journal open at the stored position."""
@@ -74,7 +89,7 @@ class SandboxFactory:
             with checkpoint, start_faults_as_errors(record.id):
                 reservation = await self._admission.admit(record, checkpoint.memory_bytes, is_copy=True)
                 cleanup.callback(reservation.release)
-                copy = (await self.create(record, RestoreSource(checkpoint))).connected
+                copy = (await self._create(record, RestoreSource(checkpoint), "dry_run")).connected
                 cleanup.callback(copy.destroy_in_background)
                 copy.sandbox.set_kill_on_server_exit(True)
                 copy.supervisor.open_journal(copy.journal_end)

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 from interpreter.common.clock import now
 from interpreter.common.limits import MIB
+from interpreter.models import Limits
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore, new_blob_name
 from interpreter.sessions.provisioning.connected_sandbox import ConnectedSandbox
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
@@ -21,6 +22,11 @@ _LEAST_IN_USE = 2 / 3
 _SMALL_WORKSPACE = MIB
 # An autosave gives way to jobs, and may take this many times as long.
 _AUTOSAVE_SLOWDOWN = 10
+
+
+def largest_archive(limits: Limits) -> int:
+    """Return the most bytes that a sandbox may send as its workspace."""
+    return limits.disk_mb * MIB + _ARCHIVE_HEADERS
 
 
 class SaveWriter:
@@ -76,7 +82,7 @@ class SaveWriter:
 
     async def add_files(self, connected: ConnectedSandbox) -> SavedState:
         """Store what has changed in the workspace, and return a save without memory."""
-        max_bytes = self._record.limits.disk_mb * MIB + _ARCHIVE_HEADERS
+        max_bytes = largest_archive(self._record.limits)
         layers, min_kept_bytes = self._base(max_bytes)
         in_thread, saved_at, archive_bytes = self._checkpoints.in_thread, now(), 0
         # A sandbox that sends its files drop by drop must not keep its turn for good.

@@ -14,6 +14,7 @@ from interpreter.sessions.state.coordinator import Coordinator
 from interpreter.settings import Settings
 from interpreter.store.blobs import Blobs
 from interpreter.store.shared_tables import SharedTables
+from interpreter.volumes.mounter import Mounter
 
 
 class SandboxServices:
@@ -29,12 +30,15 @@ class SandboxServices:
         coordinator: Coordinator,
         blobs: Blobs,
         projects: Projects,
+        mounter: Mounter,
         proxy_certificate: str,
     ) -> None:
         self.admission = admission = Admission(settings, backend.host_memory_bytes(), projects)
         quota = StorageQuota(tables, blobs, projects)
         self.checkpoints = checkpoints = CheckpointStore(blobs, quota, backend, background, coordinator)
         launcher = Launcher(settings, backend, background, proxy_certificate)
-        self.provisioner = Provisioner(settings, backend, checkpoints, launcher, admission, background)
+        self.provisioner = Provisioner(
+            settings, backend, checkpoints, launcher, admission, background, mounter.catalog
+        )
         restorer = Restorer(launcher, self.provisioner, admission, checkpoints, coordinator)
-        self.factory = SandboxFactory(admission, launcher, self.provisioner, restorer)
+        self.factory = SandboxFactory(admission, launcher, self.provisioner, restorer, mounter)

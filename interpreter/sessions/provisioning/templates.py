@@ -4,13 +4,14 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
 
 from interpreter.common.tasks import Background
 from interpreter.errors import RequestError
 from interpreter.models import Limits
-from interpreter.sandbox.contract import Backend, CannotRestore, HostDiskFull, Image
+from interpreter.sandbox.contract import Backend, CannotRestore, HostDiskFull, Image, Mount
 from interpreter.sandbox.supervisor import EmptyReply, Rebinding, Refused
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.provisioning.connected_sandbox import (
@@ -33,24 +34,40 @@ _LONGEST_PAUSE_S = 3600
 _MOST_FAILED_RESTORES = 3
 
 
+@dataclass(frozen=True)
+class Profile:
+    """What a template is built for. A copy of it may have other memory and CPUs."""
+
+    limits: Limits
+    has_volumes: bool = False
+    """Whether it has /mnt/volumes, under which each copy mounts its own."""
+    is_preloaded: bool = True
+    """Whether its kernel has imported the image's libraries, which a small session has no room for."""
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.limits.sandbox_shape, self.has_volumes, self.is_preloaded
+
+
 def blob_prefix(
-    settings: Settings, backend: Backend, checkpoints: CheckpointStore, image: Image, limits: Limits
+    settings: Settings, backend: Backend, checkpoints: CheckpointStore, image: Image, profile: Profile
 ) -> str:
     """Return how a template's blob name starts. It changes with anything that a restore depends on."""
     key = (
-        backend.origin(image, limits),
+        backend.origin(image, profile.limits, has_mounts=profile.has_volumes),
         image.kernelspecs[DEFAULT_KERNELSPEC],
-        limits.sandbox_shape,
+        profile.key,
         checkpoints.key_id,
     )
     return f"template-{hashlib.sha256(repr((*key, settings.syscall_allowlist)).encode()).hexdigest()[:24]}-"
 
 
-def _may_be_templates_fault(error: Exception, *, has_env: bool) -> bool:
+def _may_be_templates_fault(error: Exception, *, has_env: bool, has_mounts: bool) -> bool:
     """Whether a failed restore counts against the template, and not against the host or the session."""
     if isinstance(error, Refused):
         return error.code != "kernel_busy" and not has_env
-    return not isinstance(error, TimeoutError | HostDiskFull)
+    is_volumes_fault = has_mounts and "could not be mounted" in str(error)
+    return not (is_volumes_fault or isinstance(error, TimeoutError | HostDiskFull))
 
 
 class Template:
@@ -59,16 +76,16 @@ class Template:
     def __init__(
         self,
         image: Image,
-        limits: Limits,
+        profile: Profile,
         settings: Settings,
         backend: Backend,
         checkpoints: CheckpointStore,
         launcher: Launcher,
     ) -> None:
-        self.image, self.limits = image, limits
+        self.image, self.profile = image, profile
         self._settings, self._checkpoints, self._launcher = settings, checkpoints, launcher
-        self._origin = backend.origin(image, limits)
-        self._prefix = blob_prefix(settings, backend, checkpoints, image, limits)
+        self._origin = backend.origin(image, profile.limits, has_mounts=profile.has_volumes)
+        self._prefix = blob_prefix(settings, backend, checkpoints, image, profile)
         self._pin = ExitStack()
         self._name: str | None = None
         self._building: asyncio.Task[None] | None = None
@@ -152,15 +169,21 @@ class Template:
     @asynccontextmanager
     async def start_preloaded(self, on_created: OnCreated) -> AsyncIterator[ConnectedSandbox]:
         """Start a sandbox from its image, and load all that a template would have loaded."""
-        async with self._launcher.start(self.image, self.limits, NO_SESSION, {}, on_created) as connected:
-            await self.warm_up(connected, preload=True)
+        limits, mounts = self.profile.limits, () if self.profile.has_volumes else None
+        async with self._launcher.start(self.image, limits, NO_SESSION, {}, on_created, mounts) as connected:
+            await self.warm_up(connected, preload=self.profile.is_preloaded)
             # Whatever these two load on first use is then loaded already in every copy.
             await connected.rebind(Rebinding(session=NO_SESSION, kernels={}, reseed=True, is_unused=True))
             await self.warm_up(connected)
             yield connected
 
     async def restore(
-        self, session: str, env: dict[str, str], on_created: OnCreated = None
+        self,
+        session: str,
+        env: dict[str, str],
+        limits: Limits,
+        mounts: Sequence[Mount] = (),
+        on_created: OnCreated = None,
     ) -> ConnectedSandbox:
         """Restore a sandbox from the template, with keys and random state of its own.
 
@@ -175,10 +198,14 @@ class Template:
             with self._checkpoints.pinned(name):
                 checkpoint = await self._checkpoints.load_template(name, self._origin)
                 identity = SandboxIdentity(session=NO_SESSION, journal_position=None, template=name)
-                async with self._launcher.restore(checkpoint, identity, self.limits, on_created) as connected:
+                async with self._launcher.restore(
+                    checkpoint, identity, limits, on_created, mounts
+                ) as connected:
                     await connected.rebind(rebinding)
         except TEMPLATE_FAULTS as error:
-            if self._name == name and _may_be_templates_fault(error, has_env=bool(env)):
+            if self._name == name and _may_be_templates_fault(
+                error, has_env=bool(env), has_mounts=bool(mounts)
+            ):
                 self._failed_restores += 1
                 is_certain = isinstance(error, Damaged | CannotRestore)
                 if is_certain or self._failed_restores >= _MOST_FAILED_RESTORES:

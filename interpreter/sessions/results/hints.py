@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from interpreter.models import Command, Execution, Limits
+from interpreter.models.volumes import MOUNT_FOLDER
 from interpreter.sandbox.confinement import writable_mounts
 from interpreter.sessions.results import substitutes, tracebacks
 from interpreter.sessions.results.terminal import strip_codes
+from interpreter.sessions.results.volume_hints import VolumeHints
 
 _MAX_HINTS = 3
 _SCANNED_CHARS = 8000
@@ -22,7 +24,7 @@ _SIGNS = {
     "write": r"Read-only file system|Permission denied|Cannot save file into a non-existent directory"
     r"|^FileNotFoundError: ",
     "disk": r"No space left on device|database or disk is full|Not enough free space to write"
-    r"|requested and \d+ written",
+    r"|Disk quota exceeded|requested and \d+ written",
     "network": r"Temporary failure in name resolution|Network is unreachable|Could not resolve host",
     "processes": r"can't start new thread|fork: (?:retry: )?Resource temporarily unavailable",
 }
@@ -55,6 +57,7 @@ class Sandbox:
     can_install: bool
     has_egress_note: bool
     """Whether the job's notes already tell of a refused request."""
+    volumes: VolumeHints = VolumeHints()  # noqa: RUF009
 
 
 def for_execution(execution: Execution, sandbox: Sandbox) -> list[str]:
@@ -171,6 +174,8 @@ class _Job:
         return f"{what} is not in this image{instead}. {installing}{' The `full` image has it.' * has_full}"
 
     def _write(self, line: str, sign: re.Match[str]) -> str | None:
+        if MOUNT_FOLDER in line:
+            return self.sandbox.volumes.for_path(line)
         paths = _ABSOLUTE_PATH.findall(_SHELL_NAME.sub("", line))
         is_outside = bool(paths) and not f"{paths[-1]}/".startswith(tuple(f"{top}/" for top in _WRITABLE))
         if (not is_outside and not sign[0].startswith("Read-only")) or line.startswith(_READERS):
@@ -180,19 +185,30 @@ class _Job:
             paths[-1] in code and _WRITING_CODE.search(code) for code in self.code.splitlines()
         ):
             return None
-        return "Only /workspace, /tmp and /dev/shm can be written, and there is no root. Use /workspace."
+        writable = [
+            "/workspace",
+            "/tmp",
+            "/dev/shm",
+            *(mount.path for mount in self.sandbox.volumes.writable),
+        ]
+        return f"Only {_listed(writable)} can be written, and there is no root. Use /workspace."
 
     def _disk(self, line: str, _: re.Match[str]) -> str | None:
         if "/dev/full" in self.code:
             return None
-        limits = self.sandbox.limits
+        limits, volumes = self.sandbox.limits, self.sandbox.volumes
+        if hint := volumes.for_full_disk(line):
+            return hint
         if "/run/" in line:
             size_mb = next(mount.size_mb for mount in writable_mounts(limits) if mount.destination == "/run")
             return f"/run holds only {size_mb} MB. Write to /workspace or /tmp instead."
+        more = " If the code wrote to a volume, it may be that: `df -h` shows which." * bool(volumes.writable)
+        if "pip" in self.code and not any(mount.packages for mount in volumes.writable):
+            more += " Large packages fit in a session that mounts a volume with `packages`."
         return (
             f"The disk is full: /workspace, /tmp and /dev/shm hold {limits.disk_mb} MB each (disk_mb). "
-            "Delete files, the one that was cut short too, or create a session with a larger disk_mb."
-        )
+            "Delete files, the one that was cut short too, or give the session a larger disk_mb."
+        ) + more
 
     def _network(self, _: str, __: re.Match[str]) -> str | None:
         if self.sandbox.has_egress_note:
@@ -205,5 +221,5 @@ class _Job:
     def _processes(self, _: str, __: re.Match[str]) -> str:
         return (
             f"The session may have {self.sandbox.limits.pids} processes and threads (pids). "
-            "Use fewer at a time, or create a session with a larger pids."
+            "Use fewer at a time, or give the session a larger pids."
         )

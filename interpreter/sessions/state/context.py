@@ -1,6 +1,6 @@
 """The stored state and fixed configuration that all parts of one session work on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Self
@@ -28,6 +28,8 @@ class SessionContext:
     background: Background
     packages: Callable[[Image], Iterable[str]] = lambda _: ()
     """The backend's list of an image's Python packages."""
+    full_volumes: Callable[[str], Collection[str]] = lambda _: ()
+    """The names of a project's volumes that are known to be full."""
 
     @property
     def coordinator(self) -> Coordinator:

@@ -169,6 +169,9 @@ class Coordinator:
         """Count a session as awake from the start of the block, as its sandbox may then run code."""
         yield
 
+    async def count_memory(self, record: SessionRecord, memory_mb: int) -> None:
+        """Have all nodes count a session with another `memory_mb`, under its project's quota."""
+
     async def fetch(self, image: Image, saved: SavedState | None) -> None:
         """Bring to this node all that it needs in order to restore a save."""
 

@@ -58,3 +58,12 @@ def memory_lost(saved: SavedState, cause: str) -> Loss:
 def save_lost(cause: str, why_not_files: str) -> Loss:
     """Describe a restore that could not even bring back all the files."""
     return _loss(cause, None, "nothing", notes.nothing_restored(cause, why_not_files), files_lost=True)
+
+
+def rebuilt(left_out: int) -> Loss:
+    """Describe the change to a new sandbox, which a client has asked for, with the workspace as it was."""
+    note = notes.rebuilt(left_out)
+    view = models.Loss(
+        time=now(), cause="its limits were changed", restored_from=now(), restored="files", note=note
+    )
+    return Loss(view, LossNotice(note=note, state_lost=True, files_lost=left_out > 0))

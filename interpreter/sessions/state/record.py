@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from interpreter.common.clock import now
 from interpreter.errors import Gone
-from interpreter.models import CloseReason, Limits, Loss, SessionState
+from interpreter.models import CloseReason, Limits, Loss, SessionState, VolumeMount
 from interpreter.sandbox.contract import Image
 from interpreter.sessions.state.background_output import BackgroundOutput
 from interpreter.sessions.state.notices import COMMANDS_AUDIENCE, PendingNotices, notebook_audience
@@ -91,8 +91,7 @@ class SessionRecord(Stored):
     id: str
     project_id: str
     name: str | None
-    limits: Limits
-    metadata: dict[str, Any]
+    volumes: list[VolumeMount] = Field(default_factory=list)
     idempotency_name: str | None = Field(None, alias="retry_name")
     """A hidden name by which a retry finds the session, if its request had an Idempotency-Key."""
     copy_of: str | None = None
@@ -118,6 +117,10 @@ class SessionRecord(Stored):
     pending_notices: PendingNotices = Field(default_factory=PendingNotices, alias="untold")
     revision: int = 0
     """Counts the requests and losses that may have changed variables or files. Hibernation does not count."""
+
+    # Changed by `SessionUpdater`.
+    limits: Limits
+    metadata: dict[str, Any]
 
     # Changed by `StateMachine`.
     state: SessionState = "starting"
@@ -232,6 +235,7 @@ class SessionRecord(Stored):
             session=self.id,
             image=self.image,
             limits=self.limits,
+            volumes=self.volumes,
             env=self.env,
             kernels=self.kernels,
             kernel_folders=self.kernel_folders,

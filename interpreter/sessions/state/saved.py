@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from interpreter.models import Limits
+from interpreter.models import Limits, VolumeMount
 from interpreter.sandbox.contract import Image
 from interpreter.sessions.state.background_output import BackgroundOutput
 from interpreter.sessions.state.notices import PendingNotices
@@ -19,6 +19,8 @@ class SandboxIdentity(Stored):
     journal_position: int | None
     template: str | None
     """The name of the blob that the sandbox started from. Its memory is stored as a difference from that."""
+    paths_in_use: list[str] = Field(default_factory=list)
+    """What its processes have open under /mnt/volumes, by its own account. A folder ends with a slash."""
 
 
 class Layer(Stored):
@@ -115,6 +117,7 @@ class CloneSpec(Stored):
     session: str
     image: Image
     limits: Limits
+    volumes: list[VolumeMount] = Field(default_factory=list)
     env: dict[str, str]
     kernels: dict[str, str]
     kernel_folders: dict[str, str] = Field(default_factory=dict)

@@ -194,10 +194,15 @@ def saved_and_reserved_bytes(connection: Connection, project_id: str, but_for: s
     return int(connection.scalar(saved) or 0) + int(connection.scalar(reserved) or 0)
 
 
+def counted_memory_mb(connection: Connection, session_id: str, project_id: str) -> int:
+    """Lock a project's totals, and return a session's part of them. A closed one has none."""
+    add_usage(connection, project_id)
+    return connection.scalar(select(_columns.memory_mb).where(_columns.id == session_id, IS_OPEN)) or 0
+
+
 def count_closing(connection: Connection, session_id: str, project_id: str) -> None:
     """Take a session off its project's totals, if the directory still has it as open."""
-    add_usage(connection, project_id)
-    if memory_mb := connection.scalar(select(_columns.memory_mb).where(_columns.id == session_id, IS_OPEN)):
+    if memory_mb := counted_memory_mb(connection, session_id, project_id):
         add_usage(connection, project_id, -1, -memory_mb)
 
 
