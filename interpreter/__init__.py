@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from interpreter.client.jobs import AsyncCell, AsyncProcess
     from interpreter.client.results import Command, Event, Execution, RunFailed
     from interpreter.client.session import AsyncSession
-    from interpreter.client.sync import Admin, Cell, Client, Files, Process, Session
+    from interpreter.client.sync import Admin, Cell, Client, Files, Process, Session, Volume
+    from interpreter.client.volumes import AsyncVolume
     from interpreter.errors import (
         Conflict,
         Forbidden,
@@ -39,6 +40,7 @@ __all__ = [
     "AsyncFiles",
     "AsyncProcess",
     "AsyncSession",
+    "AsyncVolume",
     "Cell",
     "Client",
     "Command",
@@ -62,6 +64,7 @@ __all__ = [
     "TooMany",
     "Unauthorized",
     "Unavailable",
+    "Volume",
     "__version__",
 ]
 

@@ -7,7 +7,20 @@ import sys
 import typer
 
 from interpreter import __version__
-from interpreter.cli import audit, backup, cluster, doctor, image, mcp, run, runsc, serve, sessions, tenants
+from interpreter.cli import (
+    audit,
+    backup,
+    cluster,
+    doctor,
+    image,
+    mcp,
+    run,
+    runsc,
+    serve,
+    sessions,
+    tenants,
+    volumes,
+)
 from interpreter.cli.shared import EXIT_CLI_ERROR, print_message
 from interpreter.errors import RequestError, SetupError
 
@@ -19,6 +32,7 @@ app.command()(doctor.doctor)
 app.command()(backup.backup)
 app.command()(backup.restore)
 app.add_typer(sessions.app, name="sessions")
+app.add_typer(volumes.app, name="volume")
 app.add_typer(tenants.projects, name="project")
 app.add_typer(tenants.tokens, name="token")
 app.add_typer(audit.app, name="audit")

@@ -48,12 +48,20 @@ def import_folder(
     assets_dir: Annotated[
         Path | None, typer.Option(help="That server's runsc and images.", show_default="its data folder")
     ] = None,
+    volumes_dir: Annotated[
+        Path | None, typer.Option(help="That server's volumes.", show_default="in its data folder")
+    ] = None,
     config: Config = None,
 ) -> None:
-    """Copy a server's sessions, snapshots, tenants, images and audit log into the cluster of the settings."""
+    """Copy a server's sessions, snapshots, volumes, tenants, images and audit log into the cluster."""
     require_cluster_extra()
     from interpreter.cluster import importing
 
     folder = folder.absolute()
-    source = importing.Source(folder, keys_dir or folder / "keys", (assets_dir or folder).absolute())
+    source = importing.Source(
+        folder,
+        keys_dir or folder / "keys",
+        (assets_dir or folder).absolute(),
+        (volumes_dir or folder / "volumes").absolute(),
+    )
     print_message(asyncio.run(importing.import_folder(settings.load(config), source, progress_printer())))

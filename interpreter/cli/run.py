@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from interpreter.cli.shared import Token, Url, connect, print_message, strip_control_codes
+from interpreter.cli.volumes import VolumesOption, parse_mounts
 from interpreter.common.limits import MAX_CODE_CHARS
 from interpreter.errors import NotFound, SetupError
 
 if TYPE_CHECKING:
+    from interpreter.client.options import SandboxOptions
     from interpreter.client.sync import Cell, Client, Session
 
 # As timeout(1) and shells report these.
@@ -44,6 +46,7 @@ def run(
         str | None, typer.Option("--language", "-l", show_default="by suffix, or python")
     ] = None,
     image: str | None = None,
+    volume: VolumesOption = None,
     timeout: Annotated[float | None, typer.Option(help="In seconds.")] = None,
     url: Url = None,
     token: Token = None,
@@ -56,11 +59,14 @@ def run(
         language = language or ("bash" if is_shell else None)
 
     assert code is not None
+    options: SandboxOptions = {"image": image}
+    if volume:
+        options["volumes"] = parse_mounts(volume)
     with connect(url, token) as client:
         if session is None:
-            cell = client.start(code, language=language, timeout_s=timeout, image=image)
+            cell = client.start(code, language=language, timeout_s=timeout, **options)
         else:
-            cell = _find_or_create_session(client, session, image).start(
+            cell = _find_or_create_session(client, session, options).start(
                 code, language=language, timeout_s=timeout
             )
         raise typer.Exit(_EXIT_STATUS.get(_stream_output(cell), 1))
@@ -83,12 +89,12 @@ def _read_source(source: str) -> tuple[str, bool]:
     return code, Path(source).suffix.lower() in (".sh", ".bash")
 
 
-def _find_or_create_session(client: "Client", id_or_name: str, image: str | None) -> "Session":
+def _find_or_create_session(client: "Client", id_or_name: str, options: "SandboxOptions") -> "Session":
     with suppress(NotFound):
         found = client.get_session(id_or_name)
         if found.id == id_or_name or found.info().state == "closed":
             return found
-    return client.session(id_or_name, image=image)
+    return client.session(id_or_name, **options)
 
 
 def _stream_output(cell: "Cell") -> str:

@@ -1,13 +1,17 @@
-"""`cellblock sessions`, which lists, creates and deletes sessions."""
+"""`cellblock sessions`, which lists, creates, resizes and deletes sessions."""
 
 import json
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
 from interpreter.cli.shared import Token, Url, connect, print_table
+from interpreter.cli.volumes import VolumesOption, parse_mounts
 
-app = typer.Typer(help="List, create and delete a server's sessions.")
+if TYPE_CHECKING:
+    from interpreter.client.options import LimitOptions
+
+app = typer.Typer(help="List, create, resize and delete a server's sessions.")
 
 
 @app.callback(invoke_without_command=True)
@@ -16,7 +20,7 @@ def _list_by_default(context: typer.Context, url: Url = None, token: Token = Non
         list_sessions(url=url, token=token)
     # --url and --token apply to the subcommand even if they are given before it.
     given = {name: value for name, value in {"url": url, "token": token}.items() if value}
-    context.default_map = dict.fromkeys(("list", "create", "delete"), given)
+    context.default_map = dict.fromkeys(("list", "create", "resize", "delete"), given)
 
 
 @app.command("list")
@@ -51,12 +55,43 @@ def list_sessions(
 def create(
     name: Annotated[str | None, typer.Argument()] = None,
     image: str | None = None,
+    volume: VolumesOption = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
     """Create a session and print its id."""
     with connect(url, token) as client:
-        print(client.session(name, image=image).id)
+        print(client.session(name, image=image, volumes=parse_mounts(volume)).id)
+
+
+@app.command()
+def resize(
+    session: Annotated[str, typer.Argument(help="An id or a name.")],
+    memory_mb: int | None = None,
+    cpus: float | None = None,
+    disk_mb: int | None = None,
+    pids: int | None = None,
+    execution_timeout_s: float | None = None,
+    ttl_s: float | None = None,
+    allow_loss: Annotated[
+        bool, typer.Option("--allow-loss", help="Go ahead even if it costs the variables.")
+    ] = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Change a session's limits, and print them all."""
+    asked = {
+        "memory_mb": memory_mb,
+        "cpus": cpus,
+        "disk_mb": disk_mb,
+        "pids": pids,
+        "execution_timeout_s": execution_timeout_s,
+        "ttl_s": ttl_s,
+    }
+    limits = cast("LimitOptions", {name: value for name, value in asked.items() if value is not None})
+    with connect(url, token) as client:
+        updated = client.get_session(session).update(limits=limits, allow_loss=allow_loss)
+    print(updated.limits.model_dump_json(indent=2))
 
 
 @app.command()

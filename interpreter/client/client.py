@@ -13,6 +13,8 @@ from interpreter.client.options import RunOptions, SessionOptions
 from interpreter.client.responses import parse
 from interpreter.client.results import Execution
 from interpreter.client.session import AsyncSession
+from interpreter.client.volumes import AsyncVolume, volume_path
+from interpreter.errors import Conflict
 from interpreter.models import Page
 
 RETRY_S = 60.0
@@ -86,3 +88,35 @@ class AsyncClient:
     async def delete_snapshot(self, id_or_name: str) -> None:
         """Delete a snapshot by its id or name."""
         await self._connection.send("DELETE", f"/v1/snapshots/{quote(id_or_name or ' ', safe='')}")
+
+    async def volume(
+        self, name: str, *, size_mb: int | None = None, project: str | None = None
+    ) -> AsyncVolume:
+        """Create a volume, or return the one that has this name. `project` is for the operator."""
+        path = "/v1/volumes" + (f"?project_id={quote(project, safe='')}" if project else "")
+        try:
+            reply = await self._connection.send(
+                "POST", path, {"name": name, "size_mb": size_mb}, is_repeatable=True
+            )
+        except Conflict:
+            found = await self._connection.get(models.Volume, volume_path(name), **_in_project(project))
+            if size_mb not in (None, found.size_mb):
+                message = f"The volume {name!r} exists with size_mb {found.size_mb}, not {size_mb}."
+                raise Conflict("volume_exists", message) from None
+            return AsyncVolume(self._connection, found)
+        return AsyncVolume(self._connection, parse(models.Volume, reply))
+
+    async def get_volume(self, id_or_name: str, *, project: str | None = None) -> AsyncVolume:
+        """Return an existing volume or shared folder, or raise `NotFound`."""
+        found = await self._connection.get(models.Volume, volume_path(id_or_name), **_in_project(project))
+        return AsyncVolume(self._connection, found)
+
+    async def volumes(self, *, project: str | None = None) -> list[models.Volume]:
+        """List the project's volumes and shared folders."""
+        return await self._connection.get_all_pages(
+            Page[models.Volume], "/v1/volumes", **_in_project(project)
+        )
+
+
+def _in_project(project: str | None) -> dict[str, str]:
+    return {"project_id": project} if project else {}

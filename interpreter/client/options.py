@@ -1,7 +1,7 @@
 """The SDK's keyword arguments. Each means what the native API's field of that name does."""
 
-from collections.abc import Mapping
-from typing import TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Required, TypedDict
 
 Metadata = Mapping[str, str | int | float | bool | None]
 
@@ -17,6 +17,15 @@ class LimitOptions(TypedDict, total=False):
     ttl_s: float
 
 
+class MountOptions(TypedDict, total=False):
+    """A volume for a new sandbox to mount."""
+
+    name: Required[str]
+    read_only: bool
+    subpath: str | None
+    packages: bool
+
+
 class SandboxOptions(TypedDict, total=False):
     """The options of any new sandbox."""
 
@@ -26,6 +35,7 @@ class SandboxOptions(TypedDict, total=False):
     metadata: Metadata
     ephemeral: bool
     egress: bool
+    volumes: Sequence[MountOptions]
 
 
 class SessionOptions(SandboxOptions, total=False):

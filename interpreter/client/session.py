@@ -13,7 +13,7 @@ from interpreter.client import tool_formats
 from interpreter.client.awaitable_context import awaitable_context
 from interpreter.client.files import AsyncFiles
 from interpreter.client.jobs import AsyncCell, AsyncProcess, events_cancelling_on_exit, result_after_approval
-from interpreter.client.options import CellOptions, CommandOptions, ForkOptions
+from interpreter.client.options import CellOptions, CommandOptions, ForkOptions, LimitOptions, Metadata
 from interpreter.client.responses import parse
 from interpreter.client.results import Command, Event, Execution
 from interpreter.errors import NotFound
@@ -135,6 +135,19 @@ class AsyncSession:
     async def info(self) -> models.Session:
         """Return the session's present state, limits and metadata."""
         return await self._connection.get(models.Session, self._path)
+
+    async def update(
+        self,
+        *,
+        limits: LimitOptions | None = None,
+        metadata: Metadata | None = None,
+        allow_loss: bool = False,
+    ) -> models.Session:
+        """Change some limits, or replace the metadata. One that costs the variables needs `allow_loss`."""
+        body = {"limits": limits or {}, "metadata": metadata, "allow_loss": allow_loss}
+        return parse(
+            models.Session, await self._connection.send("PATCH", self._path, body, is_repeatable=True)
+        )
 
     async def history(self) -> list[Execution]:
         """List the session's executions, oldest first."""

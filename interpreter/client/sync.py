@@ -11,6 +11,7 @@ from interpreter.client.files import AsyncFiles, AsyncFileTree
 from interpreter.client.jobs import AsyncCell, AsyncProcess
 from interpreter.client.results import Event
 from interpreter.client.session import AsyncSession
+from interpreter.client.volumes import AsyncVolume
 
 
 class FileTree(Blocking[AsyncFileTree]):
@@ -30,6 +31,20 @@ class Files(FileTree, Blocking[AsyncFiles]):
     """A session's files, at `session.files`. A path is relative to /workspace, or absolute."""
 
     link = method(AsyncFiles.link)
+
+
+class Volume(Blocking[AsyncVolume]):
+    __doc__ = AsyncVolume.__doc__
+
+    def __init__(self, inner: AsyncVolume) -> None:
+        super().__init__(inner)
+        self.id, self.name, self.files = inner.id, inner.name, FileTree(inner.files)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    info = method(AsyncVolume.info)
+    delete = method(AsyncVolume.delete)
 
 
 class Admin(Blocking[AsyncAdmin]):
@@ -123,6 +138,7 @@ class Session(Blocking[AsyncSession]):
     snapshot = method(AsyncSession.snapshot)
     port = method(AsyncSession.port)
     info = method(AsyncSession.info)
+    update = method(AsyncSession.update)
     history = method(AsyncSession.history)
     variables = method(AsyncSession.variables)
     notebook = method(AsyncSession.notebook)
@@ -161,3 +177,6 @@ class Client(Blocking[AsyncClient]):
     start = handle(AsyncClient.start, Cell)
     snapshots = method(AsyncClient.snapshots)
     delete_snapshot = method(AsyncClient.delete_snapshot)
+    volume = handle(AsyncClient.volume, Volume)
+    get_volume = handle(AsyncClient.get_volume, Volume)
+    volumes = method(AsyncClient.volumes)
