@@ -16,6 +16,7 @@ from benchmarks import (
     report,
     starts,
     transfer,
+    volumes,
 )
 from benchmarks.peers import unsandboxed
 
@@ -27,6 +28,7 @@ WITHOUT_PEERS = {
     "many_files": many_files,
     "growth": growth,
     "cluster": cluster,
+    "volumes": volumes,
 }
 PARTS = ("starts", "docker", "latency", "throughput", "humaneval", "idle", "transfer", *WITHOUT_PEERS)
 
