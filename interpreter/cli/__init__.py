@@ -13,6 +13,7 @@ from interpreter.cli import (
     cluster,
     doctor,
     image,
+    lab,
     mcp,
     run,
     runsc,
@@ -28,6 +29,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(serve.serve)
 app.command()(run.run)
 app.command()(mcp.mcp)
+app.command(cls=lab.LabCommand)(lab.lab)
 app.command()(doctor.doctor)
 app.command()(backup.backup)
 app.command()(backup.restore)

@@ -141,6 +141,22 @@ class Connection:
                     first_sent_at = first_sent_at or sent_at
                 await backoff.pause_after(error)
 
+    async def open_socket(
+        self, path: str, protocols: Collection[str], retry_s: float
+    ) -> "aiohttp.ClientWebSocketResponse[bool]":
+        """Open a WebSocket. A server that is away is tried again for up to `retry_s`."""
+        url, backoff = URL(self.url + path, encoded=True), Backoff(retry_s)
+        while True:
+            try:
+                return await self._http().ws_connect(url, protocols=protocols, max_msg_size=0)
+            except aiohttp.ClientError as error:
+                if isinstance(error, aiohttp.WSServerHandshakeError) and error.status < 500:
+                    refusal = RequestError("socket_refused", f"A WebSocket was refused: HTTP {error.status}.")
+                    refusal.status = error.status
+                    raise refusal from None
+                message = f"No answer from {self.url} ({error})."
+                await backoff.pause_after(NoConnection("unreachable", message))
+
     async def get(self, model: type[Model], path: str, /, **query: str | int) -> Model:
         """GET a path, and parse the response as `model`."""
         return parse(model, await self.request("GET", path, _read_body, is_repeatable=True, params=query))

@@ -40,7 +40,9 @@ def _unexpected_response(status: int) -> RequestError:
 def error_from_response(body: bytes, status: int, retry_after: str) -> RequestError:
     """Return the typed error that an error response stands for."""
     try:
-        detail = from_json(body)["error"]
+        document = from_json(body)
+        # Jupyter's routes have a format of their own.
+        detail = document.get("error") or {"code": document["reason"], "message": document["message"]}
         # MCP has a number for a code, and ours in `data`.
         code, message = str(detail.get("data", detail)["code"]), str(detail["message"])
     except (ValueError, KeyError, TypeError, AttributeError):

@@ -1,63 +1,108 @@
-"""JupyterLab in a real browser, with Cellblock as its gateway."""
+"""`cellblock lab` in a real browser."""
+
+import json
+import re
 
 import nbformat
 import pytest
 from playwright.async_api import expect
 
 from tests.support.browser import browser_page
-from tests.support.peers import LAB, peer
+from tests.support.client import eventually
+from tests.support.lab import LAB_TOKEN, cellblock_lab
 from tests.support.server import TOKEN
 
 pytestmark = pytest.mark.every_backend
 
+# Each would leave a mark on Lab's page if it ran there.
+SCRIPTS = """from IPython.display import HTML, Javascript, display
+mark = "top.ranInLab = true"
+display(Javascript(mark))
+display(HTML(f"<img src=none onerror='{mark}'>plain"))
+attempt = f"try {{ {mark} }} catch (error) {{ document.write('framed: ' + error.name) }}"
+display(HTML(f"<div style='height: 90px'></div><script>{attempt}</script>"))"""
 CELLS = [
-    "from_model + 1",
-    "import matplotlib.pyplot as plt\nplt.figure(figsize=(4, 1.5)); plt.bar(['a', 'b'], [3, from_model]);",
-    "import ipywidgets as w\nb, out = w.Button(description='Press'), w.Output()\n"
-    "b.on_click(out.capture()(lambda _: print('pressed', 6 * 7)))\nw.HBox([b, out, w.Image(value=b'\\xff')])",
+    "import os; print(os.getcwd(), open('uploaded.csv').read(), 'from_model' in dir())",
+    "import matplotlib.pyplot as plt\nplt.figure(figsize=(4, 1.5)); plt.bar(['a', 'b'], [3, 7]);",
+    "import io, ipywidgets as w\nb, out, png = w.Button(description='Press'), w.Output(), io.BytesIO()\n"
+    "b.on_click(out.capture()(lambda _: print('pressed', 6 * 7)))\n"
+    "plt.imsave(png, [[0, 1, 2]] * 2)\nw.HBox([b, out, w.Image(value=png.getvalue())])",
+    SCRIPTS,
     "import time; print('asleep'); time.sleep(600)",
     "print('hello', input('name?'))",
-    "'from_model' in dir()",
+    "print('w' in dir(), __import__('os').getcwd())",
     "import os; os._exit(3)",
+    "'planted'",
 ]
+
+
+def planted_notebook():
+    """Code in the sandbox could have written it, with an output that claims to be trusted."""
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    html = {"text/html": "<b>stored</b><script>top.ranInLab = true</script>"}
+    notebook.cells[-1].update(outputs=[nbformat.v4.new_output("display_data", html)])
+    notebook.cells[-1].metadata.trusted = True
+    return json.dumps(notebook)
 
 
 @pytest.mark.timeout(300)
 @pytest.mark.thorough(on="docker")
-async def test_lab_runs_plots_interrupts_and_restarts_in_a_models_kernel(server, box, tmp_path):
+async def test_lab_uploads_runs_saves_and_downloads_in_the_session_alone(server, box, tmp_path):
     await box.text("from_model = 7")
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    nbformat.write(notebook, tmp_path / "work.ipynb")
-    command = (*LAB, f"--gateway-url={server.url}/s/{box.id}")
-    with peer(command, tmp_path, JUPYTER_GATEWAY_AUTH_TOKEN=TOKEN) as lab:
-        async with browser_page() as page:
+    await box.upload("sales 2026/work.ipynb", planted_notebook().encode())
+    with cellblock_lab(server, tmp_path / "local", box.id) as lab:
+        async with browser_page(viewport={"width": 1300, "height": 2000}) as page:
+            cells, listing = page.locator(".jp-Notebook .jp-CodeCell"), page.locator(".jp-DirListing-content")
 
             async def run(number):
-                cell = page.locator(".jp-Notebook .jp-CodeCell").nth(number)
-                await cell.locator(".cm-content").click()
+                await cells.nth(number).locator(".cm-content").click()
                 await page.keyboard.press("Control+Enter")
-                return cell.locator(".jp-OutputArea").first
+                return cells.nth(number).locator(".jp-OutputArea").first
 
             async def kernel_is_idle():
                 await expect(page.locator("#jp-main-statusbar")).to_contain_text("Python 3 | Idle")
 
             try:
-                await page.goto(f"{lab.url}/lab/tree/work.ipynb?token={TOKEN}")
+                await page.goto(f"{lab.url}/lab?token={LAB_TOKEN}")
+                await expect(page.locator("#jp-main-statusbar")).to_contain_text(f"{box.id} (running)")
+                await expect(listing.locator(".jp-DirListing-itemText")).to_have_text(["sales 2026"])
+                await expect(page.locator(".jp-Launcher")).to_contain_text("Python 3 (shared)")
+                await expect(page.locator(".jp-Launcher")).not_to_contain_text("Terminal")
+                assert LAB_TOKEN not in page.url and TOKEN not in await page.content()
+
+                await listing.get_by_text("sales 2026").dblclick()
+                await expect(listing).to_contain_text("work.ipynb")
+                async with page.expect_file_chooser() as choosing:
+                    await page.locator("jp-button[title='Upload Files']").click()
+                upload = {"name": "uploaded.csv", "mimeType": "text/csv", "buffer": b"north,3"}
+                await (await choosing.value).set_files(upload)
+                await expect(listing).to_contain_text("uploaded.csv")
+
+                await listing.get_by_text("work.ipynb").dblclick()
                 await kernel_is_idle()
-                await expect(await run(0)).to_contain_text("8")
+                await expect(cells.last).to_contain_text("stored")
+                await expect(cells.last.locator("iframe, script")).to_have_count(0)
+                await expect(await run(0)).to_contain_text("/workspace/sales 2026 north,3 False")
                 await expect((await run(1)).locator("img")).to_be_visible()
 
                 widgets = await run(2)
                 await widgets.get_by_role("button", name="Press").click()
                 await expect(widgets.locator(".widget-output")).to_contain_text("pressed 42")
+                await expect(widgets.locator("img.widget-image")).to_have_js_property("naturalWidth", 3)
 
-                sleeping = await run(3)
+                scripts = await run(3)
+                frame = scripts.locator("iframe")
+                await expect(frame.content_frame.locator("body")).to_contain_text("framed: SecurityError")
+                await expect(frame).to_have_attribute("style", re.compile(r"height: 1\d\dpx"))
+                await expect(scripts).to_contain_text("plain")
+
+                sleeping = await run(4)
                 await expect(sleeping).to_contain_text("asleep")
                 await page.locator("jp-button[data-command='notebook:interrupt-kernel']").click()
                 await expect(sleeping).to_contain_text("KeyboardInterrupt")
 
-                asking = await run(4)
+                asking = await run(5)
                 await asking.locator("input").fill("Oslo")
                 await asking.locator("input").press("Enter")
                 await expect(asking).to_contain_text("hello Oslo")
@@ -66,11 +111,26 @@ async def test_lab_runs_plots_interrupts_and_restarts_in_a_models_kernel(server,
                 async with page.expect_response(lambda response: "/restart" in response.url):
                     await page.locator(".jp-Dialog .jp-mod-accept").click()
                 await kernel_is_idle()
-                await expect(await run(5)).to_contain_text("False")
+                await expect(await run(6)).to_contain_text("False /workspace/sales 2026")
 
-                await expect(await run(6)).to_contain_text("The kernel exited with code 3")
+                await expect(await run(7)).to_contain_text("The kernel exited with code 3")
                 await page.locator(".jp-Dialog .jp-mod-accept").click()
                 await kernel_is_idle()
+
+                await page.locator("jp-button[data-command='docmanager:save']").click()
+
+                async def is_saved():
+                    return b"hello Oslo" in await box.download("sales 2026/work.ipynb")
+
+                await eventually(is_saved)
+
+                await listing.get_by_text("uploaded.csv").click(button="right")
+                async with page.expect_download() as downloading:
+                    await page.locator(".lm-Menu [data-command='filebrowser:download']").click()
+                assert (await (await downloading.value).path()).read_bytes() == b"north,3"
+                assert await page.evaluate("window.ranInLab") is None
             finally:
                 await page.screenshot(path=tmp_path / "lab.png")
-    assert (await box.run("1"))["state_lost"]
+    assert await box.text("from_model") == "7"
+    assert [path.name for path in lab.folder.glob("[!.]*")] == ["local-file.txt"]
+    assert not list(lab.folder.rglob(".ipynb_checkpoints"))

@@ -39,10 +39,21 @@ def base_model(path: str, entry: FileEntry, requested_type: ContentType | None =
     }
 
 
+def folder_model(path: str, time: datetime) -> Json:
+    """Build a folder's contents model, without its content."""
+    return base_model(path, FileEntry(name="", path=path, type="directory", size=0, modified_at=time))
+
+
+def listing_fields(path: str, entries: list[FileEntry], *, with_hidden: bool) -> Json:
+    """Return the content and format fields of a folder's model."""
+    shown = (entry for entry in entries if with_hidden or not entry.name.startswith("."))
+    content = [base_model(posixpath.join(path, entry.name), entry) for entry in shown]
+    return {"content": content, "format": "json"}
+
+
 def empty_root(time: datetime) -> Json:
     """Build the model of an empty, read-only root folder, for a URL that names no session."""
-    entry = FileEntry(name="", path="", type="directory", size=0, modified_at=time)
-    return base_model("", entry) | {"writable": False, "content": [], "format": "json"}
+    return folder_model("", time) | {"writable": False, "content": [], "format": "json"}
 
 
 def hash_fields(data: bytes) -> Json:

@@ -15,13 +15,14 @@ from interpreter.api.jupyter.scope import JupyterScope
 from interpreter.api.request_body import RequestBody, parse_json
 from interpreter.api.routing import DownloadReply, JsonReply, LenientModel, Routes, json_reply
 from interpreter.common import limits
-from interpreter.errors import Forbidden, NotFound, TooLarge
+from interpreter.errors import Forbidden, NotFound, RequestError, TooLarge
 from interpreter.models import FileEntry, SandboxPath
 from interpreter.sessions.files import Files
 
 routes = Routes()
 _ROOT, _ITEM = "/api/contents", "/api/contents/{path}"
 _LAST_CHUNK = -1
+_MAX_PARTIAL_STEM_BYTES = 255 - len(".~.upload")
 _UNTITLED = {"directory": ("Untitled Folder", " "), "notebook": ("Untitled", ""), "file": ("untitled", "")}
 
 
@@ -32,6 +33,10 @@ class GetQuery(LenientModel):
     format: Literal["text", "base64", "json"] | None = None
     content: bool = True
     hash: bool = False
+    hidden: bool = False
+    """List the names that start with a dot too."""
+    wake: bool = True
+    """With false, list a folder without that counting as use. A hibernated session gives a 409."""
 
 
 class CreateRequest(LenientModel):
@@ -60,11 +65,11 @@ async def _files(scope: JupyterScope) -> Files:
     return (await scope.pinned_session()).files
 
 
-async def _entries(files: Files, folder: str) -> list[FileEntry]:
+async def _entries(files: Files, folder: str, *, wake: bool = True) -> list[FileEntry]:
     entries: list[FileEntry] = []
     after: str | None = ""
     for _ in range(limits.MAX_CONTENTS_ENTRIES // limits.MAX_PAGE_ITEMS):
-        page = await files.list(folder, after or "", limits.MAX_PAGE_ITEMS, follow_links=True)
+        page = await files.list(folder, after or "", limits.MAX_PAGE_ITEMS, follow_links=True, wake=wake)
         entries += page.items[: limits.MAX_PAGE_ITEMS]
         if (after := page.next) is None:
             return entries
@@ -100,22 +105,41 @@ async def get_root(scope: JupyterScope, query: GetQuery) -> JsonReply:
 
 @routes.add("GET", _ITEM, "read", {200: dict})
 async def get_item(scope: JupyterScope, path: str, query: GetQuery) -> JsonReply:
-    files, path = await _files(scope), _workspace_path(path)
+    session, path = await scope.pinned_session(), _workspace_path(path)
+    files = session.files
+    if not query.wake:
+        entries = await _entries(files, path, wake=False)
+        # Asking for the folder's own time would count as use.
+        time = max((entry.modified_at for entry in entries), default=session.record.created_at)
+        model = content_models.folder_model(path, time)
+        return json_reply(model | content_models.listing_fields(path, entries, with_hidden=query.hidden))
     if await _is_checkpoints_path(files, path):
         return json_reply([])
     model = content_models.base_model(path, await files.describe(path), query.type)
     if model["type"] == "directory":
         if query.content:
-            visible = (entry for entry in await _entries(files, path) if not entry.name.startswith("."))
-            content = [
-                content_models.base_model(posixpath.join(path, entry.name), entry) for entry in visible
-            ]
-            model |= {"content": content, "format": "json"}
+            entries = await _entries(files, path)
+            model |= content_models.listing_fields(path, entries, with_hidden=query.hidden)
     elif query.content or query.hash:
         data = await _read(scope, files, path)
         model |= await content_models.content_fields(model, data, query.format) if query.content else {}
         model |= content_models.hash_fields(data) if query.hash else {}
     return json_reply(model)
+
+
+async def _store_chunk(scope: JupyterScope, files: Files, path: str, data: bytes, *, is_first: bool) -> str:
+    """Add a chunk to an upload's hidden file, and return that file's path."""
+    folder, name = posixpath.split(path)
+    stem = name.encode()[:_MAX_PARTIAL_STEM_BYTES].decode(errors="ignore")
+    partial = posixpath.join(folder, f".~{stem}.upload")
+    try:
+        await (files.write_bytes if is_first else files.append)(scope.principal, partial, data)
+    except TooLarge:
+        # It could never be completed, and would keep the disk full unseen.
+        with suppress(RequestError):
+            await files.delete(scope.principal, partial)
+        raise
+    return partial
 
 
 @routes.add("PUT", _ITEM, "run", {200: dict, 201: dict})
@@ -135,12 +159,7 @@ async def save_item(scope: JupyterScope, path: str, upload: RequestBody) -> Json
         await files.write_bytes(scope.principal, path, data)
     else:
         # The old file stays whole until the last chunk has come.
-        partial = posixpath.join(posixpath.dirname(path), f".~{posixpath.basename(path)}.upload")
-        await (
-            files.write_bytes(scope.principal, partial, data)
-            if request.chunk == 1
-            else files.append(scope.principal, partial, data)
-        )
+        partial = await _store_chunk(scope, files, path, data, is_first=request.chunk == 1)
         if request.chunk != _LAST_CHUNK:
             return json_reply(content_models.base_model(path, await files.describe(partial)), status)
         await files.move(scope.principal, partial, path, replace=True)
