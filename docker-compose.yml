@@ -3,6 +3,7 @@
 # docker compose up cellblock-docker    instead, a server on the docker backend, on 127.0.0.1:8889
 # docker compose up node-1 node-2       instead, a cluster with PostgreSQL and S3, on 127.0.0.1:8891 and 8892
 # docker compose exec cellblock cat /data/operator-token
+# docker compose exec lab cat .lab-token
 # docker compose exec node-1 cat /secrets/operator-token
 #
 # Each server is as good as root on this host. See docs/deployment.md.
@@ -101,6 +102,7 @@ services:
     network_mode: none
     command: ["true"]
 
+  # Its files and kernels are those of the session `lab`.
   lab:
     profiles: [lab]
     build:
@@ -111,7 +113,12 @@ services:
         condition: service_healthy
     environment:
       CELLBLOCK_OPERATOR_TOKEN: ${CELLBLOCK_OPERATOR_TOKEN:-}
-      JUPYTER_GATEWAY_URL: http://cellblock:8888
+      CELLBLOCK_URL: http://cellblock:8888
+      JUPYTER_TOKEN: ${CELLBLOCK_LAB_TOKEN:-}
+    healthcheck:
+      test: [CMD, lab-entry, --check]
+      interval: 10s
+      start_period: 2m
     init: true
     restart: unless-stopped
     ports:

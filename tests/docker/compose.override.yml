@@ -24,5 +24,6 @@ services:
   lab:
     <<: *on-the-host
     environment:
-      JUPYTER_GATEWAY_URL: http://127.0.0.1:${CELLBLOCK_PORT}
-    command: [--ip=127.0.0.1, "--port=${CELLBLOCK_LAB_PORT:-8890}"]
+      CELLBLOCK_URL: http://127.0.0.1:${CELLBLOCK_PORT}
+      JUPYTER_PORT: ${CELLBLOCK_LAB_PORT:-8890}
+    command: [lab, --copy=/home/lab, --, --no-browser, --ip=127.0.0.1]

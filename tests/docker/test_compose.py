@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import docker
 from tests.support.client import connect
+from tests.support.jupyter import channels
 from tests.support.main_job import analyse_the_penguins
 from tests.support.server import ASSETS
 
@@ -28,9 +29,10 @@ def test_every_port_is_on_loopback_and_only_the_default_server_starts():
 
 @pytest.fixture
 def compose(server_image):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    chosen = {"CELLBLOCK_PORT": str(port), "ASSETS": str(ASSETS)}
+    with socket.create_server(("127.0.0.1", 0)) as free, socket.create_server(("127.0.0.1", 0)) as other:
+        port, lab_port = free.getsockname()[1], other.getsockname()[1]
+    chosen = {"CELLBLOCK_PORT": str(port), "CELLBLOCK_LAB_PORT": str(lab_port), "ASSETS": str(ASSETS)}
+    chosen["CELLBLOCK_BASE_IMAGE"] = docker.BASE
     files = [f"--file={name}" for name in OVERRIDES]
 
     def run(*arguments):
@@ -38,9 +40,10 @@ def compose(server_image):
         return docker.run("docker-compose", project, *files, *arguments, env=os.environ | chosen)
 
     run.server = SimpleNamespace(url=f"http://127.0.0.1:{port}")
+    run.lab = SimpleNamespace(url=f"http://127.0.0.1:{lab_port}")
     yield run
-    print(run("logs"))
-    run("down", "--volumes")
+    print(run("--profile=lab", "logs"))
+    run("--profile=lab", "down", "--volumes")
 
 
 async def test_compose_up_serves_the_main_job_and_a_new_container_wakes_its_sessions(compose):
@@ -54,3 +57,26 @@ async def test_compose_up_serves_the_main_job_and_a_new_container_wakes_its_sess
         compose("up", "--wait", "--force-recreate")
         assert await box.text("kept") == "7"
         await box.request("DELETE")
+
+
+@pytest.mark.thorough
+async def test_the_lab_profile_serves_a_session_with_the_examples_under_a_token_of_its_own(compose):
+    compose("build", "lab")
+    compose("--profile=lab", "up", "--wait")
+    operator_token = compose("exec", "cellblock", "cat", "/data/operator-token").strip()
+    lab_token = compose("exec", "lab", "cat", ".lab-token").strip()
+    async with connect(compose.lab, lab_token) as lab, connect(compose.server, operator_token) as api:
+        page = await lab.request("GET", "/lab")
+        assert page.status == 200 and operator_token.encode() not in page.body
+        assert (await lab.request("GET", "/lab/extensions/cellblock/static/plugins.js")).status == 200
+        listing = (await lab.request("GET", "/api/contents")).expect(200)["content"]
+        assert [item["name"] for item in listing] == ["examples"]
+        kernel_id = (await lab.request("POST", "/api/kernels", {"path": "examples"})).expect(201)["id"]
+        async with channels(lab, kernel_id) as kernel:
+            await kernel.run("import shutil; kept = 7; shutil.move('limits.ipynb', '../mine.ipynb')")
+        assert (await api.request("GET", "/v1/sessions/lab/files/mine.ipynb")).status == 200
+
+        compose("--profile=lab", "up", "--wait", "--force-recreate")
+        assert (await lab.request("GET", "/api/contents/examples/limits.ipynb")).status == 404
+        async with channels(lab, kernel_id) as kernel:
+            assert (await kernel.run("kept")).value == "7"

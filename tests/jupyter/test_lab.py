@@ -15,10 +15,12 @@ from tests.support.server import TOKEN
 pytestmark = pytest.mark.every_backend
 
 # Each would leave a mark on Lab's page if it ran there.
-SCRIPTS = """from IPython.display import HTML, Javascript, display
+SCRIPTS = """from IPython.display import HTML, Javascript, Markdown, display
 mark = "top.ranInLab = true"
-display(Javascript(mark))
+display(Javascript(mark), Markdown(f"<script>{mark}</script>"))
 display(HTML(f"<img src=none onerror='{mark}'>plain"))
+lab_script = "<script src=/lab/extensions/cellblock/static/remoteEntry.js></script>"
+display(w.HTML(f"<iframe name=second-lab height=40 srcdoc='{lab_script}after'></iframe>"))
 attempt = f"try {{ {mark} }} catch (error) {{ document.write('framed: ' + error.name) }}"
 display(HTML(f"<div style='height: 90px'></div><script>{attempt}</script>"))"""
 CELLS = [
@@ -92,10 +94,13 @@ async def test_lab_uploads_runs_saves_and_downloads_in_the_session_alone(server,
                 await expect(widgets.locator("img.widget-image")).to_have_js_property("naturalWidth", 3)
 
                 scripts = await run(3)
-                frame = scripts.locator("iframe")
+                frame = scripts.locator(".cellblock-frame")
                 await expect(frame.content_frame.locator("body")).to_contain_text("framed: SecurityError")
                 await expect(frame).to_have_attribute("style", re.compile(r"height: 1\d\dpx"))
                 await expect(scripts).to_contain_text("plain")
+                second_lab = scripts.locator("[name=second-lab]").content_frame.locator("body")
+                await expect(second_lab).to_have_text("after")
+                assert await second_lab.evaluate("() => window._JUPYTERLAB") is None
 
                 sleeping = await run(4)
                 await expect(sleeping).to_contain_text("asleep")

@@ -66,7 +66,10 @@ class SessionContents(AsyncContentsManager):
         return []
 
     def info_string(self) -> str:
-        return f"Serving the Cellblock session {self.remote.label!r} of {self.remote.url}"
+        return (
+            f"Serving the Cellblock session {self.remote.label!r} of {self.remote.url}\n"
+            "Its files and kernels stay when Jupyter stops."
+        )
 
     async def is_hidden(self, path: str) -> bool:
         return any(name.startswith(".") for name in workspace_path(path).split("/"))

@@ -4,6 +4,7 @@ import json
 import re
 from datetime import datetime
 
+from jupyter_core.utils import ensure_async
 from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import path_regex
 from jupyter_server.services.contents import handlers as stock
@@ -40,13 +41,13 @@ class ContentsHandler(JsonHandler, stock.ContentsHandler):
         if found := await self._checkpoint_at(path):
             self._reply_with_times(await self.contents.list_checkpoints(found["file"]), 200)
         else:
-            await super().get(path)
+            await ensure_async(super().get(path))
 
     @authenticated
     @authorized
     async def post(self, path: str = "") -> None:
         if not (found := await self._checkpoint_at(path)):
-            await super().post(path)
+            await ensure_async(super().post(path))
         elif found["id"]:
             await self.contents.restore_checkpoint(found["id"], found["file"])
             self.reply(None, 204)
@@ -60,7 +61,7 @@ class ContentsHandler(JsonHandler, stock.ContentsHandler):
             await self.contents.delete_checkpoint(found["id"], found["file"])
             self.reply(None, 204)
         else:
-            await super().delete(path)
+            await ensure_async(super().delete(path))
 
 
 ROUTES = [(f"/api/contents{path_regex}", ContentsHandler)]

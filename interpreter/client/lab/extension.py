@@ -44,7 +44,7 @@ class CellblockLab(Configurable):
 class NoLocalKernels(AsyncMappingKernelManager):
     """The kernel manager that other extensions find, which starts nothing."""
 
-    async def start_kernel(self, **_: Any) -> NoReturn:
+    async def start_kernel(self, **_: Any) -> NoReturn:  # type: ignore[override]
         raise LabError(403, "not_supported", "This server starts no kernels outside its Cellblock session.")
 
 
@@ -66,7 +66,8 @@ def link(server: ServerApp) -> None:
         settings = CellblockLab(parent=server)
         remote = _connect(settings.session)
         _disable_other_extensions(server, settings.keep_extensions)
-        server.default_services = tuple(s for s in server.default_services if s not in _REPLACED_SERVICES)
+        services = tuple(name for name in server.default_services if name not in _REPLACED_SERVICES)
+        server.default_services = services  # type: ignore[assignment]
         config = Config()
         config.ServerApp.contents_manager_class = type("Contents", (SessionContents,), {"remote": remote})
         config.ServerApp.kernel_manager_class = NoLocalKernels
@@ -125,12 +126,9 @@ def load(server: ServerApp) -> None:
         settings = server.web_app.settings
         settings["cellblock_kernels"] = Kernels(contents.remote)
         settings["page_config_hook"] = page.page_config_hook(settings.get("page_config_hook"))
-        templates = []
         if lab := server.extension_manager.extension_points.get("lab"):
             lab.app.extra_labextensions_path = [str(page.LABEXTENSIONS), *lab.app.extra_labextensions_path]
-            templates = list(Path(lab.app.templates_dir).glob("index.html"))
-        headers = settings.get("headers", {})
-        policy = page.security_policy(templates, headers.get("Content-Security-Policy"))
-        settings["headers"] = headers | {"Content-Security-Policy": policy}
+        # First, as any compression must come after it.
+        server.web_app.transforms.insert(0, page.ScriptPolicy)
         routes = [(url_path_join(server.base_url, pattern), handler) for pattern, handler in _ROUTES]
         server.web_app.add_handlers(".*$", routes)

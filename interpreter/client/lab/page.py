@@ -4,23 +4,22 @@ Lab trusts every output of a cell that its user ran. So the page's policy allows
 files, and the plug-in in `labextensions/` shows HTML that has scripts in a frame with an origin of its own.
 """
 
-import base64
-import hashlib
-import re
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 
 from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import JupyterHandler
-from tornado.web import authenticated
+from tornado.httputil import HTTPHeaders
+from tornado.web import OutputTransform, authenticated
 
 from interpreter.client.lab.base_handlers import JsonHandler
 from interpreter.client.lab.remote import Json, LabError
 
 LABEXTENSIONS = Path(__file__).with_name("labextensions")
 _FRAME = Path(__file__).with_name("frame.html")
-_INLINE_SCRIPT = re.compile(r"<script>(.*?)</script>", re.DOTALL)
-_SAME_ORIGIN_FRAMES = "frame-ancestors 'self'"
+_POLICY_HEADER = "Content-Security-Policy"
+_SANDBOX_POLICY = "sandbox allow-scripts; frame-ancestors 'self'"
 _DISABLED_PLUGINS = (
     # It would run an output through eval, which the policy has to allow for Lab's own use.
     "@jupyterlab/javascript-extension",
@@ -29,17 +28,32 @@ _DISABLED_PLUGINS = (
     "@jupyterlab/pluginmanager-extension",
     "@jupyterlab/terminal-extension",
     "@jupyterlab/debugger-extension",
+    "@jupyterlab/lsp-extension:settings",
+    "@jupyterlab/apputils-extension:announcements",
 )
 PageConfigHook = Callable[[JupyterHandler, Json], Json]
 
 
-def security_policy(templates: list[Path], base_policy: str | None) -> str:
-    """Build the Content-Security-Policy of Lab's pages. It allows the inline scripts of these templates."""
-    scripts = (found for path in templates for found in _INLINE_SCRIPT.findall(path.read_text("utf-8")))
-    digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
-    sources = " ".join(["'self'", "'unsafe-eval'", *(f"'sha256-{digest}'" for digest in digests)])
-    # A comma separates two policies, both of which apply.
-    return f"script-src {sources}; base-uri 'none', {base_policy or _SAME_ORIGIN_FRAMES}"
+class ScriptPolicy(OutputTransform):
+    """Has each page in Lab's origin run only its template's scripts, and the local files that those load."""
+
+    def transform_first_chunk(
+        self, status_code: int, headers: HTTPHeaders, chunk: bytes, finishing: bool
+    ) -> tuple[int, HTTPHeaders, bytes]:
+        is_page = headers.get("Content-Type", "").startswith("text/html")
+        if not is_page or headers.get(_POLICY_HEADER) == _SANDBOX_POLICY:
+            return status_code, headers, chunk
+        nonce = secrets.token_urlsafe(16)
+        # A script must pass both. The first stops inline ones that Lab inserts for an output. The second
+        # stops markup from loading Lab's own files, as a second Lab with settings of the output's choosing.
+        for source in ("'self'", "'strict-dynamic'"):
+            scripts = f"script-src 'nonce-{nonce}' {source} 'unsafe-eval'"
+            headers.add(_POLICY_HEADER, f"{scripts}; worker-src 'self' blob:; base-uri 'none'")
+        if finishing and chunk:
+            chunk = chunk.replace(b"<script", f'<script nonce="{nonce}"'.encode())
+            headers["Content-Length"], headers["Cache-Control"] = str(len(chunk)), "no-store"
+            headers.pop("Etag", None)
+        return status_code, headers, chunk
 
 
 def page_config_hook(earlier_hook: PageConfigHook | None) -> PageConfigHook:
@@ -58,7 +72,7 @@ class SandboxedHandler(JupyterHandler):
 
     @property
     def content_security_policy(self) -> str:
-        return f"sandbox allow-scripts; {_SAME_ORIGIN_FRAMES}"
+        return _SANDBOX_POLICY
 
 
 class FrameHandler(SandboxedHandler):
