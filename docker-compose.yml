@@ -119,7 +119,6 @@ services:
       test: [CMD, lab-entry, --check]
       interval: 10s
       start_period: 2m
-    init: true
     restart: unless-stopped
     ports:
       - 127.0.0.1:${CELLBLOCK_LAB_PORT:-8890}:8888

@@ -108,3 +108,13 @@ async def test_bad_requests_name_their_cause(shared, contents):
     ]:
         assert words in (await contents(method, path, body)).expect(status)["message"]
     assert await shared.download("desk/x.ipynb") == b"\xff"
+
+
+async def test_a_listing_can_show_hidden_files_and_leave_the_session_unused(shared, contents):
+    await shared.command("sh", "-c", "cd desk; touch .hidden a; mkdir sub; ln -s sub link")
+    used_at = (await shared.get())["last_activity"]
+    listing = (await contents("GET", "/desk?wake=0&hidden=1")).expect(200)["content"]
+    kinds = {item["name"]: item["type"] for item in listing}
+    assert kinds == {".hidden": "file", "a": "file", "link": "directory", "sub": "directory"}
+    assert (await contents("GET", "/desk/a?wake=0")).expect(400)["reason"] == "not_a_directory"
+    assert (await shared.get())["last_activity"] == used_at

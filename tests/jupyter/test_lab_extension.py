@@ -231,6 +231,15 @@ async def test_polling_neither_keeps_the_session_awake_nor_wakes_it(lab, box):
     assert (await lab.contents("GET", "b", query="?type=file")).expect(200)["content"] == "2"
 
 
+@pytest.mark.thorough
+async def test_polling_a_folder_that_cannot_be_listed_wakes_the_session_only_once(lab, box):
+    await box.command("mkdir", "-m", "0", "locked")
+    for _ in range(2):
+        await box.post("/hibernate")
+        assert (await lab.contents("GET", "locked")).expect(403)["reason"] == "permission_denied"
+    assert (await box.get())["state"] == "hibernated"
+
+
 async def test_a_session_that_has_ended_is_told_of_and_its_successor_takes_the_open_documents(api, lab, box):
     await box.request("DELETE")
     notebook = {"path": "a.ipynb", "kernel": {"name": "python3"}}

@@ -41,26 +41,35 @@ def test_a_session_is_found_or_made_and_a_new_one_can_start_with_a_folders_files
         open_session(client, made.id, {"image": "slim"})
 
 
-@pytest.mark.parametrize(
-    ("token", "flags", "words"),
-    [
-        ("wrong", [], "token"),
-        pytest.param(
-            TOKEN, [f"--IdentityProvider.token={TOKEN}"], "must not get", marks=pytest.mark.thorough
-        ),
-    ],
-)
-def test_jupyter_does_not_start_if_it_cannot_serve_the_session_safely(
-    server, shared, tmp_path, token, flags, words
-):
-    own = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR"), str(tmp_path))
+def refusal_of_jupyter(server, folder, token, *flags):
+    own = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR"), str(folder))
     command = [sys.executable, "-m", "jupyterlab", "--allow-root", "--no-browser", "--port=0", *flags]
     env = environment(url=server.url, token=token) | own
-    ended = subprocess.run(
-        [*command, "--CellblockLab.session=shared"], env=env, capture_output=True, text=True, timeout=90
-    )
+    ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=90)
     assert ended.returncode == 2 and "Traceback" not in ended.stderr
-    assert words in ended.stderr.partition("Cellblock: ")[2]
+    return ended.stderr.partition("Cellblock: ")[2]
+
+
+def test_with_a_wrong_token_jupyter_stops_and_does_not_serve_the_local_machine(server, tmp_path):
+    assert "token" in refusal_of_jupyter(server, tmp_path, "wrong", "--CellblockLab.session=mine")
+
+
+@pytest.mark.thorough
+def test_jupyters_token_may_not_be_cellblocks(server, shared, tmp_path):
+    flags = ["--CellblockLab.session=shared", f"--IdentityProvider.token={TOKEN}"]
+    assert "must not get" in refusal_of_jupyter(server, tmp_path, TOKEN, *flags)
+
+
+@pytest.mark.thorough
+def test_a_session_that_is_named_too_late_to_take_effect_stops_jupyter(server, tmp_path):
+    (tmp_path / "jupyter_lab_config.py").write_text("c.CellblockLab.session = 'late'")
+    assert "jupyter_server_config.py" in refusal_of_jupyter(server, tmp_path, TOKEN)
+
+
+@pytest.mark.thorough
+async def test_another_projects_session_is_refused(server, tenant, tmp_path):
+    flag = f"--CellblockLab.session={(await tenant.box()).id}"
+    assert "another project's" in refusal_of_jupyter(server, tmp_path, TOKEN, flag)
 
 
 @pytest.mark.thorough
@@ -74,6 +83,7 @@ async def test_the_extension_does_nothing_unless_it_is_given_a_session(server, t
     assert "interpreter.client.lab | extension was successfully loaded" in (tmp_path / ".log").read_text()
 
 
+@pytest.mark.thorough
 async def test_plain_jupyter_lab_outlasts_a_server_behind_tls_and_a_base_path(own_server, tls, tmp_path):
     api = await own_server(base_path="/cb", **tls)
     server, made = api.server, (await api.request("POST", "/v1/tokens", {"role": "runner"})).expect(201)

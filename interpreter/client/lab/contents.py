@@ -16,6 +16,7 @@ from interpreter.client.lab.checkpoints import MemoryCheckpoints
 from interpreter.client.lab.remote import Json, LabError, RemoteSession
 
 _MAX_KEPT_LISTINGS = 32
+_LASTING_REFUSALS = ("file_not_found", "folder_too_large", "invalid_path", "permission_denied")
 _COPY_SUFFIX = re.compile(r"-Copy\d+$")
 _SAVED_FIELDS = ("type", "format", "content", "chunk")
 
@@ -38,7 +39,7 @@ def _with_times(model: Json) -> Json:
 
 
 class _Listing(NamedTuple):
-    model: Json
+    outcome: Json | LabError
     session_used_at: datetime
 
 
@@ -124,22 +125,38 @@ class SessionContents(AsyncContentsManager):
 
         A hibernated session is woken only if it has been used since this folder was last listed.
         """
-        session, kept = await self.remote.info(), self._listings.pop(path, None)
-        query = {"hidden": int(self.allow_hidden), "wake": 0}
-        try:
-            model: Json = await self.remote.jupyter("GET", _route(path), **query)
-        except LabError as error:
-            if error.code != "session_hibernated":
-                raise
+        session = await self.remote.info()
+        if (outcome := await self._list_if_awake(path)) is None:
+            kept = self._listings.get(path)
             if kept and kept.session_used_at == session.last_activity:
-                model = kept.model
+                outcome = kept.outcome
             else:
+                # Woken by a request of its own, so that the time of use is read before the listing.
                 await self.remote.native("GET", "/files", limit=1)
                 session = await self.remote.info()
-                model = await self.remote.jupyter("GET", _route(path), **query)
-        self._listings[path] = _Listing(model, session.last_activity)
+                outcome = await self._list_if_awake(path)
+        if outcome is None:
+            raise LabError(409, "session_hibernated", "The session hibernated again at once. Try again.")
+        self._listings[path] = _Listing(outcome, session.last_activity)
+        self._listings.move_to_end(path)
         if len(self._listings) > _MAX_KEPT_LISTINGS:
             self._listings.popitem(last=False)
+        if isinstance(outcome, LabError):
+            raise outcome.with_traceback(None)
+        return outcome
+
+    async def _list_if_awake(self, path: str) -> Json | LabError | None:
+        """Return a folder's model, or why the folder has none. None means that the session is hibernated."""
+        try:
+            model: Json = await self.remote.jupyter(
+                "GET", _route(path), hidden=int(self.allow_hidden), wake=0
+            )
+        except LabError as error:
+            if error.code == "session_hibernated":
+                return None
+            if error.code in _LASTING_REFUSALS:
+                return error
+            raise
         return model
 
     async def save(self, model: Json, path: str) -> Json:
