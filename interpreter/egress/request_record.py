@@ -5,13 +5,14 @@ import uuid
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from interpreter.common import limits
+from interpreter.errors import RequestError
 from interpreter.models.policy import Policy
 from interpreter.policy.addresses import Address
 from interpreter.policy.destinations import Destination
-from interpreter.policy.projects import Project
+from interpreter.policy.projects import Project, RateLimit
 
 
 class EgressError(Exception):
@@ -38,6 +39,12 @@ class RequestRecord:
     status: int | None = None
     bytes_sent: int = 0
     bytes_received: int = 0
+    facts: dict[str, object] = field(default_factory=dict)
+    """More fields for its audit records."""
+    private_facts: dict[str, object] = field(default_factory=dict)
+    """More fields for its first record, which quote the sandbox and so are left out for an ephemeral one."""
+    has_private_reason: bool = False
+    """Whether the reason for its failure may quote the sandbox."""
 
     def __str__(self) -> str:
         return f"{self.method} {self.destination.url}" if self.destination else "A request"
@@ -48,6 +55,19 @@ class RequestRecord:
         return f"{str(self)[:200]} {outcome}: {refusal}."
 
 
+class Statement(NamedTuple):
+    """An SQL statement that a sandbox sends to a database, as the audit log gets it."""
+
+    kind: Literal["query", "prepare", "execute", "function_call"]
+    text: str | None = None
+    """The statement, or its start if `is_truncated`. None if it is not known."""
+    sha256: str | None = None
+    is_truncated: bool = False
+    name: str = ""
+    """The name of the prepared statement, or the number of the function."""
+    times: int = 1
+
+
 class EgressAuditor(Protocol):
     """The session's hooks for approving and recording one outbound request."""
 
@@ -56,6 +76,9 @@ class EgressAuditor(Protocol):
 
     async def record_start(self, addresses: Sequence[Address]) -> None:
         """Store the request's audit record before it leaves, or raise `EgressError`."""
+
+    async def record_statements(self, statements: Sequence[Statement]) -> None:
+        """Store the audit records of a connection's statements before they leave, or raise `EgressError`."""
 
     def add_note(self, text: str) -> None:
         """Add a note to the results of the session's running jobs."""
@@ -77,6 +100,14 @@ class EgressContext(Protocol):
 
     def audit(self, record: RequestRecord) -> AbstractContextManager[EgressAuditor]:
         """Give a request's auditor. On exit, record how the request ended, if it left or was refused."""
+
+
+def check_rate_limit(project: Project, limit: RateLimit) -> None:
+    """Count one use against a rate limit of the project, or raise `EgressError`."""
+    try:
+        project.enforce_rate_limit(limit)
+    except RequestError as error:
+        raise EgressError(error.message[0].lower() + error.message[1:-1], error.status) from None
 
 
 def check_size_limits(policy: Policy, sent: int = 0, received: int = 0) -> None:

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, StringConstraints
+from pydantic import BeforeValidator, Field, StringConstraints
 
 from interpreter.common import limits
-from interpreter.models.base import ANY_CASE, Request
+from interpreter.models.base import ANY_CASE, NO_NUL, Request
 
 Action = Literal["allow", "approve", "deny"]
 Mask = Literal["email", "card", "key"]
@@ -13,6 +13,10 @@ Pattern = Annotated[str, Field(min_length=1, max_length=limits.MAX_PATTERN_CHARS
 Method = Annotated[str, StringConstraints(strip_whitespace=True, to_upper=True, pattern=r"^[A-Za-z-]{1,32}$")]
 Count = Annotated[int, Field(ge=0, le=10**9)]
 Rate = Annotated[int, Field(ge=1, le=10**9)]
+Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=256), NO_NUL]
+
+MAX_TCP_RULES = 64
+_PROTOCOL_SPELLING = BeforeValidator(lambda value: "postgres" if value == "postgresql" else value)
 
 
 class EgressRule(Request):
@@ -22,6 +26,28 @@ class EgressRule(Request):
     """A host pattern, such as `*.example.com`, or a URL prefix."""
     methods: list[Method] | None = Field(None, min_length=1, max_length=32)
     action: Annotated[Action, ANY_CASE] = "allow"
+
+
+class TcpRule(Request):
+    """A rule that gives each session a local port, which leads to one host and port."""
+
+    name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=64)]
+    """Code finds the local port at `$NAME_HOST` and `$NAME_PORT`, in upper case."""
+    host: Word
+    """A host name or an IP address."""
+    port: int = Field(ge=1, le=65535)
+    addresses: list[Word] | None = Field(None, min_length=1, max_length=32)
+    """The addresses or networks that `host` may resolve to, private ones too. By default, any public one."""
+    protocol: Annotated[Literal["tcp", "postgres"], _PROTOCOL_SPELLING, ANY_CASE] = "tcp"
+    """With `postgres`, the proxy logs in and audits each statement, and code has `$NAME_URL`."""
+    user: Word | None = None
+    """The PostgreSQL user to log in as."""
+    database: Word | None = None
+    """The PostgreSQL database. By default, the one that has the user's name."""
+    secret: Word | None = None
+    """The name of the project's secret that holds the user's password."""
+    tls: Annotated[Literal["auto", "require", "off"], ANY_CASE] = "auto"
+    """Whether the proxy uses TLS, which it always verifies, with PostgreSQL. `auto`: if the server has it."""
 
 
 class Judge(Request):
@@ -36,6 +62,8 @@ class Policy(Request):
 
     egress: list[EgressRule] = Field([], max_length=limits.MAX_EGRESS_RULES)
     """The rules for outbound requests. Where several match a request, the strictest holds."""
+    tcp: list[TcpRule] = Field([], max_length=MAX_TCP_RULES)
+    """The databases and other TCP servers that code may connect to."""
     deny: list[Pattern] = Field([], max_length=limits.MAX_CODE_RULES)
     """Regular expressions, in RE2's syntax. Code that has a match is rejected."""
     approve: list[Pattern] = Field([], max_length=limits.MAX_CODE_RULES)
@@ -58,6 +86,8 @@ class Policy(Request):
     executions_per_minute: Rate = 60_000
     """The rate limit of cells and commands together."""
     egress_requests_per_minute: Rate = 6000
+    statements_per_minute: Rate = 120_000
+    """The rate limit of statements to PostgreSQL. Repeats that share an audit record count once."""
     egress_upload_mb: Rate = 256
-    """The most that one outbound request, or one tunnel, may send."""
+    """The most that one outbound request, tunnel, TCP connection or statement to PostgreSQL may send."""
     egress_download_mb: Rate = 2048

@@ -59,6 +59,9 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
+METADATA_DENIED = Verdict("deny", "it leads to a cloud's metadata address, which is never allowed")
+
+
 def strictest(verdicts: Iterable[Verdict]) -> Verdict:
     """Return the strictest of the verdicts: deny, then approve, then allow, which is also the default."""
     return max(verdicts, key=lambda verdict: _STRICTNESS[verdict.action], default=Verdict("allow"))
@@ -79,12 +82,20 @@ class EgressRules:
         """Return whether a rule that does not deny names this address literally."""
         return any(rule.pattern.host == address and rule.action != "deny" for rule in self._literal)
 
+    def names_destination(self, direct: Destination) -> bool:
+        """Return whether a rule names a destination's address literally, and lets a request to it through."""
+        return any(rule.grants(direct) for rule in self._literal)
+
+    def check_restrictions(self, to: Destination) -> Verdict:
+        """Return the verdict of the rules that restrict, whether or not any rule allows the destination."""
+        return _strictest_restriction(self.rules, to)
+
     def check_name(self, to: Destination) -> Verdict:
         """Return the verdict on a request by its URL and method.
 
         This comes before any DNS lookup, since a query for a name could itself carry data out.
         """
-        verdict = _strictest_restriction(self.rules, to)
+        verdict = self.check_restrictions(to)
         if verdict.action != "deny" and not any(rule.grants(to) for rule in self.rules):
             reason = (
                 "no egress rule of the project allows it"
@@ -97,9 +108,9 @@ class EgressRules:
     def check_address(self, to: Destination, address: Address) -> Verdict:
         """Return the verdict on sending a request to one of the addresses that its host resolves to."""
         if is_metadata(address):
-            return Verdict("deny", "it leads to a cloud's metadata address, which is never allowed")
+            return METADATA_DENIED
         direct = replace(to, host=address)
-        is_trusted = any(rule.grants(direct) for rule in self._literal) or any(
+        is_trusted = self.names_destination(direct) or any(
             rule.may_be_private and rule.grants(to) for rule in self.rules
         )
         if not (is_public(address) or is_trusted):

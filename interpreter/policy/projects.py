@@ -3,11 +3,13 @@
 import math
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Literal
 from urllib.parse import urlsplit
+
+from pydantic import Field
 
 from interpreter.common import limits
 from interpreter.errors import Conflict, Invalid, NotFound, TooMany
@@ -20,10 +22,13 @@ from interpreter.policy.egress_rules import EgressRules, Rule
 from interpreter.policy.guards import CodeRule, Guards, check_judge
 from interpreter.policy.rate_limiter import RateLimiter
 from interpreter.policy.roles import DEFAULT_PROJECT, Principal
+from interpreter.policy.tcp_rules import TcpRoute, assign_local_ports
 from interpreter.store import audit_chain
 from interpreter.store.registry import DocumentKey, Registry
 
-RateLimit = Literal["requests_per_minute", "executions_per_minute", "egress_requests_per_minute"]
+RateLimit = Literal[
+    "requests_per_minute", "executions_per_minute", "egress_requests_per_minute", "statements_per_minute"
+]
 PROJECT_KIND = "project"
 
 
@@ -31,6 +36,8 @@ class _StoredProject(admin_models.Project):
     """A project as the database holds it."""
 
     format: Literal[1] = 1
+    local_ports: dict[str, int] = Field(default_factory=dict)
+    """The port of each TCP rule inside a sandbox, which stays the same when other rules change."""
 
 
 def project_in_use() -> Conflict:
@@ -61,6 +68,16 @@ def _compile(policy: Policy, common_rules: Sequence[Rule]) -> tuple[EgressRules,
     return EgressRules([*egress, *common_rules]), Guards(code, policy.judge)
 
 
+def _compile_tcp(policy: Policy, local_ports: Mapping[str, int]) -> dict[str, TcpRoute]:
+    routes: dict[str, TcpRoute] = {}
+    for number, rule in enumerate(policy.tcp):
+        with _reporting_invalid_rule(f"tcp[{number}] ({rule.name})"):
+            route = TcpRoute.parse(rule, local_ports)
+            if routes.setdefault(route.prefix, route) is not route:
+                raise ValueError(f"an earlier rule has ${route.prefix}_HOST too. Choose another name")
+    return routes
+
+
 class Project:
     """A project with its compiled policy. A change of policy makes a new one, with the same rate limiters."""
 
@@ -79,6 +96,8 @@ class Project:
             rate_limiters,
         )
         self.egress, self.guards = _compile(stored.policy, common_rules)
+        self.tcp = _compile_tcp(stored.policy, stored.local_ports)
+        """The TCP rules, by the prefix of their variables."""
 
     def view(self, *, is_for_operator: bool) -> admin_models.Project:
         """Return the project as the API shows it.
@@ -158,6 +177,8 @@ class Projects:
         return found[0]
 
     async def _save(self, principal: Principal, audit_type: str, stored: _StoredProject) -> Project:
+        local_ports = assign_local_ports(stored.policy.tcp, stored.local_ports)
+        stored = stored.model_copy(update={"local_ports": local_ports})
         project = self._build(stored)
         await self._store.commit(
             {(PROJECT_KIND, stored.id): stored},

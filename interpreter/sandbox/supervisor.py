@@ -14,10 +14,12 @@ from interpreter.kernels.link.endpoints import HostEndpoint
 from interpreter.kernels.link.frames import ProtocolError
 from interpreter.kernels.link.pipe import BytePipe
 from interpreter.models import FileEntry, Limits
+from interpreter.models.policy import MAX_TCP_RULES
 from interpreter.sandbox.journal import Count, Entry, JournalReader
 from interpreter.sandbox.tunnel import Tunnel
 
 Answer = TypeVar("Answer", bound=BaseModel)
+_JOB_CALLS = ("execute", "run_command")
 
 
 class LinkLost(Exception):
@@ -63,6 +65,18 @@ class _IdleReply(_BindReply):
     """The reply to `is_quiet`."""
 
     is_quiet: bool
+
+
+class _AcceptReply(BaseModel):
+    """The reply to `accept`."""
+
+    rule: str | None = Field(None, pattern=r"^[A-Z][A-Z0-9_]{0,63}$")
+
+
+class _ListenReply(BaseModel):
+    """The reply to `listen`."""
+
+    taken: list[int] = Field(max_length=MAX_TCP_RULES)
 
 
 class _ArchivePart(BaseModel):
@@ -149,6 +163,7 @@ class Supervisor:
         self._is_closed = False
         self.budget: Budget | None = None
         """What it has now. A supervisor of 0.1.0 does not say, and keeps its first for life."""
+        self._before_jobs: asyncio.Task[None] | None = None
 
     @property
     def _link(self) -> HostEndpoint:
@@ -275,19 +290,35 @@ class Supervisor:
         extra_s: float = 0,
     ) -> Answer:
         """Make a call and return its validated reply. `extra_s` is added to the timeout."""
+        while name in _JOB_CALLS and self._before_jobs and not self._before_jobs.done():
+            await asyncio.wait([self._before_jobs])
         async with self._open(name, arguments, parts) as channel:
             channel.end()
             return await self._reply(channel, answer, extra_s)
 
-    async def accept(self) -> Tunnel:
-        """Return the next connection that code makes to the proxy's port, however long that takes."""
-        return await self._tunnel("accept", {}, None)
+    def hold_jobs_until(self, preparation: asyncio.Task[None]) -> None:
+        """Send no job until a task has ended, however it ends."""
+        self._before_jobs = preparation
+
+    async def listen(self, ports: Mapping[str, int]) -> list[int]:
+        """Open a port inside the sandbox for each TCP rule. Return those that user code has taken."""
+        return (await self.call("listen", {"ports": ports}, _ListenReply)).taken
+
+    async def accept(self) -> tuple[Tunnel, str | None]:
+        """Return the next connection that code makes to the host, however long that takes.
+
+        With it comes the name of the TCP rule whose port it was made to, or None for the proxy's port.
+        """
+        tunnel, reply = await self._tunnel("accept", {}, _AcceptReply, None)
+        return tunnel, reply.rule
 
     async def connect(self, port: int) -> Tunnel:
         """Connect to a port inside the sandbox."""
-        return await self._tunnel("connect", {"port": port}, self._timeout_s)
+        return (await self._tunnel("connect", {"port": port}, EmptyReply, self._timeout_s))[0]
 
-    async def _tunnel(self, name: str, arguments: Mapping[str, object], within_s: float | None) -> Tunnel:
+    async def _tunnel(
+        self, name: str, arguments: Mapping[str, object], answer: type[Answer], within_s: float | None
+    ) -> tuple[Tunnel, Answer]:
         """Open a tunnel. Unlike a call, it is not waited for by `pause`: a checkpoint cuts it."""
         while self.is_paused:
             await self._accepts_calls.wait()
@@ -295,9 +326,9 @@ class Supervisor:
             channel = close_on_error.enter_context(self._link.open(name.encode()))
             channel.send_record(arguments)
             async with asyncio.timeout(within_s):
-                _parse((await channel.read_record())[0], EmptyReply)
+                reply = _parse((await channel.read_record())[0], answer)
             close_on_error.pop_all()
-        return Tunnel(channel)
+        return Tunnel(channel), reply
 
     @asynccontextmanager
     async def read_file(self, path: str) -> AsyncIterator[tuple[FileEntry, AsyncIterator[bytes]]]:

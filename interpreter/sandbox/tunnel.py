@@ -26,6 +26,10 @@ class Tunnel:
         except ChannelClosed:
             raise ConnectionResetError from None
 
+    def write_eof(self) -> None:
+        """Send nothing more. Only the connection to a TCP rule's port can still be read after this."""
+        self._channel.end()
+
     async def __aenter__(self) -> Self:
         return self
 

@@ -126,7 +126,9 @@ async def running_server(
     """Serve HTTP on top of the core, and yield the URL. Leaving the context shuts down cleanly."""
     # Bind first: failing later would hibernate the sessions that had just been adopted.
     sockets = _listen(settings)
-    own_url = _url(settings, sockets[0].getsockname()[1])
+    # With port 0 it is known only now, and no TCP rule may lead to it.
+    settings.port = sockets[0].getsockname()[1]
+    own_url = _url(settings, settings.port)
     node_url = (settings.node_url or own_url) if settings.is_in_cluster else None
     async with open_core(settings, backend, settings.data_dir, token, node_url) as (manager, node):
         forwarder = None

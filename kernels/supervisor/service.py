@@ -71,7 +71,7 @@ class Service(FileCalls):
         if self._session_id is None:
             if call["syscall_allowlist"]:
                 syscalls.install_filter()
-            self._session_id, self._proxy_port = call["session"], tunnels.ProxyPort()
+            self._session_id, self._listeners = call["session"], tunnels.Listeners()
             self._labels = Labels(WorkspaceIndex(WORKSPACE))
             self._budget = Budget(call["memory_mb"], call["cpus"])
             environment = user.environment(call["memory_mb"], self._budget.cpu_count, call["env"])
@@ -139,8 +139,12 @@ class Service(FileCalls):
             streaming.cancel()
 
     async def call_accept(self, channel: Channel, _: Arguments, __: list[bytes]) -> None:
-        """Reply when code has connected to the proxy's port. The channel is then that connection."""
-        await tunnels.splice(channel, await self._proxy_port.waiting.get())
+        """Reply when code has connected to a port of the host's. The channel is then that connection."""
+        await tunnels.splice(channel, *await self._listeners.waiting.get())
+
+    async def call_listen(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        """Open a port for each TCP rule, and report those that user code has taken."""
+        return {"taken": self._listeners.listen(call["ports"])}
 
     async def call_scale_picture(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:
         # Imported late, since most sandboxes never need it.

@@ -1,8 +1,10 @@
-"""TCP connections carried over channels: user code's to the proxy's port, and the host's to a service."""
+"""TCP connections carried over channels: user code's to the host's ports, and the host's to a service."""
 
 import asyncio
 import os
 import socket
+import struct
+from collections.abc import Mapping
 from contextlib import suppress
 
 from ..link.channels import Channel, ChannelClosed
@@ -12,6 +14,8 @@ from .user import TRUSTED_CERTIFICATES, as_user
 
 _IMAGE_CERTIFICATES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _MAX_WAITING = 512
+_MAX_RULE_PORTS = 128
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _READ_SIZE = 256 * 1024
 _CONNECT_TIMEOUT_S = 5
 _DRAIN_TIMEOUT_S = 60
@@ -32,25 +36,50 @@ def write_ca_bundle(certificate: str) -> None:
         os.replace(scratch, TRUSTED_CERTIFICATES)
 
 
-class ProxyPort:
-    """The listener on the proxy's port.
+class Listeners:
+    """The listeners on the proxy's port and on the ports of TCP rules.
 
     Connections wait here until the host asks for one, so the sandbox still opens no channel.
     """
 
     def __init__(self) -> None:
-        self._listener = socket.create_server(("127.0.0.1", PROXY_PORT), backlog=_MAX_WAITING)
-        self._listener.setblocking(False)
-        self.waiting: asyncio.Queue[socket.socket] = asyncio.Queue(_MAX_WAITING)
-        asyncio.get_running_loop().add_reader(self._listener, self._accept)
+        self.waiting: asyncio.Queue[tuple[socket.socket, str | None]] = asyncio.Queue(_MAX_WAITING)
+        """Each connection, with the name of its rule. The proxy's port has none."""
+        self._rules: dict[int, str] = {}
+        self._sockets: dict[int, socket.socket] = {}
+        self._open(PROXY_PORT)
 
-    def _accept(self) -> None:
+    def _open(self, port: int) -> None:
+        listener = self._sockets[port] = socket.create_server(("127.0.0.1", port), backlog=_MAX_WAITING)
+        listener.setblocking(False)
+        asyncio.get_running_loop().add_reader(listener, self._accept, port)
+
+    def _accept(self, port: int) -> None:
         with suppress(OSError):
-            connection = self._listener.accept()[0]
+            connection = self._sockets[port].accept()[0]
             if self.waiting.full():
                 connection.close()
             else:
-                self.waiting.put_nowait(connection)
+                self.waiting.put_nowait((connection, self._rules.get(port)))
+
+    def listen(self, ports: Mapping[str, int]) -> list[int]:
+        """Listen on each rule's port, and return the ports that something else has.
+
+        The port of a removed rule stays open, so that the host can say why it refuses a connection.
+        """
+        taken = []
+        for rule, port in ports.items():
+            try:
+                if self._rules.pop(port, None) is None:
+                    self._open(port)
+                self._rules[port] = rule
+            except OSError:
+                taken.append(port)
+        for port in list(self._rules)[:-_MAX_RULE_PORTS]:
+            del self._rules[port]
+            with self._sockets.pop(port) as listener:
+                asyncio.get_running_loop().remove_reader(listener)
+        return taken
 
 
 async def connect(port: int) -> socket.socket:
@@ -65,14 +94,18 @@ async def connect(port: int) -> socket.socket:
     raise CallError("port_closed", "nothing accepts connections there")
 
 
-async def splice(channel: Channel, connection: socket.socket) -> None:
+async def splice(channel: Channel, connection: socket.socket, rule: str | None = None) -> None:
     """Copy bytes both ways between a channel and a socket, until the host ends or abandons the channel.
 
-    What the host had sent is still delivered.
+    What the host had sent is still delivered. The connection of a TCP `rule` may carry any protocol, so
+    each of its directions ends by itself, and it is reset if it is abandoned.
     """
-    loop, this_task = asyncio.get_running_loop(), asyncio.current_task()
+    loop, this_task, is_over = asyncio.get_running_loop(), asyncio.current_task(), asyncio.Event()
     assert this_task is not None
-    channel.on_close = lambda: loop.call_later(_DRAIN_TIMEOUT_S, this_task.cancel)
+
+    def on_close() -> None:
+        is_over.set()
+        loop.call_later(_DRAIN_TIMEOUT_S, this_task.cancel)
 
     async def copy_to_host() -> None:
         with suppress(OSError, ChannelClosed):
@@ -80,17 +113,34 @@ async def splice(channel: Channel, connection: socket.socket) -> None:
                 await channel.write(data)
                 await asyncio.sleep(0)
         channel.end()
+        is_over.set()
 
+    async def copy_from_host() -> None:
+        while data := await channel.read():
+            try:
+                await loop.sock_sendall(connection, data)
+            except OSError:
+                # If the reader has left, what it wrote before that must still get out.
+                if rule and is_over.is_set():
+                    return
+        if rule:
+            connection.shutdown(socket.SHUT_WR)
+
+    channel.on_close = on_close
     with connection, suppress(OSError):
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        channel.send_record({"result": {}})
+        channel.send_record({"result": {"rule": rule} if rule else {}})
         reading = spawn(copy_to_host())
         try:
-            while data := await channel.read():
-                # If the reader has left, what it wrote before that must still get out.
-                with suppress(OSError):
-                    await loop.sock_sendall(connection, data)
+            with suppress(OSError):
+                await copy_from_host()
+            if rule:
+                await is_over.wait()
+        except ChannelClosed:
+            if rule:
+                # Or else a reply that was cut short would look whole.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         finally:
             reading.cancel()
             await asyncio.wait([reading])

@@ -142,6 +142,9 @@ class FakeSupervisor:
         """Fake code never connects to the proxy."""
         await asyncio.Event().wait()
 
+    async def call_listen(self, *_):
+        return {"taken": []}
+
     async def call_connect(self, *_):
         raise Refusal("port_closed", "nothing accepts connections there")
 

@@ -1,36 +1,59 @@
 """Records a sandbox's outbound requests: in the audit log, the metrics, the trace and the jobs' notes."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from opentelemetry import trace
 
 from interpreter.common import limits
-from interpreter.egress.request_record import EgressError, RequestRecord
+from interpreter.egress.request_record import EgressError, RequestRecord, Statement
 from interpreter.errors import RequestError
+from interpreter.models.policy import Mask, Policy
 from interpreter.observability import telemetry
+from interpreter.policy import masks
 from interpreter.policy.addresses import Address
+from interpreter.policy.projects import Projects
 from interpreter.sessions import notes
 from interpreter.sessions.enforcement.approvals import Approvals
 from interpreter.sessions.jobs.active import ActiveJobs
+from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.state.context import SessionContext
 
 # Past the rate limit, a record for each refusal would let a loop fill the host's disk.
 _THROTTLED_RECORD_EVERY_S = 10
 
 
+def _newest_first(jobs: ActiveJobs) -> list[Job[Any]]:
+    """List the running jobs. Which process connected is not known, so the newest is taken to have."""
+    return sorted(jobs.running(), key=lambda job: job.model.started_at, reverse=True)
+
+
+def _owner_fields(running: Sequence[Job[Any]]) -> dict[str, object]:
+    owner = {"execution_id": running[0].id, "actor": running[0].metadata.actor} if running else {}
+    return {**owner, **({"also_running": [job.id for job in running[1:]]} if running[1:] else {})}
+
+
+def _masked(text: str, kinds: Collection[Mask], *, is_truncated: bool = False) -> str:
+    if kinds and is_truncated:
+        text = text[: masks.partial_match_start(text)]
+    return masks.mask(text, kinds) if kinds else text
+
+
 class EgressLog:
     """Audits all outbound requests of one sandbox."""
 
-    def __init__(self, context: SessionContext, jobs: ActiveJobs, approvals: Approvals) -> None:
-        self._context, self._jobs, self._approvals = context, jobs, approvals
+    def __init__(
+        self, context: SessionContext, jobs: ActiveJobs, approvals: Approvals, projects: Projects
+    ) -> None:
+        self._context, self._jobs, self._approvals, self._projects = context, jobs, approvals, projects
         self._throttled_at = -float(_THROTTLED_RECORD_EVERY_S)
 
     @contextmanager
-    def audit(self, request: RequestRecord, approval_timeout_s: float) -> Iterator["_RequestAuditor"]:
+    def audit(self, request: RequestRecord) -> Iterator["_RequestAuditor"]:
         """Yield the auditor of one request, and afterwards record how the request ended."""
-        auditor = _RequestAuditor(self._context, self._jobs, self._approvals, request, approval_timeout_s)
+        auditor = _RequestAuditor(self._context, self._jobs, self._approvals, self._projects, request)
         problem = "it was cut off"
         try:
             yield auditor
@@ -63,17 +86,20 @@ class _RequestAuditor:
         context: SessionContext,
         jobs: ActiveJobs,
         approvals: Approvals,
+        projects: Projects,
         request: RequestRecord,
-        approval_timeout_s: float,
     ) -> None:
         self._record, self._log = context.record, context.log
         self._jobs, self._approvals = jobs, approvals
-        self._request, self._approval_timeout_s = request, approval_timeout_s
-        # Which process connected is not known, so the job that started last is taken to have.
-        running = sorted(jobs.running(), key=lambda job: job.model.started_at, reverse=True)
-        self._job, self._other_jobs = next(iter(running), None), running[1:]
+        self._projects, self._request = projects, request
+        self._running = _newest_first(jobs)
+        self._job = next(iter(self._running), None)
         self._span: trace.Span = trace.INVALID_SPAN
         self.has_started = False
+
+    @property
+    def _policy(self) -> Policy:
+        return self._projects.get(self._record.project_id).policy
 
     def add_note(self, text: str) -> None:
         """Add a note to the jobs that run now. A tunnel may have been opened by an earlier one."""
@@ -85,17 +111,14 @@ class _RequestAuditor:
 
     def _reason_field(self, reason: str) -> dict[str, str]:
         """Return the audit field for a reason, unless it may quote an ephemeral session's bad request."""
-        is_private = self._record.is_ephemeral and self._request.destination is None
-        return {"reason": reason} if reason and not is_private else {}
+        may_quote = self._request.destination is None or self._request.has_private_reason
+        return {"reason": reason} if reason and not (may_quote and self._record.is_ephemeral) else {}
 
     def _audit(self, kind: str, **fields: object) -> None:
-        request, to, job = self._request, self._request.destination, self._job
+        request, to = self._request, self._request.destination
         url = to and (to.origin if self._record.is_ephemeral else to.url[: limits.MAX_RECORDED_URL_CHARS])
-        owner = {"execution_id": job.id, "actor": job.metadata.actor} if job else {}
-        others = {"also_running": [other.id for other in self._other_jobs]} if self._other_jobs else {}
-        self._log.audit(
-            kind, request_id=request.id, method=request.method, url=url, **owner, **others, **fields
-        )
+        fields |= request.facts | _owner_fields(self._running)
+        self._log.audit(kind, request_id=request.id, method=request.method, url=url, **fields)
 
     async def wait_for_approval(self, reason: str) -> None:
         approvals = self._approvals
@@ -103,7 +126,7 @@ class _RequestAuditor:
             approvals.require_room()
         except RequestError:
             raise EgressError("it needs an approval, and too many are pending", 429) from None
-        pending = approvals.open(self._job, reason, self._approval_timeout_s, str(self._request))
+        pending = approvals.open(self._job, reason, self._policy.approval_timeout_s, str(self._request))
         try:
             if (approval := await approvals.wait(pending)).status != "approved":
                 raise EgressError(notes.not_approved(approval))
@@ -115,10 +138,31 @@ class _RequestAuditor:
 
     async def record_start(self, addresses: Sequence[Address]) -> None:
         """Store the request's audit record. The request must not leave unless this succeeds."""
-        self._audit("egress_request", addresses=list(map(str, addresses)), secrets=self._request.secrets)
+        request = self._request
+        private = {} if self._record.is_ephemeral else request.private_facts
+        self._audit("egress_request", addresses=list(map(str, addresses)), secrets=request.secrets, **private)
         self.has_started = True
         parent = trace.set_span_in_context(self._job.span if self._job else trace.INVALID_SPAN)
         self._span = telemetry.tracer.start_span("egress", parent, trace.SpanKind.CLIENT)
+        await self._commit()
+
+    async def record_statements(self, statements: Sequence[Statement]) -> None:
+        """Store a record for each statement. It belongs to the job that runs now, whichever connected."""
+        request, kinds = self._request, self._policy.mask
+        common = {"request_id": request.id, "rule": request.facts["rule"]}
+        common |= _owner_fields(_newest_first(self._jobs))
+        for statement in statements:
+            fields: dict[str, object] = {"statement_sha256": statement.sha256}
+            if not self._record.is_ephemeral:
+                text, is_truncated = statement.text, statement.is_truncated
+                fields["statement"] = text and _masked(text, kinds, is_truncated=is_truncated)
+                fields |= {"name": _masked(statement.name, kinds), "truncated": is_truncated}
+            present = {name: value for name, value in fields.items() if value}
+            self._log.audit("sql_statement", kind=statement.kind, count=statement.times, **common, **present)
+        telemetry.STATEMENTS.labels(self._record.project_id).inc(sum(each.times for each in statements))
+        await self._commit()
+
+    async def _commit(self) -> None:
         try:
             await self._log.commit()
         except RequestError:
@@ -133,9 +177,9 @@ class _RequestAuditor:
         for direction, size in (("sent", request.bytes_sent), ("received", request.bytes_received)):
             telemetry.EGRESS_BYTES.labels(self._record.project_id, direction).inc(size)
         assert request.destination is not None
-        self._span.set_attributes(
-            {"http.request.method": request.method, "server.address": str(request.destination.host)}
-        )
+        self._span.set_attribute("server.address", str(request.destination.host))
+        if "rule" not in request.facts:
+            self._span.set_attribute("http.request.method", request.method)
         if request.status:
             self._span.set_attribute("http.response.status_code", request.status)
         if problem:

@@ -88,6 +88,7 @@ class Job(ABC, Generic[Model]):
         self.has_dropped_a_request = False
         """Whether such an approval has ended without an approver's decision."""
         self.egress_notes: list[str] = []
+        self.tcp_advice = hints.TcpAdvice()
         self.tells_earlier_loss = False
         self.explanation = ""
         """The notes on how it ended, without those on what its result leaves out."""
@@ -235,6 +236,7 @@ class Job(ABC, Generic[Model]):
             can_install=record.has_egress and context.settings.allow_package_index,
             has_egress_note=bool(self.egress_notes),
             volumes=VolumeHints(record.volumes, lambda: context.full_volumes(record.project_id)),
+            tcp=self.tcp_advice,
         )
         for hint in find(self.model, sandbox):
             self.note(hint)

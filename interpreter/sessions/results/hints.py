@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from interpreter.models import Command, Execution, Limits
 from interpreter.models.volumes import MOUNT_FOLDER
@@ -14,6 +15,7 @@ from interpreter.sessions.results.volume_hints import VolumeHints
 _MAX_HINTS = 3
 _SCANNED_CHARS = 8000
 _MAX_LINE_CHARS = 600
+_MAX_LISTED_VARIABLES = 12
 _NAME = r"(?P<name>[\w+-][\w.+-]{0,60})"
 # The wording of each kind of failure. The method of `_Job` with the same name gives its hint.
 _SIGNS = {
@@ -26,6 +28,10 @@ _SIGNS = {
     "disk": r"No space left on device|database or disk is full|Not enough free space to write"
     r"|Disk quota exceeded|requested and \d+ written",
     "network": r"Temporary failure in name resolution|Network is unreachable|Could not resolve host",
+    "refused": r"Connection refused|ECONNREFUSED",
+    "dropped": r"server closed the connection unexpectedly|Lost connection to MySQL|server has gone away"
+    r"|Connection reset by peer",
+    "address": r"KeyError: '\w+_(?:HOST|PORT|URL)'",
     "processes": r"can't start new thread|fork: (?:retry: )?Resource temporarily unavailable",
 }
 _PATTERNS = {kind: re.compile(sign) for kind, sign in _SIGNS.items()}
@@ -47,6 +53,15 @@ _OWN_MODULE = re.compile(
 _NEEDS_ROOT = {"sudo", "su", "apt", "apt-get", "yum", "dnf", "apk", "docker", "systemctl"}
 
 
+class TcpAdvice(NamedTuple):
+    """What a hint needs to know of the project's TCP rules."""
+
+    variables: tuple[str, ...] = ()
+    """The names of the variables that they give."""
+    problem: str = ""
+    """Why the ports of some could not be opened."""
+
+
 @dataclass(frozen=True)
 class Sandbox:
     """What a hint needs to know of the sandbox that a job ran in."""
@@ -57,7 +72,8 @@ class Sandbox:
     can_install: bool
     has_egress_note: bool
     """Whether the job's notes already tell of a refused request."""
-    volumes: VolumeHints = VolumeHints()  # noqa: RUF009
+    volumes: VolumeHints = field(default_factory=VolumeHints)
+    tcp: TcpAdvice = field(default_factory=TcpAdvice)
 
 
 def for_execution(execution: Execution, sandbox: Sandbox) -> list[str]:
@@ -213,10 +229,33 @@ class _Job:
     def _network(self, _: str, __: re.Match[str]) -> str | None:
         if self.sandbox.has_egress_note:
             return None
+        if self.sandbox.tcp.variables:
+            return (
+                "The sandbox has no network of its own, and no DNS. HTTP and HTTPS leave through the proxy "
+                f"in $HTTPS_PROXY, to hosts that the project allows. {self._tcp_servers()}"
+            )
         return (
             "The sandbox has no network of its own, and no DNS. Only HTTP and HTTPS through the proxy in "
             "$HTTPS_PROXY can leave, and only to hosts that the project allows, if there are any."
         )
+
+    def _tcp_servers(self) -> str:
+        names = [f"${name}" for name in self.sandbox.tcp.variables[:_MAX_LISTED_VARIABLES]]
+        return f"The project's databases and other TCP servers are at {_listed(names)}."
+
+    def _refused(self, _: str, __: re.Match[str]) -> str | None:
+        return None if self.sandbox.has_egress_note else self.sandbox.tcp.problem
+
+    def _dropped(self, _: str, __: re.Match[str]) -> str | None:
+        if self.sandbox.has_egress_note or not self.sandbox.tcp.variables:
+            return None
+        return (
+            "A connection to a database ends when the session is hibernated or copied, the server restarts "
+            "or its rule changes. Connect again, or give SQLAlchemy's engine pool_pre_ping=True."
+        )
+
+    def _address(self, _: str, __: re.Match[str]) -> str | None:
+        return self._tcp_servers() if self.sandbox.tcp.variables else None
 
     def _processes(self, _: str, __: re.Match[str]) -> str:
         return (
