@@ -7,7 +7,7 @@ from urllib.parse import quote
 from benchmarks.peers import cellblock
 from tests.support.databases import Postgres
 
-ROWS, SMALL_QUERIES, ROUNDS = 1_000_000, 1000, 7
+ROWS, SMALL_QUERIES, ROUNDS = 1_000_000, 500, 5
 TABLE = f"""
 CREATE TABLE orders AS
 SELECT n AS id, md5(n::text) AS customer, n / 7.0::float8 AS amount, date '2020-01-01' + n % 2000 AS day

@@ -86,7 +86,7 @@ class Policy(Request):
     executions_per_minute: Rate = 60_000
     """The rate limit of cells and commands together."""
     egress_requests_per_minute: Rate = 6000
-    statements_per_minute: Rate = 120_000
+    statements_per_minute: Rate = 600_000
     """The rate limit of statements to PostgreSQL. Repeats that share an audit record count once."""
     egress_upload_mb: Rate = 256
     """The most that one outbound request, tunnel, TCP connection or statement to PostgreSQL may send."""

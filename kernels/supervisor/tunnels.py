@@ -9,16 +9,27 @@ from contextlib import suppress
 
 from ..link.channels import Channel, ChannelClosed
 from ..link.endpoints import PROXY_PORT
-from .base import CallError, spawn
+from .base import CallError, libc, spawn
 from .user import TRUSTED_CERTIFICATES, as_user
 
 _IMAGE_CERTIFICATES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _MAX_WAITING = 512
 _MAX_RULE_PORTS = 128
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _READ_SIZE = 256 * 1024
 _CONNECT_TIMEOUT_S = 5
 _DRAIN_TIMEOUT_S = 60
+
+
+def _keep_freed_buffers() -> None:
+    """Have malloc keep the memory of large buffers for the next ones.
+
+    By default it returns that each time, and gVisor's page faults then double the cost of a bulk transfer.
+    """
+    if mallopt := getattr(libc, "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 * _READ_SIZE)
+        mallopt(_M_TRIM_THRESHOLD, 16 * _READ_SIZE)
 
 
 def write_ca_bundle(certificate: str) -> None:
@@ -67,6 +78,7 @@ class Listeners:
 
         The port of a removed rule stays open, so that the host can say why it refuses a connection.
         """
+        _keep_freed_buffers()
         taken = []
         for rule, port in ports.items():
             try:

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import socket
 import ssl
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 
 from interpreter.egress.postgres import messages
 from interpreter.egress.request_record import EgressError
-from interpreter.egress.tcp.dialing import ServerStream
+from interpreter.egress.tcp.streams import ServerStream, TlsStream, broke_off
 from interpreter.policy.tcp_rules import TcpRoute
 
 
@@ -39,26 +39,25 @@ async def _has_tls(connection: socket.socket) -> bool:
 
 
 async def negotiate(connection: socket.socket, route: TcpRoute, ca_paths: tuple[Path, ...]) -> ServerStream:
-    """Take over a new connection, and start TLS on it as the rule says, or raise `EgressError`.
+    """Start TLS on a new connection as the rule says, or raise `EgressError`.
 
     A server that has TLS must pass verification. There is no second try without it.
     """
-    with ExitStack() as close_on_error:
-        close_on_error.enter_context(connection)
-        try:
-            if route.rule.tls != "off" and await _has_tls(connection):
-                context = await asyncio.to_thread(_context, ca_paths)
-                close_on_error.pop_all()
-                return await ServerStream.encrypted(connection, context, str(route.to.host))
-        except ssl.SSLCertVerificationError as error:
-            reason = f"its certificate is not trusted ({error.verify_message.rstrip('.')})"
-            raise EgressError(f"{reason}. The operator can add an authority in egress_ca_path", 502) from None
-        except OSError:
-            raise EgressError("its TLS handshake failed", 502) from None
-        if route.rule.tls == "require":
-            raise EgressError("its host has no TLS, which its rule requires", 502)
-        close_on_error.pop_all()
-    return await ServerStream.plain(connection)
+    try:
+        if route.rule.tls != "off" and await _has_tls(connection):
+            stream = TlsStream(connection, await asyncio.to_thread(_context, ca_paths), str(route.to.host))
+            await stream.shake_hands()
+            return stream
+    except ssl.SSLCertVerificationError as error:
+        reason = f"its certificate is not trusted ({error.verify_message.rstrip('.')})"
+        raise EgressError(f"{reason}. The operator can add an authority in egress_ca_path", 502) from None
+    except ssl.SSLError:
+        raise EgressError("its TLS handshake failed", 502) from None
+    except OSError:
+        raise broke_off() from None
+    if route.rule.tls == "require":
+        raise EgressError("its host has no TLS, which its rule requires", 502)
+    return ServerStream(connection)
 
 
 def channel_binding(certificate: bytes) -> tuple[str, bytes] | None:

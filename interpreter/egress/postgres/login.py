@@ -11,7 +11,7 @@ from interpreter.common import limits
 from interpreter.egress.postgres import encryption, messages
 from interpreter.egress.postgres.messages import INT32, Reader, ServerError
 from interpreter.egress.request_record import EgressError
-from interpreter.egress.tcp.dialing import ServerStream
+from interpreter.egress.tcp.streams import ServerStream
 from interpreter.policy.tcp_rules import TcpRoute
 
 MAX_SCRAM_ITERATIONS = 1_000_000

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 
 from interpreter.egress.http1 import Stream
@@ -14,8 +14,8 @@ from interpreter.egress.postgres.relay import Relay
 from interpreter.egress.request_record import EgressError
 from interpreter.egress.tcp import dialing
 from interpreter.egress.tcp.connection import ConnectionRecord, TcpConnection
-from interpreter.egress.tcp.dialing import ServerStream
 from interpreter.egress.tcp.proxy import TcpProxy
+from interpreter.egress.tcp.streams import ServerStream
 from interpreter.errors import RequestError
 from interpreter.policy import masks
 from interpreter.policy.addresses import Address
@@ -80,12 +80,12 @@ class PostgresProxy:
             for name, value in asked.settings.items()
         }
         if asked.names_another_user:
-            connection.auditor.add_note(f"{record} logs in as {route.user}, whichever user the code names.")
-        dialled = await connection.dial()
-        async with _login_deadline():
-            server = await self._negotiate(connection, dialled)
-        with closing(server):
-            greeting, early_download = await self._log_in(connection, server, password, asked)
+            identity = f"as {route.user}, to the database {route.database}"
+            connection.auditor.add_note(f"{record} logs in {identity}, whichever user the code names.")
+        with await connection.dial() as dialled:
+            async with _login_deadline():
+                server = await self._negotiate(connection, dialled)
+                greeting, early_download = await self._log_in(connection, server, password, asked)
             relay = client.relay = Relay(connection, client.stream, server)
             with self._allowing_cancel(connection, greeting.cancel_key):
                 await client.stream.write(asked.reply + greeting.data)
@@ -116,8 +116,7 @@ class PostgresProxy:
         is_protected = has_tls or route.names_address(connection.project.egress, connection.address)
         login = Login(server, reader, route, password, is_protected, self._hashing)
         try:
-            async with _login_deadline():
-                return await login.run(asked.settings), reader.rest
+            return await login.run(asked.settings), reader.rest
         except ServerError as error:
             # All but a refused login (class 28) may be about one of the client's settings, and quote it.
             connection.record.has_private_reason = not error.sqlstate.startswith(b"28")
@@ -143,7 +142,8 @@ class PostgresProxy:
             await self._send_cancel(connection, dialled, key)
 
     async def _send_cancel(self, connection: TcpConnection, dialled: socket.socket, key: bytes) -> None:
-        with closing(await self._negotiate(connection, dialled)) as server:
+        with dialled:
+            server = await self._negotiate(connection, dialled)
             await server.write(messages.request(messages.CANCEL_REQUEST, key))
             # The server hangs up when it has acted, and the client waits for that before its next query.
             with suppress(EgressError):

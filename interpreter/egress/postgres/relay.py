@@ -1,15 +1,19 @@
 """Passes a PostgreSQL connection's traffic after the login, and has each statement audited first."""
 
+import asyncio
+
 from interpreter.common import limits
 from interpreter.egress.http1 import Stream, race
 from interpreter.egress.postgres.messages import READY_FOR_QUERY
 from interpreter.egress.postgres.statements import StatementFinder
 from interpreter.egress.request_record import EgressError, check_rate_limit
 from interpreter.egress.tcp.connection import TcpConnection
-from interpreter.egress.tcp.dialing import ServerStream
+from interpreter.egress.tcp.streams import ServerStream
 
 _SLICE_BYTES = 64 * limits.KIB
 """How much is parsed and audited at once, which bounds how long the event loop is held."""
+_GATHER_S = 0.01
+"""The pause in which a pipeline, such as `executemany`, sends more rows that can share an audit record."""
 
 
 class Relay:
@@ -41,6 +45,8 @@ class Relay:
             await self._check(piece)
             self._is_answered = False
             await self._server.write(piece)
+            if self._finder.expects_more and len(piece) < _SLICE_BYTES // 2:
+                await asyncio.sleep(_GATHER_S)
         if self._finder.has_terminated:
             # The server hangs up when it has done all that came before the goodbye.
             self._connection.idle_timeout_s = limits.EGRESS_IDLE_TIMEOUT_S

@@ -88,6 +88,8 @@ class StatementFinder:
             b"E": self._on_execute,
             b"F": self._on_function_call,
         }
+        self.expects_more = False
+        """Whether the client has asked to run a statement, and not yet for the results."""
         self.has_terminated = False
         """Whether the client has said goodbye."""
 
@@ -132,6 +134,7 @@ class StatementFinder:
         elif kind == b"S":
             # After an error the server skips to here, so what follows may run although a Parse failed.
             self._just_prepared = None
+        self.expects_more = kind == b"E"
         self.has_terminated |= kind == b"X"
 
     def _report(self, statement: Statement) -> None:

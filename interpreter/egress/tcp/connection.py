@@ -88,7 +88,9 @@ class TcpConnection:
             return None
         secret = next((s for s in self._service.secrets.for_project(self.project.id) if s.name == name), None)
         if secret is None:
-            raise EgressError(f"its rule takes the password from the secret {name}, which the project lacks")
+            # What does not look like a name may be the password itself, put there by mistake.
+            which = f"the secret {name}" if name.isupper() else "a secret"
+            raise EgressError(f"its rule takes the password from {which}, which the project lacks")
         if not secret.may_be_sent_to(self.route.to):
             raise EgressError(f"the `hosts` of the secret {name} do not include {self.route.to.authority}")
         return secret

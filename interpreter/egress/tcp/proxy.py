@@ -10,7 +10,7 @@ from interpreter.egress.http1 import Stream, race
 from interpreter.egress.request_record import EgressContext, EgressError, check_rate_limit
 from interpreter.egress.service import EgressService
 from interpreter.egress.tcp.connection import ConnectionRecord, TcpConnection
-from interpreter.egress.tcp.dialing import ServerStream
+from interpreter.egress.tcp.streams import ServerStream, broke_off
 from interpreter.policy.tcp_rules import TcpRoute
 
 MAX_CONNECTIONS = 64
@@ -61,7 +61,7 @@ class TcpProxy:
         try:
             with (
                 self.admit(route, ConnectionRecord.of(prefix, route)) as connection,
-                closing(await ServerStream.plain(await connection.dial())) as server,
+                closing(ServerStream(await connection.dial())) as server,
             ):
                 await race(_Relay(connection, client, server).run(), connection.watch())
         except EgressError:
@@ -82,6 +82,9 @@ class _Relay:
         while data := await self._client.read():
             self._connection.count(sent=len(data))
             await self._server.write(data)
+            if self._server.is_broken:
+                await self._has_server_ended.wait()
+                raise broke_off()
         self._end(self._server, self._has_client_ended)
         await self._has_server_ended.wait()
 

@@ -24,6 +24,8 @@ class TcpPorts:
         self._asked_for: dict[str, int] = {}
         """The ports that the supervisor has opened, or is opening."""
         self._advice = TcpAdvice()
+        self._hidden: list[str] = []
+        """A note for each variable that something else sets."""
         self._pending_notes: list[str] = []
 
     def attach(self, supervisor: Supervisor, routes: Mapping[str, TcpRoute]) -> None:
@@ -80,7 +82,7 @@ class TcpPorts:
     def variables(self, own: Collection[str], secrets: Collection[str]) -> dict[str, str]:
         """Return the rules' variables. A result tells of those that a secret or the session's `env` hides."""
         variables: dict[str, str] = {}
-        self._pending_notes = []
+        hidden = []
         for route in self._routes.values():
             variables |= route.variables
             for name in route.variables:
@@ -88,6 +90,8 @@ class TcpPorts:
                     note = (
                         f"${name} is set by {hider}, and so does not lead to the TCP rule {route.rule.name}."
                     )
-                    self._pending_notes.append(note)
-        self._advise_jobs()
+                    hidden.append(note)
+        if hidden != self._hidden:
+            self._hidden, self._pending_notes = hidden, hidden.copy()
+            self._advise_jobs()
         return variables

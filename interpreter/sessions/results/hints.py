@@ -243,8 +243,12 @@ class _Job:
         names = [f"${name}" for name in self.sandbox.tcp.variables[:_MAX_LISTED_VARIABLES]]
         return f"The project's databases and other TCP servers are at {_listed(names)}."
 
-    def _refused(self, _: str, __: re.Match[str]) -> str | None:
-        return None if self.sandbox.has_egress_note else self.sandbox.tcp.problem
+    def _refused(self, line: str, _: re.Match[str]) -> str | None:
+        if self.sandbox.has_egress_note or not self.sandbox.tcp.variables:
+            return None
+        # Any other port may be that of a service which the code has started.
+        is_a_databases = re.search(r"\b5432\b|MySQL", line)
+        return self.sandbox.tcp.problem or (self._tcp_servers() if is_a_databases else None)
 
     def _dropped(self, _: str, __: re.Match[str]) -> str | None:
         if self.sandbox.has_egress_note or not self.sandbox.tcp.variables:

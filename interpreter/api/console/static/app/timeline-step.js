@@ -6,14 +6,20 @@ import { badge, fileChanges, remark } from "../shared/marks.js";
 import { bytes, clock, count, megabytes, person, spoken, tone, unmasked, usage } from "../shared/words.js";
 
 const FOLDED_LINES = 12;
+const SHOWN_STATEMENTS = 50;
+const STATEMENT_CHARS = 500;
 const KINDS = { execution: "cell", command: "command" };
 
 const line = (...parts) => h("p.line", {}, parts.filter(Boolean));
 const words = (...parts) => h("span", {}, unmasked(parts.filter(Boolean).join(" · ")));
 const ofType = (records, type) => records.find((record) => record.type === type);
 
-function request({ type, method, url, status, reason, bytes_sent, bytes_received, secrets }) {
-  const outcome = { egress_request: ["sent", "busy"], egress_refused: ["refused", "bad"] }[type];
+function request({ type, method, url, rule, status, reason, bytes_sent, bytes_received, secrets }) {
+  const outcome = {
+    egress_request: [rule ? "open" : "sent", "busy"],
+    egress_response: rule && !reason ? ["closed", "good"] : null,
+    egress_refused: ["refused", "bad"],
+  }[type];
   const [label, mood] = outcome ?? [
     status ?? "broke off",
     status && status < 400 && !reason ? "good" : "waiting",
@@ -24,7 +30,7 @@ function request({ type, method, url, status, reason, bytes_sent, bytes_received
     .join(" · ");
   return line(
     h(`span.badge.${mood}`, {}, String(label)),
-    words(`${method} ${url}`),
+    words(rule, url ? `${method} ${url}` : method),
     details && h("small", {}, details),
   );
 }
@@ -34,6 +40,25 @@ function requests(records) {
   const outbound = records.filter(({ type }) => type.startsWith("egress_"));
   const byRequest = Map.groupBy(outbound, ({ request_id, seq }) => request_id ?? seq);
   return Array.from(byRequest.values(), (parts) => request({ secrets: parts[0].secrets, ...parts.at(-1) }));
+}
+
+function statement({ rule, kind, statement: text, statement_sha256: digest, name, count: times, truncated }) {
+  const shown = text?.slice(0, STATEMENT_CHARS) ?? name ?? (digest && `SHA-256 ${digest}`);
+  const isCut = truncated || text?.length > STATEMENT_CHARS;
+  return line(
+    h("span.badge.quiet", {}, spoken(kind)),
+    words(rule, isCut ? `${shown}…` : shown),
+    times > 1 && h("small", {}, count(times, "time")),
+  );
+}
+
+function statements(records) {
+  const sent = records.filter(({ type }) => type === "sql_statement");
+  const hidden = sent.length - SHOWN_STATEMENTS;
+  return [
+    ...sent.slice(0, SHOWN_STATEMENTS).map(statement),
+    hidden > 0 && remark(`The export has ${count(hidden, "more statement")}.`),
+  ];
 }
 
 function approval({ status, request, reason, actor, comment, time }) {
@@ -87,6 +112,7 @@ function job(records, limits) {
       asked.verdict === "deny" && line(badge("rejected"), words(asked.reason ?? "by the project's policy")),
       ...records.filter(({ type }) => type.startsWith("approval_")).map(approval),
       ...requests(records),
+      ...statements(records),
       ...(end ? [use(end, limits), ...changes(end, asked.dry_run)] : []),
     ],
   };
@@ -94,8 +120,8 @@ function job(records, limits) {
 
 function other(records) {
   const [{ type, time, path, to, size, by_link, unconfirmed, reason, port }] = records;
-  if (type.startsWith("egress_"))
-    return { title: "request from the background", time, parts: requests(records) };
+  if (type.startsWith("egress_") || type === "sql_statement")
+    return { title: "request from the background", time, parts: [...requests(records), ...statements(records)] };
   if (type.startsWith("approval_")) return { title: "approval", time, parts: records.map(approval) };
   const facts = [
     path && to ? `${path} → ${to}` : path,
