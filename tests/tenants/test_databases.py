@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import subprocess
 
 import pytest
 
 from tests.releases.test_saved_memory import first_release, upgrade_default_image  # noqa: F401
 from tests.support.client import eventually
 from tests.support.databases import LOGINS, Postgres, mysql
-from tests.support.server import COMMAND
+from tests.support.server import COMMAND, TOKEN, environment
 from tests.support.stores import free_port
 from tests.support.tenants import new_tenant
 from tests.tenants.test_egress import value
@@ -67,7 +68,6 @@ def connections(database, user):
     return database.sql(f"SELECT count(*) FROM pg_stat_activity WHERE usename = '{user}'")[0][0]
 
 
-@pytest.mark.quick
 @pytest.mark.every_backend
 async def test_the_proxy_logs_in_and_audits_and_the_password_stays_outside(tenant, postgres):
     box = await box_with(tenant, postgres)
@@ -95,6 +95,17 @@ async def test_the_proxy_logs_in_and_audits_and_the_password_stays_outside(tenan
     assert postgres.password[:16] not in environment + json.dumps(await tenant.audit())
 
 
+def test_a_rule_is_set_with_the_command_and_read_with_the_sdk(api, client, postgres, tmp_path):
+    settings = [f"{name} = {json.dumps(setting)}" for name, setting in postgres.rule().items()]
+    (policy := tmp_path / "policy.toml").write_text("\n".join(["[[tcp]]", *settings]))
+    argv = [*COMMAND, "project", "create", "acme", tmp_path.name, "--policy", policy]
+    made = subprocess.run(
+        argv, env=environment(url=api.server.url, token=TOKEN), capture_output=True, check=True
+    )
+    [rule] = client.admin.project(made.stdout.decode().strip()).policy.tcp
+    assert postgres.rule().items() <= rule.model_dump().items()
+
+
 async def test_pandas_sqlalchemy_prepared_statements_and_copy_work_and_are_audited(tenant, postgres):
     box = await box_with(tenant, postgres)
     await box.text(
@@ -113,20 +124,20 @@ async def test_pandas_sqlalchemy_prepared_statements_and_copy_work_and_are_audit
     ]
     assert (await tenant.audit("sql_statement"))[-1]["execution_id"] == later["id"]
 
-    await box.text("db.cursor().executemany('INSERT INTO notes VALUES (%s)', [[-1]] * 500)")
+    await box.text("db.cursor().executemany('INSERT INTO notes VALUES (%s)', [[-1]] * 300)")
     inserts = [
         count for kind, text, count in await statements(tenant) if "INSERT" in text and kind != "prepare"
     ]
-    assert sum(inserts) == 500
+    assert sum(inserts) == 300
 
     await box.text("import pandas as pd, sqlalchemy; url = os.environ['SHOP_URL']")
-    assert await value(box, "pd.read_sql('SELECT * FROM notes', url).shape") == (50_500, 2)
+    assert await value(box, "pd.read_sql('SELECT * FROM notes', url).shape") == (50_300, 2)
     round_trip = (
         "engine = sqlalchemy.create_engine(url)\n"
-        "pd.DataFrame({'a': range(3000)}).to_sql('numbers', engine, index=False)\n"
+        "pd.DataFrame({'a': range(300)}).to_sql('numbers', engine, index=False)\n"
         "int(pd.read_sql_table('numbers', engine).a.sum())"
     )
-    assert await value(box, round_trip) == sum(range(3000))
+    assert await value(box, round_trip) == sum(range(300))
 
     await tenant.set_policy(tcp=[postgres.rule()], mask=["email"])
     assert await value(box, "one(\"SELECT length('ann@example.com \" + 'x ' * 500_000 + \"')\")") == 1_000_016

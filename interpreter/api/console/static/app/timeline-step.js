@@ -42,7 +42,8 @@ function requests(records) {
   return Array.from(byRequest.values(), (parts) => request({ secrets: parts[0].secrets, ...parts.at(-1) }));
 }
 
-function statement({ rule, kind, statement: text, statement_sha256: digest, name, count: times, truncated }) {
+function statement(record) {
+  const { rule, kind, statement: text, statement_sha256: digest, name, count: times, truncated } = record;
   const shown = text?.slice(0, STATEMENT_CHARS) ?? name ?? (digest && `SHA-256 ${digest}`);
   const isCut = truncated || text?.length > STATEMENT_CHARS;
   return line(
@@ -120,8 +121,10 @@ function job(records, limits) {
 
 function other(records) {
   const [{ type, time, path, to, size, by_link, unconfirmed, reason, port }] = records;
-  if (type.startsWith("egress_") || type === "sql_statement")
-    return { title: "request from the background", time, parts: [...requests(records), ...statements(records)] };
+  if (type.startsWith("egress_") || type === "sql_statement") {
+    const parts = [...requests(records), ...statements(records)];
+    return { title: "request from the background", time, parts };
+  }
   if (type.startsWith("approval_")) return { title: "approval", time, parts: records.map(approval) };
   const facts = [
     path && to ? `${path} → ${to}` : path,
