@@ -95,11 +95,8 @@ class TcpRoute:
                 f"a package installer would read ${prefix}_HOST as an option. Choose another name"
             )
         _check_login(rule)
-        to, networks = (
-            Destination(_parse_host(rule.host), rule.port),
-            map(_parse_network, rule.addresses or ()),
-        )
-        route = cls(rule, prefix, to, tuple(networks), local_ports[prefix])
+        networks = tuple(map(_parse_network, rule.addresses or ()))
+        route = cls(rule, prefix, Destination(_parse_host(rule.host), rule.port), networks, local_ports[prefix])
         if rule.secret in route.variables:
             raise ValueError(f"it sets ${rule.secret} itself. Give its secret another name")
         return route

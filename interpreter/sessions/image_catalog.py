@@ -38,6 +38,8 @@ class SessionEnvironment:
     """The names of the plain secrets."""
     aws_secrets: list[str]
     volumes: Sequence[VolumeMount] = ()
+    tcp_variables: Sequence[str] = ()
+    """The variables that lead to the hosts of the project's TCP rules."""
 
 
 class ImageCatalog:
@@ -87,8 +89,9 @@ class ImageCatalog:
     def _describe(
         self, project_id: str, image: Image, limits: Limits, has_egress: bool
     ) -> SessionEnvironment:
-        rules = self._projects.get(project_id).policy.egress if has_egress else []
         secrets = self._secrets.for_project(project_id)
+        project = self._projects.get(project_id)
+        rules, routes = (project.policy.egress, project.tcp) if has_egress else ([], {})
         return SessionEnvironment(
             image,
             self._backend.software(image),
@@ -98,4 +101,5 @@ class ImageCatalog:
             can_install=has_egress and self._settings.allow_package_index,
             secrets=[secret.name for secret in secrets if not isinstance(secret, AwsSecret)],
             aws_secrets=[secret.name for secret in secrets if isinstance(secret, AwsSecret)],
+            tcp_variables=[name for route in routes.values() for name in route.variables],
         )

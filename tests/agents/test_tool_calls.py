@@ -192,3 +192,12 @@ Image.new('RGB', (2, 2)).save('/tmp/photo.png', 'JPEG')""",
     )
     assert (len(images), "Images not shown: 5." in text) == (8, True)
     assert call(session, "read_file", path="/tmp/photo.png")[2][0]["source"]["media_type"] == "image/jpeg"
+
+
+@pytest.mark.in_memory
+async def test_the_description_names_the_variables_of_tcp_rules(tenant):
+    rule = {"name": "sales", "host": "db.example", "port": 5432, "protocol": "postgres", "user": "analyst"}
+    await tenant.set_policy(tcp=[rule])
+    told, closed = [str(await (await tenant.box(egress=on)).get("/tools")) for on in (True, False)]
+    assert "SALES_HOST, SALES_PORT, SALES_URL" in told and "no network" not in told
+    assert "SALES" not in closed and "no network" in closed

@@ -114,8 +114,8 @@ class Box:
     async def command(self, *argv, **fields):
         return (await self.request("POST", "/commands", {"argv": argv, **fields})).expect(200, 202)
 
-    async def file(self, method, path, **options):
-        return await self.request(method, f"/files/{quote(path, safe='')}", **options)
+    async def file(self, method, path, query="", **options):
+        return await self.request(method, f"/files/{quote(path, safe='')}{query}", **options)
 
     async def upload(self, path, data):
         return (await self.file("PUT", path, data=data)).expect(200)

@@ -215,10 +215,12 @@ def _listing(names: Sequence[str], most: int) -> str:
 
 def _network_template_values(environment: SessionEnvironment) -> dict[str, str]:
     network = "There is no network, so nothing can be fetched or installed."
-    if environment.reachable or environment.can_install:
-        ways = ["HTTP and HTTPS to allowed hosts"] * bool(environment.reachable) + [
-            "`pip install`"
-        ] * environment.can_install
+    ways = [
+        *["HTTP and HTTPS to allowed hosts"] * bool(environment.reachable),
+        *["the project's databases"] * bool(environment.tcp_variables),
+        *["`pip install`"] * environment.can_install,
+    ]
+    if ways:
         network = f"The network is closed but for {' and '.join(ways)}."
     reach = ""
     if environment.reachable:
@@ -231,5 +233,10 @@ def _network_template_values(environment: SessionEnvironment) -> dict[str, str]:
         reach += f" Credentials for request headers are in os.environ: {', '.join(environment.secrets)}."
     if environment.reachable and environment.aws_secrets:
         reach += " AWS credentials are set up, for boto3 and for Parquet at s3:// URLs."
+    if environment.tcp_variables:
+        variables = _listing(environment.tcp_variables, 3 * _MAX_LISTED_DESTINATIONS)
+        reach += f" Databases and other TCP servers are at these in os.environ: {variables}."
+    if any(name.endswith("_URL") for name in environment.tcp_variables):
+        reach += " Each URL is PostgreSQL's, and needs no password."
     installing = " `%pip install` adds more." if environment.can_install else " No more can be installed."
     return {"network": network, "reach": reach, "installing": installing}

@@ -17,7 +17,7 @@ from interpreter.egress.service import EgressService
 from interpreter.egress.tcp import dialing
 from interpreter.policy.addresses import Address
 from interpreter.policy.egress_rules import Verdict
-from interpreter.policy.secrets import Secret
+from interpreter.policy.secrets import AwsSecret, Secret
 from interpreter.policy.tcp_rules import TcpRoute
 
 IDLE_TIMEOUT_S = 3600
@@ -91,6 +91,8 @@ class TcpConnection:
             # What does not look like a name may be the password itself, put there by mistake.
             which = f"the secret {name}" if name.isupper() else "a secret"
             raise EgressError(f"its rule takes the password from {which}, which the project lacks")
+        if isinstance(secret, AwsSecret):
+            raise EgressError(f"the secret {name} is for AWS, and is no password")
         if not secret.may_be_sent_to(self.route.to):
             raise EgressError(f"the `hosts` of the secret {name} do not include {self.route.to.authority}")
         return secret

@@ -68,6 +68,10 @@ class SessionEgress:
         return self._projects.get(self._record.project_id)
 
     @property
+    def session_id(self) -> str:
+        return self._record.id
+
+    @property
     def placeholder_seeds(self) -> Sequence[str]:
         return self._record.placeholder_seeds
 
