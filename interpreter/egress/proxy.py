@@ -22,11 +22,11 @@ from interpreter.egress.request_record import (
     EgressError,
     RequestRecord,
     TrafficMeter,
+    check_rate_limit,
     check_size_limits,
 )
 from interpreter.egress.service import EgressService, recheck
 from interpreter.egress.upstream import UpstreamSocket
-from interpreter.errors import RequestError
 from interpreter.policy.addresses import Address
 from interpreter.policy.destinations import Destination
 
@@ -96,7 +96,7 @@ class ProxyConnection:
         auditor: EgressAuditor,
     ) -> tuple[Stream, Destination] | None:
         """Serve one request. For a CONNECT that is intercepted, return the tunnel's stream and target."""
-        self._enforce_rate_limit()
+        check_rate_limit(self._context.project, "egress_requests_per_minute")
         if request is None:
             raise EgressError("it is not HTTP/1.1, or its headers are too long", 400)
         to = record.destination = request_parsing.parse_destination(request, tunnel)
@@ -105,12 +105,6 @@ class ProxyConnection:
             return await self._open_tunnel(client, to, record, auditor)
         await self._forward(client, request, to, record, auditor)
         return None
-
-    def _enforce_rate_limit(self) -> None:
-        try:
-            self._context.project.enforce_rate_limit("egress_requests_per_minute")
-        except RequestError as error:
-            raise EgressError(error.message[0].lower() + error.message[1:-1], error.status) from None
 
     @asynccontextmanager
     async def _metered(self, record: RequestRecord) -> AsyncIterator[TrafficMeter]:

@@ -91,6 +91,9 @@ class EgressContext(Protocol):
     def project(self) -> Project: ...
 
     @property
+    def session_id(self) -> str: ...
+
+    @property
     def placeholder_seeds(self) -> Sequence[str]:
         """The seeds whose placeholders are honoured: the session's own, and then its ancestors'."""
 

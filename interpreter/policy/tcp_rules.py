@@ -96,7 +96,9 @@ class TcpRoute:
             )
         _check_login(rule)
         networks = tuple(map(_parse_network, rule.addresses or ()))
-        route = cls(rule, prefix, Destination(_parse_host(rule.host), rule.port), networks, local_ports[prefix])
+        route = cls(
+            rule, prefix, Destination(_parse_host(rule.host), rule.port), networks, local_ports[prefix]
+        )
         if rule.secret in route.variables:
             raise ValueError(f"it sets ${rule.secret} itself. Give its secret another name")
         return route

@@ -54,6 +54,7 @@ class Gateway:
 
     def __init__(self, folder):
         self.project = SimpleNamespace(id="p", org="acme", policy=Policy(), enforce_rate_limit=lambda _: None)
+        self.session_id = "a-session"
         self.placeholder_seeds, self.notes, self.records, self.names = ["seed"], [], [], {}
         self.allow("127.0.0.1")
         self.ca_path = str(folder / "trusted.pem")

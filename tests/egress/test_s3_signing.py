@@ -182,7 +182,7 @@ def test_other_services_work_and_those_that_give_credentials_are_refused(gateway
     queue = sqs.create_queue(QueueName="jobs")["QueueUrl"]
     sqs.send_message(QueueUrl=queue, MessageBody="é")
     assert sqs.receive_message(QueueUrl=queue)["Messages"][0]["Body"] == "é"
-    assert ":assumed-role/analyst/cellblock-" in sts.get_caller_identity()["Arn"]
+    assert sts.get_caller_identity()["Arn"].endswith(":assumed-role/analyst/cellblock-a-session")
     with pytest.raises(ClientError, match="GetCredentialsForIdentity, and its reply could hand"):
         gateway.client("cognito-identity", moto).get_credentials_for_identity(IdentityId="us-east-1:0")
     for call in (

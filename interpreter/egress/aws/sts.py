@@ -1,7 +1,6 @@
 """The call to STS that gives one session short-lived credentials for a secret's role."""
 
 import asyncio
-import hmac
 import json
 import time
 from contextlib import closing
@@ -32,12 +31,6 @@ from interpreter.policy.secrets import AwsSecret
 TIMEOUT_S = 15
 _MAX_REPLY_BYTES = 64 * limits.KIB
 _MAX_QUOTED_CHARS = 400
-
-
-def role_session_name(context: EgressContext) -> str:
-    """Return the name under which AWS logs a session's calls. It does not give its placeholders away."""
-    digest = hmac.digest(context.placeholder_seeds[0].encode(), b"role session", "sha256")
-    return f"cellblock-{digest[:12].hex()}"
 
 
 def endpoint(secret: AwsSecret, setting: str | None, rules: EgressRules) -> tuple[Destination, EgressRules]:
@@ -77,7 +70,7 @@ async def assume_role(
 ) -> Credentials:
     """Call AssumeRole, vetted and audited as the session's own requests are, or raise `EgressError`."""
     to, rules = endpoint(secret, service.sts_endpoint_url, context.project.egress)
-    name = role_session_name(context)
+    name = f"cellblock-{context.session_id}"
     # The form is in the body. The record has the part of it that ties AWS's logs to this session.
     record = RequestRecord("POST", replace(to, target=f"/?Action=AssumeRole&RoleSessionName={name}"))
     record.secrets, form = [secret.name], _form(secret, name)
