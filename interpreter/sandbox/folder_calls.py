@@ -1,18 +1,13 @@
 """The host's end of the calls that take a whole folder. Each has many replies, and none is trusted."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from pydantic import BaseModel
 
 from interpreter.common.archives.items import Batch, Items, Totals, reading_limits
-from interpreter.kernels.link.channels import Channel
 from interpreter.sandbox.journal import Count
-from interpreter.sandbox.supervisor import Answer, Supervisor, _parse
-
-_MAX_WAITS = 600
-"""How many replies may say only that the reading goes on. The supervisor sends one a second."""
+from interpreter.sandbox.supervisor import Replies, Supervisor
 
 
 class _Measuring(BaseModel):
@@ -35,46 +30,19 @@ class _Deleting(BaseModel):
     is_last: bool
 
 
-class _Replies:
-    """The replies to one call."""
-
-    def __init__(self, channel: Channel, timeout_s: float) -> None:
-        self._channel, self._timeout_s = channel, timeout_s
-        self._waits = 0
-
-    async def next(self, answer: type[Answer]) -> tuple[Answer, bytes]:
-        async with asyncio.timeout(self._timeout_s):
-            head, parts = await self._channel.read_record()
-        return _parse(head, answer), b"".join(parts)
-
-    def count_wait(self) -> None:
-        self._waits += 1
-        if self._waits > _MAX_WAITS:
-            raise TimeoutError
-
-
-@asynccontextmanager
-async def _call(
-    supervisor: Supervisor, name: str, arguments: Mapping[str, object]
-) -> AsyncIterator[_Replies]:
-    async with supervisor._open(name, arguments) as channel:
-        channel.end()
-        yield _Replies(channel, supervisor._timeout_s)
-
-
 @asynccontextmanager
 async def read_folder(
     supervisor: Supervisor, path: str, *, measure_only: bool = False
 ) -> AsyncIterator[tuple[Totals, AsyncIterator[Batch]]]:
     """Yield a folder's totals and, unless `measure_only`, an iterator of its batches."""
     arguments = {"path": path, "limits": reading_limits(), "measure_only": measure_only}
-    async with _call(supervisor, "read_folder", arguments) as replies:
+    async with supervisor.stream("read_folder", arguments) as replies:
         while (totals := (await replies.next(_Measuring))[0].totals) is None:
             replies.count_wait()
         yield totals, _batches(replies)
 
 
-async def _batches(replies: _Replies) -> AsyncIterator[Batch]:
+async def _batches(replies: Replies) -> AsyncIterator[Batch]:
     while True:
         reply, data = await replies.next(_Reading)
         if reply.items:
@@ -87,7 +55,7 @@ async def _batches(replies: _Replies) -> AsyncIterator[Batch]:
 
 async def delete_tree(supervisor: Supervisor, path: str, on_progress: Callable[[int], None]) -> None:
     """Delete a path with all that is in it, with no time limit. `on_progress` is told how much is gone."""
-    async with _call(supervisor, "delete_tree", {"path": path}) as replies:
+    async with supervisor.stream("delete_tree", {"path": path}) as replies:
         while True:
             reply, _ = await replies.next(_Deleting)
             on_progress(reply.deleted)

@@ -148,6 +148,27 @@ class Rebinding(BaseModel):
     is_unused: bool = False
 
 
+class Replies:
+    """The replies to a call that has many."""
+
+    _MAX_WAITS = 600
+    """How many may say only that the work goes on. The supervisor sends one a second."""
+
+    def __init__(self, channel: Channel, timeout_s: float) -> None:
+        self._channel, self._timeout_s = channel, timeout_s
+        self._waits = 0
+
+    async def next(self, answer: type[Answer]) -> tuple[Answer, bytes]:
+        async with asyncio.timeout(self._timeout_s):
+            head, parts = await self._channel.read_record()
+        return _parse(head, answer), b"".join(parts)
+
+    def count_wait(self) -> None:
+        self._waits += 1
+        if self._waits > self._MAX_WAITS:
+            raise TimeoutError
+
+
 class Supervisor:
     """The client of one sandbox's supervisor.
 
@@ -279,6 +300,13 @@ class Supervisor:
             self._calls -= 1
             if not self._calls:
                 self._has_no_calls.set()
+
+    @asynccontextmanager
+    async def stream(self, name: str, arguments: Mapping[str, object]) -> AsyncIterator[Replies]:
+        """Make a call that has many replies."""
+        async with self._open(name, arguments) as channel:
+            channel.end()
+            yield Replies(channel, self._timeout_s)
 
     async def call(
         self,

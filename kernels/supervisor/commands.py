@@ -7,9 +7,9 @@ import subprocess
 from contextlib import suppress
 from typing import Any
 
+from ..files.names import unescape
 from ..link.pipe import ready
 from .base import WORKSPACE, CallError, spawn, wait_for_event
-from .file_names import unescape
 from .jobs import Job, Services
 from .output import OutputPipe, TextMerger, user_pipe
 from .processes import kill_process_tree

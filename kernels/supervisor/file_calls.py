@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..files.names import unescape
 from ..link.channels import Channel
 from . import files
-from .file_names import unescape
 from .jobs import Job
 from .labels import Labels
 from .mappable_files import MappableFiles

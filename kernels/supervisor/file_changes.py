@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Self
 
-from . import file_names
+from ..files.names import escape
 from .content_digests import ContentDigests
 from .workspace import Status, inode_of
 from .workspace_index import WorkspaceIndex
@@ -89,8 +89,6 @@ class ChangeRecorder:
             old, new = _file_version(self._before.get(path, now)), _file_version(now)
             if old != new or (now and new and inode_of(now) in written):
                 change = "created" if old is None else "deleted" if new is None else "modified"
-                changes.append(
-                    {"path": file_names.escape(path), "size": new[0] if new else 0, "change": change}
-                )
+                changes.append({"path": escape(path), "size": new[0] if new else 0, "change": change})
         reported = sorted(changes[:MAX_REPORTED], key=lambda change: str(change["path"]))
         return reported, self._is_complete and len(changes) <= MAX_REPORTED

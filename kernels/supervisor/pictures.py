@@ -7,9 +7,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from ..files.names import unescape
 from ..link.pipe import ready
 from .base import WORKSPACE, CallError
-from .file_names import unescape
 from .jobs import Services
 from .output import user_pipe
 from .processes import kill_process_tree

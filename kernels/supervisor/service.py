@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from ..files.names import unescape
 from ..link.channels import Channel, ChannelClosed
 from . import cloning, idle_check, paths_in_use, syscalls, tunnels, user
 from .base import WORKSPACE, CallError, spawn
@@ -15,7 +16,6 @@ from .cells import Cell
 from .commands import Command
 from .content_digests import ContentDigests
 from .file_calls import Arguments, FileCalls
-from .file_names import unescape
 from .jobs import Job, Services
 from .journal import Journal
 from .kernel import Kernel

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from yarl import URL
 
-from interpreter.kernels.supervisor import file_names
+from interpreter.kernels.files.names import escape, unescape
 
 SIZES = """
 import ctypes, multiprocessing.pool, os, subprocess, joblib, psutil, pyarrow
@@ -155,8 +155,8 @@ PIECES = [b"\\", b"u", b"dc", b"ff", b"005c", b"\\udcff", b"\xff", b"\xe6\x98", 
 
 @given(st.lists(st.sampled_from(PIECES)).map(b"".join) | st.binary())
 def test_every_file_name_has_a_text_of_its_own(name):
-    text = file_names.escape(name.decode(errors="surrogateescape")).encode().decode()
-    assert file_names.unescape(text).encode(errors="surrogateescape") == name
+    text = escape(name.decode(errors="surrogateescape")).encode().decode()
+    assert unescape(text).encode(errors="surrogateescape") == name
     if b"\\" not in name and name.decode(errors="ignore").encode() == name:
         assert text == name.decode()
 

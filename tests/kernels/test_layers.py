@@ -14,9 +14,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from interpreter.kernels.files.names import escape
 from interpreter.kernels.supervisor import archive, labels, slices, tar_format, workspace_index
 from interpreter.kernels.supervisor.file_changes import MAX_REPORTED, ChangeRecorder
-from interpreter.kernels.supervisor.file_names import escape
 from interpreter.sandbox.supervisor import Refused
 from tests.kernels.workspaces import pack, served, unpack
 from tests.support import trees
