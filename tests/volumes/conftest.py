@@ -1,4 +1,6 @@
 import json
+import os
+import tempfile
 from contextlib import ExitStack
 
 import pytest
@@ -30,6 +32,8 @@ def volume_servers(tmp_path_factory, shared_folder):
         if backend not in started:
             folders = json.dumps([{"name": "reference", "path": str(shared_folder)}])
             options = {"backend": backend, "pool_size": 0, "shared_folders": folders, **SHARED}
+            if backend == "docker" and (seen_by_engine := os.environ.get("ENGINE_SHARED_DIR")):
+                options["volumes_dir"] = tempfile.mkdtemp(dir=seen_by_engine)
             own = Server(tmp_path_factory.mktemp("volumes"), command=None, **options)
             if backend == "runsc":
                 own.copy_templates_from(usual)

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -59,7 +60,9 @@ async def test_sessions_and_clients_see_each_others_changes_and_the_files_outlas
     )
     assert [archive.read(name) for name in archive.namelist() if name.endswith(".csv")] == [b"1\n2\n", b"3\n"]
     (await volume.api.request("DELETE", volume.path)).expect(204)
-    assert not list(volume.api.server.data_dir.glob(f"volumes/{volume.volume['id']}*"))
+    server = volume.api.server
+    folder = Path(server.overrides.get("volumes_dir", server.data_dir / "volumes"))
+    assert not list(folder.glob(f"{volume.volume['id']}*"))
 
 
 async def test_a_volume_is_full_at_its_size_and_says_so(volume):

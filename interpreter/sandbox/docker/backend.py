@@ -125,6 +125,11 @@ class DockerBackend(BaseBackend):
         try:
             config["HostConfig"]["Mounts"] = await in_thread(self._staged.stage, sandbox_id, mounts)
             return await self._start(sandbox_id, config, image)
+        except SandboxError as error:
+            if "bind source path does not exist" not in str(error):
+                raise
+            why = "the Docker engine does not see the server's volumes_dir or shared folder at the same path"
+            raise SandboxError(why) from error
         finally:
             # Not in a thread: to be cancelled there would lose a sandbox that has started.
             self._staged.release(sandbox_id)
