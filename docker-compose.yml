@@ -70,6 +70,8 @@ x-store: &store
 services:
   cellblock:
     <<: *runsc-server
+    # Loop devices, which cap the size of volumes.
+    device_cgroup_rules: ["b 7:* rwm", "c 10:237 rwm"]
     ports:
       - 127.0.0.1:${CELLBLOCK_PORT:-8888}:8888
     volumes:
@@ -102,7 +104,7 @@ services:
     network_mode: none
     command: ["true"]
 
-  # Its files and kernels are those of the session `lab`.
+  # Its files and kernels are those of the session `lab`, whose volume `notebooks` outlasts it.
   lab:
     profiles: [lab]
     build:

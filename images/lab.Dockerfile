@@ -20,4 +20,4 @@ ENV PATH=/opt/lab/bin:${PATH} HOME=/home/lab USER=lab JUPYTER_PORT=8888
 WORKDIR /home/lab
 EXPOSE 8888
 ENTRYPOINT ["lab-entry"]
-CMD ["lab", "--copy=/home/lab", "--", "--no-browser", "--ip=0.0.0.0"]
+CMD ["lab", "--keep=notebooks", "--copy=/home/lab", "--", "--no-browser", "--ip=0.0.0.0"]

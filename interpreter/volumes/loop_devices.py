@@ -23,8 +23,10 @@ def _run(action: str, *argv: str | Path) -> str:
 
 def why_unavailable() -> str | None:
     """Say what this host lacks for disk images, if anything."""
-    if not os.access(_CONTROL, os.R_OK | os.W_OK):
-        return f"it has no loop devices ({_CONTROL}), as in a container that is not privileged"
+    try:
+        os.close(os.open(_CONTROL, os.O_RDWR))
+    except OSError as error:
+        return f"it has no loop devices ({_CONTROL}: {error.strerror})"
     for program, package in _PACKAGES.items():
         if shutil.which(program, path=_PATH) is None:
             return f"it has no `{program}`, which is in the package {package}"

@@ -26,4 +26,4 @@ services:
     environment:
       CELLBLOCK_URL: http://127.0.0.1:${CELLBLOCK_PORT}
       JUPYTER_PORT: ${CELLBLOCK_LAB_PORT:-8890}
-    command: [lab, --copy=/home/lab, --, --no-browser, --ip=127.0.0.1]
+    command: [lab, --keep=notebooks, --copy=/home/lab, --, --no-browser, --ip=127.0.0.1]

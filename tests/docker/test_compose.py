@@ -10,6 +10,7 @@ from tests.support.client import connect
 from tests.support.jupyter import channels
 from tests.support.main_job import analyse_the_penguins
 from tests.support.server import ASSETS
+from tests.support.volumes import new_volume
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(600)]
 OVERRIDES = ("docker-compose.yml", "tests/docker/compose.override.yml", "tests/docker/compose.assets.yml")
@@ -52,10 +53,11 @@ async def test_compose_up_serves_the_main_job_and_a_new_container_wakes_its_sess
     assert token in compose("logs")
     async with connect(compose.server, token) as api:
         await analyse_the_penguins(api)
-        box = await api.create()
-        await box.text("kept = 7")
+        box = await (volume := await new_volume(api)).box()
+        await box.text(f"kept = 7; file = open('{volume.mounted_at}/log', 'wb', buffering=0)")
         compose("up", "--wait", "--force-recreate")
-        assert await box.text("kept") == "7"
+        assert await box.text("file.write(b'1'); kept") == "7"
+        assert await volume.download("log") == b"1"
         await box.request("DELETE")
 
 
@@ -69,14 +71,21 @@ async def test_the_lab_profile_serves_a_session_with_the_examples_under_a_token_
         page = await lab.request("GET", "/lab")
         assert page.status == 200 and operator_token.encode() not in page.body
         assert (await lab.request("GET", "/lab/extensions/cellblock/static/plugins.js")).status == 200
-        listing = (await lab.request("GET", "/api/contents")).expect(200)["content"]
+        start = await lab.request("GET", "/", allow_redirects=False)
+        assert start.headers["Location"].startswith("/lab/tree/notebooks")
+        listing = (await lab.request("GET", "/api/contents/notebooks")).expect(200)["content"]
         assert [item["name"] for item in listing] == ["examples"]
-        kernel_id = (await lab.request("POST", "/api/kernels", {"path": "examples"})).expect(201)["id"]
+        started = await lab.request("POST", "/api/kernels", {"path": "notebooks/examples"})
+        kernel_id = started.expect(201)["id"]
         async with channels(lab, kernel_id) as kernel:
             await kernel.run("import shutil; kept = 7; shutil.move('limits.ipynb', '../mine.ipynb')")
-        assert (await api.request("GET", "/v1/sessions/lab/files/mine.ipynb")).status == 200
+        assert (await api.request("GET", "/v1/volumes/notebooks/files/mine.ipynb")).status == 200
 
         compose("--profile=lab", "up", "--wait", "--force-recreate")
-        assert (await lab.request("GET", "/api/contents/examples/limits.ipynb")).status == 404
+        assert (await lab.request("GET", "/api/contents/notebooks/examples/limits.ipynb")).status == 404
         async with channels(lab, kernel_id) as kernel:
             assert (await kernel.run("kept")).value == "7"
+
+        (await api.request("DELETE", "/v1/sessions/lab")).expect(204)
+        compose("--profile=lab", "up", "--wait", "--force-recreate")
+        assert (await lab.request("GET", "/api/contents/notebooks/mine.ipynb")).status == 200

@@ -30,7 +30,7 @@ def test_a_session_is_found_or_made_and_a_new_one_can_start_with_a_folders_files
         (tmp_path / name).write_text(name)
     (tmp_path / "link").symlink_to(".token")
     made, is_new = open_session(client, " desk\n", {})
-    assert (made.name, is_new, copy_folder(tmp_path, made)) == ("desk", True, 2)
+    assert (made.name, is_new, copy_folder(tmp_path, made.files)) == ("desk", True, 2)
     assert [entry.name for entry in made.files.list()] == ["a.txt", "sub"]
     for known in ("desk", made.id, made.id.upper()):
         found, is_new = open_session(client, known, {})

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from interpreter.client.options import SessionOptions
-from interpreter.client.sync import Client, Session
+from interpreter.client.sync import Client, FileTree, Session
 from interpreter.errors import NotFound, RequestError, SetupError
 
 
@@ -27,8 +27,16 @@ def open_session(client: Client, id_or_name: str, options: SessionOptions) -> tu
     return client.session(wanted, **options) if options else found, False
 
 
-def copy_folder(folder: Path, session: Session) -> int:
-    """Upload a folder's files to the workspace, but for hidden ones and links. Return how many."""
+def link_volumes(session: Session) -> None:
+    """Give each volume a link in the workspace, where Lab's file browser finds it."""
+    if paths := [mount.path for mount in session.info().volumes]:
+        linking = session.command(["ln", "--symbolic", "--target-directory=/workspace", *paths])
+        if linking.exit_code != 0:
+            raise SetupError(f"The session's volumes could not be linked into its workspace: {linking}")
+
+
+def copy_folder(folder: Path, target: FileTree) -> int:
+    """Upload a folder's files, but for hidden ones and links. Return how many."""
     count = 0
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
@@ -36,10 +44,10 @@ def copy_folder(folder: Path, session: Session) -> int:
             if file.is_symlink() or not file.is_file():
                 continue
             try:
-                session.files.upload(file, file.relative_to(folder).as_posix())
+                target.upload(file, file.relative_to(folder).as_posix())
             except (RequestError, OSError, UnicodeError) as error:
                 raise SetupError(
-                    f"The session has only the first {count} files, as {str(file)!r} was not copied: {error}"
+                    f"Only the first {count} files were copied, and not {str(file)!r}: {error}"
                 ) from None
             count += 1
     return count
