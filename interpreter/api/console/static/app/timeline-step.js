@@ -121,6 +121,7 @@ function job(records, limits) {
 
 function other(records) {
   const [{ type, time, path, to, size, by_link, unconfirmed, reason, port }] = records;
+  const [{ entries, archive, incomplete, limits }] = records;
   if (type.startsWith("egress_") || type === "sql_statement") {
     const parts = [...requests(records), ...statements(records)];
     return { title: "request from the background", time, parts };
@@ -129,6 +130,10 @@ function other(records) {
   const facts = [
     path && to ? `${path} → ${to}` : path,
     size >= 0 && bytes(size),
+    entries >= 0 && count(entries, "item"),
+    archive && "as a zip",
+    incomplete && "it stopped midway",
+    type === "session_updated" && `${limits.memory_mb} MB of memory, ${limits.disk_mb} MB of disk`,
     by_link && "through a link",
     unconfirmed && "it broke off, and may not have happened",
     reason && spoken(reason),

@@ -9,7 +9,7 @@ function doors(api) {
   const ways = {
     Python: `interpreter.Client("${url}", token)`,
     MCP: `${url}/mcp`,
-    JupyterLab: `jupyter lab --gateway-url ${url}`,
+    JupyterLab: `cellblock lab --url ${url}`,
     HTTP: `${url}/openapi.json`,
   };
   const rows = Object.entries(ways).flatMap(([name, how]) => [
