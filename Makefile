@@ -7,28 +7,28 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --yes -
 # Where this is set, every start compiles the libraries again, and the tests take minutes longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-all test-second chromium firefox postgresql lint bench soak
+.PHONY: serve test test-slow test-all test-second chromium firefox postgresql tinyproxy unzip e2fsprogs lint bench soak
 
 serve: .venv/.server
 	@exec $(BIN)/cellblock serve $(ARGS)
 
 # Every test that needs no real sandbox, and those that do and are marked `quick`.
-test: .venv/.dev chromium
+test: .venv/.dev chromium unzip e2fsprogs
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 # All the others. CI runs the two in turn.
-test-slow: .venv/.dev chromium firefox postgresql
+test-slow: .venv/.dev chromium unzip e2fsprogs firefox postgresql tinyproxy
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: .venv/.dev chromium firefox postgresql
+test-all: .venv/.dev chromium unzip e2fsprogs firefox postgresql tinyproxy
 	$(PYTEST) $(ARGS)
 
 # Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py. These mostly wait, so more run at once.
 SECOND_TESTS := $(patsubst %,tests/sandbox/test_%.py,conformance syscalls layers)
 ifeq ($(filter --thorough,$(ARGS)),)
-SECOND_TESTS += tests/faults/test_resources.py $(patsubst %,tests/saving/test_%.py,forks hibernation starts)
+SECOND_TESTS += tests/faults/test_resources.py tests/volumes/test_saving.py $(patsubst %,tests/saving/test_%.py,forks hibernation starts)
 else
-SECOND_TESTS += tests/faults tests/saving
+SECOND_TESTS += tests/faults tests/saving tests/volumes tests/sessions/test_resizing.py
 endif
 test-second: .venv/.dev
 	@second=$$($(BIN)/python -m tests.support.runsc second) || exit; \
@@ -46,13 +46,23 @@ firefox:
 postgresql:
 	@command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || { $(APT_INSTALL) postgresql; }
 
+# The package `tinyproxy` would start a service.
+tinyproxy:
+	@command -v tinyproxy >/dev/null || { $(APT_INSTALL) tinyproxy-bin; }
+
+unzip:
+	@command -v unzip >/dev/null || { $(APT_INSTALL) unzip; }
+
+e2fsprogs:
+	@PATH=$$PATH:/usr/sbin:/sbin command -v mkfs.ext4 >/dev/null || { $(APT_INSTALL) e2fsprogs; }
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev postgresql
+bench: .venv/.dev postgresql e2fsprogs
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps human-eval==1.0.3
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import (
     cluster,
+    databases,
     doors,
     fairness,
     growth,
@@ -29,6 +30,7 @@ WITHOUT_PEERS = {
     "growth": growth,
     "cluster": cluster,
     "volumes": volumes,
+    "databases": databases,
 }
 PARTS = ("starts", "docker", "latency", "throughput", "humaneval", "idle", "transfer", *WITHOUT_PEERS)
 
