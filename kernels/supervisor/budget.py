@@ -63,6 +63,6 @@ async def _tell(kernel: Kernel, changes: Mapping[str, tuple[str, str]]) -> None:
 
 def _set_affinity_of_all(count: int) -> None:
     for process in all_processes():
-        with suppress(OSError):
+        with suppress(OSError), user.as_user():
             for thread in os.listdir(f"/proc/{process.pid}/task"):
                 os.sched_setaffinity(int(thread), range(count))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from .processes import all_processes
-from .user import as_user
+from .user_helpers import UserHelpers
 
 _VOLUMES = "/mnt/volumes/"
 
@@ -21,13 +21,18 @@ def _paths_of(pid: int) -> Iterator[str]:
         yield from (line.rstrip("\n").split(maxsplit=5)[-1] for line in maps if _VOLUMES in line)
 
 
-def find(most: int) -> list[str]:
-    """Return up to `most` paths, from /mnt/volumes."""
+def _all_paths() -> set[str]:
     found: set[str] = set()
     for process in all_processes():
         # It may end meanwhile, or have hidden itself.
-        with suppress(OSError), as_user():
+        with suppress(OSError):
             found.update(path for path in _paths_of(process.pid) if path.startswith(_VOLUMES))
+    return found
+
+
+async def find(helpers: UserHelpers, most: int) -> list[str]:
+    """Return up to `most` paths, from /mnt/volumes."""
+    found = await helpers.ask(_all_paths) or set()
     # gVisor itself sees to a file that code has deleted.
     paths = (path.removeprefix(_VOLUMES) for path in found if not path.rstrip("/").endswith(" (deleted)"))
     return sorted(path for path in paths if path and path.isprintable())[:most]

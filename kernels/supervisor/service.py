@@ -23,6 +23,7 @@ from .labels import Labels
 from .mappable_files import MappableFiles
 from .memory_guard import MemoryGuard, Overrun
 from .processes import Launcher, Process, process_tree
+from .user_helpers import UserHelpers
 from .workspace_index import WorkspaceIndex
 
 Handler = Callable[[Channel, Arguments, list[bytes]], Awaitable[Arguments | None]]
@@ -84,7 +85,8 @@ class Service(FileCalls):
                 grace_s=call["grace_s"],
                 start_timeout_s=call["start_timeout_s"],
             )
-            self._mappable_files = MappableFiles(self._labels.index)
+            self._helpers = UserHelpers()
+            self._mappable_files = MappableFiles(self._labels.index, self._helpers)
         position = self._journal.end if call["position"] is None else call["position"]
         if call["session"] != self._session_id or not self._journal.holds(position):
             raise CallError("not_resumable", "it belongs to another session, or its journal has moved on")
@@ -120,12 +122,13 @@ class Service(FileCalls):
     async def call_before_save(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         """Check that a checkpoint taken now could be restored, and say what that needs of the volumes."""
         await cloning.require_restorable()
-        return {"paths_in_use": paths_in_use.find(most) if (most := call.get("max_paths")) else []}
+        most = call.get("max_paths")
+        return {"paths_in_use": await paths_in_use.find(self._helpers, most) if most else []}
 
     async def call_is_quiet(self, _: Channel, __: Arguments, ___: list[bytes]) -> Arguments:
         """Report whether no job or other user code is running, and where the journal ends."""
         kernels = list(self._kernels.values())
-        is_idle = not self._jobs and await idle_check.is_idle(kernels, self._mappable_files.helpers)
+        is_idle = not self._jobs and await idle_check.is_idle(kernels, self._helpers.pids)
         return {"is_quiet": is_idle, "journal_end": self._journal.end}
 
     async def call_journal(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
