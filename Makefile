@@ -24,11 +24,11 @@ test-all: .venv/.dev chromium unzip e2fsprogs firefox postgresql tinyproxy
 	$(PYTEST) $(ARGS)
 
 # Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py. These mostly wait, so more run at once.
-SECOND_TESTS := $(patsubst %,tests/sandbox/test_%.py,conformance syscalls layers)
+SECOND_TESTS := $(patsubst %,tests/sandbox/test_%.py,conformance syscalls layers) tests/sessions/test_resizing.py
 ifeq ($(filter --thorough,$(ARGS)),)
 SECOND_TESTS += tests/faults/test_resources.py tests/volumes/test_saving.py $(patsubst %,tests/saving/test_%.py,forks hibernation starts)
 else
-SECOND_TESTS += tests/faults tests/saving tests/volumes tests/sessions/test_resizing.py
+SECOND_TESTS += tests/faults tests/saving tests/volumes
 endif
 test-second: .venv/.dev
 	@second=$$($(BIN)/python -m tests.support.runsc second) || exit; \

@@ -38,6 +38,18 @@ def upgrade_default_image(assets):
     name.symlink_to(f"../{image.name}")
 
 
+async def older_supervisor_is_told_apart(box):
+    """What it cannot do is refused with the reason, and a new sandbox takes its files."""
+    assert (await box.request("GET", "/archive")).refusal == (409, "session_too_old")
+    (await box.request("PATCH", body={"limits": {"execution_timeout_s": 9}})).expect(200)
+    more = {"limits": {"memory_mb": 1500}}
+    assert "from an earlier release" in (await box.request("PATCH", body=more)).message
+    assert await box.text("k") == "7"
+    (await box.request("PATCH", body=more | {"allow_loss": True})).expect(200)
+    assert await names(box) == ["f"]
+    assert (await box.request("GET", "/archive")).status == 200
+
+
 @pytest.mark.thorough
 async def test_the_first_releases_sessions_wake_are_saved_again_and_outlive_a_loss(own_server, first_release):
     api = await own_server(**first_release, use_templates=False)
@@ -57,6 +69,8 @@ async def test_the_first_releases_sessions_wake_are_saved_again_and_outlive_a_lo
     await asleep.post("/hibernate")
     for copy in (await asleep.fork(), await api.create(snapshot_id=snapshot["id"]), asleep):
         assert await copy.text("k, os.environ['A'], len(open('f', 'rb').read())") == "(7, 'a', 3145728)"
+
+    await older_supervisor_is_told_apart(await asleep.fork())
 
     await awake.upload("g", b"")
     await autosaved(awake)

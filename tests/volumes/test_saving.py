@@ -1,9 +1,11 @@
 """Volumes through templates, hibernation, forks, dry runs, rollbacks and a server's death."""
 
+import json
 import os
 
 import pytest
 
+from tests.sandbox.test_current_gvisor import AS_PLAIN_USER
 from tests.support.client import Box, ending
 from tests.support.tenants import new_tenant
 from tests.support.volumes import Volume, new_volume
@@ -150,3 +152,15 @@ async def test_a_volume_and_its_sessions_outlast_a_servers_death_and_its_shutdow
     assert f"['{volume.name}']" in text
     assert "the session goes on without /mnt/volumes/old. There is no volume 'old'." in text
     assert await volume.download("log") == b"123"
+
+
+@pytest.mark.thorough
+async def test_a_plain_users_server_has_shared_folders(own_server, shared_folder):
+    folders = json.dumps([{"name": "reference", "path": str(shared_folder)}])
+    options = {"use_templates": False, "allow_uncapped": True, "shared_folders": folders}
+    api = await own_server(wrapper=AS_PLAIN_USER, **options)
+    box = await Volume(api, {"name": "reference"}).box()
+    written = await box.text("import os; f = open(os.environ['V'] + '/rates.csv')\n!touch $V/new")
+    assert "Read-only file system" in written
+    await box.post("/hibernate")
+    assert await box.text("f.read(3)") == "'eur'"
