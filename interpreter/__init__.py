@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         TooMany,
         Unauthorized,
         Unavailable,
+        Unsupported,
     )
 
 __all__ = [
@@ -64,6 +65,7 @@ __all__ = [
     "TooMany",
     "Unauthorized",
     "Unavailable",
+    "Unsupported",
     "Volume",
     "__version__",
 ]

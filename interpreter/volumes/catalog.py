@@ -11,7 +11,7 @@ from interpreter import models
 from interpreter.common import limits
 from interpreter.common.clock import now
 from interpreter.common.tasks import Background, in_thread
-from interpreter.errors import Conflict, Forbidden, Invalid, NotFound, TooMany, Unavailable, Unsupported
+from interpreter.errors import Conflict, Forbidden, Invalid, NotFound, TooMany, Unavailable
 from interpreter.policy.audited_store import AuditedStore
 from interpreter.policy.projects import Projects
 from interpreter.policy.roles import Principal
@@ -97,7 +97,7 @@ class VolumeCatalog:
             message = (
                 f"The {self._settings.backend} backend has no volumes. The runsc and docker backends do."
             )
-            raise Unsupported("unsupported_by_backend", message)
+            raise Conflict("unsupported_by_backend", message)
 
     # Finding
 

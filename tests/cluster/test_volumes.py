@@ -10,6 +10,13 @@ from tests.fakes.server import MemoryServer
 from tests.support.client import Box, connect
 from tests.support.tenants import new_tenant
 from tests.support.volumes import Volume, new_volume
+from tests.tenants.test_databases import postgres  # noqa: F401
+
+ENGINE = """
+import os
+from sqlalchemy import create_engine, text
+engine = create_engine(os.environ['SHOP_URL'], pool_pre_ping=True)
+"""
 
 
 @pytest.fixture
@@ -60,20 +67,26 @@ async def test_a_change_of_memory_counts_on_all_nodes_and_moves_with_its_session
         assert (await grown.text("x"), (await grown.get())["limits"]["memory_mb"]) == ("41", 1536)
         await grown.request("DELETE")
         (await other.request("PATCH", body={"limits": {"memory_mb": 2048}})).expect(200)
-    assert cluster.sql("SELECT sum(memory_mb) FROM project_usage") == [(0,)]
+    assert cluster.sql("SELECT sum(memory_mb) FROM project_usage") == [["0"]]
 
 
 @pytest.mark.root
 @pytest.mark.timeout(300)
-async def test_sessions_on_two_nodes_share_a_volume_and_move_with_files_open(real):  # noqa: F811
+async def test_sessions_on_two_nodes_share_a_volume_and_keep_files_and_a_database_in_a_move(real, postgres):  # noqa: F811
     real.skip_image_upload()
     options = {"volumes_dir": real.folder / "shared", "allow_uncapped_volumes": True, "use_templates": False}
     a, b = real.add("a", **options), real.add("b", **options)
     async with connect(a) as on_a, connect(b) as on_b:
         volume = await new_volume(on_a, size_mb=None)
+        secret = {"value": postgres.password, "hosts": [postgres.place]}
+        (await on_b.request("PUT", "/v1/projects/default/secrets/PASSWORD", secret)).expect(200)
+        (await on_b.request("PUT", "/v1/projects/default/policy", {"tcp": [postgres.rule()]})).expect(200)
         writer, reader = await volume.box(), await Volume(on_b, volume.volume).box(read_only=True)
         await writer.text(f"log = open('{volume.mounted_at}/log', 'ab', buffering=0); log.write(b'1')")
+        await writer.text(ENGINE)
+        assert await writer.text(query := "engine.connect().scalar(text('SELECT user'))") == "'scram'"
         (await on_b.request("POST", "/v1/nodes/a/drain")).expect(200)
+        assert await writer.text(query) == "'scram'"
         await writer.text("log.write(b'2')")
         assert (await writer.get())["node"] == "b"
         assert await reader.text(f"open('{volume.mounted_at}/log').read()") == "'12'"
