@@ -36,9 +36,9 @@ PAPERMILL = (
 )
 
 
-def execute(script, source, server, folder, prefix=""):
+def execute(script, source, server, folder, prefix="", token=TOKEN):
     """In a process of its own, as the gateway client is configured once for each. It waits by spinning."""
-    environment = {**os.environ, "JUPYTER_GATEWAY_URL": f"{server.url}/t/{TOKEN}{prefix}"}
+    environment = {**os.environ, "JUPYTER_GATEWAY_URL": f"{server.url}/t/{token}{prefix}"}
     subprocess.run(
         ["nice", "-19", sys.executable, "-c", script, source, folder / "out.ipynb"],
         env=environment,
