@@ -220,11 +220,8 @@ class SessionManager:
         """Delete a project that has no sessions, snapshots or volumes."""
 
         def require_empty() -> None:
-            if (
-                project_id in self.loaded.usage
-                or self.snapshots.count(project_id)
-                or self.volumes.own(project_id)
-            ):
+            has_stored = self.snapshots.count(project_id) or self.volumes.own(project_id)
+            if project_id in self.loaded.usage or has_stored:
                 raise project_in_use()
 
         await self.access_control.delete_project(principal, project_id, require_empty)

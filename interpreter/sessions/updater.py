@@ -65,8 +65,7 @@ class SessionUpdater:
                 raise Invalid("invalid_request", message)
             if limits.sandbox_shape != before.sandbox_shape:
                 await self._reshape(limits, allow_loss=request.allow_loss)
-                record.require_open()
-            record.limits = limits
+            await self._account.set_limits(limits, self._controller.reservation)
             record.metadata = record.metadata if request.metadata is None else request.metadata
             record.touch()
             self._log.append_change("updated", limits=limits.model_dump())
@@ -131,7 +130,11 @@ class SessionUpdater:
                 if not controller.has_connections and await (await controller.acquire()).supervisor.is_idle():
                     with await self._copier.checkpoint() as checkpoint:
                         restored = await self._factory.create(self._record, RestoreSource(checkpoint))
-                    await controller.replace(restored)
+                    if restored.notes:
+                        # Only the original can still read a file that has gone from a volume.
+                        restored.connected.destroy_in_background()
+                    else:
+                        await controller.replace(restored)
         except (*SANDBOX_FAULTS, RequestError) as error:
             facts = {"session": self._record.id, "why": describe_fault(error)}
             logger.warning("a session goes on with its old total in /proc/meminfo", extra=facts)
@@ -151,5 +154,7 @@ class SessionUpdater:
             await controller.last_save.before_code_runs()
             await self._account.set_limits(limits, controller.reservation)
         await controller.replace(new)
+        for note in new.notes:
+            self._dispatcher.report_volume_change(note)
         if had_variables or left_out:
             self._dispatcher.announce_sandbox_loss(losses.rebuilt(left_out), "memory_lost")

@@ -79,6 +79,12 @@ async def test_files_that_went_during_hibernation_cost_no_variables_and_are_name
     assert await busy.text("x") == "41"
 
 
+async def test_more_memory_does_not_cost_a_removed_file_that_is_still_open(volume, busy):
+    await volume.delete("data")
+    (await busy.request("PATCH", body={"limits": {"memory_mb": 2500}})).expect(200)
+    assert await busy.text("x, mapped[:]") == "(41, b'abc')"
+
+
 async def test_a_file_that_went_from_a_shared_folder_is_named_as_the_cause_of_the_loss(
     operator, shared_folder
 ):

@@ -63,11 +63,9 @@ class ConnectedSandbox:
             if stderr_tail := self.sandbox.stderr_tail():
                 error.args = (f"{error} ({stderr_tail})",)
             raise
+        budget = Budget(memory_mb=binding.memory_mb, cpus=binding.cpus)
         # A template, or memory that was saved before a change of limits.
-        if self.supervisor.budget not in (
-            None,
-            budget := Budget(memory_mb=binding.memory_mb, cpus=binding.cpus),
-        ):
+        if self.supervisor.budget not in (None, budget):
             await self.supervisor.resize(budget)
 
     @property

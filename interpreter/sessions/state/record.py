@@ -118,7 +118,7 @@ class SessionRecord(Stored):
     revision: int = 0
     """Counts the requests and losses that may have changed variables or files. Hibernation does not count."""
 
-    # Changed by `SessionUpdater`.
+    # Changed by `SessionUpdater`, and the limits through its `MemoryAccount`.
     limits: Limits
     metadata: dict[str, Any]
 
