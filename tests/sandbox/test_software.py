@@ -108,7 +108,7 @@ def described(software):
     settings = Settings()
     image = Image(name="any", digest="", kernelspecs={})
     limits = resolve_limits(LimitsRequest(), settings)
-    tools = catalog.describe(SessionEnvironment(image, software, limits, True, [], False, []), settings)
+    tools = catalog.describe(SessionEnvironment(image, software, limits, True, [], False, [], []), settings)
     assert max(len(tool.description) for tool in tools) <= 1024
     return [
         tool.input_schema["properties"][name]["description"]

@@ -76,7 +76,7 @@ async def play(store, script):
         id="s", project_id="p", image=image, limits=models.Limits(), kernels={"s": "python3"}, **fields
     )
     background = Background()
-    log, capabilities = SessionLog(record, 0, store, 10**9, background), Capabilities(True, True, True)
+    log, capabilities = SessionLog(record, 0, store, 10**9, background), Capabilities(*[True] * 5)
     context = SessionContext(
         record, StateMachine(record), log, Settings.model_construct(), capabilities, background
     )

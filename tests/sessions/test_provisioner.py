@@ -10,7 +10,7 @@ class PoolWhoseStartsTimeOut(Pool):
     """As under an engine that hangs: while a session waits for one member, the next is added."""
 
     def __init__(self):
-        super().__init__(None, Settings(), None)
+        super().__init__(None, 2, Settings(), None)
         self.members, self.taken = deque([self, self]), 0
 
     async def take(self):
@@ -20,6 +20,6 @@ class PoolWhoseStartsTimeOut(Pool):
 
 
 async def test_a_session_gives_up_on_a_pool_that_only_fails():
-    pool, provisioner = PoolWhoseStartsTimeOut(), Provisioner(Settings(), *[None] * 5)
+    pool, provisioner = PoolWhoseStartsTimeOut(), Provisioner(Settings(), *[None] * 6)
     assert await provisioner._from_pool(pool, SimpleNamespace(id="s", project_id="p", env={})) is None
     assert pool.taken == 2

@@ -18,7 +18,7 @@ from interpreter.sandbox.images.unpack import resolve_in_root
 # Installed on purpose, but for the kernel or for another package's sake.
 _PLUMBING = re.compile(
     r"ipy.*|jupyter.*|nb(client|convert|format)|notebook.*|pip|setuptools|wheel|jinja2|six|tzdata|deno|"
-    r"conda.*|gyp.*|nvidia-.*"
+    r"psycopg-binary|conda.*|gyp.*|nvidia-.*"
 )
 # Besides the recipes' own: useful even where another package brought them in.
 _KNOWN_PACKAGES = (

@@ -10,6 +10,7 @@ const CHANGES = {
   kernel_restarted: "The kernel was restarted. Variables are gone; files are intact.",
   hibernated: "Hibernated.",
   resumed: "Resumed.",
+  updated: "The session's limits or metadata were changed.",
 };
 
 function noticeText(event) {
