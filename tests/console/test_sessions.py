@@ -193,7 +193,7 @@ async def test_the_page_offers_only_what_can_be_done_and_tells_the_truth_about_i
     await console.open(box, (await tenant.client("viewer")).token)
     await console.show("Files")
     await expect(console.cells.last).to_contain_text("Who?")
-    await expect(offered).to_have_text(["Export notebook", "workspace", "kept.txt", "Copy"])
+    await expect(offered).to_have_text(["Export notebook", "workspace", "Zip", "kept.txt", "Copy"])
     await expect(page.get_by_role("main").get_by_role("textbox")).to_have_count(0)
 
     ending = await api.create(limits={"ttl_s": 600})
