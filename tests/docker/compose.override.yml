@@ -13,6 +13,8 @@ services:
     environment:
       CELLBLOCK_HOST: 127.0.0.1
       CELLBLOCK_PORT: ${CELLBLOCK_PORT}
+      # The private engine's disk is a small tmpfs, which may have no room for a volume of the default size.
+      CELLBLOCK_DEFAULT_VOLUME_MB: "64"
   cellblock-docker:
     <<: *on-the-host
     environment:
