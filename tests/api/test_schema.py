@@ -32,7 +32,7 @@ BRIEFLY, AT_LENGTH = ["--phases=fuzzing", "--max-examples=3"], ["--max-examples=
 )
 async def test_no_request_gets_a_5xx_or_an_answer_outside_the_document(own_server, tmp_path, effort):
     # Whatever it makes up runs in small sandboxes, a few at a time, and for seconds.
-    caps = {f"max_{name}": value for name, value in SMALL.items()}
+    caps = {f"max_{name}": value for name, value in SMALL.items()} | {"max_volume_mb": 16}
     api = await own_server(
         **caps, max_cpus=1, max_execution_timeout_s=5, max_open_sessions=12, max_snapshots=3
     )
