@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
-from weakref import WeakValueDictionary
 
+from interpreter.common import limits
 from interpreter.common.archives.streams import Archive
 from interpreter.common.tasks import Background
 from interpreter.errors import RequestError
@@ -28,22 +29,22 @@ class VolumeFiles:
     ) -> None:
         self._catalog, self._registry, self._background = catalog, registry, background
         self._max_upload_mb = max_upload_mb
-        self._in_use: WeakValueDictionary[Path, Folder] = WeakValueDictionary()
-        """Requests that overlap share a folder, which counts their archives."""
+        # A folder counts its archives under way, and knows when it last looked for dead uploads.
+        self._folder_at = lru_cache(limits.MAX_VOLUMES + limits.MAX_SHARED_FOLDERS)(self._new_folder)
 
     async def _folder(self, volume: Volume) -> Folder:
-        root = await self._catalog.open(volume)
-        is_shared = volume.stored is None
+        return self._folder_at(await self._catalog.open(volume), volume.name, volume.stored is None)
+
+    def _new_folder(self, root: Path, name: str, is_shared: bool) -> Folder:
         check = shared_folders.require_open_to_code if is_shared else any_may_be_read
-        folder = Folder(
+        return Folder(
             root,
             OWNER,
-            name=volume.name,
+            name=name,
             max_upload_mb=self._max_upload_mb,
             trust_links=is_shared,
             check=check,
         )
-        return self._in_use.setdefault(root, folder)
 
     async def _audit(self, kind: str, by: Principal, volume: Volume, path: str, **facts: object) -> None:
         """Store a record, even if the client hangs up."""
