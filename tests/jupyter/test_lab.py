@@ -9,7 +9,7 @@ from playwright.async_api import expect
 
 from tests.support.browser import browser_page
 from tests.support.client import eventually
-from tests.support.lab import LAB_TOKEN, cellblock_lab
+from tests.support.lab import LAB_TOKEN, cellblock_lab, interrupt_answer_and_restart
 from tests.support.server import TOKEN
 
 pytestmark = pytest.mark.every_backend
@@ -102,19 +102,7 @@ async def test_lab_uploads_runs_saves_and_downloads_in_the_session_alone(server,
                 await expect(second_lab).to_have_text("after")
                 assert await second_lab.evaluate("() => window._JUPYTERLAB") is None
 
-                sleeping = await run(4)
-                await expect(sleeping).to_contain_text("asleep")
-                await page.locator("jp-button[data-command='notebook:interrupt-kernel']").click()
-                await expect(sleeping).to_contain_text("KeyboardInterrupt")
-
-                asking = await run(5)
-                await asking.locator("input").fill("Oslo")
-                await asking.locator("input").press("Enter")
-                await expect(asking).to_contain_text("hello Oslo")
-
-                await page.locator("jp-button[data-command='notebook:restart-kernel']").click()
-                async with page.expect_response(lambda response: "/restart" in response.url):
-                    await page.locator(".jp-Dialog .jp-mod-accept").click()
+                await interrupt_answer_and_restart(page, run, sleeping_cell=4, asking_cell=5)
                 await kernel_is_idle()
                 await expect(await run(6)).to_contain_text("False /workspace/sales 2026")
 

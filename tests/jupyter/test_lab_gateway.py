@@ -5,6 +5,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.support.browser import browser_page
+from tests.support.lab import interrupt_answer_and_restart
 from tests.support.peers import LAB, peer
 from tests.support.server import TOKEN
 
@@ -52,19 +53,7 @@ async def test_lab_runs_plots_interrupts_and_restarts_in_a_models_kernel(server,
                 await widgets.get_by_role("button", name="Press").click()
                 await expect(widgets.locator(".widget-output")).to_contain_text("pressed 42")
 
-                sleeping = await run(3)
-                await expect(sleeping).to_contain_text("asleep")
-                await page.locator("jp-button[data-command='notebook:interrupt-kernel']").click()
-                await expect(sleeping).to_contain_text("KeyboardInterrupt")
-
-                asking = await run(4)
-                await asking.locator("input").fill("Oslo")
-                await asking.locator("input").press("Enter")
-                await expect(asking).to_contain_text("hello Oslo")
-
-                await page.locator("jp-button[data-command='notebook:restart-kernel']").click()
-                async with page.expect_response(lambda response: "/restart" in response.url):
-                    await page.locator(".jp-Dialog .jp-mod-accept").click()
+                await interrupt_answer_and_restart(page, run, sleeping_cell=3, asking_cell=4)
                 await kernel_is_idle()
                 await expect(await run(5)).to_contain_text("False")
 

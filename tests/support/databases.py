@@ -14,10 +14,7 @@ from types import SimpleNamespace
 
 import psycopg
 
-from interpreter.sandbox import host_tools
-from tests.support.runsc import say
-from tests.support.server import ASSETS
-from tests.support.stores import free_port, postgres_folder
+from tests.support.stores import free_port, from_conda_forge, postgres_folder
 from tests.support.tls import tls_settings
 
 MYSQL_VERSION = "9.6.0"
@@ -26,17 +23,7 @@ LOGINS = {"scram": "scram-sha-256", "md5": "md5", "clear": "password", "trusted"
 
 
 def mysqld_path():
-    """It comes from conda-forge, once, and is kept beside the assets."""
-    folder = ASSETS / "test-tools" / f"mysql-{MYSQL_VERSION}"
-    with host_tools.locked_scratch(folder.parent, say) as scratch:
-        if not folder.exists():
-            assert shutil.which("micromamba"), "The tests of TCP rules need micromamba, to obtain MySQL"
-            options = ["--quiet", "--yes", "--channel=conda-forge", f"--prefix={scratch / 'new'}"]
-            host_tools.run(
-                "obtain MySQL", ["micromamba", "create", *options, f"mysql-server={MYSQL_VERSION}"]
-            )
-            (scratch / "new").rename(folder)
-    return folder / "bin/mysqld"
+    return from_conda_forge("mysql", MYSQL_VERSION) / "bin/mysqld"
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 from contextlib import asynccontextmanager, contextmanager
 from urllib.parse import quote
 
+from playwright.async_api import expect
+
 from tests.support.client import connect
 from tests.support.peers import peer
 from tests.support.server import TOKEN
@@ -39,3 +41,20 @@ async def lab_client(lab):
 
 def text_file(content):
     return {"type": "file", "format": "text", "content": content}
+
+
+async def interrupt_answer_and_restart(page, run, *, sleeping_cell, asking_cell):
+    """In an open notebook, interrupt a cell that sleeps, answer one that asks, and restart the kernel."""
+    sleeping = await run(sleeping_cell)
+    await expect(sleeping).to_contain_text("asleep")
+    await page.locator("jp-button[data-command='notebook:interrupt-kernel']").click()
+    await expect(sleeping).to_contain_text("KeyboardInterrupt")
+
+    asking = await run(asking_cell)
+    await asking.locator("input").fill("Oslo")
+    await asking.locator("input").press("Enter")
+    await expect(asking).to_contain_text("hello Oslo")
+
+    await page.locator("jp-button[data-command='notebook:restart-kernel']").click()
+    async with page.expect_response(lambda response: "/restart" in response.url):
+        await page.locator(".jp-Dialog .jp-mod-accept").click()

@@ -30,20 +30,20 @@ def postgres_folder():
     return Path(found).parent
 
 
-def minio_path():
-    """Unless it is on PATH, it comes from conda-forge, once, and is kept beside the assets."""
-    if found := shutil.which("minio"):
-        return Path(found)
-    folder = ASSETS / "test-tools" / f"minio-{MINIO_VERSION}"
+def from_conda_forge(name, version):
+    """Return the folder of the package NAME-server. It is obtained once, and kept beside the assets."""
+    folder = ASSETS / "test-tools" / f"{name}-{version}"
     with host_tools.locked_scratch(folder.parent, say) as scratch:
         if not folder.exists():
-            assert shutil.which("micromamba"), "The cluster's tests need minio, or micromamba to obtain it"
+            assert shutil.which("micromamba"), f"These tests need micromamba, to obtain {name}"
             options = ["--quiet", "--yes", "--channel=conda-forge", f"--prefix={scratch / 'new'}"]
-            host_tools.run(
-                "obtain minio", ["micromamba", "create", *options, f"minio-server={MINIO_VERSION}"]
-            )
+            host_tools.run(f"obtain {name}", ["micromamba", "create", *options, f"{name}-server={version}"])
             (scratch / "new").rename(folder)
-    return folder / "bin/minio"
+    return folder
+
+
+def minio_path():
+    return Path(shutil.which("minio") or from_conda_forge("minio", MINIO_VERSION) / "bin/minio")
 
 
 class Stores:
