@@ -19,8 +19,10 @@ from interpreter.models.base import (
     SessionName,
 )
 from interpreter.models.files import FileEntry, Link, LinkRequest, PortLink, PortRequest
+from interpreter.models.functions import FunctionCall, FunctionDeclaration, FunctionResultRequest
 from interpreter.models.jobs import (
     UNFINISHED,
+    WAITING,
     Approval,
     ApprovalStatus,
     CancelRequest,
@@ -72,6 +74,7 @@ from interpreter.models.volumes import MountRequest, Volume, VolumeMount, Volume
 __all__ = [
     "FROM_ANY_RELEASE",
     "UNFINISHED",
+    "WAITING",
     "Approval",
     "ApprovalStatus",
     "CancelRequest",
@@ -93,6 +96,9 @@ __all__ = [
     "FileChange",
     "FileEntry",
     "ForkRequest",
+    "FunctionCall",
+    "FunctionDeclaration",
+    "FunctionResultRequest",
     "Health",
     "Identifier",
     "Image",

@@ -16,15 +16,15 @@ from interpreter.models.base import (
     SandboxPath,
     Seconds,
 )
-from interpreter.models.sessions import (
-    SandboxRequest,
-)
+from interpreter.models.functions import FunctionCall, FunctionDeclarations
+from interpreter.models.sessions import SandboxRequest
 
 Status = Literal[
     "queued",
     "awaiting_approval",
     "running",
     "waiting_for_input",
+    "waiting_for_function",
     "ok",
     "error",
     "timeout",
@@ -33,7 +33,9 @@ Status = Literal[
     "cancelled",
     "rejected",
 ]
-UNFINISHED: frozenset[Status] = frozenset({"queued", "awaiting_approval", "running", "waiting_for_input"})
+WAITING: frozenset[Status] = frozenset({"waiting_for_input", "waiting_for_function"})
+"""The statuses of a cell that has started, and needs an answer from its caller."""
+UNFINISHED: frozenset[Status] = frozenset({"queued", "awaiting_approval", "running", *WAITING})
 Cause = Literal["timeout", "out_of_memory", "kernel_exited", "sandbox_lost", "output_limit", "policy"]
 ApprovalStatus = Literal["pending", "approved", "rejected", "expired", "withdrawn"]
 
@@ -56,6 +58,10 @@ class ExecutionRequest(CodeRequest):
     env: Environment = Field({})
     """Environment variables for this cell only, in the python and bash kernels."""
     allow_input: bool = False
+    functions: FunctionDeclarations = Field([])
+    """The caller's functions, which this cell may call. Only the python kernel takes them."""
+    function_timeout_s: float = Field(limits.FUNCTION_TIMEOUT_S, gt=0, le=limits.MAX_FUNCTION_TIMEOUT_S)
+    """How long a function call may wait for its answer. That time does not count towards `timeout_s`."""
     dry_run: bool = False
     """Run the cell on a throwaway copy of the session. `files` is then what it would change."""
     rollback_on_error: bool = False
@@ -239,6 +245,10 @@ class Execution(Job):
     error: ExecutionError | None = None
     input_request: Prompt | None = None
     """The prompt that the code is showing, while the status is `waiting_for_input`."""
+    functions: list[str] = Field(default_factory=list)
+    """The names of the functions that its caller declared."""
+    function_calls: list[FunctionCall] = Field(default_factory=list)
+    """The calls that wait for an answer, oldest first, while the status is `waiting_for_function`."""
     background_outputs: list[dict[str, Any]] = Field(default_factory=list)
     """What threads, tasks and processes of earlier cells have output since the kernel's last result."""
 

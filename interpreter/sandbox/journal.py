@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from interpreter.common.limits import KIB
+from interpreter.kernels.function_wire import MAX_CALL_BYTES
 from interpreter.kernels.link.channels import Channel
 from interpreter.kernels.link.frames import ProtocolError
 from interpreter.models import FileChange, Usage
@@ -54,6 +55,25 @@ class InputAnswered(BaseModel):
     """The answer, or None for a password."""
 
 
+class FunctionCalled(BaseModel):
+    """A cell's call of one of its caller's functions."""
+
+    type: Literal["function_called"]
+    job: Id
+    number: Count
+    call: bytes = b""
+    """The JSON that the code sent, which nothing has checked."""
+
+
+class FunctionReturned(BaseModel):
+    """The end of a function call: the code has its reply, or has stopped waiting for one."""
+
+    type: Literal["function_returned"]
+    job: Id
+    number: Count
+    was_answered: bool
+
+
 class JobEnded(BaseModel):
     """The last entry of a cell or a command: its outcome, usage and file changes."""
 
@@ -91,7 +111,16 @@ class ProcessKilled(BaseModel):
     overrun: Overrun
 
 
-Entry = KernelMessage | CommandOutput | InputAnswered | JobEnded | KernelExited | ProcessKilled
+Entry = (
+    KernelMessage
+    | CommandOutput
+    | InputAnswered
+    | FunctionCalled
+    | FunctionReturned
+    | JobEnded
+    | KernelExited
+    | ProcessKilled
+)
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="type")])
 
 
@@ -104,6 +133,10 @@ def _parse(head: bytes, parts: list[bytes]) -> Entry:
         if len(parts) < 4:
             raise ProtocolError("a kernel message with parts missing")
         entry.parts = parts
+    elif isinstance(entry, FunctionCalled):
+        if len(parts) != 1 or len(parts[0]) > MAX_CALL_BYTES:
+            raise ProtocolError("a function call that is missing or too large")
+        entry.call = parts[0]
     return entry
 
 

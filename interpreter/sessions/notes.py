@@ -1,8 +1,10 @@
 """The notes in a job's result, for each stop and loss: what happened, what survived, and what to do next."""
 
 import signal
+from collections.abc import Sequence
 from datetime import datetime
 
+from interpreter.common import limits
 from interpreter.common.limits import MIB
 from interpreter.kernels.link.records import MAX_MESSAGE
 from interpreter.models import Approval
@@ -54,6 +56,22 @@ def stopped(reason: StopReason, timeout_s: float, max_output_mb: int) -> str:
         "restart": "Interrupted because the kernel was restarted or removed.",
         "output_limit": f"Stopped for over {max_output_mb} MB of output. Print less, or write to a file.",
     }[reason]
+
+
+TOO_MANY_FUNCTION_CALLS = (
+    f"Stopped after {limits.MAX_FUNCTION_CALLS:,} function calls. Do more in each call, or use several cells."
+)
+# The code gets these three as errors, after the function's name.
+TOO_MANY_PENDING_ARGUMENTS = (
+    f"the calls that wait would have over {limits.MAX_PENDING_ARGUMENT_BYTES // limits.MIB} MiB of "
+    "arguments. Make fewer at a time."
+)
+UNDECLARED_FUNCTION = "the call is malformed, or no such function was sent with this cell."
+FUNCTION_CALL_STOPPED = "its cell is being stopped."
+
+
+def function_timed_out(name: str, timeout_s: float) -> str:
+    return f"Stopped, as {name}() got no answer in {timeout_s:g} s. Raise function_timeout_s if need be."
 
 
 def out_of_memory(overrun: Overrun, victim: str | None = None) -> str:
@@ -198,12 +216,16 @@ def session_closed(reason: str) -> str:
     return f"The session was closed ({reason}) before this ended. Its variables and files are gone."
 
 
-def unchecked(status: str, timeout_s: float, files_complete: bool, *, has_volumes: bool) -> list[str]:
+def unchecked(
+    status: str, timeout_s: float, files_complete: bool, *, has_volumes: bool, functions: Sequence[str]
+) -> list[str]:
     """List what a dry run that ended with this status has not looked at."""
     stop = f"its {timeout_s:g} s were over" if status == "timeout" else "it failed"
     return [
         *[f"What the code would go on to do. The dry run ended when {stop}."] * (status != "ok"),
         *["Some files in the workspace. More may change than are listed."] * (not files_complete),
+        *[f"Calls of the sender's functions, which a dry run does not make: {', '.join(functions)}."]
+        * bool(functions),
         "Files outside the workspace, as in /tmp.",
         *["Files in volumes. The code may change or delete those, for every session."] * has_volumes,
         "In the workspace: .local and __pycache__, empty folders, and permissions.",

@@ -93,7 +93,7 @@ class Saver:
         self, reason: HibernationReason, unless_used_after: datetime | None = None, turn_of: str | None = None
     ) -> None:
         self._access.require_storable()
-        async with self._access.locked("exclusive", after_cells=reason not in _IN_MID_CELL):
+        async with self._access.locked("hibernation", after_cells=reason not in _IN_MID_CELL):
             # One may be under way for a client that has left.
             await self._controller.wait_for_startup()
             was_used = unless_used_after not in (None, self._record.last_activity)

@@ -123,7 +123,7 @@ class SessionUpdater:
         One that is at work keeps the old total until it next wakes. Its limit is the new one all the same.
         """
         controller, connected = self._controller, self._controller.current
-        if connected is None or not controller.lock.is_free or not self._context.capabilities.resizes:
+        if connected is None or controller.lock.is_held or not self._context.capabilities.resizes:
             return
         try:
             async with controller.lock.hold("exclusive"):

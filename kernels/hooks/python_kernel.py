@@ -18,7 +18,7 @@ from . import ipykernel_patches  # isort: skip
 from ipykernel.ipkernel import IPythonKernel
 from traitlets import Type
 
-from . import activity, app, randomness, streams, thread_pools, variable_previews
+from . import activity, app, functions, randomness, streams, thread_pools, variable_previews
 from .library_patches import (
     event_loops,
     figures,
@@ -95,17 +95,21 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
         self._is_interrupt_pending = True
 
     async def do_execute(self, code: str, *args: Any, **kwargs: Any) -> Any:
-        self.shell.begin_cell(is_native=self.get_parent("shell")["header"].get("cellblock_native", False))
+        request, shell = self.get_parent("shell"), self.shell
+        shell.begin_cell(is_native=request["header"].get("cellblock_native", False))
         try:
             try:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 if self._is_interrupt_pending:
                     raise KeyboardInterrupt
                 self.apply_granted_env()
-                with _environment(self.cell_env()):
+                with (
+                    _environment(self.cell_env()),
+                    functions.declared(request, shell.user_ns, shell.user_ns_hidden),
+                ):
                     # Python reads all line ends alike. A cell magic would pass them on.
                     reply = await super().do_execute(_LINE_END.sub("\n", code), *args, **kwargs)
-                return self.shell.end_cell(reply)
+                return shell.end_cell(reply)
             finally:
                 self.post_handler_hook()
         except (KeyboardInterrupt, asyncio.CancelledError):

@@ -6,6 +6,7 @@ from typing import Any
 
 from . import messages
 from .base import CallError, spawn, wait_for_event
+from .function_calls import FunctionCalls
 from .jobs import Job, Services
 from .kernel import Kernel
 from .kernel_process import KernelProcess
@@ -28,6 +29,8 @@ class Cell(Job):
         self.kernel = kernel
         self._request = request
         self._request_id = messages.request_id(request[0])
+        self._has_functions: bool = call.get("has_functions", False)
+        self.function_calls: FunctionCalls | None = None
         self._process: KernelProcess | None = None
         self._starting: asyncio.Task[None] | None = None
         self._start_error: str | None = None
@@ -66,9 +69,13 @@ class Cell(Job):
         process.drain()
         self._process, self.leader, process.running_cell = process, process.child, self._request_id
         kernel.on_message, kernel.on_exit, kernel.has_state = self._on_message, self._on_kernel_exit, True
+        if self._has_functions:
+            self.function_calls = FunctionCalls(self.id, self.services.journal, self.deadline, process.drain)
         process.send("shell", self._request)
         await self._finished.wait()
         kernel.on_message = kernel.on_exit = None
+        if self.function_calls:
+            await self.function_calls.close()
         process.is_stopping = False
         if self._kernel_died:
             cpu_ms = process.child.cpu_ms - sum(member.cpu_ms for member in kernel_only)
@@ -117,8 +124,11 @@ class Cell(Job):
         self._kernel_died = True
         self._finished.set()
 
-    def answer(self, value: str) -> None:
+    def answer(self, value: Any) -> None:
         """Send the reply to the cell's pending `input()` prompt."""
+        if isinstance(value, dict) and self.function_calls:
+            self.function_calls.reply(value["number"], value["reply"].encode())
+            return
         if self._open_prompt is None or self._process is None or self._finished.is_set():
             raise CallError("not_waiting_for_input", "it is not waiting for input")
         prompt, self._open_prompt = self._open_prompt, None

@@ -7,6 +7,7 @@ from typing import Any
 
 from .base import spawn
 from .content_digests import ContentDigests
+from .deadline import Deadline
 from .file_changes import ChangeRecorder
 from .journal import Journal
 from .memory_guard import MemoryGuard, Overrun
@@ -33,7 +34,7 @@ class Job:
     def __init__(self, services: Services, job_id: str, timeout_s: float) -> None:
         self.id = job_id
         self.services = services
-        self._timeout_s = timeout_s
+        self.deadline = Deadline(timeout_s, lambda: self.stop("timeout"))
         self.stop_reason: str | None = None
         self.overrun: Overrun | None = None
         self.leader: Child | None = None
@@ -58,10 +59,10 @@ class Job:
         await self.prepare()
         changes = await ChangeRecorder.start(services.index, services.digests)
         peak, started = services.memory.begin_peak(), time.monotonic()
-        deadline = asyncio.get_running_loop().call_later(self._timeout_s, self.stop, "timeout")
+        self.deadline.start()
         outcome = await self.execute() if self.stop_reason is None else {}
         self.code_ended.set()
-        deadline.cancel()
+        self.deadline.stop()
         usage = {
             "wall_ms": round((time.monotonic() - started) * 1000),
             "cpu_ms": max(0, outcome.pop("cpu_ms", 0)),

@@ -10,7 +10,7 @@ from interpreter.sandbox import host_tools
 
 
 def install(folder):
-    """Install the packages that `folder` pins in its lock file, once for all workers, and return the folder."""
+    """Install the packages that a folder's lock file pins, once for all workers, and return the folder."""
     folder = Path(folder)
     wanted = hashlib.sha256((folder / "package-lock.json").read_bytes()).hexdigest()
     stamp = folder / "node_modules/.installed"

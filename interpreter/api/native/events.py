@@ -17,7 +17,15 @@ from interpreter.api.route_handler import query_arguments
 from interpreter.api.routing import MAX_SEQ, EventStreamReply, JsonReply, Query, Reply, RequestHeaders, Routes
 from interpreter.common import limits
 from interpreter.errors import RequestError
-from interpreter.models import ExecutionRequest, Identifier, InputRequest, KernelChoice, Page, Request
+from interpreter.models import (
+    ExecutionRequest,
+    FunctionResultRequest,
+    Identifier,
+    InputRequest,
+    KernelChoice,
+    Page,
+    Request,
+)
 from interpreter.sessions.execution.job_input import answer_prompt
 from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.session import Session
@@ -76,12 +84,19 @@ class _Input(_SocketRequest, InputRequest):
     execution_id: Identifier | None = None
 
 
-_Request = _Execute | _Interrupt | _Input
+class _FunctionResult(_SocketRequest, FunctionResultRequest):
+    """An answer to a cell's function call."""
+
+    type: Literal["function_result"]
+    execution_id: Identifier
+
+
+_Request = _Execute | _Interrupt | _Input | _FunctionResult
 _REQUEST: TypeAdapter[_Request] = TypeAdapter(Annotated[_Request, Field(discriminator="type")])
 
 
 class EventSocket(SocketHandler):
-    """The WebSocket that sends a session's events, and takes execute, interrupt and input requests."""
+    """The WebSocket that sends a session's events, and takes cells, interrupts and answers."""
 
     route_name = f"WebSocket {PATH}"
 
@@ -157,6 +172,10 @@ class EventSocket(SocketHandler):
         if isinstance(request, _Execute):
             cell = ExecutionRequest(**request.model_dump(include={*ExecutionRequest.model_fields}))
             return (await session.submitter.execute(self.principal, cell, request.idempotency_key)).id
+        if isinstance(request, _FunctionResult):
+            execution = await session.history.find(Execution, request.execution_id)
+            await session.submitter.answer_function(self.principal, execution, request)
+            return execution.id
         if request.execution_id:
             execution = await session.history.find(Execution, request.execution_id)
         else:

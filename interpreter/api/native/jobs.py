@@ -23,6 +23,7 @@ from interpreter.models import (
     CancelRequest,
     CommandRequest,
     ExecutionRequest,
+    FunctionResultRequest,
     InputRequest,
     Page,
     RunRequest,
@@ -55,7 +56,7 @@ class JobQuery(Query):
     """The query of one execution or command."""
 
     wait: bool = False
-    """Wait, through any approval, until it ends or asks for input."""
+    """Wait, through any approval, until it ends, asks for input or calls a function."""
     after: int = Field(0, ge=0, le=MAX_SEQ)
     """With `Accept: text/event-stream`, the last seq already seen."""
 
@@ -73,6 +74,11 @@ async def _submission_reply(session: Session, job: Job[Any], headers: RequestHea
         return _event_stream(session, job, headers, 0)
     view = await (job.wait_for_result(or_held=True) if wait else job.stored_view())
     return JsonReply(view, 202 if view.status in UNFINISHED or not wait else 200, _location(job))
+
+
+async def _answer_reply(execution: Execution, *, wait: bool) -> JsonReply:
+    view = await (execution.wait_for_result(or_held=True) if wait else execution.stored_view())
+    return JsonReply(view, 202 if view.status in UNFINISHED else 200)
 
 
 async def _job_reply(
@@ -157,8 +163,17 @@ async def answer_input(session: Session, execution_id: str, body: InputRequest) 
     """Answer `input()` or `getpass()`."""
     execution = await session.history.find(Execution, execution_id)
     await answer_prompt(execution, body.value)
-    view = await (execution.wait_for_result(or_held=True) if body.wait else execution.stored_view())
-    return JsonReply(view, 202 if view.status in UNFINISHED else 200)
+    return await _answer_reply(execution, wait=body.wait)
+
+
+@routes.add("POST", _EXECUTIONS + "/{execution_id}/function-results", "run", _EXECUTION_RESPONSES)
+async def answer_function(
+    session: Session, principal: Principal, execution_id: str, body: FunctionResultRequest
+) -> JsonReply:
+    """Answer one of an execution's `function_calls`, with a value or an error."""
+    execution = await session.history.find(Execution, execution_id)
+    await session.submitter.answer_function(principal, execution, body)
+    return await _answer_reply(execution, wait=body.wait)
 
 
 @routes.add("POST", _EXECUTIONS + "/{execution_id}/cancel", "run", {200: models.Execution})

@@ -87,6 +87,10 @@ class JournalDispatcher:
                 job.receive(entry)
             case journal.InputAnswered() if isinstance(job := self._running(entry.job), Execution):
                 job.confirm_input(entry.value)
+            case journal.FunctionCalled() if isinstance(job := self._running(entry.job), Execution):
+                job.receive_call(entry)
+            case journal.FunctionReturned() if isinstance(job := self._running(entry.job), Execution):
+                job.confirm_return(entry)
             case journal.JobEnded() if job := self._running(entry.job):
                 self._on_job_ended(job, entry)
             case journal.KernelExited() if entry.kernel in self._record.kernels:

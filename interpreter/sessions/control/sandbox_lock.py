@@ -8,11 +8,23 @@ from typing import Literal
 
 from interpreter.common.tasks import first_of
 
-LockMode = Literal["shared", "command", "checkpoint", "exclusive"]
-"""`shared` is for cells and file transfers. `exclusive` is for hibernation and rollback."""
+LockMode = Literal["shared", "command", "functions", "checkpoint", "hibernation", "exclusive"]
+"""`shared` is for cells and file transfers, and `exclusive` for whatever replaces the sandbox.
+
+A cell with functions holds `functions` too, and keeps only that while it is parked.
+"""
 
 # A command may run for hours, and a checkpoint simply has its process too.
-_COMPATIBLE: list[set[LockMode]] = [{"shared"}, {"command"}, {"shared", "command"}, {"checkpoint", "command"}]
+_COMPATIBLE: list[set[LockMode]] = [
+    {"shared"},
+    {"command"},
+    {"functions"},
+    {"shared", "command"},
+    {"shared", "functions"},
+    {"command", "functions"},
+    {"checkpoint", "command"},
+    {"hibernation", "functions"},
+]
 
 
 class LockTimeout(Exception):
@@ -28,11 +40,16 @@ class SandboxLock:
 
     @property
     def is_free(self) -> bool:
-        return not self._holders.total()
+        """Whether nothing holds it but parked cells."""
+        return self._holders.total() == self._holders["functions"]
+
+    @property
+    def is_held(self) -> bool:
+        return self._holders.total() > 0
 
     @property
     def is_held_for_a_save(self) -> bool:
-        return bool(self._holders["checkpoint"] or self._holders["exclusive"])
+        return bool(self._holders["checkpoint"] or self._holders["hibernation"] or self._holders["exclusive"])
 
     def _try_acquire(self, mode: LockMode) -> bool:
         if fits := all({mode, other} in _COMPATIBLE for other, count in self._holders.items() if count):

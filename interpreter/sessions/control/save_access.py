@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
 
 from interpreter.common.tasks import first_of
 from interpreter.errors import Conflict, Unavailable
@@ -11,6 +12,7 @@ from interpreter.sessions.control.autosave import Autosaver
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.control.sandbox_lock import LockMode, LockTimeout
 from interpreter.sessions.jobs.active import ActiveJobs
+from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.provisioning.connected_sandbox import (
     SANDBOX_FAULTS,
@@ -23,6 +25,11 @@ from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.machine import State
 
 logger = logging.getLogger(__name__)
+
+
+def _describe(job: Job[Any]) -> str:
+    is_waiting: bool = job.model.status == "waiting_for_function"
+    return f"the {job.kind} {job.id}" + ", which waits for a function's result" * is_waiting
 
 
 class SaveAccess:
@@ -42,14 +49,18 @@ class SaveAccess:
 
     @asynccontextmanager
     async def locked(self, mode: LockMode, *, after_cells: bool = True) -> AsyncIterator[None]:
-        """Wait for the cells that were sent before now, then hold the sandbox's lock."""
+        """Wait for the cells that were sent before now, then hold the sandbox's lock.
+
+        Hibernation does not wait for a parked cell. A copy must, as no one would answer the copy's calls.
+        """
         wait_s = self._context.settings.busy_wait_s
         deadline = time.monotonic() + wait_s
         cells = [cell for cell in self._jobs.unfinished_cells() if after_cells and not cell.is_deferred]
         try:
             for cell in cells:
-                await first_of(cell.has_ended, within_s=deadline - time.monotonic())
-                if not cell.has_ended.is_set():
+                enough = [cell.has_ended, *[cell.is_parked] * (mode == "hibernation")]
+                await first_of(*enough, within_s=deadline - time.monotonic())
+                if not any(event.is_set() for event in enough):
                     raise LockTimeout
             async with AsyncExitStack() as held:
                 while not await self._try_to_lock(held, mode, deadline):
@@ -57,7 +68,7 @@ class SaveAccess:
                 self._record.require_open()
                 yield
         except LockTimeout:
-            work = next((f"the {job.kind} {job.id}" for job in self._jobs.unfinished()), "a file transfer")
+            work = next(map(_describe, self._jobs.unfinished()), "a file transfer")
             message = (
                 f"The session was still busy after {wait_s:g} s, with {work}. "
                 "Wait for that or cancel it, then try again."

@@ -66,9 +66,21 @@ class Masker:
             yield from self._mask_stream(HeldOutput(source=entry.job, stream=entry.stream, text=entry.text))
         elif isinstance(entry, journal.KernelMessage):
             yield from self._apply_message(entry)
+        elif isinstance(entry, journal.FunctionCalled):
+            yield self._mask_arguments(entry)
+        elif isinstance(entry, journal.FunctionReturned):
+            yield entry
         else:
             yield from self._release(getattr(entry, "kernel", None) or getattr(entry, "job", ""))
             yield entry
+
+    def _mask_arguments(self, entry: journal.FunctionCalled) -> journal.FunctionCalled:
+        call = parse_object(entry.call)
+        masked = {
+            "name": call.get("name"),
+            "arguments": _OutputMasker(self._kinds).mask(call.get("arguments")),
+        }
+        return entry.model_copy(update={"call": to_json(masked)})
 
     def _apply_message(self, entry: journal.KernelMessage) -> Iterator[journal.Entry]:
         header, parent, metadata, content, *buffers = entry.parts

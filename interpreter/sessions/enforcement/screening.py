@@ -100,6 +100,7 @@ class Screener:
             "language": submission.language,
             "inputs_sha256": submission.inputs and _digest("\n".join(submission.inputs)),
             "dry_run": job.is_dry_run,
+            "functions": isinstance(job, Execution) and job.model.functions,
             "trace_id": telemetry.trace_id(job.span),
             # A judge's reason may quote the code.
             **({} if self._record.is_ephemeral else {"code": submission.code, "reason": verdict.reason}),

@@ -8,6 +8,8 @@ from typing import Any
 from interpreter.common.tasks import first_of
 from interpreter.sandbox.supervisor import EmptyReply, LinkLost, Refused, Supervisor
 from interpreter.sessions.control.sandbox_controller import SandboxController
+from interpreter.sessions.execution.function_replies import serve_calls
+from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.provisioning.connected_sandbox import UNRESPONSIVE
 from interpreter.sessions.state import losses
@@ -18,10 +20,10 @@ _BACKSTOP_S = 1.0
 
 
 async def run_in_session(job: Job[Any], supervisor: Supervisor, controller: SandboxController) -> None:
-    """Run a job in the session's own sandbox, and give that sandbox up if it fails."""
+    """Run a job in the session's own sandbox, until it is over or parked. Give up a sandbox that fails."""
     if why := await deliver(job, supervisor):
         controller.abandon(supervisor, why)
-    if not job.has_stopped.is_set():
+    if not (job.has_stopped.is_set() or job.is_parked.is_set()):
         job.lose_sandbox(losses.sandbox_lost(job.context.record, "it died").notice.note)
 
 
@@ -47,7 +49,7 @@ async def _run(job: Job[Any], supervisor: Supervisor) -> None:
     if job.model.status == "queued":
         job.start()
     else:
-        # An earlier server may have sent it. The supervisor ignores an id that it knows.
+        # It was parked, or an earlier server may have sent it. The supervisor ignores an id that it knows.
         job.supervisor = supervisor
     await job.context.log.commit(retry_forever=True)
     if job.has_stopped.is_set():
@@ -60,8 +62,12 @@ async def _run(job: Job[Any], supervisor: Supervisor) -> None:
     job.mark_delivered()
     start_timeout_s = job.context.settings.start_timeout_s
     await first_of(job.has_begun, job.should_stop, job.has_stopped, within_s=start_timeout_s)
-    await first_of(job.should_stop, job.has_stopped, within_s=job.model.timeout_s + _BACKSTOP_S)
-    if not job.has_stopped.is_set():
+    backstop_s = job.model.timeout_s + _BACKSTOP_S
+    if isinstance(job, Execution) and job.function_calls:
+        await serve_calls(job, job.function_calls, supervisor, backstop_s)
+    else:
+        await first_of(job.should_stop, job.has_stopped, within_s=backstop_s)
+    if not (job.has_stopped.is_set() or job.is_parked.is_set()):
         job.stop("timeout")
         await _stop(job, supervisor)
 

@@ -85,6 +85,10 @@ class Kernels:
         if self._record.kernels[kernel_id] not in ("python3", "bash"):
             raise Invalid("not_supported", f"Only the python and bash kernels can {in_order_to}.")
 
+    def require_python(self, kernel_id: str, in_order_to: str) -> None:
+        if self._record.kernels[kernel_id] != "python3":
+            raise Invalid("not_supported", f"Only the python kernel can {in_order_to}.")
+
     def _add(self, name: str) -> str:
         if len(self._record.kernels) >= limits.MAX_KERNELS:
             raise Conflict(

@@ -91,7 +91,11 @@ def _as_preview(job_copy: Job[Any], budget: int) -> Preview:
         preview.files, preview.files_complete = model.files, job_copy.has_all_file_changes
         has_volumes = any(not mount.read_only for mount in job_copy.context.record.volumes)
         preview.unchecked = notes.unchecked(
-            model.status, model.timeout_s, preview.files_complete, has_volumes=has_volumes
+            model.status,
+            model.timeout_s,
+            preview.files_complete,
+            has_volumes=has_volumes,
+            functions=[] if is_command else model.functions,
         )
         if not is_command and len(to_json(model.outputs)) <= limits.PREVIEW_BYTES:
             preview.outputs = model.outputs

@@ -13,9 +13,11 @@ from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.control.sandbox_lock import LockTimeout
 from interpreter.sessions.execution.delivery import run_in_session
 from interpreter.sessions.execution.dry_run import DryRunner
+from interpreter.sessions.execution.function_replies import wait_while_parked
 from interpreter.sessions.execution.kernel_queues import KernelQueues
 from interpreter.sessions.execution.rollback import RollbackRunner
 from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.function_calls import FunctionCalls
 from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.state.coordinator import SessionMoving
 from interpreter.sessions.state.machine import State, StateMachine
@@ -60,6 +62,8 @@ class JobRunner:
                     await self._dry_runs.run(job)
                 elif isinstance(job, Execution) and job.model.rollback_on_error:
                     await self._rollbacks.run(job)
+                elif isinstance(job, Execution) and job.function_calls:
+                    await self._run_with_functions(job, job.function_calls)
                 else:
                     await self._run_plainly(job)
 
@@ -68,6 +72,15 @@ class JobRunner:
         if not job.has_ended.is_set():
             with ending_on_fault(job), self._ending_on_refusal(job):
                 await self._dry_runs.run(job, self._queues.turn(job))
+
+    async def _run_with_functions(self, cell: Execution, calls: FunctionCalls) -> None:
+        """Run a cell, and let go of the sandbox whenever it is parked. Its session may then hibernate."""
+        async with self._controller.lock.hold("functions", unless=cell.has_ended):
+            while True:
+                await wait_while_parked(cell, calls)
+                if cell.has_stopped.is_set():
+                    return
+                await self._run_plainly(cell)
 
     async def _run_plainly(self, job: Job[Any]) -> None:
         async with self._controller.lock.hold(

@@ -36,8 +36,8 @@ class JobScheduler:
 
     @property
     def has_work(self) -> bool:
-        """Whether any job is queued or running. One that waits for an approver does not count."""
-        return any(not job.is_deferred for job in self._jobs)
+        """Whether any job is queued or running. One that is held for an approver or parked does not count."""
+        return any(job.needs_sandbox for job in self._jobs)
 
     def add(self, job: Job[Any]) -> None:
         """Take a new job, if there is room for it. The caller must then `start` it, without awaiting."""

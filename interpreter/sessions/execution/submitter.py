@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from interpreter import models
 from interpreter.common.clock import now
 from interpreter.errors import RequestError
-from interpreter.models import CommandRequest, ExecutionRequest
+from interpreter.models import CommandRequest, ExecutionRequest, FunctionResultRequest
 from interpreter.observability import telemetry
 from interpreter.policy.roles import Principal
 from interpreter.sessions import notes
+from interpreter.sessions.argument_schemas import require_usable_schemas
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.enforcement.screening import Screener, Submission, assignments
 from interpreter.sessions.execution.kernels import Kernels
@@ -20,9 +21,10 @@ from interpreter.sessions.execution.scheduler import JobScheduler
 from interpreter.sessions.idempotency import IdempotencyKey
 from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.jobs.executions import Execution
+from interpreter.sessions.jobs.function_calls import not_pending
 from interpreter.sessions.jobs.history import JobHistory
 from interpreter.sessions.jobs.job import Job
-from interpreter.sessions.jobs.metadata import JobMetadata, JupyterRequest
+from interpreter.sessions.jobs.metadata import Functions, JobMetadata, JupyterRequest
 from interpreter.sessions.jupyter.requests import Cell
 from interpreter.sessions.messages import Json, Message
 from interpreter.sessions.request_checks import resolve_timeout
@@ -63,12 +65,20 @@ class JobSubmitter:
         """
         if request.dry_run or request.rollback_on_error:
             self._context.require_checkpoints("make a dry run" if request.dry_run else "roll a cell back")
+        if request.functions:
+            await require_usable_schemas(request.functions)
 
         def build(fields: Json, metadata: JobMetadata) -> Execution:
             kernel_id = self._kernels.choose(request.kernel_id, request.language)
             if request.env:
                 self._kernels.require_built_in(kernel_id, "take env for one cell")
                 metadata.launch_arguments = {"metadata": {"cellblock_env": request.env}}
+            if request.functions:
+                self._kernels.require_python(kernel_id, "call functions")
+                metadata.functions = Functions(
+                    declarations=request.functions, timeout_s=request.function_timeout_s
+                )
+                fields["functions"] = [function.name for function in request.functions]
             fields |= request.model_dump(include={"code", "allow_input", "dry_run", "rollback_on_error"})
             return self._execution(kernel_id, fields, metadata)
 
@@ -76,6 +86,27 @@ class JobSubmitter:
         submission = Submission(principal, language, request.code, assignments(request.env))
         key = key if isinstance(key, IdempotencyKey) else IdempotencyKey.of(key, request)
         return await self._submit(Execution, build, submission, request.timeout_s, key)
+
+    async def answer_function(
+        self, principal: Principal, cell: Execution, answer: FunctionResultRequest
+    ) -> None:
+        """Answer one of a cell's function calls, and wait until the code has the answer."""
+        principal.require("run")
+        if (calls := cell.function_calls) is None:
+            raise not_pending(cell, answer.id)
+        number = calls.number_of(answer.id)
+        self._context.require_usable()
+        self._log.require_writable()
+        if self._context.state.is_in(State.HIBERNATED, State.WAKING):
+            # If it cannot wake now, the caller must hear of that, and try again.
+            await self._controller.acquire()
+        is_first = calls.take_answer(answer, principal.actor)
+        while calls.is_open(number):
+            if blocker := self._log.blocked_by:
+                raise blocker.with_traceback(None)
+            await self._log.next_write.wait()
+        if not is_first:
+            raise not_pending(cell, answer.id)
 
     async def execute_for_jupyter(
         self, principal: Principal, kernel_id: str, client: str, request: Message, cell: Cell

@@ -26,8 +26,8 @@ class ActiveJobs:
 
     @property
     def has_work(self) -> bool:
-        """Whether any job is queued or running. One that waits for an approver does not count."""
-        return any(not job.is_deferred for job in self.unfinished())
+        """Whether any job is queued or running. One that is held for an approver or parked does not count."""
+        return any(job.needs_sandbox for job in self.unfinished())
 
     def get(self, job_id: str) -> Job[Any] | None:
         return self._jobs.get(job_id)

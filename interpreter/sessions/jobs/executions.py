@@ -8,8 +8,9 @@ from pydantic import ValidationError
 
 from interpreter import models
 from interpreter.models import Cause, ExecutionError, Prompt, Status
-from interpreter.sandbox.journal import JobEnded
+from interpreter.sandbox.journal import FunctionCalled, FunctionReturned, JobEnded
 from interpreter.sessions import notes
+from interpreter.sessions.jobs.function_calls import FunctionCalls
 from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.jobs.metadata import JobMetadata
 from interpreter.sessions.jupyter.final_messages import EndedCell
@@ -26,7 +27,7 @@ from interpreter.sessions.state.notices import LossNotice, notebook_audience
 
 
 class Execution(Job[models.Execution]):
-    """A cell, with its outputs, its prompts for input, and its dry run or rollback."""
+    """A cell, with its outputs, its prompts for input, its function calls, and its dry run or rollback."""
 
     kind = "execution"
     event_prefix = ""
@@ -48,6 +49,9 @@ class Execution(Job[models.Execution]):
         """The relay of its kernel, if notebooks are to see it end."""
         self.next_from_client: Execution | None = None
         """The cell that the same Jupyter client sent next, if it came before this one ended."""
+        self.function_calls = FunctionCalls(self, metadata.functions) if metadata.functions else None
+        if metadata.functions and metadata.functions.calls_made:
+            self.has_begun.set()
 
     @property
     def is_dry_run(self) -> bool:
@@ -87,6 +91,8 @@ class Execution(Job[models.Execution]):
     def start_event_fields(self) -> Json:
         fields: Json = {"code": self.model.code, "language": self.model.language}
         fields |= {name: True for name in ("dry_run", "rollback_on_error") if getattr(self.model, name)}
+        if self.model.functions:
+            fields["functions"] = self.model.functions
         if expressions := self.metadata.launch_arguments.get("options", {}).get("user_expressions"):
             fields["user_expressions"] = expressions
         return fields
@@ -106,11 +112,15 @@ class Execution(Job[models.Execution]):
         request_metadata = {
             **self.metadata.launch_arguments.get("metadata", {}),
             "cellblock_granted_env": record.granted_env,
+            **(self.function_calls.kernel_metadata() if self.function_calls else {}),
         }
         request = Message(self.header, {}, request_metadata, content)
         # The kernel may have been deleted since the cell started. The cell is then sent, and stopped at once.
         kernelspec = record.kernels.get(model.kernel_id) or find_kernelspec(record.image, model.language)
-        return "execute", record.kernel_arguments(model.kernel_id, kernelspec), request.encode()
+        arguments = record.kernel_arguments(model.kernel_id, kernelspec)
+        if self.function_calls and not model.dry_run:
+            arguments = {**arguments, "has_functions": True}
+        return "execute", arguments, request.encode()
 
     def notify_notebook(self, text: str) -> None:
         """Show a remark under the cell, if it came from a notebook."""
@@ -129,7 +139,8 @@ class Execution(Job[models.Execution]):
         elif event[0] == "input_request":
             if self.model.allow_input:
                 self.model.input_request = Prompt(**event[1])
-                self._move_to("waiting_for_input")
+                self.update_status()
+                self.save()
                 self.emit_output(*event, size)
         else:
             self.emit_output(*event, size)
@@ -164,8 +175,29 @@ class Execution(Job[models.Execution]):
         """Note that the kernel has its answer. `value` is None for a password."""
         if self.model.status == "waiting_for_input":
             self.model.input_request = None
-            self._move_to("running")
+            self.update_status()
             self.emit("input_reply", {"value": value})
+
+    def receive_call(self, entry: FunctionCalled) -> None:
+        if self.function_calls:
+            self.has_begun.set()
+            self.function_calls.receive(entry)
+
+    def confirm_return(self, entry: FunctionReturned) -> None:
+        if self.function_calls:
+            self.function_calls.confirm_return(entry)
+            self.update_status()
+
+    def update_status(self) -> None:
+        """Show what the running cell waits for. If its threads wait for both, the prompt comes first."""
+        calls = self.function_calls
+        status: Status = "waiting_for_function" if calls and calls.pending else "running"
+        if self.model.input_request:
+            status = "waiting_for_input"
+        if status != self.model.status:
+            self._move_to(status)
+            if calls:
+                calls.changed.set()
 
     def _apply_event(self, kind: str, fields: Json, size: int) -> None:
         for outputs in (self._outputs, self._folded_outputs):
@@ -186,6 +218,8 @@ class Execution(Job[models.Execution]):
         model, outputs = self.model, self._outputs
         if model.finished_at:
             model.input_request = None
+        elif self.function_calls:
+            model.function_calls = self.function_calls.pending
         if outputs.is_truncated:
             model.truncated = True
             self.note(notes.left_out(outputs.omitted_chars, outputs.omitted_outputs))
@@ -225,13 +259,21 @@ class Execution(Job[models.Execution]):
             self._note_if_it_can_write_volumes(notes.DRY_RUN_VOLUMES)
         elif rollback_point and (status != "ok" or cause):
             rollback_point.failure, model.finished_at, model.input_request = (status, cause), None, None
-            if model.status == "waiting_for_input":
-                self._move_to("running")
+            self._close_calls()
+            self.update_status()
             self.mark_delivered()
             self.save()
             self.has_stopped.set()
             return
         self.end(status, cause)
+
+    def end(self, status: Status, cause: Cause | None, note: str | None = None) -> None:
+        self._close_calls()
+        super().end(status, cause, note)
+
+    def _close_calls(self) -> None:
+        if self.function_calls:
+            self.function_calls.close()
 
     def _forget_consequences(self, instead: str) -> None:
         """Replace the notes on what became of the sandbox, which is being thrown away."""

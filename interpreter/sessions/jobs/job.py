@@ -14,7 +14,7 @@ from interpreter import models
 from interpreter.common.clock import now
 from interpreter.common.limits import MIB
 from interpreter.errors import RequestError
-from interpreter.models import UNFINISHED, Approval, Cause, Status
+from interpreter.models import UNFINISHED, WAITING, Approval, Cause, Status
 from interpreter.sandbox.journal import JobEnded, StopReason
 from interpreter.sandbox.supervisor import Supervisor
 from interpreter.sessions import notes
@@ -33,8 +33,9 @@ _ENDINGS: frozenset[Status] = frozenset({"ok", "error", "timeout", "interrupted"
 # `awaiting_approval` is how a queued or a running job is shown while it waits for one.
 TRANSITIONS: dict[Status, frozenset[Status]] = {
     "queued": frozenset({"running", "cancelled", "killed", "rejected"}),
-    "running": _ENDINGS | {"waiting_for_input"},
-    "waiting_for_input": _ENDINGS | {"running", "waiting_for_input"},
+    "running": _ENDINGS | WAITING,
+    "waiting_for_input": _ENDINGS | WAITING | {"running"},
+    "waiting_for_function": _ENDINGS | WAITING | {"running"},
 }
 _STOPS: dict[StopReason, tuple[Status, Cause | None]] = {
     "timeout": ("timeout", "timeout"),
@@ -83,6 +84,8 @@ class Job(ABC, Generic[Model]):
         self.span: trace.Span = trace.INVALID_SPAN
         self.is_deferred = False
         """Whether it is kept out of the queue, as it or an earlier cell of its notebook awaits approval."""
+        self.is_parked = asyncio.Event()
+        """Set while it only waits for the answer to a function call, and lets its session hibernate."""
         self.held_requests: list[Approval] = []
         """The approvals that its outbound requests wait for."""
         self.has_dropped_a_request = False
@@ -180,6 +183,11 @@ class Job(ABC, Generic[Model]):
     def is_running(self) -> bool:
         """Whether it has started, and its code is not over."""
         return self.model.started_at is not None and not self.has_stopped.is_set()
+
+    @property
+    def needs_sandbox(self) -> bool:
+        """Whether it keeps its session awake. One that waits for an approver, or is parked, does not."""
+        return not (self.is_deferred or self.is_parked.is_set())
 
     @property
     def is_held(self) -> bool:
@@ -287,12 +295,12 @@ class Job(ABC, Generic[Model]):
         await self._is_past_delivery.wait()
 
     async def wait_for_result(self, *, until_end: bool = False, or_held: bool = False) -> Model:
-        """Wait until the job ends or asks for input, and return its stored result.
+        """Wait until the job ends or needs an answer from its caller, and return its stored result.
 
-        With `until_end`, wait through prompts. With `or_held`, also return when it needs an approval.
+        With `until_end`, wait through those. With `or_held`, also return when it needs an approval.
         """
         log = self.context.log
-        while self.model.status in UNFINISHED and (until_end or self.model.status != "waiting_for_input"):
+        while self.model.status in UNFINISHED and (until_end or self.model.status not in WAITING):
             if log.blocked_by or (or_held and self.awaited_approval):
                 break
             await log.next_write.wait()
@@ -335,7 +343,8 @@ class Job(ABC, Generic[Model]):
         if self._has_server_fault:
             self.note(notes.SERVER_FAULT)
             return "killed", None
-        self.note(notes.stopped(reason, self.model.timeout_s, self.context.settings.max_output_mb))
+        usual = notes.stopped(reason, self.model.timeout_s, self.context.settings.max_output_mb)
+        self.note(self.metadata.stop_note or usual)
         return _STOPS[reason]
 
     def conclude(self, ended: JobEnded) -> None:

@@ -1,10 +1,11 @@
 """What is stored of a job beyond what clients see."""
 
+from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from interpreter.models import Cause, Preview, Status
+from interpreter.models import Cause, FunctionCall, FunctionDeclaration, Preview, Status
 from interpreter.sandbox.journal import StopReason
 from interpreter.sessions.messages import Json
 from interpreter.sessions.state.notices import PendingNotices
@@ -31,6 +32,28 @@ class RollbackPoint(Stored):
     """How the cell ended. It is shown only when the rollback is over."""
 
 
+class OpenCall(Stored):
+    """A function call whose code waits for a reply. It has one of `unchecked`, `checked` and `refusal`."""
+
+    made_at: datetime
+    size: int
+    unchecked: str | None = None
+    """The JSON that the code sent."""
+    checked: FunctionCall | None = None
+    refusal: str | None = None
+
+
+class Functions(Stored):
+    """The functions that a cell may call, and its calls so far."""
+
+    format: Literal[1] = 1
+    declarations: list[FunctionDeclaration]
+    timeout_s: float
+    calls_made: int = 0
+    open_calls: dict[int, OpenCall] = Field(default_factory=dict)
+    """By the supervisor's numbers, oldest first."""
+
+
 class JobMetadata(Stored):
     """The server's own notes on a job."""
 
@@ -43,7 +66,11 @@ class JobMetadata(Stored):
     first_seq: int | None = None
     last_seq: int | None = None
     stop_reason: StopReason | None = None
+    stop_note: str | None = None
+    """Why it was stopped, where the reason's usual note would mislead."""
     discarded_bytes: int = 0
+    functions: Functions | None = None
+    """Kept only until its code is over."""
     jupyter_request: JupyterRequest | None = Field(None, alias="origin")
     rollback_point: RollbackPoint | None = Field(None, alias="undo")
     actor: dict[str, str | None] | None = None
