@@ -8,6 +8,7 @@ from benchmarks import (
     databases,
     doors,
     fairness,
+    functions,
     growth,
     humaneval,
     idle,
@@ -24,6 +25,7 @@ from benchmarks.peers import unsandboxed
 # The parts that need no peer. Each returns its report.
 WITHOUT_PEERS = {
     "doors": doors,
+    "functions": functions,
     "oversight": oversight,
     "fairness": fairness,
     "many_files": many_files,

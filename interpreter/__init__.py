@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from interpreter.client.admin import AsyncAdmin
     from interpreter.client.client import AsyncClient
     from interpreter.client.files import AsyncFiles
+    from interpreter.client.functions import Function
     from interpreter.client.inspect_config import InspectConfig
     from interpreter.client.jobs import AsyncCell, AsyncProcess
+    from interpreter.client.mcp_functions import mcp_functions
     from interpreter.client.results import Command, Event, Execution, RunFailed
     from interpreter.client.session import AsyncSession
     from interpreter.client.sync import Admin, Cell, Client, Files, Process, Session, Volume
@@ -50,6 +52,7 @@ __all__ = [
     "Execution",
     "Files",
     "Forbidden",
+    "Function",
     "Gone",
     "InspectConfig",
     "Invalid",
@@ -68,12 +71,19 @@ __all__ = [
     "Unsupported",
     "Volume",
     "__version__",
+    "mcp_functions",
 ]
 
 __version__ = "0.1.0"
 
 # A name is taken from the first of these that defines or imports it.
-_EXPORTING_MODULES = ("errors", "client.results", "client.inspect_config", "client.sync")
+_EXPORTING_MODULES = (
+    "errors",
+    "client.results",
+    "client.inspect_config",
+    "client.mcp_functions",
+    "client.sync",
+)
 
 if not TYPE_CHECKING:
 

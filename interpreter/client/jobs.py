@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from interpreter.client.function_calls import CallAnswerer
 from interpreter.client.responses import parse
 from interpreter.client.results import Command, Event, Execution
 from interpreter.common.limits import MAX_STDIN_BYTES
@@ -35,8 +36,12 @@ class AsyncJob(Generic[Result]):
         """Return the result once the job ends or asks for input, or with `wait=False` as it stands."""
         return await self._connection.get(self._model, self._path, wait=str(wait).lower())
 
+    def _abandon(self) -> None:
+        """Stop what this process does for the job."""
+
     async def cancel(self) -> Result:
         """Cancel the job, whether it is queued or running, and return its result."""
+        self._abandon()
         return parse(
             self._model, await self._connection.send("POST", f"{self._path}/cancel", is_repeatable=True)
         )
@@ -52,26 +57,67 @@ async def events_cancelling_on_exit(job: AsyncJob[Result]) -> AsyncGenerator[Eve
                 yield event
     finally:
         if not has_finished:
+            job._abandon()
             await job._connection.post_cancel(f"{job._path}/cancel")
 
 
-async def result_after_approval(connection: "Connection", first: Result) -> Result:
-    """Return `first`, or wait for the job's result if it is awaiting approval.
-
-    The server answers early when an approver is needed. If the caller is cancelled, so is the job.
-    """
-    if first.status != "awaiting_approval":
-        return first
-    job = AsyncJob(connection, first)
+async def result_cancelling_on_exit(job: AsyncJob[Result]) -> Result:
+    """Wait for a job's result. If the caller is cancelled, so is the job."""
     try:
         return await job.result()
     except asyncio.CancelledError:
-        await connection.post_cancel(f"{job._path}/cancel")
+        job._abandon()
+        await job._connection.post_cancel(f"{job._path}/cancel")
         raise
 
 
+async def result_after_approval(connection: "Connection", first: Result) -> Result:
+    """Return `first`, or wait for the job's result if the server answered early, as it needs an approver."""
+    if first.status != "awaiting_approval":
+        return first
+    return await result_cancelling_on_exit(AsyncJob(connection, first))
+
+
 class AsyncCell(AsyncJob[Execution]):
-    """A handle to a cell that has been started."""
+    """A handle to a cell that has been started.
+
+    It answers the cell's function calls while you wait for its result or follow its events.
+    """
+
+    def __init__(
+        self, connection: "Connection", accepted: Execution, answerer: CallAnswerer | None = None
+    ) -> None:
+        super().__init__(connection, accepted)
+        self._answerer = answerer
+
+    def events(self, after: int = 0) -> AsyncGenerator[Event, None]:
+        """Yield the cell's events until it ends, from its start or after the `seq` given."""
+        events = super().events(after)
+        return self._answerer.follow(events, after) if self._answerer else events
+
+    async def result(self, *, wait: bool = True) -> Execution:
+        """Return the result once the cell ends or needs your answer, or with `wait=False` as it stands."""
+        if wait and (answerer := self._answerer):
+            async with aclosing(self.events()) as events:
+                async for event in events:
+                    called = (event.model_extra or {})["name"] if event.type == "function_call" else None
+                    if event.type == "input_request" or (called and called not in answerer.functions):
+                        # The event may be an old one, which has its answer.
+                        view = await super().result(wait=False)
+                        if view.input_request or any(
+                            call.name not in answerer.functions for call in view.function_calls
+                        ):
+                            return view
+        return await super().result(wait=wait)
+
+    def _abandon(self) -> None:
+        if self._answerer:
+            self._answerer.abandon()
+
+    async def answer_function(self, call_id: str, value: object = None, *, error: str | None = None) -> None:
+        """Answer one of the result's `function_calls` yourself, with a value or an error's message."""
+        body = {"id": call_id, "value": value, "error": error, "wait": False}
+        await self._connection.send("POST", f"{self._path}/function-results", body)
 
     async def answer(self, value: str) -> None:
         """Answer `input()` or `getpass()`."""

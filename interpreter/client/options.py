@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Required, TypedDict
 
+from interpreter.client.functions import Functions
+
 Metadata = Mapping[str, str | int | float | bool | None]
 
 
@@ -102,6 +104,8 @@ class CellOptions(CodeOptions, total=False):
 
     kernel_id: str | None
     env: Mapping[str, str]
+    functions: Functions
+    function_timeout_s: float
     dry_run: bool
     rollback_on_error: bool
 

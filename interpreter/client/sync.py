@@ -86,6 +86,7 @@ class Cell(Blocking[AsyncCell]):
     result = method(AsyncCell.result)
     cancel = method(AsyncCell.cancel)
     answer = method(AsyncCell.answer)
+    answer_function = method(AsyncCell.answer_function)
 
 
 class Process(Blocking[AsyncProcess]):

@@ -127,12 +127,19 @@ class Cell(Job):
         super().__init__(state, call)
         self.kernel, self._header, self._request = kernel, request[0], json.loads(request[3])
         self.allows_input, code = self._request["allow_stdin"], self._request["code"]
-        state.env.update(json.loads(request[2]).get("cellblock_granted_env", {}))
+        metadata = json.loads(request[2])
+        state.env.update(metadata.get("cellblock_granted_env", {}))
+        functions = [each["name"] for each in metadata.get("cellblock_functions", {}).get("functions", ())]
         if kernel.language == "python":
-            self.program = PythonProgram(state, kernel, code)
+            self.program = PythonProgram(state, kernel, code, functions)
         else:
             self.program = ShellProgram(state.files, self, ["bash", "-c", code])
         self._prompt, self.was_forced = None, False
+        self._calls_made, self._called_at = 0, None
+
+    @property
+    def _deadline(self):
+        return super()._deadline + (10**9 if self._called_at else 0)
 
     def _publish(self, kind, channel="iopub", **content):
         self.state.publish(self.kernel, self._header, kind, content, channel)
@@ -156,7 +163,7 @@ class Cell(Job):
             self._publish("execute_input", code=request["code"], execution_count=kernel.count)
 
     def _run(self):
-        if self._prompt:
+        if self._prompt or self._called_at:
             return
         try:
             self.program.run()
@@ -185,8 +192,21 @@ class Cell(Job):
         if wait.prompt:
             self._prompt = wait.prompt
             self._publish("input_request", "stdin", **wait.prompt)
+        elif wait.call:
+            self._calls_made, self._called_at = self._calls_made + 1, self.state.now()
+            call = json.dumps(wait.call).encode()
+            self.state.append("function_called", [call], job=self.id, number=self._calls_made)
+
+    def reply_to_call(self, number, reply):
+        if self._called_at and number == self._calls_made:
+            self._timeout_s, self._called_at = self._timeout_s + self.state.now() - self._called_at, None
+            self.state.append("function_returned", job=self.id, number=number, was_answered=True)
+            self.program.resume(json.loads(reply))
 
     def answer(self, value):
+        if isinstance(value, dict):
+            self.reply_to_call(**value)
+            return
         if self._prompt is None or self.outcome is not None:
             raise Refusal("not_waiting_for_input", "it is not waiting for input")
         self.state.append("input_answered", job=self.id, value=None if self._prompt["password"] else value)

@@ -1,7 +1,7 @@
 """Runs a cell's Python in the test's own process, a top-level statement at a time.
 
-Between statements a cell can wait, be stopped and be copied. So `time.sleep`, `input` and `getpass` may not
-be inside a loop or a branch, and there is no `while`, `def`, `lambda` or `class`. `open` and `os` see the
+Between statements a cell can wait, be stopped and be copied. So `time.sleep`, prompts and function calls
+may not be in a loop or a branch, and there is no `while`, `def`, `lambda` or `class`. `open` and `os` see the
 fake files, and only the modules in `_MODULES` can be imported. Code that runs here does the same on a real
 kernel. It is for tests' own code, and confines nothing.
 """
@@ -9,6 +9,7 @@ kernel. It is for tests' own code, and confines nothing.
 import ast
 import builtins
 import signal
+from functools import partial
 from types import SimpleNamespace
 
 from tests.fakes.waits import Exit, Wait
@@ -62,6 +63,12 @@ class _Library:
     def getpass(self, prompt="Password: "):
         return self.input(prompt, password=True)
 
+    def call_function(self, name, /, **arguments):
+        reply = self._kernel.cell.program.wait(Wait(call={"name": name, "arguments": arguments}))
+        if "error" in reply:
+            raise RuntimeError(reply["error"])
+        return reply["value"]
+
     def exit(self, code):
         raise Exit(code)
 
@@ -96,7 +103,8 @@ _MODULES = {
 
 
 class PythonProgram:
-    def __init__(self, state, kernel, code):
+    def __init__(self, state, kernel, code, functions=()):
+        self._functions = functions
         self._kernel, self._code, self._library = kernel, code, _Library(state, kernel)
         self._statements = None
         self._results, self._waits_passed = [], 0
@@ -112,6 +120,7 @@ class PythonProgram:
             self._statements = tree.body
         library, variables = self._library, self._kernel.variables
         own = {name: getattr(library, name) for name in ("print", "open", "input")}
+        own |= {name: partial(library.call_function, name) for name in self._functions}
         variables["__builtins__"] = {**vars(builtins), **own, "__import__": library.import_module}
         try:
             while self._statements:

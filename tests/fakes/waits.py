@@ -2,10 +2,10 @@
 
 
 class Wait(BaseException):
-    """For some seconds, for an answer to a prompt, or else for more on stdin."""
+    """For some seconds, for an answer to a prompt or a function call, or else for more on stdin."""
 
-    def __init__(self, seconds=None, prompt=None):
-        self.seconds, self.prompt = seconds, prompt
+    def __init__(self, seconds=None, prompt=None, call=None):
+        self.seconds, self.prompt, self.call = seconds, prompt, call
 
 
 class Exit(BaseException):
