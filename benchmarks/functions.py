@@ -72,7 +72,6 @@ def measure():
     for name in ("A bare client", "Python SDK"):
         call, cell = times[name, "call"], times[name, "cell"]
         ratio = percentiles(call)[0] / percentiles(cell)[0]
-        lines.append(
-            f"| {name} | {figures(call)} | {figures(cell)} | {ratio:.2f}x | 1x{', **missed**' * (ratio > 1)} |"
-        )
+        target = "1x" + ", **missed**" * (ratio > 1)
+        lines.append(f"| {name} | {figures(call)} | {figures(cell)} | {ratio:.2f}x | {target} |")
     return "\n".join([*lines, ""])

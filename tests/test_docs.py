@@ -127,8 +127,8 @@ def test_the_readmes_example():
 
 
 @pytest.mark.usefixtures("terminal")
-@pytest.mark.parametrize("page", ["sessions.md", "saving.md"])
-def test_the_examples_of_saving_state(page):
+@pytest.mark.parametrize("page", ["sessions.md", "saving.md", "functions.md"])
+def test_the_examples_of_a_guide(page):
     examples = [block for block in code_blocks(DOCS / page) if block[0] == "python"]
     assert examples
     for example in examples:

@@ -3,7 +3,6 @@
 Tenants write both, so no check may fetch a URL, backtrack in a pattern, or run on for long.
 """
 
-import asyncio
 import functools
 import json
 import math
@@ -19,13 +18,17 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 
 from interpreter.common import limits
-from interpreter.errors import Invalid
+from interpreter.common.tasks import in_thread
+from interpreter.common.turns import Turns
+from interpreter.errors import Invalid, TooMany
 from interpreter.models import FunctionDeclaration
 
 _Keyword = Callable[[Any, Any, Any, Any], Iterable[ValidationError] | None]
 _MAX_MESSAGE_CHARS = 300
-# Their own, so that slow checks hold up no other work.
-_threads = ThreadPoolExecutor(4, "argument-checks")
+_MOST_AT_ONCE = 16
+# Threads of their own, which projects share by turns, so that slow checks hold up no one else.
+_threads = ThreadPoolExecutor(_MOST_AT_ONCE, "argument-checks")
+_turns = Turns(2, ceiling=_MOST_AT_ONCE, refusal=lambda _: TooMany("server_busy", "Try again."))
 _deadline: ContextVar[float] = ContextVar("deadline")
 
 
@@ -169,11 +172,15 @@ def _problem_with(arguments: dict[str, Any], function: FunctionDeclaration) -> s
     return error and f"its arguments do not fit its schema: {_describe(error)}."
 
 
-async def require_usable_schemas(functions: Sequence[FunctionDeclaration]) -> None:
+async def require_usable_schemas(project_id: str, functions: Sequence[FunctionDeclaration]) -> None:
     """Raise `Invalid` if a function's schema is not one that arguments can be checked against."""
-    await asyncio.get_running_loop().run_in_executor(_threads, _require_usable, functions)
+    async with _turns.slot(project_id, None):
+        await in_thread(_require_usable, functions, threads=_threads)
 
 
-async def problem_with(arguments: dict[str, Any], function: FunctionDeclaration) -> str | None:
+async def problem_with(
+    project_id: str, arguments: dict[str, Any], function: FunctionDeclaration
+) -> str | None:
     """Say why a call's arguments cannot be passed on, or return None if they can."""
-    return await asyncio.get_running_loop().run_in_executor(_threads, _problem_with, arguments, function)
+    async with _turns.slot(project_id, None):
+        return await in_thread(_problem_with, arguments, function, threads=_threads)

@@ -156,3 +156,14 @@ async def test_a_waiting_cell_hibernates_and_an_answer_wakes_it(box):
         assert (await box.get())["state"] == "hibernated"
         cell = await answer(box, cell, value=1)
     assert (cell["text"], cell["state_lost"]) == ("42", False)
+
+
+async def test_calls_that_wait_together_have_a_limit_on_their_size(box):
+    code = "import asyncio\ncalls = [asyncio.ensure_future(ask(x='x' * 10**6)) for _ in range(9)]\n"
+    code += (
+        "done, _ = await asyncio.wait(calls, return_when='FIRST_COMPLETED')\nprint(done.pop().exception())"
+    )
+    cell = await box.run(code, functions=[ASK | {"awaitable": True}], wait=False)
+    async with box.stream("GET", f"/executions/{cell['id']}") as events:
+        await events.read()
+    assert "over 8 MiB of arguments" in (await box.wait(cell))["text"]

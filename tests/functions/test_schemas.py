@@ -44,7 +44,7 @@ def function(schema):
 @given(SCHEMAS, VALUES)
 def test_our_keywords_agree_with_the_librarys(schema, value):
     schema, arguments = {"properties": {"x": schema}}, {"x": value}
-    problem = asyncio.run(problem_with(arguments, function(schema)))
+    problem = asyncio.run(problem_with("p", arguments, function(schema)))
     assert (problem is None) == Draft202012Validator(schema).is_valid(arguments)
 
 
@@ -55,11 +55,11 @@ async def test_the_schemas_of_pydantic_and_zod_work():
     pair["properties"] = {
         "p": {"items": [{"type": "string", "pattern": r"^(?!\.)\p{L}+$"}, {"type": "null"}]}
     }
-    await require_usable_schemas([function(tree), function(pair)])
-    assert await problem_with({"root": [[], [[]]]}, function(tree)) is None
-    assert "at root.1.0, 3 is not of type" in await problem_with({"root": [[], [3]]}, function(tree))
-    assert await problem_with({"p": ["é", None]}, function(pair)) is None
-    assert "at p.1" in await problem_with({"p": ["é", 1]}, function(pair))
+    await require_usable_schemas("p", [function(tree), function(pair)])
+    assert await problem_with("p", {"root": [[], [[]]]}, function(tree)) is None
+    assert "at root.1.0, 3 is not of type" in await problem_with("p", {"root": [[], [3]]}, function(tree))
+    assert await problem_with("p", {"p": ["é", None]}, function(pair)) is None
+    assert "at p.1" in await problem_with("p", {"p": ["é", 1]}, function(pair))
 
 
 @pytest.mark.parametrize(
@@ -75,19 +75,19 @@ async def test_the_schemas_of_pydantic_and_zod_work():
 )
 async def test_a_schema_that_cannot_be_used_is_refused(schema, why):
     with pytest.raises(Invalid, match=why):
-        await require_usable_schemas([function(schema)])
+        await require_usable_schemas("p", [function(schema)])
 
 
 async def test_no_schema_makes_a_check_run_on(monkeypatch):
     backtracking = {"$schema": "http://json-schema.org/draft-07/schema#", "pattern": "^(a+)+$"}
     assert "does not match" in await problem_with(
-        {"a": "a" * 99 + "b"}, function({"properties": {"a": backtracking}})
+        "p", {"a": "a" * 99 + "b"}, function({"properties": {"a": backtracking}})
     )
     unique = function({"properties": {"a": {"uniqueItems": True}}})
-    assert await problem_with({"a": [{"n": n} for n in range(30_000)]}, unique) is None
+    assert await problem_with("p", {"a": [{"n": n} for n in range(30_000)]}, unique) is None
     for reference in ("#", "#/nowhere"):
-        assert "could not be checked" in await problem_with({}, function({"$ref": reference}))
+        assert "could not be checked" in await problem_with("p", {}, function({"$ref": reference}))
     monkeypatch.setattr(limits, "ARGUMENT_CHECK_S", 0.05)
     doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(60)} | {"d60": {}}
-    problem = await problem_with({}, function({"$defs": doubling, "$ref": "#/$defs/d0"}))
+    problem = await problem_with("p", {}, function({"$defs": doubling, "$ref": "#/$defs/d0"}))
     assert "could not be checked in 0.05 s" in problem

@@ -66,7 +66,7 @@ class JobSubmitter:
         if request.dry_run or request.rollback_on_error:
             self._context.require_checkpoints("make a dry run" if request.dry_run else "roll a cell back")
         if request.functions:
-            await require_usable_schemas(request.functions)
+            await require_usable_schemas(self._record.project_id, request.functions)
 
         def build(fields: Json, metadata: JobMetadata) -> Execution:
             kernel_id = self._kernels.choose(request.kernel_id, request.language)

@@ -107,7 +107,11 @@ class FunctionCalls:
         function = next((each for each in self._stored.declarations if each.name == call.get("name")), None)
         if function is None or not isinstance(arguments := call.get("arguments"), dict):
             return None, {}, None
-        return function.name, arguments, await problem_with(arguments, function)
+        return (
+            function.name,
+            arguments,
+            await problem_with(self._job.context.record.project_id, arguments, function),
+        )
 
     def _offer(self, number: int, checked: FunctionCall) -> None:
         call, encoded = self._open[number], to_json(checked.arguments)
