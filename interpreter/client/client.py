@@ -7,7 +7,7 @@ from urllib.parse import quote
 from interpreter import models
 from interpreter.client.admin import AsyncAdmin
 from interpreter.client.awaitable_context import awaitable_context
-from interpreter.client.jobs import AsyncCell, result_after_approval
+from interpreter.client.jobs import AsyncCell, run_cell, start_cell
 from interpreter.client.locate import locate
 from interpreter.client.options import RunOptions, SessionOptions
 from interpreter.client.responses import parse
@@ -73,13 +73,11 @@ class AsyncClient:
 
     async def run(self, code: str, **options: Unpack[RunOptions]) -> Execution:
         """Run code in a fresh sandbox, which is then destroyed."""
-        response = await self._connection.post_idempotent("/v1/run", {"code": code, **options})
-        return await result_after_approval(self._connection, parse(Execution, response))
+        return await run_cell(self._connection, "/v1/run", {"code": code, **options})
 
     async def start(self, code: str, **options: Unpack[RunOptions]) -> AsyncCell:
         """Start code in a fresh sandbox, as `run` does, but return once the sandbox has it."""
-        accepted = await self._connection.post_idempotent("/v1/run", {"code": code, "wait": False, **options})
-        return AsyncCell(self._connection, parse(Execution, accepted))
+        return await start_cell(self._connection, "/v1/run", {"code": code, **options})
 
     async def snapshots(self) -> list[models.Snapshot]:
         """List the project's snapshots."""

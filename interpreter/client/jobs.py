@@ -1,11 +1,12 @@
 """Handles to a cell or a command that has been started. The job goes on whether or not anyone holds one."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from interpreter.client.function_calls import CallAnswerer
+from interpreter.client.functions import Function, split_functions
 from interpreter.client.responses import parse
 from interpreter.client.results import Command, Event, Execution
 from interpreter.common.limits import MAX_STDIN_BYTES
@@ -85,10 +86,15 @@ class AsyncCell(AsyncJob[Execution]):
     """
 
     def __init__(
-        self, connection: "Connection", accepted: Execution, answerer: CallAnswerer | None = None
+        self,
+        connection: "Connection",
+        accepted: Execution,
+        functions: Mapping[str, Function] = {},
+        *,
+        is_new: bool = False,
     ) -> None:
         super().__init__(connection, accepted)
-        self._answerer = answerer
+        self._answerer = CallAnswerer(connection, accepted, functions, is_new=is_new) if functions else None
 
     def events(self, after: int = 0) -> AsyncGenerator[Event, None]:
         """Yield the cell's events until it ends, from its start or after the `seq` given."""
@@ -122,6 +128,23 @@ class AsyncCell(AsyncJob[Execution]):
     async def answer(self, value: str) -> None:
         """Answer `input()` or `getpass()`."""
         await self._connection.send("POST", f"{self._path}/input", {"value": value, "wait": False})
+
+
+async def start_cell(connection: "Connection", path: str, body: dict[str, Any]) -> AsyncCell:
+    """Send a cell, and return its handle at once. `body` may hold callables as its `functions`."""
+    declarations, handlers = split_functions(body.pop("functions", ()))
+    body |= {"wait": False} | ({"functions": declarations} if declarations else {})
+    accepted = parse(Execution, await connection.post_idempotent(path, body))
+    return AsyncCell(connection, accepted, handlers, is_new=True)
+
+
+async def run_cell(connection: "Connection", path: str, body: dict[str, Any]) -> Execution:
+    """Send a cell, answer its function calls, and return its result."""
+    if body.get("functions"):
+        return await result_cancelling_on_exit(await start_cell(connection, path, body))
+    return await result_after_approval(
+        connection, parse(Execution, await connection.post_idempotent(path, body))
+    )
 
 
 class AsyncProcess(AsyncJob[Command]):

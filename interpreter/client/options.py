@@ -93,6 +93,8 @@ class CodeOptions(TypedDict, total=False):
 
     language: str | None
     timeout_s: float | None
+    functions: Functions
+    function_timeout_s: float
 
 
 class RunOptions(CodeOptions, SandboxOptions, total=False):
@@ -104,8 +106,6 @@ class CellOptions(CodeOptions, total=False):
 
     kernel_id: str | None
     env: Mapping[str, str]
-    functions: Functions
-    function_timeout_s: float
     dry_run: bool
     rollback_on_error: bool
 

@@ -1,7 +1,7 @@
 """The SDK's calls on one session."""
 
 import os
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any, Self, Unpack
 from urllib.parse import quote
@@ -12,14 +12,14 @@ from interpreter import models
 from interpreter.client import tool_formats
 from interpreter.client.awaitable_context import awaitable_context
 from interpreter.client.files import AsyncFiles
-from interpreter.client.function_calls import CallAnswerer
-from interpreter.client.functions import Function, Functions, split_functions
+from interpreter.client.functions import Functions, split_functions
 from interpreter.client.jobs import (
     AsyncCell,
     AsyncProcess,
     events_cancelling_on_exit,
     result_after_approval,
-    result_cancelling_on_exit,
+    run_cell,
+    start_cell,
 )
 from interpreter.client.options import CellOptions, CommandOptions, ForkOptions, LimitOptions, Metadata
 from interpreter.client.responses import parse
@@ -61,27 +61,14 @@ class AsyncSession:
 
     async def run(self, code: str, **options: Unpack[CellOptions]) -> Execution:
         """Run a cell to its end. An error in the code is a result, not an exception."""
-        if options.get("functions"):
-            return await result_cancelling_on_exit(await self.start(code, **options))
-        response = await self._connection.post_idempotent(
-            f"{self._path}/executions", {"code": code, **options}
-        )
-        return await result_after_approval(self._connection, parse(Execution, response))
+        return await run_cell(self._connection, f"{self._path}/executions", {"code": code, **options})
 
     async def start(
         self, code: str, *, allow_input: bool = False, **options: Unpack[CellOptions]
     ) -> AsyncCell:
         """Queue a cell and return at once."""
-        body = {"code": code, "allow_input": allow_input, "wait": False, **options}
-        declarations, handlers = split_functions(options.get("functions", ()))
-        if declarations:
-            body["functions"] = declarations
-        accepted = await self._connection.post_idempotent(f"{self._path}/executions", body)
-        return self._cell(parse(Execution, accepted), handlers, is_new=True)
-
-    def _cell(self, found: Execution, handlers: Mapping[str, Function], *, is_new: bool) -> AsyncCell:
-        answerer = CallAnswerer(self._connection, found, handlers, is_new=is_new) if handlers else None
-        return AsyncCell(self._connection, found, answerer)
+        body = {"code": code, "allow_input": allow_input, **options}
+        return await start_cell(self._connection, f"{self._path}/executions", body)
 
     async def stream(self, code: str, **options: Unpack[CellOptions]) -> AsyncGenerator[Event, None]:
         """Run a cell, and yield its events as they come. Leaving the loop early cancels the cell."""
@@ -107,7 +94,7 @@ class AsyncSession:
         """Return a handle to a cell that was started earlier, by any client. `functions` answer its calls."""
         path = f"{self._path}/executions/{quote(execution_id, safe='')}"
         found = await self._connection.get(Execution, path)
-        return self._cell(found, split_functions(functions)[1], is_new=False)
+        return AsyncCell(self._connection, found, split_functions(functions)[1])
 
     async def process(self, command_id: str) -> AsyncProcess:
         """Return a handle to a command that was started earlier, by any client."""

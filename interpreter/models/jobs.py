@@ -48,6 +48,10 @@ class CodeRequest(Request):
     """A language or the name of a kernelspec. The default is `python`."""
     timeout_s: Seconds | None = None
     """The time limit, from when the code starts. The default is the session's `execution_timeout_s`."""
+    functions: FunctionDeclarations = Field([])
+    """The caller's functions, which this cell may call. Only the python kernel takes them."""
+    function_timeout_s: float = Field(limits.FUNCTION_TIMEOUT_S, gt=0, le=limits.MAX_FUNCTION_TIMEOUT_S)
+    """How long a function call may wait for its answer. That time does not count towards `timeout_s`."""
     wait: bool = True
 
 
@@ -58,10 +62,6 @@ class ExecutionRequest(CodeRequest):
     env: Environment = Field({})
     """Environment variables for this cell only, in the python and bash kernels."""
     allow_input: bool = False
-    functions: FunctionDeclarations = Field([])
-    """The caller's functions, which this cell may call. Only the python kernel takes them."""
-    function_timeout_s: float = Field(limits.FUNCTION_TIMEOUT_S, gt=0, le=limits.MAX_FUNCTION_TIMEOUT_S)
-    """How long a function call may wait for its answer. That time does not count towards `timeout_s`."""
     dry_run: bool = False
     """Run the cell on a throwaway copy of the session. `files` is then what it would change."""
     rollback_on_error: bool = False

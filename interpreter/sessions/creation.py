@@ -143,7 +143,13 @@ class SessionCreator:
             principal, request, language, name=None, idempotency_name=hidden_name, is_one_shot=True
         )
         session, is_new = await self._starter.find_or_start(principal, record)
-        cell = ExecutionRequest(code=request.code, language=language, timeout_s=request.timeout_s)
+        cell = ExecutionRequest(
+            code=request.code,
+            language=language,
+            timeout_s=request.timeout_s,
+            functions=request.functions,
+            function_timeout_s=request.function_timeout_s,
+        )
         try:
             if key is None or await self._attempts.claim(session, key):
                 return session, await session.submitter.execute(principal, cell, key)

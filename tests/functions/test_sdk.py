@@ -103,6 +103,13 @@ async def test_another_client_takes_over_and_repeats_no_call(server):
 
 
 @pytest.mark.in_memory
+async def test_code_in_a_fresh_sandbox_calls_functions_too(server):
+    async with AsyncClient(server.url, TOKEN) as client:
+        result = await client.run("twice(n=21)", functions=[Function(lambda n: 2 * n, name="twice")])
+        assert (result.value, await client.sessions()) == ("42", [])
+
+
+@pytest.mark.in_memory
 async def test_cancelling_the_caller_cancels_the_cell_and_its_function(server):
     has_begun, has_ended = asyncio.Event(), asyncio.Event()
 
