@@ -42,7 +42,7 @@ async def test_a_conversation(server, shared, transport, mode, version):
 
         assert client.protocol_version == version
         tools = {tool.name: tool for tool in (await client.list_tools()).tools}
-        assert (len(tools), tools["read_file"].annotations.read_only_hint) == (7, True)
+        assert (len(tools), tools["read_file"].annotations.read_only_hint) == (12, True)
         assert tools["run_code"].input_schema["required"] == ["code"]
 
         await call("write_file", path="rain.csv", content="city,mm\nOslo,763\n")

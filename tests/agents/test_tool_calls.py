@@ -12,7 +12,10 @@ from pydantic import TypeAdapter
 from tests.support.client import SMALL
 
 PLOT = "import matplotlib.pyplot as plt; plt.bar(['a'], [3]); plt.show()"
-NAMES = ["run_code", "run_command", "read_file", "write_file", "list_files", "read_output", "reset"]
+NAMES = [
+    *("run_code", "run_command", "read_file", "write_file", "edit_file", "search_files", "list_files"),
+    *("read_output", "wait_for_output", "stop_command", "preview_port", "reset"),
+]
 
 
 def call(session, name, **arguments):
@@ -105,6 +108,10 @@ def test_the_description_is_true_of_this_session(client):
         for tool in tools:
             Draft202012Validator.check_schema(tool["input_schema"])
             assert "{" not in tool["description"]
+            for field in tool["input_schema"]["properties"].values():
+                assert field["type"] in ("string", "integer", "number", "boolean")
+                assert field.keys() <= {"type", "description"} and "{" not in field.get("description", "")
+        assert max(len(tool["description"]) for tool in tools[2:]) < 200
         for fact in (
             "512 MB of memory",
             "32 MB each",
@@ -138,6 +145,22 @@ def test_the_description_is_true_of_this_session(client):
         ("read_file", '{"path": "missing.txt"}', "No such file"),
         ("write_file", '{"path": "/etc/x", "content": ""}', "Permission denied"),
         ("read_output", '{"id": "7"}', "Copy the id"),
+        ("stop_command", '{"id": "7"}', "no cell or command '7'"),
+        ("wait_for_output", '{"id": "7", "wait_s": -1}', "wait_s: Input should be greater"),
+        ("run_command", '{"command": "true", "background": "perhaps"}', "background:"),
+        ("read_file", '{"path": "a", "start_line": 0}', "start_line: Input should be greater"),
+        ("read_file", '{"path": "a", "line_count": 1, "offset": 1}', "either offset"),
+        ("edit_file", '{"path": "missing.txt", "old": "a", "new": "b"}', "No such file"),
+        ("edit_file", '{"path": "/tmp", "old": "a", "new": "b"}', "Is a directory"),
+        pytest.param(
+            "edit_file",
+            {"path": "a", "old": "a", "new": "b" * 1_000_001},
+            "new: String should have at most",
+            id="long",
+        ),
+        ("search_files", '{"pattern": ""}', "pattern: String should have at least"),
+        ("preview_port", '{"port": 70000}', "port: Input should be less"),
+        ("preview_port", '{"port": 3128}', "egress proxy's"),
     ],
 )
 def test_a_bad_call_is_a_result_that_says_what_to_do(session, name, arguments, told):

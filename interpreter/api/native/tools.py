@@ -3,9 +3,9 @@
 from pydantic import RootModel
 
 from interpreter.api.base_handlers import Services
-from interpreter.api.routing import JsonReply, RequestHeaders, Routes
+from interpreter.api.routing import EventStreamReply, JsonReply, Reply, RequestHeaders, Routes
 from interpreter.api.signed_links import LinkSigner
-from interpreter.api.tools import calls, catalog
+from interpreter.api.tools import calls, catalog, streaming
 from interpreter.models import Page, Tool, ToolResult
 from interpreter.policy.roles import Principal
 from interpreter.sessions.session import Session
@@ -25,7 +25,7 @@ class ToolArguments(RootModel[object]):
     """A tool's arguments as the model gave them: an object, or its JSON text."""
 
 
-@routes.add("POST", _TOOLS + "/{name}", "run", {200: ToolResult})
+@routes.add("POST", _TOOLS + "/{name}", "run", {200: ToolResult}, events=True)
 async def call_tool(
     services: Services,
     principal: Principal,
@@ -34,8 +34,11 @@ async def call_tool(
     body: ToolArguments,
     headers: RequestHeaders,
     links: LinkSigner,
-) -> JsonReply:
-    """Carry out a model's tool call. What the model got wrong is a result with `is_error`."""
+) -> Reply:
+    """Carry out a model's tool call. What the model got wrong is a result with `is_error`.
+
+    A stream has the events of the call's execution or command, if any, and then one `tool_result` event.
+    """
     session.require_usable()
     call = calls.ToolCall(
         principal, session, links, services.settings.max_text_chars, headers.idempotency_key
@@ -44,4 +47,8 @@ async def call_tool(
     async def run() -> ToolResult:
         return await call.run(catalog.parse(name, body.root))
 
+    if headers.wants_events:
+        after = headers.cursor(session.log, 0)
+        pages = streaming.events_then_result(lambda: calls.errors_as_results(run()), call.watched, after)
+        return EventStreamReply(session.log, pages)
     return JsonReply(await calls.errors_as_results(run()))

@@ -10,9 +10,14 @@ from interpreter.api.request_body import format_validation_errors
 from interpreter.common import limits
 from interpreter.errors import Invalid
 from interpreter.models import Identifier, SandboxPath, Seconds, Tool
+from interpreter.models.searches import MAX_GLOB_CHARS
 from interpreter.sessions.image_catalog import SessionEnvironment
 from interpreter.settings import Settings
 
+DEFAULT_WAIT_S = 45
+"""How long a call waits for a job that may go on after it. MCP's TypeScript clients give up after 60 s."""
+MAX_WAIT_S = 24 * 3600
+_MAX_LINE = 10**12
 _MAX_LISTED_PACKAGES = 150
 _MAX_LISTED_PROGRAMS = 60
 _MAX_LISTED_DESTINATIONS = 30
@@ -59,7 +64,9 @@ class RunCommand(Arguments):
     command: str = Field(max_length=limits.MAX_ARGUMENT_CHARS - 100, pattern=r"^[^\x00]*$")
     """The sandbox has {programs}.{debian_packages}"""
     timeout_s: Seconds | None = None
-    """The default is {timeout_s:g}, and the most is {max_timeout_s:g}."""
+    """The default is {timeout_s:g}. The most, and the default in the background, is {max_timeout_s:g}."""
+    background: bool = False
+    """Return at once with an id, and let it run on, as for a server."""
 
 
 class ReadFile(Arguments):
@@ -72,6 +79,9 @@ class ReadFile(Arguments):
     """Relative to /workspace, or absolute."""
     offset: int = Field(0, ge=0)
     """The byte to start at."""
+    start_line: int | None = Field(None, ge=1, le=_MAX_LINE)
+    """Or the line to start at. The first is 1."""
+    line_count: int | None = Field(None, ge=1, le=_MAX_LINE)
 
 
 class WriteFile(Arguments):
@@ -81,6 +91,29 @@ class WriteFile(Arguments):
     path: SandboxPath
     """Relative to /workspace, or absolute."""
     content: str
+
+
+class EditFile(Arguments):
+    """Replace a piece of text in a file. It must match exactly, white space included, and only once."""
+
+    name = "edit_file"
+    path: SandboxPath
+    old: str = Field(max_length=limits.MAX_CODE_CHARS)
+    new: str = Field(max_length=limits.MAX_CODE_CHARS)
+
+
+class SearchFiles(Arguments):
+    """Find the lines that match a pattern, as path:line:text. Binary files and folders such as .git and
+    node_modules are skipped.
+    """
+
+    name, is_read_only = "search_files", True
+    pattern: str = Field(min_length=1, max_length=limits.MAX_PATTERN_CHARS)
+    """A Python regular expression. Start with (?i) to ignore case."""
+    path: SandboxPath = ""
+    """A file or a folder. The default is /workspace."""
+    glob: str = Field("", max_length=MAX_GLOB_CHARS)
+    """Only files like this, such as *.py."""
 
 
 class ListFiles(Arguments):
@@ -94,13 +127,40 @@ class ListFiles(Arguments):
 
 
 class ReadOutput(Arguments):
-    """Read on in a long output of run_code or run_command that was cut."""
+    """Read the whole output of run_code or run_command, a piece at a time, as when it was cut."""
 
     name, is_read_only = "read_output", True
     id: Identifier
-    """As given at the end of the output that was cut."""
+    """As given at the end of its result."""
     offset: int = Field(0, ge=0)
     """The character to start at."""
+
+
+class WaitForOutput(Arguments):
+    """Wait for code or a command that is still running. You get its result if it ends, or else its new
+    output.
+    """
+
+    name, is_read_only = "wait_for_output", True
+    id: Identifier
+    after: int = Field(0, ge=0)
+    """As given in the last result, to skip what you have seen."""
+    wait_s: float = Field(DEFAULT_WAIT_S, ge=0, le=MAX_WAIT_S)
+    """The default is {wait_s}. Use 0 to look at a server's output."""
+
+
+class StopCommand(Arguments):
+    """Stop a command that is still running, with all that it started. It stops code from run_code too."""
+
+    name = "stop_command"
+    id: Identifier
+
+
+class PreviewPort(Arguments):
+    """Get a link at which the user can open a web server that runs in the sandbox."""
+
+    name = "preview_port"
+    port: int = Field(ge=1, le=65535)
 
 
 class Reset(Arguments):
@@ -184,6 +244,7 @@ def _template_values(environment: SessionEnvironment, settings: Settings) -> dic
         **dict(granted),
         "timeout_s": granted.execution_timeout_s,
         "max_timeout_s": settings.max_execution_timeout_s,
+        "wait_s": DEFAULT_WAIT_S,
         "text_chars": settings.max_text_chars,
         "python": image.python_version,
         "languages": ", ".join(image.languages),
