@@ -1,4 +1,4 @@
-"""MCP on stdio: each line goes to the server's /mcp, and each reply comes back as a line."""
+"""MCP on stdio: each line goes to the server's /mcp, and each reply and notification comes back as a line."""
 
 import asyncio
 import secrets
@@ -6,27 +6,36 @@ import threading
 from typing import Any, BinaryIO
 from urllib.parse import quote, urlencode
 
+import aiohttp
 from pydantic_core import from_json, to_json
 
 from interpreter.client.connection import Connection
+from interpreter.client.responses import error_from_response, parse_sse
 from interpreter.common.limits import MAX_JSON_BYTES, MAX_MCP_REQUESTS
 from interpreter.errors import RequestError
 
 _PARSE_ERROR, _REFUSED = -32700, -32000
+_ACCEPT = {"Accept": "application/json, text/event-stream"}
 
 
 class McpBridge:
     """An MCP server on stdio that forwards every message to a Cellblock server."""
 
     def __init__(
-        self, connection: Connection, output: BinaryIO, session: str | None, image: str | None
+        self,
+        connection: Connection,
+        output: BinaryIO,
+        session: str | None,
+        image: str | None,
+        wait_s: float | None = None,
     ) -> None:
         """Bind the bridge to `session`. With none, it has its own, and a call may name others."""
         self._connection, self._output = connection, output
-        query = {"image": image, "default_session": None if session else f"mcp-{secrets.token_hex(8)}"}
+        own_session = None if session else f"mcp-{secrets.token_hex(8)}"
+        query = {"image": image, "default_session": own_session, "wait_s": wait_s}
         prefix = f"/s/{quote(session, safe='')}" if session else ""
         self._path = f"{prefix}/mcp?{urlencode({name: value for name, value in query.items() if value})}"
-        self._headers: dict[str, str] = {}
+        self._headers = _ACCEPT
         self._in_flight: dict[asyncio.Task[None], object] = {}
 
     async def serve(self, source: BinaryIO) -> None:
@@ -85,7 +94,7 @@ class McpBridge:
                 reply = await self._connection.send("POST", self._path, line)
             else:
                 reply = await self._connection.post_idempotent(
-                    self._path, line, self._headers, accepted_statuses=(400, 404)
+                    self._path, line, self._headers, accepted_statuses=(400, 404), read=self._read_reply
                 )
             answer = from_json(reply or b"null")
         except (RequestError, ValueError) as error:
@@ -94,12 +103,30 @@ class McpBridge:
             return
         match answer:
             case {"result": {"protocolVersion": str(version)}}:
-                self._headers = {"MCP-Protocol-Version": version}
+                self._headers = {**_ACCEPT, "MCP-Protocol-Version": version}
             case {"error": {"message": reason}} if answer.get("id") != request_id:
                 self._write_error(request_id, _REFUSED, reason)
                 return
         if answer:
             self._write(answer)
+
+    async def _read_reply(self, response: aiohttp.ClientResponse) -> bytes:
+        """Return a response's answer, and pass on any notifications that come before it."""
+        if response.content_type != "text/event-stream":
+            return await response.read()
+        answer = None
+        async for fields in parse_sse(response.content.iter_any()):
+            match message := from_json(fields[b"data"]):
+                case {"method": _}:
+                    self._write(message)
+                case {"error": {"code": code}} if code == _REFUSED:
+                    # A shutdown or a move, which sending the request again gets past.
+                    raise error_from_response(fields[b"data"], 503, "0")
+                case _:
+                    answer = fields[b"data"]
+        if answer is None:
+            raise aiohttp.ClientPayloadError("the stream ended before its answer")
+        return answer
 
     def _write_error(self, request_id: object, code: int, reason: str) -> None:
         self._write({"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": reason}})

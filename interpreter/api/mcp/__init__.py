@@ -1,4 +1,4 @@
-"""The Model Context Protocol over streamable HTTP, with JSON replies and no state but the sessions."""
+"""The Model Context Protocol over streamable HTTP, with no state but the sessions."""
 
 from interpreter.api.mcp.transport import McpHandler, routes
 

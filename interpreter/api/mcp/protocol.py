@@ -15,6 +15,7 @@ STATELESS_VERSIONS = ("2026-07-28",)
 DEFAULT_VERSION = "2025-03-26"
 """The revision that is assumed for a request that names none."""
 _FIRST_VERSION_WITH_LINKS = "2025-06-18"
+_MAX_TOKEN_CHARS = 1024
 _VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 
 PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS = -32700, -32600, -32601, -32602
@@ -61,6 +62,18 @@ class Message(LenientModel):
     def param(self, name: str) -> Any:
         return (self.params or {}).get(name)
 
+    @property
+    def progress_token(self) -> str | int | None:
+        """The token by which a tool call asks for progress, if it has a valid one."""
+        meta = self.param("_meta") if self.method == "tools/call" else None
+        token = meta.get("progressToken") if isinstance(meta, dict) else None
+        is_valid = type(token) in (str, int) and len(str(token)) <= _MAX_TOKEN_CHARS
+        return token if is_valid else None
+
+    def progress_notification(self, progress: float, message: str) -> Json:
+        params = {"progressToken": self.progress_token, "progress": progress, "message": message}
+        return {"jsonrpc": "2.0", "method": "notifications/progress", "params": params}
+
     def version(self, in_header: str | None) -> str:
         """Return the MCP revision that the message uses. Refuse an unsupported or contradictory one."""
         meta = self.param("_meta")
@@ -84,7 +97,7 @@ class Message(LenientModel):
             result = {
                 **result,
                 "resultType": "complete",
-                "_meta": {"io.modelcontextprotocol/serverInfo": SERVER_INFO},
+                "_meta": {**result.get("_meta", {}), "io.modelcontextprotocol/serverInfo": SERVER_INFO},
             }
         return {"jsonrpc": "2.0", "id": self.id, "result": result}
 
@@ -102,6 +115,12 @@ def discover_result() -> Json:
         **_SERVER_DESCRIPTION,
         **CACHE_HINTS,
     }
+
+
+def as_meta(result: ToolResult) -> Json:
+    """Return what a program needs of a result. Some clients show `structuredContent` in place of the text."""
+    facts = {"cellblock/execution_id": result.execution_id, "cellblock/is_running": result.is_running}
+    return {"_meta": facts} if result.execution_id else {}
 
 
 def as_content(result: ToolResult, version: str) -> list[Json]:

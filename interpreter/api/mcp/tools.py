@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
@@ -11,6 +11,7 @@ from interpreter.api.mcp import protocol
 from interpreter.api.request_body import format_validation_errors
 from interpreter.api.signed_links import LinkSigner
 from interpreter.api.tools import calls, catalog
+from interpreter.api.tools.context import WatchedJob
 from interpreter.errors import Invalid, NotFound
 from interpreter.models import SessionRequest, Tool, ToolResult
 from interpreter.policy.roles import Principal
@@ -38,6 +39,9 @@ class McpTools:
     default_session: str | None
     image: str | None
     """The image of any session that a call creates."""
+    deadline: float
+    """When, by the event loop's clock, a call stops waiting for its job, before its client gives up."""
+    watched: WatchedJob = field(default_factory=WatchedJob)
 
     async def list_all(self) -> list[Json]:
         """Describe the tools for `tools/list`, for the default session or else for a new one."""
@@ -88,8 +92,9 @@ class McpTools:
             parsed = catalog.parse(tool_class.name, arguments or {})
             session, notice = await self._find_or_create_session(requested_name, tool_class, idempotency_key)
             notices.extend(filter(None, [notice]))
+            max_chars = self.services.settings.max_text_chars
             call = calls.ToolCall(
-                self.principal, session, self.links, self.services.settings.max_text_chars, idempotency_key
+                self.principal, session, self.links, max_chars, idempotency_key, self.deadline, self.watched
             )
             return await call.run(parsed)
 
@@ -97,7 +102,7 @@ class McpTools:
         content = protocol.as_content(result, version) + [
             {"type": "text", "text": f"[{text}]"} for text in notices
         ]
-        return {"content": content, "isError": result.is_error}
+        return {"content": content, "isError": result.is_error, **protocol.as_meta(result)}
 
     async def _find_or_create_session(
         self, requested_name: object, tool_class: type[catalog.Arguments], idempotency_key: str | None

@@ -1,14 +1,16 @@
-"""MCP's HTTP endpoint: each POST gets one JSON reply."""
+"""MCP's HTTP endpoint: each POST gets one JSON reply, or a stream if it asks for progress."""
 
 import asyncio
 import codecs
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 
+from pydantic import Field
 from pydantic_core import from_json, to_json
 
 from interpreter.api.base_handlers import Services
-from interpreter.api.mcp import protocol
+from interpreter.api.mcp import progress, protocol
 from interpreter.api.mcp.protocol import JsonRpcError, Message
 from interpreter.api.mcp.tools import McpTools
 from interpreter.api.other_nodes import OtherNodes
@@ -16,11 +18,13 @@ from interpreter.api.request_body import RequestBody
 from interpreter.api.route_handler import RouteHandler
 from interpreter.api.routing import EmptyReply, JsonReply, Query, Reply, RequestHeaders, Routes, json_reply
 from interpreter.api.signed_links import LinkSigner
+from interpreter.api.tools import catalog
 from interpreter.common import limits
 from interpreter.errors import RequestError
 from interpreter.models import Identifier
 from interpreter.policy.roles import Principal
 from interpreter.sessions import messages
+from interpreter.sessions.idempotency import SentKey
 
 routes = Routes()
 _CANCEL_S = 5
@@ -36,10 +40,11 @@ class McpHandler(RouteHandler):
 
 
 class McpQuery(Query):
-    """The query of /mcp: the default session, and the image of new sessions."""
+    """The query of /mcp: the default session, the image of new sessions, and how long a call may take."""
 
     default_session: Identifier | None = None
     image: Identifier | None = None
+    wait_s: float = Field(catalog.DEFAULT_WAIT_S, gt=0, le=catalog.MAX_WAIT_S)
 
 
 @routes.add("POST", "/mcp", "run", {})
@@ -55,7 +60,9 @@ async def post_message(
 ) -> Reply:
     """Answer one JSON-RPC message, or a batch of them."""
     default_session = query.default_session or principal.session_id
-    tools = McpTools(services, principal, links, pinned, default_session, query.image)
+    tools = McpTools(
+        services, principal, links, pinned, default_session, query.image, _deadline(query, headers)
+    )
     dispatcher = _Dispatcher(tools, headers, others)
     try:
         document = from_json((await upload.read(limits.MAX_JSON_BYTES)).removeprefix(codecs.BOM_UTF8))
@@ -64,12 +71,28 @@ async def post_message(
             JsonRpcError(protocol.PARSE_ERROR, f"The body is not JSON: {error}.").as_reply(None), 400
         )
     if not isinstance(document, list):
+        if headers.wants_events and (request := _request_with_progress(document)):
+            return await progress.reply_with_progress(dispatcher.reply_to(document), tools.watched, request)
         return await dispatcher.reply_to(document)
     if not 0 < len(document) <= limits.MAX_MCP_BATCH or headers.idempotency_key:
         why = f"A batch has 1 to {limits.MAX_MCP_BATCH} messages, and no Idempotency-Key."
         return json_reply(JsonRpcError(protocol.INVALID_REQUEST, why).as_reply(None), 400)
     answers = [answer for item in document if (answer := await dispatcher.answer_in_batch(item))]
     return JsonReply(b"[%s]" % b",".join(answers)) if answers else EmptyReply(202)
+
+
+def _deadline(query: McpQuery, headers: RequestHeaders) -> float:
+    """Return when to answer. The client of a repeated request has been waiting since the first."""
+    key = headers.idempotency_key
+    waited_s = (key.age_s or 0) if isinstance(key, SentKey) else 0
+    return asyncio.get_running_loop().time() + query.wait_s - waited_s
+
+
+def _request_with_progress(document: object) -> Message | None:
+    with suppress(JsonRpcError):
+        if (message := Message.parse(document)).progress_token is not None:
+            return message
+    return None
 
 
 @dataclass(frozen=True)
