@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import re
+import resource
 import signal
 import stat
 import sys
@@ -34,9 +35,12 @@ _POSIX_CLASSES = {
     "[:upper:]": "A-Z",
     "[:xdigit:]": "0-9a-fA-F",
 }
+# What may look past a line's end, or run on over many lines.
+_NEEDS_SINGLE_LINES = re.compile(r"\(\?(?!:|i\))|\[\^|\\[AZzsWDn]|[*+?}]\+")
 _BLOCK_BYTES, _FIRST_BLOCK_BYTES = 1 << 20, 1 << 16
 _MAX_LINE_BYTES, _OVERLAP_BYTES = 4 << 20, 4096
 _MAX_RESULT_CHARS = 300_000
+_MEMORY_BYTES = 96 << 20
 
 
 class _Stop(Exception):
@@ -47,7 +51,7 @@ def _compile(pattern: str, *, ignore_case: bool) -> re.Pattern[str]:
     for name, members in _POSIX_CLASSES.items():
         pattern = pattern.replace(name, members)
     with warnings.catch_warnings(action="ignore"):
-        return re.compile(pattern, re.IGNORECASE if ignore_case else 0)
+        return re.compile(pattern, re.MULTILINE | (re.IGNORECASE if ignore_case else 0))
 
 
 def _glob_pattern(glob: str) -> str:
@@ -61,17 +65,16 @@ def _glob_pattern(glob: str) -> str:
     )
 
 
-def _blocks_of_lines(file: BinaryIO, start: bytes) -> Iterator[tuple[int, list[str]]]:
-    """Yield lists of lines, each with the number of its first. A huge line comes in overlapping parts."""
+def _blocks_of_lines(file: BinaryIO, start: bytes) -> Iterator[tuple[int, str]]:
+    """Yield lines joined by LF, with the number of the first. A huge line comes in overlapping parts."""
     number, data = 1, start.removeprefix(b"\xef\xbb\xbf")
     while data:
         more = file.read(_BLOCK_BYTES)
         if end := data.rfind(b"\n") + 1 if more else len(data):
-            lines = data[:end].decode(errors="replace").replace("\r\n", "\n").removesuffix("\n").split("\n")
-            yield number, lines
-            number += len(lines)
+            yield number, data[:end].decode(errors="replace").replace("\r\n", "\n").removesuffix("\n")
+            number += data.count(b"\n")
         elif len(data) > _MAX_LINE_BYTES:
-            yield number, [data.decode(errors="replace")]
+            yield number, data.decode(errors="replace")
             end = len(data) - _OVERLAP_BYTES
         data = data[end:] + more
 
@@ -82,6 +85,7 @@ class Search:
     def __init__(self, call: dict[str, Any], pattern: re.Pattern[str]) -> None:
         self._call, self._pattern = call, pattern
         self._globs = [("/" in glob, re.compile(_glob_pattern(glob))) for glob in call["globs"]]
+        self._can_try_whole_blocks = not _NEEDS_SINGLE_LINES.search(pattern.pattern)
         self._chars = 0
         self.result: dict[str, Any] = {
             "matches": [],
@@ -107,7 +111,7 @@ class Search:
                     pending += self._entries(path)
                 else:
                     self._search_file(path)
-            except OSError:
+            except (OSError, MemoryError):
                 self.result["unreadable"] += 1
 
     def _entries(self, folder: str) -> list[tuple[str, bool]]:
@@ -142,7 +146,10 @@ class Search:
                 return
             self.result["searched"] += 1
             last_number = 0
-            for first, lines in _blocks_of_lines(file, start):
+            for first, block in _blocks_of_lines(file, start):
+                if self._can_try_whole_blocks and not self._pattern.search(block):
+                    continue
+                lines = block.split("\n")
                 for index in itertools.compress(itertools.count(), map(self._pattern.search, lines)):
                     if first + index != last_number:
                         self._add(path, last_number := first + index, lines[index])
@@ -163,6 +170,13 @@ def _stop_for_time(*_: object) -> None:
     raise _Stop("time")
 
 
+def _limit_memory() -> None:
+    """Keep a pattern that backtracks over a huge line from taking the memory of the session's kernels."""
+    with open("/proc/self/statm") as sizes:
+        limit = int(sizes.read().split()[0]) * resource.getpagesize() + _MEMORY_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
 def answer(call: dict[str, Any]) -> dict[str, Any]:
     """Carry out a call, and return its reply."""
     try:
@@ -179,10 +193,13 @@ def answer(call: dict[str, Any]) -> dict[str, Any]:
             signal.setitimer(signal.ITIMER_REAL, 0)
     except _Stop as stop:
         search.result["stopped_by"] = stop.args[0]
+    except MemoryError:
+        search.result["unreadable"] += 1
     except OSError as error:
         return {"error": {"code": errno.errorcode.get(error.errno or 0, "EIO"), "message": error.strerror}}
     return {"result": search.result}
 
 
 if __name__ == "__main__":
+    _limit_memory()
     json.dump(answer(json.loads(sys.argv[1])), sys.stdout)

@@ -126,7 +126,7 @@ async def test_a_search_is_no_code_to_the_guards_and_is_audited(tenant):
     line = "src/a.sql:2:DROP TABLE t; --help $(touch ran)"
     odd, found, skipped = (await search("DROP")).split("\n")
     assert (odd, found) == (r"'odd\\udcff\n.txt':1:caf" + "\ufffd DROP", line)
-    assert all(kind in skipped for kind in (".git", "node_modules", "unreadable files and folders (1)"))
+    assert all(kind in skipped for kind in (".git", "node_modules", "not be read or matched (1)"))
     assert await search("--help", path="src") == await search(r"\$\(touch ran\)$", path="src/a.sql") == line
     assert await search("(?i)drop", path="/workspace/.git") == "/workspace/.git/config:1:DROP"
     assert await search("'; touch ran #\0", path="src", glob="*.sql") == "[No matches. Files searched: 1]"
@@ -164,7 +164,8 @@ async def test_the_slim_image_can_be_searched(api):
 async def test_a_server_runs_in_the_background_is_previewed_and_is_stopped_with_its_children(api):
     box = await api.create(limits={**SMALL, "execution_timeout_s": 30})
     await box.upload("index.html", b"Hello")
-    command = "(trap '' HUP; sleep 98765) & python -m http.server 8000 &"
+    detached = "import subprocess; subprocess.run(['sleep', '98765'], start_new_session=True)"
+    command = f'sleep 98765 & python -c "{detached}" & python -m http.server 8000 &'
     started = await call(box, "run_command", command=command, background=True)
     job = {"id": way_on(started)["id"]}
     assert "stopped after 3600 s" in started["text"]
@@ -179,13 +180,16 @@ async def test_a_server_runs_in_the_background_is_previewed_and_is_stopped_with_
     page = await api.request("GET", url.raw_path_qs, headers={"Host": url.raw_authority})
     assert page.body == b"Hello"
 
+    async def has_sleepers(count):
+        return await said(box, "run_command", command=SLEEPERS) == f"{count}\n"
+
     async def logged():
         return "GET / " in (result := await call(box, "read_output", **job))["text"] and result["text"]
 
     assert "Still running" in await eventually(logged)
-    assert (await said(box, "run_command", command=SLEEPERS)) == "1\n"
+    await eventually(lambda: has_sleepers(2))
     assert (await said(box, "stop_command", **job)).startswith("It was stopped.")
-    assert (await said(box, "run_command", command=SLEEPERS)) == "0\n"
+    await eventually(lambda: has_sleepers(0))
     assert (await said(box, "stop_command", **job)).startswith("It had ended already.")
     assert "Cancelled" in await said(box, "read_output", **job)
     failed = await refusal(box, "run_command", command="echo no; exit 3", background=True)

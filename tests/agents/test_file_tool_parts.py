@@ -122,10 +122,30 @@ def test_a_search_counts_lines_across_blocks_and_finds_a_match_in_a_huge_line(tm
     assert found["matches"][1]["text"] == "..." + "x" * 296 + " hit"
 
 
+atoms = st.sampled_from(["a", "b+", ".", "^", "$", r"\b", r"\s", r"\Z", r"\A", "[^a]", "(?!\n)", "|", "a?"])
+
+
+@given(st.lists(atoms, min_size=1, max_size=4).map("".join), st.text("ab \n", max_size=12))
+def test_a_search_finds_just_the_lines_that_match_alone(tmp_path_factory, pattern, content):
+    (path := tmp_path_factory.getbasetemp() / "searched").write_text(content)
+    call = FileSearch(pattern=pattern, path=str(path)).model_dump()
+    searching = search_files.Search(call, re.compile(pattern, re.MULTILINE))
+    searching.run()
+    wanted = [number for number, line in enumerate(content.splitlines(), 1) if re.search(pattern, line)]
+    assert [number for _, number in places(searching.result)] == wanted
+
+
 def test_a_search_that_would_never_end_keeps_what_it_has_found(tmp_path):
     (tmp_path / "a").write_text("a\n" + "a" * 99 + "!\n")
     found = search(tmp_path, "^(a+)+$", timeout_s=0.3)
     assert (places(found), found["stopped_by"], found["last_path"]) == ([("a", 1)], "time", "a")
+
+
+def test_a_file_on_which_a_pattern_needs_too_much_memory_is_skipped(tmp_path):
+    (tmp_path / "a").write_text("ab" * 2_000_000)
+    (tmp_path / "b").write_text("abc")
+    found = search(tmp_path, "^(a|(b))*c")
+    assert (places(found), found["unreadable"]) == ([("b", 1)], 1)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def describe(found: SearchResult, search: FileSearch, max_chars: int) -> str:
     skipped = [
         *map(printable, found.skipped_folders),
         *[f"binary files ({found.binary:,})"] * bool(found.binary and not lines),
-        *[f"unreadable files and folders ({found.unreadable:,})"] * bool(found.unreadable),
+        *[f"what could not be read or matched ({found.unreadable:,})"] * bool(found.unreadable),
     ]
     # With matches, the usual junk is not worth the words.
     if skipped and (found.unreadable or not lines):
