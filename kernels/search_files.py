@@ -56,9 +56,8 @@ def _compile(pattern: str, *, ignore_case: bool) -> re.Pattern[str]:
 
 def _glob_pattern(glob: str) -> str:
     """Translate a glob, with `**/` and one `{a,b}`, to match the end of a path that starts with a slash."""
-    start, choices, end = (
-        found.groups() if (found := re.fullmatch(r"(.*?)\{(.*?)\}(.*)", glob)) else (glob, "", "")
-    )
+    braces = re.fullmatch(r"(.*?)\{(.*?)\}(.*)", glob)
+    start, choices, end = braces.groups() if braces else (glob, "", "")
     globs = (f"{start}{choice}{end}".removeprefix("./").lstrip("/") for choice in choices.split(","))
     return "|".join(
         fnmatch.translate(f"*/{each.replace('**/', '*')}" if "/" in each else each) for each in globs
@@ -92,8 +91,10 @@ class Search:
             "stopped_by": None,
             "last_path": "",
             "skipped_folders": [],
+            "searched": 0,
+            "binary": 0,
+            "unreadable": 0,
         }
-        self.result |= {"searched": 0, "binary": 0, "unreadable": 0}
 
     def run(self) -> None:
         """Search the call's path. Raise `OSError` if that itself cannot be read."""
@@ -121,9 +122,8 @@ class Search:
             for entry in entries:
                 path = os.path.join(folder, entry.name)
                 if not entry.is_dir(follow_symlinks=False):
-                    wanted += [(path, False)] * (
-                        entry.is_file(follow_symlinks=False) and self._is_wanted(path)
-                    )
+                    if entry.is_file(follow_symlinks=False) and self._is_wanted(path):
+                        wanted.append((path, False))
                 elif self._call["skip_junk"] and entry.name in _JUNK:
                     skipped += [entry.name] * (entry.name not in skipped)
                 elif entry.name not in ("proc", "sys") or os.path.realpath(path) not in _NOT_FILES:

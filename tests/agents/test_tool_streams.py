@@ -94,7 +94,6 @@ async def test_leaving_the_sdks_stream_cancels_the_cell(server, box):
     await ends_as(box, "cancelled")
 
 
-@pytest.mark.quick
 def test_output_arrives_while_a_real_command_runs(session):
     command, texts = "echo one; until rm /tmp/go-on 2>/dev/null; do sleep 0.05; done; echo two", []
     for event in session.stream_tool("run_command", {"command": command}):

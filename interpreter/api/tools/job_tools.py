@@ -127,7 +127,7 @@ class JobTools(CallContext):
                 return await job.wait_for_result(until_end=until_end)
         return await job.stored_view()
 
-    async def _wait_for_own_job(self, job: Job[Any], within_s: float | None = None) -> models.Job:
+    async def _wait_for_own_job(self, job: Job[Model], within_s: float | None = None) -> Model:
         """Wait for the job that this call started, and cancel it if the call is cancelled."""
         self.watched.set(job)
         try:
