@@ -73,7 +73,7 @@ def surroundings(api, monkeypatch, tmp_path):
     ("page", "count", "printed"),
     [
         ("sdk.md", 2, "Oslo\nLima\n"),
-        ("agents.md", 3, "Saw a picture: True\n" * 2),
+        ("agents.md", 5, "Saw a picture: True\n" * 2 + "one\ntwo\n"),
         ("e2b.md", 1, ""),
         ("tenants.md", 1, "deleted\nok\n"),
         ("harnesses.md", 3, ""),

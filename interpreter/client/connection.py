@@ -184,6 +184,7 @@ class Connection:
         body: object,
         headers: Mapping[str, str] = {},
         accepted_statuses: Collection[int] = (),
+        read: Callable[[aiohttp.ClientResponse], Awaitable[bytes]] = _read_body,
     ) -> bytes:
         """POST with an idempotency key, so that the work happens once however often it is sent.
 
@@ -192,9 +193,7 @@ class Connection:
         key, encoded = uuid.uuid4().hex, _encode(body)
         options = {"headers": {**headers, "Idempotency-Key": key}, "accepted_statuses": accepted_statuses}
         try:
-            return await self.request(
-                "POST", path, _read_body, is_repeatable=True, data=lambda: encoded, **options
-            )
+            return await self.request("POST", path, read, is_repeatable=True, data=lambda: encoded, **options)
         except asyncio.CancelledError:
             await self.post_cancel("/v1/cancel", {"idempotency_key": key})
             raise

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from pydantic import RootModel
 
 from interpreter import models
-from interpreter.client import tool_formats
+from interpreter.client import tool_calls, tool_formats
 from interpreter.client.awaitable_context import awaitable_context
 from interpreter.client.files import AsyncFiles
 from interpreter.client.functions import Functions, split_functions
@@ -106,15 +106,23 @@ class AsyncSession:
         found = await self._connection.get(Page[models.Tool], f"{self._path}/tools")
         return [tool_formats.definition(tool, vendor) for tool in found.items]
 
-    async def call_tools(self, reply: object) -> list[Any]:
-        """Run the tool calls in a model's reply, in order, and return the messages to append, if any."""
+    async def call_tool(self, name: str, arguments: object = None) -> models.ToolResult:
+        """Run one tool call. What the model got wrong is a result with `is_error`, not an exception."""
+        return await tool_calls.call(self._connection, self._path, name, arguments)
+
+    def stream_tool(self, name: str, arguments: object = None) -> AsyncGenerator[tool_calls.ToolEvent, None]:
+        """Run one tool call, and yield its events. The last has its `result`. Leaving early cancels it."""
+        return tool_calls.stream(self._connection, self._path, name, arguments)
+
+    async def call_tools(self, reply: object, *, on_event: tool_calls.OnEvent | None = None) -> list[Any]:
+        """Run the tool calls in a model's reply, in order, and return the messages to append, if any.
+
+        `on_event` is given each call's events as they come. It runs in the event loop, so it must not block.
+        """
         results = []
         for call in list(tool_formats.find_calls(reply)):
-            path = f"{self._path}/tools/{quote(call.name or '?', safe='', errors='replace')}"
-            result = await self._connection.post_idempotent(
-                path, {} if call.arguments is None else call.arguments
-            )
-            results.append((call, parse(models.ToolResult, result)))
+            result = await tool_calls.call(self._connection, self._path, call.name, call.arguments, on_event)
+            results.append((call, result))
         return tool_formats.messages(results)
 
     @awaitable_context

@@ -134,6 +134,8 @@ class Session(Blocking[AsyncSession]):
     cell = handle(AsyncSession.cell, Cell)
     process = handle(AsyncSession.process, Process)
     tools = method(AsyncSession.tools)
+    call_tool = method(AsyncSession.call_tool)
+    stream_tool = iterator(AsyncSession.stream_tool)
     call_tools = method(AsyncSession.call_tools)
     fork = handle(AsyncSession.fork, _session)
     snapshot = method(AsyncSession.snapshot)

@@ -68,7 +68,7 @@ from interpreter.models.sessions import (
     SnapshotRequest,
     Variable,
 )
-from interpreter.models.tools import Tool, ToolImage, ToolResult
+from interpreter.models.tools import Tool, ToolImage, ToolResult, ToolResultEvent
 from interpreter.models.volumes import MountRequest, Volume, VolumeMount, VolumeRequest
 
 __all__ = [
@@ -145,6 +145,7 @@ __all__ = [
     "Tool",
     "ToolImage",
     "ToolResult",
+    "ToolResultEvent",
     "Usage",
     "Variable",
     "Volume",

@@ -13,6 +13,7 @@ from interpreter.common.archives.streams import Archive, ArchiveSlots, file_name
 from interpreter.common.file_errors import Refusals, check_path
 from interpreter.common.limits import MIB, SCALE_TIMEOUT_S
 from interpreter.models import FileEntry, Page
+from interpreter.models.searches import FileSearch, SearchResult
 from interpreter.models.volumes import MOUNT_FOLDER
 from interpreter.policy.roles import Principal
 from interpreter.sandbox import folder_calls
@@ -37,6 +38,10 @@ _REFUSALS: Refusals = {
     ),
 }
 _ARCHIVE_REFUSALS: Refusals = {**_REFUSALS, **file_errors.ARCHIVE_REFUSALS}
+_SEARCH_REFUSALS: Refusals = {
+    **_REFUSALS,
+    "search_failed": (errors.Conflict, "search_failed", "Try again when the session is less busy."),
+}
 _APPENDED_AT_ONCE = 4 * MIB
 
 
@@ -253,6 +258,29 @@ class Files:
     async def describe(self, path: str, *, follow_links: bool = True) -> FileEntry:
         async with self._supervisor_for(path) as supervisor:
             return await supervisor.call("stat_file", {"path": path, "follow": follow_links}, FileEntry)
+
+    async def search(self, by: Principal, search: FileSearch) -> SearchResult:
+        """Find the lines that match a pattern. The audit record is stored before they are returned."""
+        self._log.require_room_for_audit()
+        async with self._supervisor_for(search.path, refusals=_SEARCH_REFUSALS) as supervisor:
+            try:
+                found = await supervisor.call(
+                    "search_files", search.model_dump(), SearchResult, extra_s=search.timeout_s
+                )
+            except Refused as refusal:
+                if refusal.code == "unknown_call":
+                    raise _too_old("search its files", "`grep -rn`") from None
+                if refusal.code == "bad_pattern":
+                    message = (
+                        f"pattern: {search.pattern[:200]!r} is not a valid regular expression: "
+                        f"{refusal.message[:200]}. Put a backslash before a sign that stands for itself."
+                    )
+                    raise errors.Invalid("invalid_pattern", message) from None
+                raise
+        asked = {"path": search.path or ".", "pattern": search.pattern}
+        self._audit("files_searched", by, asked, matches=len(found.matches))
+        await self._try_to_store_audit()
+        return found
 
     async def scale_picture(self, source: str | bytes, side: int, max_bytes: int) -> bytes:
         """Have the sandbox rewrite a picture, given by its path or its bytes, to fit these limits."""

@@ -12,7 +12,7 @@ from ..link.pipe import ready
 from .base import WORKSPACE, CallError, spawn, wait_for_event
 from .jobs import Job, Services
 from .output import OutputPipe, TextMerger, user_pipe
-from .processes import kill_process_tree
+from .processes import kill_process_tree, process_tree
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # as a shell reports them
 _STDIN_POLL_S = 0.25
@@ -29,6 +29,8 @@ class Command(Job):
         self._stdin: int | None = None
         self._stdin_lock = asyncio.Lock()
         self._start_attempted = asyncio.Event()
+        self._unix_sessions: set[int] = set()
+        """Those of its descendants, noted before SIGTERM, as an orphan in its own can no longer be traced."""
 
     def _emit(self, stream: str, _owner: str, text: str) -> None:
         self.services.journal.append(
@@ -64,7 +66,8 @@ class Command(Job):
             spawn(self._close_stdin_at_end())
         await self.leader.exited.wait()
         if self.stop_reason:
-            kill_process_tree(self.leader.pid)
+            for leader in {self.leader.pid, *self._unix_sessions}:
+                kill_process_tree(leader)
         stdout.drain()
         stderr.drain()
         self._text.finish("")
@@ -79,6 +82,7 @@ class Command(Job):
         # A command that is stopped before it starts never starts, and calls may be waiting for that.
         self._start_attempted.set()
         if self.leader:
+            self._unix_sessions = {process.session for process in process_tree(self.leader.pid)}
             self.leader.signal_group(signal.SIGTERM)
             if not await wait_for_event(self.leader.exited, self.services.grace_s):
                 kill_process_tree(self.leader.pid)

@@ -7,7 +7,7 @@ from typing import Any
 from ..files.names import unescape
 from ..link.channels import Channel
 from . import files
-from .jobs import Job
+from .jobs import Job, Services
 from .labels import Labels
 from .mappable_files import MappableFiles
 
@@ -17,6 +17,7 @@ Arguments = dict[str, Any]
 class FileCalls:
     """The part of `Service` that answers calls about files and workspace archives."""
 
+    _services: Services
     _labels: Labels
     _mappable_files: MappableFiles
     _jobs: dict[str, Job]
@@ -73,6 +74,11 @@ class FileCalls:
 
         with self._transferring():
             await folders.delete_tree(channel, unescape(call["path"]))
+
+    async def call_search_files(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        from . import searches
+
+        return await searches.search(self._services.launcher, call)
 
     async def call_pack(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
         # Imported late, since most sandboxes are never saved.

@@ -91,6 +91,9 @@ async def receive_file(channel: Channel, path: str, size: int | None) -> dict[st
             with user_access():
                 write_all(descriptor, data)
         with user_access():
+            # The umask has taken bits from the old file's mode.
+            if stat.S_IMODE(os.fstat(descriptor).st_mode) != mode:
+                os.fchmod(descriptor, mode)
             os.rename(scratch, target)
             return _entry(target, os.fstat(descriptor))
     finally:

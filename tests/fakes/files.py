@@ -27,7 +27,7 @@ class Files:
     def __init__(self):
         # A folder's content is None.
         self._contents = dict.fromkeys(("/", "/tmp", WORKSPACE))
-        self._labelled = {}
+        self._labelled, self._written_at = {}, {}
 
     def exists(self, path):
         return absolute(path) in self._contents
@@ -46,7 +46,7 @@ class Files:
         self.names(posixpath.dirname(absolute(path)))
         if self.exists(path):
             self.read(path)
-        self._contents[absolute(path)] = data
+        self._contents[absolute(path)], self._written_at[absolute(path)] = data, time.time()
 
     def append(self, path, data):
         self.write(path, self.read(path) + data)
@@ -83,7 +83,7 @@ class Files:
             "path": relative(absolute(path)),
             "type": "directory" if data is None else "file",
             "size": len(data or b""),
-            "modified_at": time.time(),
+            "modified_at": self._written_at.setdefault(absolute(path), time.time()),
             "mode": 0o755 if data is None else 0o644,
             "uid": 1000,
             "link_target": None,

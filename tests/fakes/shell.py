@@ -1,7 +1,7 @@
 """Runs commands and bash cells in a very small shell.
 
 It knows `;`, `>`, `>>` and `>&2`, and echo, cat, ls, touch, rm, sleep, true, false and exit. `sh` and `bash`
-take a script from `-c` or from stdin.
+take a script from `-c` or from stdin. `exec` and `trap` do nothing.
 """
 
 import shlex
@@ -86,7 +86,9 @@ class ShellProgram:
                 self.exit_code = int(name == "false")
             case "exit", (code,):
                 raise Exit(int(code))
-            case (("sh" | "bash"), ("-c", script)):
+            case (("exec" | "trap"), _):
+                pass
+            case (("sh" | "bash" | "/bin/bash"), ("-c", script)):
                 self._commands[1:1] = _commands(script)
             case (("sh" | "bash"), ()):
                 if self.is_stdin_open:
