@@ -20,12 +20,11 @@ Functions = Mapping[str, Callable[..., Awaitable[Any]]]
 # A subshell, so that its pid names the call. `command` gets past a function that has a program's name.
 _FUNCTION = """() {{ (
     call={folder}/$BASHPID
-    command printf %s "${{1-}}" >|"$call.in" && command mkfifo "$call.done" && exec 3<>"$call.done" || exit
-    command echo "$BASHPID {name}" >>{folder}/calls
-    IFS= command read -r status <&3
+    command printf %s "${{1-}}" >|"$call.in" && command mkfifo "$call.done" || command exit
+    {{ command echo "$BASHPID {name}" >>{folder}/calls; IFS= command read -r status; }} <>"$call.done"
     if [[ $status == 0 ]]; then command cat "$call.out"; else command cat "$call.out" >&2; fi
     command rm "$call.in" "$call.out" "$call.done"
-    exit "$status"
+    command exit "$status"
 ) }}"""
 
 

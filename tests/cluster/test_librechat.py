@@ -24,7 +24,7 @@ async def test_a_conversation_and_its_files_are_found_from_any_node_and_through_
     assert (await at_b.run("ls", None, files=await at_b.upload({"b.txt": b""})))["stdout"] == "b.txt\n"
 
     async def is_busy():
-        return any(session["busy"] for session in await listed(a))
+        return running.done() or any(session["busy"] for session in await listed(a))
 
     code = "import time\nx += 1\ntime.sleep(2)\nopen('x.txt', 'w').write(str(x))"
     running = asyncio.create_task(at_a.run(code, lang="py"))

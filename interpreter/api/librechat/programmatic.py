@@ -117,7 +117,9 @@ async def _start(
     services: Services, principal: ChatPrincipal, stored: StoredFiles, body: StartRequest, key: str | None
 ) -> Json:
     lang = languages.canonical(body.lang)
-    cell, names = await cell_for(lang, body.code, body.tools, function_timeout_s=_TOOL_TIMEOUT_S)
+    cell, names = await cell_for(
+        principal.project_id, lang, body.code, body.tools, function_timeout_s=_TOOL_TIMEOUT_S
+    )
     session = await sessions.for_code(services, principal, body.runtime_session_hint, key)
     async with sessions.in_use(services, principal, session):
         notes = await inputs.place(principal, session, stored, body.files or [])

@@ -43,10 +43,10 @@ def bash_name(name: str) -> str:
     return f"{plain}_tool" if _BASH_WORDS.fullmatch(plain) else plain
 
 
-async def _declare(name: str, tool: Tool) -> FunctionDeclaration:
+async def _declare(project_id: str, name: str, tool: Tool) -> FunctionDeclaration:
     function = FunctionDeclaration(name=name, input_schema=tool.parameters, awaitable=True)
     try:
-        await require_usable_schemas([function])
+        await require_usable_schemas(project_id, [function])
     except Invalid:
         # LibreChat checks the arguments too, and one odd schema must not cost a model all its tools.
         function.input_schema = None
@@ -54,7 +54,7 @@ async def _declare(name: str, tool: Tool) -> FunctionDeclaration:
 
 
 async def cell_for(
-    lang: str, code: str, tools: Sequence[Tool], **fields: Any
+    project_id: str, lang: str, code: str, tools: Sequence[Tool], **fields: Any
 ) -> tuple[ExecutionRequest, dict[str, str]]:
     """Return a cell that runs Python or bash with these tools, and the tools' names by their functions'."""
     if lang not in ("py", "bash"):
@@ -70,7 +70,7 @@ async def cell_for(
         # LibreChat's examples use these without importing them.
         code = f"import asyncio, json\n{code}"
     try:
-        declared = [await _declare(python_name(name), tool) for name, tool in named]
+        declared = [await _declare(project_id, python_name(name), tool) for name, tool in named]
         cell = ExecutionRequest(code=code, functions=declared, **fields)
     except ValidationError as error:
         message = f"The code cannot be run with these tools. {format_validation_errors(error, 'field')}"
