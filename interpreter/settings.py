@@ -292,6 +292,7 @@ class Settings(SharedSettings):
     busy_wait_s: float = Field(10, ge=0)
 
     link_ttl_s: float = Field(24 * 3600, gt=0, le=limits.MAX_LINK_TTL_S)
+    librechat_image: str | None = None
     run_code_image: str | None = None
     run_code_concurrency: PositiveInt | None = None
     run_code_wait_s: PositiveFloat = 600

@@ -79,6 +79,14 @@ MAX_E2B_FORKS = 20
 MAX_E2B_ENTRIES = 10_000
 """The entries in one listing or upload."""
 
+MAX_LIBRECHAT_BATCH_BYTES = 150 * MIB
+"""The size of an upload, and of the files that one call returns."""
+MAX_LIBRECHAT_FILES = 1000
+"""The files in an upload, and those that one call may name."""
+MAX_LIBRECHAT_OUTPUTS = 50
+MAX_LIBRECHAT_STORED_FILES = 2000
+"""The files of one user's, past which the oldest are dropped."""
+
 MAX_SCRIPT_BYTES = 64 * MIB
 """The size of a /run_code request, and the total size of the files that one fetches."""
 MAX_SCRIPT_FILES = 1000

@@ -57,11 +57,16 @@ class JobSubmitter:
         return self._one_at_a_time.locked() or self._scheduler.has_work
 
     async def execute(
-        self, principal: Principal, request: ExecutionRequest, key: IdempotencyKey | str | None = None
+        self,
+        principal: Principal,
+        request: ExecutionRequest,
+        key: IdempotencyKey | str | None = None,
+        script: str | None = None,
     ) -> Execution:
         """Queue a cell, and return it once it is stored.
 
         `key` is the client's Idempotency-Key. It comes ready made where the cell is part of a larger request.
+        `script` is source that the cell holds in quotes, which would hide it from the guards.
         """
         if request.dry_run or request.rollback_on_error:
             self._context.require_checkpoints("make a dry run" if request.dry_run else "roll a cell back")
@@ -83,7 +88,8 @@ class JobSubmitter:
             return self._execution(kernel_id, fields, metadata)
 
         language = self._kernels.language_for(request.kernel_id, request.language)
-        submission = Submission(principal, language, request.code, assignments(request.env))
+        inputs = [*assignments(request.env), *filter(None, [script])]
+        submission = Submission(principal, language, request.code, inputs)
         key = key if isinstance(key, IdempotencyKey) else IdempotencyKey.of(key, request)
         return await self._submit(Execution, build, submission, request.timeout_s, key)
 
