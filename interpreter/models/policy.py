@@ -70,6 +70,8 @@ class Policy(Request):
     """Regular expressions, as in `deny`. Code that has a match waits for an approver."""
     judge: Judge | None = None
     mask: list[Annotated[Mask, ANY_CASE]] = Field([], max_length=16)
+    allow_terminals: bool | None = None
+    """Whether sessions may have terminals. By default, only with no `deny`, `approve`, `judge` or `mask`."""
     approval_timeout_s: float = Field(900, gt=0, le=7 * 24 * 3600)
     max_sessions: Count | None = None
     """The most open sessions, hibernated or not."""

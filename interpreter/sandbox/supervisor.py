@@ -19,7 +19,7 @@ from interpreter.sandbox.journal import Count, Entry, JournalReader
 from interpreter.sandbox.tunnel import Tunnel
 
 Answer = TypeVar("Answer", bound=BaseModel)
-_JOB_CALLS = ("execute", "run_command")
+_JOB_CALLS = ("execute", "run_command", "open_terminal")
 
 
 class LinkLost(Exception):
@@ -342,7 +342,11 @@ class Supervisor:
 
     async def connect(self, port: int) -> Tunnel:
         """Connect to a port inside the sandbox."""
-        return (await self._tunnel("connect", {"port": port}, EmptyReply, self._timeout_s))[0]
+        return await self.tunnel("connect", {"port": port})
+
+    async def tunnel(self, name: str, arguments: Mapping[str, object]) -> Tunnel:
+        """Make a call whose channel goes on as a stream of bytes."""
+        return (await self._tunnel(name, arguments, EmptyReply, self._timeout_s))[0]
 
     async def _tunnel(
         self, name: str, arguments: Mapping[str, object], answer: type[Answer], within_s: float | None

@@ -30,6 +30,11 @@ class Tunnel:
         """Send nothing more. Only the connection to a TCP rule's port can still be read after this."""
         self._channel.end()
 
+    def abort(self) -> None:
+        """Close the tunnel at once, abandoning what is on its way."""
+        with self._channel:
+            pass
+
     async def __aenter__(self) -> Self:
         return self
 

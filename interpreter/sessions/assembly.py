@@ -48,6 +48,8 @@ from interpreter.sessions.state.index import SessionIndex
 from interpreter.sessions.state.log import SessionLog, Stores
 from interpreter.sessions.state.machine import StateMachine
 from interpreter.sessions.state.record import SessionRecord
+from interpreter.sessions.terminals.access import TerminalAccess
+from interpreter.sessions.terminals.terminals import Terminals
 from interpreter.sessions.updater import SessionUpdater
 from interpreter.settings import Settings
 
@@ -128,6 +130,7 @@ class SessionAssembler:
             completer=Completer(record, jobs, kernels, self.projects),
             files=Files(context, access),
             ports=Ports(context, access),
+            terminals=Terminals(context, TerminalAccess(context, access, self.projects)),
             approvals=approvals,
             previews=previews,
             e2b_timer=E2bTimer(context, jobs, access, saver, closer),

@@ -34,6 +34,7 @@ from interpreter.sessions.state.coordinator import KernelStatus, SessionStatus
 from interpreter.sessions.state.log import SessionLog
 from interpreter.sessions.state.machine import State
 from interpreter.sessions.state.record import SessionRecord
+from interpreter.sessions.terminals.terminals import Terminals
 from interpreter.sessions.updater import SessionUpdater
 
 logger = logging.getLogger(__name__)
@@ -81,6 +82,7 @@ class Session:
     completer: Completer
     files: Files
     ports: Ports
+    terminals: Terminals
     approvals: Approvals
     previews: Previews
     e2b_timer: E2bTimer

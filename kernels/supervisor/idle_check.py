@@ -24,8 +24,8 @@ def _has_running_thread(pid: int) -> bool:
     return False
 
 
-async def is_idle(kernels: Collection[Kernel], own_helpers: Collection[int]) -> bool:
-    """Return whether the kernels have no work and no other process exists, but for our own helpers.
+async def is_idle(kernels: Collection[Kernel], waiting: Collection[int]) -> bool:
+    """Return whether the kernels have no work and no other process exists, but for those that are `waiting`.
 
     In doubt the answer is no, as with a third-party kernel, which cannot be asked.
     """
@@ -44,4 +44,4 @@ async def is_idle(kernels: Collection[Kernel], own_helpers: Collection[int]) -> 
         if isinstance(helper := answer.get("helper"), int):
             known.add(helper)
         process.drain()
-    return all(process.pid in known or process.pid in own_helpers for process in all_processes())
+    return all(process.pid in known or process.pid in waiting for process in all_processes())

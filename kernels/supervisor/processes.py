@@ -1,10 +1,12 @@
 """Starting, finding, signalling and reaping the user's processes."""
 
 import asyncio
+import fcntl
 import os
 import resource
 import signal
 import subprocess
+import termios
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -117,14 +119,25 @@ class Launcher:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def start(
-        self, argv: Sequence[str], env: Mapping[str, str], cwd: str, stdio: tuple[int, int, int]
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        cwd: str,
+        stdio: tuple[int, int, int],
+        *,
+        is_terminal: bool = False,
     ) -> Child:
-        """Start a process as the user. The descriptors in `stdio` are closed here, come what may."""
+        """Start a process as the user. The descriptors in `stdio` are closed here, come what may.
+
+        With `is_terminal`, its stdin becomes its controlling terminal.
+        """
 
         def confine() -> None:
             resource.setrlimit(resource.RLIMIT_NPROC, (self._max_processes, self._max_processes))
             # Not Popen's `cwd`, which is entered before the ids change.
             os.chdir(cwd)
+            if is_terminal:
+                fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
         try:
             popen = subprocess.Popen(

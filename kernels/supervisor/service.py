@@ -23,6 +23,7 @@ from .labels import Labels
 from .mappable_files import MappableFiles
 from .memory_guard import MemoryGuard, Overrun
 from .processes import Launcher, Process, process_tree
+from .terminal_calls import TerminalCalls
 from .user_helpers import UserHelpers
 from .workspace_index import WorkspaceIndex
 
@@ -33,7 +34,7 @@ _REMEMBERED_JOBS = 1024
 _VARIABLES_TIMEOUT_S = 5
 
 
-class Service(FileCalls):
+class Service(FileCalls, TerminalCalls):
     """The handlers of the host's calls, and the kernels and jobs that they act on.
 
     `call_<name>` answers the call `<name>`, so these methods' names are part of the protocol. Each returns
@@ -46,6 +47,7 @@ class Service(FileCalls):
         self._journal = Journal()
         self._kernels: dict[str, Kernel] = {}
         self._jobs: dict[str, Job] = {}
+        self._terminals = {}
         self._ended_jobs: deque[str] = deque(maxlen=_REMEMBERED_JOBS)
 
     def on_open(self, channel: Channel, purpose: bytes) -> None:
@@ -128,7 +130,8 @@ class Service(FileCalls):
     async def call_is_quiet(self, _: Channel, __: Arguments, ___: list[bytes]) -> Arguments:
         """Report whether no job or other user code is running, and where the journal ends."""
         kernels = list(self._kernels.values())
-        is_idle = not self._jobs and await idle_check.is_idle(kernels, self._helpers.pids)
+        shells = [terminal.leader.pid for terminal in self._terminals.values() if terminal.is_at_prompt]
+        is_idle = not self._jobs and await idle_check.is_idle(kernels, [*self._helpers.pids, *shells])
         return {"is_quiet": is_idle, "journal_end": self._journal.end}
 
     async def call_journal(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
