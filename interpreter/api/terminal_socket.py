@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import ExitStack
+from functools import partial
 
 from interpreter.api.base_handlers import SERVICE_RESTART, SocketHandler
 from interpreter.common import limits
@@ -19,13 +20,14 @@ class TerminalSocket(SocketHandler):
     A subclass calls `choose` from `find_subject`, and defines `send_event`, `send_refusal` and `receive`.
     """
 
-    def choose(self, session: Session, id_or_name: str, after: int = 0) -> None:
+    def choose(self, session: Session, id_or_name: str, after: int = 0, *, wake: bool = True) -> None:
         """Name the terminal that the socket is for, and the position to start from."""
-        self._session, self._terminal_id, self._after = session, session.terminals.get(id_or_name).id, after
+        self._session, self._terminal_id = session, session.terminals.get(id_or_name).id
+        self._attach = partial(session.terminals.attach, self.principal, self._terminal_id, after, wake=wake)
 
     async def get(self, *args: str, **kwargs: str) -> None:
         """Attach to the terminal and serve the socket. A refusal is the answer to the handshake."""
-        async with self._session.terminals.attach(self.principal, self._terminal_id, self._after) as viewer:
+        async with self._attach() as viewer:
             with ExitStack() as self._cleanup:
                 self._viewer = viewer
                 await super().get(*args, **kwargs)

@@ -27,6 +27,12 @@ class TerminalRequest(Request):
     cols: Side = 80
 
 
+class TerminalInput(Request):
+    """Text to type into a terminal."""
+
+    data: str
+
+
 class TerminalSize(Request):
     """A terminal's new size, in characters."""
 
@@ -64,6 +70,8 @@ class TerminalOutput(Result):
     """Pass it as `after` to reattach with nothing repeated."""
     follows_gap: bool = False
     """Whether output before this is missing, as it had left the scrollback."""
+    is_replay: bool = False
+    """Whether it was printed while this client was not attached. Do not answer its control sequences."""
 
 
 class TerminalResized(Result):

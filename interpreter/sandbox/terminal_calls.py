@@ -26,6 +26,7 @@ class _Closed(BaseModel):
 
 class _ChunkHead(BaseModel):
     position: Count
+    is_replay: bool
     rows: Side
     cols: Side
     exit_code: ExitCode | None
@@ -40,6 +41,8 @@ class Chunk(NamedTuple):
     size: tuple[int, int]
     exit_code: int | None
     """Set on the last one."""
+    is_replay: bool = False
+    """Whether it was printed before the stream began."""
 
 
 async def open_terminal(
@@ -92,7 +95,7 @@ class OutputStream:
             return None
         except (ProtocolError, ValidationError):
             raise Refused("malformed_reply", "its reply was malformed") from None
-        return Chunk(head.position, data, (head.rows, head.cols), head.exit_code)
+        return Chunk(head.position, data, (head.rows, head.cols), head.exit_code, head.is_replay)
 
     def close(self) -> None:
         self._tunnel.abort()

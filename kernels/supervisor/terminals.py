@@ -178,19 +178,21 @@ class Terminal:
 
     async def stream(self, channel: Channel, position: int) -> None:
         """Send the output from a position, and each change of size, until the process has exited."""
-        size = None
+        size, replay_end = None, self._end
         try:
             while True:
                 if not self._start <= position <= self._end:
                     position = self._start
-                offset = position - self._start
-                data = bytes(self._output[offset : offset + _CHUNK])
+                is_replay, offset = position < replay_end, position - self._start
+                count = min(_CHUNK, replay_end - position) if is_replay else _CHUNK
+                data = bytes(self._output[offset : offset + count])
                 is_last = self.has_ended.is_set() and position + len(data) == self._end
                 if not (data or is_last) and size == self._size:
                     await self._changed.wait()
                     continue
                 size, exit_code = self._size, self.leader.exit_code if is_last else None
-                channel.send_record({"position": position, **size, "exit_code": exit_code}, [data])
+                facts = {"position": position, "is_replay": is_replay, "exit_code": exit_code}
+                channel.send_record(facts | size, [data])
                 if is_last:
                     return
                 position = self._viewers[channel] = position + len(data)

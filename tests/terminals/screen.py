@@ -44,8 +44,8 @@ class Screen:
 
 
 @asynccontextmanager
-async def attached(box, terminal, after=0):
-    url = box.api.url(f"{box.path}/terminals/{terminal['id']}?after={after}")
+async def attached(box, terminal, after=0, wake=True):
+    url = box.api.url(f"{box.path}/terminals/{terminal['id']}?after={after}&wake={wake}")
     async with box.api.http.ws_connect(url, max_msg_size=0) as socket:
         yield Screen(socket)
 
@@ -58,3 +58,7 @@ async def shell(box, **fields):
         screen.terminal, screen.path = terminal, f"/terminals/{terminal['id']}"
         await screen.shows(r"\$ ")
         yield screen
+
+
+async def has_process(box, pattern):
+    return (await box.command("pgrep", "-f", f"^{pattern}"))["exit_code"] == 0

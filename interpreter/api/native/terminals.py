@@ -12,8 +12,14 @@ from interpreter.api.route_handler import query_arguments
 from interpreter.api.routing import JsonReply, Query, RequestHeaders, Routes
 from interpreter.api.terminal_socket import TerminalSocket
 from interpreter.errors import RequestError
-from interpreter.models import Page, Request
-from interpreter.models.terminals import Terminal, TerminalOutput, TerminalRequest, TerminalSize
+from interpreter.models import Page
+from interpreter.models.terminals import (
+    Terminal,
+    TerminalInput,
+    TerminalOutput,
+    TerminalRequest,
+    TerminalSize,
+)
 from interpreter.policy.roles import Principal
 from interpreter.sessions.session import Session
 from interpreter.sessions.terminals.viewer import Output, TerminalEvent
@@ -55,6 +61,12 @@ async def resize_terminal(
     return JsonReply(await session.terminals.resize(principal, terminal, body))
 
 
+@routes.add("POST", PATH + "/input", "run", {204: None})
+async def write_terminal(principal: Principal, session: Session, terminal: str, body: TerminalInput) -> None:
+    """Type into a terminal."""
+    await session.terminals.write(principal, terminal, body.data.encode())
+
+
 @routes.add("DELETE", PATH, "run", {204: None})
 async def delete_terminal(principal: Principal, session: Session, terminal: str) -> None:
     """Close a terminal, and end its processes."""
@@ -66,13 +78,14 @@ class AttachQuery(Query):
 
     after: int = Field(0, ge=0, lt=2**53)
     """The `position` of the last output already seen."""
+    wake: bool = True
+    """With false, a hibernated session stays so, and the output comes when something else wakes it."""
 
 
-class _Input(Request):
+class _Input(TerminalInput):
     """Text to type. A binary message does the same with any bytes."""
 
     type: Literal["input"]
-    data: str
 
 
 class _Resize(TerminalSize):
@@ -102,11 +115,11 @@ class NativeTerminalSocket(TerminalSocket):
     async def find_subject(self) -> None:
         query = parse_query(AttachQuery, query_arguments(self))
         session = await self.services.sessions.directory.find(self.principal, self.path_kwargs["session"])
-        self.choose(session, self.path_kwargs["terminal"], query.after)
+        self.choose(session, self.path_kwargs["terminal"], query.after, wake=query.wake)
 
     async def send_event(self, event: TerminalEvent) -> None:
         message = (
-            TerminalOutput(data=event.text, position=event.position, follows_gap=event.follows_gap)
+            TerminalOutput.model_validate(event._asdict() | {"data": event.text})
             if isinstance(event, Output)
             else event
         )

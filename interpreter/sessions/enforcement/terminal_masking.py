@@ -30,6 +30,8 @@ class TerminalMasker:
             unfinished = _UNFINISHED_CONTROL.search(last := pieces[-1])
             words = last[: unfinished.start()] if unfinished else last
             cut = masks.partial_match_start(words)
+            # Before 3.11.5, Python's possessive patterns take in the space before the word, as of a prompt.
+            cut += words.startswith(" ", cut)
             if not unfinished and words[cut:] in typed:
                 cut = len(words)
             pieces[-1], self.held = last[:cut], last[cut:]

@@ -189,8 +189,13 @@ class Terminals:
         return terminal.view()
 
     @asynccontextmanager
-    async def attach(self, principal: Principal, id_or_name: str, after: int = 0) -> AsyncIterator[Viewer]:
-        """Watch a terminal from a position, or from the start of its scrollback. It wakes the session."""
+    async def attach(
+        self, principal: Principal, id_or_name: str, after: int = 0, *, wake: bool = True
+    ) -> AsyncIterator[Viewer]:
+        """Watch a terminal from a position, or from the start of its scrollback.
+
+        Without `wake`, a hibernated session stays so, and the viewer waits for something else to wake it.
+        """
         principal.require("read")
         terminal = self._find(id_or_name)
         self._access.require_allowed()
@@ -201,7 +206,7 @@ class Terminals:
         self.viewers += 1
         try:
             with self._log.subscription():
-                await viewer.connect(wake=True)
+                await viewer.connect(wake=wake)
                 yield viewer
         finally:
             self.viewers -= 1

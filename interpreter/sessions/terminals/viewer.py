@@ -32,6 +32,8 @@ class Output(NamedTuple):
     """Where to reattach, in order to get what follows."""
     follows_gap: bool
     """Whether output before this is missing, as it had left the scrollback."""
+    is_replay: bool
+    """Whether it was printed while this viewer was not attached."""
 
     @property
     def text(self) -> str:
@@ -79,7 +81,7 @@ class OutputFilter:
             return None
         waiting = len(self._decoder.getstate()[0]) + len(_encode(self._masker.held))
         has_gap, self._has_gap = self._has_gap, False
-        return Output(data, self.position - waiting, has_gap)
+        return Output(data, self.position - waiting, has_gap, chunk.is_replay)
 
 
 class Viewer:
@@ -110,7 +112,10 @@ class Viewer:
         return self._events.popleft()
 
     async def connect(self, *, wake: bool) -> None:
-        """Start the stream, or note the terminal's end if its output is gone."""
+        """Start the stream, or note the terminal's end if its output is gone.
+
+        Without `wake`, nothing happens while the session has no sandbox.
+        """
         terminal = self._terminal
         if terminal.end_reason not in (None, "exited"):
             self._finish()
@@ -119,9 +124,10 @@ class Viewer:
             async with self._access.borrow(terminal, changes="nothing", wake=wake) as supervisor:
                 self._stream = await OutputStream.open(supervisor, terminal.id, self._filter.position)
         except RequestError as error:
-            if error.code != "terminal_ended":
+            if error.code == "terminal_ended":
+                self._finish()
+            elif wake or error.code not in _SANDBOX_IS_AWAY:
                 raise
-            self._finish()
 
     def disconnect(self) -> None:
         if self._stream:
@@ -139,11 +145,8 @@ class Viewer:
 
     async def _reconnect(self) -> None:
         next_write = self._context.log.next_write
-        try:
-            await self.connect(wake=False)
-        except RequestError as error:
-            if error.code not in _SANDBOX_IS_AWAY:
-                raise
+        await self.connect(wake=False)
+        if not (self._stream or self._is_over):
             await next_write.wait()
 
     async def _read(self, stream: OutputStream) -> Chunk | None:
@@ -174,8 +177,9 @@ class Viewer:
             self._events.append(TerminalResized(rows=rows, cols=cols))
         if output := self._filter.feed(chunk, access.masks, access.typed.get(terminal.id, "")):
             self._events.append(output)
-            terminal.last_activity = now()
-            self._context.record.touch()
+            if not output.is_replay:
+                terminal.last_activity = now()
+                self._context.record.touch()
         if chunk.exit_code is not None:
             end_terminal(self._context.log, terminal, "exited", chunk.exit_code)
             self._finish()
