@@ -48,6 +48,30 @@ def planted_notebook():
     return json.dumps(notebook)
 
 
+async def use_a_terminal(page, box):
+    """Lab draws on a canvas, so the session's files tell what the terminal did."""
+    await page.locator("jp-button[data-command='launcher:create']").first.click()
+    async with page.expect_websocket(lambda socket: "/terminals/" in socket.url) as opening:
+        await page.locator(".jp-LauncherCard:visible", has_text="Terminal").click()
+    await opening.value
+
+    async def has_labs_size():
+        return [terminal for terminal in (await box.get("/terminals"))["items"] if terminal["rows"] > 24]
+
+    [terminal] = await eventually(has_labs_size)
+    await page.locator(".jp-Terminal .xterm-screen").click()
+    await page.keyboard.type(
+        r"echo $(hostname; pwd; stty size) > /tmp/facts; printf '\e]0;%s\a' $((6 * 7)); read"
+    )
+    await page.keyboard.press("Enter")
+    await expect(page.locator(".lm-DockPanel-tabBar .lm-mod-current")).to_have_text("42")
+    terminal = await box.get(f"/terminals/{terminal['name']}")
+    facts = f"sandbox /workspace/sales 2026 {terminal['rows']} {terminal['cols']}\n"
+    assert (await box.download("/tmp/facts")).decode() == facts
+    await page.keyboard.type("\nexit\n")
+    await expect(page.locator(".jp-Terminal")).to_have_count(0)
+
+
 @pytest.mark.timeout(300)
 @pytest.mark.thorough(on="docker")
 async def test_lab_uploads_runs_saves_and_downloads_in_the_session_alone(server, box, tmp_path):
@@ -70,7 +94,6 @@ async def test_lab_uploads_runs_saves_and_downloads_in_the_session_alone(server,
                 await expect(page.locator("#jp-main-statusbar")).to_contain_text(f"{box.id} (running)")
                 await expect(listing.locator(".jp-DirListing-itemText")).to_have_text(["sales 2026"])
                 await expect(page.locator(".jp-Launcher")).to_contain_text("Python 3 (shared)")
-                await expect(page.locator(".jp-Launcher")).not_to_contain_text("Terminal")
                 assert LAB_TOKEN not in page.url and TOKEN not in await page.content()
 
                 await listing.get_by_text("sales 2026").dblclick()
@@ -122,6 +145,8 @@ async def test_lab_uploads_runs_saves_and_downloads_in_the_session_alone(server,
                     await page.locator(".lm-Menu [data-command='filebrowser:download']").click()
                 assert (await (await downloading.value).path()).read_bytes() == b"north,3"
                 assert await page.evaluate("window.ranInLab") is None
+
+                await use_a_terminal(page, box)
             finally:
                 await page.screenshot(path=tmp_path / "lab.png")
     assert await box.text("from_model") == "7"

@@ -162,8 +162,10 @@ async def test_no_file_or_export_can_run_in_labs_origin_or_start_a_local_program
 
 
 async def test_nothing_local_is_offered_and_no_route_is_open_to_strangers(lab, box, process):
-    for path in ("/api/terminals", "/lsp/status"):
-        assert (await lab.request("GET", path)).status == 404
+    assert (await lab.request("GET", "/lsp/status")).status == 404
+    assert (await lab.request("GET", "/api/terminals")).expect(200) == []
+    for name in ("1", "%2E%2E", "..%2Fkernels"):
+        assert (await lab.request("GET", f"/api/terminals/{name}")).status == 404
     for path in ("/lab/api/extensions", "/lab/api/build", "/lab/api/plugins"):
         assert "installs nothing" in (await lab.request("POST", path, {})).expect(403)["message"]
     specs = (await lab.request("GET", "/api/kernelspecs")).expect(200)["kernelspecs"]
@@ -173,6 +175,7 @@ async def test_nothing_local_is_offered_and_no_route_is_open_to_strangers(lab, b
     await box.upload("a", b"private")
     paths = ["/api/contents/a", "/files/a", "/nbconvert/html/a", "/api/kernels", "/api/sessions"]
     paths += ["/api/kernelspecs", f"/api/kernels/{box.id}/channels", "/cellblock/status"]
+    paths += ["/api/terminals", "/api/terminals/1", "/terminals/websocket/1"]
     async with connect(process, TOKEN) as stranger:
         for path in paths:
             response = await stranger.request("GET", path, allow_redirects=False)

@@ -31,4 +31,6 @@ class JupyterNotFoundHandler(JupyterErrorMixin):
     """The 404 for the parts of Jupyter's API that are not served."""
 
     def prepare(self) -> None:
-        raise NotFound("route_not_found", "This server has Jupyter's kernels, sessions and contents only.")
+        raise NotFound(
+            "route_not_found", "This server has Jupyter's kernels, sessions, contents and terminals only."
+        )

@@ -1,4 +1,4 @@
-"""A Jupyter server extension that gives JupyterLab a session's files and kernels in place of the local ones.
+"""A Jupyter server extension that gives JupyterLab a session's files, kernels and terminals.
 
 It does nothing, and imports nothing, unless `CellblockLab.session` is set. Once it is, these hold:
 

@@ -15,7 +15,7 @@ from traitlets import List, Unicode
 from traitlets.config import Config, Configurable
 
 from interpreter.client.blocking import wait
-from interpreter.client.lab import contents_handlers, downloads, kernel_handlers, page
+from interpreter.client.lab import contents_handlers, downloads, kernel_handlers, page, terminal_handlers
 from interpreter.client.lab.contents import SessionContents
 from interpreter.client.lab.kernels import Kernels
 from interpreter.client.lab.opening import open_session
@@ -26,7 +26,13 @@ from interpreter.errors import RequestError, SetupError
 
 _OWN_EXTENSIONS = (__package__, "jupyterlab", "notebook_shim")
 _REPLACED_SERVICES = ("contents", "files", "kernels", "kernelspecs", "nbconvert", "sessions")
-_ROUTES = [*contents_handlers.ROUTES, *kernel_handlers.ROUTES, *downloads.ROUTES, *page.ROUTES]
+_ROUTES = [
+    *contents_handlers.ROUTES,
+    *kernel_handlers.ROUTES,
+    *terminal_handlers.ROUTES,
+    *downloads.ROUTES,
+    *page.ROUTES,
+]
 _EXIT_STATUS = 2
 
 
@@ -72,6 +78,7 @@ def link(server: ServerApp) -> None:
         config.ServerApp.contents_manager_class = type("Contents", (SessionContents,), {"remote": remote})
         config.ServerApp.kernel_manager_class = NoLocalKernels
         config.ServerApp.session_manager_class = SessionManager
+        # These would be the local machine's. The session's have routes of their own.
         config.ServerApp.terminals_enabled = False
         config.LabApp.extension_manager = "readonly"
         config.LabApp.news_url = None
@@ -99,7 +106,7 @@ def _connect(id_or_name: str) -> RemoteSession:
 
 
 def _disable_other_extensions(server: ServerApp, kept: list[str]) -> None:
-    """Keep terminals, language servers, Git and the like from loading, as they work on the local machine."""
+    """Keep language servers, Git and the like from loading, as they work on the local machine."""
     for name, extension in server.extension_manager.extensions.items():
         if extension.enabled and name not in (*_OWN_EXTENSIONS, *kept):
             extension.enabled = False

@@ -12,7 +12,7 @@ _PORT = 8890
 def launch(session_id: str, first_folder: str | None, flags: list[str]) -> None:
     """Serve Lab on a session until it is stopped. The flags and Jupyter's files override the defaults."""
     os.environ.setdefault("JUPYTER_PORT", str(_PORT))
-    # Jupyter refuses root because Lab gives a shell, which this one does not.
+    # Jupyter refuses root because Lab gives a local shell, which this one does not.
     ServerApp.instance(jpserver_extensions={"jupyterlab": True, __package__: True}, allow_root=True)
     if first_folder and not any(flag.startswith("--LabApp.default_url") for flag in flags):
         flags = [*flags, f"--LabApp.default_url=/lab/tree/{first_folder}"]

@@ -26,7 +26,6 @@ _DISABLED_PLUGINS = (
     # These act on the local machine, or on nothing.
     "@jupyterlab/extensionmanager-extension",
     "@jupyterlab/pluginmanager-extension",
-    "@jupyterlab/terminal-extension",
     "@jupyterlab/debugger-extension",
     "@jupyterlab/lsp-extension:settings",
     "@jupyterlab/apputils-extension:announcements",
@@ -62,7 +61,8 @@ def page_config_hook(earlier_hook: PageConfigHook | None) -> PageConfigHook:
     def hook(handler: JupyterHandler, config: Json) -> Json:
         config = earlier_hook(handler, config) if earlier_hook else config
         disabled = sorted({*config.get("disabledExtensions", ()), *_DISABLED_PLUGINS})
-        return config | {"disabledExtensions": disabled, "buildAvailable": False, "buildCheck": False}
+        offered = {"terminalsAvailable": True, "buildAvailable": False, "buildCheck": False}
+        return config | offered | {"disabledExtensions": disabled}
 
     return hook
 

@@ -1,12 +1,8 @@
-"""Passes a kernel's WebSocket between the browser and the server, frame for frame.
-
-Jupyter's gateway client would do, but it cannot carry binary frames, which widgets need.
-"""
+"""The base of the handlers that pass a WebSocket between the browser and the server, frame for frame."""
 
 import asyncio
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urlencode
 
 import aiohttp
 from jupyter_core.utils import ensure_async
@@ -16,39 +12,32 @@ from tornado.web import HTTPError
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from interpreter.client.lab.base_handlers import SessionHandler
-from interpreter.common.limits import MAX_JUPYTER_MESSAGE_BYTES
 
-_V1 = "v1.kernel.websocket.jupyter.org"
 _NORMAL_CLOSURE, _SERVICE_RESTART = 1000, 1012
 
 
-class ChannelsSocket(WebSocketMixin, WebSocketHandler, SessionHandler):
-    """One browser's connection to one kernel. Each side is read no faster than the other takes."""
+class RelayedSocket(WebSocketMixin, WebSocketHandler, SessionHandler):
+    """A browser's connection to a kernel or terminal. Each side is read no faster than the other takes."""
 
-    auth_resource = "kernels"
+    auth_resource: str
 
-    @property
-    def max_message_size(self) -> int:
-        return MAX_JUPYTER_MESSAGE_BYTES
+    async def open_upstream(self, subject: str) -> "aiohttp.ClientWebSocketResponse[bool]":
+        """Open the server's socket for the id or name in the request's path."""
+        raise NotImplementedError
 
     def set_default_headers(self) -> None:
         """Send none of a page's headers."""
 
     @ws_authenticated
-    async def get(self, kernel_id: str) -> None:
+    async def get(self, subject: str) -> None:
         may_run = self.authorizer.is_authorized(self, self.current_user, "execute", self.auth_resource)
         # The origin is checked here already, as connecting displaces an earlier socket of the same client.
         if not await ensure_async(may_run) or not self.check_origin():
             raise HTTPError(403)
-        # By its id, the server gives a client that returns what it has missed.
-        query = urlencode({"session_id": self.get_argument("session_id", "")})
-        protocols = [_V1] if _V1 in self.request.headers.get("Sec-WebSocket-Protocol", "") else []
-        self._upstream = await self.remote.open_socket(
-            f"/api/kernels/{kernel_id}/channels?{query}", protocols
-        )
+        self._upstream = await self.open_upstream(subject)
         self._sender: asyncio.Task[None] | None = None
         try:
-            await super().get(kernel_id)
+            await super().get(subject)
         finally:
             if self._sender:
                 self._sender.cancel()
