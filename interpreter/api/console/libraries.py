@@ -5,7 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from importlib.metadata import distribution
+from importlib.metadata import PackageNotFoundError, distribution
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,6 +22,7 @@ _PACKAGED = {
     "bokeh/": ("bokeh", "bokeh/server/static/js", _BOKEH_PARTS),
     "leaflet/": ("XStatic-Leaflet", "xstatic/pkg/leaflet/data", ["leaflet.js", "leaflet.css"]),
 }
+_XTERM = {f"xterm/{name}": f"nicegui/elements/xterm/dist/{name}" for name in ("index.js", "xterm.css")}
 # One thread, so that requests that come together share one build.
 _BUILDER = ThreadPoolExecutor(1, "vega")
 
@@ -32,6 +33,17 @@ def files() -> dict[str, Path]:
     for prefix, (package, folder, names) in _PACKAGED.items():
         found |= {prefix + name: distribution(package).locate_file(f"{folder}/{name}") for name in names}
     return {name: Path(str(path)) for name, path in found.items()}
+
+
+def optional_file(name: str) -> Path | None:
+    """Return a file of xterm.js, which comes with an extra. Return None for any other name."""
+    if name not in _XTERM:
+        return None
+    try:
+        return Path(str(distribution("nicegui").locate_file(_XTERM[name])))
+    except PackageNotFoundError:
+        message = "This server's console cannot draw terminals. Its operator can install cellblock[xterm]."
+        raise NotFound("library_missing", message) from None
 
 
 @cache

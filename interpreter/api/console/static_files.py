@@ -20,6 +20,11 @@ _CONTENT_SECURITY_POLICIES = {
         f"{_DENY_BY_DEFAULT}; script-src 'self' blob: 'unsafe-eval'; style-src 'unsafe-inline'; "
         "img-src data: blob:; media-src data:; font-src data:; sandbox allow-scripts"
     ),
+    # xterm.js writes its own styles, which the console's page does not allow.
+    "terminal/index.html": (
+        f"{_DENY_BY_DEFAULT}; script-src 'self'; style-src 'self' 'unsafe-inline'; "
+        "frame-ancestors 'self'; sandbox allow-scripts"
+    ),
 }
 
 
@@ -49,7 +54,8 @@ class ConsoleFileHandler(BaseHandler):
             self._set_headers(libraries.VEGA)
             self.write(script)
             return
-        if name == "index.html" or (path := _files().get(name or "index.html")) is None:
+        path = _files().get(name or "index.html") or libraries.optional_file(name or "")
+        if name == "index.html" or path is None:
             raise no_such_route()
         self._set_headers(name or "index.html")
         stat = path.stat()

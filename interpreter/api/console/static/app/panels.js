@@ -11,7 +11,7 @@ const POLL_MS = 5000;
 const NARROW = matchMedia("(max-width: 1100px)");
 const TRANSCRIPT = "Transcript";
 
-/** Each panel has an `element`, and a `refresh` that may throw. */
+/** Each panel has an `element`, and a `refresh` that may throw. It may have `onHide` and `alwaysPolls`. */
 export function panels(view, byName) {
   const why = h("p.empty", { role: "status", hidden: true });
   const body = h("div.scrolls", { role: "tabpanel", tabindex: 0 });
@@ -34,13 +34,12 @@ export function panels(view, byName) {
     panel.element.classList.toggle("stale", Boolean(error));
   }
   const refresh = (view.refreshPanel = refresher(load, view.signal));
-  const polling = setInterval(
-    () => view.session.state === "running" && !view.session.frozen && refresh(),
-    POLL_MS,
-  );
+  const isActive = () => view.session.state === "running" && !view.session.frozen;
+  const polling = setInterval(() => (isActive() || byName[current]?.alwaysPolls) && refresh(), POLL_MS);
   view.signal.addEventListener("abort", () => clearInterval(polling));
 
   function select(chosen) {
+    byName[current]?.onHide?.();
     current = chosen;
     if (chosen !== TRANSCRIPT) sessionStorage.setItem(KEY, chosen);
     for (const [name, tab] of tabs) {

@@ -9,6 +9,7 @@ import { filesPanel } from "./files.js";
 import { panels } from "./panels.js";
 import { refresher } from "./polling.js";
 import { sessionHeader } from "./session-header.js";
+import { terminalsPanel } from "./terminals.js";
 import { timelinePanel } from "./timeline.js";
 import { variablesPanel } from "./variables.js";
 
@@ -22,7 +23,8 @@ function showSession(context, view, { hasEnded }) {
   const ofSandbox = hasEnded
     ? {}
     : { Variables: variablesPanel(context, view), Files: filesPanel(context, view) };
-  const tabs = panels(view, { ...ofSandbox, Timeline: timelinePanel(context, view) });
+  const last = hasEnded ? {} : { Terminal: terminalsPanel(context, view) };
+  const tabs = panels(view, { ...ofSandbox, Timeline: timelinePanel(context, view), ...last });
   const onNews = () => {
     view.refresh();
     tabs.refresh();

@@ -121,7 +121,7 @@ function job(records, limits) {
 
 function other(records) {
   const [{ type, time, path, to, size, by_link, unconfirmed, reason, port }] = records;
-  const [{ entries, archive, incomplete, limits }] = records;
+  const [{ entries, archive, incomplete, limits, code, exit_code }] = records;
   if (type.startsWith("egress_") || type === "sql_statement") {
     const parts = [...requests(records), ...statements(records)];
     return { title: "request from the background", time, parts };
@@ -138,6 +138,8 @@ function other(records) {
     unconfirmed && "it broke off, and may not have happened",
     reason && spoken(reason),
     port,
+    code,
+    Number.isInteger(exit_code) && `exit code ${exit_code}`,
   ];
   return { title: spoken(type), time, parts: [facts.some(Boolean) && line(words(...facts))] };
 }

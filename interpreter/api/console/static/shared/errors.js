@@ -48,6 +48,8 @@ const WORDS = {
   file_not_found: namedFile("is no longer there."),
   is_a_directory: namedFile("is a folder."),
   directory_not_empty: namedFile("is not empty. Stop any code that writes to it, and try again."),
+  terminal_not_found: "The terminal was closed.",
+  terminals_not_allowed: (message) => message.replace(/ Run commands.*/, " Its operator can allow them."),
   session_too_old: (message) => message.replaceAll("`", ""),
   disk_full: namedFile("does not fit. Delete files, or start a session with more room for them."),
   upload_too_large: (message) => `${message.replace(/ \(.*/, "")} at most. Split the file.`,
