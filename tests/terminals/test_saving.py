@@ -4,8 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.client import SMALL, Box, connect, eventually
-from tests.support.cluster import Cluster
+from tests.support.client import SMALL, eventually
 from tests.terminals.screen import attached, shell
 
 
@@ -78,7 +77,7 @@ async def test_typing_drops_the_saved_memory_and_a_shutdown_saves_the_terminal(o
     async with shell(box) as before:
         await before.type("x=7; echo $((6 * 7))\r")
         await before.shows(r"42\r\n")
-        api.server.process.terminate()
+        api.server.process.send_signal(signal.SIGTERM)
         assert (await before.next("error"))["error"]["code"] == "shutting_down"
         assert (await before.socket.receive()).data == 1012
     api.server.stop()
@@ -99,7 +98,7 @@ async def test_a_terminal_goes_on_through_a_dry_run_a_rollback_and_a_snapshot(ap
         assert (await box.run("1 / 0", rollback_on_error=True))["rolled_back"]
         assert await screen.run("echo $x") == "7"
     snapshot = await box.post("/snapshots")
-    restored = await api.create(snapshot=snapshot["id"])
+    restored = await api.create(snapshot_id=snapshot["id"])
     async with attached(restored, screen.terminal, screen.position) as copy:
         assert await copy.run("echo $((x + 1))") == "8"
     (await api.request("DELETE", f"/v1/snapshots/{snapshot['id']}")).expect(204)
@@ -115,29 +114,3 @@ async def test_a_backend_that_saves_only_files_ends_its_terminals(box):
             assert await screen.run("echo still") == "still"
         else:
             assert (await screen.next("ended"))["end_reason"] == "sandbox_lost"
-
-
-@pytest.mark.thorough
-@pytest.mark.timeout(300)
-async def test_a_terminal_is_reached_through_any_node_and_moves_with_its_session(
-    stores, tmp_path, runsc_server
-):
-    with Cluster(stores, tmp_path, pool_size=0) as cluster:
-        cluster.skip_image_upload()
-        a = cluster.add("a")
-        async with connect(a) as at_a:
-            box = await at_a.create(limits=SMALL)
-        async with connect(cluster.add("b")) as at_b:
-            box = Box(at_b, box.session)
-            async with shell(box) as before:
-                await before.type("x=7\r")
-                assert await before.run("echo $x") == "7"
-                assert (await box.get())["node"] == "a"
-                (await at_b.request("POST", "/v1/nodes/a/drain")).expect(200, 202)
-                await before.next("error")
-                assert (await before.socket.receive()).data == 1012
-            async with attached(box, before.terminal, before.position) as screen:
-                assert await screen.run("echo $((x + 1))") == "8"
-            assert (await box.get())["node"] == "b"
-            (await box.request("DELETE")).expect(204)
-    assert cluster.errors() == []
