@@ -11,7 +11,7 @@ from .processes import all_processes
 _ANSWER_WAIT_S = 1
 
 
-def _has_running_thread(pid: int) -> bool:
+def has_running_thread(pid: int) -> bool:
     """Return whether any thread of a process is running, according to /proc.
 
     Python cannot see the threads of C libraries. Those that only wait for work do not matter.
@@ -30,7 +30,7 @@ async def is_idle(kernels: Collection[Kernel], waiting: Collection[int]) -> bool
     In doubt the answer is no, as with a third-party kernel, which cannot be asked.
     """
     processes = [kernel.process for kernel in kernels if kernel.process]
-    if any(not p.is_ready or not p.is_builtin or _has_running_thread(p.child.pid) for p in processes):
+    if any(not p.is_ready or not p.is_builtin or has_running_thread(p.child.pid) for p in processes):
         return False
     known = {process.child.pid for process in processes}
     for process in processes:

@@ -14,6 +14,7 @@ from ..files.names import unescape
 from ..link.channels import Channel
 from ..link.pipe import ready
 from .base import WORKSPACE, CallError, spawn, wait_for_event
+from .idle_check import has_running_thread
 from .jobs import Services
 from .processes import Child, kill_process_tree, process_tree, read_process, send_signal
 from .user import as_user
@@ -170,7 +171,7 @@ class Terminal:
     @property
     def is_at_prompt(self) -> bool:
         """Whether its process is bash, waiting for a command. Only then does bash turn line mode off."""
-        if self.leader.exited.is_set() or self._input:
+        if self.leader.exited.is_set() or self._input or has_running_thread(self.leader.pid):
             return False
         process = read_process(self.leader.pid)
         local_flags = termios.tcgetattr(self._master)[3]
