@@ -186,11 +186,8 @@ class AsyncTerminals:
         cols: int = 80,
     ) -> AsyncTerminal:
         """Open a terminal, or get the running one of that name. With no command, it has a shell."""
-        argv = (
-            ["/bin/bash", "-c", command]
-            if isinstance(command, str)
-            else command and [*map(os.fspath, command)]
-        )
+        words = ["/bin/bash", "-c", command] if isinstance(command, str) else command
+        argv = None if words is None else [os.fspath(word) for word in words]
         body = {"argv": argv, "name": name, "cwd": cwd, "env": dict(env or {}), "rows": rows, "cols": cols}
         opened = parse(models.Terminal, await self._connection.post_idempotent(self._path, body))
         return AsyncTerminal(self._connection, opened, is_ours=True)

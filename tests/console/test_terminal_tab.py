@@ -4,6 +4,8 @@ import pytest
 from playwright.async_api import expect
 
 from tests.support.client import eventually
+from tests.support.firefox import ENTER, firefox
+from tests.support.server import TOKEN
 
 
 def rows_of(console):
@@ -96,3 +98,15 @@ async def test_the_screen_goes_on_after_the_server_is_killed(own_server, console
     await console.page.keyboard.type("echo $((x + 1))!\n")
     await expect(rows).to_contain_text("42!")
     assert (await rows.inner_text()).count("set41") == 1
+
+
+@pytest.mark.thorough
+async def test_firefox_draws_a_terminal_and_types_in_it(box, tmp_path):
+    async with firefox(tmp_path) as tab:
+        await tab.open(f"{box.api.server.url}/?token={TOKEN}#/sessions/{box.id}")
+        await tab.click("[role=tab]", "Terminal")
+        await tab.click("button", "New terminal")
+        await tab.find(".xterm-rows", "workspace", in_frame=True)
+        await tab.type(f"expr 40 + 2{ENTER}")
+        await tab.find(".xterm-rows", "42", in_frame=True)
+        assert tab.errors == []
