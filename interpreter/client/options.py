@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Required, TypedDict
 
+from interpreter.client.functions import Functions
+
 Metadata = Mapping[str, str | int | float | bool | None]
 
 
@@ -91,6 +93,8 @@ class CodeOptions(TypedDict, total=False):
 
     language: str | None
     timeout_s: float | None
+    functions: Functions
+    function_timeout_s: float
 
 
 class RunOptions(CodeOptions, SandboxOptions, total=False):

@@ -12,7 +12,15 @@ from interpreter import models
 from interpreter.client import tool_formats
 from interpreter.client.awaitable_context import awaitable_context
 from interpreter.client.files import AsyncFiles
-from interpreter.client.jobs import AsyncCell, AsyncProcess, events_cancelling_on_exit, result_after_approval
+from interpreter.client.functions import Functions, split_functions
+from interpreter.client.jobs import (
+    AsyncCell,
+    AsyncProcess,
+    events_cancelling_on_exit,
+    result_after_approval,
+    run_cell,
+    start_cell,
+)
 from interpreter.client.options import CellOptions, CommandOptions, ForkOptions, LimitOptions, Metadata
 from interpreter.client.responses import parse
 from interpreter.client.results import Command, Event, Execution
@@ -53,18 +61,14 @@ class AsyncSession:
 
     async def run(self, code: str, **options: Unpack[CellOptions]) -> Execution:
         """Run a cell to its end. An error in the code is a result, not an exception."""
-        response = await self._connection.post_idempotent(
-            f"{self._path}/executions", {"code": code, **options}
-        )
-        return await result_after_approval(self._connection, parse(Execution, response))
+        return await run_cell(self._connection, f"{self._path}/executions", {"code": code, **options})
 
     async def start(
         self, code: str, *, allow_input: bool = False, **options: Unpack[CellOptions]
     ) -> AsyncCell:
         """Queue a cell and return at once."""
-        body = {"code": code, "allow_input": allow_input, "wait": False, **options}
-        accepted = await self._connection.post_idempotent(f"{self._path}/executions", body)
-        return AsyncCell(self._connection, parse(Execution, accepted))
+        body = {"code": code, "allow_input": allow_input, **options}
+        return await start_cell(self._connection, f"{self._path}/executions", body)
 
     async def stream(self, code: str, **options: Unpack[CellOptions]) -> AsyncGenerator[Event, None]:
         """Run a cell, and yield its events as they come. Leaving the loop early cancels the cell."""
@@ -86,10 +90,11 @@ class AsyncSession:
         accepted = await self._connection.post_idempotent(f"{self._path}/commands", body)
         return AsyncProcess(self._connection, parse(Command, accepted))
 
-    async def cell(self, execution_id: str) -> AsyncCell:
-        """Return a handle to a cell that was started earlier, by any client."""
+    async def cell(self, execution_id: str, *, functions: Functions = ()) -> AsyncCell:
+        """Return a handle to a cell that was started earlier, by any client. `functions` answer its calls."""
         path = f"{self._path}/executions/{quote(execution_id, safe='')}"
-        return AsyncCell(self._connection, await self._connection.get(Execution, path))
+        found = await self._connection.get(Execution, path)
+        return AsyncCell(self._connection, found, split_functions(functions)[1])
 
     async def process(self, command_id: str) -> AsyncProcess:
         """Return a handle to a command that was started earlier, by any client."""
