@@ -93,3 +93,8 @@ class Policy(Request):
     egress_upload_mb: Rate = 256
     """The most that one outbound request, tunnel, TCP connection or statement to PostgreSQL may send."""
     egress_download_mb: Rate = 2048
+
+    @property
+    def has_terminals(self) -> bool:
+        is_guarded = self.deny or self.approve or self.judge or self.mask
+        return not is_guarded if self.allow_terminals is None else self.allow_terminals

@@ -53,9 +53,7 @@ class TerminalAccess:
 
     @property
     def is_allowed(self) -> bool:
-        policy = self.project.policy
-        is_guarded = policy.deny or policy.approve or policy.judge or policy.mask
-        return not is_guarded if policy.allow_terminals is None else policy.allow_terminals
+        return self.project.policy.has_terminals
 
     def require_allowed(self) -> None:
         if self.is_allowed:
