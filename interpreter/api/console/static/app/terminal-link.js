@@ -34,6 +34,12 @@ export class TerminalLink {
     this.frame.contentWindow?.postMessage({ type, ...fields }, "*");
   }
 
+  focus() {
+    // Firefox lets a frame move the focus only if it has that already.
+    this.frame.focus();
+    this.tell("focus");
+  }
+
   /** Lets go of the socket. The frame loads again when it is next shown, which starts another. */
   pause() {
     this.#stopping.abort();

@@ -45,7 +45,7 @@ export function terminalsPanel({ api, may }, view) {
   const listener = {
     onReady() {
       configure();
-      if (wantsFocus) link.tell("focus");
+      if (wantsFocus) link.focus();
       wantsFocus = false;
     },
     onNote(words) {

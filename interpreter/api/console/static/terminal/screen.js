@@ -1,4 +1,4 @@
-// Draws a terminal with xterm.js. This frame has no origin, no network and no token, as the output is untrusted.
+// Draws a terminal with xterm.js. The output is untrusted, so this frame has no origin, network or token.
 
 import { FitAddon, Terminal } from "../xterm/index.js";
 
