@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack
 
+from benchmarks.door_terminals import warm_terminals
 from benchmarks.peers import cellblock
 from benchmarks.report import figures, percentiles, timed_ms
 from interpreter import Client
@@ -146,5 +147,6 @@ def measure():
         held, theirs = warm_cells(ours, sandbox, stack)
         lines += rows(in_turns(held | theirs), theirs)
         lines += rows(in_turns(warm_commands(ours, sandbox.sandbox_id, stack)))
+        lines += rows(in_turns(warm_terminals(ours, sandbox.sandbox_id, stack)))
         lines += rows(fresh_sandboxes(ours))
     return "\n".join([*lines, ""])

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from interpreter.client.results import Command, Event, Execution, RunFailed
     from interpreter.client.session import AsyncSession
     from interpreter.client.sync import Admin, Cell, Client, Files, Process, Session, Volume
+    from interpreter.client.terminals import AsyncTerminal, Terminal
     from interpreter.client.volumes import AsyncVolume
     from interpreter.errors import (
         Conflict,
@@ -43,6 +44,7 @@ __all__ = [
     "AsyncFiles",
     "AsyncProcess",
     "AsyncSession",
+    "AsyncTerminal",
     "AsyncVolume",
     "Cell",
     "Client",
@@ -64,6 +66,7 @@ __all__ = [
     "Session",
     "SetupError",
     "StorageFull",
+    "Terminal",
     "TooLarge",
     "TooMany",
     "Unauthorized",
@@ -83,6 +86,7 @@ _EXPORTING_MODULES = (
     "client.inspect_config",
     "client.mcp_functions",
     "client.sync",
+    "client.terminals",
 )
 
 if not TYPE_CHECKING:

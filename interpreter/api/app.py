@@ -13,6 +13,7 @@ from tornado.web import Application, RequestHandler
 from interpreter.api import console, e2b, librechat, mcp, metrics, port_proxy, sandbox_fusion
 from interpreter.api.base_handlers import NotFoundHandler, Services
 from interpreter.api.jupyter import channels, contents, kernels, kernelspecs, notebook_sessions
+from interpreter.api.jupyter import terminals as jupyter_terminals
 from interpreter.api.jupyter.handler import JupyterNotFoundHandler, JupyterRouteHandler
 from interpreter.api.native import (
     approvals,
@@ -25,6 +26,7 @@ from interpreter.api.native import (
     sessions,
     snapshots,
     tenants,
+    terminals,
     tools,
     volumes,
 )
@@ -48,6 +50,7 @@ ROUTES = Routes(
         jobs,
         events,
         files,
+        terminals,
         volumes,
         tools,
         tenants,
@@ -58,7 +61,15 @@ ROUTES = Routes(
     )
     for route in module.routes
 )
-JUPYTER_ROUTES = Routes([*kernels.routes, *kernelspecs.routes, *notebook_sessions.routes, *contents.routes])
+JUPYTER_ROUTES = Routes(
+    [
+        *kernels.routes,
+        *kernelspecs.routes,
+        *notebook_sessions.routes,
+        *contents.routes,
+        *jupyter_terminals.routes,
+    ]
+)
 
 
 @ROUTES.add("GET", "/healthz", "public", {200: Health})
@@ -141,7 +152,15 @@ def make_application(services: Services) -> Application:
                 HostMatches(port_proxy.host_pattern(services.settings.ports_domain)), port_proxy.PortHandler
             ),
             Rule(_WebSocketPathMatches(native.format(path_regex(events.PATH))), events.EventSocket),
+            Rule(
+                _WebSocketPathMatches(native.format(path_regex(terminals.PATH))),
+                terminals.NativeTerminalSocket,
+            ),
             Rule(_WebSocketPathMatches(pinned.format(path_regex(channels.PATH))), channels.ChannelsSocket),
+            Rule(
+                _WebSocketPathMatches(pinned.format(path_regex(jupyter_terminals.SOCKET_PATH))),
+                jupyter_terminals.TerminadoSocket,
+            ),
             *_rules(ROUTES, RouteHandler, native),
             *(_peer_rules() if services.forwarder else ()),
             *_rules(mcp.routes, mcp.McpHandler, pinned),

@@ -65,6 +65,11 @@ class Connection:
         self._has_reached_server = False
         weakref.finalize(self, _close_abandoned_pools, self._pools)
 
+    @property
+    def retry_s(self) -> float:
+        """How long a server that is away is tried again."""
+        return self._retry_s
+
     def _http(self) -> aiohttp.ClientSession:
         if (key := (os.getpid(), asyncio.get_running_loop())) not in self._pools:
             self._pools[key] = aiohttp.ClientSession(

@@ -24,6 +24,7 @@ from interpreter.client.jobs import (
 from interpreter.client.options import CellOptions, CommandOptions, ForkOptions, LimitOptions, Metadata
 from interpreter.client.responses import parse
 from interpreter.client.results import Command, Event, Execution
+from interpreter.client.terminals import AsyncTerminals
 from interpreter.errors import NotFound
 from interpreter.models import Page
 
@@ -48,6 +49,7 @@ class AsyncSession:
         self.id, self.name = found.id, found.name
         self._path = f"/v1/sessions/{found.id}"
         self.files = AsyncFiles(connection, self._path)
+        self.terminals = AsyncTerminals(connection, self._path)
 
     def __repr__(self) -> str:
         return f"<Session {self.name or self.id}>"

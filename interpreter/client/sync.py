@@ -11,6 +11,7 @@ from interpreter.client.files import AsyncFiles, AsyncFileTree
 from interpreter.client.jobs import AsyncCell, AsyncProcess
 from interpreter.client.results import Event
 from interpreter.client.session import AsyncSession
+from interpreter.client.terminals import Terminals
 from interpreter.client.volumes import AsyncVolume
 
 
@@ -116,6 +117,7 @@ class Session(Blocking[AsyncSession]):
     def __init__(self, inner: AsyncSession) -> None:
         super().__init__(inner)
         self.id, self.name, self.files = inner.id, inner.name, Files(inner.files)
+        self.terminals = Terminals(inner.terminals)
 
     def __repr__(self) -> str:
         return repr(self._inner)

@@ -104,6 +104,14 @@ class KernelExited(BaseModel):
     """Whether the kernel exited while no cell was running, without being asked to."""
 
 
+class TerminalExited(BaseModel):
+    """The exit of a terminal's process."""
+
+    type: Literal["terminal_exited"]
+    terminal: Id
+    exit_code: ExitCode
+
+
 class ProcessKilled(BaseModel):
     """A kill for memory of a process that is no kernel and belongs to no running job."""
 
@@ -119,6 +127,7 @@ Entry = (
     | FunctionReturned
     | JobEnded
     | KernelExited
+    | TerminalExited
     | ProcessKilled
 )
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="type")])

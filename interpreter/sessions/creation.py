@@ -242,6 +242,7 @@ def _clone(
         plain_env=whole_env,
         kernels={ids[kernel_id]: name for kernel_id, name in spec.kernels.items()},
         kernel_folders={ids[kernel_id]: folder for kernel_id, folder in spec.kernel_folders.items()},
+        terminals={terminal.id: terminal.copy_for(ids[spec.session]) for terminal in spec.terminals},
         pending_notices=PendingNotices(notices),
         background_output={
             ids[key]: kept.model_copy(deep=True) for key, kept in spec.background_output.items()

@@ -77,12 +77,14 @@ class Maintenance:
 
 
 def _check_timers(session: Session) -> None:
-    is_attended = session.jobs.relays.has_connections or bool(session.approvals.pending())
+    has_clients = session.jobs.relays.has_connections or session.terminals.viewers > 0
+    is_attended = has_clients or bool(session.approvals.pending())
     if reason := session.idle.expiry(is_attended=is_attended):
         session.closer.close(reason)
     elif session.e2b_timer.has_run_out:
         session.e2b_timer.expire()
     else:
+        session.terminals.enforce_policy()
         session.autosaver.start_if_due()
         if not session.ports.connections:
             session.idle.freeze_if_due()

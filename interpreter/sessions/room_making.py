@@ -128,7 +128,8 @@ class RoomMaker:
     def _evict_one(self, applicant: Applicant, over_share: set[str]) -> None:
         """As a last resort, close the longest unused ephemeral session of a project over its share."""
         # Only a frozen one is sure to have no background work.
-        idle = [s for s in self._idle(0) if s.is_frozen and not s.jobs.relays.has_connections]
+        frozen = (s for s in self._idle(0) if s.is_frozen)
+        idle = [s for s in frozen if not (s.jobs.relays.has_connections or s.terminals.viewers)]
         if victims := [s for s in idle if s.record.is_ephemeral and s.record.project_id in over_share]:
             min(victims, key=lambda session: session.record.last_activity).closer.close("evicted")
             applicant.shortage = None

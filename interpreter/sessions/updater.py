@@ -142,7 +142,7 @@ class SessionUpdater:
     async def _rebuild(self, limits: Limits) -> None:
         """Copy the workspace into a new sandbox. The old one goes only once that has worked."""
         record, controller = self._record, self._controller
-        had_variables = bool(record.jobs_made or record.copy_of)
+        had_variables = bool(record.jobs_made or record.copy_of or record.terminals)
         await controller.acquire()
         self._account.require_room(limits)
         with start_faults_as_errors(record.id):

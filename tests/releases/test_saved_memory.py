@@ -41,6 +41,7 @@ def upgrade_default_image(assets):
 async def older_supervisor_is_told_apart(box):
     """What it cannot do is refused with the reason, and a new sandbox takes its files."""
     assert (await box.request("GET", "/archive")).refusal == (409, "session_too_old")
+    assert (await box.request("POST", "/terminals", {})).refusal == (409, "session_too_old")
     (await box.request("PATCH", body={"limits": {"execution_timeout_s": 9}})).expect(200)
     more = {"limits": {"memory_mb": 1500}}
     assert "from an earlier release" in (await box.request("PATCH", body=more)).message

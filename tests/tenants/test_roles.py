@@ -63,6 +63,8 @@ async def test_every_route_has_its_permission_and_keeps_to_its_project(api, tena
                 if "/secrets/" in path
                 else bodies.get(path.rpartition("/")[2], {})
             )
+            if "/terminals/" in path:
+                body = {"data": ""} if path.endswith("/input") else {"rows": 1, "cols": 1}
             if route.permission not in (*permissions, "public"):
                 assert (await client.request(route.method, path, body)).status == 403, (role, path)
             elif any(f"{{{name}}}" in route.path for name in foreign):

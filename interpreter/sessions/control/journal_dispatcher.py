@@ -9,6 +9,7 @@ from interpreter.policy.projects import Projects
 from interpreter.sandbox import journal
 from interpreter.sandbox.supervisor import LinkLost
 from interpreter.sessions import notes
+from interpreter.sessions.control.terminal_endings import end_terminal
 from interpreter.sessions.enforcement.masking import Masker
 from interpreter.sessions.jobs.active import ActiveJobs, DryRunJobs
 from interpreter.sessions.jobs.commands import Command
@@ -95,6 +96,8 @@ class JournalDispatcher:
                 self._on_job_ended(job, entry)
             case journal.KernelExited() if entry.kernel in self._record.kernels:
                 self._on_kernel_exited(entry)
+            case journal.TerminalExited() if terminal := self._record.terminals.get(entry.terminal):
+                end_terminal(self._log, terminal, "exited", entry.exit_code)
             case journal.ProcessKilled():
                 notice = LossNotice(note=notes.out_of_memory(entry.overrun), state_lost=False)
                 self._report("out_of_memory", notice)
@@ -189,6 +192,8 @@ class JournalDispatcher:
         audiences = record.audiences(None)
         if not keeps_variables:
             record.pending_notices.drop_outdated(*audiences, COPIES_AUDIENCE)
+            for terminal in record.terminals.values():
+                end_terminal(self._log, terminal, "sandbox_lost")
         # No one may be waiting for a command's result, so only a cell's counts as telling the client.
         if not any(isinstance(job, Execution) for job in running):
             audiences += [COPIES_AUDIENCE] * notice.state_lost + [FILES_AUDIENCE] * notice.files_lost

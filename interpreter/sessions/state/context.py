@@ -53,7 +53,7 @@ class SessionContext:
 
     def scratch_copy(self) -> Self:
         """Return a context for a dry run. Nothing that is done to it is stored, or reaches the session."""
-        own = {"pending_notices": PendingNotices(), "held_output": []}
+        own = {"pending_notices": PendingNotices(), "held_output": [], "terminals": {}}
         record = self.record.model_copy(
             update=own | {"background_output": deepcopy(self.record.background_output)}
         )

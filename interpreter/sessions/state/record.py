@@ -17,6 +17,7 @@ from interpreter.sessions.state.background_output import BackgroundOutput
 from interpreter.sessions.state.notices import COMMANDS_AUDIENCE, PendingNotices, notebook_audience
 from interpreter.sessions.state.saved import CloneSpec, SandboxIdentity, SavedState
 from interpreter.sessions.state.stored import DocumentFormat, Stored
+from interpreter.sessions.state.terminals import StoredTerminal
 from interpreter.store.rows import Alias, HibernatedRow, SessionLookups, SessionRow
 from interpreter.store.sealing import EnvSealer
 
@@ -170,6 +171,9 @@ class SessionRecord(Stored):
     jupyter_sessions: dict[str, JupyterSession] = Field(default_factory=dict)
     has_gateway_client: bool = False
 
+    # Changed by `Terminals`, and by `end_terminal`.
+    terminals: dict[str, StoredTerminal] = Field(default_factory=dict)
+
     # Changed by `JobSubmitter`, `E2bTimer` and `SessionEgress`, in that order.
     jobs_made: int = 0
     e2b_timeout: E2bTimeout | None = Field(None, alias="lease")
@@ -241,6 +245,7 @@ class SessionRecord(Stored):
             kernel_folders=self.kernel_folders,
             pending_notices=self.pending_notices.copy_of(self.kernels),
             background_output=copy.deepcopy(self.background_output),
+            terminals=[t.copy_for(self.id) for t in self.terminals.values() if t.is_running],
             has_egress=self.has_egress,
             placeholder_seeds=self.placeholder_seeds,
         )
@@ -272,6 +277,7 @@ class SessionRecord(Stored):
         self.sealed_env, self.plain_env = None, {}
         self.held_output.clear()
         self.background_output.clear()
+        self.terminals.clear()
 
     def advance_revision(self) -> None:
         self.revision += 1

@@ -10,6 +10,7 @@ from interpreter.sandbox.contract import Image
 from interpreter.sessions.state.background_output import BackgroundOutput
 from interpreter.sessions.state.notices import PendingNotices
 from interpreter.sessions.state.stored import Stored
+from interpreter.sessions.state.terminals import StoredTerminal
 
 
 class SandboxIdentity(Stored):
@@ -123,5 +124,6 @@ class CloneSpec(Stored):
     kernel_folders: dict[str, str] = Field(default_factory=dict)
     pending_notices: PendingNotices = Field(alias="untold")
     background_output: dict[str, BackgroundOutput] = Field(default_factory=dict)
+    terminals: list[StoredTerminal] = Field(default_factory=list)
     has_egress: bool = True
     placeholder_seeds: list[str] = Field(default_factory=list)
