@@ -12,6 +12,7 @@ from pydantic.json_schema import JsonSchemaMode, models_json_schema
 from interpreter import __version__
 from interpreter.api.routing import ZIP, Route
 from interpreter.models import ErrorBody
+from interpreter.models.events import KnownEvent
 
 Json = dict[str, Any]
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
@@ -28,7 +29,7 @@ def _is_model(kind: Any) -> bool:
 def document(routes: Iterable[Route]) -> Json:
     """Build the OpenAPI document for a table of routes."""
     routes = list(routes)
-    used: list[tuple[Any, JsonSchemaMode]] = [(ErrorBody, "serialization")]
+    used: list[tuple[Any, JsonSchemaMode]] = [(ErrorBody, "serialization"), (KnownEvent, "serialization")]
     for route in routes:
         used += [(route.needs.get("body"), "validation")]
         used += [(model, "serialization") for model in route.responses.values()]
@@ -46,10 +47,19 @@ def document(routes: Iterable[Route]) -> Json:
         "paths": paths,
         "security": [{"token": []}],
         "components": {
-            "schemas": definitions["$defs"],
+            "schemas": _with_event_union(definitions["$defs"]),
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _with_event_union(schemas: Json) -> Json:
+    """Make `Event` the union of the types of events. It keeps its common fields, which are public names."""
+    union, event = schemas.pop(KnownEvent.__name__), schemas["Event"]
+    # With this, a generated type would let any field be read from any event. JSON Schema allows more anyway.
+    del event["additionalProperties"]
+    event |= {name: union[name] for name in ("description", "discriminator", "oneOf")}
+    return schemas
 
 
 def _operation(route: Route, content: dict[Any, Json]) -> Json:
