@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, RootModel
 
+from interpreter.models.functions import FunctionCall
 from interpreter.models.jobs import Approval, Cause, FileChange, Prompt, Status, Usage
 from interpreter.models.outputs import DisplayOutput, Output
 from interpreter.models.sessions import CloseReason, Event, Limits, SessionState
@@ -50,6 +51,8 @@ class StartedEvent(_CellEvent):
     language: str
     dry_run: bool = False
     rollback_on_error: bool = False
+    functions: list[str] | None = None
+    """The names of the caller's functions that the code may call."""
     user_expressions: dict[str, Any] | None = None
     """The expressions that a Jupyter client sent with the cell."""
 
@@ -90,6 +93,23 @@ class InputReplyEvent(_CellEvent):
     type: Literal["input_reply"]
     value: str | None
     """Null for a password."""
+
+
+class FunctionCallEvent(_CellEvent, FunctionCall):
+    """A cell has called one of its caller's functions."""
+
+    type: Literal["function_call"]
+
+
+class FunctionResultEvent(_CellEvent):
+    """A function call is no longer pending. Its value is not logged."""
+
+    type: Literal["function_result"]
+    id: str
+    name: str
+    was_answered: bool
+    """False if the code stopped waiting."""
+    is_error: bool
 
 
 class ApprovalRequestedEvent(_ApprovalEvent):
@@ -191,6 +211,8 @@ class KnownEvent(RootModel[Any]):
         | ClearOutputEvent
         | InputRequestEvent
         | InputReplyEvent
+        | FunctionCallEvent
+        | FunctionResultEvent
         | ApprovalRequestedEvent
         | ApprovalSettledEvent
         | DroppedEvent

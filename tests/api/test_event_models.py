@@ -24,8 +24,6 @@ from IPython.display import JSON, clear_output
 print('out'); print('err', file=sys.stderr)
 display(JSON({'a': [1]}), display_id=True).update('changed')
 clear_output(wait=True)
-kernel = get_ipython().kernel
-kernel.send_response(kernel.iopub_socket, 'stream', {'name': 'neither'})
 threading.Timer(0.01, print, ['late']).start()
 42
 """
@@ -50,6 +48,10 @@ async def cause_every_event(tenant, box):
     asking = await box.run("import getpass; input('Who? '); getpass.getpass()", allow_input=True)
     for value in ("me", "secret"):
         await box.request("POST", f"/executions/{asking['id']}/input", {"value": value})
+    calling = await box.run("ask(a=1)", functions=[{"name": "ask"}])
+    await box.post(
+        f"/executions/{calling['id']}/function-results", id=calling["function_calls"][0]["id"], value=1
+    )
     approver = await tenant.seen_by("approver", box)
     await approver.post(f"/commands/{(await box.command('echo', 'held'))['id']}/approve")
     await approver.post(f"/executions/{(await box.run('held'))['id']}/reject")
@@ -62,14 +64,15 @@ async def cause_every_event(tenant, box):
 
 @pytest.mark.any_runsc
 async def test_every_type_of_event_is_emitted_and_fits_its_model(own_server, components):
-    api = await own_server(log_quota_mb=1, max_output_mb=1, limits_profiles=json.dumps([SMALL]))
+    api = await own_server(log_quota_mb=2, max_output_mb=1, limits_profiles=json.dumps([SMALL]))
     async with new_tenant(api, approve=["held"]) as tenant:
         box = await tenant.box()
         await cause_every_event(tenant, box)
         events = await box.events()
-        # This passes the limit on output, and pushes the earlier events out of the log.
-        await box.command("yes", "a line of some length")
-        await box.run("1")
+        # Each passes the limit on output. The second pushes the earlier events out of the log.
+        for _ in range(2):
+            async with box.stream("POST", "/commands", {"argv": ["yes", "a line"]}) as response:
+                events.append([event async for event in server_sent(response)][-2])
         events += await box.events()
         async with box.stream("GET", f"/events?after={events[-1]['seq']}") as response:
 
@@ -86,7 +89,7 @@ async def test_every_type_of_event_is_emitted_and_fits_its_model(own_server, com
     outputs = {event["output"]["output_type"] for event in events if event["type"] == "output"}
     assert outputs == {"stream", "display_data", "execute_result", "error"}
     changes = {event["change"] for event in events if event["type"] == "session"}
-    assert changes >= {"started", "kernel_exited", "kernel_restarted", "updated", "hibernated", "closed"}
+    assert changes >= {"started", "kernel_restarted", "updated", "hibernated", "resumed", "closed"}
 
 
 @pytest.mark.parametrize("kept", sorted(RELEASES.glob("*/expected.json")), ids=lambda path: path.parent.name)

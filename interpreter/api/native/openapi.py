@@ -13,13 +13,16 @@ from interpreter import __version__
 from interpreter.api.routing import ZIP, Route
 from interpreter.models import ErrorBody
 from interpreter.models.events import KnownEvent
+from interpreter.models.terminals import TerminalEnded, TerminalOutput, TerminalResized
+from interpreter.models.tools import ToolResultEvent
 
 Json = dict[str, Any]
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _BINARY_CONTENT: dict[Any, Json] = {bytes: {"application/octet-stream": _BINARY}, ZIP: {ZIP: _BINARY}}
-_EVENTS = {
-    "text/event-stream": {"schema": {"type": "string", "description": "Each `data` line is an Event."}}
-}
+_STREAM = "Each `data` line is an Event. A tool call's last is a ToolResultEvent."
+_EVENTS = {"text/event-stream": {"schema": {"type": "string", "description": _STREAM}}}
+# No route names these, as they come in errors, streams and WebSockets. Clients need their types too.
+_OTHER_MODELS = (ErrorBody, KnownEvent, ToolResultEvent, TerminalOutput, TerminalResized, TerminalEnded)
 
 
 def _is_model(kind: Any) -> bool:
@@ -29,7 +32,7 @@ def _is_model(kind: Any) -> bool:
 def document(routes: Iterable[Route]) -> Json:
     """Build the OpenAPI document for a table of routes."""
     routes = list(routes)
-    used: list[tuple[Any, JsonSchemaMode]] = [(ErrorBody, "serialization"), (KnownEvent, "serialization")]
+    used: list[tuple[Any, JsonSchemaMode]] = [(model, "serialization") for model in _OTHER_MODELS]
     for route in routes:
         used += [(route.needs.get("body"), "validation")]
         used += [(model, "serialization") for model in route.responses.values()]
