@@ -1,8 +1,8 @@
-/** The handle to a cell that has been started. */
+/** The starting of a cell, and the handle to it. */
 
 import type { Connection } from "./connection.js";
-import { CallAnswerer, type Functions } from "./functions.js";
-import { type EventOptions, Job, type ResultOptions } from "./jobs.js";
+import { CallAnswerer, declarations, type WithFunctions } from "./functions.js";
+import { type EventOptions, Job, type ResultOptions, resultAfterApproval, resultCancellingOnAbort } from "./jobs.js";
 import { asExecution, type Execution } from "./results.js";
 import type { Abortable, Event, Schemas, SessionInfo } from "./types.js";
 
@@ -16,7 +16,7 @@ export class Cell extends Job<Execution> {
   constructor(
     connection: Connection,
     accepted: Schemas["Execution"],
-    { functions, isNew = false }: { functions?: Functions | undefined; isNew?: boolean } = {},
+    { functions, isNew = false }: WithFunctions & { isNew?: boolean } = {},
   ) {
     super(connection, "executions", accepted);
     this.#sessionPath = `/v1/sessions/${accepted.session_id}`;
@@ -94,4 +94,18 @@ export class Cell extends Job<Execution> {
     for (const call of (await super.result({ wait: false, signal })).function_calls) answerer.begin(call);
     return last_seq;
   }
+}
+
+/** Send a cell to the route `path`, and return a handle to it at once. */
+export async function startCell(connection: Connection, path: string, code: string, { signal, functions, ...fields }: Abortable & WithFunctions): Promise<Cell> {
+  const json = { ...fields, code, wait: false, functions: functions && declarations(functions) };
+  return new Cell(connection, await connection.postOnce(path, { json, signal }), { functions, isNew: true });
+}
+
+/** Send a cell to the route `path`, and wait for its result. With no functions, that takes one request. */
+export async function runCell(connection: Connection, path: string, code: string, options: Abortable & WithFunctions): Promise<Execution> {
+  const { signal, functions, ...fields } = options;
+  if (functions) return resultCancellingOnAbort(await startCell(connection, path, code, options), signal);
+  const first = await connection.postOnce<Schemas["Execution"]>(path, { json: { ...fields, code }, signal });
+  return resultAfterApproval(new Cell(connection, first), asExecution(first), signal);
 }

@@ -1,10 +1,10 @@
 /** The client, which opens sessions and runs code that needs none. */
 
-import { Cell } from "./cell.js";
+import { type Cell, runCell, startCell } from "./cell.js";
 import { Connection, type Fetch, type Method, type SocketClass } from "./connection.js";
 import { Conflict, Invalid, SetupError } from "./errors.js";
-import { resultAfterApproval } from "./jobs.js";
-import { asExecution, type Execution } from "./results.js";
+import type { WithFunctions } from "./functions.js";
+import type { Execution } from "./results.js";
 import { Session } from "./session.js";
 import type { Abortable, Options, Schemas, SessionInfo, Snapshot, VolumeInfo } from "./types.js";
 import { type Query, segment, serverToken, serverUrl } from "./urls.js";
@@ -30,7 +30,7 @@ export interface InProject extends Abortable {
   project_id?: string;
 }
 
-export type RunOptions = Options<"RunRequest", "code" | "wait">;
+export type RunOptions = Options<"RunRequest", "code" | "wait" | "functions"> & WithFunctions;
 export type SessionOptions = Options<"SessionRequest"> & InProject;
 
 /** A client of one Cellblock server. It holds nothing that needs closing. */
@@ -68,16 +68,13 @@ export class Client {
   }
 
   /** Run code in a fresh sandbox, which is then destroyed. An abort cancels it. */
-  async run(code: string, { signal, ...options }: RunOptions = {}): Promise<Execution> {
-    const call = { json: { ...options, code }, signal };
-    const first = await this.#connection.postOnce<Schemas["Execution"]>("/v1/run", call);
-    return resultAfterApproval(new Cell(this.#connection, first), asExecution(first), signal);
+  run(code: string, options: RunOptions = {}): Promise<Execution> {
+    return runCell(this.#connection, "/v1/run", code, options);
   }
 
   /** Start code in a fresh sandbox, as `run` does, but return once the sandbox has it. */
-  async start(code: string, { signal, ...options }: RunOptions = {}): Promise<Cell> {
-    const call = { json: { ...options, code, wait: false }, signal };
-    return new Cell(this.#connection, await this.#connection.postOnce<Schemas["Execution"]>("/v1/run", call));
+  start(code: string, options: RunOptions = {}): Promise<Cell> {
+    return startCell(this.#connection, "/v1/run", code, options);
   }
 
   /** List the project's snapshots. */

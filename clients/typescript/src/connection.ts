@@ -103,7 +103,7 @@ export class Connection {
     return items;
   }
 
-  /** POST with an idempotency key, so that the work happens once however often it is sent. An abort cancels it. */
+  /** POST with an idempotency key, so that the work happens only once. An abort cancels it. */
   async postOnce<T>(path: string, call: Call): Promise<T> {
     call.signal?.throwIfAborted();
     const key = newKey();
@@ -224,7 +224,7 @@ export class Connection {
     const Class = this.#WebSocket ?? globalThis.WebSocket;
     if (!Class) {
       throw new SetupError(
-        "There is no WebSocket here. Use Node.js 22 or later, or give the client the `WebSocket` of the package ws.",
+        "There is no WebSocket here. Use Node.js 22, or give the client the `WebSocket` of the package ws.",
       );
     }
     const token = encodeURIComponent(this.#token).replace(/[()]/g, (mark) => (mark === "(" ? "%28" : "%29"));
@@ -268,12 +268,13 @@ export class Connection {
   }
 
   #noConnection(error: unknown): NoConnection {
-    const { code = "", syscall } = (error as { cause?: { code?: string; syscall?: string } })?.cause ?? {};
+    const cause = (error as { cause?: { code?: string; syscall?: string } })?.cause;
+    const { code = "", syscall } = cause ?? {};
     const wasSent = !NOT_CONNECTED.includes(code) && syscall !== "connect";
     this.#hasReachedServer ||= wasSent && BROKEN_OFF.includes(code);
     const origin = globalThis.location?.origin;
     const advice = `Check the URL, and that the server runs${origin ? ` with ${origin} in cors_origins` : ""}.`;
-    const message = `No answer from ${this.url} (${code || error}). ${advice}`;
+    const message = `No answer from ${this.url} (${code || cause || error}). ${advice}`;
     // A server that was never there is more likely a wrong URL than a restart.
     const retry_after_s = this.#hasReachedServer ? 0 : undefined;
     return new NoConnection(wasSent ? "no_connection" : "unreachable", message, {

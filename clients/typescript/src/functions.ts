@@ -21,6 +21,11 @@ export type FunctionDefinition = Omit<Schemas["FunctionDeclaration"], "name"> & 
 
 export type Functions = Record<string, Handler | FunctionDefinition>;
 
+export interface WithFunctions {
+  /** Functions of yours that the code may call, by their names in Python. */
+  functions?: Functions | undefined;
+}
+
 function definitionOf(given: Handler | FunctionDefinition): FunctionDefinition {
   return typeof given === "function" ? { handler: given } : given;
 }

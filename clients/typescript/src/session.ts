@@ -1,17 +1,16 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 /** The calls on one session. */
 
-import { Cell } from "./cell.js";
+import { Cell, runCell, startCell } from "./cell.js";
 import type { Call, Connection } from "./connection.js";
 import { unlessGone } from "./errors.js";
 import { Files } from "./files.js";
-import { declarations, type Functions } from "./functions.js";
+import type { WithFunctions } from "./functions.js";
 import {
   cancellingOnExit,
   type EventOptions,
   Process,
   resultAfterApproval,
-  resultCancellingOnAbort,
 } from "./jobs.js";
 import { asCommand, asExecution, type Command, type Execution } from "./results.js";
 import { Terminal } from "./terminals.js";
@@ -47,11 +46,6 @@ export type CellOptions = Omit<StartOptions, "allow_input">;
 export type StartCommandOptions = Options<"CommandRequest", "argv" | "wait">;
 export type CommandOptions = Omit<StartCommandOptions, "keep_stdin_open">;
 
-export interface WithFunctions {
-  /** Functions of yours that the code may call, by their names in Python. */
-  functions?: Functions | undefined;
-}
-
 export interface CallToolsOptions extends Abortable {
   /** Gets each call's events as they come, and is awaited. */
   on_event?: (call: ToolCall, event: ToolEvent) => unknown;
@@ -85,18 +79,13 @@ export class Session implements AsyncDisposable {
   }
 
   /** Run a cell to its end. An error in the code is a result, not an exception. An abort cancels the cell. */
-  async run(code: string, options: CellOptions = {}): Promise<Execution> {
-    const { signal, functions, ...fields } = options;
-    if (functions) return resultCancellingOnAbort(await this.start(code, options), signal);
-    const first = await this.#postOnce<"Execution">("/executions", { ...fields, code }, signal);
-    return resultAfterApproval(new Cell(this.#connection, first), asExecution(first), signal);
+  run(code: string, options: CellOptions = {}): Promise<Execution> {
+    return runCell(this.#connection, `${this.#path}/executions`, code, options);
   }
 
   /** Queue a cell, and return a handle to it at once. */
-  async start(code: string, { signal, functions, ...fields }: StartOptions = {}): Promise<Cell> {
-    const body = { ...fields, code, wait: false, functions: functions && declarations(functions) };
-    const accepted = await this.#postOnce<"Execution">("/executions", body, signal);
-    return new Cell(this.#connection, accepted, { functions, isNew: true });
+  start(code: string, options: StartOptions = {}): Promise<Cell> {
+    return startCell(this.#connection, `${this.#path}/executions`, code, options);
   }
 
   /** Run a cell, and yield its events as they come. Leaving the loop early cancels the cell. */

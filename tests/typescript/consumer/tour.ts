@@ -239,6 +239,8 @@ export async function functions(client: Client) {
   }
   equal((await collect(session.stream("print(add(a=1, b=1))", { functions }))).map(textOf).join(""), "2\n");
 
+  equal((await client.run("add(a=2, b=2)", { functions, limits: SMALL })).value, "4");
+
   let signal: AbortSignal | undefined;
   const controller = new AbortController();
   const never: Handler = (_, context) => {
