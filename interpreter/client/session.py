@@ -9,10 +9,18 @@ from urllib.parse import quote
 from pydantic import RootModel
 
 from interpreter import models
-from interpreter.client import tool_formats
+from interpreter.client import tool_calls, tool_formats
 from interpreter.client.awaitable_context import awaitable_context
 from interpreter.client.files import AsyncFiles
-from interpreter.client.jobs import AsyncCell, AsyncProcess, events_cancelling_on_exit, result_after_approval
+from interpreter.client.functions import Functions, split_functions
+from interpreter.client.jobs import (
+    AsyncCell,
+    AsyncProcess,
+    events_cancelling_on_exit,
+    result_after_approval,
+    run_cell,
+    start_cell,
+)
 from interpreter.client.options import CellOptions, CommandOptions, ForkOptions, LimitOptions, Metadata
 from interpreter.client.responses import parse
 from interpreter.client.results import Command, Event, Execution
@@ -53,18 +61,14 @@ class AsyncSession:
 
     async def run(self, code: str, **options: Unpack[CellOptions]) -> Execution:
         """Run a cell to its end. An error in the code is a result, not an exception."""
-        response = await self._connection.post_idempotent(
-            f"{self._path}/executions", {"code": code, **options}
-        )
-        return await result_after_approval(self._connection, parse(Execution, response))
+        return await run_cell(self._connection, f"{self._path}/executions", {"code": code, **options})
 
     async def start(
         self, code: str, *, allow_input: bool = False, **options: Unpack[CellOptions]
     ) -> AsyncCell:
         """Queue a cell and return at once."""
-        body = {"code": code, "allow_input": allow_input, "wait": False, **options}
-        accepted = await self._connection.post_idempotent(f"{self._path}/executions", body)
-        return AsyncCell(self._connection, parse(Execution, accepted))
+        body = {"code": code, "allow_input": allow_input, **options}
+        return await start_cell(self._connection, f"{self._path}/executions", body)
 
     async def stream(self, code: str, **options: Unpack[CellOptions]) -> AsyncGenerator[Event, None]:
         """Run a cell, and yield its events as they come. Leaving the loop early cancels the cell."""
@@ -86,10 +90,11 @@ class AsyncSession:
         accepted = await self._connection.post_idempotent(f"{self._path}/commands", body)
         return AsyncProcess(self._connection, parse(Command, accepted))
 
-    async def cell(self, execution_id: str) -> AsyncCell:
-        """Return a handle to a cell that was started earlier, by any client."""
+    async def cell(self, execution_id: str, *, functions: Functions = ()) -> AsyncCell:
+        """Return a handle to a cell that was started earlier, by any client. `functions` answer its calls."""
         path = f"{self._path}/executions/{quote(execution_id, safe='')}"
-        return AsyncCell(self._connection, await self._connection.get(Execution, path))
+        found = await self._connection.get(Execution, path)
+        return AsyncCell(self._connection, found, split_functions(functions)[1])
 
     async def process(self, command_id: str) -> AsyncProcess:
         """Return a handle to a command that was started earlier, by any client."""
@@ -101,15 +106,23 @@ class AsyncSession:
         found = await self._connection.get(Page[models.Tool], f"{self._path}/tools")
         return [tool_formats.definition(tool, vendor) for tool in found.items]
 
-    async def call_tools(self, reply: object) -> list[Any]:
-        """Run the tool calls in a model's reply, in order, and return the messages to append, if any."""
+    async def call_tool(self, name: str, arguments: object = None) -> models.ToolResult:
+        """Run one tool call. What the model got wrong is a result with `is_error`, not an exception."""
+        return await tool_calls.call(self._connection, self._path, name, arguments)
+
+    def stream_tool(self, name: str, arguments: object = None) -> AsyncGenerator[tool_calls.ToolEvent, None]:
+        """Run one tool call, and yield its events. The last has its `result`. Leaving early cancels it."""
+        return tool_calls.stream(self._connection, self._path, name, arguments)
+
+    async def call_tools(self, reply: object, *, on_event: tool_calls.OnEvent | None = None) -> list[Any]:
+        """Run the tool calls in a model's reply, in order, and return the messages to append, if any.
+
+        `on_event` is given each call's events as they come. It runs in the event loop, so it must not block.
+        """
         results = []
         for call in list(tool_formats.find_calls(reply)):
-            path = f"{self._path}/tools/{quote(call.name or '?', safe='', errors='replace')}"
-            result = await self._connection.post_idempotent(
-                path, {} if call.arguments is None else call.arguments
-            )
-            results.append((call, parse(models.ToolResult, result)))
+            result = await tool_calls.call(self._connection, self._path, call.name, call.arguments, on_event)
+            results.append((call, result))
         return tool_formats.messages(results)
 
     @awaitable_context

@@ -86,6 +86,7 @@ class Cell(Blocking[AsyncCell]):
     result = method(AsyncCell.result)
     cancel = method(AsyncCell.cancel)
     answer = method(AsyncCell.answer)
+    answer_function = method(AsyncCell.answer_function)
 
 
 class Process(Blocking[AsyncProcess]):
@@ -133,6 +134,8 @@ class Session(Blocking[AsyncSession]):
     cell = handle(AsyncSession.cell, Cell)
     process = handle(AsyncSession.process, Process)
     tools = method(AsyncSession.tools)
+    call_tool = method(AsyncSession.call_tool)
+    stream_tool = iterator(AsyncSession.stream_tool)
     call_tools = method(AsyncSession.call_tools)
     fork = handle(AsyncSession.fork, _session)
     snapshot = method(AsyncSession.snapshot)
