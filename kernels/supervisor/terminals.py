@@ -14,6 +14,7 @@ from ..files.names import unescape
 from ..link.channels import Channel
 from ..link.pipe import ready
 from .base import WORKSPACE, CallError, spawn, wait_for_event
+from .idle_check import has_running_thread
 from .jobs import Services
 from .processes import Child, kill_process_tree, process_tree, read_process, send_signal
 from .user import as_user
@@ -170,7 +171,7 @@ class Terminal:
     @property
     def is_at_prompt(self) -> bool:
         """Whether its process is bash, waiting for a command. Only then does bash turn line mode off."""
-        if self.leader.exited.is_set() or self._input:
+        if self.leader.exited.is_set() or self._input or has_running_thread(self.leader.pid):
             return False
         process = read_process(self.leader.pid)
         local_flags = termios.tcgetattr(self._master)[3]
@@ -178,19 +179,21 @@ class Terminal:
 
     async def stream(self, channel: Channel, position: int) -> None:
         """Send the output from a position, and each change of size, until the process has exited."""
-        size = None
+        size, replay_end = None, self._end
         try:
             while True:
                 if not self._start <= position <= self._end:
                     position = self._start
-                offset = position - self._start
-                data = bytes(self._output[offset : offset + _CHUNK])
+                is_replay, offset = position < replay_end, position - self._start
+                count = min(_CHUNK, replay_end - position) if is_replay else _CHUNK
+                data = bytes(self._output[offset : offset + count])
                 is_last = self.has_ended.is_set() and position + len(data) == self._end
                 if not (data or is_last) and size == self._size:
                     await self._changed.wait()
                     continue
                 size, exit_code = self._size, self.leader.exit_code if is_last else None
-                channel.send_record({"position": position, **size, "exit_code": exit_code}, [data])
+                facts = {"position": position, "is_replay": is_replay, "exit_code": exit_code}
+                channel.send_record(facts | size, [data])
                 if is_last:
                     return
                 position = self._viewers[channel] = position + len(data)
