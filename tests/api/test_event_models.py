@@ -43,8 +43,8 @@ def check_all(events, components):
 
 
 async def cause_every_event(tenant, box):
-    await box.run(DISPLAYS, rollback_on_error=True)
-    await box.run("open('made', 'w').close(); 1 / 0", dry_run=True)
+    await box.run(DISPLAYS)
+    await box.run("open('made', 'w').close(); 1 / 0")
     asking = await box.run("import getpass; input('Who? '); getpass.getpass()", allow_input=True)
     for value in ("me", "secret"):
         await box.request("POST", f"/executions/{asking['id']}/input", {"value": value})
@@ -55,7 +55,6 @@ async def cause_every_event(tenant, box):
     approver = await tenant.seen_by("approver", box)
     await approver.post(f"/commands/{(await box.command('echo', 'held'))['id']}/approve")
     await approver.post(f"/executions/{(await box.run('held'))['id']}/reject")
-    await box.run("import os; os._exit(1)")
     await box.post("/restart")
     (await box.request("PATCH", "", {"limits": {"execution_timeout_s": 200}})).expect(200)
     await box.post("/hibernate")

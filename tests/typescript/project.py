@@ -37,7 +37,7 @@ def build(folder):
     (folder / "node_modules").symlink_to(node.install(CONSUMER) / "node_modules")
     project = folder / "project"
     shutil.copytree(CONSUMER, project, ignore=shutil.ignore_patterns("node_modules", "package*", ".*"))
-    # The example is compiled in place, and so must be where its own build would put it.
+    # Here sources are compiled in place, so the example's go where its own build puts the output.
     shutil.copytree(CHAT, project / "chat", ignore=shutil.ignore_patterns("dist", "*.ts", "*.json"))
     shutil.copytree(CHAT, project / "chat/dist", ignore=shutil.ignore_patterns("dist", "*.json"))
     (project / "package.json").write_text('{"type": "module"}')

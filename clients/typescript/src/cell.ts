@@ -2,7 +2,13 @@
 
 import type { Connection } from "./connection.js";
 import { CallAnswerer, declarations, type WithFunctions } from "./functions.js";
-import { type EventOptions, Job, type ResultOptions, resultAfterApproval, resultCancellingOnAbort } from "./jobs.js";
+import {
+  type EventOptions,
+  Job,
+  type ResultOptions,
+  resultAfterApproval,
+  resultCancellingOnAbort,
+} from "./jobs.js";
 import { asExecution, type Execution } from "./results.js";
 import type { Abortable, Event, Schemas, SessionInfo } from "./types.js";
 
@@ -97,13 +103,23 @@ export class Cell extends Job<Execution> {
 }
 
 /** Send a cell to the route `path`, and return a handle to it at once. */
-export async function startCell(connection: Connection, path: string, code: string, { signal, functions, ...fields }: Abortable & WithFunctions): Promise<Cell> {
+export async function startCell(
+  connection: Connection,
+  path: string,
+  code: string,
+  { signal, functions, ...fields }: Abortable & WithFunctions,
+): Promise<Cell> {
   const json = { ...fields, code, wait: false, functions: functions && declarations(functions) };
   return new Cell(connection, await connection.postOnce(path, { json, signal }), { functions, isNew: true });
 }
 
 /** Send a cell to the route `path`, and wait for its result. With no functions, that takes one request. */
-export async function runCell(connection: Connection, path: string, code: string, options: Abortable & WithFunctions): Promise<Execution> {
+export async function runCell(
+  connection: Connection,
+  path: string,
+  code: string,
+  options: Abortable & WithFunctions,
+): Promise<Execution> {
   const { signal, functions, ...fields } = options;
   if (functions) return resultCancellingOnAbort(await startCell(connection, path, code, options), signal);
   const first = await connection.postOnce<Schemas["Execution"]>(path, { json: { ...fields, code }, signal });

@@ -146,7 +146,7 @@ export class Connection {
     return this.#stream("GET", path, { signal }, after);
   }
 
-  /** POST as `postOnce` does, and yield the reply's events up to the last. Stopping early cancels the work. */
+  /** POST as `postOnce` does, and yield events up to the last. Stopping early cancels the work. */
   async *streamOnce<T extends { seq: number }>(
     path: string,
     call: Call,
@@ -273,7 +273,8 @@ export class Connection {
     const wasSent = !NOT_CONNECTED.includes(code) && syscall !== "connect";
     this.#hasReachedServer ||= wasSent && BROKEN_OFF.includes(code);
     const origin = globalThis.location?.origin;
-    const advice = `Check the URL, and that the server runs${origin ? ` with ${origin} in cors_origins` : ""}.`;
+    const cors = origin ? ` with ${origin} in cors_origins` : "";
+    const advice = `Check the URL, and that the server runs${cors}.`;
     const message = `No answer from ${this.url} (${code || cause || error}). ${advice}`;
     // A server that was never there is more likely a wrong URL than a restart.
     const retry_after_s = this.#hasReachedServer ? 0 : undefined;

@@ -2,11 +2,9 @@
 
 import type { FunctionDefinition } from "./functions.js";
 
-const PYTHON_KEYWORDS =
-  `False None True and as assert async await break class continue def del elif else except
-  finally for from global if import in is lambda nonlocal not or pass raise return try while with yield`.split(
-    /\s+/,
-  );
+const PYTHON_KEYWORDS = `False None True and as assert async await break class continue def del elif
+  else except finally for from global if import in is lambda nonlocal not or pass raise return try while
+  with yield`.split(/\s+/);
 
 interface McpTool {
   name: string;

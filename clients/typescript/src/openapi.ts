@@ -663,6 +663,23 @@ export interface paths {
         patch: operations["resize_terminal"];
         trace?: never;
     };
+    "/v1/sessions/{session}/terminals/{terminal}/input": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Type into a terminal. */
+        post: operations["write_terminal"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/volumes": {
         parameters: {
             query?: never;
@@ -1610,6 +1627,16 @@ export interface components {
             language?: string | null;
             /** @description The time limit, from when the code starts. The default is the session's `execution_timeout_s`. */
             timeout_s?: number | null;
+            /**
+             * @description The caller's functions, which this cell may call. Only the python kernel takes them.
+             * @default []
+             */
+            functions?: components["schemas"]["FunctionDeclaration"][];
+            /**
+             * @description How long a function call may wait for its answer. That time does not count towards `timeout_s`.
+             * @default 3600
+             */
+            function_timeout_s?: number;
             /** @default true */
             wait?: boolean;
             kernel_id?: string | null;
@@ -1622,16 +1649,6 @@ export interface components {
             };
             /** @default false */
             allow_input?: boolean;
-            /**
-             * @description The caller's functions, which this cell may call. Only the python kernel takes them.
-             * @default []
-             */
-            functions?: components["schemas"]["FunctionDeclaration"][];
-            /**
-             * @description How long a function call may wait for its answer. That time does not count towards `timeout_s`.
-             * @default 3600
-             */
-            function_timeout_s?: number;
             /**
              * @description Run the cell on a throwaway copy of the session. `files` is then what it would change.
              * @default false
@@ -2332,6 +2349,16 @@ export interface components {
             language?: string | null;
             /** @description The time limit, from when the code starts. The default is the session's `execution_timeout_s`. */
             timeout_s?: number | null;
+            /**
+             * @description The caller's functions, which this cell may call. Only the python kernel takes them.
+             * @default []
+             */
+            functions?: components["schemas"]["FunctionDeclaration"][];
+            /**
+             * @description How long a function call may wait for its answer. That time does not count towards `timeout_s`.
+             * @default 3600
+             */
+            function_timeout_s?: number;
             /** @default true */
             wait?: boolean;
         };
@@ -2694,6 +2721,10 @@ export interface components {
             end_reason: "exited" | "deleted" | "policy" | "sandbox_lost" | "start_failed";
             exit_code: number | null;
         };
+        /** @description Text to type into a terminal. */
+        TerminalInput: {
+            data: string;
+        };
         /** @description A message of a terminal's WebSocket: what the terminal has printed. */
         TerminalOutput: {
             /**
@@ -2709,6 +2740,11 @@ export interface components {
              * @default false
              */
             follows_gap: boolean;
+            /**
+             * @description Whether it was printed while this client was not attached. Do not answer its control sequences.
+             * @default false
+             */
+            is_replay: boolean;
         };
         /** @description A request to open a terminal in a session. */
         TerminalRequest: {
@@ -4684,6 +4720,40 @@ export interface operations {
                 content: {
                     "application/json": components["schemas"]["Terminal"];
                 };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    write_terminal: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                session: string;
+                terminal: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["TerminalInput"];
+            };
+        };
+        responses: {
+            /** @description No Content */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
             };
             /** @description An error. */
             default: {

@@ -4,7 +4,7 @@ import { NoConnection, RequestError } from "./errors.js";
 
 const FIRST_PAUSE_MS = 50;
 const LONGEST_PAUSE_MS = 2000;
-// An attempt that lasted this long was being served, as a long cell is until a proxy or Node.js gives up on it.
+// An attempt that lasted this long was being served, as a long cell is until Node.js gives up on it.
 const SERVED_AFTER_MS = 30_000;
 const NEVER_ARRIVED = ["unreachable", "node_unreachable", "node_draining"];
 

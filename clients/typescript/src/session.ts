@@ -6,12 +6,7 @@ import type { Call, Connection } from "./connection.js";
 import { unlessGone } from "./errors.js";
 import { Files } from "./files.js";
 import type { WithFunctions } from "./functions.js";
-import {
-  cancellingOnExit,
-  type EventOptions,
-  Process,
-  resultAfterApproval,
-} from "./jobs.js";
+import { cancellingOnExit, type EventOptions, Process, resultAfterApproval } from "./jobs.js";
 import { asCommand, asExecution, type Command, type Execution } from "./results.js";
 import { Terminal } from "./terminals.js";
 import {
@@ -253,7 +248,7 @@ function argvOf(command: Argv): readonly string[] {
   return typeof command === "string" ? ["/bin/bash", "-c", command] : command;
 }
 
-/** Return a tool's route. A model may make up any name, and should hear from the server that it is unknown. */
+/** Return a tool's route. A model may make up any name, and should hear that it is unknown. */
 function toolPath(name: string): string {
   return `/tools/${segment(name.replace(/^\.{0,2}$|\p{Surrogate}/gu, "?"))}`;
 }

@@ -18,7 +18,7 @@ rain.to_csv('rain.csv')
 rain.plot.barh(figsize=(6, 2), title='Rain in a year, in mm')
 plt.show()`;
 
-/** Return the model's next message. A real model would also use `tools`, the definitions of what it may call. */
+/** Return the model's next message. A real model would also read the tools' definitions. */
 export async function reply(
   messages: Message[],
   _tools: Formats["anthropic"]["definition"][],

@@ -29,7 +29,7 @@ async function conversationOf(id: string): Promise<Conversation> {
   return conversation;
 }
 
-/** Answer a message with a line of JSON for each update. If the page hangs up, the running code is stopped. */
+/** Answer a message with a line of JSON for each update. If the page hangs up, its code is stopped. */
 async function chat(id: string, request: IncomingMessage, response: ServerResponse): Promise<void> {
   const hangUp = new AbortController();
   const { signal } = hangUp;
