@@ -7,7 +7,7 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --yes -
 # Where this is set, every start compiles the libraries again, and the tests take minutes longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-all test-second chromium firefox postgresql tinyproxy unzip e2fsprogs lint bench soak
+.PHONY: serve test test-slow test-all test-second chromium firefox postgresql tinyproxy unzip e2fsprogs lint npm-packages bench soak
 
 serve: .venv/.server
 	@exec $(BIN)/cellblock serve $(ARGS)
@@ -56,11 +56,15 @@ unzip:
 e2fsprogs:
 	@PATH=$$PATH:/usr/sbin:/sbin command -v mkfs.ext4 >/dev/null || { $(APT_INSTALL) e2fsprogs; }
 
-lint: .venv/.dev
+lint: .venv/.dev npm-packages
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npm --prefix clients/typescript run --silent lint
+
+npm-packages: .venv/.dev
+	@$(BIN)/python -c 'from tests.support.node import install; install("clients/typescript"); install("tests/typescript/consumer")'
 
 bench: .venv/.dev postgresql e2fsprogs
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps human-eval==1.0.3

@@ -9,6 +9,7 @@ from interpreter.server.main import running_server
 from interpreter.settings import Settings
 from tests.fakes.backend import FakeBackend
 from tests.support.client import connect
+from tests.support.events import assert_fits_its_model
 from tests.support.server import TOKEN, DataFolder
 
 # With no pool or template, the next operation that a hold catches is the test's own.
@@ -116,6 +117,7 @@ class MemoryServer(DataFolder):
             self.backend.release_all()
             if self._running is None:
                 await self.start()
+            events = self.query("SELECT document FROM events")
             async with connect(self) as api:
                 while left := (await api.request("GET", "/v1/sessions")).expect(200)["items"]:
                     for session in left:
@@ -125,3 +127,5 @@ class MemoryServer(DataFolder):
             logging.getLogger().removeHandler(self._log)
         assert self.errors() == [], "\n".join(self.errors())
         assert self.backend.sandboxes == self.backend.checkpoints == {}
+        for (document,) in events:
+            assert_fits_its_model(document)
