@@ -20,6 +20,11 @@ def variables(server):
     }
 
 
+def options(server, token=TOKEN):
+    """The same, as arguments of the SDK's calls."""
+    return {name[4:].lower(): value for name, value in variables(server).items()} | {"api_key": token}
+
+
 @pytest.fixture
 def e2b(api, monkeypatch):
     import e2b_code_interpreter
@@ -70,6 +75,8 @@ shown.display({'application/x-mine': 'own'}, raw=True); pandas.DataFrame({'a': [
         sandbox.run_code("import time; time.sleep(600)", timeout=1)
     assert sandbox.run_code("os.environ['CITY']").text == "Oslo"
     assert "exited with code 3" in sandbox.run_code("os._exit(3)").error.value
+    with pytest.raises(e2b.TimeoutException, match="killed"):
+        sandbox.run_code("print(1); import time; time.sleep(600)", on_stdout=lambda _: sandbox.kill())
 
 
 def test_contexts(e2b, sandbox):
@@ -231,10 +238,9 @@ async def test_what_is_not_supported_says_so_and_one_sandboxs_token_opens_no_oth
         lambda: e2b.Sandbox.create(network={"allow_out": ["example.com"]}),
         lambda: sandbox.commands.run("id", user="root"),
         lambda: sandbox.files.read("a", user="root"),
-        lambda: sandbox.files.watch_dir("."),
+        lambda: sandbox.files.write("a", "", metadata={"k": "v"}),
         lambda: sandbox.pty.create(e2b.PtySize(rows=1, cols=1)),
         lambda: sandbox.pause(mode="filesystem"),
-        sandbox.get_metrics,
     ):
         with pytest.raises(e2b.SandboxException, match="Cellblock does not support"):
             attempt()

@@ -12,7 +12,7 @@ from interpreter import models
 from interpreter.api.base_handlers import Services
 from interpreter.api.e2b.files import absolute_path
 from interpreter.api.e2b.handlers import SANDBOX_PREFIX, not_found
-from interpreter.api.routing import JsonReply, LenientModel, Routes, StreamReply, json_reply
+from interpreter.api.routing import JsonReply, LenientModel, RequestHeaders, Routes, StreamReply, json_reply
 from interpreter.common import limits
 from interpreter.models import Environment, ExecutionRequest, Identifier, SandboxPath
 from interpreter.policy.roles import Principal
@@ -35,6 +35,11 @@ _FORMATS = {
     "application/json": "json",
     "application/javascript": "javascript",
 }
+_EXTRACTED = {
+    "application/vnd.cellblock.chart+json": "chart",
+    "application/vnd.cellblock.columns+json": "data",
+}
+_KEEPALIVE = b'{"type": "keepalive"}\n'
 _ERROR_NAME_BY_CAUSE = {"timeout": "TimeoutError", "out_of_memory": "MemoryError"}
 _QUOTED = re.compile(r"""(['"])(.*)\1""", re.DOTALL)
 
@@ -62,11 +67,12 @@ async def health(session: Session) -> None:
 
 @routes.add("POST", SANDBOX_PREFIX + "/execute", "run", {})
 async def execute(
-    services: Services, principal: Principal, session: Session, body: ExecuteRequest
+    services: Services, principal: Principal, session: Session, body: ExecuteRequest, headers: RequestHeaders
 ) -> StreamReply:
     """Run a cell, and stream its output as JSON lines.
 
-    The SDK enforces the time limit by hanging up after a silence, so no keep-alive is sent.
+    The Python SDK enforces its time limit by hanging up after a silence, so it gets no keep-alive. The
+    JavaScript one has a timer, and needs one: Node's `fetch` gives up after five silent minutes.
     """
     request = ExecutionRequest(
         code=body.code,
@@ -75,15 +81,18 @@ async def execute(
         env=body.env_vars or {},
         timeout_s=services.settings.max_execution_timeout_s,
     )
-    return StreamReply(session.log, "application/x-ndjson", _run(principal, session, request))
+    keepalive = _KEEPALIVE if headers.get("Sec-Fetch-Mode") else b""
+    return StreamReply(session.log, "application/x-ndjson", _run(principal, session, request), keepalive)
 
 
 async def _run(
     principal: Principal, session: Session, request: ExecutionRequest
 ) -> AsyncGenerator[bytes, None]:
     """Submit a cell and yield its output. The cell is interrupted if the client leaves."""
-    job = await session.submitter.execute(principal, request)
+    job = await session.submitter.execute(principal, request, extract_data=True)
     try:
+        # An empty chunk sends the headers. Only then does the JavaScript SDK start the cell's timer.
+        yield b""
         async with aclosing(session.history.events_of(job)) as pages:
             async for page in pages:
                 if session.record.state == "closed":
@@ -130,7 +139,8 @@ def _result_line(output: messages.Json) -> messages.Json:
     # E2B shows a string without its quotes.
     if quoted := _QUOTED.fullmatch(result.get("text", "")):
         result["text"] = quoted[2]
-    extra = {kind: value for kind, value in data.items() if kind not in _FORMATS}
+    result |= {name: data[kind] for kind, name in _EXTRACTED.items() if isinstance(data.get(kind), dict)}
+    extra = {kind: value for kind, value in data.items() if kind not in _FORMATS and kind not in _EXTRACTED}
     return {
         "type": "result",
         **result,

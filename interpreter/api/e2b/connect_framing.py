@@ -2,12 +2,16 @@
 
 import struct
 from collections.abc import AsyncIterator
+from typing import TypeVar
 
+from pydantic import BaseModel
 from pydantic_core import to_json
 
+from interpreter.api.request_body import RequestBody, parse_json
 from interpreter.common import limits
 from interpreter.errors import Invalid, TooLarge
 
+Model = TypeVar("Model", bound=BaseModel)
 CONTENT_TYPE = "application/connect+json"
 _HEADER = struct.Struct(">BI")
 _END_OF_STREAM = 2
@@ -40,3 +44,13 @@ async def decode_messages(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
             del pending[:end]
     if pending:
         raise Invalid("invalid_request", "The body ends in the middle of a message.")
+
+
+async def read_single_message(upload: RequestBody, model: type[Model]) -> Model:
+    """Read the request of a call that takes one message and answers with a stream."""
+    found = None
+    async for message in decode_messages(upload.chunks()):
+        if found is not None:
+            raise Invalid("invalid_request", "This call takes one message.")
+        found = message
+    return parse_json(model.model_validate_json, found or b"")

@@ -1,6 +1,6 @@
 """E2B's control plane: creating, listing, pausing, forking, snapshotting and killing sandboxes."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from operator import attrgetter
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, unquote
@@ -30,12 +30,13 @@ from interpreter.sessions import messages
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.session import Session
 from interpreter.sessions.state.record import E2bTimeout, SessionRecord
+from interpreter.sessions.usage_history import Sample
 
 routes = Routes()
 _SANDBOX_PATH = API_PREFIX + "/sandboxes/{session}"
 _DEFAULT_TEMPLATES = ("base", "code-interpreter-v1")
 # The version of E2B's daemon that is reported. The SDK itself refuses later features, with a clear error.
-_ENVD_VERSION = "0.5.7"
+_ENVD_VERSION = "0.6.4"
 _NOT_SUPPORTED = {
     "network": "network rules for one sandbox: its project's policy holds",
     "mcp": "an MCP gateway inside a sandbox",
@@ -138,6 +139,13 @@ class SnapshotFilter(E2bPaging):
     name: str | None = None
 
 
+class MetricsFilter(LenientModel):
+    """The query of a sandbox's metrics: a span of time, in seconds since 1970."""
+
+    start: int = Field(0, ge=0)
+    end: int = Field(_NEVER_EXPIRES, ge=0)
+
+
 def _timeout_ends_at(record: SessionRecord) -> datetime | None:
     assert record.e2b_timeout is not None
     return record.e2b_timeout.ends_at
@@ -214,6 +222,16 @@ async def create(
     return json_reply(_sandbox_info_with_tokens(services, principal, session), 201)
 
 
+@routes.add("POST", API_PREFIX + "/sandboxes", "run", {})
+async def create_for_older_sdk(
+    services: Services, principal: Principal, body: CreateSandboxRequest, headers: RequestHeaders
+) -> JsonReply:
+    """Create a sandbox. These SDKs ask for internet access by default, so that is left to the policy."""
+    if body.allow_internet_access:
+        body.allow_internet_access = None
+    return await create(services, principal, body, headers)
+
+
 @routes.add("GET", API_PREFIX + "/v2/sandboxes", "read", {})
 async def list_sandboxes(manager: SessionManager, principal: Principal, query: SandboxFilter) -> JsonReply:
     # The SDK percent-encodes the metadata twice.
@@ -257,11 +275,33 @@ async def get_sandbox(manager: SessionManager, session: Session) -> JsonReply:
     )
 
 
+@routes.add("GET", _SANDBOX_PATH + "/metrics", "read", {})
+async def get_metrics(session: Session, query: MetricsFilter) -> JsonReply:
+    samples = await session.usage_history.read()
+    return json_reply([_metric(sample) for sample in samples if query.start <= int(sample.time) <= query.end])
+
+
+def _metric(sample: Sample) -> messages.Json:
+    return {
+        "timestamp": datetime.fromtimestamp(sample.time, UTC),
+        "timestampUnix": int(sample.time),
+        "cpuCount": max(1, round(sample.limits.cpus)),
+        "cpuUsedPct": round(min(100.0, 100 * sample.busy_cpus / sample.limits.cpus), 2),
+        "memUsed": sample.memory_mb * limits.MIB,
+        "memTotal": sample.limits.memory_mb * limits.MIB,
+        # The page cache is the host's, and is not counted.
+        "memCache": 0,
+        "diskUsed": sample.disk_bytes,
+        "diskTotal": sample.limits.disk_mb * limits.MIB,
+    }
+
+
 @routes.add("DELETE", _SANDBOX_PATH, "run", {})
 async def kill(manager: SessionManager, principal: Principal, session: Session) -> None:
     await manager.delete(principal, session)
 
 
+@routes.add("POST", _SANDBOX_PATH + "/connect", "run", {})
 @routes.add("POST", API_PREFIX + "/v2/sandboxes/{session}/connect", "run", {})
 async def connect(
     services: Services, principal: Principal, session: Session, body: ConnectRequest

@@ -18,7 +18,7 @@ from interpreter.sessions import messages
 from interpreter.sessions.session import Session
 
 routes = Routes()
-_SERVICE = SANDBOX_PREFIX + "/filesystem.Filesystem"
+SERVICE = SANDBOX_PREFIX + "/filesystem.Filesystem"
 _HOME = "/home/user"
 _TYPES = {
     "directory": ("FILE_TYPE_DIRECTORY", stat.S_IFDIR),
@@ -52,7 +52,7 @@ def absolute_path(path: str) -> str:
     return "/" + "/".join(part for part in joined.split("/") if part not in ("", "."))
 
 
-def _entry_info(path: str, entry: FileEntry) -> messages.Json:
+def entry_info(path: str, entry: FileEntry) -> messages.Json:
     kind, bits = _TYPES.get(entry.type, ("FILE_TYPE_FILE", stat.S_IFREG))
     owner = _OWNERS.get(-1 if entry.uid is None else entry.uid, "nobody")
     return {
@@ -72,7 +72,7 @@ def _entry_info(path: str, entry: FileEntry) -> messages.Json:
 
 async def _stat_reply(session: Session, path: str) -> JsonReply:
     entry = await session.files.describe(path, follow_links=path == _HOME)
-    return json_reply({"entry": _entry_info(path, entry)})
+    return json_reply({"entry": entry_info(path, entry)})
 
 
 def _too_many_entries() -> TooLarge:
@@ -105,7 +105,7 @@ async def upload_files(
     return json_reply([{"name": posixpath.basename(path), "path": path, "type": "file"} for path in paths])
 
 
-@routes.add("POST", _SERVICE + "/Stat", "read", {})
+@routes.add("POST", SERVICE + "/Stat", "read", {})
 async def describe(session: Session, body: PathRequest) -> JsonReply:
     try:
         return await _stat_reply(session, absolute_path(body.path))
@@ -113,7 +113,7 @@ async def describe(session: Session, body: PathRequest) -> JsonReply:
         raise (NotFound(error.code, error.message) if error.code == "not_a_directory" else error) from None
 
 
-@routes.add("POST", _SERVICE + "/ListDir", "read", {})
+@routes.add("POST", SERVICE + "/ListDir", "read", {})
 async def list_folder(session: Session, body: ListDirRequest) -> JsonReply:
     """List a folder, down to `depth` levels."""
     entries: list[messages.Json] = []
@@ -123,7 +123,7 @@ async def list_folder(session: Session, body: ListDirRequest) -> JsonReply:
         while after is not None:
             page = await session.files.list(folder, after, limits.MAX_PAGE_ITEMS)
             found = [(posixpath.join(folder, entry.name), entry) for entry in page.items]
-            entries += [_entry_info(path, entry) for path, entry in found]
+            entries += [entry_info(path, entry) for path, entry in found]
             folders += [
                 (path, depth + 1) for path, child in found if child.type == "directory" and depth < body.depth
             ]
@@ -133,7 +133,7 @@ async def list_folder(session: Session, body: ListDirRequest) -> JsonReply:
     return json_reply({"entries": sorted(entries, key=lambda entry: entry["path"].split("/"))})
 
 
-@routes.add("POST", _SERVICE + "/MakeDir", "run", {})
+@routes.add("POST", SERVICE + "/MakeDir", "run", {})
 async def make_folder(session: Session, body: PathRequest) -> JsonReply:
     path = absolute_path(body.path)
     with suppress(NotFound):
@@ -143,7 +143,7 @@ async def make_folder(session: Session, body: PathRequest) -> JsonReply:
     return await _stat_reply(session, path)
 
 
-@routes.add("POST", _SERVICE + "/Move", "run", {})
+@routes.add("POST", SERVICE + "/Move", "run", {})
 async def move(principal: Principal, session: Session, body: MoveRequest) -> JsonReply:
     source, destination = absolute_path(body.source), absolute_path(body.destination)
     await session.files.describe(source, follow_links=False)
@@ -152,23 +152,23 @@ async def move(principal: Principal, session: Session, body: MoveRequest) -> Jso
     return await _stat_reply(session, destination)
 
 
-@routes.add("POST", _SERVICE + "/Remove", "run", {})
+@routes.add("POST", SERVICE + "/Remove", "run", {})
 async def remove(principal: Principal, session: Session, body: PathRequest) -> JsonReply:
     """Remove a file, or a folder with all that is in it. A missing path counts as removed."""
     path = absolute_path(body.path)
     try:
         with suppress(NotFound):
-            await session.files.delete(principal, path)
+            await session.files.delete(principal, path, recursive=True)
     except Conflict as error:
-        if error.code != "directory_not_empty":
+        if error.code != "session_too_old":
             raise
-        # Use `rm`, as deleting a large tree would block the supervisor.
-        removal = await (
-            await session.submitter.run_command(principal, CommandRequest(argv=["rm", "-rf", "--", path]))
-        ).wait_for_result()
-        if removal.status != "ok":
-            raise Forbidden(
-                "permission_denied",
-                f"Not all could be removed: {removal.stderr[:500] or ' '.join(removal.notes)}",
-            ) from None
+        await _remove_with_command(principal, session, path)
     return json_reply({})
+
+
+async def _remove_with_command(principal: Principal, session: Session, path: str) -> None:
+    """Remove a folder in a session of release 0.1.0, whose supervisor cannot."""
+    command = await session.submitter.run_command(principal, CommandRequest(argv=["rm", "-rf", "--", path]))
+    if (removal := await command.wait_for_result()).status != "ok":
+        why = removal.stderr[:500] or " ".join(removal.notes)
+        raise Forbidden("permission_denied", f"Not all could be removed: {why}")

@@ -5,9 +5,9 @@ import re
 import signal
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 from pydantic_core import to_json
 
 from interpreter.api.base_handlers import Services
@@ -24,7 +24,6 @@ from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.session import Session
 
 routes = Routes()
-Model = TypeVar("Model", bound=BaseModel)
 _SERVICE = SANDBOX_PREFIX + "/process.Process"
 _FIRST_PID = 10_000_000
 
@@ -102,21 +101,12 @@ def _find(session: Session, request: ProcessRequest) -> Command:
     return command
 
 
-async def _read_single_message(upload: RequestBody, model: type[Model]) -> Model:
-    found = None
-    async for message in connect_framing.decode_messages(upload.chunks()):
-        if found is not None:
-            raise Invalid("invalid_request", "This call takes one message.")
-        found = message
-    return parse_json(model.model_validate_json, found or b"")
-
-
 @routes.add("POST", _SERVICE + "/Start", "run", {})
 async def start(
     services: Services, principal: Principal, session: Session, upload: RequestBody, headers: RequestHeaders
 ) -> StreamReply:
     """Start a command, and stream its output and its exit."""
-    body = await _read_single_message(upload, StartRequest)
+    body = await connect_framing.read_single_message(upload, StartRequest)
     if body.pty is not None:
         raise unsupported("terminals")
     if not re.fullmatch(r"[0-9]{1,12}", timeout_ms := headers.get("Connect-Timeout-Ms", "0")):
@@ -137,7 +127,9 @@ async def start(
 async def connect(session: Session, upload: RequestBody) -> StreamReply:
     """Stream a running command's output from now on."""
     return _stream(
-        session, _find(session, await _read_single_message(upload, ProcessRequest)), session.log.stored_seq
+        session,
+        _find(session, await connect_framing.read_single_message(upload, ProcessRequest)),
+        session.log.stored_seq,
     )
 
 
