@@ -239,7 +239,6 @@ async def test_what_is_not_supported_says_so_and_one_sandboxs_token_opens_no_oth
         lambda: sandbox.commands.run("id", user="root"),
         lambda: sandbox.files.read("a", user="root"),
         lambda: sandbox.files.write("a", "", metadata={"k": "v"}),
-        lambda: sandbox.pty.create(e2b.PtySize(rows=1, cols=1)),
         lambda: sandbox.pause(mode="filesystem"),
     ):
         with pytest.raises(e2b.SandboxException, match="Cellblock does not support"):

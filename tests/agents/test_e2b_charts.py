@@ -96,8 +96,9 @@ figure.colorbar(picture.imshow([[1]])); picture.set_title('Heat')""",
 def test_what_is_too_large_or_broken_is_shown_without_its_data(sandbox):
     done = sandbox.run_code("""
 loop = []; loop.append(loop)
-display(pd.DataFrame({'a': range(100_001)}), pd.DataFrame({'a': ['x' * 100_000] * 41}), pd.DataFrame({'a': [loop]}))
-display(pd.DataFrame({'a': range(100_000)})); plt.plot(range(100_001));""")
+for column in (range(100_001), ['x' * 100_000] * 41, [loop], range(100_000)):
+    display(pd.DataFrame({'a': column}))
+plt.plot(range(100_001));""")
     assert done.error is None
     assert [(bool(result.text), bool(result.data), result.chart) for result in done.results] == [
         *[(True, False, None)] * 3,
@@ -115,7 +116,8 @@ def test_a_cell_from_another_door_computes_no_data(sandbox, client):
 async def test_data_is_masked_as_text_is(tenant):
     await tenant.set_policy(mask=["email", "card"])
     with Sandbox.create(**options(tenant.operator.server, (await tenant.client()).token)) as own:
-        code = "import pandas; pandas.DataFrame({'to': ['a@example.com'], 'card': [4111111111111111], 'n': [10**13]})"
+        columns = {"to": ["a@example.com"], "card": [4111111111111111], "n": [10**13]}
+        code = f"import pandas; pandas.DataFrame({columns})"
         assert own.run_code(code).results[0].data == {
             "to": ["[e-mail]"],
             "card": ["[card number]"],

@@ -28,7 +28,7 @@ def run(api, *parts):
 
 
 def test_the_javascript_sdk(api):
-    seen = run(api, "code", "files", "commands", "watching", "life")
+    seen = run(api, "code", "files", "commands", "watching", "pty", "life")
     assert seen["code"] == {
         "text": "42",
         "lines": ["Oslo\n"],
@@ -52,12 +52,18 @@ def test_the_javascript_sdk(api):
         "stdout": "typed",
         "exit": [3, "no\n"],
         "killed": [True, False, False],
-        "gone": Matching("^NotFoundError: .*No command with the pid"),
+        "gone": Matching("^NotFoundError: .*No command or terminal with the pid"),
         "refused": Matching("does not support any user but 'user'"),
     }
     assert seen["watching"] == {
         "events": ["create deep/new", "write deep/new"],
         "missing": Matching("^FileNotFoundError: .*No such file"),
+    }
+    assert seen["pty"] == {
+        "exitCode": 4,
+        "screen": Matching("(?s)é Oslo 10 50.*20 90"),
+        "killed": [True, False, False],
+        "refused": Matching("^InvalidArgumentError: .*rows"),
     }
     assert seen["life"] == {
         "hasMemory": True,

@@ -11,6 +11,7 @@ from uv import find_uv_bin
 
 from interpreter.sandbox import host_tools
 from tests.agents.test_e2b import variables
+from tests.test_examples import blocks
 
 FOLDER = Path(__file__).with_name("openai_agents")
 
@@ -41,18 +42,22 @@ def python():
         ),
     ],
 )
-async def test_a_sandbox_agent_edits_and_runs_code_and_is_resumed(python, tenant, tmp_path, chosen):
+async def test_a_sandbox_agent_edits_and_runs_code_uses_a_terminal_and_is_resumed(
+    python, tenant, tmp_path, chosen
+):
     key = (await tenant.client()).token.replace("cb_", "e2b_")
     environment = os.environ | variables(tenant.operator.server) | {"E2B_API_KEY": key, "HOME": str(tmp_path)}
     # Compiling the SDK takes longer than running it.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    argv = [python, FOLDER / "agent.py", tmp_path, json.dumps(chosen)]
+    argv = [python, FOLDER / "agent.py", tmp_path, json.dumps(chosen), *blocks("e2b.md", "py")]
     done = subprocess.run(argv, env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)
-    patched, ran = seen["outputs"]
+    patched, ran, _, typed, from_the_docs = seen["outputs"]
     assert "src/answer.py" in patched
     assert "exited with code 3" in ran and ran.endswith("42\n")
+    assert "Hello, Ada" in typed and "exited with code 0" in typed
+    assert from_the_docs.endswith("/workspace\n")
     assert (seen["kept"], seen["is_same"]) == ("42\n", "pause_on_exit" in chosen)
 
 

@@ -45,9 +45,7 @@ def test_a_watcher_reports_each_change_and_goes_on_in_a_fork_and_after_a_pause(s
         "write a/b/c",
     ]
     assert seen.count("create a/b/c") == 1
-    run(
-        "ln -s /tmp top/link; touch /tmp/unseen; mv top/a top/z; echo 1 >> top/z/b/c; mv top/old .; rm old/inner"
-    )
+    run("cd top; ln -s /tmp link; touch /tmp/unseen; mv a z; echo 1 >> z/b/c; mv old ..; rm ../old/inner")
     assert changes(deep) == ["create link", "rename a", "create z", "write z/b/c", "rename old"]
 
     changes(flat)
@@ -125,6 +123,12 @@ async def test_a_watcher_outlives_its_server_and_a_dead_servers_streams_take_no_
     api.server.start()
     sandbox.files.make_dir("after")
     assert changes(watcher) == ["create before", "create after"]
+    sandbox.files.make_dir("/tmp/gone")
+    orphan = sandbox.files.watch_dir("/tmp/gone")
+    sandbox.files.remove("/tmp/gone")
+    sandbox.pause()
+    sandbox.connect()
+    assert changes(orphan) == ["remove ."]
     await streaming.files.watch_dir(".", lambda _: None, (ends := asyncio.Queue()).put_nowait)
     api.server.stop()
     assert isinstance(await ends.get(), Exception)
@@ -162,3 +166,25 @@ async def test_metrics_show_what_is_used_and_wake_nothing(api, sandbox):
     sandbox.pause()
     sandbox.get_metrics()
     assert (await api.request("GET", f"/v1/sessions/{sandbox.sandbox_id}")).json["state"] == "hibernated"
+
+
+@pytest.mark.in_memory
+async def test_metrics_are_sampled_unasked_and_an_old_supervisor_cannot_watch(api, clock):
+    """The in-memory supervisor lacks the new calls, as that of release 0.1.0 does."""
+    made = (await api.request("POST", "/e2b/api/sandboxes", {"templateID": "base"})).expect(201)
+    path = f"/e2b/api/sandboxes/{made['sandboxID']}/metrics"
+    for _ in range(5):
+        await clock.advance(6)
+    samples = (await api.request("GET", path)).expect(200)
+    assert len(samples) >= 4 and {sample["diskUsed"] for sample in samples} == {0}
+    assert (await api.request("GET", f"{path}?start=soon")).status == 400
+
+    access = {"E2b-Sandbox-Id": made["sandboxID"], "X-Access-Token": made["envdAccessToken"]}
+    for call, body, code, why in (
+        ("CreateWatcher", {"path": "."}, "invalid_argument", "an earlier release"),
+        ("CreateWatcher", {"path": ".", "recursive": "very"}, "invalid_argument", "recursive"),
+        ("GetWatcherEvents", {"watcherId": "x"}, "not_found", "no such watcher"),
+        ("Unknown", {}, "unimplemented", "does not support"),
+    ):
+        reply = await api.request("POST", f"/e2b/sandbox/filesystem.Filesystem/{call}", body, headers=access)
+        assert (reply.json["code"], why in reply.json["message"]) == (code, True)

@@ -40,6 +40,7 @@ _SANDBOX_STATUSES: dict[str | int, int] = {
     "folder_exists": 409,
     "disk_full": 507,
     "session_not_found": 502,
+    "terminal_ended": 404,
     409: 400,
     410: 502,
 }
@@ -49,10 +50,6 @@ _DEFAULT_USER_AUTHORIZATION = f"Basic {base64.b64encode(b'user:').decode()}"
 def not_found(sandbox_id: str, why: str = "It was killed, or reached its timeout.") -> NotFound:
     """Build the error for a missing sandbox. The SDK looks for the words "was not found"."""
     return NotFound("session_not_found", f"The sandbox {sandbox_id[:64]} was not found. {why}")
-
-
-def paused(sandbox_id: str) -> NotFound:
-    return not_found(sandbox_id, "It is paused: resume it with connect().")
 
 
 def unsupported(what: str) -> Unsupported:
@@ -171,5 +168,5 @@ class SandboxHandler(E2bErrorMixin, RouteHandler):
         arguments["session"] = session
         if (e2b_timer := session.e2b_timer).is_paused:
             if not e2b_timer.timeout.resumes_on_use:
-                raise paused(session.id)
+                raise not_found(session.id, "It is paused: resume it with connect().")
             await e2b_timer.renew(max(e2b_timer.timeout.length_s, DEFAULT_TIMEOUT_S))

@@ -91,6 +91,27 @@ const parts = {
     };
   },
 
+  async pty({ pty }) {
+    const [first, second] = [collector(), collector()];
+    const shows = (text) => (chunks) => Buffer.concat(chunks).includes(text);
+    const terminal = await pty.create({ rows: 10, cols: 50, envs: { A: "é" }, onData: first.add });
+    const type = (text) => pty.sendInput(terminal.pid, new TextEncoder().encode(text));
+    await type("echo $A $CITY $(stty size)\n");
+    await first.until(shows("é Oslo 10 50"));
+    await terminal.disconnect();
+    await pty.resize(terminal.pid, { rows: 20, cols: 90 });
+    const again = await pty.connect(terminal.pid, { onData: second.add });
+    await type("stty size; exit 4\n");
+    const exitCode = await again.wait().catch((error) => error.exitCode);
+    const other = await pty.create({ rows: 1, cols: 1, onData() {} });
+    return {
+      exitCode,
+      screen: Buffer.concat(second.items).toString(),
+      killed: [await pty.kill(other.pid), await pty.kill(other.pid), await pty.kill(terminal.pid)],
+      refused: await failure(pty.create({ rows: 5000, cols: 80, onData() {} })),
+    };
+  },
+
   async life(sandbox) {
     let metrics = [];
     while (!metrics.length) {
