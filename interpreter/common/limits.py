@@ -87,6 +87,13 @@ MAX_MCP_REQUESTS = 256
 MAX_E2B_FORKS = 20
 MAX_E2B_ENTRIES = 10_000
 """The entries in one listing or upload."""
+MAX_WATCHERS = 16
+MAX_WATCHED_FOLDERS = 20_000
+"""The folders that one recursive watcher may cover."""
+MAX_UNREAD_CHANGES = 50_000
+MAX_UNREAD_NAME_CHARS = 4 * MIB
+"""The length of all the names in one watcher's unread changes."""
+USAGE_SAMPLES = 360
 
 MAX_LIBRECHAT_BATCH_BYTES = 150 * MIB
 """The size of an upload, and of the files that one call returns."""

@@ -23,7 +23,7 @@ _CARD = re.compile(
 _KEY = re.compile(
     r"(?=[Asrgxehnc])(?:(?<![\w-])|(?<=\\[nt]))(?:"
     r"A[KS]IA[0-9A-Z]{16}|AIza[\w-]{35}|sk-[\w-]{20,}+|[sr]k_(?:live|test)_\w{16,}+|gh[pousr]_\w{30,}+"
-    r"|github_pat_\w{30,}+|glpat-[\w-]{20,}+|xox[abeprs]-[\w-]{10,}+|(?:hf|npm|cb)_[0-9A-Za-z]{30,}+"
+    r"|github_pat_\w{30,}+|glpat-[\w-]{20,}+|xox[abeprs]-[\w-]{10,}+|(?:hf|npm|cb|e2b)_[0-9A-Za-z]{30,}+"
     r"|eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]{8,}+)",
     re.ASCII,
 )

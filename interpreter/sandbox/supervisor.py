@@ -348,6 +348,12 @@ class Supervisor:
         """Make a call whose channel goes on as a stream of bytes."""
         return (await self._tunnel(name, arguments, EmptyReply, self._timeout_s))[0]
 
+    async def wait(self, name: str, arguments: Mapping[str, object]) -> None:
+        """Make a call that may take for ever to reply. A checkpoint does not wait for it, but cuts it."""
+        tunnel, _ = await self._tunnel(name, arguments, EmptyReply, None)
+        async with tunnel:
+            pass
+
     async def _tunnel(
         self, name: str, arguments: Mapping[str, object], answer: type[Answer], within_s: float | None
     ) -> tuple[Tunnel, Answer]:

@@ -51,6 +51,8 @@ from interpreter.sessions.state.record import SessionRecord
 from interpreter.sessions.terminals.access import TerminalAccess
 from interpreter.sessions.terminals.terminals import Terminals
 from interpreter.sessions.updater import SessionUpdater
+from interpreter.sessions.usage_history import UsageHistory
+from interpreter.sessions.watchers import Watchers
 from interpreter.settings import Settings
 
 
@@ -137,6 +139,8 @@ class SessionAssembler:
             updater=SessionUpdater(
                 context, controller, save_access, copier, self.factory, dispatcher, account
             ),
+            watchers=Watchers(context, access),
+            usage_history=UsageHistory(context, controller, access),
             controller=controller,
             access=access,
             scheduler=scheduler,

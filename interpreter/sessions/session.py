@@ -36,6 +36,8 @@ from interpreter.sessions.state.machine import State
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.sessions.terminals.terminals import Terminals
 from interpreter.sessions.updater import SessionUpdater
+from interpreter.sessions.usage_history import UsageHistory
+from interpreter.sessions.watchers import Watchers
 
 logger = logging.getLogger(__name__)
 
@@ -87,6 +89,8 @@ class Session:
     previews: Previews
     e2b_timer: E2bTimer
     updater: SessionUpdater
+    watchers: Watchers
+    usage_history: UsageHistory
 
     # What only the core uses.
     controller: SandboxController

@@ -10,6 +10,8 @@ from typing import Any
 from .names import escape
 
 UPLOAD_PREFIX = ".cellblock-upload-"
+REPLACING_SUFFIX = "-replacing"
+"""Ends the scratch name of an upload whose file exists already, so that a watcher can tell."""
 OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 OPEN_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 """Does not block, even if the name has become a FIFO's."""

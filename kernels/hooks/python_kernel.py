@@ -18,7 +18,7 @@ from . import ipykernel_patches  # isort: skip
 from ipykernel.ipkernel import IPythonKernel
 from traitlets import Type
 
-from . import activity, app, functions, randomness, streams, thread_pools, variable_previews
+from . import activity, app, extracted_data, functions, randomness, streams, thread_pools, variable_previews
 from .library_patches import (
     event_loops,
     figures,
@@ -106,6 +106,7 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
                 with (
                     _environment(self.cell_env()),
                     functions.declared(request, shell.user_ns, shell.user_ns_hidden),
+                    extracted_data.added_if_asked(self),
                 ):
                     # Python reads all line ends alike. A cell magic would pass them on.
                     reply = await super().do_execute(_LINE_END.sub("\n", code), *args, **kwargs)

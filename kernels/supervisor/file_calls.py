@@ -1,5 +1,6 @@
 """The handlers of the host's calls that concern files."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from ..files.names import unescape
 from ..link.channels import Channel
 from . import files
+from .base import WORKSPACE
 from .jobs import Job, Services
 from .labels import Labels
 from .mappable_files import MappableFiles
@@ -60,6 +62,10 @@ class FileCalls:
 
     async def call_list_files(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         return files.list_folder(unescape(call["path"]), call["after"], call["limit"], follow=call["follow"])
+
+    async def call_disk_usage(self, _: Channel, __: Arguments, ___: list[bytes]) -> Arguments:
+        space = os.statvfs(WORKSPACE)
+        return {"used_bytes": (space.f_blocks - space.f_bfree) * space.f_frsize}
 
     async def call_read_folder(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
         # Imported late, since most sandboxes never need it.

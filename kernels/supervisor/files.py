@@ -8,7 +8,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..files import entries
-from ..files.entries import UPLOAD_PREFIX, os_error, require_regular, require_room, write_all
+from ..files.entries import (
+    REPLACING_SUFFIX,
+    UPLOAD_PREFIX,
+    os_error,
+    require_regular,
+    require_room,
+    write_all,
+)
 from ..link.channels import Channel
 from .base import WORKSPACE, CallError
 from .user import as_user
@@ -74,14 +81,14 @@ async def receive_file(channel: Channel, path: str, size: int | None) -> dict[st
         target = os.path.realpath(os.path.join(WORKSPACE, path))
         if path.endswith("/"):
             raise os_error(errno.EISDIR)
-        mode = 0o644
+        mode, suffix = 0o644, ""
         with suppress(FileNotFoundError):
             require_regular(existing := os.stat(target))
-            mode = stat.S_IMODE(existing.st_mode)
+            mode, suffix = stat.S_IMODE(existing.st_mode), REPLACING_SUFFIX
             os.close(open_path(target, os.O_WRONLY))
         folder = os.path.dirname(target)
         os.makedirs(folder, exist_ok=True)
-        scratch = os.path.join(folder, UPLOAD_PREFIX + os.urandom(8).hex())
+        scratch = os.path.join(folder, UPLOAD_PREFIX + os.urandom(8).hex() + suffix)
         descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         with user_access():

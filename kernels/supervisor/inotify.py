@@ -32,9 +32,13 @@ class Inotify:
     def close(self) -> None:
         os.close(self.descriptor)
 
-    def watch(self, folder: int) -> int:
+    def watch(self, folder: int, mask: int = _WATCHED) -> int:
         """Watch an open folder. Return the watch's number, which stays the same if the folder is moved."""
-        return _checked(libc.inotify_add_watch(self.descriptor, b"/proc/self/fd/%d" % folder, _WATCHED))
+        return _checked(libc.inotify_add_watch(self.descriptor, b"/proc/self/fd/%d" % folder, mask))
+
+    def unwatch(self, watch: int) -> None:
+        """End a watch, unless it has ended with its folder."""
+        libc.inotify_rm_watch(self.descriptor, watch)
 
     def queued_bytes(self) -> int:
         return int(_COUNT.unpack(fcntl.ioctl(self.descriptor, termios.FIONREAD, bytes(_COUNT.size)))[0])

@@ -25,6 +25,7 @@ from .memory_guard import MemoryGuard, Overrun
 from .processes import Launcher, Process, process_tree
 from .terminal_calls import TerminalCalls
 from .user_helpers import UserHelpers
+from .watch_calls import WatchCalls
 from .workspace_index import WorkspaceIndex
 
 Handler = Callable[[Channel, Arguments, list[bytes]], Awaitable[Arguments | None]]
@@ -34,7 +35,7 @@ _REMEMBERED_JOBS = 1024
 _VARIABLES_TIMEOUT_S = 5
 
 
-class Service(FileCalls, TerminalCalls):
+class Service(FileCalls, TerminalCalls, WatchCalls):
     """The handlers of the host's calls, and the kernels and jobs that they act on.
 
     `call_<name>` answers the call `<name>`, so these methods' names are part of the protocol. Each returns

@@ -36,6 +36,10 @@ class _OutputMasker:
         self._kinds, self._allowance = kinds, limits.MAX_MASKED_CHARS
 
     def mask(self, value: Any) -> Any:
+        # A card number in a DataFrame's data is a number.
+        if isinstance(value, int | float) and 10**12 <= value < 10**19:
+            digits = str(int(value))
+            return value if (masked := masks.mask(digits, self._kinds)) == digits else masked
         if not (self._kinds and isinstance(value, str | list | dict)):
             return value
         cost = len(value) * (1 if isinstance(value, str) else _CHARS_PER_ITEM)

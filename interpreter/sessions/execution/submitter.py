@@ -61,12 +61,15 @@ class JobSubmitter:
         principal: Principal,
         request: ExecutionRequest,
         key: IdempotencyKey | str | None = None,
+        *,
         script: str | None = None,
+        extract_data: bool = False,
     ) -> Execution:
         """Queue a cell, and return it once it is stored.
 
         `key` is the client's Idempotency-Key. It comes ready made where the cell is part of a larger request.
         `script` is source that the cell holds in quotes, which would hide it from the guards.
+        With `extract_data`, the Python kernel adds the data of its figures and DataFrames to their displays.
         """
         if request.dry_run or request.rollback_on_error:
             self._context.require_checkpoints("make a dry run" if request.dry_run else "roll a cell back")
@@ -84,6 +87,8 @@ class JobSubmitter:
                     declarations=request.functions, timeout_s=request.function_timeout_s
                 )
                 fields["functions"] = [function.name for function in request.functions]
+            if extract_data:
+                metadata.launch_arguments.setdefault("metadata", {})["cellblock_extract_data"] = True
             fields |= request.model_dump(include={"code", "allow_input", "dry_run", "rollback_on_error"})
             return self._execution(kernel_id, fields, metadata)
 
