@@ -365,7 +365,7 @@ async def commands(chat):
     last = await chat.ask("an ended command", "GET", f"{path}/status", wait=60, tail="null")
     await chat.ask("nothing newer", "GET", f"{path}/status", offset=last["next_offset"])
     tail = await chat.get(f"{path}/status", tail=1)
-    chat.keep("a tail", (len(tail["output"]), tail["truncated"]))
+    chat.keep("a tail", ("ready" in shown(tail), shown(tail)[-1], tail["truncated"]))
     await chat.ask("input after the end", "POST", f"{path}/input", {"input": "x"})
     await chat.ask("a kill after the end", "DELETE", path, {})
     await chat.ask("from another chat", "GET", f"{path}/status", headers={"X-Session-Id": "second"})

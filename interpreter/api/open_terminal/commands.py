@@ -88,11 +88,11 @@ def _is_callers(caller: Caller, command: Command) -> bool:
 
 
 async def _find(caller: Caller, process_id: str) -> Command:
-    with suppress(NotFound):
-        if caller.session and _is_callers(
-            caller, found := await caller.session.history.find(Command, process_id)
-        ):
-            return found
+    if caller.session:
+        with suppress(NotFound):
+            command = await caller.session.history.find(Command, process_id)
+            if _is_callers(caller, command):
+                return command
     raise NotFound("command_not_found", f"This chat has no process {process_id[:64]!r}.")
 
 
@@ -122,11 +122,13 @@ async def _output(command: Command, offset: int, tail: int | None) -> Json:
         size += len(output["text"])
         while len(pieces) > (tail or len(pieces)) or size - len(pieces[0]) >= MAX_OUTPUT_CHARS:
             size, is_truncated = size - len(pieces.popleft()), True
-    if size > MAX_OUTPUT_CHARS:
-        pieces[0], is_truncated = pieces[0][size - MAX_OUTPUT_CHARS :], True
-    # Open WebUI writes these to a terminal's screen, which needs the line ends that a terminal makes.
-    entries = [{"type": "output", "data": piece.replace("\n", "\r\n")} for piece in pieces]
-    return {"output": entries, "next_offset": events.after - first, "truncated": is_truncated}
+    # Open WebUI writes this to a terminal's screen, which needs the line ends that a terminal makes.
+    text = "".join(pieces)[-MAX_OUTPUT_CHARS:].replace("\n", "\r\n")
+    return {
+        "output": [{"type": "output", "data": text}] if text else [],
+        "next_offset": events.after - first,
+        "truncated": is_truncated or size > MAX_OUTPUT_CHARS,
+    }
 
 
 async def _report(command: Command, options: WaitOptions, offset: int) -> Json:
@@ -149,7 +151,9 @@ async def run_command(
     services: Services, caller: Caller, body: RunRequest, options: WaitOptions
 ) -> JsonReply:
     """Run a Bash command in the sandbox. If it outlasts `wait`, follow it with get_process_status.
-    Its stdin is an open pipe, not a terminal."""
+
+    Its stdin is an open pipe, not a terminal.
+    """
     cwd = caller.resolve(body.cwd or "")
     request = CommandRequest(
         argv=["/bin/bash", "-c", _PRELUDE + body.command],
