@@ -10,7 +10,7 @@ from tornado.httputil import HTTPServerRequest
 from tornado.routing import HostMatches, PathMatches, Rule
 from tornado.web import Application, RequestHandler
 
-from interpreter.api import console, e2b, librechat, mcp, metrics, port_proxy, sandbox_fusion
+from interpreter.api import console, e2b, librechat, mcp, metrics, open_terminal, port_proxy, sandbox_fusion
 from interpreter.api.base_handlers import NotFoundHandler, Services
 from interpreter.api.jupyter import channels, contents, kernels, kernelspecs, notebook_sessions
 from interpreter.api.jupyter import terminals as jupyter_terminals
@@ -161,12 +161,15 @@ def make_application(services: Services) -> Application:
                 _WebSocketPathMatches(pinned.format(path_regex(jupyter_terminals.SOCKET_PATH))),
                 jupyter_terminals.TerminadoSocket,
             ),
+            Rule(_WebSocketPathMatches(base + open_terminal.SOCKET_PATH_REGEX), open_terminal.ShellSocket),
             *_rules(ROUTES, RouteHandler, native),
             *(_peer_rules() if services.forwarder else ()),
             *_rules(mcp.routes, mcp.McpHandler, pinned),
             *_rules(e2b.CONTROL_ROUTES, e2b.ControlHandler, native),
             *_rules(e2b.SANDBOX_ROUTES, e2b.SandboxHandler, native),
             *_rules(librechat.ROUTES, librechat.LibreChatHandler, native),
+            *_rules(open_terminal.ROUTES, open_terminal.OpenTerminalHandler, base + open_terminal.TEMPLATE),
+            *open_terminal.other_rules(base),
             *_rules(sandbox_fusion.routes, RouteHandler, native),
             *_rules(JUPYTER_ROUTES, JupyterRouteHandler, pinned),
             *_rules(console.routes, RouteHandler, native),

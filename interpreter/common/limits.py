@@ -103,6 +103,10 @@ MAX_LIBRECHAT_OUTPUTS = 50
 MAX_LIBRECHAT_STORED_FILES = 2000
 """The files of one user's, past which the oldest are dropped."""
 
+QUERY_TIMEOUT_S = 30
+MAX_QUERY_BYTES = 6 * MIB
+"""The size, as JSON, of a search's matches, a document's text or a comparison."""
+
 MAX_SCRIPT_BYTES = 64 * MIB
 """The size of a /run_code request, and the total size of the files that one fetches."""
 MAX_SCRIPT_FILES = 1000

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 
-from pydantic import Base64Bytes, BaseModel
+from pydantic import Base64Bytes, BaseModel, Json, JsonValue
 
 from interpreter import errors
 from interpreter.common import file_errors
-from interpreter.common.archives.items import BadItems, Totals
+from interpreter.common.archives.items import BadItems, Batch, Totals
 from interpreter.common.archives.streams import Archive, ArchiveSlots, file_name, zipped
 from interpreter.common.file_errors import Refusals, check_path
-from interpreter.common.limits import MIB, SCALE_TIMEOUT_S
+from interpreter.common.limits import MAX_QUERY_BYTES, MIB, QUERY_TIMEOUT_S, SCALE_TIMEOUT_S
 from interpreter.models import FileEntry, Page
 from interpreter.models.searches import FileSearch, SearchResult
 from interpreter.models.volumes import MOUNT_FOLDER
@@ -42,6 +42,17 @@ _SEARCH_REFUSALS: Refusals = {
     **_REFUSALS,
     "search_failed": (errors.Conflict, "search_failed", "Try again when the session is less busy."),
 }
+_QUERY_REFUSALS: Refusals = {
+    **_REFUSALS,
+    "EINVAL": (errors.Invalid, "invalid_query", ""),
+    "ENOTSUP": (errors.Invalid, "not_comparable", ""),
+    "EMEDIUMTYPE": (errors.Invalid, "not_readable", "Convert it with a command."),
+    "EFBIG": (errors.TooLarge, "answer_too_large", "Ask for less, or use a command."),
+    "ETIMEDOUT": (errors.Invalid, "too_slow", "Ask for less, or use a command."),
+    "ENOMEM": (errors.Conflict, "out_of_memory", "Stop some processes."),
+    "EAGAIN": (errors.Conflict, "too_many_processes", "Stop some processes."),
+    "unknown_call": (errors.Conflict, "session_too_old", "An earlier release started it. Use a command."),
+}
 _APPENDED_AT_ONCE = 4 * MIB
 
 
@@ -51,6 +62,10 @@ class NotScaled(Exception):
 
 class _Picture(BaseModel):
     data: Base64Bytes
+
+
+class _Answer(BaseModel):
+    answer: Json[dict[str, JsonValue]]
 
 
 def _too_old(what: str, command: str) -> errors.RequestError:
@@ -191,18 +206,50 @@ class Files:
             return totals
 
     @asynccontextmanager
-    async def archive(self, by: Principal, path: str, *, by_link: bool = False) -> AsyncIterator[Archive]:
-        """Measure a folder, and yield its zip. The audit record is stored first."""
+    async def read_folder(
+        self, by: Principal, path: str, *, by_link: bool = False
+    ) -> AsyncIterator[tuple[Totals, AsyncIterator[Batch]]]:
+        """Measure a folder, and yield its totals and its items. The audit record is stored first."""
         self._log.require_room_for_audit()
         async with (
             self._folder_reader(path) as supervisor,
             folder_calls.read_folder(supervisor, path) as (totals, batches),
-            aclosing(zipped(batches)) as chunks,
         ):
             facts = {"archive": True, "by_link": by_link, **totals.model_dump()}
             self._audit("file_downloaded", by, {"path": path or "."}, **facts)
             await self._try_to_store_audit()
+            yield totals, batches
+
+    @asynccontextmanager
+    async def archive(self, by: Principal, path: str, *, by_link: bool = False) -> AsyncIterator[Archive]:
+        """Yield a folder's zip."""
+        async with (
+            self.read_folder(by, path, by_link=by_link) as (totals, batches),
+            aclosing(zipped(batches)) as chunks,
+        ):
             yield Archive(file_name(path, "workspace"), totals, chunks)
+
+    async def query(
+        self, name: str, *, by: Principal | None = None, wake: bool = True, **arguments: object
+    ) -> dict[str, JsonValue]:
+        """Ask one of `kernels/queries`. Give `by` to have an answer that shows files' contents audited."""
+        paths: dict[str, str] = {key: str(arguments[key]) for key in ("path", "other") if key in arguments}
+        call = {
+            "name": name,
+            "arguments": arguments,
+            "max_bytes": MAX_QUERY_BYTES,
+            "timeout_s": QUERY_TIMEOUT_S,
+        }
+        if by:
+            self._log.require_room_for_audit()
+        async with self._supervisor_for(
+            " or ".join(paths.values()) or ".", wake=wake, tells_loss=bool(paths), refusals=_QUERY_REFUSALS
+        ) as supervisor:
+            reply = await supervisor.call("query", call, _Answer, extra_s=QUERY_TIMEOUT_S)
+        if by:
+            self._audit("files_queried", by, paths, query=name)
+            await self._try_to_store_audit()
+        return reply.answer
 
     async def write(
         self, by: Principal, path: str, size: int | None, chunks: AsyncIterator[bytes]

@@ -40,7 +40,7 @@ class Ports:
         if port == PROXY_PORT:
             raise Invalid("invalid_request", f"port: {PROXY_PORT} is the egress proxy's. Serve on another.")
 
-    async def record_link(self, principal: Principal, port: int, expires_at: datetime) -> None:
+    async def record_link(self, principal: Principal, port: int, expires_at: datetime | None) -> None:
         """Store the audit record of a new link to a port."""
         self._context.log.audit("port_opened", actor=principal.actor, port=port, expires_at=expires_at)
         await self._context.log.commit()

@@ -86,6 +86,11 @@ class FileCalls:
 
         return await searches.search(self._services.launcher, call)
 
+    async def call_query(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        from . import queries
+
+        return await queries.answer(self._services, call)
+
     async def call_pack(self, channel: Channel, call: Arguments, _: list[bytes]) -> None:
         # Imported late, since most sandboxes are never saved.
         from . import archive

@@ -75,6 +75,21 @@ class JobHistory:
         jobs = (was_active.get(row.id) or self._from_row(row) for row in rows)
         return [job.view() for job in jobs], str(rows[-1].number) if has_more else None
 
+    async def latest(self, kind: type[SomeJob], count: int, ended_since: float) -> list[SomeJob]:
+        """Return the unfinished jobs, and those of the last `count` that have ended since a Unix time."""
+        jobs, after = {job.id: job for job in self._active}, self._record.jobs_made - count
+        # The end of a job counts as use of the session.
+        has_more = self._record.last_activity.timestamp() >= ended_since
+        while has_more:
+            rows, has_more = await self._store.jobs_after(self._record.id, kind.kind, after, count)
+            for row in rows:
+                after = row.number
+                if row.id not in jobs and (row.finished_at or ended_since) >= ended_since:
+                    jobs[row.id] = self._from_row(row)
+        self._log.require_not_left()
+        found = (job for job in jobs.values() if isinstance(job, kind))
+        return sorted(found, key=lambda job: job.metadata.number)
+
     async def reload_unfinished(self) -> list[Job[Any]]:
         """Load the jobs that an earlier server left unfinished, with their output replayed from the log."""
         jobs = {row.id: self._from_row(row) for row in await self._store.unfinished_jobs(self._record.id)}
