@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack
 
+from benchmarks import door_librechat, door_open_terminal
 from benchmarks.door_terminals import warm_terminals
 from benchmarks.peers import cellblock
 from benchmarks.report import figures, percentiles, timed_ms
@@ -148,5 +149,8 @@ def measure():
         lines += rows(in_turns(held | theirs), theirs)
         lines += rows(in_turns(warm_commands(ours, sandbox.sandbox_id, stack)))
         lines += rows(in_turns(warm_terminals(ours, sandbox.sandbox_id, stack)))
+        lines += rows(in_turns(door_open_terminal.warm_commands(ours)))
+        for ways in door_librechat.warm_ways(ours):
+            lines += rows(in_turns(ways))
         lines += rows(fresh_sandboxes(ours))
     return "\n".join([*lines, ""])

@@ -51,6 +51,7 @@ class _BindReply(BaseModel):
 
     journal_end: Count
     budget: Budget | None = None
+    has_functions: bool = False
 
 
 class _SaveReply(BaseModel):
@@ -182,6 +183,8 @@ class Supervisor:
         self._has_no_calls.set()
         self._calls = 0
         self._is_closed = False
+        self.has_functions = False
+        """Whether its cells can call functions, which those of release 0.1.0 cannot."""
         self.budget: Budget | None = None
         """What it has now. A supervisor of 0.1.0 does not say, and keeps its first for life."""
         self._before_jobs: asyncio.Task[None] | None = None
@@ -218,7 +221,7 @@ class Supervisor:
                 self.open_journal(binding.position)
         finally:
             self._accepts_calls.set()
-        self.budget = bound.budget
+        self.budget, self.has_functions = bound.budget, bound.has_functions
         return bound.journal_end
 
     async def resize(self, budget: Budget, *, only_if_it_fits: bool = False) -> None:

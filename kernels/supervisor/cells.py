@@ -124,11 +124,8 @@ class Cell(Job):
         self._kernel_died = True
         self._finished.set()
 
-    def answer(self, value: Any) -> None:
+    def answer(self, value: str) -> None:
         """Send the reply to the cell's pending `input()` prompt."""
-        if isinstance(value, dict) and self.function_calls:
-            self.function_calls.reply(value["number"], value["reply"].encode())
-            return
         if self._open_prompt is None or self._process is None or self._finished.is_set():
             raise CallError("not_waiting_for_input", "it is not waiting for input")
         prompt, self._open_prompt = self._open_prompt, None

@@ -98,7 +98,7 @@ class Service(FileCalls, TerminalCalls, WatchCalls):
             self._certificate = call["certificate"]
             tunnels.write_ca_bundle(self._certificate)
         budget = {"memory_mb": self._budget.memory_mb, "cpus": self._budget.cpus}
-        return {"journal_end": self._journal.end, "budget": budget}
+        return {"journal_end": self._journal.end, "budget": budget, "has_functions": True}
 
     async def call_resize(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         await self._budget.change(self._services, list(self._kernels.values()), **call)
@@ -241,6 +241,12 @@ class Service(FileCalls, TerminalCalls, WatchCalls):
     async def call_answer(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         """Answer a cell's `input()` prompt."""
         self._running_job(call, Cell).answer(call["value"])
+        return {}
+
+    async def call_answer_function(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:
+        """Give one of a cell's function calls its reply."""
+        if calls := self._running_job(call, Cell).function_calls:
+            calls.reply(call["number"], parts[0])
         return {}
 
     async def call_feed(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:

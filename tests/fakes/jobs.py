@@ -204,9 +204,6 @@ class Cell(Job):
             self.program.resume(json.loads(reply))
 
     def answer(self, value):
-        if isinstance(value, dict):
-            self.reply_to_call(**value)
-            return
         if self._prompt is None or self.outcome is not None:
             raise Refusal("not_waiting_for_input", "it is not waiting for input")
         self.state.append("input_answered", job=self.id, value=None if self._prompt["password"] else value)

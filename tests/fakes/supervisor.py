@@ -99,7 +99,7 @@ class FakeSupervisor:
         if call["session"] != state.session or not state.acknowledged <= position <= len(state.journal):
             raise Refusal("not_resumable", "it belongs to another session, or its journal has moved on")
         state.grace_s = call["grace_s"]
-        return {"journal_end": len(state.journal), "budget": state.budget}
+        return {"journal_end": len(state.journal), "budget": state.budget, "has_functions": True}
 
     async def call_resize(self, call, *_):
         self._state.budget = {"memory_mb": call["memory_mb"], "cpus": call["cpus"]}
@@ -266,6 +266,10 @@ class FakeSupervisor:
 
     async def call_answer(self, call, *_):
         self._running(call, Cell).answer(call["value"])
+        return {}
+
+    async def call_answer_function(self, call, parts, _):
+        self._running(call, Cell).reply_to_call(call["number"], parts[0])
         return {}
 
     async def call_feed(self, call, parts, _):

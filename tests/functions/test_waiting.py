@@ -13,7 +13,8 @@ pytestmark = pytest.mark.in_memory
 TWICE = "x = ask(n=1)\nx + ask(n=2)"
 
 
-async def test_an_idle_session_hibernates_under_its_waiting_cell(box, clock):
+async def test_an_idle_session_hibernates_under_its_waiting_cell_and_does_not_expire(own_server, clock):
+    box = await (await own_server(idle_timeout_s=620)).create(limits={"ttl_s": 650})
     cell = await box.run(TWICE, functions=[ASK], timeout_s=5)
     await clock.advance(700)
     assert (await box.get())["state"] == "hibernated"

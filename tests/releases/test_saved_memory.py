@@ -42,6 +42,9 @@ async def older_supervisor_is_told_apart(box):
     """What it cannot do is refused with the reason, and a new sandbox takes its files."""
     assert (await box.request("GET", "/archive")).refusal == (409, "session_too_old")
     assert (await box.request("POST", "/terminals", {})).refusal == (409, "session_too_old")
+    cell = {"code": "f()", "functions": [{"name": "f"}]}
+    assert (await box.request("POST", "/executions", cell)).refusal == (409, "session_too_old")
+    assert "earlier release" in (await box.post("/tools/search_files", pattern="a"))["text"]
     (await box.request("PATCH", body={"limits": {"execution_timeout_s": 9}})).expect(200)
     more = {"limits": {"memory_mb": 1500}}
     assert "from an earlier release" in (await box.request("PATCH", body=more)).message

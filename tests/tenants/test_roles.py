@@ -63,6 +63,8 @@ async def test_every_route_has_its_permission_and_keeps_to_its_project(api, tena
                 if "/secrets/" in path
                 else bodies.get(path.rpartition("/")[2], {})
             )
+            if path.endswith("/function-results"):
+                body = {"id": "x", "value": 1}
             if "/terminals/" in path:
                 body = {"data": ""} if path.endswith("/input") else {"rows": 1, "cols": 1}
             if route.permission not in (*permissions, "public"):

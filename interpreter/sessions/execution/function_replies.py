@@ -48,7 +48,7 @@ async def _send_replies(cell: Execution, calls: FunctionCalls, supervisor: Super
         # The cell may have ended just now, which the journal will tell.
         with suppress(Refused):
             await supervisor.call(
-                "answer", {"job": cell.id, "value": {"number": number, "reply": reply.decode()}}, EmptyReply
+                "answer_function", {"job": cell.id, "number": number}, EmptyReply, parts=[reply]
             )
 
 

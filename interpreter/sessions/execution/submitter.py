@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from interpreter import models
 from interpreter.common.clock import now
-from interpreter.errors import RequestError
+from interpreter.errors import Conflict, RequestError
 from interpreter.models import CommandRequest, ExecutionRequest, FunctionResultRequest
 from interpreter.observability import telemetry
 from interpreter.policy.roles import Principal
@@ -96,7 +96,9 @@ class JobSubmitter:
         inputs = [*assignments(request.env), *filter(None, [script])]
         submission = Submission(principal, language, request.code, inputs)
         key = key if isinstance(key, IdempotencyKey) else IdempotencyKey.of(key, request)
-        return await self._submit(Execution, build, submission, request.timeout_s, key)
+        return await self._submit(
+            Execution, build, submission, request.timeout_s, key, has_functions=bool(request.functions)
+        )
 
     async def answer_function(
         self, principal: Principal, cell: Execution, answer: FunctionResultRequest
@@ -172,6 +174,7 @@ class JobSubmitter:
         key: IdempotencyKey | None,
         *,
         until_stored: bool = True,
+        has_functions: bool = False,
     ) -> SomeJob:
         """Screen a submission, `build` its job from the fields that all jobs have, and start that job."""
         context, record = self._context, self._record
@@ -189,6 +192,8 @@ class JobSubmitter:
             if context.state.is_in(State.HIBERNATED, State.WAKING) and verdict.action != "deny":
                 # If it cannot wake now, a refusal can be retried, as a stored result could not.
                 await self._controller.acquire()
+            if has_functions and verdict.action != "deny":
+                await self._require_support_for_functions()
             context.require_usable()
             metadata = JobMetadata(number=record.jobs_made + 1)
             if key:
@@ -207,6 +212,13 @@ class JobSubmitter:
         if until_stored:
             await asyncio.shield(storing)
         return job
+
+    async def _require_support_for_functions(self) -> None:
+        if not (await self._controller.acquire()).supervisor.has_functions:
+            message = (
+                "The session was started by an earlier release, and cannot call functions. Start a new one."
+            )
+            raise Conflict("session_too_old", message)
 
     async def _store(self, job: Job[Any]) -> None:
         """Wait until a new job is stored. If it cannot be, cancel it and free its key."""

@@ -53,7 +53,8 @@ class IdleTracker:
         record, settings = self._record, self._settings
         if is_attended:
             record.attend()
-        if self._state.is_in(State.STARTING) or self._is_in_use:
+        # A parked cell holds the lock too, and has a time limit of its own.
+        if self._state.is_in(State.STARTING) or self._is_in_use or self._controller.lock.is_held:
             return None
         if record.is_past_lifetime():
             return "ttl"

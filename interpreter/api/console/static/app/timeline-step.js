@@ -8,6 +8,8 @@ import { bytes, clock, count, megabytes, person, spoken, tone, unmasked, usage }
 const FOLDED_LINES = 12;
 const SHOWN_STATEMENTS = 50;
 const STATEMENT_CHARS = 500;
+const SHOWN_CALLS = 50;
+const CALL_CHARS = 500;
 const KINDS = { execution: "cell", command: "command" };
 
 const line = (...parts) => h("p.line", {}, parts.filter(Boolean));
@@ -59,6 +61,29 @@ function statements(records) {
   return [
     ...sent.slice(0, SHOWN_STATEMENTS).map(statement),
     hidden > 0 && remark(`The export has ${count(hidden, "more statement")}.`),
+  ];
+}
+
+function functionCall({ name, verdict, arguments: given = "…", reason }, answer) {
+  const answered = answer?.is_error ? ["failed", "bad"] : ["answered", "good"];
+  const [label, mood] = verdict === "deny" ? ["refused", "bad"] : answer ? answered : ["called", "waiting"];
+  const shown = given.length > CALL_CHARS ? `${given.slice(0, CALL_CHARS)}…` : given;
+  const details = reason ?? (answer && bytes(answer.bytes));
+  return line(
+    h(`span.badge.${mood}`, {}, label),
+    words(`${name ?? "?"}(${shown})`),
+    details && h("small", {}, details),
+  );
+}
+
+function functionCalls(records) {
+  const calls = records.filter(({ type }) => type === "function_called");
+  const answers = records.filter(({ type }) => type === "function_answered");
+  const answerTo = new Map(answers.map((answer) => [answer.call_id, answer]));
+  const hidden = calls.length - SHOWN_CALLS;
+  return [
+    ...calls.slice(0, SHOWN_CALLS).map((call) => functionCall(call, answerTo.get(call.call_id))),
+    hidden > 0 && remark(`The export has ${count(hidden, "more function call")}.`),
   ];
 }
 
@@ -114,6 +139,7 @@ function job(records, limits) {
       ...records.filter(({ type }) => type.startsWith("approval_")).map(approval),
       ...requests(records),
       ...statements(records),
+      ...functionCalls(records),
       ...(end ? [use(end, limits), ...changes(end, asked.dry_run)] : []),
     ],
   };

@@ -52,7 +52,7 @@ export function usage({ wall_ms, cpu_ms, peak_memory_mb }) {
 const TONES = {
   good: ["ok", "approved"],
   busy: ["running", "busy", "starting"],
-  waiting: ["awaiting_approval", "waiting_for_input", "pending", "interrupted"],
+  waiting: ["awaiting_approval", "waiting_for_input", "waiting_for_function", "pending", "interrupted"],
   bad: ["error", "timeout", "killed", "rejected", "expired"],
 };
 

@@ -23,6 +23,7 @@ export class Cell {
   #hasAskedForSource = false;
   #prompt;
   #approvals = new Map();
+  #functionCalls = new Set();
   #header = h("header");
   #code = h("div");
   #question;
@@ -71,6 +72,12 @@ export class Cell {
         this.outputs.write("stdout", `${this.#prompt?.prompt ?? ""}${event.value ?? "••••••"}\n`);
         this.#prompt = null;
         break;
+      case "function_call":
+        this.#functionCalls.add(event.id);
+        break;
+      case "function_result":
+        this.#functionCalls.delete(event.id);
+        break;
       case "approval_requested":
         this.#approvals.set(event.approval.id, event.approval);
         break;
@@ -81,11 +88,14 @@ export class Cell {
         this.#job = { ...event, time: this.#job.time };
         this.#prompt = null;
         this.#approvals.clear();
+        this.#functionCalls.clear();
     }
   }
 
   get status() {
-    return this.#approvals.size ? "awaiting_approval" : this.#prompt ? "waiting_for_input" : this.#job.status;
+    if (this.#approvals.size) return "awaiting_approval";
+    if (this.#prompt) return "waiting_for_input";
+    return this.#functionCalls.size ? "waiting_for_function" : this.#job.status;
   }
 
   paint() {
