@@ -7,7 +7,7 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --yes -
 # Where this is set, every start compiles the libraries again, and the tests take minutes longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-all test-second chromium firefox postgresql tinyproxy unzip e2fsprogs lint npm-packages bench soak
+.PHONY: serve test test-slow test-all test-second chromium firefox postgresql tinyproxy unzip e2fsprogs node lint npm-packages bench soak
 
 serve: .venv/.server
 	@exec $(BIN)/cellblock serve $(ARGS)
@@ -17,10 +17,10 @@ test: .venv/.dev chromium unzip e2fsprogs
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 # All the others. CI runs the two in turn.
-test-slow: .venv/.dev chromium unzip e2fsprogs firefox postgresql tinyproxy
+test-slow: .venv/.dev chromium unzip e2fsprogs firefox postgresql tinyproxy node
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: .venv/.dev chromium unzip e2fsprogs firefox postgresql tinyproxy
+test-all: .venv/.dev chromium unzip e2fsprogs firefox postgresql tinyproxy node
 	$(PYTEST) $(ARGS)
 
 # Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py. These mostly wait, so more run at once.
@@ -56,6 +56,10 @@ unzip:
 e2fsprogs:
 	@PATH=$$PATH:/usr/sbin:/sbin command -v mkfs.ext4 >/dev/null || { $(APT_INSTALL) e2fsprogs; }
 
+node:
+	@command -v npm >/dev/null || { $(APT_INSTALL) nodejs npm; }
+	@node -e 'process.exit(parseInt(process.versions.node) < 20 ? 1 : 0)' || { echo 'This needs Node.js 20 or later on PATH.'; exit 1; }
+
 lint: .venv/.dev npm-packages
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -63,7 +67,7 @@ lint: .venv/.dev npm-packages
 	$(BIN)/lint-imports
 	npm --prefix clients/typescript run --silent lint
 
-npm-packages: .venv/.dev
+npm-packages: .venv/.dev node
 	@$(BIN)/python -c 'from tests.support.node import install; install("clients/typescript"); install("tests/typescript/consumer")'
 
 bench: .venv/.dev postgresql e2fsprogs

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interpreter.api.e2b import connect_framing, uploads
+from interpreter.api import uploads
+from interpreter.api.e2b import connect_framing
 from interpreter.errors import Invalid, RequestError
 from tests.support.strategies import cuts, split
 

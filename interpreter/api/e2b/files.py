@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from pydantic import Field
 
-from interpreter.api.e2b import uploads
+from interpreter.api import uploads
 from interpreter.api.e2b.handlers import SANDBOX_PREFIX
 from interpreter.api.request_body import RequestBody
 from interpreter.api.routing import DownloadReply, JsonReply, LenientModel, RequestHeaders, Routes, json_reply

@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from pydantic import Field
 
 from interpreter.api.base_handlers import Services, no_such_route
-from interpreter.api.e2b.uploads import multipart_files
 from interpreter.api.librechat import ids
 from interpreter.api.librechat.file_store import FileStore, StoredFile
 from interpreter.api.librechat.ids import Batch
@@ -14,6 +13,7 @@ from interpreter.api.librechat.stored_files import StoredFiles
 from interpreter.api.librechat.users import ChatPrincipal
 from interpreter.api.request_body import RequestBody
 from interpreter.api.routing import DownloadReply, JsonReply, LenientModel, RequestHeaders, Routes, json_reply
+from interpreter.api.uploads import multipart_files
 from interpreter.common import limits
 from interpreter.errors import Invalid, TooLarge
 from interpreter.models import FileEntry

@@ -27,9 +27,7 @@ async def get_health() -> JsonReply:
 async def get_config(access_control: AccessControl, principal: Principal) -> JsonReply:
     """List the features. It takes a token, so that Open WebUI's check of a connection tests that too."""
     policy = access_control.projects.get(principal.project_id).policy
-    is_guarded = policy.deny or policy.approve or policy.judge or policy.mask
-    has_terminals = not is_guarded if policy.allow_terminals is None else policy.allow_terminals
-    return json_reply({"features": {"terminal": has_terminals, "notebooks": True, "system": True}})
+    return json_reply({"features": {"terminal": policy.has_terminals, "notebooks": True, "system": True}})
 
 
 @routes.add("GET", "/system", "read", {})

@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 
 from pydantic import Field
 
-from interpreter.api.e2b.uploads import multipart_files
 from interpreter.api.open_terminal import edits
 from interpreter.api.open_terminal.caller import HOME, Caller, absolute, not_found
 from interpreter.api.open_terminal.edits import LineNumber
@@ -18,6 +17,7 @@ from interpreter.api.open_terminal.tools import TOOL
 from interpreter.api.request_body import RequestBody
 from interpreter.api.routing import JsonReply, RequestHeaders, Routes, json_reply
 from interpreter.api.tools import rewriting
+from interpreter.api.uploads import multipart_files
 from interpreter.common import limits
 from interpreter.errors import Invalid, NotFound, RequestError, TooLarge
 from interpreter.models import FileEntry, SandboxPath
