@@ -2,16 +2,15 @@
 
 import asyncio
 import json
-import re
 from contextlib import ExitStack, aclosing, suppress
 from typing import Annotated, Literal
-from urllib.parse import unquote
 
 from pydantic import Field, TypeAdapter
 from tornado.websocket import WebSocketClosedError
 
 from interpreter import models
-from interpreter.api.base_handlers import SocketHandler, as_request_error, error_body
+from interpreter.api.base_handlers import as_request_error, error_body
+from interpreter.api.native.sockets import NativeSocket
 from interpreter.api.request_body import parse_json, parse_query
 from interpreter.api.route_handler import query_arguments
 from interpreter.api.routing import MAX_SEQ, EventStreamReply, JsonReply, Query, Reply, RequestHeaders, Routes
@@ -32,8 +31,6 @@ from interpreter.sessions.session import Session
 
 routes = Routes()
 PATH = "/v1/sessions/{session}/events"
-_PROTOCOL = "cellblock"
-_TOKEN_PROTOCOL = re.compile(r"cellblock\.token\.([^,\s]+)")
 _NORMAL_CLOSURE, _TRY_AGAIN_LATER = 1000, 1013
 
 
@@ -95,24 +92,13 @@ _Request = _Execute | _Interrupt | _Input | _FunctionResult
 _REQUEST: TypeAdapter[_Request] = TypeAdapter(Annotated[_Request, Field(discriminator="type")])
 
 
-class EventSocket(SocketHandler):
+class EventSocket(NativeSocket):
     """The WebSocket that sends a session's events, and takes cells, interrupts and answers."""
 
     route_name = f"WebSocket {PATH}"
 
     def initialize(self) -> None:
         self._cleanup = ExitStack()
-
-    def token(self) -> str:
-        """Return the token from the subprotocol header, or else from the usual places.
-
-        A browser can set no other header, and a URL ends up in proxies' logs.
-        """
-        token_match = _TOKEN_PROTOCOL.search(self.request.headers.get("Sec-WebSocket-Protocol", ""))
-        return unquote(token_match[1]) if token_match else super().token()
-
-    def select_subprotocol(self, subprotocols: list[str]) -> str | None:
-        return _PROTOCOL if _PROTOCOL in subprotocols else None
 
     async def find_subject(self) -> None:
         query = parse_query(EventsQuery, query_arguments(self))

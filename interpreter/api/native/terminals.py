@@ -1,12 +1,11 @@
 """Routes for a session's terminals, and the WebSocket that carries each."""
 
-import re
 from typing import Annotated, Literal
-from urllib.parse import unquote
 
 from pydantic import Field, TypeAdapter
 
 from interpreter.api.base_handlers import error_body
+from interpreter.api.native.sockets import NativeSocket
 from interpreter.api.request_body import parse_json, parse_query
 from interpreter.api.route_handler import query_arguments
 from interpreter.api.routing import JsonReply, Query, RequestHeaders, Routes
@@ -27,8 +26,6 @@ from interpreter.sessions.terminals.viewer import Output, TerminalEvent
 routes = Routes()
 _TERMINALS = "/v1/sessions/{session}/terminals"
 PATH = _TERMINALS + "/{terminal}"
-_PROTOCOL = "cellblock"
-_TOKEN_PROTOCOL = re.compile(r"cellblock\.token\.([^,\s]+)")
 
 
 @routes.add("POST", _TERMINALS, "run", {201: Terminal, 200: Terminal})
@@ -99,18 +96,10 @@ _REQUEST: TypeAdapter[_Input | _Resize] = TypeAdapter(
 )
 
 
-class NativeTerminalSocket(TerminalSocket):
+class NativeTerminalSocket(NativeSocket, TerminalSocket):
     """The WebSocket that sends a terminal's output, and takes its input and size."""
 
     route_name = f"WebSocket {PATH}"
-
-    def token(self) -> str:
-        """Return the token from the subprotocol, which a browser can set, or from the usual places."""
-        token_match = _TOKEN_PROTOCOL.search(self.request.headers.get("Sec-WebSocket-Protocol", ""))
-        return unquote(token_match[1]) if token_match else super().token()
-
-    def select_subprotocol(self, subprotocols: list[str]) -> str | None:
-        return _PROTOCOL if _PROTOCOL in subprotocols else None
 
     async def find_subject(self) -> None:
         query = parse_query(AttachQuery, query_arguments(self))
