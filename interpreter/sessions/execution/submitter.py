@@ -108,7 +108,8 @@ class JobSubmitter:
         if (calls := cell.function_calls) is None:
             raise not_pending(cell, answer.id)
         number = calls.number_of(answer.id)
-        self._context.require_usable()
+        # Not `require_usable`: work that was accepted may outlast the session's lifetime.
+        self._log.require_serving()
         self._log.require_writable()
         if self._context.state.is_in(State.HIBERNATED, State.WAKING):
             # If it cannot wake now, the caller must hear of that, and try again.
