@@ -56,6 +56,8 @@ class CallAnswerer:
                     self._begin(fields["id"], fields["name"], fields["arguments"])
                 elif event.type == "function_result" and not fields["was_answered"]:
                     self.abandon(fields["id"])
+                elif event.type == "gap":
+                    known_seq = await self._begin_pending()
                 elif event.type == "finished":
                     self.abandon()
                     if self._failure:
