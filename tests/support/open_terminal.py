@@ -113,6 +113,8 @@ async def real_server(folder):
         "OPEN_TERMINAL_EXECUTE_TIMEOUT": "10",
     }
     argv = [python, "-m", "uvicorn", "open_terminal.main:app", "--host", "127.0.0.1", "--port", "0"]
+    # It looks for ports in all of /proc, and misses them if any process there ends meanwhile.
+    argv = ["unshare", "--map-root-user", "--pid", "--mount-proc", "--kill-child", *argv]
     with log_path.open("wb") as log:
         process = subprocess.Popen(argv, cwd=home, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
     try:
@@ -124,7 +126,7 @@ async def real_server(folder):
         async with connect(SimpleNamespace(url=(await eventually(address))[1]), key) as api:
             yield SimpleNamespace(api=api, key=key, home=str(home))
     finally:
-        process.terminate()
+        process.kill()
         process.wait(60)
 
 
