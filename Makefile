@@ -28,7 +28,7 @@ SECOND_TESTS := $(patsubst %,tests/sandbox/test_%.py,conformance syscalls layers
 ifeq ($(filter --thorough,$(ARGS)),)
 SECOND_TESTS += tests/faults/test_resources.py tests/volumes/test_saving.py $(patsubst %,tests/saving/test_%.py,forks hibernation starts)
 else
-SECOND_TESTS += tests/faults tests/saving tests/volumes
+SECOND_TESTS += tests/faults tests/saving tests/volumes tests/functions tests/terminals
 endif
 test-second: .venv/.dev
 	@second=$$($(BIN)/python -m tests.support.runsc second) || exit; \

@@ -47,6 +47,7 @@ def compose(server_image):
     run("--profile=lab", "down", "--volumes")
 
 
+@pytest.mark.thorough
 async def test_compose_up_serves_the_main_job_and_a_new_container_wakes_its_sessions(compose):
     compose("up", "--wait")
     token = compose("exec", "cellblock", "cat", "/data/operator-token").strip()
