@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from interpreter.common import limits
+from interpreter.sessions.jobs.function_calls import FunctionCalls
 from tests.functions.helpers import ADD, ASK, answer, audited, post_answer
 from tests.support.client import ending, eventually
 from tests.support.tenants import new_tenant
@@ -36,6 +37,19 @@ async def test_a_hibernated_cell_can_be_cancelled(box):
     cell = await box.run(TWICE, functions=[ASK])
     await box.post("/hibernate")
     assert (await box.post(f"/executions/{cell['id']}/cancel"))["status"] == "cancelled"
+
+
+async def test_a_call_is_not_shown_if_its_cell_is_cancelled_during_the_check(box, monkeypatch):
+    check = FunctionCalls._check
+
+    async def cancel_and_check(calls, call):
+        calls._job.stop("cancel")
+        return await check(calls, call)
+
+    monkeypatch.setattr(FunctionCalls, "_check", cancel_and_check)
+    assert (await box.run("ask()", functions=[ASK]))["status"] == "cancelled"
+    assert "function_call" not in {event["type"] for event in await box.events()}
+    assert [record["verdict"] for record in await audited(box, "function_called")] == ["deny"]
 
 
 async def test_a_session_that_cannot_be_stored_stays_awake_for_its_waiting_cell(own_server, clock):

@@ -115,7 +115,9 @@ class FunctionCalls:
 
     def _offer(self, number: int, checked: FunctionCall) -> None:
         call, encoded = self._open[number], to_json(checked.arguments)
-        self._job.emit_output("function_call", checked.model_dump(), len(encoded))
+        if not self._job.should_stop.is_set():
+            self._job.emit_output("function_call", checked.model_dump(), len(encoded))
+        # Past the limit on output, the event was not logged and has stopped the cell.
         if self._job.should_stop.is_set():
             self._refuse(number, checked.name, notes.FUNCTION_CALL_STOPPED)
             return
