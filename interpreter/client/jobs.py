@@ -132,7 +132,7 @@ class AsyncCell(AsyncJob[Execution]):
 
 async def start_cell(connection: "Connection", path: str, body: dict[str, Any]) -> AsyncCell:
     """Send a cell, and return its handle at once. `body` may hold callables as its `functions`."""
-    declarations, handlers = split_functions(body.pop("functions", ()))
+    declarations, handlers = split_functions(body.pop("functions", None) or ())
     body |= {"wait": False} | ({"functions": declarations} if declarations else {})
     accepted = parse(Execution, await connection.post_idempotent(path, body))
     return AsyncCell(connection, accepted, handlers, is_new=True)
@@ -140,8 +140,9 @@ async def start_cell(connection: "Connection", path: str, body: dict[str, Any]) 
 
 async def run_cell(connection: "Connection", path: str, body: dict[str, Any]) -> Execution:
     """Send a cell, answer its function calls, and return its result."""
-    if body.get("functions"):
-        return await result_cancelling_on_exit(await start_cell(connection, path, body))
+    if functions := body.pop("functions", None):
+        cell = await start_cell(connection, path, body | {"functions": functions})
+        return await result_cancelling_on_exit(cell)
     return await result_after_approval(
         connection, parse(Execution, await connection.post_idempotent(path, body))
     )

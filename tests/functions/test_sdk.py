@@ -107,6 +107,7 @@ async def test_code_in_a_fresh_sandbox_calls_functions_too(server):
     async with AsyncClient(server.url, TOKEN) as client:
         result = await client.run("twice(n=21)", functions=[Function(lambda n: 2 * n, name="twice")])
         assert (result.value, await client.sessions()) == ("42", [])
+        assert (await client.run("1", functions=None)).value == "1"
 
 
 @pytest.mark.in_memory
