@@ -40,20 +40,24 @@ class McpBridge:
 
     async def serve(self, source: BinaryIO) -> None:
         """Forward lines until the input has ended and every request is answered."""
-        loop, lines = asyncio.get_running_loop(), asyncio.Queue[bytes](1)
+        loop, lines = asyncio.get_running_loop(), asyncio.Queue[bytes]()
+        # Bounds the queue without making the reader wait for the loop after each line.
+        room = threading.Semaphore(2)
 
         def read() -> None:
             while True:
                 line = rest = source.readline(MAX_JSON_BYTES + 1)
                 while rest and not rest.endswith(b"\n"):
                     rest = source.readline(MAX_JSON_BYTES)
-                asyncio.run_coroutine_threadsafe(lines.put(line), loop).result()
+                room.acquire()
+                loop.call_soon_threadsafe(lines.put_nowait, line)
                 if not line:
                     return
 
         threading.Thread(target=read, daemon=True).start()
         try:
             while line := await lines.get():
+                room.release()
                 if line.strip():
                     self._handle_line(line.removeprefix(b"\xef\xbb\xbf"))
             await asyncio.gather(*self._in_flight, return_exceptions=True)
