@@ -253,8 +253,7 @@ async def test_a_background_command_that_awaits_approval_says_so_and_can_be_with
     await tenant.pending(0)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("how", ["kill", "stop"])
+@pytest.mark.parametrize("how", ["kill", pytest.param("stop", marks=pytest.mark.thorough)])
 async def test_a_background_command_outlives_the_server(own_server, how):
     api = await own_server(limits_profiles=json.dumps([SMALL]))
     box = await api.create(limits=SMALL)

@@ -107,7 +107,6 @@ async def test_both_are_audited_and_work_on_a_hibernated_session(tenant):
     ]
 
 
-@pytest.mark.thorough
 async def test_many_files_and_a_deep_tree(box):
     await box.text(
         "import os\nos.mkdir('many')\nfor n in range(2500): open(f'many/{n}', 'w').write(str(n))\n"

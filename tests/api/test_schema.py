@@ -23,7 +23,7 @@ database = "none"
 """
 # The others need the session. And no code may run under a made-up policy, whose judge would be called.
 LAST = "^(delete_session|set_policy)$"
-BRIEFLY, AT_LENGTH = ["--phases=fuzzing", "--max-examples=2"], ["--max-examples=60"]
+BRIEFLY, AT_LENGTH = ["--phases=fuzzing", "--max-examples=3"], ["--max-examples=60"]
 
 
 @pytest.mark.timeout(1500)

@@ -267,7 +267,6 @@ async def test_a_cells_env_is_gone_after_it_in_bash_too(shared):
     assert await shared.text('printenv KEPT; echo "${ONCE-gone}"', language="bash") == "it's\ngone"
 
 
-@pytest.mark.thorough
 async def test_an_idle_kernel_completes_code_and_a_mask_holds_there_too(tenant):
     await tenant.set_policy(mask=["email"])
     box = await tenant.box()

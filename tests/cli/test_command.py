@@ -58,7 +58,6 @@ def test_run_streams_and_ctrl_c_stops_the_cell(cellblock):
     assert running.returncode == 130
 
 
-@pytest.mark.thorough
 def test_sessions_are_created_listed_and_deleted(cellblock):
     session_id = cellblock("sessions", "create", "[bold]mine").stdout.strip()
     [row] = [line.split() for line in cellblock("sessions").stdout.splitlines() if session_id in line]
@@ -76,7 +75,6 @@ def test_doctor_finds_every_protection(cellblock, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.thorough
 def test_serve_names_a_broken_setting_or_a_taken_port(cellblock, server, tmp_path):
     (tmp_path / "c.toml").write_text("max_sessions = 'many'")
     broken = cellblock("serve", "--config", tmp_path / "c.toml")

@@ -117,7 +117,6 @@ async def test_a_request_to_a_node_that_dies_does_not_hang(a, b):
     assert is_unavailable(await reading)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("way", ["refuse", "cut"])
 async def test_while_the_database_is_away_awake_sessions_go_on_and_the_rest_gets_a_503(a, b, way):
     box, asleep = await a.api.create(name="n"), await a.api.create()

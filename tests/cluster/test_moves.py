@@ -3,7 +3,6 @@
 import asyncio
 
 import aiohttp
-import pytest
 
 from interpreter import AsyncClient
 from interpreter.sandbox.contract import CannotRestore
@@ -98,7 +97,6 @@ async def test_a_notebook_that_reconnects_misses_no_message(a, b):
     await draining
 
 
-@pytest.mark.thorough
 async def test_a_session_that_cannot_be_published_goes_on_where_it_is(cluster, a):
     c = await cluster.add("c", lease_s=6)
     box = await c.api.create()
@@ -135,7 +133,6 @@ async def test_a_node_that_cannot_restore_a_session_passes_it_on_and_none_drops_
     assert (await box.run("open('f').read()"))["text"].startswith("'kept'")
 
 
-@pytest.mark.thorough
 async def test_an_idle_session_ends_up_on_no_node_and_its_objects_go_when_it_does(cluster):
     a = await cluster.add("a", lease_s=6, collect_after_s=1)
     box, brief = await a.api.create(), await a.api.create(limits={"ttl_s": 10})

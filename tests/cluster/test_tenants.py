@@ -138,7 +138,6 @@ async def test_a_snapshot_starts_sessions_on_any_node_until_it_is_deleted(a, b):
     assert await listed(a, "/v1/snapshots") == []
 
 
-@pytest.mark.thorough
 async def test_the_audit_log_covers_all_nodes_and_shows_what_was_altered(cluster, a, b, opened):
     box, other = await a.api.create(), await b.api.create()
     cells = [await box.run("1"), await other.run("2")]

@@ -70,7 +70,6 @@ async def test_a_change_of_memory_counts_on_all_nodes_and_moves_with_its_session
     assert cluster.sql("SELECT sum(memory_mb) FROM project_usage") == [["0"]]
 
 
-@pytest.mark.thorough
 @pytest.mark.root
 @pytest.mark.timeout(300)
 async def test_sessions_on_two_nodes_share_a_volume_and_keep_files_and_a_database_in_a_move(real, postgres):  # noqa: F811
@@ -93,7 +92,6 @@ async def test_sessions_on_two_nodes_share_a_volume_and_keep_files_and_a_databas
         assert await reader.text(f"open('{volume.mounted_at}/log').read()") == "'12'"
 
 
-@pytest.mark.thorough
 @pytest.mark.root
 async def test_a_servers_volumes_are_imported_with_it(cluster, clock, tmp_path):
     single = MemoryServer(tmp_path / "single", clock, keys_dir=cluster.keys_dir)

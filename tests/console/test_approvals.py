@@ -14,7 +14,6 @@ def words(pattern):
     return re.compile(pattern, re.S)
 
 
-@pytest.mark.thorough
 async def test_an_approver_sees_all_that_would_change_and_the_timeline_tells_what_ran(tenant, plain, console):
     page, cards = console.page, console.cards
     await tenant.allow(plain.place, approve=["unlink"], deny=["rmtree"])
@@ -91,7 +90,6 @@ async def test_an_approver_sees_all_that_would_change_and_the_timeline_tells_wha
     await expect(console.steps).to_have_text([*history, words("session closed")])
 
 
-@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.in_memory
 async def test_a_click_decides_only_what_was_read(tenant, console):
@@ -129,7 +127,6 @@ async def test_a_click_decides_only_what_was_read(tenant, console):
     assert (await boxes[1].wait(second))["status"] == "ok"
 
 
-@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.in_memory
 async def test_requests_are_listed_as_they_were_made_whichever_is_answered_first(box, console):

@@ -8,7 +8,6 @@ from playwright.async_api import expect
 HEAVY = "import pandas, matplotlib.pyplot, sklearn.ensemble, seaborn; kept = 7"
 
 
-@pytest.mark.thorough
 async def test_code_is_indented_completed_recalled_edited_and_stopped_after_heavy_imports(api, console):
     box, page, keys, cells = await api.create(), console.page, console.page.keyboard, console.cells
     await console.open(box)
@@ -61,7 +60,6 @@ async def test_code_is_indented_completed_recalled_edited_and_stopped_after_heav
     await expect(cells).to_have_count(5)
 
 
-@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.in_memory
 async def test_nothing_that_was_typed_is_lost_misdirected_or_run_twice(server, tenant, console):

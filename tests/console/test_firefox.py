@@ -1,11 +1,8 @@
 """The main path, in the system's Firefox."""
 
-import pytest
-
 from tests.support.firefox import ENTER, SHIFT, TAB, firefox
 
 
-@pytest.mark.thorough
 async def test_code_is_completed_run_typeset_and_approved(tenant, tmp_path):
     await tenant.set_policy(approve=["unlink"])
     box, admin = await tenant.box(), await tenant.client("admin", name="desk")

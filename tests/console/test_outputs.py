@@ -97,7 +97,6 @@ async def test_a_notebooks_outputs_are_readable_in_light_and_dark_and_on_small_s
     await console.is_accessible()
 
 
-@pytest.mark.thorough
 async def test_figures_are_drawn_from_their_data_or_say_why_not_and_reach_nothing(box, console):
     # Here, as every worker would otherwise spend seconds on these libraries.
     from tests.console import figures

@@ -100,7 +100,6 @@ async def test_a_newcomer_signs_in_and_takes_a_session_through_its_life_by_keybo
     assert [url for url in sent if TOKEN in url or not url.startswith(api.server.url)] == []
 
 
-@pytest.mark.thorough
 async def test_files_are_dropped_browsed_downloaded_and_never_replaced_unasked(box, console, tmp_path):
     page, odd = console.page, "<img src=x onerror=alert(1)> 春 #?%2F.csv"
     (tmp_path / "data").mkdir()
@@ -146,7 +145,6 @@ async def test_files_are_dropped_browsed_downloaded_and_never_replaced_unasked(b
     assert await page.locator("main b, main img").count() == 0
 
 
-@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.in_memory
 async def test_the_page_offers_only_what_can_be_done_and_tells_the_truth_about_it(

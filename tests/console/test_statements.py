@@ -1,13 +1,11 @@
 """Connections to a database, and their statements, in the timeline."""
 
-import pytest
 from playwright.async_api import expect
 
 from tests.support.databases import Postgres
 from tests.tenants.test_databases import box_with
 
 
-@pytest.mark.thorough
 async def test_the_timeline_shows_each_connection_and_its_statements_as_text(tenant, console):
     with Postgres(has_tls=False) as database:
         box = await box_with(tenant, database)

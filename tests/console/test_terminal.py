@@ -2,7 +2,6 @@
 
 import asyncio
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -40,7 +39,6 @@ def modelled(tokens):
     return lines
 
 
-@pytest.mark.thorough
 async def test_it_agrees_with_the_model_however_the_text_is_cut(server, console):
     await console.page.goto(server.url)
     loop = asyncio.get_running_loop()

@@ -171,7 +171,6 @@ async def test_a_long_history_shows_its_end_and_earlier_cells_on_request(box, co
     await expect(console.cells.locator(".code")).to_have_text(list(map(str, range(201))))
 
 
-@pytest.mark.thorough
 async def test_the_embedded_transcript_and_the_console_outlast_a_restart_over_https_under_a_base_path(
     own_server, tls, secure, console
 ):

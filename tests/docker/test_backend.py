@@ -84,7 +84,6 @@ async def test_a_client_that_leaves_during_creation_leaks_no_container(server, a
     await eventually(has_no_more)
 
 
-@pytest.mark.thorough
 async def test_after_a_kill_sessions_are_adopted_and_the_rest_is_removed(own_server, shared):
     api = await own_server(pool_size=1)
     server = api.server

@@ -15,7 +15,6 @@ async def set_secret(tenant, request, name="AWS"):
     return (await tenant.operator.request("PUT", f"{tenant.path}/secrets/{name}", request)).expect(200)
 
 
-@pytest.mark.thorough(on="docker")
 @pytest.mark.every_backend
 async def test_boto3_pandas_and_pyarrow_use_s3_and_the_key_stays_outside(tenant, s3):
     bucket = s3.new_bucket()

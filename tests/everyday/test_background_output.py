@@ -75,7 +75,6 @@ async def test_a_flood_of_it_pushes_out_no_answer(box):
     assert (len(result["text"]) <= 16_000, "Of the background output" in result["notes"][0]) == (True, True)
 
 
-@pytest.mark.thorough
 async def test_it_lasts_through_a_dry_run_a_fork_hibernation_and_the_servers_death(own_server):
     api = await own_server()
     box = await api.create(limits=SMALL)

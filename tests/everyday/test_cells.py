@@ -72,7 +72,6 @@ async def test_an_exit_is_a_scripts_and_a_notebook_sees_it_as_an_error(api, box)
             assert (reply["status"], reply["ename"], reply["evalue"]) == ("error", "SystemExit", value)
 
 
-@pytest.mark.thorough
 async def test_a_failure_that_is_only_shown_fails_the_cell(api, box):
     install = "%pip install --no-index no-such-package\nprint('went on')"
     result = await box.run(install)
@@ -95,8 +94,7 @@ async def test_a_failure_that_is_only_shown_fails_the_cell(api, box):
         assert (exchange.reply["status"], exchange.of("error")) == ("ok", [])
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("is_preloaded", [True, False])
+@pytest.mark.parametrize("is_preloaded", [True, pytest.param(False, marks=pytest.mark.thorough)])
 async def test_show_gives_the_picture_under_any_backend(box, is_preloaded):
     if not is_preloaded:
         (await box.request("POST", "/restart")).expect(200)
@@ -189,7 +187,6 @@ async def test_spawned_workers_know_what_cells_have_defined(box):
     assert (printed(refused["outputs"]), "over 64 MB" in refused["text"]) == ("[10]\n", True)
 
 
-@pytest.mark.thorough
 async def test_a_pool_whose_worker_dies_fails_at_once(box):
     for code in [
         "pool.map(os._exit, [3, 3, 3], 1)",
@@ -235,7 +232,6 @@ async def test_an_interrupts_traceback_reads_no_more_than_its_own_lines(api):
     assert await box.text("xml.dom.minidom.__file__ in inspect.modulesbyfile") == "False"
 
 
-@pytest.mark.thorough
 async def test_bash_does_not_complain_of_a_process_that_a_signal_ended(box):
     assert await box.text("k=7; PS1=$(printf %9000s); yes | head -1", language="bash") == "y"
     await box.post("/hibernate")

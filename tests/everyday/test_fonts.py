@@ -53,7 +53,6 @@ for name in names:
 """
 
 
-@pytest.mark.thorough
 async def test_matplotlib_has_stand_ins_and_gives_no_warning(value):
     found = await value(FAMILIES_IN_MATPLOTLIB, names=list(STAND_INS))
     assert found == {name: {(family, "Bold")} for name, family in STAND_INS.items()}

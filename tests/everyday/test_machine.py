@@ -61,7 +61,6 @@ async def test_libraries_see_the_sessions_size_also_after_waking_and_in_a_fork(b
     assert 50 <= await value(box, f"{taken}\nwhile (drop := before - free()) < 50: pass\ndrop") < 200
 
 
-@pytest.mark.thorough(on="docker")
 @pytest.mark.every_backend
 async def test_limits_that_have_no_template_are_seen_too(api, backend_name):
     box = await api.create(limits={"memory_mb": 700, "cpus": 1.5, "disk_mb": 8})
@@ -82,7 +81,6 @@ async def test_a_duckdb_query_that_is_larger_than_memory_costs_no_variables(box)
     assert await box.text("k") == "7"
 
 
-@pytest.mark.thorough
 async def test_a_write_that_keeps_size_and_mtime_is_reported_and_a_read_is_not(box):
     await box.upload("uploaded", b"0" * 100)
     # The large one is more than the supervisor reads.

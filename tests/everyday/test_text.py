@@ -102,7 +102,6 @@ async def test_tracebacks_have_the_users_lines_and_none_of_ours(shared):
         assert not re.search(r"/opt/cellblock|-packages/(IPython|ipykernel)", text), text
 
 
-@pytest.mark.thorough
 async def test_hints_name_the_sandbox_only_where_it_is_the_cause(api):
     box = await api.create(limits=SMALL)
     for code, language, hint in [
@@ -167,7 +166,6 @@ Image.frombytes('RGB', (1200, 1200), os.urandom(3 * 1200**2)).save('noise.png', 
 Image.new('RGB', (4000, 100), 'red')"""
 
 
-@pytest.mark.thorough
 async def test_pictures_are_made_to_fit_and_outputs_keep_the_original(box):
     result = await call(box, "run_code", code=PICTURES)
     assert opened(result["images"][0]).size == (2000, 50)

@@ -44,7 +44,6 @@ SPARSE = (
 )
 
 
-@pytest.mark.thorough
 async def test_the_guard_is_in_time_even_when_gvisor_counts_memory_slowly(api):
     # With small mounts, the host's cap is not far above the limit.
     box = await api.create(limits={"memory_mb": 512, "disk_mb": 8, "pids": 32})
@@ -53,7 +52,6 @@ async def test_the_guard_is_in_time_even_when_gvisor_counts_memory_slowly(api):
     assert await box.download("saved") == b"safe"
 
 
-@pytest.mark.thorough
 async def test_the_guard_is_in_time_even_when_files_have_filled_the_memory_that_the_sandbox_shows(api):
     box = await api.create(limits={"memory_mb": 256, "disk_mb": 90, "pids": 128})
     await box.run("!for d in /workspace /tmp /dev/shm; do head -c 90M /dev/zero > $d/fill; done")
@@ -61,14 +59,12 @@ async def test_the_guard_is_in_time_even_when_files_have_filled_the_memory_that_
     assert await box.text("import os; os.path.getsize('fill') >> 20") == "90"
 
 
-@pytest.mark.thorough
 async def test_memory_that_is_freed_and_taken_again_is_not_counted_twice(box):
     await box.text(f"{SPARSE}\nfor _ in range(5): block = b'x' * (330 << 20); del block")
 
 
-@pytest.mark.thorough
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("frozen_s", [33, 250])
+@pytest.mark.parametrize("frozen_s", [33, pytest.param(250, marks=pytest.mark.thorough)])
 async def test_a_long_freeze_costs_nothing_and_the_guard_goes_on(own_server, frozen_s):
     """gVisor suspects a thread that has not moved for 30 s, and its watchdog one after 180 s."""
     box = await (await own_server()).create(limits=SMALL)

@@ -122,7 +122,6 @@ async def test_what_cannot_be_adopted_is_reported_and_removed(own_server):
     assert ending(await stuck.run("1")) == ("ok", None, True)
 
 
-@pytest.mark.thorough
 async def test_a_kill_during_creation_leaks_nothing(own_server):
     api = await own_server()
     footprint = Footprint()
@@ -140,7 +139,6 @@ async def test_a_kill_during_creation_leaks_nothing(own_server):
     assert await (await api.create(name="n")).text("1") == "1"
 
 
-@pytest.mark.thorough
 @pytest.mark.any_runsc
 async def test_a_second_server_on_the_same_folder_is_refused(server, shared):
     argv = [*COMMAND, "serve", "--port", "0", "--data-dir", server.data_dir]

@@ -80,7 +80,6 @@ async def test_a_bad_request_is_a_sandbox_error_with_its_cause(api, fields, told
     assert (answer["status"], told in answer["message"]) == ("SandboxError", True)
 
 
-@pytest.mark.thorough
 async def test_a_crowd_waits_its_turn_and_a_shutdown_is_no_verdict(own_server):
     api = await own_server(max_sessions=1, admission_wait_s=0, run_code_concurrency=2)
     asked = [api.request("POST", "/run_code", as_verl("print(input())", str(n))) for n in range(3)]

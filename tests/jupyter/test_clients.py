@@ -52,7 +52,7 @@ def kinds(outputs):
     return [kind for output in outputs for kind in output.get("data", [output.output_type])]
 
 
-@pytest.mark.thorough
+@pytest.mark.thorough(on="docker")
 def test_papermill_runs_the_analysis_and_leaves_no_session(server, tmp_path):
     open_sessions = "SELECT id FROM sessions WHERE closed_at IS NULL"
     before = server.query(open_sessions)
@@ -74,7 +74,7 @@ async def test_nbclient_runs_the_notebook_on_limits(server, box, tmp_path):
     assert "the process 'python' was killed" in printed(outputs, "stderr")
 
 
-@pytest.mark.thorough
+@pytest.mark.thorough(on="docker")
 async def test_nbclient_runs_widgets_and_survives_binary_ones_and_a_crash(server, box, tmp_path):
     source = nbformat.read(NOTEBOOKS / "widgets.ipynb", 4)
     extra = [
@@ -157,7 +157,7 @@ async def test_open_webui_keeps_state_only_under_a_sessions_url(server, shared):
     assert "NameError" in str(await as_open_webui(server, "/", "in_chat"))
 
 
-@pytest.mark.thorough
+@pytest.mark.thorough(on="docker")
 def test_jupyter_kernel_tests_checks(server):
     class Checks(jupyter_kernel_test.KernelTests):
         language_name, file_extension = "python", ".py"

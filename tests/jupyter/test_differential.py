@@ -125,8 +125,8 @@ def stock(tmp_path):
         yield running
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("v1", [False, True], ids=["legacy", "v1"])
+@pytest.mark.parametrize("v1", [pytest.param(False, marks=pytest.mark.thorough), True], ids=["legacy", "v1"])
+@pytest.mark.thorough(on="docker")
 async def test_messages_are_a_stock_servers_apart_from_ids_and_times(api, stock, v1):
     async with connect(stock) as stock_api:
         theirs, ours = await asyncio.gather(converse(stock_api, v1), converse(api, v1))

@@ -25,7 +25,6 @@ def assert_explained(exchange, name, words):
     assert exchange.of("status") == [{"execution_state": "busy"}, {"execution_state": "idle"}]
 
 
-@pytest.mark.thorough(on="docker")
 async def test_a_kernels_death_ends_its_cell_its_queue_and_its_questions(api, box):
     async with channels(api, box.id) as kernel, channels(api, box.id) as other:
         dying = await kernel.begin(SLEEP, stop_on_error=False)
@@ -69,7 +68,7 @@ async def test_a_notebook_is_told_of_memory_of_idle_deaths_and_of_a_lost_sandbox
         await kernel.state("dead")
 
 
-@pytest.mark.thorough
+@pytest.mark.thorough(on="docker")
 async def test_limits_hold_for_a_notebook_and_its_cell_outlives_the_server(own_server):
     api = await own_server(max_execution_timeout_s=6, idle_timeout_s=3)
     tie = (await api.request("POST", "/api/sessions", {"path": "a.ipynb"})).expect(201)
@@ -96,7 +95,7 @@ async def test_limits_hold_for_a_notebook_and_its_cell_outlives_the_server(own_s
     assert api.server.errors() == []
 
 
-@pytest.mark.thorough
+@pytest.mark.thorough(on="docker")
 async def test_a_stalled_client_gets_a_counted_gap_and_the_end(api, box):
     async with channels(api, box.id) as stalled:
         sent = await stalled.submit("for n in range(60): display(f'{n:1000000}')\nprint('last')")
@@ -109,7 +108,6 @@ async def test_a_stalled_client_gets_a_counted_gap_and_the_end(api, box):
     assert (exchange.printed(), exchange.reply["status"]) == ("last\n", "ok")
 
 
-@pytest.mark.thorough(on="docker")
 async def test_an_oversized_output_is_explained(kernel):
     exchange = await kernel.run("display('x' * 17 * 2**20)")
     assert "Write it to a file" in exchange.printed("stderr")

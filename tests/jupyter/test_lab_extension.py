@@ -104,7 +104,6 @@ async def test_a_checkpoint_follows_its_file_and_is_on_no_disk(lab, box, process
     assert await lab.names("e") == ["a.txt"] and not list(process.folder.rglob("*checkpoint*"))
 
 
-@pytest.mark.thorough
 async def test_a_large_file_is_streamed_but_not_opened(lab, box, process):
     await box.command("sh", "-c", "truncate -s 200M 'big one.bin'")
     before, size = psutil.Process(process.pid).memory_info().rss, 0

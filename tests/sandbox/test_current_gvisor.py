@@ -24,7 +24,6 @@ def mounts_under(folder):
     return [line for line in Path("/proc/self/mountinfo").read_text().splitlines() if str(folder) in line]
 
 
-@pytest.mark.thorough
 def test_doctor_passes_and_leaves_nothing(server, second_runsc, tmp_path):
     argv = [*COMMAND, "doctor", "--data-dir", tmp_path]
     env = environment(runsc_path=second_runsc)
@@ -34,7 +33,6 @@ def test_doctor_passes_and_leaves_nothing(server, second_runsc, tmp_path):
     assert list(tmp_path.iterdir()) == mounts_under(tmp_path) == []
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("wrapper", [(), AS_PLAIN_USER], ids=["as it is run", "as a plain user"])
 async def test_sandboxes_put_no_mount_on_the_host(own_server, second_runsc, tmp_path, wrapper):
     api = await own_server(runsc_path=second_runsc, wrapper=wrapper, use_templates=False, allow_uncapped=True)

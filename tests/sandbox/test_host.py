@@ -96,7 +96,6 @@ def test_a_cap_that_does_not_read_back_is_refused(tmp_path, monkeypatch):
         forgetful.create(HostCaps.from_limits(Limits()))
 
 
-@pytest.mark.thorough
 async def test_without_cgroups_serve_refuses_unless_told_to_go_on(own_server, tmp_path):
     argv = [*WITHOUT_CGROUPS, *COMMAND, "serve", "--port", "0", "--data-dir", tmp_path / "data"]
     refused = subprocess.run(argv, env=environment(), capture_output=True, text=True, check=False)

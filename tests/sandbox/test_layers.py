@@ -5,8 +5,6 @@ import json
 import random
 from pathlib import Path
 
-import pytest
-
 from interpreter.sandbox.journal import JobEnded
 from tests.kernels.workspaces import pack, unpack
 from tests.sandbox.test_conformance import backend, start
@@ -51,7 +49,6 @@ async def copy_of(guest, start):
     return await start(checkpoint, position=position)
 
 
-@pytest.mark.thorough
 async def test_a_chain_gives_back_the_tree_across_a_checkpoint(start):
     guest, chance, chain = await start(), random.Random(14), []
     for number in range(5):

@@ -4,7 +4,6 @@ import asyncio
 import time
 
 import psutil
-import pytest
 
 from tests.support.client import eventually, until
 from tests.support.jupyter import channels
@@ -60,7 +59,6 @@ async def test_a_session_freezes_only_while_nothing_of_the_users_runs(own_server
     assert abs(float(await box.text("time.time()")) - time.time()) < 30
 
 
-@pytest.mark.thorough
 async def test_an_idle_session_hibernates_under_its_open_sockets_and_background_work_goes_on(own_server):
     api = await own_server(hibernate_after_s=1)
     box = await api.create()

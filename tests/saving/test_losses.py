@@ -73,7 +73,6 @@ async def test_older_memory_is_never_resumed_once_code_has_run(box):
     assert "s earlier" in result["text"]
 
 
-@pytest.mark.thorough(on="docker")
 @pytest.mark.every_backend
 async def test_changed_files_are_saved_in_increments_and_come_back(own_server):
     api = await own_server(**FAST)
@@ -136,7 +135,6 @@ async def test_after_the_hosts_loss_each_session_goes_on_from_its_save(own_serve
     assert (await worked_in.run(code))["text"].startswith("(None, 'x')\n")
 
 
-@pytest.mark.thorough
 @pytest.mark.any_runsc
 async def test_files_are_stored_once(server, api):
     box, size = await api.create(), 24 << 20

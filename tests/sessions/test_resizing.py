@@ -85,7 +85,6 @@ async def test_a_small_session_gets_a_template_without_the_preloaded_libraries(o
     assert await box.text(SHOWN) == "(200, 200, 1)"
 
 
-@pytest.mark.thorough(on="docker")
 @pytest.mark.every_backend
 @pytest.mark.also_in_memory
 async def test_more_disk_keeps_the_files_and_says_beforehand_that_it_costs_the_variables(box):
@@ -107,7 +106,6 @@ async def test_more_disk_keeps_the_files_and_says_beforehand_that_it_costs_the_v
     assert await box.download("a/kept") == b"1" * 100
 
 
-@pytest.mark.thorough
 async def test_the_new_disk_is_real_and_one_that_is_too_small_changes_nothing(api):
     box = await api.create(limits=SMALL, ephemeral=True)
     (await patch(box, disk_mb=64)).expect(200)

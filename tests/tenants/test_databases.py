@@ -68,7 +68,6 @@ def connections(database, user):
     return database.sql(f"SELECT count(*) FROM pg_stat_activity WHERE usename = '{user}'")[0][0]
 
 
-@pytest.mark.thorough(on="docker")
 @pytest.mark.every_backend
 async def test_the_proxy_logs_in_and_audits_and_the_password_stays_outside(tenant, postgres):
     box = await box_with(tenant, postgres)
@@ -261,7 +260,6 @@ async def test_a_query_ends_with_its_cell_or_its_process(tenant, postgres):
     await eventually(lambda: not is_sleeping())
 
 
-@pytest.mark.thorough
 async def test_limits_hold_and_connections_follow_the_policy(tenant, postgres):
     box = await tenant.box()
     await box.text(START)
@@ -295,7 +293,6 @@ async def test_limits_hold_and_connections_follow_the_policy(tenant, postgres):
     assert "PASSWORD, which the project lacks" in (await box.run("db.execute('SELECT 1')"))["text"]
 
 
-@pytest.mark.thorough
 async def test_rules_outlast_hibernation_a_fork_and_the_servers_death(own_server, postgres):
     api = await own_server()
     async with new_tenant(api) as tenant:
@@ -314,7 +311,6 @@ async def test_rules_outlast_hibernation_a_fork_and_the_servers_death(own_server
     assert api.server.errors() == []
 
 
-@pytest.mark.thorough
 async def test_mysql_works_as_plain_tcp(tenant):
     with mysql() as database:
         await tenant.set_policy(tcp=[{"name": "my-sql", "host": "127.0.0.1", "port": database.port}])

@@ -88,7 +88,6 @@ async def test_outputs_are_masked_in_results_logs_and_notebooks(tenant):
     assert "example.com" not in json.dumps([await box.events(), await box.get("/variables")])
 
 
-@pytest.mark.thorough(on="docker")
 @pytest.mark.every_backend
 @pytest.mark.also_in_memory
 async def test_held_code_waits_for_an_approver_who_alone_sees_its_dry_run(tenant):

@@ -38,7 +38,6 @@ async def call(api, link, path, method="GET", headers=None, **options):
     return await api.request(method, path, headers=sent, allow_redirects=False, **options)
 
 
-@pytest.mark.thorough(on="docker")
 @pytest.mark.every_backend
 async def test_a_ticket_opens_one_port_on_its_own_origin_and_the_service_never_sees_it(tenant):
     box = await tenant.box()

@@ -102,7 +102,6 @@ async def test_tools_and_results_have_the_python_sdks_formats(project):
         assert messages == tool_formats.messages(outcomes)
 
 
-@pytest.mark.thorough
 async def test_the_examples_in_the_docs(project, api):
     examples = sorted(project.folder.glob("example-*.js"))
     assert examples

@@ -17,7 +17,6 @@ from tests.test_examples import blocks
 pytestmark = pytest.mark.root
 
 
-@pytest.mark.thorough
 async def test_the_notebook_takes_a_table_from_postgresql_through_a_volume_to_s3(operator, tmp_path):
     with Postgres(has_tls=False) as postgres, S3Server("http") as s3:
         async with new_tenant(operator) as tenant:

@@ -20,7 +20,6 @@ async def bash(box, script):
     return (result["stdout"] + result["stderr"]).strip()
 
 
-@pytest.mark.thorough(on="docker")
 async def test_sessions_and_clients_see_each_others_changes_and_the_files_outlast_sessions(volume):
     await volume.upload("in/a.csv", b"1\n")
     writer, reader = await asyncio.gather(volume.box(), volume.box(read_only=True))
@@ -66,7 +65,6 @@ async def test_sessions_and_clients_see_each_others_changes_and_the_files_outlas
     assert not list(folder.glob(f"{volume.volume['id']}*"))
 
 
-@pytest.mark.thorough(on="docker")
 async def test_a_volume_is_full_at_its_size_and_says_so(volume):
     box = await volume.box()
     filling = "import os; open(os.environ['V'] + '/big', 'wb').write(bytes(64 << 20))"
@@ -87,7 +85,6 @@ async def test_a_volume_is_full_at_its_size_and_says_so(volume):
     await volume.upload("more", bytes(2**20))
 
 
-@pytest.mark.thorough(on="docker")
 async def test_no_link_or_path_leads_out_of_a_subpath_a_volume_or_a_shared_folder(
     operator, volume, shared_folder
 ):

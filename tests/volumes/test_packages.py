@@ -27,7 +27,6 @@ def wheel(size):
     return data.getvalue()
 
 
-@pytest.mark.thorough
 async def test_a_wheel_that_is_larger_than_the_disk_goes_to_a_volume_and_serves_other_sessions(operator):
     volume = await new_volume(operator, size_mb=200)
     await volume.upload("large-1-py3-none-any.whl", wheel((SMALL["disk_mb"] + 8) << 20))

@@ -135,7 +135,6 @@ async def test_an_approvers_preview_never_writes_to_a_volume(operator):
         assert await volume.names() == []
 
 
-@pytest.mark.thorough
 async def test_a_volume_and_its_sessions_outlast_a_servers_death_and_its_shutdown(
     own_server, tmp_path_factory
 ):
