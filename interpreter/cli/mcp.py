@@ -17,7 +17,9 @@ def mcp(
     wait_s: Annotated[
         float | None,
         typer.Option(
-            min=0.1, help="Answer with the output so far after this many seconds. The default is 45."
+            min=0.1,
+            help="Answer with the output so far after this many seconds. "
+            "The default is 45, but a Python script waits for the end.",
         ),
     ] = None,
     url: Url = None,

@@ -11,11 +11,21 @@ from pydantic_core import from_json, to_json
 
 from interpreter.client.connection import Connection
 from interpreter.client.responses import error_from_response, parse_sse
-from interpreter.common.limits import MAX_JSON_BYTES, MAX_MCP_REQUESTS
+from interpreter.common.limits import MAX_JSON_BYTES, MAX_MCP_REQUESTS, MAX_TOOL_WAIT_S
 from interpreter.errors import RequestError
 
 _PARSE_ERROR, _REFUSED = -32700, -32000
 _ACCEPT = {"Accept": "application/json, text/event-stream"}
+
+
+def _is_from_script(message: object) -> bool:
+    """Whether a message names its client as the Python SDK does when its user gives no name."""
+    match message:
+        case {"params": {"clientInfo": {"name": "mcp"}}}:
+            return True
+        case {"params": {"_meta": {"io.modelcontextprotocol/clientInfo": {"name": "mcp"}}}}:
+            return True
+    return False
 
 
 class McpBridge:
@@ -32,11 +42,15 @@ class McpBridge:
         """Bind the bridge to `session`. With none, it has its own, and a call may name others."""
         self._connection, self._output = connection, output
         own_session = None if session else f"mcp-{secrets.token_hex(8)}"
-        query = {"image": image, "default_session": own_session, "wait_s": wait_s}
-        prefix = f"/s/{quote(session, safe='')}" if session else ""
-        self._path = f"{prefix}/mcp?{urlencode({name: value for name, value in query.items() if value})}"
+        self._query = {"image": image, "default_session": own_session, "wait_s": wait_s}
+        self._prefix = f"/s/{quote(session, safe='')}" if session else ""
         self._headers = _ACCEPT
         self._in_flight: dict[asyncio.Task[None], object] = {}
+
+    @property
+    def _path(self) -> str:
+        query = urlencode({name: value for name, value in self._query.items() if value})
+        return f"{self._prefix}/mcp?{query}"
 
     async def serve(self, source: BinaryIO) -> None:
         """Forward lines until the input has ended and every request is answered."""
@@ -82,6 +96,9 @@ class McpBridge:
                 ]:
                     task.cancel()
                 return
+        if self._query["wait_s"] is None and _is_from_script(message):
+            # It has no timeout, and would take the output so far for the result.
+            self._query["wait_s"] = MAX_TOOL_WAIT_S
         request_id = message.get("id") if isinstance(message, dict) else None
         if len(self._in_flight) >= MAX_MCP_REQUESTS:
             self._write_error(

@@ -80,6 +80,7 @@ MAX_TOOL_IMAGE_SIDE = 2000
 SCALE_TIMEOUT_S = 30
 MAX_TOOL_FIGURE_PAGES = 4
 MAX_TOOL_LINKS = 10
+MAX_TOOL_WAIT_S = 24 * 3600
 MAX_MCP_BATCH = 32
 MAX_MCP_REQUESTS = 256
 """The requests that one stdio connection may have under way."""

@@ -16,7 +16,7 @@ from tests.support import node
 from tests.support.client import SMALL, eventually, server_sent
 from tests.support.server import COMMAND, TOKEN
 
-BOTH = {"Accept": "application/json, text/event-stream"}
+BOTH = {"Accept": "application/json, text/event-stream", "User-Agent": "node"}
 SLOW = "import time; print('one'); time.sleep(100); print('two')"
 
 
@@ -139,6 +139,47 @@ async def test_every_call_answers_within_a_minute_and_its_job_can_be_stopped(box
     assert "was stopped" in await answer_after(clock, 0.2, box, stopping)
     assert (await answer_after(clock, 1, box, waiting)).startswith("1\n")
     assert await statuses(box) == ["cancelled", "ok"]
+
+
+@pytest.mark.in_memory
+@pytest.mark.parametrize("agent", ["", "python-requests/2.32", "Python/3.11 aiohttp/3.13", "curl/8.5.0"])
+async def test_a_script_gets_the_whole_result_of_a_long_cell(box, clock, agent):
+    asking = tool_call(box, "run_code", code=SLOW)
+    assert await answer_after(clock, 105, box, asking, **{"User-Agent": agent}) == "one\ntwo\n"
+
+
+@pytest.mark.in_memory
+@pytest.mark.parametrize(
+    ("name", "wait_s", "is_running"), [("mcp", None, False), ("mcp", 20, True), ("a-host", None, True)]
+)
+@pytest.mark.parametrize("is_stateless", [False, True])
+async def test_the_bridge_waits_for_the_end_only_for_a_script(
+    server, box, clock, is_stateless, name, wait_s, is_running
+):
+    asking, client = tool_call(box, "run_code", code=SLOW), {"name": name, "version": "1"}
+    if is_stateless:
+        asking["params"]["_meta"] = {"io.modelcontextprotocol/clientInfo": client}
+    lines = [message("initialize", clientInfo=client) | {"id": 0}] * (not is_stateless) + [asking]
+    output = io.BytesIO()
+    bridge = McpBridge(Connection(server.url, TOKEN, 60, None), output, None, None, wait_s)
+    serving = asyncio.create_task(bridge.serve(io.BytesIO("\n".join(map(json.dumps, lines)).encode())))
+    await eventually(lambda: statuses(box))
+    await clock.advance(105)
+    await serving
+    result = json.loads(output.getvalue().splitlines()[-1])["result"]
+    assert result["_meta"]["cellblock/is_running"] == is_running
+
+
+@pytest.mark.thorough
+async def test_the_python_client_gets_the_whole_result_of_a_long_cell_by_default(api, server):
+    async def run(transport, mode):
+        box = await api.create(limits=SMALL)
+        async with official(server, transport, mode) as client:
+            code = SLOW.replace("100", "50")
+            return words(await client.call_tool("run_code", {"session": box.id, "code": code}))
+
+    calls = [run(transport, mode) for transport in ("http", "stdio") for mode in ("auto", "legacy")]
+    assert await asyncio.gather(*calls) == ["one\ntwo\n"] * 4
 
 
 @pytest.mark.in_memory

@@ -39,7 +39,7 @@ class McpTools:
     default_session: str | None
     image: str | None
     """The image of any session that a call creates."""
-    deadline: float
+    deadline: float | None
     """When, by the event loop's clock, a call stops waiting for its job, before its client gives up."""
     watched: WatchedJob = field(default_factory=WatchedJob)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 import secrets
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from interpreter.sessions.idempotency import SentKey
 routes = Routes()
 _CANCEL_S = 5
 _HTTP_STATUS = {protocol.METHOD_NOT_FOUND: 404, protocol.CANCELLED: 200}
+# What HTTP libraries that scripts use send as their User-Agent. None of them gives up after a minute.
+_SCRIPT_AGENT = re.compile(r"$|python|tornado|curl|wget|go-http-client", re.IGNORECASE)
 
 
 class McpHandler(RouteHandler):
@@ -44,7 +47,7 @@ class McpQuery(Query):
 
     default_session: Identifier | None = None
     image: Identifier | None = None
-    wait_s: float = Field(catalog.DEFAULT_WAIT_S, gt=0, le=catalog.MAX_WAIT_S)
+    wait_s: float | None = Field(None, gt=0, le=limits.MAX_TOOL_WAIT_S)
 
 
 @routes.add("POST", "/mcp", "run", {})
@@ -81,11 +84,17 @@ async def post_message(
     return JsonReply(b"[%s]" % b",".join(answers)) if answers else EmptyReply(202)
 
 
-def _deadline(query: McpQuery, headers: RequestHeaders) -> float:
-    """Return when to answer. The client of a repeated request has been waiting since the first."""
+def _deadline(query: McpQuery, headers: RequestHeaders) -> float | None:
+    """Return when to answer with the output so far, or None to wait for the job's end.
+
+    A model can ask for the rest, but a script would take that output for the result.
+    """
+    if query.wait_s is None and _SCRIPT_AGENT.match(headers.user_agent):
+        return None
+    # The client of a repeated request has been waiting since the first.
     key = headers.idempotency_key
     waited_s = (key.age_s or 0) if isinstance(key, SentKey) else 0
-    return asyncio.get_running_loop().time() + query.wait_s - waited_s
+    return asyncio.get_running_loop().time() + (query.wait_s or catalog.DEFAULT_WAIT_S) - waited_s
 
 
 def _request_with_progress(document: object) -> Message | None:

@@ -16,7 +16,6 @@ from interpreter.settings import Settings
 
 DEFAULT_WAIT_S = 45
 """How long a call waits for a job that may go on after it. MCP's TypeScript clients give up after 60 s."""
-MAX_WAIT_S = 24 * 3600
 _MAX_LINE = 10**12
 _MAX_LISTED_PACKAGES = 150
 _MAX_LISTED_PROGRAMS = 60
@@ -145,7 +144,7 @@ class WaitForOutput(Arguments):
     id: Identifier
     after: int = Field(0, ge=0)
     """As given in the last result, to skip what you have seen."""
-    wait_s: float = Field(DEFAULT_WAIT_S, ge=0, le=MAX_WAIT_S)
+    wait_s: float = Field(DEFAULT_WAIT_S, ge=0, le=limits.MAX_TOOL_WAIT_S)
     """The default is {wait_s}. Use 0 to look at a server's output."""
 
 
