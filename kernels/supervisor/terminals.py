@@ -1,12 +1,11 @@
 """Pseudo-terminals: a process on a pty, its recent output, and the channels that watch it."""
 
 import asyncio
-import fcntl
 import os
 import signal
-import struct
 import subprocess
 import termios
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -23,6 +22,7 @@ _SCROLLBACK = _MAX_WAITING_INPUT = 1 << 20
 _CHUNK = 64 * 1024
 _INPUT_WAIT_S = 2
 _HANG_UP_GRACE_S = 1
+_RESIZE_GUARD_S = 5
 _LAST_OUTPUT = 4 * _CHUNK
 """More than a pty can hold."""
 _ENVIRONMENT = {
@@ -47,6 +47,8 @@ class Terminal:
         self._input = bytearray()
         self._viewers: dict[Channel, int] = {}
         """The position up to which each has been sent the output."""
+        self._replaced_sizes: dict[tuple[int, int], float] = {}
+        """When a resize replaced each of the last few seconds' sizes."""
         self._changed = asyncio.Event()
         self.has_ended = asyncio.Event()
         try:
@@ -104,6 +106,7 @@ class Terminal:
             while self._viewers and self._end - max(self._viewers.values()) > _CHUNK:
                 await self._changed.wait()
             self._read(_CHUNK)
+            self._redo_lost_resize()
 
     def _read(self, most: int) -> None:
         limit = len(self._output) + most
@@ -145,15 +148,34 @@ class Terminal:
         self._notify()
 
     def _set_size(self, rows: int, cols: int) -> None:
-        fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("HHHH", rows, cols, 0, 0))
+        termios.tcsetwinsize(self._master, (rows, cols))
         self._size = {"rows": rows, "cols": cols}
 
     def resize(self, rows: int, cols: int) -> None:
         self._require_running()
+        self._replaced_sizes[self._size["rows"], self._size["cols"]] = time.monotonic()
+        self._replaced_sizes.pop((rows, cols), None)
+        self._forget_old_sizes()
+        self._apply_size(rows, cols)
+        self._notify()
+
+    def _apply_size(self, rows: int, cols: int) -> None:
         self._set_size(rows, cols)
         # Not every gVisor signals the foreground group, or says which that is.
         self._signal_all(signal.SIGWINCH)
-        self._notify()
+
+    def _forget_old_sizes(self) -> None:
+        since = time.monotonic() - _RESIZE_GUARD_S
+        self._replaced_sizes = {size: when for size, when in self._replaced_sizes.items() if when > since}
+
+    def _redo_lost_resize(self) -> None:
+        """Resize again if a program has just put an earlier size back.
+
+        Before each prompt, readline reads the size and writes it back, which undoes a resize in between.
+        """
+        self._forget_old_sizes()
+        if self._replaced_sizes and termios.tcgetwinsize(self._master) in self._replaced_sizes:
+            self._apply_size(**self._size)
 
     def _signal_all(self, number: int) -> None:
         for process in process_tree(self.leader.pid):

@@ -74,7 +74,10 @@ def shown(process):
 async def read_until(socket, text):
     screen = b""
     while text not in screen:
-        screen += await socket.receive_bytes()
+        try:
+            screen += await socket.receive_bytes(timeout=60)
+        except TimeoutError:
+            raise AssertionError(f"{text!r} did not come after {screen[-1000:]!r}") from None
     return screen
 
 

@@ -51,6 +51,28 @@ async def test_a_shell_has_a_real_tty_with_job_control_and_a_size(shared):
     assert "history" not in str(await shared.get("/files"))
 
 
+async def test_a_resize_holds_though_a_program_writes_back_the_size_that_it_had_read(shared):
+    """Readline does that before each prompt, and twice at first. This waits for the resize in between."""
+    program = """
+import os, signal, termios
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
+size = termios.tcgetwinsize(0)
+print("read")
+signal.sigwait([signal.SIGWINCH])
+for written in (size, size, (7, 9)):
+    termios.tcsetwinsize(0, written)
+    input("written")
+    print("now", termios.tcgetwinsize(0))"""
+    terminal = await shared.post("/terminals", argv=["python", "-Sc", program])
+    async with attached(shared, terminal) as screen:
+        await screen.shows("read")
+        (await shared.request("PATCH", f"/terminals/{terminal['id']}", {"rows": 33, "cols": 99})).expect(200)
+        for size in ("33, 99", "33, 99", "7, 9"):
+            await screen.shows("written")
+            await screen.type("\r")
+            assert (await screen.shows(r"now \((.*)\)"))[1] == size
+
+
 async def test_clients_share_a_terminal_and_come_back_to_it(shared):
     async with shell(shared, name="work") as first:
         await first.run("echo before")
