@@ -97,7 +97,6 @@ class FolderWatcher:
         """Stop watching. The changes so far can still be taken."""
         if self._is_open:
             self._is_open = False
-            asyncio.get_running_loop().remove_reader(self._inotify.descriptor)
             self._inotify.close()
             for table in (self._paths, self._moved, self._found):
                 table.clear()
@@ -134,11 +133,7 @@ class FolderWatcher:
 
     def _await_events(self) -> None:
         if self._is_open:
-            asyncio.get_running_loop().add_reader(self._inotify.descriptor, self._on_events)
-
-    def _on_events(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._inotify.descriptor)
-        spawn(self._drain())
+            self._inotify.on_next_event(self._drain)
 
     async def _drain(self) -> None:
         """Empty inotify's queue soon, since gVisor does not bound it."""

@@ -85,13 +85,12 @@ class WorkspaceIndex:
         self._root_events = _ARRIVED
         self._root_status: bytes | None = None
         self.is_complete = True
-        self._await_events()
+        self._inotify.on_next_event(self._drain)
 
     def close(self) -> None:
         """Stop watching, and drop all entries."""
         if self.is_complete:
             self.is_complete, self._count = False, 0
-            asyncio.get_running_loop().remove_reader(self._inotify.descriptor)
             self._inotify.close()
             for table in (self.folders, self._pending, self._paths_by_watch, self._watches_by_path):
                 table.clear()
@@ -150,19 +149,12 @@ class WorkspaceIndex:
 
     # Reading events
 
-    def _await_events(self) -> None:
-        asyncio.get_running_loop().add_reader(self._inotify.descriptor, self._on_events)
-
-    def _on_events(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._inotify.descriptor)
-        spawn(self._drain())
-
     async def _drain(self) -> None:
         """Empty the queue soon. gVisor does not bound it, and would put it in every checkpoint."""
         await asyncio.sleep(_DRAIN_DELAY_S)
         await self._update(_MAX_PENDING)
         if self.is_complete:
-            self._await_events()
+            self._inotify.on_next_event(self._drain)
 
     async def _update(self, max_pending: int) -> None:
         """Read the events that are queued now, and look into them if they name more than `max_pending`."""
