@@ -22,7 +22,8 @@ _SCROLLBACK = _MAX_WAITING_INPUT = 1 << 20
 _CHUNK = 64 * 1024
 _INPUT_WAIT_S = 2
 _HANG_UP_GRACE_S = 1
-_RESIZE_GUARD_S = 5
+_RESIZE_HOLD_S = 5
+"""How long after a resize a program cannot put the earlier size back."""
 _LAST_OUTPUT = 4 * _CHUNK
 """More than a pty can hold."""
 _ENVIRONMENT = {
@@ -48,7 +49,7 @@ class Terminal:
         self._viewers: dict[Channel, int] = {}
         """The position up to which each has been sent the output."""
         self._replaced_sizes: dict[tuple[int, int], float] = {}
-        """When a resize replaced each of the last few seconds' sizes."""
+        """The rows and columns that recent resizes replaced, each with the time of its resize."""
         self._changed = asyncio.Event()
         self.has_ended = asyncio.Event()
         try:
@@ -156,16 +157,16 @@ class Terminal:
         self._replaced_sizes[self._size["rows"], self._size["cols"]] = time.monotonic()
         self._replaced_sizes.pop((rows, cols), None)
         self._forget_old_sizes()
-        self._apply_size(rows, cols)
+        self._set_size_and_signal(rows, cols)
         self._notify()
 
-    def _apply_size(self, rows: int, cols: int) -> None:
+    def _set_size_and_signal(self, rows: int, cols: int) -> None:
         self._set_size(rows, cols)
         # Not every gVisor signals the foreground group, or says which that is.
         self._signal_all(signal.SIGWINCH)
 
     def _forget_old_sizes(self) -> None:
-        since = time.monotonic() - _RESIZE_GUARD_S
+        since = time.monotonic() - _RESIZE_HOLD_S
         self._replaced_sizes = {size: when for size, when in self._replaced_sizes.items() if when > since}
 
     def _redo_lost_resize(self) -> None:
@@ -175,7 +176,7 @@ class Terminal:
         """
         self._forget_old_sizes()
         if self._replaced_sizes and termios.tcgetwinsize(self._master) in self._replaced_sizes:
-            self._apply_size(**self._size)
+            self._set_size_and_signal(**self._size)
 
     def _signal_all(self, number: int) -> None:
         for process in process_tree(self.leader.pid):
