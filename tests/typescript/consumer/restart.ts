@@ -1,7 +1,8 @@
 /** A server's restart, under a client that is busy. */
 
 import { once } from "node:events";
-import { type Client, type Event, textOf } from "cellblock";
+import { Client, type Event, textOf } from "cellblock";
+import { WebSocket } from "ws";
 import { collect, equal, eventually, includes, SMALL } from "./checks.js";
 
 const COUNT = `
@@ -20,7 +21,17 @@ async function ask(what: string): Promise<void> {
   process.stdin.pause();
 }
 
-export async function inMidCell(client: Client) {
+export async function inMidCell() {
+  let hasSocketClosed = false;
+  class WatchedSocket extends WebSocket {
+    constructor(url: string, protocols: string[]) {
+      super(url, protocols);
+      this.once("close", () => {
+        hasSocketClosed = true;
+      });
+    }
+  }
+  const client = new Client({ WebSocket: WatchedSocket });
   await using session = await client.session({ limits: SMALL });
   const seen: Event[] = [];
   const following = (async () => {
@@ -47,6 +58,8 @@ export async function inMidCell(client: Client) {
 
   await ask("stop");
   isDown = true;
+  // A viewer keeps input only once it knows of the break. Until then, it writes to the dead socket.
+  await eventually(() => hasSocketClosed);
   viewer.write("echo $((6 * 7)); exit\r");
   const uploading = session.files.write("go", "");
   await ask("start");
