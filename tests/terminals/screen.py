@@ -9,7 +9,12 @@ class Screen:
     """Collects what a terminal's socket sends."""
 
     def __init__(self, socket):
-        self.socket, self.text, self.position, self.messages, self._read = socket, "", 0, [], 0
+        self.socket, self.position, self.messages, self._read = socket, 0, [], 0
+
+    @property
+    def text(self):
+        # Adding each piece to one string would copy all of a flood for each.
+        return "".join(message["data"] for message in self.messages if message["type"] == "output")
 
     async def receive(self):
         try:
@@ -18,7 +23,6 @@ class Screen:
             raise AssertionError(f"nothing more came after {self.text[-1000:]!r}") from error
         self.messages.append(message)
         if message["type"] == "output":
-            self.text += message["data"]
             self.position = message["position"]
         return message
 
