@@ -228,6 +228,7 @@ class Settings(SharedSettings):
     docker_runtime: str = "runsc"
     allow_uncapped: bool = False
     default_image: str = "default"
+    image_registries: Hosts = Field(default_factory=list, max_length=_MAX_PROXY_HOSTS)
 
     runtime_class: KubernetesName | None = None
     kubernetes_images: ImageReferences = Field(default_factory=dict)

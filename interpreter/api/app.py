@@ -18,8 +18,10 @@ from interpreter.api.jupyter.handler import JupyterNotFoundHandler, JupyterRoute
 from interpreter.api.native import (
     approvals,
     audit,
+    batches,
     events,
     files,
+    images,
     jobs,
     nodes,
     openapi,
@@ -47,7 +49,9 @@ ROUTES = Routes(
     for module in (
         sessions,
         snapshots,
+        images,
         jobs,
+        batches,
         events,
         files,
         terminals,

@@ -32,6 +32,7 @@ class SandboxOptions(TypedDict, total=False):
     """The options of any new sandbox."""
 
     image: str | None
+    root: bool
     limits: LimitOptions
     env: Mapping[str, str]
     metadata: Metadata
@@ -115,5 +116,6 @@ class CommandOptions(TypedDict, total=False):
 
     stdin: str | None
     cwd: str | None
+    user: str | None
     env: Mapping[str, str]
     timeout_s: float | None

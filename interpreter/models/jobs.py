@@ -96,6 +96,10 @@ class CommandRequest(Request):
     keep_stdin_open: bool = False
     """Let more bytes be fed later. Otherwise the process sees the end of its input after `stdin`."""
     cwd: SandboxPath | None = None
+    user: str | None = Field(
+        None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.$-]{0,63}(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,63})?$"
+    )
+    """The account to run as, in a session with `root`: a name or a uid, and perhaps `:group`."""
     env: Environment = Field({})
     timeout_s: Seconds | None = None
     wait: bool = True

@@ -72,6 +72,8 @@ class Policy(Request):
     mask: list[Annotated[Mask, ANY_CASE]] = Field([], max_length=16)
     allow_terminals: bool | None = None
     """Whether sessions may have terminals. By default, only with no `deny`, `approve`, `judge` or `mask`."""
+    allow_root: bool = False
+    """Whether the project's own tokens may ask for `root`, as the operator always may."""
     approval_timeout_s: float = Field(900, gt=0, le=7 * 24 * 3600)
     max_sessions: Count | None = None
     """The most open sessions, hibernated or not."""
@@ -84,6 +86,8 @@ class Policy(Request):
     max_snapshots: Count | None = None
     total_volume_mb: Count | None = None
     """The most that its volumes' `size_mb` may add up to. With it, every new volume has a cap."""
+    total_image_mb: Count | None = None
+    """The most that its own images may take on the disk."""
     requests_per_minute: Rate = 120_000
     executions_per_minute: Rate = 60_000
     """The rate limit of cells and commands together."""

@@ -74,6 +74,11 @@ class SandboxRequest(Request):
     egress: bool = True
     """Whether outbound requests may leave. False blocks all, whatever the project's policy allows."""
     volumes: MountRequests = Field([])
+    root: bool = False
+    """Run code as root, with a private layer of `limits.disk_mb` that makes the whole image writable.
+
+    Only the operator may ask for it, unless the project's policy has `allow_root`.
+    """
 
 
 class SessionRequest(SandboxRequest):
@@ -191,7 +196,10 @@ class Session(Result):
     """
     ephemeral: bool
     egress: bool = True
+    root: bool = False
     image: str
+    workdir: str = "/workspace"
+    """Where its kernels, commands and terminals start: the image's `WORKDIR`, or else the workspace."""
     limits: Limits
     volumes: list[VolumeMount] = Field([])
     metadata: dict[str, Any]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal, Protocol
+from typing import BinaryIO, Literal, Protocol, Self
 
 from pydantic import BaseModel
 
@@ -23,11 +23,22 @@ class KernelSpec(BaseModel):
 
 
 class Runtime(BaseModel):
-    """An image's Python and its environment variables."""
+    """An image's Python, its environment variables and its working folder."""
 
     python: str = "/usr/bin/python3"
     python_version: str = "3.13"
+    """This and `python` are empty if the image has no Python 3."""
     env: dict[str, str] = {}
+    workdir: str | None = None
+    """Where kernels, commands and terminals start, if not in the workspace."""
+    needs_own_python: bool = False
+    """Whether the supervisor and the Bash kernel run on Cellblock's Python, as they cannot on the image's."""
+    python_problem: str | None = None
+    """Why it has no Python kernel, in words for the user."""
+
+    @property
+    def working_folder(self) -> str:
+        return self.workdir or "/workspace"
 
 
 class Image(Runtime):
@@ -36,6 +47,23 @@ class Image(Runtime):
     name: str
     digest: str
     kernelspecs: Mapping[str, KernelSpec]
+    project_id: str | None = None
+    """The project that it is private to. None for one of the server's, which all projects have."""
+    has_root: bool = False
+    """Whether code runs in it as root, under a writable layer. A session asks for that with `root`."""
+
+    @property
+    def qualified_name(self) -> str:
+        """The name by which a backend finds it: `NAME`, or `PROJECT_ID/NAME` for a project's own."""
+        return f"{self.project_id}/{self.name}" if self.project_id else self.name
+
+    @property
+    def first_kernelspec(self) -> str:
+        """The kind of kernel that a new session starts with: Python's, if the image has that."""
+        return "bash" if self.python_problem else "python3"
+
+    def with_root(self, has_root: bool) -> Self:
+        return self.model_copy(update={"has_root": has_root})
 
     @property
     def languages(self) -> list[str]:
@@ -67,6 +95,8 @@ class Capabilities:
     """Whether a sandbox can have a `Mount`. If not, `start` raises `SandboxError` for any."""
     resizes: bool
     """Whether a running sandbox's memory and CPUs can change. If not, `resize` raises `SandboxError`."""
+    gives_root: bool = False
+    """Whether an image may have `has_root`. Only a checkpoint keeps what root has changed."""
 
 
 @dataclass(frozen=True)
@@ -177,12 +207,14 @@ class Backend(Protocol):
 
     capabilities: Capabilities
 
-    def find_image(self, name: str) -> Image | None: ...
+    def find_image(self, name: str) -> Image | None:
+        """Find an image by its qualified name."""
 
     def has_image(self, image: Image) -> bool:
         """Return whether an image's digest is still present, even if its name has gone to a newer one."""
 
-    def image_names(self) -> list[str]: ...
+    def image_names(self) -> list[str]:
+        """Return the qualified names of all images."""
 
     def kernel_logos(self, image: Image, kernelspec: str) -> Mapping[str, bytes]:
         """Return a kernelspec's PNG files, by name."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from interpreter import kernels
 from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
 from interpreter.sandbox import host_tools
-from interpreter.sandbox.contract import Image, KernelSpec
+from interpreter.sandbox.contract import Image, KernelSpec, Runtime
 
 _SOURCE = Path(kernels.__file__).parent
 MOUNT_POINT = "/opt/cellblock"
@@ -51,6 +51,11 @@ def kernelspecs(python: str) -> dict[str, KernelSpec]:
     paths = sorted(_SOURCE.glob("specs/*/kernel.json"))
     specs = {path.parent.name: KernelSpec.model_validate_json(path.read_bytes()) for path in paths}
     return {name: spec.model_copy(update={"argv": [python, *spec.argv[1:]]}) for name, spec in specs.items()}
+
+
+def with_builtin_kernels(runtime: Runtime, own: Mapping[str, KernelSpec]) -> dict[str, KernelSpec]:
+    """Return an image's own kernelspecs, with the built-in ones."""
+    return {**own, **kernelspecs(runtime.python)}
 
 
 @cache

@@ -74,8 +74,10 @@ class SessionCreator:
             ):
                 snapshot = held.enter_context(self._snapshots.pinned(principal, request.snapshot_id))
                 record, source = self._record_from_snapshot(request, snapshot, **own)
+                if record.image.has_root:
+                    self._catalog.require_root_allowed(principal)
             else:
-                record, source = self._new_record(principal, request, "python", **own), None
+                record, source = self._new_record(principal, request, None, **own), None
             session, is_new = await self._starter.find_or_start(principal, record, source)
         if not is_new:
             _require_match(request, record.volumes, session.record)
@@ -97,6 +99,8 @@ class SessionCreator:
             return earlier
         parent.require_usable()
         parent.context.require_checkpoints("fork a session")
+        if parent.record.image.has_root:
+            self._catalog.require_root_allowed(principal)
         taken = Conflict(
             "session_conflict", f"There is a session {request.name!r}. Delete it, or choose another name."
         )
@@ -162,10 +166,10 @@ class SessionCreator:
         return await self.run(principal, request, idempotency_key)
 
     def _new_record(
-        self, principal: Principal, request: SandboxRequest, language: str, **own: Any
+        self, principal: Principal, request: SandboxRequest, language: str | None, **own: Any
     ) -> SessionRecord:
-        """Make the record of an empty session, whose first kernel runs `language`."""
-        session_id, image = str(uuid.uuid4()), self._catalog.image(request.image)
+        """Make the record of an empty session, whose first kernel runs `language`, if one is given."""
+        session_id, image = str(uuid.uuid4()), self._catalog.image_for(principal, request)
         volumes = self._mounter.resolve(principal.project_id, request.volumes)
         return SessionRecord(
             id=session_id,
@@ -177,7 +181,7 @@ class SessionCreator:
             metadata=request.metadata,
             is_ephemeral=request.ephemeral,
             has_egress=request.egress,
-            kernels={session_id: find_kernelspec(image, language)},
+            kernels={session_id: find_kernelspec(image, language) if language else image.first_kernelspec},
             **own,
         )
 

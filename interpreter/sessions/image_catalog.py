@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from interpreter.errors import Invalid
-from interpreter.models import Limits, LimitsRequest, VolumeMount
+from interpreter.errors import Conflict, Forbidden, Invalid
+from interpreter.models import Limits, LimitsRequest, SandboxRequest, VolumeMount
 from interpreter.policy.projects import Projects
 from interpreter.policy.roles import Principal
 from interpreter.policy.secrets import AwsSecret, Secrets
@@ -73,6 +73,24 @@ class ImageCatalog:
     def describe_new_session(self, principal: Principal, image: str | None) -> SessionEnvironment:
         limits = resolve_limits(LimitsRequest(), self._settings)
         return self._describe(principal.project_id, self.image(image), limits, True)
+
+    def image_for(self, principal: Principal, request: SandboxRequest) -> Image:
+        """Return the image that a request for a new sandbox names, with root if it asks for that."""
+        if request.root:
+            self.require_root_allowed(principal)
+        return self.image(request.image).with_root(request.root)
+
+    def require_root_allowed(self, principal: Principal) -> None:
+        """Refuse a new sandbox with root, unless the principal may have one and the backend can give it."""
+        if not (principal.is_operator or self._projects.get(principal.project_id).policy.allow_root):
+            message = "This project may not have root. Its operator can set allow_root in its policy."
+            raise Forbidden("root_not_allowed", message)
+        if not self._backend.capabilities.gives_root:
+            raise Conflict(
+                "unsupported_by_backend",
+                f"The {self._settings.backend} backend gives no root, as it could not save what root has "
+                "changed. Use the runsc backend.",
+            )
 
     def image(self, name: str | None) -> Image:
         """Find an image by name, or raise. None stands for the default."""

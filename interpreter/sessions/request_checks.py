@@ -10,8 +10,9 @@ _LANGUAGE_ALIASES = {"py": "python", "sh": "bash", "shell": "bash", "js": "javas
 
 def first_difference(request: SandboxRequest, image: Image, limits: Limits, is_ephemeral: bool) -> str | None:
     """Describe the first field in which a session or a snapshot is not what the request asks for."""
-    asked = {"image": request.image, "ephemeral": request.ephemeral or None, **dict(request.limits)}
-    actual = {"image": image.name, "ephemeral": is_ephemeral, **dict(limits)}
+    flags = {"ephemeral": request.ephemeral or None, "root": request.root or None}
+    asked = {"image": request.image, **flags, **dict(request.limits)}
+    actual = {"image": image.name, "ephemeral": is_ephemeral, "root": image.has_root, **dict(limits)}
     differing = (field for field, value in asked.items() if value is not None and value != actual[field])
     return next((f"{field} {actual[field]!r}, not {asked[field]!r}" for field in differing), None)
 

@@ -1,4 +1,4 @@
-"""Routes for images, sessions and their kernels."""
+"""Routes for sessions and their kernels."""
 
 from typing import Literal
 
@@ -55,17 +55,6 @@ class KernelQuery(Query):
 
 class VariablesQuery(KernelQuery, WakeQuery):
     """The query of a kernel's variables."""
-
-
-@routes.add("GET", "/v1/images", "read", {200: Page[models.Image]})
-async def list_images(manager: SessionManager) -> JsonReply:
-    """List the images that a session can have."""
-    default = manager.catalog.image(None).name
-    items = [
-        models.Image(name=image.name, languages=image.languages, is_default=image.name == default)
-        for image in manager.catalog.images()
-    ]
-    return JsonReply(Page(items=items))
 
 
 @routes.add("POST", "/v1/sessions", "run", {201: models.Session, 200: models.Session})

@@ -14,15 +14,13 @@ from interpreter.errors import SetupError
 from interpreter.sandbox import guest_code, host_tools
 from interpreter.sandbox.contract import Image, KernelSpec, Runtime, Software
 from interpreter.sandbox.images import build, inspection, pins
+from interpreter.sandbox.images.adaptation import Contents, adapt
 from interpreter.sandbox.images.recipe import Recipe, builtin, builtin_names
 from interpreter.sandbox.images.rootfs import prepare_rootfs
 from interpreter.sandbox.images.software import find_software
 from interpreter.sandbox.images.unpack import unpack
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
-# These describe the image's own user and host, which a sandbox does not have.
-_NOT_INHERITED = {"HOME", "USER", "SHELL", "HOSTNAME", "PWD"}
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Manifest(Runtime):
@@ -81,7 +79,7 @@ class ImageLibrary:
         return Image(
             name=name,
             digest=digest,
-            kernelspecs=manifest.kernelspecs | guest_code.kernelspecs(manifest.python),
+            kernelspecs=guest_code.with_builtin_kernels(manifest, manifest.kernelspecs),
             **manifest.model_dump(include=set(Runtime.model_fields)),
         )
 
@@ -146,7 +144,10 @@ class ImageLibrary:
             "recipe_fingerprint": recipe.fingerprint,
             "requested_packages": pins.requested_packages(recipe),
         }
-        return self._add(recipe.name, scratch, inspection.find_python(scratch / "root"), {}, manifest_fields)
+        python = inspection.find_python(scratch / "root")
+        runtime = Runtime(python=python.path, python_version=python.version)
+        contents = Contents(runtime, python.packages, inspection.kernelspecs(scratch / "root", python.path))
+        return self._add(recipe.name, scratch, contents, manifest_fields)
 
     def import_root(
         self, name: str, source: Source, python: str | None, progress: host_tools.Progress
@@ -164,36 +165,24 @@ class ImageLibrary:
             progress(f"Image {name}: unpacking {source.title}")
             with source.open() as archive:
                 unpack(archive, root)
-            inspection.require_root_filesystem(root)
-            found = inspection.find_python(root, python, source.env.get("PATH", ""))
-            inspection.require_tools(root)
-            prepare_rootfs(root, progress)
+            contents = adapt(root, env=source.env, workdir=None, python=python, progress=progress)
             progress(f"Image {name}: computing the digest")
-            env = {key: value for key, value in source.env.items() if key not in _NOT_INHERITED}
-            env.setdefault("PATH", f"{Path(found.path).parent}:{_DEFAULT_PATH}")
             manifest_fields = {"description": f"Imported from {source.title}", "source_id": source.id}
-            return self._add(name, scratch, found, env, manifest_fields)
+            return self._add(name, scratch, contents, manifest_fields)
 
-    def _add(
-        self,
-        name: str,
-        scratch: Path,
-        python: inspection.Python,
-        env: dict[str, str],
-        manifest_fields: Mapping[str, Any],
-    ) -> str:
+    def _add(self, name: str, scratch: Path, contents: Contents, manifest_fields: Mapping[str, Any]) -> str:
         """Move `scratch/root` into the library, with a manifest and a name, and return its digest."""
         (scratch / "image").mkdir()
         root = (scratch / "root").rename(scratch / "image/root")
-        runtime = Runtime(python=python.path, python_version=python.version, env=env)
+        runtime = contents.runtime
         digest, size = build.tree_digest(root, runtime.model_dump_json())
         manifest = Manifest(
             **manifest_fields,
             **runtime.model_dump(),
             created_at=datetime.now(UTC),
             size_bytes=size,
-            packages=python.packages,
-            kernelspecs=inspection.kernelspecs(root, python.path),
+            packages=contents.packages,
+            kernelspecs=contents.kernelspecs,
         )
         (root.parent / "manifest.json").write_text(manifest.model_dump_json(indent=2))
         # The name must never reach the disk before the files that it stands for.

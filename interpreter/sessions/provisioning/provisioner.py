@@ -75,14 +75,16 @@ class Provisioner:
     def _is_current(self, image: Image) -> bool:
         """Whether an image is still the one that its name refers to."""
         with suppress(SetupError):
-            return self._backend.find_image(image.name) == image
+            return self._backend.find_image(image.qualified_name) == image.with_root(False)
         return False
 
     def successor_if_gone(self, image: Image) -> Image | None:
         """Return the image to use for one that was removed: the newest of its name, else the default."""
         if self._backend.has_image(image):
             return None
-        return self._backend.find_image(image.name) or self._backend.find_image(self._settings.default_image)
+        names = (image.qualified_name, self._settings.default_image)
+        found = next(filter(None, map(self._backend.find_image, names)), None)
+        return found and found.with_root(image.has_root)
 
     async def obtain(self, record: SessionRecord, mounts: Sequence[Mount]) -> ConnectedSandbox:
         """Return an empty sandbox that is bound to a session, with its first kernel ready."""

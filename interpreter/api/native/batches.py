@@ -1,0 +1,5 @@
+"""Routes for batches of runs."""
+
+from interpreter.api.routing import Routes
+
+routes = Routes()
