@@ -54,13 +54,13 @@ class HostCaps:
     tasks: int
 
     @classmethod
-    def from_limits(cls, limits: Limits, scratch_mb: int = 0) -> Self:
-        """Return the caps for a session's limits, and for a layer of `scratch_mb` over its volumes.
+    def from_limits(cls, limits: Limits, layers_mb: int = 0) -> Self:
+        """Return the caps for a session's limits, and for layers of `layers_mb` over its image and volumes.
 
         They are backstops, above what the supervisor enforces: reaching one of them can cost the whole
         sandbox.
         """
-        tmpfs_mb = scratch_mb + sum(mount.size_mb for mount in writable_mounts(limits))
+        tmpfs_mb = layers_mb + sum(mount.size_mb for mount in writable_mounts(limits))
         # gVisor itself, a stub for each process, page tables, and what grows between two memory checks.
         headroom_mb = 256 + limits.pids + limits.memory_mb // 16
         return cls(

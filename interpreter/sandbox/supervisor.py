@@ -125,6 +125,7 @@ class Binding(BaseModel):
     grace_s: float
     start_timeout_s: float
     syscall_allowlist: bool = True
+    workdir: str | None = None
     certificate: str = ""
     """The egress proxy's authority, as PEM."""
     position: int | None = 0
@@ -397,12 +398,14 @@ class Supervisor:
         """
         return await self._upload("write_file", {"path": path, "size": size}, chunks, FileEntry)
 
-    async def unpack_workspace(self, chunks: AsyncIterator[bytes], label: str = "") -> None:
-        """Apply a whole layer to an empty workspace, or an increment to the state before it.
+    async def unpack_workspace(
+        self, chunks: AsyncIterator[bytes], label: str = "", *, is_first: bool = False
+    ) -> None:
+        """Apply a whole layer to a new workspace, if `is_first`, or an increment to the state before it.
 
         With a `label`, a later pack can name the resulting state as its `since`.
         """
-        await self._upload("unpack", {"label": label}, chunks, EmptyReply)
+        await self._upload("unpack", {"label": label, "is_first": is_first}, chunks, EmptyReply)
 
     async def pack_workspace(
         self,

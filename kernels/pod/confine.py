@@ -24,14 +24,26 @@ _READ_ONLY, _NO_SUID, _NO_DEVICES, _NO_EXEC, _REMOUNT, _BIND = 1, 2, 4, 8, 32, 4
 _MOUNT_FLAGS = {"nosuid": _NO_SUID, "nodev": _NO_DEVICES, "noexec": _NO_EXEC}
 # These are the kernel's own, and hold no file of the user's.
 _KERNEL_MOUNTS = re.compile(r"/proc(/.*)?|/dev(/pts|/null|/zero|/full|/u?random|/tty)?")
-_CAPABILITIES = {"CAP_KILL": 5, "CAP_SETGID": 6, "CAP_SETUID": 7}
+_CAPABILITIES = {
+    "CAP_CHOWN": 0,
+    "CAP_DAC_OVERRIDE": 1,
+    "CAP_FOWNER": 3,
+    "CAP_FSETID": 4,
+    "CAP_KILL": 5,
+    "CAP_SETGID": 6,
+    "CAP_SETUID": 7,
+    "CAP_NET_BIND_SERVICE": 10,
+    "CAP_SYS_CHROOT": 18,
+    "CAP_AUDIT_WRITE": 29,
+    "CAP_SETFCAP": 31,
+}
 _CAPABILITY_VERSION_3 = 0x20080522
 _PR_CAPBSET_READ, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 23, 24, 38
 _SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP = 0x8913, 0x8914, 1
 _INTERFACE_FLAGS = struct.Struct("16sH22x")
 
 
-def _check(result: int, action: str) -> None:
+def check(result: int, action: str) -> None:
     if result:
         raise OSError(f"could not {action}: {os.strerror(ctypes.get_errno())}")
 
@@ -49,7 +61,7 @@ def _enter_namespaces() -> None:
             os._exit(0)
         finally:
             os._exit(1)
-    _check(_libc.unshare(_NEW_USERS | _NEW_NETWORK | _NEW_MOUNTS | _NEW_HOSTNAME), "make namespaces")
+    check(_libc.unshare(_NEW_USERS | _NEW_NETWORK | _NEW_MOUNTS | _NEW_HOSTNAME), "make namespaces")
     os.close(reading)
     os.close(writing)
     if os.waitpid(child, 0)[1]:
@@ -68,14 +80,14 @@ def _set_up_network() -> None:
                 fcntl.ioctl(handle, _SIOCSIFFLAGS, _INTERFACE_FLAGS.pack(b"lo", flags | _IFF_UP))
 
 
-def _mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
+def mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
     arguments = (source.encode(), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), options.encode())
-    _check(_libc.mount(*arguments), f"mount {target}")
+    check(_libc.mount(*arguments), f"mount {target}")
 
 
 def _mount_tmpfs(target: str, options: list[str]) -> None:
     own_options = ",".join(option for option in options if option not in _MOUNT_FLAGS)
-    _mount("tmpfs", target, _NO_SUID | _NO_DEVICES, "tmpfs", own_options)
+    mount("tmpfs", target, _NO_SUID | _NO_DEVICES, "tmpfs", own_options)
 
 
 def _write_files(folder: str, files: Mapping[str, bytes]) -> None:
@@ -101,7 +113,7 @@ def _make_read_only(*, but_for: list[str]) -> None:
             continue
         if not os.statvfs(target).f_flag & os.ST_RDONLY:
             kept = sum(_MOUNT_FLAGS.get(option, 0) for option in options.decode().split(","))
-            _mount("", target, _REMOUNT | _BIND | _READ_ONLY | kept)
+            mount("", target, _REMOUNT | _BIND | _READ_ONLY | kept)
 
 
 def _set_up_mounts(files: Mapping[str, bytes], config: dict[str, Any]) -> None:
@@ -116,19 +128,19 @@ def _set_up_mounts(files: Mapping[str, bytes], config: dict[str, Any]) -> None:
     for path, text in config["files"].items():
         if os.path.exists(path):
             _write_files(code, {path: text.encode()})
-            _mount(f"{code}{path}", path, _BIND)
+            mount(f"{code}{path}", path, _BIND)
     _make_read_only(but_for=list(writable))
 
 
-def _drop_capabilities(*, but_for: list[str]) -> None:
+def drop_capabilities(*, but_for: list[str]) -> None:
     kept = [_CAPABILITIES[name] for name in but_for]
     for number in range(64):
         if number not in kept and _libc.prctl(_PR_CAPBSET_READ, number, 0, 0, 0) == 1:
-            _check(_libc.prctl(_PR_CAPBSET_DROP, number, 0, 0, 0), "drop a capability")
+            check(_libc.prctl(_PR_CAPBSET_DROP, number, 0, 0, 0), "drop a capability")
     mask = sum(1 << number for number in kept)
     header, sets = struct.pack("Ii", _CAPABILITY_VERSION_3, 0), struct.pack("6I", mask, mask, 0, 0, 0, 0)
-    _check(_libc.capset(header, sets), "drop its capabilities")
-    _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "give up new privileges")
+    check(_libc.capset(header, sets), "drop its capabilities")
+    check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "give up new privileges")
 
 
 def main(files: Mapping[str, bytes], config_json: str) -> None:
@@ -145,7 +157,7 @@ def main(files: Mapping[str, bytes], config_json: str) -> None:
             if (hard := resource.getrlimit(number)[1]) != resource.RLIM_INFINITY:
                 most = min(most, hard)
             resource.setrlimit(number, (most, most))
-        _drop_capabilities(but_for=config["capabilities"])
+        drop_capabilities(but_for=config["capabilities"])
     except OSError as error:
         sys.exit(f"The pod cannot be confined: {error}.")
     os.execv(

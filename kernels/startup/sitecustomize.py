@@ -1,48 +1,21 @@
-"""The module that Python imports as it starts. It then gives way to any other of its name."""
+"""The module that Python imports as it starts. It then gives way to any other of its name.
+
+An image may have any Python, so this file keeps to what Python 2 can run too.
+"""
 
 import os
-import pwd
 import sys
 
-
-def getlogin() -> str:
-    """Return the actual login name."""
-    # The C library wants /proc/self/loginuid or a terminal, and a sandbox has neither.
-    return pwd.getpwuid(os.getuid()).pw_name
-
-
-def _keep_pip_out_of_memory() -> None:
-    """Have pip download and build in the volume that it installs into, as /tmp is in memory and small."""
-    user_base = os.environ.get("PYTHONUSERBASE", "")
-    if not user_base.startswith("/mnt/volumes/") or "TMPDIR" in os.environ:
-        return
-    # As `pip`, `pip3` or `python -m pip`.
-    if any(
-        os.path.basename(word).rstrip("0123456789.") == "pip" for word in getattr(sys, "orig_argv", [])[1:3]
-    ):
-        try:
-            os.makedirs(folder := f"{user_base}/tmp", exist_ok=True)
-        except OSError:
-            return
-        os.environ["TMPDIR"] = folder
-
-
-def _start() -> None:
-    _keep_pip_out_of_memory()
-    os.getlogin = getlogin
-    __import__("_cellblock_mmap")
-    __import__("_cellblock_arrow")
-    folder = os.path.dirname(__file__)
-    sys.path[:] = [path for path in sys.path if path != folder]
-    this_module = sys.modules.pop(__name__)
+if __name__ == "sitecustomize":
+    if sys.hexversion >= 0x030B0000:
+        __import__("_cellblock_startup").start()
+    _folder = os.path.dirname(__file__)
+    sys.path[:] = [path for path in sys.path if path != _folder]
+    _this_module = sys.modules.pop(__name__)
     try:
         __import__(__name__)
     except ImportError as error:
-        if error.name != __name__:
+        if getattr(error, "name", __name__) != __name__:
             raise
     finally:
-        sys.modules.setdefault(__name__, this_module)
-
-
-if __name__ == "sitecustomize":
-    _start()
+        sys.modules.setdefault(__name__, _this_module)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from . import user, visible_limits
+from . import procfs, user, visible_limits
 from .base import CallError, spawn
 from .jobs import Services
 from .kernel import Kernel
@@ -64,5 +64,5 @@ async def _tell(kernel: Kernel, changes: Mapping[str, tuple[str, str]]) -> None:
 def _set_affinity_of_all(count: int) -> None:
     for process in all_processes():
         with suppress(OSError), user.as_user():
-            for thread in os.listdir(f"/proc/{process.pid}/task"):
+            for thread in os.listdir(procfs.path(f"{process.pid}/task")):
                 os.sched_setaffinity(int(thread), range(count))

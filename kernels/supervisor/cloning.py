@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Mapping
 
-from . import messages
+from . import messages, procfs
 from .base import CallError
 from .cells import Cell
 from .jobs import Services
@@ -20,7 +20,7 @@ _TOUCH_PAGES = "get_ipython().display_formatter.format(1 + 1) and None"
 
 def _has_tcp_handshake() -> bool:
     for name in ("tcp", "tcp6"):
-        with open(f"/proc/net/{name}") as table:
+        with open(procfs.path(f"self/net/{name}")) as table:
             if any(line.split()[3] in _SYN_SENT_OR_RECEIVED for line in table):
                 return True
     return False

@@ -7,15 +7,24 @@ import subprocess
 from contextlib import suppress
 from typing import Any
 
-from ..files.names import unescape
 from ..link.pipe import ready
-from .base import WORKSPACE, CallError, spawn, wait_for_event
+from .base import CallError, spawn, wait_for_event
 from .jobs import Job, Services
 from .output import OutputPipe, TextMerger, user_pipe
 from .processes import kill_process_tree, process_tree
+from .user import Account
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # as a shell reports them
 _STDIN_POLL_S = 0.25
+
+
+def _look_up(name: str | None) -> Account | None:
+    """Find the account that a command is to run as. The host names one only in a sandbox with root."""
+    if name is None:
+        return None
+    from .root.accounts import look_up
+
+    return look_up(name)
 
 
 class Command(Job):
@@ -48,14 +57,19 @@ class Command(Job):
         )
 
     async def execute(self) -> dict[str, Any]:
-        argv, cwd = self._call["argv"], os.path.join(WORKSPACE, unescape(self._call["cwd"] or ""))
+        argv, cwd = self._call["argv"], self.services.launcher.folder(self._call["cwd"])
+        try:
+            account = _look_up(self._call.get("user"))
+        except LookupError as error:
+            self._start_attempted.set()
+            return self._report_start_failure(_NOT_RUNNABLE, str(error))
         stdout, stderr = self._pipe("stdout"), self._pipe("stderr")
         reading, self._stdin = user_pipe()
         os.set_blocking(self._stdin, False)
         spawn(self._write_first_input())
         try:
             stdio = (reading, stdout.writing, stderr.writing)
-            self.leader = self.services.launcher.start(argv, self._call["env"], cwd, stdio)
+            self.leader = self.services.launcher.start(argv, self._call["env"], cwd, stdio, account=account)
         except subprocess.SubprocessError:
             return self._report_start_failure(_NOT_RUNNABLE, f"{cwd}: not a folder that can be entered")
         except OSError as error:

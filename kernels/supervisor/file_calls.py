@@ -7,7 +7,7 @@ from typing import Any
 
 from ..files.names import unescape
 from ..link.channels import Channel
-from . import files
+from . import files, working_folder
 from .base import WORKSPACE
 from .jobs import Job, Services
 from .labels import Labels
@@ -104,5 +104,7 @@ class FileCalls:
     async def call_unpack(self, channel: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         from . import unpacking
 
-        await unpacking.unpack(channel, self._labels, self._mappable_files, call["label"])
+        # What the image put there, and code had deleted by the time of the save, must not come back.
+        replaces = call.get("is_first", False) and working_folder.fills_workspace()
+        await unpacking.unpack(channel, self._labels, self._mappable_files, call["label"], replaces=replaces)
         return {}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..files import entries
 from ..files.entries import REPLACING_SUFFIX, UPLOAD_PREFIX, os_error
 from ..files.names import escape
-from . import inotify
+from . import inotify, procfs
 from .base import WORKSPACE, CallError, spawn
 from .files import open_path, user_access
 from .slices import Steps, run_in_slices
@@ -49,7 +49,7 @@ def _resolve(path: str) -> str:
     with user_access():
         descriptor = open_path(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            real = os.readlink(f"/proc/self/fd/{descriptor}")
+            real = os.readlink(procfs.path(f"self/fd/{descriptor}"))
         finally:
             os.close(descriptor)
         if not f"{real}/".startswith(_WATCHABLE):
@@ -127,7 +127,7 @@ class FolderWatcher:
 
     def _is_at(self, descriptor: int, path: str) -> bool:
         """Return whether an open folder is at this path, and was not reached through a link."""
-        return os.readlink(f"/proc/self/fd/{descriptor}") == f"{self._root}/{path}".rstrip("/")
+        return os.readlink(procfs.path(f"self/fd/{descriptor}")) == f"{self._root}/{path}".rstrip("/")
 
     # Reading events
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 
+from . import procfs
 from .kernel import Kernel
 from .processes import all_processes
 
@@ -17,8 +18,11 @@ def has_running_thread(pid: int) -> bool:
     Python cannot see the threads of C libraries. Those that only wait for work do not matter.
     """
     with suppress(OSError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb", buffering=0) as status:
+        for thread in os.listdir(procfs.path(f"{pid}/task")):
+            with (
+                suppress(OSError),
+                open(procfs.path(f"{pid}/task/{thread}/stat"), "rb", buffering=0) as status,
+            ):
                 if status.read(256).rpartition(b") ")[2].startswith(b"R"):
                     return True
     return False
@@ -32,7 +36,7 @@ async def is_idle(kernels: Collection[Kernel], waiting: Collection[int]) -> bool
     processes = [kernel.process for kernel in kernels if kernel.process]
     if any(not p.is_ready or not p.is_builtin or has_running_thread(p.child.pid) for p in processes):
         return False
-    known = {process.child.pid for process in processes}
+    known, with_helper = {process.child.pid for process in processes}, set[int]()
     for process in processes:
         try:
             async with asyncio.timeout(_ANSWER_WAIT_S):
@@ -41,7 +45,12 @@ async def is_idle(kernels: Collection[Kernel], waiting: Collection[int]) -> bool
             return False
         if answer.get("has_work") is not False:
             return False
-        if isinstance(helper := answer.get("helper"), int):
-            known.add(helper)
+        if answer.get("helper"):
+            with_helper.add(process.child.pid)
         process.drain()
-    return all(process.pid in known or process.pid in waiting for process in all_processes())
+    others = [
+        process for process in all_processes() if process.pid not in known and process.pid not in waiting
+    ]
+    # A helper is known by its parent, since with root the kernel has another id for it than we have.
+    parents = [process.parent for process in others]
+    return len(parents) == len(with_helper.intersection(parents))

@@ -8,6 +8,7 @@ import struct
 import termios
 from collections.abc import Callable, Coroutine, Iterator
 
+from . import procfs
 from .base import libc, spawn
 
 MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x8, 0x40, 0x80, 0x100, 0x200
@@ -46,7 +47,9 @@ class Inotify:
 
     def watch(self, folder: int, mask: int = _WATCHED) -> int:
         """Watch an open folder. Return the watch's number, which stays the same if the folder is moved."""
-        return _checked(libc.inotify_add_watch(self._descriptor, b"/proc/self/fd/%d" % folder, mask))
+        return _checked(
+            libc.inotify_add_watch(self._descriptor, procfs.path(f"self/fd/{folder}").encode(), mask)
+        )
 
     def unwatch(self, watch: int) -> None:
         """End a watch, unless it has ended with its folder."""

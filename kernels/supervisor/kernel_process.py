@@ -52,18 +52,16 @@ def _stdin(is_builtin: bool) -> tuple[int, socket.socket | None]:
     return kernel_end.detach(), supervisor_end
 
 
-def _working_folder(path: str) -> str:
+def _working_folder(folder: str) -> str:
     """Create a kernel's working folder if need be, check that the user can enter it, and return it."""
-    folder = os.path.join(WORKSPACE, path)
     try:
         with as_user():
             os.makedirs(folder, exist_ok=True)
             if not os.access(folder, os.X_OK, effective_ids=True):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     except OSError as error:
-        raise CallError(
-            "unusable_folder", f"Its cwd {path[:200]!r} cannot be used: {error.strerror}."
-        ) from None
+        path = folder.removeprefix(f"{WORKSPACE}/")[:200]
+        raise CallError("unusable_folder", f"Its cwd {path!r} cannot be used: {error.strerror}.") from None
     return folder
 
 
@@ -82,7 +80,7 @@ class KernelProcess:
         self.is_builtin = _LAUNCHER in spec["argv"]
         """Whether it is a built-in kernel, which answers the supervisor's own control requests."""
         self._on_message = on_message
-        cwd = _working_folder(spec.get("cwd") or "")
+        cwd = _working_folder(services.launcher.folder(spec.get("cwd")))
         self._connection = ConnectionFile(spec["transport"])
         self._sockets: dict[str, Socket] = {}
         self._request_headers: OrderedDict[str, bytes] = OrderedDict()

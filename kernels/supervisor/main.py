@@ -12,7 +12,7 @@ from typing import Any
 
 from ..link.endpoints import SandboxEndpoint
 from ..link.pipe import BytePipe, DescriptorPipe
-from . import user
+from . import forking, user
 from .base import CallError, libc
 from .service import Service
 
@@ -54,10 +54,15 @@ def _exit_on_unhandled_error(_: asyncio.AbstractEventLoop, context: dict[str, An
 
 async def _supervise(wrap_stdio: Callable[[BytePipe], BytePipe]) -> None:
     asyncio.get_running_loop().set_exception_handler(_exit_on_unhandled_error)
-    pipe = wrap_stdio(DescriptorPipe(os.dup(0), os.dup(1)))
+    link = os.dup(0), os.dup(1)
+    pipe = wrap_stdio(DescriptorPipe(*link))
     # Nothing that is printed by mistake may reach the link.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    if user.is_root():
+        from .root.descriptors import PrivateDescriptors
+
+        forking.withholding_descriptors = PrivateDescriptors([*link, 1, 2]).withheld
     await SandboxEndpoint(pipe, Service().on_open).closed.wait()
 
 
@@ -73,6 +78,10 @@ def main(wrap_stdio: Callable[[BytePipe], BytePipe] = lambda stdio: stdio) -> No
         sys.exit("The container's runtime is not gVisor.")
     libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     os.umask(0o022)
+    if layer_mb := os.environ.get("CELLBLOCK_ROOT_LAYER_MB"):
+        from .root.setup import set_up
+
+        forking.init_pid = set_up(int(layer_mb))
     user.prepare_folders()
     with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(_ThrottledSelector())) as runner:
         runner.run(_supervise(wrap_stdio))

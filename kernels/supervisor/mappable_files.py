@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from . import procfs
 from .user_helpers import UserHelpers
 from .workspace_index import WorkspaceIndex
 
@@ -19,7 +20,7 @@ def _read(path: str) -> bytes:
         return file.readall()
 
 
-def _open_for_both(pid: str, device: int) -> Iterator[int]:
+def _open_for_both(pid: int, device: int) -> Iterator[int]:
     """Yield the inodes on a device that a process has open for both reading and writing."""
     for number in os.listdir(f"/proc/{pid}/fd"):
         with suppress(OSError):
@@ -29,7 +30,7 @@ def _open_for_both(pid: str, device: int) -> Iterator[int]:
                     yield found.st_ino
 
 
-def _mapped(pid: str, device: int) -> Iterator[int]:
+def _mapped(pid: int, device: int) -> Iterator[int]:
     """Yield the inodes on a device that a process has mapped shared, from a descriptor that could write."""
     shared = rb"^\S+ .(.).s \S+ %02x:%02x (\d+) " % (os.major(device), os.minor(device))
     found = re.findall(shared, _read(f"/proc/{pid}/maps"), re.MULTILINE)
@@ -40,7 +41,7 @@ def _mapped(pid: str, device: int) -> Iterator[int]:
         yield from (int(inode) for _, inode, flags in details if b"mw" in flags.split())
 
 
-def _inodes(pids: list[str], device: int) -> set[int]:
+def _inodes(pids: list[int], device: int) -> set[int]:
     inodes: set[int] = set()
     for pid in pids:
         # Descriptors first, since a file is mapped before it is closed.
@@ -59,7 +60,7 @@ class MappableFiles:
 
     async def find(self) -> set[int]:
         """Return their inodes, or the last answer again if the helper was killed or stopped."""
-        pids = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
+        pids = list(procfs.pids("/proc"))
         if not pids or self._index.is_empty:
             return set()
         device = os.stat(self._index.root).st_dev

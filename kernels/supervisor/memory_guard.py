@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from . import procfs, user
 from .base import WORKSPACE
 from .processes import Process, all_processes, read_process, send_signal
 
@@ -70,7 +71,7 @@ class MemoryGuard:
     ) -> None:
         self._baselines = baselines
         self._on_kill = on_kill
-        self._meminfo = os.open("/proc/meminfo", os.O_RDONLY)
+        self._meminfo = os.open(procfs.path("meminfo"), os.O_RDONLY)
         self._peaks: set[Peak] = set()
         self._dying = (0, 0.0)
         self._used = self._last_estimate = self._last_scanned = 0
@@ -115,9 +116,8 @@ class MemoryGuard:
         unscanned = max(0, total - (sizes[b"MemTotal:"] - sizes[b"MemFree:"]))
         # gVisor counts tmpfs as anonymous memory. Files in the mounts have limits of their own; the rest
         # of tmpfs (memfd, shared mappings, System V segments) is charged to the processes.
-        in_files = sum(
-            (mount.f_blocks - mount.f_bfree) * mount.f_frsize for mount in map(os.statvfs, _MOUNTS)
-        )
+        mounts = map(os.statvfs, (*_MOUNTS, "/") if user.is_root() else _MOUNTS)
+        in_files = sum((mount.f_blocks - mount.f_bfree) * mount.f_frsize for mount in mounts)
         anonymous, shared = sizes[b"AnonPages:"], sizes[b"Shmem:"]
         return Reading(
             scanned=anonymous - min(shared, in_files),

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from .processes import all_processes
+from . import procfs
 from .user_helpers import UserHelpers
 
 _VOLUMES = "/mnt/volumes/"
@@ -23,10 +23,10 @@ def _paths_of(pid: int) -> Iterator[str]:
 
 def _all_paths() -> set[str]:
     found: set[str] = set()
-    for process in all_processes():
+    for pid in procfs.pids("/proc"):
         # It may end meanwhile, or have hidden itself.
         with suppress(OSError):
-            found.update(path for path in _paths_of(process.pid) if path.startswith(_VOLUMES))
+            found.update(path for path in _paths_of(pid) if path.startswith(_VOLUMES))
     return found
 
 
@@ -34,5 +34,7 @@ async def find(helpers: UserHelpers, most: int) -> list[str]:
     """Return up to `most` paths, from /mnt/volumes."""
     found = await helpers.ask(_all_paths) or set()
     # gVisor itself sees to a file that code has deleted.
-    paths = (path.removeprefix(_VOLUMES) for path in found if not path.rstrip("/").endswith(" (deleted)"))
+    paths = (
+        path.removeprefix(_VOLUMES) for path in map(str, found) if not path.rstrip("/").endswith(" (deleted)")
+    )
     return sorted(path for path in paths if path and path.isprintable())[:most]

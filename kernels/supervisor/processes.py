@@ -11,7 +11,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from .user import GID, UID, with_python_startup
+from ..files.names import unescape
+from . import forking, procfs, user
+from .base import WORKSPACE
 
 _TICK_MS = 1000 // os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -33,7 +35,7 @@ class Process(NamedTuple):
 def read_process(pid: int) -> Process | None:
     """Read a process from /proc. Return None if it is gone, or is a zombie."""
     try:
-        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        descriptor = os.open(procfs.path(f"{pid}/stat"), os.O_RDONLY)
         try:
             head, _, rest = os.read(descriptor, 1024).rpartition(b") ")
         finally:
@@ -49,8 +51,8 @@ def read_process(pid: int) -> Process | None:
 
 
 def all_processes() -> list[Process]:
-    """Return every live process but the supervisor."""
-    pids = (int(name) for name in os.listdir("/proc") if name.isdigit() and name != "1")
+    """Return every live process of the user's."""
+    pids = (pid for pid in procfs.pids(procfs.path("")) if pid != forking.init_pid)
     return [process for pid in pids if (process := read_process(pid))]
 
 
@@ -112,11 +114,15 @@ class Child:
 class Launcher:
     """The starter of the user's processes, which also reaps every child of PID 1."""
 
-    def __init__(self, environment: Mapping[str, str], max_processes: int) -> None:
-        self.environment = dict(environment)
+    def __init__(self, environment: Mapping[str, str], max_processes: int, working_folder: str) -> None:
+        self.environment, self._working_folder = dict(environment), working_folder
         self._max_processes = max_processes
         self._children: dict[int, Child] = {}
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def folder(self, cwd: str | None) -> str:
+        """Return the path of a `cwd` that the host has sent, or with none the image's working folder."""
+        return os.path.join(WORKSPACE, unescape(cwd)) if cwd else self._working_folder
 
     def start(
         self,
@@ -126,11 +132,13 @@ class Launcher:
         stdio: tuple[int, int, int],
         *,
         is_terminal: bool = False,
+        account: user.Account | None = None,
     ) -> Child:
         """Start a process as the user. The descriptors in `stdio` are closed here, come what may.
 
-        With `is_terminal`, its stdin becomes its controlling terminal.
+        With `is_terminal`, its stdin becomes its controlling terminal. `account` is another user to be.
         """
+        runs_as, variables = account or user.account, account.variables if account else {}
 
         def confine() -> None:
             resource.setrlimit(resource.RLIMIT_NPROC, (self._max_processes, self._max_processes))
@@ -140,18 +148,23 @@ class Launcher:
                 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
         try:
-            popen = subprocess.Popen(
-                argv,
-                stdin=stdio[0],
-                stdout=stdio[1],
-                stderr=stdio[2],
-                env=with_python_startup({**self.environment, **env}),
-                user=UID,
-                group=GID,
-                extra_groups=[],
-                start_new_session=True,
-                preexec_fn=confine,
-            )
+            if account:
+                # Or it could not open /dev/stdout.
+                for descriptor in stdio:
+                    os.fchown(descriptor, account.uid, account.gid)
+            with forking.withholding_descriptors():
+                popen = subprocess.Popen(
+                    argv,
+                    stdin=stdio[0],
+                    stdout=stdio[1],
+                    stderr=stdio[2],
+                    env=user.with_python_startup({**self.environment, **variables, **env}),
+                    user=runs_as.uid,
+                    group=runs_as.gid,
+                    extra_groups=runs_as.groups,
+                    start_new_session=True,
+                    preexec_fn=confine,
+                )
         finally:
             for descriptor in stdio:
                 os.close(descriptor)
@@ -162,5 +175,7 @@ class Launcher:
         with suppress(ChildProcessError):
             while (result := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = result
+                if pid == forking.init_pid:
+                    raise RuntimeError("code has killed its PID 1, and with that all of its processes")
                 if child := self._children.pop(pid, None):
                     child.mark_exited(status, usage)

@@ -7,9 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from ..files.names import unescape
 from ..link.channels import Channel, ChannelClosed
-from . import cloning, idle_check, paths_in_use, syscalls, tunnels, user
+from . import cloning, idle_check, paths_in_use, syscalls, tunnels, user, working_folder
 from .base import WORKSPACE, CallError, spawn
 from .budget import Budget
 from .cells import Cell
@@ -73,15 +72,16 @@ class Service(FileCalls, TerminalCalls, WatchCalls):
     async def call_bind(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         """Give the sandbox its identity, environment and budget. A new server repeats this call."""
         if self._session_id is None:
+            working_folder.prepare(folder := call.get("workdir") or WORKSPACE)
             if call["syscall_allowlist"]:
-                syscalls.install_filter()
+                syscalls.install_filter(for_root=user.is_root())
             self._session_id, self._listeners = call["session"], tunnels.Listeners()
             self._labels = Labels(WorkspaceIndex(WORKSPACE))
             self._budget = Budget(call["memory_mb"], call["cpus"])
             environment = user.environment(call["memory_mb"], self._budget.cpu_count, call["env"])
             self._services = Services(
                 journal=self._journal,
-                launcher=Launcher(environment, call["pids"]),
+                launcher=Launcher(environment, call["pids"], folder),
                 index=self._labels.index,
                 digests=ContentDigests(self._labels.index),
                 memory=MemoryGuard(call["memory_mb"], call["cpus"], self._memory_baselines, self._on_overrun),
@@ -166,8 +166,7 @@ class Service(FileCalls, TerminalCalls, WatchCalls):
     def _kernel(self, call: Arguments) -> Kernel:
         """Return the kernel that a call names, creating it from the call's kernelspec if it is new."""
         if call["kernel"] not in self._kernels:
-            spec = call["spec"] | {"cwd": unescape(call["spec"].get("cwd") or "")}
-            self._kernels[call["kernel"]] = Kernel(self._services, call["kernel"], spec)
+            self._kernels[call["kernel"]] = Kernel(self._services, call["kernel"], call["spec"])
         return self._kernels[call["kernel"]]
 
     async def call_start_kernel(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:

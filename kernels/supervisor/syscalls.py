@@ -75,11 +75,16 @@ _ALLOWED = """
     # The system
     uname:63:160 sysinfo:99:179 syslog:103:116 getrandom:318:278
 """
+_ALLOWED_FOR_ROOT = "chroot:161:51"
+# Those whose first argument names a process to signal.
+_SIGNALLING = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "pidfd_open")
 # The column, and the architecture as seccomp names it.
 _MACHINES = {"x86_64": (1, 0xC000003E), "aarch64": (2, 0xC00000B7)}
 # Libraries try the calls from here on, clone3 among them, and fall back only if they seem not to exist.
 _FIRST_RECENT = 424
 _NEW_NAMESPACES = 0x7E020000
+# With it, an older gVisor lets a process choose a signal that the supervisor gets when its sibling exits.
+_SAME_PARENT = 0x8000
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
@@ -93,9 +98,10 @@ _DENY_EPERM: Instruction = (_RETURN, 0, 0, 0x50000 | errno.EPERM)
 _DENY_ENOSYS: Instruction = (_RETURN, 0, 0, 0x50000 | errno.ENOSYS)
 
 
-def numbers(machine: str) -> dict[str, int]:
+def numbers(machine: str, *, for_root: bool = False) -> dict[str, int]:
     """Return the numbers of the allowed system calls on an architecture, by name."""
-    entries = [word.split(":") for word in _ALLOWED.split() if ":" in word]
+    words = [*_ALLOWED.split(), *(_ALLOWED_FOR_ROOT.split() if for_root else ())]
+    entries = [word.split(":") for word in words if ":" in word]
     column = _MACHINES[machine][0]
     return {entry[0]: int(entry[column]) for entry in entries if entry[column] != "-"}
 
@@ -105,15 +111,16 @@ def _if_equal(value: int, then: list[Instruction]) -> list[Instruction]:
     return [(_IF_EQUAL, 0, len(then), value), *then]
 
 
-def program(machine: str) -> list[Instruction]:
+def program(machine: str, *, for_root: bool = False) -> list[Instruction]:
     """Return the filter's BPF program for an architecture."""
-    allowed, first_argument = numbers(machine), (_LOAD, 0, 0, _FIRST_ARGUMENT)
+    allowed, first_argument = numbers(machine, for_root=for_root), (_LOAD, 0, 0, _FIRST_ARGUMENT)
     families = [step for family in _FAMILIES for step in _if_equal(family, [_ALLOW])]
     return [
         *((_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, _MACHINES[machine][1]), _DENY_ENOSYS),
         (_LOAD, 0, 0, _NUMBER),
         *_if_equal(
-            allowed.pop("clone"), [first_argument, (_IF_ANY_BIT, 0, 1, _NEW_NAMESPACES), _DENY_EPERM, _ALLOW]
+            allowed.pop("clone"),
+            [first_argument, (_IF_ANY_BIT, 0, 1, _NEW_NAMESPACES | _SAME_PARENT), _DENY_EPERM, _ALLOW],
         ),
         *_if_equal(allowed.pop("socket"), [first_argument, *families, _DENY_EPERM]),
         *(
@@ -136,9 +143,20 @@ def _allow_range(first: int, last: int) -> list[Instruction]:
     return [(_IF_AT_LEAST, 0, 2, first), (_IF_AT_LEAST, 1, 0, last + 1), _ALLOW]
 
 
-def install_filter() -> None:
+def install_filter(*, for_root: bool = False) -> None:
     """Install the filter. Call it before any thread or child is started. It cannot be undone."""
-    steps = program(os.uname().machine)
+    _install(program(os.uname().machine, for_root=for_root))
+
+
+def protect_init() -> None:
+    """Refuse signals to PID 1. Linux would ignore them, and gVisor would end the whole namespace."""
+    known = numbers(os.uname().machine)
+    refuse_pid_1 = [(_LOAD, 0, 0, _FIRST_ARGUMENT), *_if_equal(1, [_DENY_EPERM]), _ALLOW]
+    checks = [step for name in _SIGNALLING for step in _if_equal(known[name], refuse_pid_1)]
+    _install([(_LOAD, 0, 0, _NUMBER), *checks, _ALLOW])
+
+
+def _install(steps: list[Instruction]) -> None:
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     header = struct.pack("HP", len(steps), ctypes.addressof(code))
     if libc.prctl(_PR_SET_SECCOMP, _MODE_FILTER, header, 0, 0):

@@ -9,10 +9,9 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from ..files.names import unescape
 from ..link.channels import Channel
 from ..link.pipe import ready
-from .base import WORKSPACE, CallError, spawn, wait_for_event
+from .base import CallError, spawn, wait_for_event
 from .idle_check import has_running_thread
 from .jobs import Services
 from .processes import Child, kill_process_tree, process_tree, read_process, send_signal
@@ -68,7 +67,7 @@ class Terminal:
         spawn(self._run(slave))
 
     def _launch(self, services: Services, call: dict[str, Any], slave: int) -> Child:
-        argv, cwd = call["argv"] or _default_shell(), os.path.join(WORKSPACE, unescape(call["cwd"] or ""))
+        argv, cwd = call["argv"] or _default_shell(), services.launcher.folder(call["cwd"])
         stdio = (os.dup(slave), os.dup(slave), os.dup(slave))
         try:
             return services.launcher.start(argv, _ENVIRONMENT | call["env"], cwd, stdio, is_terminal=True)

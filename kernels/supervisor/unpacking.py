@@ -74,7 +74,7 @@ class _Extractor:
         self.applied: dict[str, int | None] = {}
         """The time that each path was given, in seconds, or None if it was removed."""
 
-    def run(self) -> Steps[None]:
+    def run(self, replaced: list[str]) -> Steps[None]:
         records: dict[bytes, bytes] = {}
         with closing(self._cache):
             while (block := (yield from self._source.read(BLOCK))) != tar_format.END[:BLOCK]:
@@ -90,7 +90,7 @@ class _Extractor:
                 else:
                     yield from self._add(member)
                 yield None
-            for path in self._kept_in_place:
+            for path in self._kept_in_place | ({*replaced} - self.applied.keys()):
                 yield from self._remove(path)
             yield from self._restore_folders()
 
@@ -224,8 +224,13 @@ def _write_at(descriptor: int, data: bytes, start: int) -> None:
         data, start = data[written:], start + written
 
 
-async def unpack(channel: Channel, labels: Labels, mappable_files: MappableFiles, label: str) -> None:
-    """Apply the layer that comes on a channel, and give the resulting state a label."""
+async def unpack(
+    channel: Channel, labels: Labels, mappable_files: MappableFiles, label: str, *, replaces: bool
+) -> None:
+    """Apply the layer that comes on a channel, and give the resulting state a label.
+
+    If it `replaces` what is there, the files that it lacks are removed.
+    """
     index, source = labels.index, _Source(channel)
     await index.refresh()
     if labels.newest() is None:
@@ -234,9 +239,12 @@ async def unpack(channel: Channel, labels: Labels, mappable_files: MappableFiles
                 for name, packed in entries.items():
                     labels.on_change(join(folder, name), None, packed)
     extractor = _Extractor(index.root, source, await mappable_files.find())
+    replaced = (
+        [join(folder, name) for folder, names in index.folders.items() for name in names] if replaces else []
+    )
     channel.send_record({"result": {}})
     try:
-        await run_in_slices(extractor.run(), source.pause, LONG_SLICE_S)
+        await run_in_slices(extractor.run(replaced), source.pause, LONG_SLICE_S)
     except (OSError, ValueError, OverflowError) as error:
         raise CallError("not_unpacked", f"the archive could not be applied: {error}"[:1000]) from None
     while await channel.read():

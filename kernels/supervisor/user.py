@@ -1,13 +1,13 @@
-"""The unprivileged user: its identity, its environment, and acting with its rights."""
+"""The user that code runs as: its account, its environment, and acting with its rights."""
 
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from ..link.endpoints import PROXY_PORT
 
-UID = GID = 1000
 TRUSTED_CERTIFICATES = "/run/ca-certificates.crt"
 _PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
 _TRUST_VARIABLES = (
@@ -23,6 +23,10 @@ _TRUST_VARIABLES = (
 _STARTUP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "startup")
 _CACHE, _CONFIG = "/tmp/.cache", "/tmp/.config"
 _PREPARED_CACHE = "/usr/share/cellblock/cache"
+# The user's home is the workspace, where tools' own files would show up as results.
+_USERS_VARIABLES = {"XDG_CACHE_HOME": _CACHE, "XDG_CONFIG_HOME": _CONFIG}
+_ROOTS_VARIABLES = {"PIP_ROOT_USER_ACTION": "ignore"}
+_APT_SETTINGS = "/etc/apt/apt.conf.d/01cellblock"
 _THREAD_COUNTS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -33,14 +37,41 @@ _THREAD_COUNTS = (
 )
 
 
+class Account(NamedTuple):
+    """A user's name, ids and home folder."""
+
+    name: str
+    uid: int
+    gid: int
+    home: str
+    groups: list[int]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
+
+
+account = Account("user", 1000, 1000, "/home/user", [])
+
+
+def become_root() -> None:
+    """Have all code run as root from now on."""
+    global account
+    account = Account("root", 0, 0, "/root", [])
+
+
+def is_root() -> bool:
+    return account.uid == 0
+
+
 @contextmanager
 def as_user() -> Iterator[None]:
     """Take the user's effective ids for the duration of the block. Never await inside it.
 
     The real and saved ids stay root's, so the user still cannot signal us.
     """
-    os.setegid(GID)
-    os.seteuid(UID)
+    os.setegid(account.gid)
+    os.seteuid(account.uid)
     try:
         yield
     finally:
@@ -59,18 +90,14 @@ def sizes(memory_mb: int, cpu_count: int) -> dict[str, str]:
 
 def environment(memory_mb: int, cpu_count: int, extra: Mapping[str, str]) -> dict[str, str]:
     """Return the environment variables of the user's processes."""
-    user_base = extra.get("PYTHONUSERBASE", "/home/user/.local")
+    user_base = extra.get("PYTHONUSERBASE", f"{account.home}/.local")
     return {
         "PATH": f"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:{user_base}/bin",
-        "HOME": "/home/user",
-        "USER": "user",
-        "LOGNAME": "user",
+        **account.variables,
         "SHELL": "/bin/bash",
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",
-        # Home is the workspace, where tools' own files would show up as the user's results.
-        "XDG_CACHE_HOME": _CACHE,
-        "XDG_CONFIG_HOME": _CONFIG,
+        **(_ROOTS_VARIABLES if is_root() else _USERS_VARIABLES),
         "IPYTHONDIR": "/run/ipython",
         **sizes(memory_mb, cpu_count),
         **dict.fromkeys(_PROXY_VARIABLES, f"http://127.0.0.1:{PROXY_PORT}"),
@@ -95,4 +122,15 @@ def prepare_folders() -> None:
         # Without it, LibreOffice falls back to the home folder.
         os.mkdir(_CONFIG)
         if os.path.isdir(_PREPARED_CACHE):
-            shutil.copytree(_PREPARED_CACHE, _CACHE, copy_function=shutil.copyfile)
+            cache = f"{account.home}/.cache" if is_root() else _CACHE
+            shutil.copytree(_PREPARED_CACHE, cache, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    if is_root():
+        _prepare_for_root()
+
+
+def _prepare_for_root() -> None:
+    """Make root's home, and have apt trust the proxy: it reads none of the usual variables."""
+    with suppress(OSError):
+        os.mkdir(account.home, 0o700)
+    with suppress(OSError), open(_APT_SETTINGS, "w") as settings:
+        settings.write(f'Acquire::https::CAInfo "{TRUSTED_CERTIFICATES}";\n')

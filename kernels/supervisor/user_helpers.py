@@ -1,6 +1,7 @@
 """Looks at the user's processes through /proc, from a forked helper that has become the user.
 
 gVisor shows a process's files only to one with the same real id. The user could signal us if we took that.
+A helper sees the /proc that the user's processes do.
 """
 
 import asyncio
@@ -12,8 +13,8 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar, cast
 
 from ..link.pipe import ready
+from . import forking, user
 from .processes import send_signal
-from .user import GID, UID
 
 _TIMEOUT_S = 5
 _EXIT_S = 1
@@ -27,8 +28,8 @@ def _report_as_user(find: Callable[[], set[Item]], output: int) -> NoReturn:
         signal.set_wakeup_fd(-1)
         os.closerange(0, output)
         os.closerange(output + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
-        os.setresgid(GID, GID, GID)
-        os.setresuid(UID, UID, UID)
+        os.setresgid(*[user.account.gid] * 3)
+        os.setresuid(*[user.account.uid] * 3)
         with open(output, "w") as pipe:
             pipe.write(json.dumps([*find()]))
     finally:
@@ -46,15 +47,16 @@ class UserHelpers:
         """Return what `find` returns in a helper, or None if that was killed or stopped."""
         try:
             return cast(set[Item], set(json.loads(await self._run(find))))
-        except (OSError, ValueError):
+        except (OSError, ValueError, TypeError, RecursionError):
             return None
 
     async def _run(self, find: Callable[[], set[Item]]) -> bytes:
         reading, writing = os.pipe()
         with open(reading, "rb", buffering=0) as pipe:
             try:
-                if (helper := os.fork()) == 0:
-                    _report_as_user(find, writing)
+                with forking.withholding_descriptors():
+                    if (helper := os.fork()) == 0:
+                        _report_as_user(find, writing)
             finally:
                 os.close(writing)
             self.pids.add(helper)

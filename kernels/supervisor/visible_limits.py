@@ -6,17 +6,23 @@ Nothing here enforces a limit. The total in /proc/meminfo and sysinfo(2) is set 
 import math
 import os
 import shutil
+from contextlib import nullcontext, suppress
+
+from . import user
 
 _CGROUPS = "/sys/fs/cgroup"
 _CPUS = "/sys/devices/system/cpu"
 _PERIOD_US = 100_000
+_WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK
 
 
 def _write(folder: str, files: dict[str, object]) -> None:
-    for name, value in files.items():
-        os.makedirs(os.path.dirname(path := f"{folder}/{name}"), exist_ok=True)
-        with open(path, "wb", buffering=0) as file:
-            file.write(f"{value}\n".encode())
+    # Root may have put anything in their place, and then only its own libraries are misled.
+    with suppress(OSError) if user.is_root() else nullcontext():
+        for name, value in files.items():
+            os.makedirs(os.path.dirname(path := f"{folder}/{name}"), exist_ok=True)
+            with open(os.open(path, _WRITE_FLAGS, 0o644), "wb", buffering=0) as file:
+                file.write(f"{value}\n".encode())
 
 
 def _cpu_list(count: int) -> str:

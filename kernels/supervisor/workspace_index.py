@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Protocol
 
 from ..files.entries import UPLOAD_PREFIX
-from . import inotify
+from . import inotify, procfs
 from .base import spawn
 from .slices import Steps, run_in_slices
 from .workspace import (
@@ -319,7 +319,7 @@ class WorkspaceIndex:
         try:
             with opened_folder(self.root, path) as descriptor:
                 # It may have been replaced, or moved with a link left in the place of a folder above it.
-                place = os.readlink(f"/proc/self/fd/{descriptor}")
+                place = os.readlink(procfs.path(f"self/fd/{descriptor}"))
                 if os.fstat(descriptor).st_ino != inode or place != f"{self.root}/{path}".rstrip("/"):
                     return False
                 watch = self._inotify.watch(descriptor)

@@ -37,7 +37,7 @@ from interpreter.sandbox.runsc.folder import SandboxFolder, SandboxMetadata
 from interpreter.sandbox.runsc.memory_caps import MemoryCaps
 from interpreter.sandbox.runsc.reaper import Reaper
 from interpreter.sandbox.runsc.sandbox import CheckpointServices, RunscSandbox
-from interpreter.sandbox.runsc.spec import oci_spec, with_paths
+from interpreter.sandbox.runsc.spec import oci_spec, root_layer_mb, with_paths
 from interpreter.sandbox.runsc.staging import Staging
 from interpreter.sandbox.runsc.threads import in_host_thread
 from interpreter.sandbox.runsc.watchdog import Watchdog, signal_all
@@ -58,7 +58,12 @@ class RunscBackend(BaseBackend):
         super().__init__(settings, images, folder)
         self.runsc, self._cgroup = runsc, cgroup
         self.capabilities = Capabilities(
-            host_caps=cgroup is not None, saves_memory=True, freezes=True, mounts_folders=True, resizes=True
+            host_caps=cgroup is not None,
+            saves_memory=True,
+            freezes=True,
+            mounts_folders=True,
+            resizes=True,
+            gives_root=True,
         )
         self._memory_caps = MemoryCaps(folder, lambda sandbox_id: self._staging.written_by(sandbox_id))
         self._staging: Staging = Staging(settings.staging_dir, folder, self._memory_caps.lower)
@@ -155,7 +160,7 @@ class RunscBackend(BaseBackend):
         """Make a sandbox's folder, cgroup and FIFOs, and launch runsc. A failure undoes all of it."""
         folder = SandboxFolder(self._folder / sandbox_id)
         cgroup = self._cgroup.child(f"cellblock-{sandbox_id}") if self._cgroup else None
-        caps = HostCaps.from_limits(limits, volumes.scratch_mb(mounts, limits))
+        caps = HostCaps.from_limits(limits, volumes.scratch_mb(mounts, limits) + root_layer_mb(origin.spec))
         metadata = SandboxMetadata(cgroup=cgroup, caps=caps, origin=origin)
         try:
             async with AsyncExitStack() as undo:

@@ -21,6 +21,7 @@ from interpreter.sandbox.runsc.kill_on_exit import KillOnExit
 from interpreter.sandbox.runsc.memory_caps import MemoryCaps
 from interpreter.sandbox.runsc.meter import Meter, MeteredPipe
 from interpreter.sandbox.runsc.reaper import Reaper
+from interpreter.sandbox.runsc.spec import root_layer_mb
 from interpreter.sandbox.runsc.staging import Staging
 from interpreter.sandbox.runsc.threads import in_host_thread
 
@@ -176,7 +177,9 @@ class RunscSandbox:
                 self._cgroup.set_cpu_period(self._metadata.caps, is_long=False)
                 self._services.memory_caps.apply(self.id)
 
-        if (caps := HostCaps.from_limits(limits)) != self._metadata.caps:
+        if (
+            caps := HostCaps.from_limits(limits, root_layer_mb(self._metadata.origin.spec))
+        ) != self._metadata.caps:
             self._metadata = self._metadata.model_copy(update={"caps": caps})
             try:
                 await in_host_thread(set_caps)

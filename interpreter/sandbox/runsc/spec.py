@@ -3,9 +3,20 @@
 from pathlib import Path
 from typing import Any
 
+from interpreter.kernels import root_capabilities
 from interpreter.models import Limits
 from interpreter.sandbox import confinement, guest_code
 from interpreter.sandbox.contract import Image
+
+# The supervisor makes the layer, since Debian's runsc cannot cap the size of one that it makes itself.
+_ROOT_LAYER = "CELLBLOCK_ROOT_LAYER_MB="
+
+
+def root_layer_mb(spec: dict[str, Any]) -> int:
+    """Return the size of the layer that makes a sandbox's image writable, or 0 if it has no root."""
+    return sum(
+        int(entry.partition("=")[2]) for entry in spec["process"]["env"] if entry.startswith(_ROOT_LAYER)
+    )
 
 
 def with_paths(spec: dict[str, Any], root: Path, guest_folder: Path) -> dict[str, Any]:
@@ -19,6 +30,10 @@ def with_paths(spec: dict[str, Any], root: Path, guest_folder: Path) -> dict[str
 
 def oci_spec(image: Image, limits: Limits) -> dict[str, Any]:
     """Return a sandbox's OCI spec, without host paths."""
+    env, capabilities = confinement.ENVIRONMENT, confinement.SUPERVISOR_CAPABILITIES
+    if image.has_root:
+        env = [*env, f"{_ROOT_LAYER}{limits.disk_mb}"]
+        capabilities = [*root_capabilities.CAPABILITIES, *root_capabilities.SET_UP_CAPABILITIES]
     return {
         "ociVersion": "1.0.2",
         "hostname": confinement.HOSTNAME,
@@ -26,11 +41,9 @@ def oci_spec(image: Image, limits: Limits) -> dict[str, Any]:
         "process": {
             "args": guest_code.supervisor_argv(image),
             "cwd": "/",
-            "env": confinement.ENVIRONMENT,
+            "env": env,
             "user": {"uid": 0, "gid": 0},
-            "capabilities": dict.fromkeys(
-                ("bounding", "effective", "permitted"), confinement.SUPERVISOR_CAPABILITIES
-            ),
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
             "noNewPrivileges": True,
             "rlimits": [
                 {"type": f"RLIMIT_{name}", "soft": most, "hard": most}

@@ -53,7 +53,9 @@ class Launcher:
         with self._wrap(sandbox, limits, session, None).destroyed_on_error() as connected:
             if on_created:
                 on_created(sandbox)
-            await connected.connect(self._settings.start_timeout_s, env=image.env | env, resuming=False)
+            await connected.connect(
+                self._settings.start_timeout_s, env=image.env | env, workdir=image.workdir, resuming=False
+            )
             yield connected
 
     @asynccontextmanager

@@ -24,7 +24,7 @@ from interpreter.sessions.provisioning.templates import (
     Template,
     blob_prefix,
 )
-from interpreter.sessions.state.record import DEFAULT_KERNELSPEC, SessionRecord
+from interpreter.sessions.state.record import SessionRecord
 from interpreter.settings import Settings
 from interpreter.volumes.catalog import VolumeCatalog
 
@@ -54,14 +54,14 @@ class Provisioner:
         self._settings, self._backend, self._checkpoints = settings, backend, checkpoints
         self._launcher, self._admission, self._background = launcher, admission, background
         self._profiles, self._volumes = Profiles(settings), volumes
-        self._pools: dict[tuple[str, object], Pool] = {}
+        self._pools: dict[tuple[object, ...], Pool] = {}
         self._expects_volumes = False
         self._building = asyncio.Lock()
         self._changed = asyncio.Event()
 
     def _pool(self, image: Image, profile: Profile) -> Pool | None:
         """Return the pool for an image and a profile, made on first use. It may have only its template."""
-        key = (image.digest, profile.key)
+        key = (image.qualified_name, image.digest, image.has_root, profile.key)
         size = self._settings.pool_size if profile.is_preloaded and not profile.has_volumes else 0
         is_of_use = self._settings.use_templates or (profile.is_preloaded and not profile.has_volumes)
         if key not in self._pools and is_of_use and self._is_current(image):
@@ -88,7 +88,7 @@ class Provisioner:
 
     async def obtain(self, record: SessionRecord, mounts: Sequence[Mount]) -> ConnectedSandbox:
         """Return an empty sandbox that is bound to a session, with its first kernel ready."""
-        is_usual = record.kernels[record.id] == DEFAULT_KERNELSPEC and not any(
+        is_usual = record.kernels[record.id] == record.image.first_kernelspec and not any(
             map(_READ_AT_START.fullmatch, record.env)
         )
         pool = self._pool_for(record) if is_usual else None

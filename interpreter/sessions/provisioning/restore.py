@@ -125,15 +125,17 @@ class Restorer:
                 await connected.rebind(Rebinding.model_validate({"session": record.id, **changes}))
         with connected.destroyed_on_error():
             try:
-                await self._unpack(connected, newer_layers)
+                await self._unpack(connected, newer_layers, is_new=False)
             except Refused as refusal:
                 raise CannotRestore(f"later uploads could not be added to it ({refusal.message})") from None
         return NewSandbox(connected, identity.journal_position)
 
-    async def _unpack(self, connected: ConnectedSandbox, layers: Sequence[Layer]) -> None:
+    async def _unpack(self, connected: ConnectedSandbox, layers: Sequence[Layer], *, is_new: bool) -> None:
         for layer in layers:
             async with aclosing(self._checkpoints.read_files(layer.blob)) as chunks:
-                await connected.supervisor.unpack_workspace(chunks, layer.blob)
+                await connected.supervisor.unpack_workspace(
+                    chunks, layer.blob, is_first=is_new and layer is layers[0]
+                )
 
     async def _from_files(
         self, record: SessionRecord, saved: SavedState, plan: MountPlan, cause: str | None
@@ -146,7 +148,7 @@ class Restorer:
             record.switch_image(successor)
         with (await self._provisioner.obtain(record, plan.mounts)).destroyed_on_error() as connected:
             try:
-                await self._unpack(connected, saved.layers)
+                await self._unpack(connected, saved.layers, is_new=True)
             except (Damaged, Refused) as error:
                 return NewSandbox(connected, loss=losses.save_lost(cause or notes.SAVE_UNUSABLE, str(error)))
         return NewSandbox(connected, loss=losses.memory_lost(saved, cause) if cause else None)

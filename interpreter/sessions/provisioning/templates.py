@@ -20,7 +20,6 @@ from interpreter.sessions.provisioning.connected_sandbox import (
     describe_fault,
 )
 from interpreter.sessions.provisioning.launcher import Launcher, OnCreated
-from interpreter.sessions.state.record import DEFAULT_KERNELSPEC
 from interpreter.sessions.state.saved import SandboxIdentity
 from interpreter.settings import Settings
 from interpreter.store.encryption import Damaged
@@ -55,7 +54,7 @@ def blob_prefix(
     """Return how a template's blob name starts. It changes with anything that a restore depends on."""
     key = (
         backend.origin(image, profile.limits, has_mounts=profile.has_volumes),
-        image.kernelspecs[DEFAULT_KERNELSPEC],
+        image.kernelspecs[image.first_kernelspec],
         profile.key,
         checkpoints.key_id,
     )
@@ -159,7 +158,7 @@ class Template:
         """Have the kernel run a trial cell, so that the first real one finds everything loaded."""
         arguments = {
             "kernel": NO_SESSION,
-            "spec": self.image.kernelspecs[DEFAULT_KERNELSPEC].model_dump(),
+            "spec": self.image.kernelspecs[self.image.first_kernelspec].model_dump(),
             "preload": preload,
         }
         await connected.supervisor.call(

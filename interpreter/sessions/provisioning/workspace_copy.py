@@ -31,7 +31,7 @@ async def copy_workspace(
 
     async def unpack() -> None:
         try:
-            await target.supervisor.unpack_workspace(chunks())
+            await target.supervisor.unpack_workspace(chunks(), is_first=True)
         except Refused as refusal:
             if os.strerror(errno.ENOSPC) not in refusal.message:
                 raise
