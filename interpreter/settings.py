@@ -297,6 +297,8 @@ class Settings(SharedSettings):
     run_code_image: str | None = None
     run_code_concurrency: PositiveInt | None = None
     run_code_wait_s: PositiveFloat = 600
+    batch_concurrency: PositiveInt | None = None
+    max_batch_storage_mb: PositiveInt = 4096
 
     max_text_chars: int = Field(16_000, ge=1000)
     max_upload_mb: PositiveInt = 4096

@@ -197,8 +197,9 @@ class RouteHandler(BaseHandler):
                 self.cancel_when_token_ends(principal)
         parameters = route.needs
         if "upload" not in parameters:
+            max_json_bytes = getattr(parameters.get("body"), "max_json_bytes", limits.MAX_JSON_BYTES)
             data = await self._body.read(
-                limits.MAX_STDIN_BYTES if parameters.get("body") is bytes else limits.MAX_JSON_BYTES
+                limits.MAX_STDIN_BYTES if parameters.get("body") is bytes else max_json_bytes
             )
             if "body" in parameters:
                 arguments["body"] = (

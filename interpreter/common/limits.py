@@ -114,6 +114,18 @@ MAX_SCRIPT_FILES = 1000
 MAX_QUEUED_SCRIPTS = 1024
 MAX_QUEUED_SCRIPT_BYTES = 512 * MIB
 
+MAX_RUN_BYTES = 64 * MIB
+"""The size of a /v1/run request, and of a request for a batch."""
+MAX_RUN_FILES = 1000
+"""The files that one run may be given, and those that it may fetch."""
+MAX_RUN_STDIN_CHARS = 16 * MIB
+MAX_FETCHED_BYTES = 8 * MIB
+"""The total size of the files that one run fetches."""
+MAX_BATCH_RUNS = 20_000
+MAX_BATCHES = 10_000
+"""The batches that one project may keep."""
+MAX_UNFINISHED_BATCHES = 100
+
 MAX_PROJECTS = 10_000
 MAX_TOKENS = 10_000
 """The tokens that one project may have."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, ClassVar, Generic, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -69,6 +69,7 @@ class Request(BaseModel):
     """The base of request bodies. An unknown or mistyped field is an error, never a guess."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    max_json_bytes: ClassVar[int] = limits.MAX_JSON_BYTES
 
 
 class Result(BaseModel):

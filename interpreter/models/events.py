@@ -138,6 +138,8 @@ class FinishedEvent(_CellEvent, _Ending):
 
     type: Literal["finished"]
     rolled_back: bool
+    fetched_files: dict[str, str] | None = None
+    """A run's `fetch_files`, as base64 by path. Given only if any was fetched."""
 
 
 class CommandStartedEvent(_CommandEvent):

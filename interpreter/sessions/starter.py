@@ -127,6 +127,7 @@ class SessionStarter:
         self._index.add(session)
         facts = {"image": record.image.name, "limits": record.limits, "ephemeral": record.is_ephemeral}
         facts |= {"volumes": record.volumes} if record.volumes else {}
+        facts |= {"batch_id": record.batch_id} if record.batch_id else {}
         session.log.audit("session_created", actor=principal.actor, copy_of=record.copy_of, **facts)
         starting = session.start(reservation, source)
         # If the client leaves, a session that it could never find again is not worth finishing.

@@ -93,7 +93,8 @@ class Provisioner:
         )
         pool = self._pool_for(record) if is_usual else None
         is_exact = pool and pool.template.profile.limits.sandbox_shape == record.limits.sandbox_shape
-        if pool and is_exact and (connected := await self._from_pool(pool, record)):
+        # A batch would keep the pool empty, and no one is waiting for any one of its runs.
+        if pool and is_exact and not record.batch_id and (connected := await self._from_pool(pool, record)):
             return connected
         async with self._admission.start_slot(record.project_id):
             if pool and pool.template.is_ready:

@@ -98,6 +98,8 @@ class SessionRecord(Stored):
     copy_of: str | None = None
     """The id of the session that it was forked from, or that its snapshot was taken of."""
     is_one_shot: bool = False
+    batch_id: str | None = None
+    """The batch whose run it is for."""
     is_ephemeral: bool = False
     has_egress: bool = True
     placeholder_seeds: list[str] = Field(default_factory=lambda: [new_placeholder_seed()])
