@@ -1,13 +1,17 @@
-"""The SDK's calls for projects, tokens, secrets, approvals, the audit log, nodes and readiness."""
+"""The SDK's calls for projects, tokens, secrets, images, approvals, the audit log, nodes and readiness."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Unpack
-from urllib.parse import quote
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, Unpack
+from urllib.parse import quote, urlencode
 
 from interpreter.client.options import AuditOptions, SecretOptions, TokenOptions
 from interpreter.client.responses import error_from_response, parse
 from interpreter.errors import RequestError
-from interpreter.models import Approval, Node, Page, Readiness
+from interpreter.models import Approval, Image, ImportProgress, Node, Page, Readiness
 from interpreter.models.admin import AuditRecord, NewToken, Project, Secret, Token
 
 if TYPE_CHECKING:
@@ -15,9 +19,26 @@ if TYPE_CHECKING:
 
     from interpreter.client.connection import Connection
 
+_PROGRESS_EVERY_S = 0.5
+_CHUNK_BYTES = 2**20
+
 
 def _path(*parts: str) -> str:
     return "/".join(["/v1", *(quote(part or " ", safe="") for part in parts)])
+
+
+def _given(**values: str | None) -> dict[str, str]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _with_query(path: str, **values: str | None) -> str:
+    return f"{path}?{urlencode(_given(**values))}".removesuffix("?")
+
+
+async def _chunks(file: BinaryIO) -> AsyncIterator[bytes]:
+    """Read a caller's file, which aiohttp would close if it were given it."""
+    while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+        yield chunk
 
 
 async def _read_readiness(response: "aiohttp.ClientResponse") -> Readiness:
@@ -94,6 +115,85 @@ class AsyncAdmin:
         """Delete one of a project's secrets."""
         await self._connection.send("DELETE", _path("projects", project, "secrets", name))
 
+    async def pull_image(
+        self,
+        name: str,
+        source: str,
+        *,
+        username: str | None = None,
+        password: str | None = None,
+        python: str | None = None,
+        project: str | None = None,
+        wait: bool = True,
+        on_progress: Callable[[ImportProgress], None] | None = None,
+    ) -> Image:
+        """Pull an image from a registry for a project, and return it when sessions can use it.
+
+        With `wait=False` it returns at once, and `get_image` shows how the pull goes on.
+        """
+        body: dict[str, object] = {"name": name, "source": source, "wait": wait, **_given(python=python)}
+        if credentials := _given(username=username, password=password):
+            body["credentials"] = credentials
+        path = _with_query(_path("images"), project_id=project)
+        sending = self._connection.send("POST", path, body, is_repeatable=True)
+        return await self._await_import(sending, name, project, on_progress)
+
+    async def upload_image(
+        self,
+        name: str,
+        archive: str | os.PathLike[str] | BinaryIO,
+        *,
+        python: str | None = None,
+        project: str | None = None,
+        on_progress: Callable[[ImportProgress], None] | None = None,
+    ) -> Image:
+        """Stream a `docker save`, OCI or root-filesystem archive to a project, and return the ready image."""
+
+        def open_body() -> object:
+            return Path(archive).open("rb") if isinstance(archive, str | os.PathLike) else _chunks(archive)
+
+        sending = self._connection.request(
+            "PUT",
+            _with_query(_path("images", name), project_id=project, python=python),
+            lambda response: response.read(),
+            is_repeatable=isinstance(archive, str | os.PathLike),
+            data=open_body,
+            # So that a refusal comes before any of the archive is read.
+            expect100=True,
+        )
+        return await self._await_import(sending, name, project, on_progress)
+
+    async def _await_import(
+        self,
+        sending: Awaitable[bytes],
+        name: str,
+        project: str | None,
+        on_progress: Callable[[ImportProgress], None] | None,
+    ) -> Image:
+        request = asyncio.ensure_future(sending)
+        try:
+            while on_progress and not (await asyncio.wait([request], timeout=_PROGRESS_EVERY_S))[0]:
+                with suppress(RequestError):
+                    if progress := (await self.get_image(name, project=project)).progress:
+                        on_progress(progress)
+            return parse(Image, await request)
+        finally:
+            request.cancel()
+
+    async def get_image(self, name: str, *, project: str | None = None) -> Image:
+        """Return an image, with the state of its import, or raise `NotFound`."""
+        return await self._connection.get(Image, _path("images", name), **_given(project_id=project))
+
+    async def images(self, project: str | None = None) -> list[Image]:
+        """List the server's images and the project's own, by name."""
+        return await self._connection.get_all_pages(
+            Page[Image], _path("images"), **_given(project_id=project)
+        )
+
+    async def delete_image(self, name: str, *, project: str | None = None) -> None:
+        """Delete a project's image, or stop its import. Sessions and snapshots that have it keep it."""
+        await self._connection.send("DELETE", _with_query(_path("images", name), project_id=project))
+
     async def approvals(self) -> list[Approval]:
         """List the pending approvals. A `preview` is None until its dry run has ended."""
         return await self._connection.get_all_pages(Page[Approval], _path("approvals"))
@@ -104,8 +204,7 @@ class AsyncAdmin:
 
     async def _post_to_approval(self, approval_id: str, verb: str, **body: str | None) -> Approval:
         path = _path("approvals", approval_id, verb)
-        given = {name: value for name, value in body.items() if value is not None}
-        return parse(Approval, await self._connection.send("POST", path, given))
+        return parse(Approval, await self._connection.send("POST", path, _given(**body)))
 
     async def renew_preview(self, approval_id: str) -> Approval:
         """Make an approval's dry run again, on the session as it is now."""

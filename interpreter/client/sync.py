@@ -69,6 +69,11 @@ class Admin(Blocking[AsyncAdmin]):
     approve = method(AsyncAdmin.approve)
     reject = method(AsyncAdmin.reject)
     audit = method(AsyncAdmin.audit)
+    pull_image = method(AsyncAdmin.pull_image)
+    upload_image = method(AsyncAdmin.upload_image)
+    get_image = method(AsyncAdmin.get_image)
+    images = method(AsyncAdmin.images)
+    delete_image = method(AsyncAdmin.delete_image)
     nodes = method(AsyncAdmin.nodes)
     drain = method(AsyncAdmin.drain)
 

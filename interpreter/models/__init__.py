@@ -20,6 +20,7 @@ from interpreter.models.base import (
 )
 from interpreter.models.files import FileEntry, Link, LinkRequest, PortLink, PortRequest
 from interpreter.models.functions import FunctionCall, FunctionDeclaration, FunctionResultRequest
+from interpreter.models.images import Image, ImportProgress, PullRequest, RegistryCredentials
 from interpreter.models.jobs import (
     UNFINISHED,
     WAITING,
@@ -45,7 +46,7 @@ from interpreter.models.jobs import (
     Status,
     Usage,
 )
-from interpreter.models.server import ErrorBody, ErrorDetail, Health, Image, Node, NodeState, Readiness, Stock
+from interpreter.models.server import ErrorBody, ErrorDetail, Health, Node, NodeState, Readiness, Stock
 from interpreter.models.sessions import (
     CloseReason,
     CompletionRequest,
@@ -102,6 +103,7 @@ __all__ = [
     "Health",
     "Identifier",
     "Image",
+    "ImportProgress",
     "InputRequest",
     "Item",
     "Job",
@@ -124,7 +126,9 @@ __all__ = [
     "PortRequest",
     "Preview",
     "Prompt",
+    "PullRequest",
     "Readiness",
+    "RegistryCredentials",
     "Request",
     "Result",
     "RunRequest",

@@ -1,4 +1,4 @@
-"""Results about the server as a whole: health, images, pools, nodes, and the body of an error."""
+"""Results about the server as a whole: health, pools, nodes, and the body of an error."""
 
 from datetime import datetime
 from typing import Annotated, Literal
@@ -26,14 +26,6 @@ class Readiness(Result):
     status: Literal["ready", "failing"]
     failing: list[str]
     """The names of the parts that are failing."""
-
-
-class Image(Result):
-    """An image that sessions can run in."""
-
-    name: str
-    languages: list[str]
-    is_default: bool
 
 
 class Stock(Result):

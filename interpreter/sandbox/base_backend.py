@@ -20,6 +20,10 @@ class BaseBackend:
         self._supervisors = settings.assets / "supervisors"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
+    @property
+    def library(self) -> ImageLibrary:
+        return self._images
+
     def find_image(self, name: str) -> Image | None:
         return self._images.find(name)
 
@@ -27,7 +31,7 @@ class BaseBackend:
         return self._images.root(image.digest).exists()
 
     def image_names(self) -> list[str]:
-        return self._images.names()
+        return self._images.qualified_names()
 
     def kernel_logos(self, image: Image, kernelspec: str) -> dict[str, bytes]:
         return self._images.kernel_logos(image, kernelspec)

@@ -66,6 +66,9 @@ class ImageLibrary:
     def names(self) -> list[str]:
         return sorted(link.name for link in self._names.glob("*") if link.exists())
 
+    def qualified_names(self) -> list[str]:
+        return self.names()
+
     def named_digests(self) -> set[str]:
         """Return the digests of the images that have a name."""
         return {(self._names / name).readlink().name for name in self.names()}
