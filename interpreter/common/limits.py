@@ -197,6 +197,10 @@ IMPORT_TIMEOUT_S = 2 * 3600
 PULL_IDLE_TIMEOUT_S = 120
 FAILED_IMPORT_KEPT_S = 3600
 
+MAX_ON_DEMAND_TEMPLATES = 16
+"""The templates and pools that are kept for projects' images and for sessions with root."""
+ON_DEMAND_TEMPLATE_IDLE_S = 1800
+
 MIN_MEMORY_MB = 128
 MIN_PIDS = 32
 

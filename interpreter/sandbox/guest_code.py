@@ -16,6 +16,12 @@ from interpreter.sandbox.contract import Image, KernelSpec, Runtime
 
 _SOURCE = Path(kernels.__file__).parent
 MOUNT_POINT = "/opt/cellblock"
+OWN_FOLDER = "/.cellblock"
+"""Where an imported image has what Cellblock has added to it."""
+OWN_PYTHON_FOLDER, OWN_PYTHON_VERSION = f"{OWN_FOLDER}/python", "3.13"
+KERNEL_PACKAGES = f"{OWN_FOLDER}/kernel"
+WORKSPACE_FILES = f"{OWN_FOLDER}/workspace"
+_OWN_PYTHON = f"{OWN_PYTHON_FOLDER}/bin/python3"
 MAX_OUTPUT = 16 * MIB
 # A restore compares files' times, so each node's copy has the same.
 _MODIFIED_AT = 1_700_000_000
@@ -37,7 +43,7 @@ json.dump({
 
 def _python(image: Image) -> list[str]:
     # Isolated and without site packages, so that nothing in the image or the workspace shadows its imports.
-    return [image.python, "-I", "-S"]
+    return [_OWN_PYTHON if image.needs_own_python else image.python, "-I", "-S"]
 
 
 def supervisor_argv(image: Image) -> list[str]:
@@ -54,8 +60,15 @@ def kernelspecs(python: str) -> dict[str, KernelSpec]:
 
 
 def with_builtin_kernels(runtime: Runtime, own: Mapping[str, KernelSpec]) -> dict[str, KernelSpec]:
-    """Return an image's own kernelspecs, with the built-in ones."""
-    return {**own, **kernelspecs(runtime.python)}
+    """Return an image's own kernelspecs, with those of the built-in ones that it can run."""
+    specs = {**own, **kernelspecs(runtime.python)}
+    if runtime.needs_own_python:
+        # Isolated, as the image's PYTHONPATH and PYTHONHOME are meant for another Python.
+        argv = [_OWN_PYTHON, "-I", *specs["bash"].argv[1:]]
+        specs["bash"] = specs["bash"].model_copy(update={"argv": argv})
+    if runtime.python_problem:
+        del specs["python3"]
+    return specs
 
 
 @cache
@@ -96,7 +109,7 @@ def install(folder: Path, image: Image, run_once: RunOnce, progress: host_tools.
 
 
 def _byte_compiled(image: Image, run_once: RunOnce) -> Iterator[tuple[Path, bytes]]:
-    """Yield the .pyc files, compiled by the image's Python, which need not be the host's.
+    """Yield the .pyc files, compiled by the supervisor's Python, which need not be the host's.
 
     They save time and memory in every sandbox.
     """
@@ -104,7 +117,8 @@ def _byte_compiled(image: Image, run_once: RunOnce) -> Iterator[tuple[Path, byte
         word for name, source in _sources().items() for word in (f"{MOUNT_POINT}/{name}", source.decode())
     ]
     output = run_once(image, [*_python(image), "-c", _COMPILE, *arguments])
-    tag = f"cpython-{image.python_version.replace('.', '')}"
+    version = OWN_PYTHON_VERSION if image.needs_own_python else image.python_version
+    tag = f"cpython-{version.replace('.', '')}"
     try:
         compiled = TypeAdapter(dict[str, str]).validate_json(output)
         for name in _sources():

@@ -70,6 +70,9 @@ def find_kernelspec(image: Image, language: str) -> str:
     if found := by_name or sorted(by_language, key=lambda name: name != "python3"):
         return found[0]
     offered = ", ".join(image.languages)
+    if wanted in ("python", "python3") and image.python_problem:
+        message = f"The image {image.name!r} has no Python kernel. {image.python_problem} It has: {offered}."
+        raise Invalid("unknown_language", message)
     raise Invalid(
         "unknown_language", f"The image {image.name!r} has no language {language!r}. It has: {offered}."
     )

@@ -40,8 +40,9 @@ async def require_restorable() -> None:
 
 async def warm_up(services: Services, kernel: Kernel, *, preload: bool) -> None:
     """Run a warm-up cell that leaves no variable, history or execution count."""
+    python = _PRELOAD if preload else _TOUCH_PAGES
     content = {
-        "code": _PRELOAD if preload else _TOUCH_PAGES,
+        "code": python if kernel.language == "python" else ":",
         "silent": preload,
         "store_history": False,
         "allow_stdin": False,

@@ -16,7 +16,7 @@ class Kernel:
     """A kernel as the host knows it: one id, and a new process whenever the last has died."""
 
     def __init__(self, services: Services, kernel_id: str, spec: Mapping[str, Any]) -> None:
-        self.id = kernel_id
+        self.id, self.language = kernel_id, spec["language"]
         self._services, self._spec = services, spec
         self._start_task: asyncio.Task[KernelProcess | CallError] | None = None
         self._is_shut_down = False

@@ -135,7 +135,7 @@ async def start(
     fields: messages.Json = {
         "argv": [program.cmd, *program.args],
         "env": program.envs,
-        "cwd": absolute_path(program.cwd or ""),
+        "cwd": absolute_path(program.cwd) if program.cwd else None,
     }
     if body.pty:
         terminal = parse_json(TerminalRequest.model_validate_json, to_json(fields | dict(body.pty.size)))

@@ -38,15 +38,14 @@ class Arguments(BaseModel):
 class RunCode(Arguments):
     """Run code in a Jupyter kernel in a Linux sandbox. You get what it prints, the value of its last line,
     and any figures as images. Variables, imports and files last from call to call{lifetime}. The folder is
-    /workspace; only it and /tmp can be written, {disk_mb} MB each. Files that you change there come back as
-    download links for the user. {network} There is no root and no
-    input(). Limits: {memory_mb} MB of memory, {cpus:g} CPU, {timeout_s:g} s a call. Output past
+    {folder}. Files that you change {in_workspace} come back as download links for the user. {network}
+    {root_and_input} Limits: {memory_mb} MB of memory, {cpus:g} CPU, {timeout_s:g} s a call. Output past
     {text_chars:,} characters is cut. If variables are ever lost, the result says so.
     """
 
     name, can_start_session = "run_code", True
     code: str = Field(max_length=limits.MAX_CODE_CHARS)
-    """Python {python} has {packages}.{installing}{reach}{volumes}"""
+    """{python}{reach}{volumes}"""
     language: Identifier | None = None
     """One of: {languages}. The default is python. Each has its own variables, and they share the files."""
     timeout_s: Seconds | None = None
@@ -54,8 +53,8 @@ class RunCode(Arguments):
 
 
 class RunCommand(Arguments):
-    """Run a Bash command in /workspace, in the sandbox of run_code and with its limits. {network}
-    There is no root. Each call is a new shell with an empty stdin. You get stdout and stderr together, and
+    """Run a Bash command in {workdir}, in the sandbox of run_code and with its limits. {network}
+    {root} Each call is a new shell with an empty stdin. You get stdout and stderr together, and
     the exit code unless it is 0.
     """
 
@@ -239,18 +238,37 @@ def _template_values(environment: SessionEnvironment, settings: Settings) -> dic
     if not environment.saves_memory:
         lifetime += f", but variables go after {settings.hibernate_after_s:g} s unused"
     volumes = [f"{m.path} ({'read-only' if m.read_only else 'writable'})" for m in environment.volumes]
+    software, network = _software_template_values(environment), _network_template_values(environment)
+    python = f"Python {image.python_version} has {software['packages']}.{network['installing']}"
     return {
         **dict(granted),
         "timeout_s": granted.execution_timeout_s,
         "max_timeout_s": settings.max_execution_timeout_s,
         "wait_s": DEFAULT_WAIT_S,
         "text_chars": settings.max_text_chars,
-        "python": image.python_version,
+        "python": f"Python cannot run here. {image.python_problem}" if image.python_problem else python,
         "languages": ", ".join(image.languages),
         "lifetime": lifetime,
         "volumes": f" Files in these folders outlast the session: {', '.join(volumes)}." * bool(volumes),
-        **_software_template_values(environment),
-        **_network_template_values(environment),
+        **_access_template_values(environment),
+        **software,
+        **network,
+    }
+
+
+def _access_template_values(environment: SessionEnvironment) -> dict[str, str]:
+    """Say where code starts, what it can write, and whether it is root."""
+    workdir, has_root = environment.image.working_folder, environment.image.has_root
+    is_usual = workdir == "/workspace" and not has_root
+    writable = f"only {'it' if is_usual else '/workspace'} and /tmp"
+    if has_root:
+        writable = "/workspace, /tmp and the rest of the system"
+    return {
+        "workdir": workdir,
+        "folder": f"{workdir}; {writable} can be written, {environment.limits.disk_mb} MB each",
+        "in_workspace": "there" if is_usual else "in /workspace",
+        "root": "You are root." if has_root else "There is no root.",
+        "root_and_input": f"{'You are root. There is' if has_root else 'There is no root and'} no input().",
     }
 
 

@@ -21,7 +21,11 @@ _DEFAULT_SEARCH_PATH = ("/usr/local/bin", "/usr/bin", "/opt/conda/bin", "/opt/ve
 _OLDEST_PYTHON = (3, 11)
 # The kernels' start-up hooks build on its internals.
 _OLDEST_IPYKERNEL = (7, 0)
-_ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
+_ELF_MACHINES = {3: "i386", 40: "arm", 62: "x86_64", 183: "aarch64"}
+_USUAL_PROGRAMS = ("/bin/bash", "/bin/sh", "/usr/bin/env", "/usr/bin/python3")
+_USUAL_FOLDERS = {"usr", "bin", "sbin", "lib", "etc"}
+# A kernel needs these, which a distribution's minimal Python lacks.
+_STANDARD_MODULES = ("asyncio", "ctypes")
 
 
 class Python(NamedTuple):
@@ -32,6 +36,15 @@ class Python(NamedTuple):
     packages: dict[str, str]
     metadata: list[PurePosixPath]
     """Each package's `.dist-info` or `.egg-info`."""
+
+    @property
+    def is_recent(self) -> bool:
+        return _major_minor(self.version) >= _OLDEST_PYTHON
+
+    @property
+    def has_kernel(self) -> bool:
+        """Whether the built-in kernels run on it as it is."""
+        return self.is_recent and _major_minor(self.packages.get("ipykernel", "")) >= _OLDEST_IPYKERNEL
 
 
 def _major_minor(version: str) -> tuple[int, ...]:
@@ -87,18 +100,57 @@ def program_folders(search_path: str) -> list[str]:
     return [*(folder for folder in search_path.split(":") if folder.startswith("/")), *_DEFAULT_SEARCH_PATH]
 
 
+def _python_paths(chosen: str | None, search_path: str) -> list[str]:
+    usual = (f"{folder.rstrip('/')}/python3" for folder in program_folders(search_path))
+    return [str(PurePosixPath("/", chosen))] if chosen else list(dict.fromkeys(usual))
+
+
+def choose_python(root: Path, chosen: str | None, search_path: str) -> Python | None:
+    """Return the first Python that can run a kernel as it is, or else the first of all."""
+    paths = _python_paths(chosen, search_path)
+    pythons = [python for path in paths if (python := python_at(root, path))]
+    if chosen and not pythons:
+        raise SetupError(f"The image has no Python 3 at {paths[0]}.")
+    return max(pythons, key=lambda python: python.has_kernel, default=None)
+
+
+def kernel_problem(root: Path, python: Python) -> str | None:
+    """Say why a Python could not run a kernel even with ipykernel, or return None if it could."""
+    if not python.is_recent:
+        oldest = ".".join(map(str, _OLDEST_PYTHON))
+        return (
+            f"The image has Python {python.version}, at {python.path}, and a kernel needs {oldest} or later. "
+            "Commands can still run it."
+        )
+    prefixes = _prefixes(f"/{resolve_in_root(root, python.path).relative_to(root)}")
+    if lacking := [
+        name
+        for name in _STANDARD_MODULES
+        if not any(_glob(root, prefixes, f"lib*/python{python.version}/{name}"))
+    ]:
+        return f"The image's Python, {python.path}, lacks {' and '.join(lacking)} from its standard library."
+    return None
+
+
+def has_library(root: Path, python: Python, name: str) -> bool:
+    """Return whether a shared library is in one of the usual folders, or among a Python's own."""
+    prefixes = [*map(PurePosixPath, ("/", "/usr")), *_prefixes(python.path)]
+    return any(any(_glob(root, prefixes, f"{folder}/{name}")) for folder in ("lib*", "lib/*-linux-gnu"))
+
+
+def uses_musl(root: Path, python: Python) -> bool:
+    """Return whether a Python names musl's loader, as a program does near its start."""
+    with resolve_in_root(root, python.path).open("rb") as file:
+        return b"/ld-musl-" in file.read(8192)
+
+
 def find_python(root: Path, chosen: str | None = None, search_path: str = "") -> Python:
     """Return the first Python that has ipykernel. Raise `SetupError` if there is none or it is too old."""
-    folders = program_folders(search_path)
-    paths = (
-        [str(PurePosixPath("/", chosen))]
-        if chosen
-        else [f"{folder.rstrip('/')}/python3" for folder in folders]
-    )
-    pythons = [python for path in dict.fromkeys(paths) if (python := python_at(root, path))]
+    paths = _python_paths(chosen, search_path)
+    pythons = [python for path in paths if (python := python_at(root, path))]
     if not pythons:
         raise SetupError(
-            f"The image has no Python 3 at {', '.join(dict.fromkeys(paths))}. Install one with ipykernel, "
+            f"The image has no Python 3 at {', '.join(paths)}. Install one with ipykernel, "
             "or name it with --python."
         )
     if (python := next((found for found in pythons if "ipykernel" in found.packages), None)) is None:
@@ -121,31 +173,38 @@ def find_python(root: Path, chosen: str | None = None, search_path: str = "") ->
 def require_root_filesystem(root: Path) -> None:
     """Raise `SetupError` if what was unpacked is not a root filesystem."""
     names = sorted(path.name for path in root.iterdir())
-    if "manifest.json" in names or "oci-layout" in names:
-        raise SetupError(
-            "This is an archive of layers, as from `docker save`. Run `docker load` on it and import the "
-            "image by its name, or import what `docker export` gives."
-        )
-    if "usr" not in names:
+    # An image that was built from scratch may have nothing but its program.
+    if _USUAL_FOLDERS.isdisjoint(names) and not any(_processor_of(root, name) for name in names):
         raise SetupError(
             f"This is no root filesystem: its top level has {', '.join(names[:5]) or 'nothing'}, and no usr. "
             "Pack one from inside its folder, as in `tar -C FOLDER -cf root.tar .`"
         )
 
 
-def require_tools(root: Path) -> None:
-    """Raise `SetupError` unless the image has bash, for `!` and its own kernel, and suits this processor."""
-    if not (bash := resolve_in_root(root, "/bin/bash")).is_file() or bash.name == "busybox":
-        raise SetupError("The image lacks bash, at /bin/bash. Install it there.")
-    with bash.open("rb") as file:
-        machine = _ELF_MACHINES.get(int.from_bytes(file.read(20)[18:], "little"), "another processor")
-    if machine != platform.machine():
+def _processor_of(root: Path, name: str) -> str | None:
+    """Return the processor that a program is for, or None if there is no such ELF file."""
+    if not (path := resolve_in_root(root, name)).is_file():
+        return None
+    with path.open("rb") as file:
+        head = file.read(20)
+    is_elf = head.startswith(b"\x7fELF")
+    return _ELF_MACHINES.get(int.from_bytes(head[18:], "little"), "another processor") if is_elf else None
+
+
+def require_this_processor(root: Path) -> None:
+    """Raise `SetupError` if the image's usual programs are for another processor."""
+    machine = next(filter(None, (_processor_of(root, name) for name in _USUAL_PROGRAMS)), None)
+    if machine not in (None, platform.machine()):
         raise SetupError(f"The image is for {machine}, and this host is {platform.machine()}.")
+
+
+def has_bash(root: Path) -> bool:
+    return (bash := resolve_in_root(root, "/bin/bash")).is_file() and bash.name != "busybox"
 
 
 def kernelspec_files(root: Path, python: str) -> dict[PurePosixPath, Path]:
     """Return the host path of each kernelspec file, by its path in the sandbox."""
-    prefixes = dict.fromkeys([*_prefixes("/usr/bin/python3"), *_prefixes(python)])
+    prefixes = dict.fromkeys([*_prefixes("/usr/bin/python3"), *_prefixes(python or "/usr/bin/python3")])
     folders = (prefix / "share/jupyter/kernels" for prefix in prefixes)
     places = {path: resolve_in_root(root, path) for path in _glob(root, folders, "*/*")}
     return {path: real for path, real in places.items() if real.is_file() and real.stat().st_size <= MIB}

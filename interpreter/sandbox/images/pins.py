@@ -2,11 +2,13 @@
 
 import platform
 import re
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from uv import find_uv_bin
@@ -15,14 +17,19 @@ from interpreter.sandbox import host_tools
 from interpreter.sandbox.images.recipe import RECIPES, Recipe, builtin, builtin_names
 
 PYTHON_VERSION = "3.13"
+# ipykernel asks for the debugger, and works without it.
+_NOT_FOR_KERNELS = ("pip==", "debugpy==")
+_VERSION = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9}){0,4}(\.post[0-9]{1,9})?")
 
 
-def _uv_pip(*arguments: str | Path) -> list[str | Path]:
+def _uv_pip(
+    *arguments: str | Path, python: str = PYTHON_VERSION, system: str = "manylinux_2_40"
+) -> list[str | Path]:
     # Wheels only: building a source package would run its code on the host, against the wrong Python.
     target = [
         f"--python={sys.executable}",
-        f"--python-version={PYTHON_VERSION}",
-        f"--python-platform={platform.machine()}-manylinux_2_40",
+        f"--python-version={python}",
+        f"--python-platform={platform.machine()}-{system}",
         "--only-binary=:all:",
     ]
     return [find_uv_bin(), "pip", *arguments, *target, "--quiet", "--color=never"]
@@ -61,6 +68,37 @@ def installing(recipe: Recipe, target: Path) -> Iterator[None]:
     with host_tools.start("install the Python packages", command) as wait:
         yield
         wait()
+
+
+def kernel_pins() -> str:
+    """Return exact versions of the packages that the built-in kernels need."""
+    lines = builtin("slim").pins.splitlines(keepends=True)
+    return "".join(line for line in lines if not line.startswith(_NOT_FOR_KERNELS))
+
+
+def install_kernel(target: Path, python: str, present: Mapping[str, str], *, is_musl: bool) -> None:
+    """Install into `target` what a Python of this version needs for a kernel, besides its `present` packages.
+
+    Those stay in use wherever their versions will do.
+    """
+    uv_pip = partial(_uv_pip, python=python, system="unknown-linux-musl" if is_musl else "manylinux_2_28")
+    ours = dict(line.split("==") for line in kernel_pins().split())
+    usable = {name: version for name, version in present.items() if _VERSION.fullmatch(version)}
+    with tempfile.TemporaryDirectory() as scratch:
+        wanted, pinned = Path(scratch, "wanted.in"), Path(scratch, "pinned.txt")
+        wanted.write_text(f"ipykernel>=7,<={ours['ipykernel']}")
+        pinned.write_text("".join(f"{name}=={usable.get(name, version)}\n" for name, version in ours.items()))
+        output = ["--no-header", "--no-annotate", f"--output-file={pinned}"]
+        host_tools.run("resolve the kernel's packages", uv_pip("compile", wanted, *output))
+        skipped = (*_NOT_FOR_KERNELS, *(f"{name}=={version}\n" for name, version in usable.items()))
+        lines = pinned.read_text().splitlines(keepends=True)
+        pinned.write_text("".join(line for line in lines if not line.startswith(skipped)))
+        options = ["--no-deps", "--link-mode=copy", f"--target={target}"]
+        host_tools.run("install the kernel's packages", uv_pip("install", "--requirement", pinned, *options))
+    # These name the host's Python.
+    for unused in ("bin", "share"):
+        shutil.rmtree(target / unused, ignore_errors=True)
+    host_tools.run("open the kernel's packages to all users", ["chmod", "-R", "a+rX", target])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Adding the user, folders and host names that a sandbox needs to a root filesystem. Nothing in it is run."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
 
 from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
@@ -8,7 +10,11 @@ from interpreter.sandbox import confinement, guest_code
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.unpack import clear_path, resolve_in_root
 
-_ACCOUNTS = {"etc/passwd": "user:x:1000:1000::/home/user:/bin/bash", "etc/group": "user:x:1000:"}
+# Root's line is for an image that has no such file.
+_ACCOUNTS = {
+    "etc/passwd": ("root:x:0:0::/root:/bin/bash", "user:x:1000:1000::/home/user:/bin/bash"),
+    "etc/group": ("root:x:0:", "user:x:1000:"),
+}
 _FILES = {
     "etc/hostname": f"{confinement.HOSTNAME}\n",
     "etc/hosts": f"127.0.0.1 localhost {confinement.HOSTNAME}\n::1 localhost\n",
@@ -16,14 +22,16 @@ _FILES = {
 _MOUNT_POINTS = ("workspace", guest_code.MOUNT_POINT, "mnt/volumes", "tmp", "run", "proc", "sys", "dev")
 # Programs write to these by habit. Inspect's tools install themselves in /var/tmp.
 _LINKS = {"home/user": "/workspace", "mnt/data": "/workspace", "var/tmp": "/tmp"}
+_WORKSPACE_NAMES = ("workspace", *(name for name, target in _LINKS.items() if target == "/workspace"))
 # World-writable, so that if `cellblock doctor` cannot write there, the root must be read-only.
 _PROBE = "var/probe"
 
 
-def prepare_rootfs(root: Path, progress: Progress) -> None:
-    """Add the user's account, /etc/hosts, the mount points and the usual links to `root`."""
+@contextmanager
+def failures_explained(root: Path) -> Iterator[None]:
+    """Turn an `OSError` in changing an image into a `SetupError` that names the image's path."""
     try:
-        _prepare_rootfs(root, progress)
+        yield
     except OSError as error:
         name = str(error.filename).removeprefix(str(root))
         raise SetupError(
@@ -31,11 +39,37 @@ def prepare_rootfs(root: Path, progress: Progress) -> None:
         ) from None
 
 
+def prepare_rootfs(root: Path, progress: Progress) -> None:
+    """Add the user's account, /etc/hosts, the mount points and the usual links to `root`."""
+    with failures_explained(root):
+        _prepare_rootfs(root, progress)
+
+
+def prepare_working_folder(root: Path, workdir: str | None) -> str | None:
+    """Make an image's working folder one that any user can enter. Return its path in a sandbox.
+
+    If it is where the workspace now is, the files that were moved aside are marked to be copied there.
+    """
+    if workdir is None:
+        return None
+    for name in _WORKSPACE_NAMES:
+        if (path := PurePosixPath(workdir)).is_relative_to(f"/{name}"):
+            if resolve_in_root(root, f"{name}.image").is_dir():
+                clear_path(root, guest_code.WORKSPACE_FILES).symlink_to(f"/{name}.image")
+            return str("/workspace" / path.relative_to(f"/{name}"))
+    if not (folder := resolve_in_root(root, workdir)).exists():
+        (folder := clear_path(root, f"/{folder.relative_to(root)}")).mkdir()
+    if not folder.is_dir():
+        raise SetupError(f"The image's WORKDIR, {workdir[:200]}, is not a folder.")
+    for step in (folder, *folder.parents[: len(folder.parts) - len(root.parts)]):
+        step.chmod(step.stat().st_mode | 0o555)
+    return workdir
+
+
 def _prepare_rootfs(root: Path, progress: Progress) -> None:
-    for name, account in _ACCOUNTS.items():
-        others = [
-            line for line in _lines(resolve_in_root(root, name)) if not _clashes_with_user(line.split(":"))
-        ]
+    for name, (roots, account) in _ACCOUNTS.items():
+        lines = _lines(resolve_in_root(root, name)) or [roots]
+        others = [line for line in lines if not _clashes_with_user(line.split(":"))]
         _write(root, name, "\n".join([*others, account, ""]))
     for name, text in _FILES.items():
         _write(root, name, text)

@@ -99,6 +99,16 @@ class Pool:
         self._asked_at: dict[str, float] = {}
         """When each project last asked for a member, if that was lately."""
         self._last_taker: str | None = None
+        self.used_at, self.uses = time.monotonic(), 0
+        """When a session last started from this image and profile, and how many have."""
+
+    @property
+    def is_on_demand(self) -> bool:
+        """Whether it is kept only while it is used. An evaluation may have an image for each of its tasks."""
+        return self.template.image.has_root or self.template.image.project_id is not None
+
+    def note_use(self) -> None:
+        self.used_at, self.uses = time.monotonic(), self.uses + 1
 
     def note_request(self, project_id: str) -> None:
         now = time.monotonic()
@@ -130,7 +140,10 @@ class Pool:
     @property
     def wants_member(self) -> bool:
         has_source = self.template.is_ready or not self._settings.use_templates
-        return has_source and len(self.members) < self._size and time.monotonic() >= self._retry_at
+        is_wanted = self.uses > 1 or not self.is_on_demand
+        return (
+            has_source and is_wanted and len(self.members) < self._size and time.monotonic() >= self._retry_at
+        )
 
     def add(self) -> PoolMember:
         self.members.append(PoolMember(self.template, self._background))

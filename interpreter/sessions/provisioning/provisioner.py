@@ -2,10 +2,12 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 from interpreter import models
+from interpreter.common.limits import MAX_ON_DEMAND_TEMPLATES, ON_DEMAND_TEMPLATE_IDLE_S
 from interpreter.common.tasks import Background
 from interpreter.errors import SetupError, Unavailable
 from interpreter.sandbox.contract import Backend, Image, Mount
@@ -92,6 +94,8 @@ class Provisioner:
             map(_READ_AT_START.fullmatch, record.env)
         )
         pool = self._pool_for(record) if is_usual else None
+        if pool:
+            pool.note_use()
         is_exact = pool and pool.template.profile.limits.sandbox_shape == record.limits.sandbox_shape
         # A batch would keep the pool empty, and no one is waiting for any one of its runs.
         if pool and is_exact and not record.batch_id and (connected := await self._from_pool(pool, record)):
@@ -130,6 +134,9 @@ class Provisioner:
                     "start_kernel", arguments, EmptyReply, extra_s=self._settings.start_timeout_s
                 )
             except Refused as refusal:
+                if record.image.needs_own_python and not record.is_one_shot:
+                    # Its Python may be unfit for a kernel. Commands still work, and a cell will say why.
+                    return connected
                 message = f"The kernel could not start. {refusal.message}"
                 raise Unavailable("kernel_start_failed", message) from None
         return connected
@@ -160,6 +167,7 @@ class Provisioner:
         if self._volumes.has_any and not self._expects_volumes:
             self._expects_volumes = True
             self._add_default_pools()
+        self._drop_unused()
         pools = list(self._pools.values())
         for pool in pools:
             pool.drop_broken()
@@ -176,6 +184,15 @@ class Provisioner:
         elif wanting and spare >= 2 * SMALL_SESSION and not any(pool.is_refilling for pool in pools):
             wanting[0].add().preparation.add_done_callback(lambda _: self._changed.set())
 
+    def _drop_unused(self) -> None:
+        """Close the pools that are kept on demand, but for a few that were used lately."""
+        on_demand = [(key, pool) for key, pool in self._pools.items() if pool.is_on_demand]
+        on_demand.sort(key=lambda item: item[1].used_at, reverse=True)
+        for rank, (key, pool) in enumerate(on_demand):
+            if rank >= MAX_ON_DEMAND_TEMPLATES or time.monotonic() - pool.used_at > ON_DEMAND_TEMPLATE_IDLE_S:
+                self._pools.pop(key).close()
+                self._checkpoints.may_hold_garbage.set()
+
     def drop_outdated(self) -> None:
         """Close the pools of images that have been rebuilt."""
         for key, pool in list(self._pools.items()):
@@ -184,8 +201,12 @@ class Provisioner:
         self._add_default_pools()
 
     def template_prefixes(self) -> list[str]:
-        """List the blob prefixes of all templates that a new session could use, with a pool or not yet."""
-        images = filter(None, map(self._backend.find_image, self._backend.image_names()))
+        """List the blob prefixes of the templates of the server's own images, with a pool or not yet.
+
+        Any other template lasts only as long as its pool pins it, or a saved session needs it.
+        """
+        names = (name for name in self._backend.image_names() if "/" not in name)
+        images = filter(None, map(self._backend.find_image, names))
         return [
             blob_prefix(self._settings, self._backend, self._checkpoints, image, profile)
             for image in images

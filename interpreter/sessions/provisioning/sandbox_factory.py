@@ -4,7 +4,7 @@ import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
-from interpreter.errors import Unavailable
+from interpreter.errors import Invalid, Unavailable
 from interpreter.sandbox.contract import HostDiskFull
 from interpreter.sessions.provisioning.admission import Admission, Reservation
 from interpreter.sessions.provisioning.connected_sandbox import (
@@ -18,7 +18,7 @@ from interpreter.sessions.provisioning.restore import NewSandbox, Restorer, Rest
 from interpreter.sessions.provisioning.shared_checkpoint import SharedCheckpoint
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.store.database import disk_full
-from interpreter.volumes.mounter import Mounter, Purpose
+from interpreter.volumes.mounter import Mounter, MountPlan, Purpose
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,18 @@ def start_faults_as_errors(session_id: str) -> Iterator[None]:
         logger.error("a sandbox could not start", extra={"session": session_id, "why": why})
         message = f"A sandbox could not be started: {why}. Try again, or run `cellblock doctor`."
         raise Unavailable("sandbox_start_failed", message, retry_after_s=5) from None
+
+
+def _require_fit_for_root(plan: MountPlan) -> None:
+    """Refuse the mounts through which root in a sandbox would act as root on the host's files."""
+    for mount in plan.mounts:
+        if mount.name in plan.shared:
+            why = "root could read files there that the operator has not opened to all"
+        elif mount.access != "read":
+            why = "root could leave root's own files on the host. Mount it with read_only"
+        else:
+            continue
+        raise Invalid("not_supported", f"A session with root cannot mount {mount.name!r} so: {why}.")
 
 
 class SandboxFactory:
@@ -69,6 +81,8 @@ class SandboxFactory:
         self, record: SessionRecord, source: RestoreSource | None, purpose: Purpose
     ) -> NewSandbox:
         plan = await self._mounter.plan(record.project_id, record.id, record.volumes, purpose)
+        if record.image.has_root:
+            _require_fit_for_root(plan)
         if source is None:
             new = NewSandbox(await self._provisioner.obtain(record, plan.mounts))
         else:

@@ -74,6 +74,7 @@ class Sandbox:
     """Whether the job's notes already tell of a refused request."""
     volumes: VolumeHints = field(default_factory=VolumeHints)
     tcp: TcpAdvice = field(default_factory=TcpAdvice)
+    has_root: bool = False
 
 
 def for_execution(execution: Execution, sandbox: Sandbox) -> list[str]:
@@ -178,6 +179,9 @@ class _Job:
             name = quoted["name"] if quoted else missing["started"] if missing else None
         if not name or name.endswith((".sh", ".py")) or not name[0].isalpha() or f"{name}()" in self.code:
             return None
+        if self.sandbox.has_root:
+            advice = "Code runs as root already." if name == "sudo" else "Root may install it."
+            return self._lacks(f"The program {name}", name, advice)
         if name in _NEEDS_ROOT:
             packages = "Only Python packages can be added, with pip." * self.sandbox.can_install
             return f"The sandbox has no root, so system packages cannot be installed. {packages}".rstrip()
@@ -192,6 +196,8 @@ class _Job:
     def _write(self, line: str, sign: re.Match[str]) -> str | None:
         if MOUNT_FOLDER in line:
             return self.sandbox.volumes.for_path(line)
+        if self.sandbox.has_root:
+            return None
         paths = _ABSOLUTE_PATH.findall(_SHELL_NAME.sub("", line))
         is_outside = bool(paths) and not f"{paths[-1]}/".startswith(tuple(f"{top}/" for top in _WRITABLE))
         if (not is_outside and not sign[0].startswith("Read-only")) or line.startswith(_READERS):
@@ -221,8 +227,9 @@ class _Job:
         more = " If the code wrote to a volume, it may be that: `df -h` shows which." * bool(volumes.writable)
         if "pip" in self.code and not any(mount.packages for mount in volumes.writable):
             more += " Large packages fit in a session that mounts a volume with `packages`."
+        disks = ["/workspace", "/tmp", "/dev/shm", *["the changes to the image"] * self.sandbox.has_root]
         return (
-            f"The disk is full: /workspace, /tmp and /dev/shm hold {limits.disk_mb} MB each (disk_mb). "
+            f"The disk is full: {_listed(disks)} hold {limits.disk_mb} MB each (disk_mb). "
             "Delete files, the one that was cut short too, or give the session a larger disk_mb."
         ) + more
 

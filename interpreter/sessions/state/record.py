@@ -267,11 +267,11 @@ class SessionRecord(Stored):
         self.last_attended = now()
 
     def switch_image(self, image: Image) -> None:
-        """Move to another image. Kernels of a kind that it lacks become Python kernels."""
+        """Move to another image. Kernels of a kind that it lacks become of its first kind."""
         self.image = image
         known = image.kernelspecs
         self.kernels = {
-            key: spec if spec in known else DEFAULT_KERNELSPEC for key, spec in self.kernels.items()
+            key: spec if spec in known else image.first_kernelspec for key, spec in self.kernels.items()
         }
 
     def erase_user_data(self) -> None:
