@@ -7,20 +7,20 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq --yes -
 # Where this is set, every start compiles the libraries again, and the tests take minutes longer.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow test-all test-second chromium firefox postgresql tinyproxy unzip e2fsprogs node lint npm-packages bench soak
+.PHONY: serve test test-slow test-all test-second chromium firefox postgresql tinyproxy skopeo unzip e2fsprogs node lint npm-packages bench soak
 
 serve: .venv/.server
 	@exec $(BIN)/cellblock serve $(ARGS)
 
 # Every test that needs no real sandbox, and those that do and are marked `quick`.
-test: .venv/.dev chromium unzip e2fsprogs
+test: .venv/.dev skopeo chromium unzip e2fsprogs
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 # All the others. CI runs the two in turn.
-test-slow: .venv/.dev chromium unzip e2fsprogs firefox postgresql tinyproxy node
+test-slow: .venv/.dev skopeo chromium unzip e2fsprogs firefox postgresql tinyproxy node
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: .venv/.dev chromium unzip e2fsprogs firefox postgresql tinyproxy node
+test-all: .venv/.dev skopeo chromium unzip e2fsprogs firefox postgresql tinyproxy node
 	$(PYTEST) $(ARGS)
 
 # Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py. These mostly wait, so more run at once.
@@ -50,6 +50,10 @@ postgresql:
 tinyproxy:
 	@command -v tinyproxy >/dev/null || { $(APT_INSTALL) tinyproxy-bin; }
 
+# The registry's package would start a service, so tests/support/registry.py only unpacks it.
+skopeo:
+	@command -v skopeo >/dev/null || { $(APT_INSTALL) skopeo; }
+
 unzip:
 	@command -v unzip >/dev/null || { $(APT_INSTALL) unzip; }
 
@@ -70,7 +74,7 @@ lint: .venv/.dev npm-packages
 npm-packages: .venv/.dev node
 	@$(BIN)/python -c 'from tests.support.node import install; install("clients/typescript"); install("tests/typescript/consumer")'
 
-bench: .venv/.dev postgresql e2fsprogs
+bench: .venv/.dev skopeo postgresql e2fsprogs
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps human-eval==1.0.3
 	$(BIN)/python -m benchmarks $(ARGS)
 

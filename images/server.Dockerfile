@@ -1,10 +1,11 @@
-# The server, with Debian's runsc and the tools that build images and volumes. From the top of the checkout:
+# The server, with Debian's runsc and the tools that build and pull images and make volumes.
+# From the top of the checkout:
 #   docker build --file images/server.Dockerfile --tag cellblock .
 ARG BASE=debian:trixie-slim
 FROM ${BASE}
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates python3-venv
 
-RUN apt-get update && apt-get install --yes --no-install-recommends e2fsprogs mmdebstrap mount runsc tini \
+RUN apt-get update && apt-get install --yes --no-install-recommends e2fsprogs mmdebstrap mount runsc skopeo tini \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml constraints.txt README.md LICENSE /opt/source/

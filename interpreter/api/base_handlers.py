@@ -24,6 +24,7 @@ from interpreter.policy.access_control import AccessControl
 from interpreter.policy.rate_limiter import ClientRateLimiter
 from interpreter.policy.roles import Principal
 from interpreter.policy.tokens import token_invalid_error
+from interpreter.project_images.service import ProjectImages
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.run_queue import RunQueue
 from interpreter.settings import Settings
@@ -44,6 +45,7 @@ class Services:
     settings: Settings
     access_control: AccessControl
     sessions: SessionManager
+    images: ProjectImages
     script_queue: RunQueue
     forwarder: "Forwarder | None" = None
     """The way to the other nodes, in a cluster."""

@@ -1,19 +1,34 @@
-"""`cellblock image`, which builds, imports and lists images."""
+"""`cellblock image`, which builds, imports, pulls, lists and deletes images."""
 
 import asyncio
+import getpass
 import re
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from pydantic import SecretStr, ValidationError
 
 from interpreter import settings
 from interpreter.cli.shared import Config, DataDir, print_table, progress_printer
 from interpreter.cluster import require_cluster_extra
 from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
+from interpreter.models import RegistryCredentials
 
-app = typer.Typer(no_args_is_help=True, help="Build, import and list the images that sessions run in.")
+app = typer.Typer(
+    no_args_is_help=True, help="Build, import, pull, list and delete the images that sessions run in."
+)
+Name = Annotated[
+    str | None,
+    typer.Option(help="The name to give the image.", show_default="that of the file or the repository"),
+]
+Python = Annotated[str | None, typer.Option(help="The path of its Python.", show_default="looked for")]
+
+
+def _default_name(source: str) -> str:
+    return re.sub(r"[:@].*|\.t(ar.*|gz|bz2|xz|zst)$", "", Path(source).name.lower())
 
 
 @app.command()
@@ -52,25 +67,23 @@ def build(
 @app.command("import")
 def import_image(
     source: Annotated[
-        str, typer.Argument(help="A Docker image, a tar archive of a root filesystem, or - for one on stdin.")
+        str,
+        typer.Argument(
+            help="A Docker image, an archive (docker save, OCI or a root filesystem), or - for one on stdin."
+        ),
     ],
-    name: Annotated[
-        str | None,
-        typer.Option(help="The name to give the image.", show_default="that of the file or the repository"),
-    ] = None,
-    python: Annotated[
-        str | None, typer.Option(help="The path of its Python.", show_default="the first that has ipykernel")
-    ] = None,
+    name: Name = None,
+    python: Python = None,
     data_dir: DataDir = None,
     config: Config = None,
 ) -> None:
-    """Make an image from one that was built elsewhere. It needs Python, ipykernel and bash."""
+    """Make an image from one that was built elsewhere."""
     from interpreter.sandbox.image_transfer import find_source
     from interpreter.sandbox.provision import image_library
 
     if name is None and source == "-":
         raise SetupError("An image from standard input needs --name.")
-    name = name or re.sub(r"[:@].*|\.t(ar.*|gz|bz2|xz)$", "", Path(source).name.lower())
+    name = name or _default_name(source)
     server_settings = settings.load(config, data_dir=data_dir)
     digest = image_library(server_settings).import_root(
         name, find_source(server_settings, source), python, progress_printer()
@@ -78,6 +91,62 @@ def import_image(
     if server_settings.is_in_cluster:
         _push(server_settings, name)
     print(f"{name} sha256:{digest}")
+
+
+@app.command()
+def pull(
+    source: Annotated[str, typer.Argument(help="A reference, such as registry.example.com/team/task:1.2.")],
+    name: Name = None,
+    python: Python = None,
+    username: Annotated[
+        str | None, typer.Option(help="Log in as this user. The password is asked for, or read from stdin.")
+    ] = None,
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Pull an image for all projects, from a registry that image_registries allows."""
+    from interpreter.sandbox.images.pulling import Pull
+    from interpreter.sandbox.images.references import allowed_registries
+    from interpreter.sandbox.provision import image_library
+
+    server_settings = settings.load(config, data_dir=data_dir)
+    allowed = allowed_registries(server_settings.image_registries)
+    checked = Pull.check(source, _read_login(username) if username else None, allowed)
+    name = name or _default_name(source)
+    digest = image_library(server_settings).pull(name, checked, python, progress_printer())
+    if server_settings.is_in_cluster:
+        _push(server_settings, name)
+    print(f"{name} sha256:{digest}")
+
+
+def _read_login(username: str) -> RegistryCredentials:
+    password = getpass.getpass() if sys.stdin.isatty() else sys.stdin.read().rstrip("\r\n")
+    try:
+        return RegistryCredentials(username=username, password=SecretStr(password))
+    except ValidationError:
+        raise SetupError("A login needs a user name with no colon, and a password on stdin.") from None
+
+
+@app.command()
+def delete(
+    name: Annotated[str, typer.Argument(help="One of the server's images.")],
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Delete an image's name. Sessions and snapshots that have the image keep it until they end."""
+    from interpreter.sandbox.provision import image_library
+
+    server_settings = settings.load(config, data_dir=data_dir)
+    if name == server_settings.default_image:
+        raise SetupError(f"{name} is the default_image. Replace it, or make another the default first.")
+    was_in_cluster = False
+    if server_settings.is_in_cluster:
+        require_cluster_extra()
+        from interpreter.cluster.commands import delete_image
+
+        was_in_cluster = asyncio.run(delete_image(server_settings, name, progress_printer()))
+    if not (image_library(server_settings).remove_name(name) or was_in_cluster):
+        raise SetupError(f"There is no image {name!r}. List them with `cellblock image list`.")
 
 
 def _push(server_settings: settings.Settings, name: str) -> None:
@@ -93,7 +162,7 @@ def push(
     data_dir: DataDir = None,
     config: Config = None,
 ) -> None:
-    """Upload an image for all nodes of the cluster. With a cluster's settings, build and import do so."""
+    """Upload an image for all nodes of the cluster. With a cluster's settings, build, import and pull do."""
     _push(settings.load(config, data_dir=data_dir), name)
 
 

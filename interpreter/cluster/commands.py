@@ -37,6 +37,11 @@ async def push_image(settings: Settings, name: str, progress: Progress) -> None:
         await _images(settings, stores).push(name, progress)
 
 
+async def delete_image(settings: Settings, name: str, progress: Progress) -> bool:
+    async with stores_for_command(settings) as stores:
+        return await _images(settings, stores).delete(name, progress)
+
+
 async def verify_audit(settings: Settings, earlier: Head | None) -> tuple[Head, dict[str, Head]]:
     async with open_stores(settings) as stores:
         return await audit_reading.verify(stores, earlier)

@@ -10,18 +10,20 @@ from typing import Literal
 from pydantic import BaseModel
 from sqlalchemy import Connection
 
-from interpreter.cluster import assets
+from interpreter.cluster import assets, project_images
 from interpreter.cluster.assets import Asset
+from interpreter.cluster.project_images import ClusterImageSharing
 from interpreter.cluster.shared_blobs import SharedBlobs
 from interpreter.cluster.stores import ClusterStores
 from interpreter.common.tasks import in_thread
-from interpreter.errors import SetupError
+from interpreter.errors import ClusterUnavailable, SetupError
 from interpreter.policy.roles import DEFAULT_PROJECT
+from interpreter.project_images.documents import StoredImage
 from interpreter.sandbox import host_tools
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.provision import image_library
 from interpreter.settings import Settings
-from interpreter.store.cluster import registry
+from interpreter.store.cluster import catalog, registry
 from interpreter.store.cluster.database import Lock
 
 logger = logging.getLogger(__name__)
@@ -36,18 +38,45 @@ class NamedImage(BaseModel):
     built_at: int
 
 
+def _owner_id(name: str) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_URL, f"cellblock:image:{name}"))
+
+
 class ClusterImages:
     """Keeps one assets folder's images as the cluster has them."""
 
-    def __init__(self, settings: Settings, stores: ClusterStores, blobs: SharedBlobs) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        stores: ClusterStores,
+        blobs: SharedBlobs,
+        of_projects: ClusterImageSharing | None = None,
+    ) -> None:
         self._assets, self._library = settings.assets, image_library(settings)
         self._database, self._blobs = stores.database, blobs
+        self._of_projects = of_projects
         self.named: dict[str, NamedImage] = {}
+        self._deleted: set[str] = set()
         self.has_changed = asyncio.Event()
 
     def apply(self, documents: Mapping[str, str | None]) -> None:
         self.named |= {name: NamedImage.model_validate_json(text) for name, text in documents.items() if text}
+        for name in (name for name, text in documents.items() if text is None):
+            self.named.pop(name, None)
         self.has_changed.set()
+
+    def hear(self, documents: Mapping[str, str | None]) -> None:
+        """Apply the changes that a node is told of, and have `install_all` remove the deleted names."""
+        self.apply(documents)
+        self._deleted |= {name for name, text in documents.items() if text is None}
+
+    def require_arrived(self, name: str) -> None:
+        """Raise if a qualified name that this node cannot find is that of an image on its way here."""
+        if self._of_projects:
+            self._of_projects.require_arrived(name)
+        if name in self.named:
+            message = f"This node is still fetching the image {name!r}. Try again."
+            raise ClusterUnavailable("image_not_ready", message, retry_after_s=2)
 
     async def refresh(self) -> None:
         self.apply(await self._database.read(lambda connection: registry.of_kind(connection, IMAGE_KIND)))
@@ -85,6 +114,9 @@ class ClusterImages:
 
     async def install_all(self) -> None:
         self.has_changed.clear()
+        while self._deleted:
+            if (name := self._deleted.pop()) not in self.named:
+                self._library.remove_name(name)
         for name in list(self.named):
             await self.install(name)
 
@@ -117,9 +149,32 @@ class ClusterImages:
 
             await self._database.transact(write)
 
-        owner_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"cellblock:image:{name}"))
-        await self._blobs.store(owner_id, DEFAULT_PROJECT, {Asset("images", own.digest).blob: 0}, commit)
+        await self._blobs.store(
+            _owner_id(name), DEFAULT_PROJECT, {Asset("images", own.digest).blob: 0}, commit
+        )
         self.named[name] = own
+
+    async def push_of_project(self, document: str) -> None:
+        """Upload the image that a document of a single server's project names, for `cluster import`."""
+        image = StoredImage.model_validate_json(document)
+
+        async def commit(refer: Callable[[Connection], None]) -> None:
+            await self._database.transact(refer)
+
+        blobs = {Asset("images", image.digest).blob: 0}
+        await self._blobs.store(project_images.owner_id(image.id), image.project_id, blobs, commit)
+
+    async def delete(self, name: str, progress: Progress) -> bool:
+        """Take a name from all nodes, and return whether the cluster had it."""
+
+        def write(connection: Connection) -> None:
+            catalog.set_references(connection, _owner_id(name), DEFAULT_PROJECT, {})
+            registry.write(connection, {(IMAGE_KIND, name): None})
+
+        async with self._locked(progress):
+            if name in self.named:
+                await self._database.transact(write)
+            return self.named.pop(name, None) is not None
 
     async def obtain(self, name: str, progress: Progress) -> None:
         """Have an image before the node starts: the cluster's, or else one that is built here for all nodes.

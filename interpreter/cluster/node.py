@@ -28,6 +28,7 @@ from interpreter.cluster.membership import Membership, Occupancy
 from interpreter.cluster.mover import Mover
 from interpreter.cluster.peer_calls import PeerCalls
 from interpreter.cluster.peers import Peers
+from interpreter.cluster.project_images import ClusterImageSharing
 from interpreter.cluster.publisher import Publisher
 from interpreter.cluster.quotas import Quotas
 from interpreter.cluster.shared_blobs import SharedBlobs
@@ -40,6 +41,7 @@ from interpreter.observability import telemetry
 from interpreter.policy.projects import Projects
 from interpreter.policy.signatures import Signer
 from interpreter.sandbox.contract import Backend
+from interpreter.sandbox.provision import image_library
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.state.coordinator import Elsewhere
 from interpreter.sessions.state.log import Stores
@@ -80,13 +82,16 @@ class Node:
         self.peers = Peers(settings, Signer(stores.keyring.current.secret, token), node_id)
         self._holdings = Holdings()
         self._blobs = SharedBlobs(stores, blobs, settings.assets, membership.run_id)
-        self._images = ClusterImages(settings, stores, self._blobs)
         self._sealer = AuditSealer(stores, local, node_id)
 
         # What the core is given in place of a single server's own.
         self.registry = SharedRegistry(stores.database, membership, self.peers, self._sealer)
         self.audit = SealedAudit(stores, self._seal)
         self.tables = ClusterTables(stores.database, self.registry, self._blobs)
+        self.image_sharing = ClusterImageSharing(
+            image_library(settings), self.registry, self._blobs, membership, self._background
+        )
+        self._images = ClusterImages(settings, stores, self._blobs, self.image_sharing)
 
     @asynccontextmanager
     async def membership_held(self) -> AsyncIterator[None]:
@@ -162,9 +167,13 @@ class Node:
         self._repeat("survey", membership.survey, beat_s, is_shared=True)
         self._repeat("audit_sealing", self._sealer.seal, _SEAL_EVERY_S, self._sealer.is_wanted)
         self._repeat("object_store_probe", self.stores.objects.probe, _PROBE_EVERY_S)
-        await self.registry.watch(IMAGE_KIND, self._images.apply)
+        await self.registry.watch(IMAGE_KIND, self._images.hear)
         if settings.backend != "kubernetes":
             self._repeat("images", self._keep_images, _IMAGES_EVERY_S, self._images.has_changed)
+            sharing = self.image_sharing
+            self._repeat(
+                "project_image_fetching", sharing.fetch_missing, _IMAGES_EVERY_S, sharing.has_changed
+            )
 
     def start_moves(self) -> None:
         """Start to give sessions up and to take them on, once the core has recovered its own."""

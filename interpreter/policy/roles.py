@@ -13,7 +13,7 @@ PERMISSIONS: dict[Permission, tuple[str, tuple[str, ...]]] = {
     "read": ("read this", ("viewer", "runner", "approver", "admin", "operator")),
     "run": ("run code or change a session", ("runner", "admin", "operator")),
     "approve": ("see or decide approvals", ("approver", "admin", "operator")),
-    "administer": ("manage tokens and secrets", ("admin", "operator")),
+    "administer": ("manage tokens, secrets and images", ("admin", "operator")),
     "operate": ("manage projects and their policies", ("operator",)),
 }
 """Each permission's wording for an error message, and the roles that have it."""

@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from interpreter.sandbox import host_tools
+from interpreter.sandbox.images import layer_store
 
 logger = logging.getLogger(__name__)
 _KINDS = ("images", "supervisors", "runsc")
@@ -23,9 +24,17 @@ _DIGEST = re.compile(r"[0-9a-f]{64}")
 _UNCLAIMED = ".unclaimed-"
 
 
+def _claim_of(assets: Path, owner: Path) -> Path:
+    return assets / "claims" / hashlib.sha256(bytes(owner)).hexdigest()
+
+
+def release(assets: Path, owner: Path) -> None:
+    _claim_of(assets, owner).unlink(missing_ok=True)
+
+
 def claim(assets: Path, owner: Path, digests: Collection[str]) -> None:
     """Record the digests that one data folder needs, replacing its earlier claim."""
-    path = assets / "claims" / hashlib.sha256(bytes(owner)).hexdigest()
+    path = _claim_of(assets, owner)
     text = json.dumps({"format": 1, "owner": str(owner), "digests": sorted(digests)})
     if not path.exists() or path.read_text() != text:
         path.parent.mkdir(exist_ok=True)
@@ -61,6 +70,8 @@ def collect(assets: Path, after_s: float) -> None:
                 for path in (assets / kind).iterdir():
                     if _DIGEST.fullmatch(path.name):
                         _mark_or_remove(path, path.name in claimed, after_s, scratch)
+                if kind == "images":
+                    layer_store.collect(assets / kind, scratch)
 
 
 def _mark_or_remove(path: Path, is_claimed: bool, after_s: float, scratch: Path) -> None:

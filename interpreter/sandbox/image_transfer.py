@@ -9,6 +9,7 @@ from interpreter.errors import SetupError
 from interpreter.sandbox.docker import images as docker_images
 from interpreter.sandbox.docker.engine import Engine, during_setup
 from interpreter.sandbox.host_tools import Progress
+from interpreter.sandbox.images import oci
 from interpreter.sandbox.images.library import Source
 from interpreter.sandbox.ownership import owner_id
 from interpreter.sandbox.provision import image_library
@@ -31,9 +32,9 @@ def find_source(settings: Settings, named: str) -> Source:
         raise SetupError(f"{no_file}, so it was taken for a Docker image. {error}") from None
     if found is None:
         raise SetupError(f"{no_file}, and Docker has no such image. Build or pull it first.")
-    entries = (entry.partition("=") for entry in (found["Config"] or {}).get("Env") or ())
-    env = {key: value for key, _, value in entries}
-    return Source(named, partial(docker_images.exported, engine, found["Id"]), env, found["Id"])
+    config = found["Config"] or {}
+    env, workdir = oci.environment(config.get("Env") or ()), oci.working_folder(config.get("WorkingDir"))
+    return Source(named, partial(docker_images.exported, engine, found["Id"]), env, found["Id"], workdir)
 
 
 def load_into_docker(settings: Settings, name: str, progress: Progress) -> str:

@@ -13,6 +13,8 @@ from interpreter.egress.resolver import Resolver
 from interpreter.egress.service import EgressService
 from interpreter.egress.upstream import Dialer
 from interpreter.policy.access_control import AccessControl
+from interpreter.project_images.service import ProjectImages
+from interpreter.project_images.sharing import ImageSharing
 from interpreter.sandbox.contract import Backend
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.state.coordinator import Coordinator
@@ -34,6 +36,7 @@ class Core(NamedTuple):
     """All of a server but its front doors."""
 
     manager: SessionManager
+    images: ProjectImages
     node: "Node | None"
 
 
@@ -92,8 +95,12 @@ async def open_core(
         if node:
             await node.start(manager)
             stack.push_async_callback(node.leave)
+        # First, as the sessions that are recovered, and the collection of assets, go by these names.
+        sharing = node.image_sharing if node else ImageSharing(access_control.store)
+        images = ProjectImages(settings, backend, access_control, sharing, folder)
+        await stack.enter_async_context(images.running())
         await manager.open()
         stack.push_async_callback(manager.close)
         if node:
             node.start_moves()
-        yield Core(manager, node)
+        yield Core(manager, images, node)

@@ -25,6 +25,7 @@ from interpreter.observability import logs, telemetry
 from interpreter.policy import operator_token
 from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.host_tools import Progress
+from interpreter.sandbox.images.references import allowed_registries
 from interpreter.sandbox.provision import check_sandbox_starts, provision
 from interpreter.server.core import open_core
 from interpreter.sessions.manager import SessionManager
@@ -50,6 +51,7 @@ def serve(settings: Settings, progress: Progress, on_ready: Callable[[str, str],
             listener.close()
         tls = _tls_context(settings)
         shared_folders.check(settings)
+        allowed_registries(settings.image_registries)
         if settings.is_in_cluster:
             _prepare_node(settings, progress)
         backend = provision(settings, settings.data_dir / "sandboxes", progress)
@@ -130,14 +132,14 @@ async def running_server(
     settings.port = sockets[0].getsockname()[1]
     own_url = _url(settings, settings.port)
     node_url = (settings.node_url or own_url) if settings.is_in_cluster else None
-    async with open_core(settings, backend, settings.data_dir, token, node_url) as (manager, node):
-        forwarder = None
+    async with open_core(settings, backend, settings.data_dir, token, node_url) as core:
+        manager, node, forwarder = core.manager, core.node, None
         if node:
             from interpreter.api.forwarding import Forwarder
 
             forwarder = Forwarder(node)
         script_queue = RunQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
-        services = Services(settings, manager.access_control, manager, script_queue, forwarder)
+        services = Services(settings, manager.access_control, manager, core.images, script_queue, forwarder)
         http = GuardedServer(
             make_application(services),
             ssl_options=tls,
@@ -160,6 +162,7 @@ async def running_server(
                 await forwarder.drain()
             http.stop()
             manager.refuse_new_work()
+            core.images.refuse_new_work()
             if forwarder:
                 await forwarder.finish_forwarding()
             await asyncio.sleep(_SHUTDOWN_GRACE_S)

@@ -15,6 +15,8 @@ from interpreter.sessions.state.coordinator import Coordinator
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.settings import Settings
 
+_NAMED_IN_ERRORS = 20
+
 
 class Kernelspec(NamedTuple):
     """A kernelspec's name, with the image that has it."""
@@ -56,8 +58,17 @@ class ImageCatalog:
         self._coordinator = coordinator
         self._settings, self._backend, self._projects, self._secrets = settings, backend, projects, secrets
 
-    def images(self) -> list[Image]:
-        return [image for name in self._backend.image_names() if (image := self._backend.find_image(name))]
+    def _qualified_names(self, project_id: str) -> dict[str, str]:
+        """Return the qualified names of a project's images, by name. Its own hide the server's."""
+        names, prefix = self._backend.image_names(), f"{project_id}/"
+        own = {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
+        return {name: name for name in names if "/" not in name} | own
+
+    def names(self, project_id: str) -> list[str]:
+        return sorted(self._qualified_names(project_id))
+
+    def images(self, project_id: str) -> list[Image]:
+        return list(filter(None, map(self._backend.find_image, self._qualified_names(project_id).values())))
 
     def kernelspec_name(self, image_name: str, kernelspec: str) -> str:
         """Return a kernelspec's name in Jupyter, which has one list of names for all images."""
@@ -72,13 +83,13 @@ class ImageCatalog:
 
     def describe_new_session(self, principal: Principal, image: str | None) -> SessionEnvironment:
         limits = resolve_limits(LimitsRequest(), self._settings)
-        return self._describe(principal.project_id, self.image(image), limits, True)
+        return self._describe(principal.project_id, self.image(principal.project_id, image), limits, True)
 
     def image_for(self, principal: Principal, request: SandboxRequest) -> Image:
         """Return the image that a request for a new sandbox names, with root if it asks for that."""
         if request.root:
             self.require_root_allowed(principal)
-        return self.image(request.image).with_root(request.root)
+        return self.image(principal.project_id, request.image).with_root(request.root)
 
     def require_root_allowed(self, principal: Principal) -> None:
         """Refuse a new sandbox with root, unless the principal may have one and the backend can give it."""
@@ -92,16 +103,23 @@ class ImageCatalog:
                 "changed. Use the runsc backend.",
             )
 
-    def image(self, name: str | None) -> Image:
-        """Find an image by name, or raise. None stands for the default."""
+    def image(self, project_id: str, name: str | None) -> Image:
+        """Find one of a project's images by name, or raise. None stands for the default."""
         name = name or self._settings.default_image
-        if image := self._backend.find_image(name):
-            return image
-        self._coordinator.require_image_arrived(name)
+        names = self._qualified_names(project_id)
+        # A name with a slash could be another project's qualified one.
+        if "/" not in name:
+            qualified = names.get(name, name)
+            if image := self._backend.find_image(qualified):
+                return image
+            self._coordinator.require_image_arrived(qualified)
+            if qualified != name:
+                raise Conflict("image_missing", f"The files of the image {name!r} are gone. Import it again.")
+        listed = sorted(names)[:_NAMED_IN_ERRORS] + ["and more"] * (len(names) > _NAMED_IN_ERRORS)
         raise Invalid(
             "unknown_image",
-            f"There is no image {name!r}. This server has: {', '.join(self._backend.image_names())}. "
-            "Its operator can add one with `cellblock image build` or `import`.",
+            f"There is no image {name!r}. This server has: {', '.join(listed)}. An admin can add one with "
+            "POST /v1/images, and its operator with `cellblock image build` or `import`.",
         )
 
     def _describe(

@@ -73,6 +73,8 @@ class FakeBackend:
             resizes=saves_memory,
         )
         self.images = {IMAGE.name: IMAGE}
+        self.library = None
+        """A server gives it a real one, for the images that are imported. Nothing in those is run."""
         self.sandboxes, self.checkpoints = {}, {}
         self.memories, self._holds, self._handles = {}, Holds(), []
         self._is_cut_off = False
@@ -156,13 +158,14 @@ class FakeBackend:
     # The contract
 
     def find_image(self, name):
-        return self.images.get(name)
+        return self.images.get(name) or (self.library and self.library.find(name))
 
     def has_image(self, image):
-        return image.digest in {known.digest for known in self.images.values()}
+        is_imported = self.library and self.library.root(image.digest).exists()
+        return is_imported or image.digest in {known.digest for known in self.images.values()}
 
     def image_names(self):
-        return sorted(self.images)
+        return sorted([*self.images, *(self.library.qualified_names() if self.library else ())])
 
     def kernel_logos(self, image, kernelspec):
         return {}

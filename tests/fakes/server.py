@@ -5,6 +5,7 @@ import logging
 import shutil
 from contextlib import AsyncExitStack
 
+from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.server.main import running_server
 from interpreter.settings import Settings
 from tests.fakes.backend import FakeBackend
@@ -48,6 +49,7 @@ class MemoryServer(DataFolder):
         self.overrides |= settings
         self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.settings = _OwnSettings(data_dir=self.data_dir, port=self.port, **self.overrides)
+        self.backend.library = ImageLibrary(self.settings.assets / "images")
         running = AsyncExitStack()
         self.url = await running.enter_async_context(running_server(self.settings, self.backend, TOKEN))
         self._running, self.port = running, int(self.url.split("/")[2].rpartition(":")[2])

@@ -20,35 +20,8 @@ from interpreter.errors import SetupError
 from interpreter.sandbox.images.library import ImageLibrary, Source
 from interpreter.sandbox.images.rootfs import prepare_rootfs
 from interpreter.sandbox.images.unpack import unpack
+from tests.support.container_images import ELF, FOLDER, HARD, IPYKERNEL, LINK, USABLE, archive
 from tests.support.server import COMMAND, environment
-
-with Path("/bin/sh").open("rb") as _program:
-    ELF = _program.read(64)
-LINK, HARD, FOLDER = tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.DIRTYPE
-IPYKERNEL = "usr/local/lib/python3.12/site-packages/ipykernel-7.1.0.dist-info/METADATA"
-USABLE = {
-    "bin": (LINK, "usr/bin"),
-    "usr/bin/bash": ELF,
-    "usr/local/bin/python3.12": ELF,
-    "usr/local/bin/python3": (LINK, "/usr/local/bin/python3.12"),
-    IPYKERNEL: b"",
-}
-
-
-def archive(entries, mode=0o755, uid=0):
-    """Each entry is a file's bytes, or a type and a link's target. None leaves it out."""
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w") as tar:
-        for name, entry in entries.items() if isinstance(entries, dict) else entries:
-            member = tarfile.TarInfo(name)
-            member.mode, member.uid = mode, uid
-            if isinstance(entry, bytes):
-                member.size = len(entry)
-                tar.addfile(member, io.BytesIO(entry))
-            elif entry:
-                member.type, member.linkname = entry
-                tar.addfile(member)
-    return packed.getvalue()
 
 
 def imported(folder, content, name="mine", python=None, **env):
@@ -124,7 +97,7 @@ def test_devices_and_set_id_bits_are_dropped_and_a_users_own_files_stay_readable
         (archive(USABLE | {"etc/hosts/x": b""}), "etc/hosts"),
         (archive(USABLE | {"x": (LINK, "y" * 2**21)}), "a header has over"),
         (archive({f"rootfs/{name}": entry for name, entry in USABLE.items()}), "top level has rootfs"),
-        (archive({"manifest.json": b"[]"}), "docker save"),
+        (archive({"manifest.json": b"[]"}), "has 0 images"),
         (archive(USABLE).rstrip(b"\0")[: 512 * 5], "not a whole tar archive"),
         (gzip.compress(archive(USABLE))[:150], "not a whole tar archive"),
         (b"PK\3\4" + bytes(range(256)) * 4, "not a whole tar archive"),
@@ -136,7 +109,7 @@ def test_a_bad_import_names_its_cause_and_replaces_nothing(tmp_path, content, ca
     (names := tmp_path / "images/names").mkdir(parents=True)
     with pytest.raises(SetupError, match=cause):
         imported(tmp_path, content)
-    assert sorted(path.name for path in names.parent.rglob("*")) == [".lock", "names"]
+    assert list(names.parent.rglob("*")) == [names]
 
 
 @pytest.mark.parametrize("limit", ["MAX_IMAGE_BYTES", "MAX_IMAGE_ENTRIES"])

@@ -188,7 +188,7 @@ def _page(items: list[messages.Json], cursor: str | None) -> JsonReply:
 
 def _template_fields(manager: SessionManager, principal: Principal, template: str) -> dict[str, str]:
     """Resolve an E2B template to the `image` or `snapshot_id` field of a session request."""
-    images = [image.name for image in manager.catalog.images()] if template not in _DEFAULT_TEMPLATES else []
+    images = manager.catalog.names(principal.project_id) if template not in _DEFAULT_TEMPLATES else []
     if template in _DEFAULT_TEMPLATES or template in images:
         return {"image": template} if images else {}
     try:
@@ -238,7 +238,11 @@ async def list_sandboxes(manager: SessionManager, principal: Principal, query: S
     metadata = {
         unquote(key): unquote(value) for key, value in parse_qsl(query.metadata, keep_blank_values=True)
     }
-    template = manager.catalog.image(None).name if query.template in _DEFAULT_TEMPLATES else query.template
+    template = (
+        manager.catalog.image(principal.project_id, None).name
+        if query.template in _DEFAULT_TEMPLATES
+        else query.template
+    )
 
     def matches_filter(record: SessionRecord) -> bool:
         return (

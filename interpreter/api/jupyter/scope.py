@@ -97,14 +97,15 @@ class JupyterScope:
 
     async def kernelspecs(self) -> dict[str, Kernelspec]:
         """Return the kernelspecs by Jupyter's name, the default or pinned session's image first."""
-        catalog = self.manager.catalog
+        catalog, project_id = self.manager.catalog, self.principal.project_id
         if self.pinned is not None:
             found_pinned = await self._open_pinned()
-            image = found_pinned[0].record.image if found_pinned else catalog.image(None)
+            image = found_pinned[0].record.image if found_pinned else catalog.image(project_id, None)
             return {name: Kernelspec(image, name) for name in image.kernelspecs}
         found: dict[str, Kernelspec] = {}
-        for image in (catalog.image(None), *catalog.images()):
-            for name in image.kernelspecs:
+        for image in (catalog.image(project_id, None), *catalog.images(project_id)):
+            # A token that is bound to a session learns of no other image of its project.
+            for name in () if image.project_id and self.principal.session_id else image.kernelspecs:
                 found.setdefault(catalog.kernelspec_name(image.name, name), Kernelspec(image, name))
         return found
 
