@@ -1,6 +1,7 @@
 """Runs the projects' pulls and uploads, a few at a time, and stores how each has ended."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -22,6 +23,7 @@ from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.images.tracking import Tracker
 from interpreter.store import audit_chain
 
+logger = logging.getLogger(__name__)
 INTERRUPTED = models.ErrorDetail(
     code="import_interrupted", message="The server stopped during the import. Send it again."
 )
@@ -69,7 +71,7 @@ class Importer:
 
     async def start(self, job: ImportJob, library: ImageLibrary) -> ImportJob:
         """Start an import, or return the identical one that is running, even if the client leaves."""
-        job.tracker = Tracker(require_quota=partial(self._require_quota, job))
+        job.tracker = Tracker(partial(_log_step, job), partial(self._require_quota, job))
         return await asyncio.shield(asyncio.create_task(self._start(job, library)))
 
     async def _start(self, job: ImportJob, library: ImageLibrary) -> ImportJob:
@@ -242,6 +244,10 @@ class Importer:
         for job in self.jobs.values():
             job.stop(_shutting_down())
         self._threads.shutdown(wait=False)
+
+
+def _log_step(job: ImportJob, step: str) -> None:
+    logger.info("importing an image", extra={"project": job.project_id, "image": job.name, "step": step})
 
 
 def _audit(kind: str, job: ImportJob, **facts: object) -> audit_chain.Record:

@@ -51,7 +51,7 @@ async def test_no_other_project_can_see_use_or_delete_an_image(operator):
             ("POST", "/v1/sessions", {"image": "task"}),
             ("POST", "/v1/sessions", {"image": f"{owner.id}/task"}),
             ("POST", "/v1/run", {"image": "task", "code": "1"}),
-            ("POST", "/v2/sandboxes", {"templateID": "task"}),
+            ("POST", "/e2b/api/v2/sandboxes", {"templateID": "task"}),
             ("GET", "/api/kernelspecs", None),
             ("POST", "/api/kernels", {"name": "python3-task"}),
         ]
@@ -67,7 +67,7 @@ async def test_no_other_project_can_see_use_or_delete_an_image(operator):
 
         assert "python3-task" in (await admin.request("GET", "/api/kernelspecs")).json["kernelspecs"]
         (await admin.request("POST", "/api/kernels", {"name": "python3-task"})).expect(201)
-        (await admin.request("POST", "/v2/sandboxes", {"templateID": "task"})).expect(201)
+        (await admin.request("POST", "/e2b/api/v2/sandboxes", {"templateID": "task"})).expect(201)
         assert await names(operator) == ["default"]
         (await operator.request("GET", f"/v1/images/task?project_id={owner.id}")).expect(200)
 

@@ -5,7 +5,6 @@ import io
 import os
 import stat
 import subprocess
-import sys
 import tarfile
 import tempfile
 from contextlib import nullcontext, suppress
@@ -74,23 +73,7 @@ def test_devices_and_set_id_bits_are_dropped_and_a_users_own_files_stay_readable
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (
-            archive(USABLE | {IPYKERNEL: None, "usr/local/lib/python3.12/os.py": b""}),
-            "lacks ipykernel.*/usr/local/bin/python3 -m pip",
-        ),
-        (
-            archive(USABLE | {IPYKERNEL: None, IPYKERNEL.replace("7.1", "6.29"): b""}),
-            "ipykernel 6.29.0.*7.0 or later",
-        ),
-        (
-            archive(
-                {name.replace("3.12", "3.9"): entry for name, entry in USABLE.items()}
-                | {"usr/local/bin/python3": ELF}
-            ),
-            "Python 3.9",
-        ),
-        (archive(USABLE | {"usr/local/bin/python3": (LINK, sys.executable)}), "has no Python 3"),
-        (archive(USABLE | {"usr/bin/bash": bytes(64)}), "is for another processor"),
+        (archive(USABLE | {"usr/bin/bash": ELF[:18] + bytes(46)}), "is for another processor"),
         (archive(USABLE | {"../x": b""}), "'../x' leads out"),
         (archive(USABLE | {"a": (LINK, "a"), "a/x": b""}), "loop of links"),
         (archive(USABLE | {"a/" * 300 + "x": b""}), "folders deep"),

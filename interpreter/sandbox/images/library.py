@@ -31,6 +31,7 @@ from interpreter.sandbox.images.recipe import Recipe, builtin, builtin_names
 from interpreter.sandbox.images.rootfs import prepare_rootfs
 from interpreter.sandbox.images.software import find_software
 from interpreter.sandbox.images.tracking import Tracker
+from interpreter.sandbox.images.unpack import resolve_in_root
 
 _NAME = re.compile(IMAGE_NAME)
 
@@ -321,16 +322,17 @@ def _make_root(
     layers = found.read_layers()
     tracker.begin("preparing", "making the root filesystem")
     compose(layers, root, tracker, has_whiteouts=found.has_whiteouts)
-    before = _size_of(root)
-    contents = adapt(root, env=found.env, workdir=found.workdir, python=python, progress=tracker.report)
-    tracker.count(max(_size_of(root) - before, 0))
+    assets = incoming.folder.parents[1]
+    contents = adapt(
+        root, env=found.env, workdir=found.workdir, python=python, progress=tracker.report, assets=assets
+    )
+    # Cellblock's own Python is not counted, as all images share one copy.
+    tracker.count(_size_of(resolve_in_root(root, guest_code.KERNEL_PACKAGES)))
     return layers, contents, tracker.size
 
 
-def _size_of(root: Path) -> int:
-    """Return the size of a tree's files. One with several names counts once."""
-    found = (os.lstat(f"{folder}/{name}") for folder, _, names in os.walk(root) for name in names)
-    return sum({status.st_ino: status.st_size for status in found}.values())
+def _size_of(tree: Path) -> int:
+    return sum(Path(folder, name).lstat().st_size for folder, _, names in os.walk(tree) for name in names)
 
 
 def _write_import(
