@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from interpreter.client.admin import AsyncAdmin
+    from interpreter.client.batches import AsyncBatch
     from interpreter.client.client import AsyncClient
     from interpreter.client.files import AsyncFiles
     from interpreter.client.functions import Function
     from interpreter.client.inspect_config import InspectConfig
     from interpreter.client.jobs import AsyncCell, AsyncProcess
     from interpreter.client.mcp_functions import mcp_functions
-    from interpreter.client.results import Command, Event, Execution, RunFailed
+    from interpreter.client.results import BatchResult, Command, Event, Execution, RunFailed
     from interpreter.client.session import AsyncSession
-    from interpreter.client.sync import Admin, Cell, Client, Files, Process, Session, Volume
+    from interpreter.client.sync import Admin, Batch, Cell, Client, Files, Process, Session, Volume
     from interpreter.client.terminals import AsyncTerminal, Terminal
     from interpreter.client.volumes import AsyncVolume
     from interpreter.errors import (
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Admin",
     "AsyncAdmin",
+    "AsyncBatch",
     "AsyncCell",
     "AsyncClient",
     "AsyncFiles",
@@ -46,6 +48,8 @@ __all__ = [
     "AsyncSession",
     "AsyncTerminal",
     "AsyncVolume",
+    "Batch",
+    "BatchResult",
     "Cell",
     "Client",
     "Command",

@@ -10,6 +10,7 @@ from interpreter import __version__
 from interpreter.cli import (
     audit,
     backup,
+    batches,
     cluster,
     doctor,
     image,
@@ -34,6 +35,7 @@ app.command()(doctor.doctor)
 app.command()(backup.backup)
 app.command()(backup.restore)
 app.add_typer(sessions.app, name="sessions")
+app.add_typer(batches.app, name="batch")
 app.add_typer(volumes.app, name="volume")
 app.add_typer(tenants.projects, name="project")
 app.add_typer(tenants.tokens, name="token")

@@ -1,15 +1,18 @@
 """The async client, which opens sessions and runs code that needs none."""
 
+import base64
 import ssl
-from typing import Self, Unpack
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, Unpack
 from urllib.parse import quote
 
 from interpreter import models
 from interpreter.client.admin import AsyncAdmin
 from interpreter.client.awaitable_context import awaitable_context
+from interpreter.client.batches import AsyncBatch, batch_path
 from interpreter.client.jobs import AsyncCell, run_cell, start_cell
 from interpreter.client.locate import locate
-from interpreter.client.options import RunOptions, SessionOptions
+from interpreter.client.options import BatchRun, Metadata, RunOptions, SessionOptions
 from interpreter.client.responses import parse
 from interpreter.client.results import Execution
 from interpreter.client.session import AsyncSession
@@ -73,11 +76,28 @@ class AsyncClient:
 
     async def run(self, code: str, **options: Unpack[RunOptions]) -> Execution:
         """Run code in a fresh sandbox, which is then destroyed."""
-        return await run_cell(self._connection, "/v1/run", {"code": code, **options})
+        return await run_cell(self._connection, "/v1/run", _run_body({"code": code, **options}))
 
     async def start(self, code: str, **options: Unpack[RunOptions]) -> AsyncCell:
         """Start code in a fresh sandbox, as `run` does, but return once the sandbox has it."""
-        return await start_cell(self._connection, "/v1/run", {"code": code, **options})
+        return await start_cell(self._connection, "/v1/run", _run_body({"code": code, **options}))
+
+    async def batch(self, runs: Iterable[str | BatchRun], *, metadata: Metadata | None = None) -> AsyncBatch:
+        """Submit many programs to run in fresh sandboxes. Each is code, or `code` with `run`'s options."""
+        bodies = [{"code": run} if isinstance(run, str) else _run_body(run) for run in runs]
+        created = await self._connection.post_idempotent(
+            "/v1/batches", {"runs": bodies, "metadata": metadata or {}}
+        )
+        return AsyncBatch(self._connection, parse(models.Batch, created))
+
+    async def get_batch(self, batch_id: str) -> AsyncBatch:
+        """Return an existing batch, or raise `NotFound`."""
+        found = await self._connection.get(models.Batch, batch_path(batch_id), limit=0)
+        return AsyncBatch(self._connection, found)
+
+    async def batches(self, *, project: str | None = None) -> list[models.Batch]:
+        """List the project's batches, oldest first."""
+        return await self._connection.get_all_pages(Page[models.Batch], "/v1/batches", **_in_project(project))
 
     async def snapshots(self) -> list[models.Snapshot]:
         """List the project's snapshots."""
@@ -114,6 +134,15 @@ class AsyncClient:
         return await self._connection.get_all_pages(
             Page[models.Volume], "/v1/volumes", **_in_project(project)
         )
+
+
+def _run_body(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's fields with its files as base64."""
+    files = {
+        path: base64.b64encode(content.encode() if isinstance(content, str) else content).decode()
+        for path, content in fields.get("files", {}).items()
+    }
+    return {**fields, "files": files} if files else dict(fields)
 
 
 def _in_project(project: str | None) -> dict[str, str]:

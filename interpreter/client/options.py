@@ -98,8 +98,23 @@ class CodeOptions(TypedDict, total=False):
     function_timeout_s: float
 
 
-class RunOptions(CodeOptions, SandboxOptions, total=False):
+class _RunFileOptions(TypedDict, total=False):
+    files: Mapping[str, bytes | str]
+    """Contents by path. Text is written as UTF-8, and the SDK does the base64."""
+    stdin: str | None
+    fetch_files: Sequence[str]
+
+
+class RunOptions(CodeOptions, SandboxOptions, _RunFileOptions, total=False):
     """The options of code that runs in a fresh sandbox."""
+
+
+class BatchRun(SandboxOptions, _RunFileOptions, total=False):
+    """One run of a batch."""
+
+    code: Required[str]
+    language: str | None
+    timeout_s: float | None
 
 
 class CellOptions(CodeOptions, total=False):

@@ -68,6 +68,11 @@ class Execution(models.Execution, _Checkable):
                     images.append(base64.b64decode(encoded))
         return images
 
+    @property
+    def fetched(self) -> dict[str, bytes]:
+        """The contents of a run's `fetch_files`, decoded, by path."""
+        return {path: base64.b64decode(encoded) for path, encoded in self.fetched_files.items()}
+
     def __str__(self) -> str:
         return self.text
 
@@ -79,6 +84,10 @@ class Execution(models.Execution, _Checkable):
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
         printer.text(self.text)
+
+
+class BatchResult(Execution, models.BatchResult):
+    """The result of one run of a batch."""
 
 
 class Command(models.Command, _Checkable):

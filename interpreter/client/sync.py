@@ -5,6 +5,7 @@ from collections.abc import Generator
 from typing import Self
 
 from interpreter.client.admin import AsyncAdmin
+from interpreter.client.batches import AsyncBatch
 from interpreter.client.blocking import Blocking, handle, iterator, method, wait
 from interpreter.client.client import RETRY_S, AsyncClient
 from interpreter.client.files import AsyncFiles, AsyncFileTree
@@ -46,6 +47,22 @@ class Volume(Blocking[AsyncVolume]):
 
     info = method(AsyncVolume.info)
     delete = method(AsyncVolume.delete)
+
+
+class Batch(Blocking[AsyncBatch]):
+    __doc__ = AsyncBatch.__doc__
+
+    def __init__(self, inner: AsyncBatch) -> None:
+        super().__init__(inner)
+        self.id = inner.id
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    info = method(AsyncBatch.info)
+    results = iterator(AsyncBatch.results)
+    cancel = method(AsyncBatch.cancel)
+    delete = method(AsyncBatch.delete)
 
 
 class Admin(Blocking[AsyncAdmin]):
@@ -185,6 +202,9 @@ class Client(Blocking[AsyncClient]):
     sessions = method(AsyncClient.sessions)
     run = method(AsyncClient.run)
     start = handle(AsyncClient.start, Cell)
+    batch = handle(AsyncClient.batch, Batch)
+    get_batch = handle(AsyncClient.get_batch, Batch)
+    batches = method(AsyncClient.batches)
     snapshots = method(AsyncClient.snapshots)
     delete_snapshot = method(AsyncClient.delete_snapshot)
     volume = handle(AsyncClient.volume, Volume)

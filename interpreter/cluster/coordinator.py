@@ -15,7 +15,7 @@ from interpreter.cluster.holdings import Holding, Holdings
 from interpreter.cluster.images import ClusterImages
 from interpreter.cluster.locator import Locator
 from interpreter.cluster.membership import Membership
-from interpreter.cluster.peers import Peers
+from interpreter.cluster.peers import Peers, hops
 from interpreter.cluster.publisher import Publisher
 from interpreter.cluster.quotas import Quotas
 from interpreter.cluster.shared_blobs import SharedBlobs
@@ -64,6 +64,7 @@ class NodeCoordinator(Coordinator):
 
     def __post_init__(self) -> None:
         self.node_name, self._alias_turn = self.membership.name, asyncio.Lock()
+        self.node_id = self.membership.id
 
     @property
     def refusal(self) -> RequestError | None:
@@ -190,6 +191,19 @@ class NodeCoordinator(Coordinator):
         with suppress(RequestError):
             await self.blobs.offer([name])
         return await self.find_template(prefix) or name
+
+    # Batches
+
+    @property
+    def takes_work(self) -> bool:
+        return not self.membership.is_draining
+
+    def is_live(self, node_id: str) -> bool:
+        return any(node.id == node_id for node in self.membership.others())
+
+    def keep_new_sessions_here(self) -> None:
+        # As for a request that another node has forwarded.
+        hops.set(1)
 
     # Running and saving
 

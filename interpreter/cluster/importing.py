@@ -25,9 +25,10 @@ from interpreter.errors import SetupError
 from interpreter.policy.projects import PROJECT_KIND
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.provision import image_library
+from interpreter.sessions.batches.record import BATCH_KIND
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.settings import Settings
-from interpreter.store import database_copy, keys, lock, schema
+from interpreter.store import batch_runs, database_copy, keys, lock, schema
 from interpreter.store.audit import AuditTable
 from interpreter.store.blobs import Blobs
 from interpreter.store.cluster import catalog, directory, registry
@@ -127,7 +128,7 @@ class _Import:
         new = {
             key: text
             for key, text in own.items()
-            if key not in theirs and (not state or key[0] == ENV_KEY_KIND)
+            if key not in theirs and key[0] != BATCH_KIND and (not state or key[0] == ENV_KEY_KIND)
         }
         for key, text in new.items():
             if key[0] == VOLUME_KIND and text:
@@ -145,7 +146,11 @@ class _Import:
                 self._progress(f"{done:,} of {len(session_ids):,} sessions")
         await self._add_run_keys()
         await AuditSealer(self._stores, self._local, chain).seal()
-        await self._write({(_IMPORT_KIND, chain): _DONE})
+        # Last, as nodes go on with a batch at once, and must find its rows, sessions and keys.
+        batches = {key: text for key, text in own.items() if key[0] == BATCH_KIND and key not in theirs}
+        for _, batch_id in batches:
+            await self._add_batch_runs(batch_id)
+        await self._write({**batches, (_IMPORT_KIND, chain): _DONE})
         counts = f"{sessions:,} open sessions and {len(snapshots):,} snapshots"
         return f"Imported {counts}, with the projects, tokens, secrets and audit log."
 
@@ -268,3 +273,9 @@ class _Import:
         for start in range(0, len(rows), _KEYS_PER_WRITE):
             statement = insert(cluster_schema.run_keys).values(rows[start : start + _KEYS_PER_WRITE])
             await self._database.transact(methodcaller("execute", statement.on_conflict_do_nothing()))
+
+    async def _add_batch_runs(self, batch_id: str) -> None:
+        start = 0
+        while rows := await self._local.transact(partial(batch_runs.whole_rows, batch_id, start)):
+            await self._database.transact(partial(batch_runs.insert_missing, rows))
+            start = rows[-1]["number"] + 1

@@ -10,6 +10,7 @@ from interpreter.cluster.shared_blobs import SharedBlobs
 from interpreter.cluster.shared_registry import SharedRegistry
 from interpreter.sessions.snapshots import Snapshot
 from interpreter.store import audit_chain, blob_references
+from interpreter.store.batch_runs import BatchRuns
 from interpreter.store.cluster import catalog
 from interpreter.store.cluster.database import ClusterDatabase
 from interpreter.store.cluster.lists import DirectoryLists
@@ -31,6 +32,7 @@ class ClusterTables:
     def __init__(self, database: ClusterDatabase, registry: SharedRegistry, blobs: SharedBlobs) -> None:
         self._database, self._registry, self._blobs = database, registry, blobs
         self.open_sessions, self.run_keys = DirectoryLists(database), RunKeys(database.read)
+        self.batch_runs = BatchRuns(database.transact)
 
     async def closed_sessions(
         self, project_id: str, after: float | None, limit: int, *, newest_first: bool

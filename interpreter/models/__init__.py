@@ -18,6 +18,7 @@ from interpreter.models.base import (
     Seconds,
     SessionName,
 )
+from interpreter.models.batches import Batch, BatchPage, BatchRequest, BatchResult, BatchState
 from interpreter.models.files import FileEntry, Link, LinkRequest, PortLink, PortRequest
 from interpreter.models.functions import FunctionCall, FunctionDeclaration, FunctionResultRequest
 from interpreter.models.images import Image, ImportProgress, PullRequest, RegistryCredentials
@@ -78,6 +79,11 @@ __all__ = [
     "WAITING",
     "Approval",
     "ApprovalStatus",
+    "Batch",
+    "BatchPage",
+    "BatchRequest",
+    "BatchResult",
+    "BatchState",
     "CancelRequest",
     "Cause",
     "CloseReason",

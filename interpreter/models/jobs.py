@@ -1,9 +1,10 @@
 """Requests and results for jobs (executions and commands) and their approvals."""
 
+import base64
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from interpreter.common import limits
 from interpreter.models.base import (
@@ -40,6 +41,17 @@ Cause = Literal["timeout", "out_of_memory", "kernel_exited", "sandbox_lost", "ou
 ApprovalStatus = Literal["pending", "approved", "rejected", "expired", "withdrawn"]
 
 
+def _check_base64(encoded: str) -> str:
+    try:
+        base64.b64decode("".join(encoded.split()), validate=True)
+    except ValueError:
+        raise ValueError("a file's content must be base64") from None
+    return encoded
+
+
+_RunPath = Annotated[str, Field(min_length=1, max_length=limits.MAX_PATH_CHARS), NO_NUL]
+
+
 class CodeRequest(Request):
     """The fields that all requests to run code have in common."""
 
@@ -70,6 +82,17 @@ class ExecutionRequest(CodeRequest):
 
 class RunRequest(CodeRequest, SandboxRequest):
     """A request to run code in a fresh sandbox, which is then destroyed."""
+
+    max_json_bytes = limits.MAX_RUN_BYTES
+
+    files: dict[_RunPath, Annotated[str, AfterValidator(_check_base64)]] = Field(
+        {}, max_length=limits.MAX_RUN_FILES
+    )
+    """Files to write before the code starts, as base64 by path. A relative path is in the working folder."""
+    stdin: str | None = Field(None, max_length=limits.MAX_RUN_STDIN_CHARS)
+    """The code's standard input, in the python and bash kernels."""
+    fetch_files: list[_RunPath] = Field([], max_length=limits.MAX_RUN_FILES)
+    """Files to read once the code has ended, for the result's `fetched_files`."""
 
 
 class CancelRequest(Request):
@@ -255,6 +278,8 @@ class Execution(Job):
     """The calls that wait for an answer, oldest first, while the status is `waiting_for_function`."""
     background_outputs: list[dict[str, Any]] = Field(default_factory=list)
     """What threads, tasks and processes of earlier cells have output since the kernel's last result."""
+    fetched_files: dict[str, str] = Field(default_factory=dict)
+    """A run's `fetch_files`, as base64 by path. One that could not be read is left out, with a note."""
 
 
 class Command(Job):

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from interpreter.common.limits import MAX_ANCESTORS, MAX_ENV_ENTRIES
-from interpreter.errors import Conflict, Invalid
+from interpreter.errors import Conflict, Invalid, TooMany
 from interpreter.models import (
     ExecutionRequest,
     ForkRequest,
@@ -18,6 +18,7 @@ from interpreter.models import (
     VolumeMount,
 )
 from interpreter.policy.roles import Principal
+from interpreter.sessions.execution.run_files import RunFiles
 from interpreter.sessions.idempotency import IdempotencyKey
 from interpreter.sessions.image_catalog import ImageCatalog
 from interpreter.sessions.jobs.executions import Execution
@@ -40,6 +41,9 @@ from interpreter.sessions.state.record import E2bTimeout, SessionRecord, new_pla
 from interpreter.sessions.state.saved import CloneSpec, SavedState
 from interpreter.settings import Settings
 from interpreter.volumes.mounter import Mounter
+
+_RUN_LANGUAGE = "python"
+_KERNELSPECS_WITH_STDIN = ("python3", "bash")
 
 
 class SessionCreator:
@@ -134,36 +138,42 @@ class SessionCreator:
         return (await self._starter.find_or_start(principal, record))[0]
 
     async def run(
-        self, principal: Principal, request: RunRequest, idempotency_key: str | None
+        self,
+        principal: Principal,
+        request: RunRequest,
+        idempotency_key: str | None,
+        batch_id: str | None = None,
     ) -> tuple[Session, Execution]:
         """Queue one cell in a one-shot session, which closes when the cell ends."""
-        resolve_timeout(request.timeout_s, Limits(), self._settings)
         key = IdempotencyKey.of(idempotency_key, request)
         hidden_name = key.name_for_run() if key else None
         if key and (earlier := await self._attempts.find(principal, key)):
             return earlier
-        language = request.language or "python"
-        record = self._new_record(
-            principal, request, language, name=None, idempotency_name=hidden_name, is_one_shot=True
-        )
+        record = self.record_for_run(principal, request, idempotency_name=hidden_name, batch_id=batch_id)
         session, is_new = await self._starter.find_or_start(principal, record)
-        cell = ExecutionRequest(
-            code=request.code,
-            language=language,
-            timeout_s=request.timeout_s,
-            functions=request.functions,
-            function_timeout_s=request.function_timeout_s,
-        )
         try:
             if key is None or await self._attempts.claim(session, key):
-                return session, await session.submitter.execute(principal, cell, key)
+                return session, await _submit_run(principal, session, request, key)
         finally:
             if is_new and not session.record.jobs_made:
                 session.closer.close("finished")
                 if key:
                     await asyncio.shield(self._attempts.give_up(session, key))
         # Another attempt has come and gone while this one waited for its sandbox.
-        return await self.run(principal, request, idempotency_key)
+        return await self.run(principal, request, idempotency_key, batch_id)
+
+    def record_for_run(self, principal: Principal, request: RunRequest, **own: Any) -> SessionRecord:
+        """Check a run's request, and make the record of its session. Nothing is started or stored."""
+        resolve_timeout(request.timeout_s, Limits(), self._settings)
+        language = request.language or _RUN_LANGUAGE
+        record = self._new_record(principal, request, language, name=None, is_one_shot=True, **own)
+        if request.stdin is not None and record.kernels[record.id] not in _KERNELSPECS_WITH_STDIN:
+            message = (
+                f"stdin: only the python and bash kernels take it, not {language!r}. Give the input as "
+                "one of `files`, or start the program from bash."
+            )
+            raise Invalid("invalid_request", message)
+        return record
 
     def _new_record(
         self, principal: Principal, request: SandboxRequest, language: str | None, **own: Any
@@ -207,6 +217,27 @@ class SessionCreator:
             "has_egress": spec.has_egress and request.egress,
         }
         return _clone(snapshot.saved, spec, request.env, request.reseed, limits=limits, **own)
+
+
+async def _submit_run(
+    principal: Principal, session: Session, request: RunRequest, key: IdempotencyKey | None
+) -> Execution:
+    """Queue a run's cell. A batch's waits for the project's rate limit, and so wastes no sandbox."""
+    cell = ExecutionRequest(
+        code=request.code,
+        language=request.language or _RUN_LANGUAGE,
+        timeout_s=request.timeout_s,
+        functions=request.functions,
+        function_timeout_s=request.function_timeout_s,
+    )
+    run_files = RunFiles.of(request, session.files, session.record.image)
+    while True:
+        try:
+            return await session.submitter.execute(principal, cell, key, run_files=run_files)
+        except TooMany as error:
+            if error.code != "rate_limited" or not session.record.batch_id:
+                raise
+            await asyncio.sleep(error.retry_after_s or 1)
 
 
 def _packages_env(volumes: list[VolumeMount]) -> dict[str, str]:

@@ -15,6 +15,7 @@ from interpreter.policy.projects import project_in_use
 from interpreter.policy.roles import Principal
 from interpreter.sandbox.contract import Backend
 from interpreter.sessions.assembly import SessionAssembler
+from interpreter.sessions.batches.service import Batches
 from interpreter.sessions.creation import SessionCreator
 from interpreter.sessions.directory import Directory
 from interpreter.sessions.garbage_collection import GarbageCollector, start_retention
@@ -140,6 +141,17 @@ class SessionManager:
         self.creator = SessionCreator(settings, starter, self.snapshots, self.catalog, attempts, mounter)
 
         # What goes on unasked.
+        self.batches = Batches(
+            settings,
+            access_control=access_control,
+            runs=tables.batch_runs,
+            sealer=stores.on_disk.sealer,
+            creator=self.creator,
+            attempts=attempts,
+            max_sessions=admission.max_sessions,
+            coordinator=coordinator,
+            background=background,
+        )
         saves_memory = backend.capabilities.saves_memory
         self._maintenance = Maintenance(settings, sessions, admission, background, saves_memory=saves_memory)
         self._collector = GarbageCollector(
@@ -164,6 +176,7 @@ class SessionManager:
         await self.volumes.load()
         await self.loader.load_active()
         await self.snapshots.load()
+        await self.batches.catalog.load()
         bound = self.access_control.tokens.bound_sessions()
         await self.access_control.tokens.remove_with_sessions(bound - await self._tables.open_ids(bound))
         for session in list(self.loaded):
@@ -182,6 +195,7 @@ class SessionManager:
             *self._maintenance.start(),
             *self.loader.start(self._settings.idle_timeout_s),
             *self._collector.start(self._settings, self.background),
+            *self.batches.start(),
             start_retention(self._settings, self._stores, self.background),
             self.background.repeat("volumes", self.volumes.tidy, every_s=_TIDY_VOLUMES_EVERY_S),
         ]
@@ -200,6 +214,7 @@ class SessionManager:
         for loop in self._loops:
             loop.cancel()
         self._provisioner.close()
+        self.batches.refuse_new_work()
         self.loader.refuse_new_work()
         for session in list(self.loaded):
             session.refuse_new_work()
@@ -217,9 +232,10 @@ class SessionManager:
         await self.volumes.close()
 
     async def delete_project(self, principal: Principal, project_id: str) -> None:
-        """Delete a project that has no sessions, snapshots or volumes."""
+        """Delete a project that has no sessions, snapshots, volumes or running batches."""
 
         def require_empty() -> None:
+            self.batches.require_none_active(project_id)
             has_stored = self.snapshots.count(project_id) or self.volumes.own(project_id)
             if project_id in self.loaded.usage or has_stored:
                 raise project_in_use()
@@ -233,7 +249,7 @@ class SessionManager:
             await session.log.commit()
 
     async def cancel(self, principal: Principal, idempotency_key: str) -> None:
-        """Stop the jobs that were started with a key, for a client that never learnt their ids."""
+        """Stop the jobs or the batch that a key started, for a client that never learnt their ids."""
         keyed = [
             job
             for session in self.directory.loaded_in_reach(principal)
@@ -246,3 +262,4 @@ class SessionManager:
             job.stop("cancel")
         for job in keyed:
             await job.wait_for_result(until_end=True)
+        await self.batches.cancel_by_key(principal, idempotency_key)

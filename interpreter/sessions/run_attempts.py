@@ -10,6 +10,8 @@ from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.session import Session
 from interpreter.store.run_keys import RunKeys
 
+RESULT_GONE = "result_gone"
+
 
 class RunAttempts:
     """Ties a run's Idempotency-Key to one session, on the disk and before any code is sent."""
@@ -29,18 +31,21 @@ class RunAttempts:
             had_closed = earlier.record.state == "closed"
             if execution := await earlier.history.find_by_key(Execution, key):
                 return earlier, execution
-            if not had_closed:
+            # A node that died may have run a job that it had not yet told the cluster of.
+            may_have_run = earlier.record.taken_over_at is not None
+            if not (had_closed or may_have_run):
                 return None
             # Only a job that was never sent gives up its key.
-            if await earlier.history.is_complete():
+            if not may_have_run and await earlier.history.is_complete():
                 await self._keys.release(principal.project_id, key.name_for_run(), holder)
                 return None
         principal.require_unbound("make another sandbox")
         message = (
             "A request with this Idempotency-Key was accepted before, so it is not run again. Its result is "
-            "gone, as it was ephemeral or was deleted. Use a new key to run the code again."
+            "gone, as it was ephemeral, was deleted or was on a node that died. Use a new key to run the "
+            "code again."
         )
-        raise Gone("result_gone", message)
+        raise Gone(RESULT_GONE, message)
 
     async def claim(self, session: Session, key: IdempotencyKey) -> bool:
         """Give the key to a session. Return False if another attempt's session has it."""

@@ -17,6 +17,7 @@ from sqlalchemy import (
 )
 
 from interpreter.store import audit, audit_chain, blob_references, hibernated, retention, schema
+from interpreter.store.batch_runs import BatchRuns
 from interpreter.store.database import Database, PreparedStatement, take_page
 from interpreter.store.rows import EventRow, JobRow, SessionLookups, SessionRow, SnapshotRow
 from interpreter.store.run_keys import RunKeys
@@ -76,6 +77,7 @@ class Store:
         self._database, self.flush, self.sealer = database, database.flush, database.sealer
         self.hibernated = hibernated.HibernatedSessions(database)
         self.run_keys = RunKeys(database.transact)
+        self.batch_runs = BatchRuns(database.transact)
         self.transfers = Transfers(database)
         self.references = blob_references.BlobReferences(database)
         self.saved_bytes = self.references.saved_bytes

@@ -20,6 +20,7 @@ metadata = MetaData()
 # A query uses a partial index only if it has the index's condition word for word, with no parameter.
 WAS_DELETED = text("close_reason = 'deleted'")
 CLOSED_BUT_NOT_DELETED = text("close_reason != 'deleted'")
+HAS_HOLDER = text("holder IS NOT NULL")
 
 sessions = Table(
     "sessions",
@@ -101,6 +102,26 @@ run_keys = Table(
     Column("session_id", String(36), nullable=False),
     Column("created_at", Double, nullable=False),
     Index("run_keys_by_age", "created_at"),
+)
+
+# The runs of batches. A batch itself is a document in `registry`.
+batch_runs = Table(
+    "batch_runs",
+    metadata,
+    Column("batch_id", String(36), primary_key=True),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("status", String(32), nullable=False),
+    # The id of the node that is working on it. A single server's is empty.
+    Column("holder", String(36)),
+    Column("claimed_at", Double),
+    Column("size", BigInteger, nullable=False),
+    Column("note", Text),
+    Column("request", Text),
+    # The request's env, stdin and files.
+    Column("sealed_inputs", Text),
+    Column("result", Text),
+    Index("batch_runs_by_status", "batch_id", "status", "number", "size"),
+    Index("held_batch_runs", "holder", sqlite_where=HAS_HOLDER, postgresql_where=HAS_HOLDER),
 )
 
 jobs = Table(

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Protocol
 
 from interpreter.store import audit_chain
+from interpreter.store.batch_runs import BatchRuns
 from interpreter.store.queries import Store
 from interpreter.store.rows import HibernatedRow, SessionRow, SnapshotRow
 from interpreter.store.run_keys import RunKeys
@@ -34,13 +35,16 @@ class SessionLists(Protocol):
 
 
 class SharedTables(Protocol):
-    """Lists of sessions, snapshots, the keys of one-shot runs, and what each project has saved."""
+    """Lists of sessions, snapshots, the keys of one-shot runs, batches, and what each project has saved."""
 
     @property
     def open_sessions(self) -> SessionLists: ...
 
     @property
     def run_keys(self) -> RunKeys: ...
+
+    @property
+    def batch_runs(self) -> BatchRuns: ...
 
     async def closed_sessions(
         self, project_id: str, after: float | None, limit: int, *, newest_first: bool
@@ -74,6 +78,7 @@ class LocalTables:
     def __init__(self, on_disk: Store, others: Sequence[Store]) -> None:
         self._store, self._all = on_disk, [on_disk, *others]
         self.open_sessions, self.run_keys = on_disk.hibernated, on_disk.run_keys
+        self.batch_runs = on_disk.batch_runs
         self._listener: SnapshotListener
 
     async def closed_sessions(

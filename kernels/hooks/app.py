@@ -56,6 +56,11 @@ class SandboxKernel(Kernel):
         env: dict[str, str] = self.get_parent("shell")["metadata"].get("cellblock_env", {})
         return env
 
+    def fail_cell(self, error: dict[str, Any]) -> dict[str, Any]:
+        """Show an error that the cell's own code did not raise, and return the cell's reply."""
+        self.send_response(self.iopub_socket, "error", error)
+        return {"status": "error", "execution_count": self.execution_count, **error}
+
     def apply_granted_env(self) -> None:
         """Apply the changes in the session's limits and in its project's variables, before a cell."""
         while self._resizes:

@@ -6,10 +6,10 @@ import shlex
 import subprocess
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from . import app
+from . import app, standard_input
 
 # Each variable's name, attributes and value, separated by NULs.
 _LIST_VARIABLES = (
@@ -80,13 +80,13 @@ class Bash:
         threading.Event().wait()
         raise AssertionError("the kernel exits with its shell")
 
-    def run(self, code: str) -> int:
-        """Run a cell's code in the shell and return its exit status."""
+    def run(self, code: str, stdin: int | None = None) -> int:
+        """Run a cell's code in the shell and return its exit status. `stdin` is a descriptor of ours."""
         os.ftruncate(self._code, 0)
         os.pwrite(self._code, code.encode(), 0)
-        return self._send_line(
-            f"""builtin eval "$(</proc/{os.getpid()}/fd/{self._code})" {self._redirections}"""
-        )
+        ours = f"/proc/{os.getpid()}/fd"
+        redirections = self._redirections + ("" if stdin is None else f" <{ours}/{stdin}")
+        return self._send_line(f"""builtin eval "$(<{ours}/{self._code})" {redirections}""")
 
     @contextmanager
     def environment(self, env: dict[str, str]) -> Iterator[None]:
@@ -127,8 +127,14 @@ class BashKernel(app.SandboxKernel):
 
     async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
         self.apply_granted_env()
-        with self._shell_lock, self._bash.environment(self.cell_env()):
-            status = self._bash.run(code.replace("\r\n", "\n"))
+        with self._shell_lock, ExitStack() as stack:
+            path = standard_input.path_for(self.get_parent("shell"))
+            try:
+                stdin = stack.enter_context(standard_input.opened(path)) if path else None
+            except OSError as failure:
+                return self.fail_cell(standard_input.failure(failure))
+            stack.enter_context(self._bash.environment(self.cell_env()))
+            status = self._bash.run(code.replace("\r\n", "\n"), stdin)
         reply = {"execution_count": self.execution_count, "payload": [], "user_expressions": {}}
         if status == 0:
             return {**reply, "status": "ok"}

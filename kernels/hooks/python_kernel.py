@@ -18,7 +18,17 @@ from . import ipykernel_patches  # isort: skip
 from ipykernel.ipkernel import IPythonKernel
 from traitlets import Type
 
-from . import activity, app, extracted_data, functions, randomness, streams, thread_pools, variable_previews
+from . import (
+    activity,
+    app,
+    extracted_data,
+    functions,
+    randomness,
+    standard_input,
+    streams,
+    thread_pools,
+    variable_previews,
+)
 from .library_patches import (
     event_loops,
     figures,
@@ -32,6 +42,8 @@ from .library_patches import (
 from .shell import Shell
 
 _LINE_END = re.compile(r"\r\n?")
+# During a cell, ipykernel puts `raw_input` in its place.
+_read_line = input
 
 
 @contextmanager
@@ -97,6 +109,13 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
     async def do_execute(self, code: str, *args: Any, **kwargs: Any) -> Any:
         request, shell = self.get_parent("shell"), self.shell
         shell.begin_cell(is_native=request["header"].get("cellblock_native", False))
+        if stdin_path := standard_input.path_for(request):
+            try:
+                standard_input.install(stdin_path)
+            except OSError as error:
+                return self.fail_cell(standard_input.failure(error))
+            # IPython's own refuses descriptor 0.
+            shell.user_ns.pop("open", None)
         try:
             try:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -116,9 +135,15 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
         except (KeyboardInterrupt, asyncio.CancelledError):
             # The interrupt came just before or after the user's code.
             self.post_handler_hook()
-            error = {"ename": "KeyboardInterrupt", "evalue": "", "traceback": ["KeyboardInterrupt"]}
-            self.send_response(self.iopub_socket, "error", error)
-            return {"status": "error", "execution_count": self.execution_count, **error}
+            name = "KeyboardInterrupt"
+            return self.fail_cell({"ename": name, "evalue": "", "traceback": [name]})
+
+    def raw_input(self, prompt: object = "") -> str:
+        """Read a line from a run's stdin if it has any, and else ask the client."""
+        __tracebackhide__ = True
+        has_stdin = standard_input.path_for(self.get_parent("shell"))
+        line: str = _read_line(prompt) if has_stdin else super().raw_input(prompt)
+        return line
 
     @contextmanager
     def _cancel_on_sigint(self, future: asyncio.Future[Any]) -> Iterator[None]:

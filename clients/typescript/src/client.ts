@@ -1,12 +1,13 @@
 /** The client, which opens sessions and runs code that needs none. */
 
+import { Batch } from "./batches.js";
 import { type Cell, runCell, startCell } from "./cell.js";
 import { Connection, type Fetch, type Method, type SocketClass } from "./connection.js";
 import { Conflict, Invalid, SetupError } from "./errors.js";
 import type { WithFunctions } from "./functions.js";
 import type { Execution } from "./results.js";
 import { Session } from "./session.js";
-import type { Abortable, Options, Schemas, SessionInfo, Snapshot, VolumeInfo } from "./types.js";
+import type { Abortable, BatchInfo, Options, Schemas, SessionInfo, Snapshot, VolumeInfo } from "./types.js";
 import { type Query, segment, serverToken, serverUrl } from "./urls.js";
 import { Volume } from "./volumes.js";
 
@@ -31,6 +32,7 @@ export interface InProject extends Abortable {
 }
 
 export type RunOptions = Options<"RunRequest", "code" | "wait" | "functions"> & WithFunctions;
+export type BatchRun = Omit<Schemas["RunRequest"], "wait" | "ephemeral" | "functions" | "function_timeout_s">;
 export type SessionOptions = Options<"SessionRequest"> & InProject;
 
 /** A client of one Cellblock server. It holds nothing that needs closing. */
@@ -75,6 +77,32 @@ export class Client {
   /** Start code in a fresh sandbox, as `run` does, but return once the sandbox has it. */
   start(code: string, options: RunOptions = {}): Promise<Cell> {
     return startCell(this.#connection, "/v1/run", code, options);
+  }
+
+  /** Submit many programs to run in fresh sandboxes. Each is code, or `code` with `run`'s options. */
+  async batch(
+    runs: Iterable<string | BatchRun>,
+    { signal, ...options }: Options<"BatchRequest", "runs"> = {},
+  ): Promise<Batch> {
+    const json = {
+      ...options,
+      runs: Array.from(runs, (run) => (typeof run === "string" ? { code: run } : run)),
+    };
+    return new Batch(this.#connection, await this.#connection.postOnce("/v1/batches", { json, signal }));
+  }
+
+  /** Return an existing batch, or throw `NotFound`. */
+  async getBatch(id: string, { signal }: Abortable = {}): Promise<Batch> {
+    const call = { query: { limit: 0 }, signal };
+    return new Batch(
+      this.#connection,
+      await this.#connection.json("GET", `/v1/batches/${segment(id)}`, call),
+    );
+  }
+
+  /** List the project's batches, oldest first. */
+  batches({ signal, ...query }: InProject = {}): Promise<BatchInfo[]> {
+    return this.#connection.allPages("/v1/batches", { query, signal });
   }
 
   /** List the project's snapshots. */

@@ -1,7 +1,8 @@
 /** The TypeScript SDK of Cellblock. Only what this module exports is public. */
 
+export type { Batch, BatchResult } from "./batches.js";
 export type { Cell } from "./cell.js";
-export { Client, type ClientOptions, type RunOptions, type SessionOptions } from "./client.js";
+export { type BatchRun, Client, type ClientOptions, type RunOptions, type SessionOptions } from "./client.js";
 export {
   BadGateway,
   Conflict,

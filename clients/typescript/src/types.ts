@@ -12,6 +12,7 @@ export type EventOf<Type extends Event["type"]> = Extract<Event, { type: Type }>
 /** A cell's output, in nbformat v4. */
 export type Output = Schemas["OutputEvent"]["output"];
 export type Status = Schemas["Execution"]["status"];
+export type BatchInfo = Schemas["Batch"];
 export type FileEntry = Schemas["FileEntry"];
 export type Link = Schemas["Link"];
 export type PortLink = Schemas["PortLink"];

@@ -16,6 +16,7 @@ from interpreter.sessions.execution.dry_run import DryRunner
 from interpreter.sessions.execution.function_replies import wait_while_parked
 from interpreter.sessions.execution.kernel_queues import KernelQueues
 from interpreter.sessions.execution.rollback import RollbackRunner
+from interpreter.sessions.execution.run_files import fetch_files
 from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jobs.function_calls import FunctionCalls
 from interpreter.sessions.jobs.job import Job
@@ -66,6 +67,8 @@ class JobRunner:
                     await self._run_with_functions(job, job.function_calls)
                 else:
                     await self._run_plainly(job)
+                if isinstance(job, Execution) and job.awaits_fetch:
+                    await self._fetch_files(job)
 
     async def preview(self, job: Job[Any]) -> None:
         """Dry-run a job after the cells before it. Later ones wait only while the checkpoint is taken."""
@@ -87,6 +90,12 @@ class JobRunner:
             "shared" if isinstance(job, Execution) else "command", unless=job.has_ended
         ):
             await run_in_session(job, await self._supervisor_for(job), self._controller)
+
+    async def _fetch_files(self, cell: Execution) -> None:
+        async with self._controller.lock.hold("shared", unless=cell.has_ended):
+            supervisor = await self._supervisor_for(cell)
+            if cell.awaits_fetch:
+                await fetch_files(cell, supervisor)
 
     async def _supervisor_for(self, job: Job[Any]) -> Supervisor:
         """Acquire the sandbox. A job that was saved in mid-run keeps trying, as it will go on at any wake."""
@@ -111,7 +120,9 @@ class JobRunner:
         except RequestError as error:
             if job.has_ended.is_set():
                 return
-            if self._state.is_in(State.LOST, State.REPLACING):
+            if isinstance(job, Execution) and job.awaits_fetch:
+                job.end_fetch({}, f"Its fetch_files were not fetched. {error.message}")
+            elif self._state.is_in(State.LOST, State.REPLACING):
                 job.end("killed", "sandbox_lost", f"Nothing was run. {error.message}")
             else:
                 job.end("cancelled", None, f"Nothing was run. {error.message}")

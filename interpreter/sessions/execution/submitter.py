@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from interpreter import models
@@ -16,6 +16,7 @@ from interpreter.sessions.argument_schemas import require_usable_schemas
 from interpreter.sessions.control.sandbox_controller import SandboxController
 from interpreter.sessions.enforcement.screening import Screener, Submission, assignments
 from interpreter.sessions.execution.kernels import Kernels
+from interpreter.sessions.execution.run_files import RunFiles
 from interpreter.sessions.execution.runner import ending_on_fault
 from interpreter.sessions.execution.scheduler import JobScheduler
 from interpreter.sessions.idempotency import IdempotencyKey
@@ -24,7 +25,7 @@ from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jobs.function_calls import not_pending
 from interpreter.sessions.jobs.history import JobHistory
 from interpreter.sessions.jobs.job import Job
-from interpreter.sessions.jobs.metadata import Functions, JobMetadata, JupyterRequest
+from interpreter.sessions.jobs.metadata import Fetch, Functions, JobMetadata, JupyterRequest
 from interpreter.sessions.jupyter.requests import Cell
 from interpreter.sessions.messages import Json, Message
 from interpreter.sessions.request_checks import resolve_timeout
@@ -64,12 +65,14 @@ class JobSubmitter:
         *,
         script: str | None = None,
         extract_data: bool = False,
+        run_files: RunFiles | None = None,
     ) -> Execution:
         """Queue a cell, and return it once it is stored.
 
         `key` is the client's Idempotency-Key. It comes ready made where the cell is part of a larger request.
         `script` is source that the cell holds in quotes, which would hide it from the guards.
         With `extract_data`, the Python kernel adds the data of its figures and DataFrames to their displays.
+        `run_files` are uploaded unless the guards reject the cell, and only by a key's first attempt.
         """
         if request.dry_run or request.rollback_on_error:
             self._context.require_checkpoints("make a dry run" if request.dry_run else "roll a cell back")
@@ -87,18 +90,26 @@ class JobSubmitter:
                     declarations=request.functions, timeout_s=request.function_timeout_s
                 )
                 fields["functions"] = [function.name for function in request.functions]
+            if run_files and run_files.stdin is not None:
+                metadata.launch_arguments.setdefault("metadata", {})["cellblock_stdin"] = run_files.stdin_path
+            if run_files and run_files.to_fetch:
+                metadata.fetch = Fetch(paths=run_files.to_fetch)
             if extract_data:
                 metadata.launch_arguments.setdefault("metadata", {})["cellblock_extract_data"] = True
             fields |= request.model_dump(include={"code", "allow_input", "dry_run", "rollback_on_error"})
             return self._execution(kernel_id, fields, metadata)
 
+        async def prepare() -> None:
+            if request.functions:
+                await self._require_support_for_functions()
+            if run_files:
+                await run_files.upload(principal)
+
         language = self._kernels.language_for(request.kernel_id, request.language)
-        inputs = [*assignments(request.env), *filter(None, [script])]
+        inputs = [*assignments(request.env), *filter(None, [script, run_files.stdin if run_files else None])]
         submission = Submission(principal, language, request.code, inputs)
         key = key if isinstance(key, IdempotencyKey) else IdempotencyKey.of(key, request)
-        return await self._submit(
-            Execution, build, submission, request.timeout_s, key, has_functions=bool(request.functions)
-        )
+        return await self._submit(Execution, build, submission, request.timeout_s, key, prepare=prepare)
 
     async def answer_function(
         self, principal: Principal, cell: Execution, answer: FunctionResultRequest
@@ -150,11 +161,17 @@ class JobSubmitter:
         return Execution(self._context, model, metadata)
 
     async def run_command(
-        self, principal: Principal, request: CommandRequest, key: str | None = None, script: str | None = None
+        self,
+        principal: Principal,
+        request: CommandRequest,
+        key: str | None = None,
+        script: str | None = None,
+        stdin_in_file: str | None = None,
     ) -> Command:
         """Start a command, and return it once it is stored.
 
-        `script` is the source of a file that it runs, for the guards and the audit log.
+        `script` is the source of a file that it runs, for the guards and the audit log. `stdin_in_file` is
+        what it will read from a file in place of `stdin`, which the guards must see all the same.
         """
 
         def build(fields: Json, metadata: JobMetadata) -> Command:
@@ -162,6 +179,7 @@ class JobSubmitter:
             return Command(self._context, models.Command(**fields, argv=request.argv), metadata)
 
         submission = Submission.of_command(principal, request, script)
+        submission.inputs.extend(filter(None, [stdin_in_file]))
         return await self._submit(
             Command, build, submission, request.timeout_s, IdempotencyKey.of(key, request)
         )
@@ -175,9 +193,12 @@ class JobSubmitter:
         key: IdempotencyKey | None,
         *,
         until_stored: bool = True,
-        has_functions: bool = False,
+        prepare: Callable[[], Awaitable[None]] | None = None,
     ) -> SomeJob:
-        """Screen a submission, `build` its job from the fields that all jobs have, and start that job."""
+        """Screen a submission, `build` its job from the fields that all jobs have, and start that job.
+
+        `prepare` readies the sandbox for a job that is not rejected.
+        """
         context, record = self._context, self._record
         # Held for unkeyed requests too, so that they do not overtake one that is looking up its key.
         async with self._one_at_a_time:
@@ -193,8 +214,8 @@ class JobSubmitter:
             if context.state.is_in(State.HIBERNATED, State.WAKING) and verdict.action != "deny":
                 # If it cannot wake now, a refusal can be retried, as a stored result could not.
                 await self._controller.acquire()
-            if has_functions and verdict.action != "deny":
-                await self._require_support_for_functions()
+            if prepare and verdict.action != "deny":
+                await prepare()
             context.require_usable()
             metadata = JobMetadata(number=record.jobs_made + 1)
             if key:

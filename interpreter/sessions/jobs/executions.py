@@ -39,6 +39,7 @@ class Execution(Job[models.Execution]):
         "text": "",
         "error": None,
         "files": [],
+        "fetched_files": {},
     }
 
     def __init__(self, context: SessionContext, model: models.Execution, metadata: JobMetadata) -> None:
@@ -252,20 +253,38 @@ class Execution(Job[models.Execution]):
         return "error" if model.error else "ok", "out_of_memory" if ended.overrun else None
 
     def _finish(self, status: Status, cause: Cause | None) -> None:
-        """End the cell, unless it failed and is to be rolled back first."""
-        model, rollback_point = self.model, self.metadata.rollback_point
+        """End the cell, unless it failed and is to be rolled back first, or has files to fetch."""
+        model, rollback_point, fetch = self.model, self.metadata.rollback_point, self.metadata.fetch
         if model.dry_run:
             self._forget_consequences(notes.DRY_RUN)
             self._note_if_it_can_write_volumes(notes.DRY_RUN_VOLUMES)
         elif rollback_point and (status != "ok" or cause):
-            rollback_point.failure, model.finished_at, model.input_request = (status, cause), None, None
-            self._close_calls()
-            self.update_status()
-            self.mark_delivered()
-            self.save()
-            self.has_stopped.set()
+            rollback_point.failure = status, cause
+            self._put_off_end()
+            return
+        elif fetch and cause != "sandbox_lost":
+            fetch.outcome, fetch.stopped_at = (status, cause), model.finished_at
+            self._put_off_end()
             return
         self.end(status, cause)
+
+    def _put_off_end(self) -> None:
+        """Mark the code as over, while clients still see the cell as running."""
+        self.model.finished_at = self.model.input_request = None
+        self._close_calls()
+        self.update_status()
+        self.mark_delivered()
+        self.save()
+        self.has_stopped.set()
+
+    def end_fetch(self, fetched: dict[str, str], note: str | None) -> None:
+        """End a cell that was waiting for its files to be fetched, unless its session has closed since."""
+        if (fetch := self.metadata.fetch) and fetch.outcome:
+            self.model.fetched_files = fetched
+            self.end(*fetch.outcome, note)
+
+    def _end_event_content(self) -> Json:
+        return {"fetched_files": self.model.fetched_files} if self.model.fetched_files else {}
 
     def end(self, status: Status, cause: Cause | None, note: str | None = None) -> None:
         self._close_calls()

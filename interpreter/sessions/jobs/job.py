@@ -73,7 +73,7 @@ class Job(ABC, Generic[Model]):
         self.id = model.id
         self.has_ended = asyncio.Event()
         self.has_stopped = asyncio.Event()
-        """Set when its code is over. Only a rollback comes between this and its end."""
+        """Set when its code is over. Only a rollback or a fetch of files comes between this and its end."""
         self.supervisor: Supervisor | None = None
         """The supervisor that it was sent to."""
         self.has_begun = asyncio.Event()
@@ -99,7 +99,8 @@ class Job(ABC, Generic[Model]):
         self._final_row: JobRow | None = None
         if model.status not in UNFINISHED:
             self.has_ended.set()
-        if model.status not in UNFINISHED or (metadata.rollback_point and metadata.rollback_point.failure):
+        awaits_rollback = metadata.rollback_point and metadata.rollback_point.failure
+        if model.status not in UNFINISHED or awaits_rollback or self.awaits_fetch:
             self.has_stopped.set()
             self._is_past_delivery.set()
         if metadata.stop_reason:
@@ -183,6 +184,11 @@ class Job(ABC, Generic[Model]):
     def is_running(self) -> bool:
         """Whether it has started, and its code is not over."""
         return self.model.started_at is not None and not self.has_stopped.is_set()
+
+    @property
+    def awaits_fetch(self) -> bool:
+        """Whether its code is over, and it will end once files have been read for its result."""
+        return bool(self.metadata.fetch and self.metadata.fetch.outcome)
 
     @property
     def needs_sandbox(self) -> bool:
@@ -380,6 +386,7 @@ class Job(ABC, Generic[Model]):
         self._move_to(status)
         self.mark_delivered()
         model.cause, model.finished_at = cause, now()
+        self.metadata.fetch = None
         if self.is_held and model.approval:
             model.approval.status = "withdrawn"
             self.metadata.screened_text = self.metadata.preview = None
@@ -428,8 +435,13 @@ class Job(ABC, Generic[Model]):
         # The stored result counts towards the quota, and goes when this event does.
         result_size = len(self._final_row.bulk or "")
         ending = self.model.model_dump(include=_ENDING_FIELDS)
-        log.append(f"{self.event_prefix}finished", **self.event_fields, **ending, extra_size=result_size)
+        fields = {**self.event_fields, **ending, **self._end_event_content()}
+        log.append(f"{self.event_prefix}finished", **fields, extra_size=result_size)
         return ending
+
+    def _end_event_content(self) -> Json:
+        """Return what its `finished` event has of the user's data, which the audit log must not get."""
+        return {}
 
     def _announce_end(self) -> None:
         """Tell those who do not read the event log. Only a cell has any."""

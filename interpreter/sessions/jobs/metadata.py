@@ -32,6 +32,15 @@ class RollbackPoint(Stored):
     """How the cell ended. It is shown only when the rollback is over."""
 
 
+class Fetch(Stored):
+    """The files to read for a run's result."""
+
+    paths: list[str]
+    outcome: tuple[Status, Cause | None] | None = None
+    """How the cell ended. It is shown only when they have been read."""
+    stopped_at: datetime | None = None
+
+
 class OpenCall(Stored):
     """A function call whose code waits for a reply. It has one of `unchecked`, `checked` and `refusal`."""
 
@@ -71,6 +80,8 @@ class JobMetadata(Stored):
     discarded_bytes: int = 0
     functions: Functions | None = None
     """Kept only until its code is over."""
+    fetch: Fetch | None = None
+    """Kept only until it has ended."""
     jupyter_request: JupyterRequest | None = Field(None, alias="origin")
     rollback_point: RollbackPoint | None = Field(None, alias="undo")
     actor: dict[str, str | None] | None = None

@@ -112,6 +112,7 @@ class Coordinator:
     """Shares sessions with other nodes. This base class is a single server's, which has none to ask."""
 
     node_name: str | None = None
+    node_id = ""
 
     # The right to run code
 
@@ -185,6 +186,20 @@ class Coordinator:
     async def share_template(self, prefix: str, name: str) -> str:
         """Offer a template to the other nodes. Return the one to use, which may be an earlier node's."""
         return name
+
+    # Batches
+
+    @property
+    def takes_work(self) -> bool:
+        """Whether this node should look for work that no request has brought to it."""
+        return True
+
+    def is_live(self, node_id: str) -> bool:
+        """Whether another node has its lease, as far as this one knows."""
+        return False
+
+    def keep_new_sessions_here(self) -> None:
+        """Have the current task's sessions start on this node, even if another has more room."""
 
     # Running and saving
 

@@ -23,6 +23,7 @@ metadata = MetaData()
 blob_references = schema.blob_references.to_metadata(metadata)
 saved_bytes = schema.saved_bytes.to_metadata(metadata)
 run_keys = schema.run_keys.to_metadata(metadata)
+batch_runs = schema.batch_runs.to_metadata(metadata)
 
 cluster = Table(
     "cluster",

@@ -88,6 +88,22 @@ export async function stopping(client: Client) {
   equal((await cell.result()).status, "interrupted");
 }
 
+export async function batches(client: Client) {
+  const code = "open('b', 'w').write(open('a').read() + input())";
+  const runs = ["print(6 * 7)", { code, stdin: "2", files: { a: btoa("1") }, fetch_files: ["b"] }];
+  const batch = await client.batch(runs, { metadata: { n: 1 } });
+  const [first, second] = await collect((await client.getBatch(batch.id)).results());
+  equal(
+    [first?.stdout, second?.index, second?.ok, second?.fetched_files],
+    ["42\n", 1, true, { b: btoa("12") }],
+  );
+  const info = await batch.info({ wait: true });
+  equal([info.state, info.counts, await batch.cancel()], ["finished", { ok: 2 }, info]);
+  equal((await client.batches()).find(({ id }) => id === batch.id)?.metadata, { n: 1 });
+  await batch.delete();
+  await failure(batch.info(), NotFound);
+}
+
 export async function commands(client: Client) {
   await using session = await client.session({ limits: SMALL });
   const failed = await session.command("echo $A; exit 3", { env: { A: "a" } });
