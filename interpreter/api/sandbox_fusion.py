@@ -4,7 +4,7 @@ import asyncio
 import base64
 import secrets
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, Field
 
@@ -12,6 +12,7 @@ from interpreter import models
 from interpreter.api.base_handlers import Services
 from interpreter.api.request_body import RequestBody, parse_json
 from interpreter.api.routing import JsonReply, LenientModel, Routes
+from interpreter.api.script_languages import Script, Step
 from interpreter.common import limits
 from interpreter.errors import Forbidden, Invalid, NotFound, RequestError, TooLarge, TooMany, Unavailable
 from interpreter.models import CommandRequest, LimitsRequest, SandboxPath, Seconds, SessionRequest
@@ -20,10 +21,7 @@ from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.session import Session
 
 routes = Routes()
-_SUFFIXES = {"python": ".py", "bash": ".sh"}
-_STDIN_FILE = "/tmp/.stdin"
-# Sets the memory limit ($1) and redirects stdin ($2), then execs the script.
-_LAUNCH_SCRIPT = '[ "$1" = 0 ] || ulimit -v "$1"; [ -z "$2" ] || exec <"$2"; shift 2; exec "$@"'
+_FOLDER, _STDIN_FILE = "/workspace", "/tmp/.stdin"
 _CAPACITY_ERROR_CODES = (
     "too_many_sessions",
     "memory_exhausted",
@@ -44,6 +42,7 @@ class RunCodeRequest(LenientModel):
     code: str = Field(max_length=limits.MAX_CODE_CHARS)
     language: str = Field("python", max_length=64)
     stdin: str | None = None
+    compile_timeout: Seconds = 10
     run_timeout: Seconds = 10
     memory_limit_mb: int | None = Field(None, alias="memory_limit_MB", le=10**7)
     """The limit on the script's address space. None, 0 and -1 mean the session's own limit."""
@@ -54,7 +53,7 @@ class RunCodeRequest(LenientModel):
 
 
 class RunResult(BaseModel):
-    """The exit status, times and output of a script."""
+    """The exit status, times and output of a script, or of its compiler."""
 
     status: Literal["Finished", "Error", "TimeLimitExceeded"]
     execution_time: float
@@ -69,10 +68,22 @@ class RunCodeResponse(BaseModel):
 
     status: Literal["Success", "Failed", "SandboxError"]
     message: str
-    compile_result: None = None
+    compile_result: RunResult | None = None
     run_result: RunResult | None = None
     executor_pod_name: None = None
     files: dict[str, str] = {}
+
+
+class _Outcome(NamedTuple):
+    """How a compiler or a script ended."""
+
+    result: RunResult
+    message: str
+    has_lost_sandbox: bool
+
+    @property
+    def is_success(self) -> bool:
+        return self.result.status == "Finished" and self.result.return_code == 0
 
 
 @routes.add("POST", "/run_code", "run", {})
@@ -83,17 +94,14 @@ async def run_code(services: Services, principal: Principal, upload: RequestBody
     """
     try:
         data = await upload.read(limits.MAX_SCRIPT_BYTES)
-        script, size = parse_json(RunCodeRequest.model_validate_json, data), len(data)
+        request, size = parse_json(RunCodeRequest.model_validate_json, data), len(data)
         del data
-        if script.language.lower() not in _SUFFIXES:
-            raise Invalid(
-                "unknown_language", f"/run_code has no {script.language!r}. It runs python and bash."
-            )
+        script = Script(request.language, request.code)
         deadline = asyncio.get_running_loop().time() + services.settings.run_code_wait_s
         async with services.script_queue.slot(principal.project_id, size, services.settings.run_code_wait_s):
-            session = await _create_session(services, principal, script, deadline)
+            session = await _create_session(services, principal, request, deadline)
             try:
-                return JsonReply(await _run(principal, session, script))
+                return JsonReply(await _run(principal, session, request, script))
             finally:
                 await services.sessions.delete(principal, session)
     except RequestError as error:
@@ -126,38 +134,68 @@ async def _create_session(
             await asyncio.sleep(1)
 
 
-async def _run(principal: Principal, session: Session, script: RunCodeRequest) -> RunCodeResponse:
-    """Write the script and its files to the session, run it, and collect the result."""
-    language, stdin = script.language.lower(), (script.stdin or "").encode()
-    name = f"script_{secrets.token_hex(4)}{_SUFFIXES[language]}"
-    source = script.code.removeprefix("\ufeff")
-    files = {**script.files, name: (source.replace("\r\n", "\n") if language == "bash" else source).encode()}
-    is_piped = len(stdin) <= limits.MAX_STDIN_BYTES
-    for path, content in (files if is_piped else {**files, _STDIN_FILE: stdin}).items():
+async def _run(
+    principal: Principal, session: Session, request: RunCodeRequest, script: Script
+) -> RunCodeResponse:
+    """Write the script and its files to the session, compile and run it, and collect the result."""
+    image = session.record.image
+    if script.language == "python" and not image.python:
+        raise _missing_program(session, script, ["Python 3"])
+    for path, content in {**request.files, script.name: script.source.encode()}.items():
         if content is not None:
             await session.files.write_bytes(principal, path, content)
-    argv = [session.record.image.python if language == "python" else "/bin/bash", name]
-    if (memory_kb := max(script.memory_limit_mb or 0, 0) * 1024) or not is_piped:
-        argv = [
-            "/bin/sh",
-            "-ec",
-            _LAUNCH_SCRIPT,
-            "sh",
-            str(memory_kb),
-            "" if is_piped else _STDIN_FILE,
-            *argv,
-        ]
+    compiled = ran = None
+    if step := script.compile_step():
+        compiled = await _run_step(principal, session, script, step, request.compile_timeout)
+    if compiled is None or compiled.is_success:
+        step = script.run_step(image.python, max(request.memory_limit_mb or 0, 0))
+        # The guards have seen a compiled script already, and an approver should be asked once.
+        ran = await _run_step(
+            principal, session, script, step, request.run_timeout, request.stdin, is_screened=bool(compiled)
+        )
+    last = ran or compiled
+    assert last is not None
+    return RunCodeResponse(
+        status="Success" if last.is_success else "Failed",
+        message=last.message,
+        compile_result=compiled.result if compiled else None,
+        run_result=ran.result if ran else None,
+        files={} if last.has_lost_sandbox else await _fetch_files(principal, session, request.fetch_files),
+    )
+
+
+async def _run_step(
+    principal: Principal,
+    session: Session,
+    script: Script,
+    step: Step,
+    timeout_s: float,
+    stdin: str | None = None,
+    *,
+    is_screened: bool = False,
+) -> _Outcome:
+    stdin_in_file = None
+    if stdin and len(encoded := stdin.encode()) > limits.MAX_STDIN_BYTES:
+        await session.files.write_bytes(principal, _STDIN_FILE, encoded)
+        stdin, stdin_in_file = None, stdin
+    # No script can know it, and so none can pass for a fault of the image's.
+    if_missing = f"missing-{secrets.token_hex(8)}"
     request = CommandRequest(
-        argv=argv,
-        stdin=script.stdin if is_piped else None,
+        argv=step.argv(if_missing, _STDIN_FILE if stdin_in_file else None),
+        stdin=stdin,
+        cwd=_FOLDER,
         # Buffer the output: a write for each print would make a fast solution slow.
         env={"PYTHONUNBUFFERED": ""},
-        timeout_s=script.run_timeout,
+        timeout_s=timeout_s,
     )
-    job = await session.submitter.run_command(principal, request, script=source)
+    job = await session.submitter.run_command(
+        principal, request, script=None if is_screened else script.source, stdin_in_file=stdin_in_file
+    )
     command = await job.wait_for_result()
     if session.record.state == "closed" or (command.started_at is None and command.status != "rejected"):
         raise Unavailable("sandbox_lost", job.explanation)
+    if command.stderr.strip() == if_missing:
+        raise _missing_program(session, script, [choice[0] for choice in step.choices])
     stdout, stderr, loss_message = (
         await _full_output(session, job) if command.truncated else (command.stdout, command.stderr, "")
     )
@@ -169,13 +207,15 @@ async def _run(principal: Principal, session: Session, script: RunCodeRequest) -
         stdout=stdout,
         stderr=stderr,
     )
-    is_success = result.status == "Finished" and result.return_code == 0
-    fetched = (
-        {} if command.cause == "sandbox_lost" else await _fetch_files(principal, session, script.fetch_files)
-    )
     message = " ".join(filter(None, (job.explanation, loss_message)))
-    return RunCodeResponse(
-        status="Success" if is_success else "Failed", message=message, run_result=result, files=fetched
+    return _Outcome(result, message, command.cause == "sandbox_lost")
+
+
+def _missing_program(session: Session, script: Script, programs: list[str]) -> Invalid:
+    return Invalid(
+        "unknown_language",
+        f"The image {session.record.image.name!r} cannot run {script.language}: it has no "
+        f"{' or '.join(programs)}. Set run_code_image to one that has, such as `full`.",
     )
 
 

@@ -69,7 +69,9 @@ async def test_large_input_and_output_are_whole_and_verls_memory_limit_holds(api
 @pytest.mark.parametrize(
     ("fields", "told"),
     [
-        ({"language": "cpp"}, "It runs python and bash"),
+        ({"language": "rust"}, "It runs python, bash, c, cpp, nodejs"),
+        ({"language": "cpp"}, "'default' cannot run cpp: it has no g++ or c++ or clang++"),
+        ({"language": "JavaScript"}, "cannot run nodejs: it has no node or deno"),
         ({"code": None}, "code:"),
         ({"files": {"a": "not base64!"}}, "files.a:"),
         ({"memory_limit_MB": 10**6}, "max_memory_mb"),
@@ -78,6 +80,14 @@ async def test_large_input_and_output_are_whole_and_verls_memory_limit_holds(api
 async def test_a_bad_request_is_a_sandbox_error_with_its_cause(api, fields, told):
     answer = (await api.request("POST", "/run_code", as_verl("") | fields)).expect(200)
     assert (answer["status"], told in answer["message"]) == ("SandboxError", True)
+
+
+@pytest.mark.in_memory
+async def test_guards_see_stdin_that_is_too_large_for_a_pipe(tenant):
+    await tenant.set_policy(deny=["forbidden"])
+    request = as_verl("1", "x" * limits.MAX_STDIN_BYTES + " forbidden")
+    answer = (await (await tenant.client()).request("POST", "/run_code", request)).expect(200)
+    assert (answer["status"], "deny[0]" in answer["message"]) == ("Failed", True)
 
 
 async def test_a_crowd_waits_its_turn_and_a_shutdown_is_no_verdict(own_server):
