@@ -215,8 +215,15 @@ class Importer:
         with suppress(RequestError):
             async with self._store.changing():
                 entry = _audit("image_import_failed", job, error=detail)
-                await self._store.commit({(IMPORT_KIND, job.id): failed}, entry)
+                documents = {**dict.fromkeys(self._excess_failures(job.project_id)), job.id: failed}
+                await self._store.commit({(IMPORT_KIND, key): each for key, each in documents.items()}, entry)
                 self._forget(job)
+
+    def _excess_failures(self, project_id: str) -> list[str]:
+        """Return the ids of a project's oldest failures, as far as they leave no room for another."""
+        failures = [r for r in self.records.values() if r.project_id == project_id and r.error]
+        failures.sort(key=lambda record: record.updated_at, reverse=True)
+        return [record.id for record in failures[limits.MAX_PROJECT_IMAGES - 1 :]]
 
     async def claim(self) -> None:
         await self._catalog.claim([job.new_digest for job in self.jobs.values() if job.new_digest])

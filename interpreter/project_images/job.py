@@ -43,7 +43,7 @@ def client_error(error: Exception) -> RequestError:
         cause = error.cause if isinstance(error, ImportFailed) else "invalid_image"
         return _ERRORS[cause](cause, str(error))
     if isinstance(error, OSError) and error.errno in DISK_FULL:
-        return errors.StorageFull("disk_full", "The server's disk has no room for the image.")
+        return errors.StorageFull("host_disk_full", "The server's disk has no room for the image.")
     logger.error("an image's import failed", exc_info=error)
     fault = RequestError("internal_error", "The server met a fault of its own. Its log has the details.")
     fault.status = 500

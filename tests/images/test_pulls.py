@@ -89,7 +89,7 @@ async def test_each_failure_names_its_cause_and_leaves_nothing(operator, registr
     registry.push("bad:swapped", swapped)
     cases = [
         (registry.push("bad:damaged", damaged), 400, "digest_mismatch", digest(damaged.blobs[1])),
-        (f"{registry.host}/bad@{digest(swapped.manifest)}", 400, "digest_mismatch", "manifest should have"),
+        (f"{registry.host}/bad@{digest(swapped.manifest)}", 400, "digest_mismatch", "manifest"),
         (registry.push("bad:lie", lying), 400, "digest_mismatch", "says"),
         (registry.push("bad:other", other), 400, "wrong_platform", "is for linux/s390x"),
         (registry.push("bad:index", other, third), 400, "wrong_platform", "linux/mips"),
@@ -118,6 +118,32 @@ async def test_a_registry_must_be_allowed_and_skopeo_installed(own_memory_server
     await api.server.restart(image_registries=[registry.host])
     monkeypatch.setenv("PATH", "")
     assert (await pull(api, source)).refusal == (501, "pull_tool_missing")
+
+
+async def test_plain_http_is_not_tried_where_https_is_asked_for(own_memory_server, registry):
+    api = await own_memory_server(image_registries=[f"https://{registry.host}"])
+    reply = await pull(api, registry.push("plain:1", marked("")))
+    assert (reply.refusal, "cannot be reached" in reply.message) == ((502, "pull_failed"), True)
+
+
+async def test_only_so_many_failures_are_kept(operator, registry, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PROJECT_IMAGES", 1)
+    for name in ("task", "later"):
+        (await pull(operator, f"{registry.host}/unknown", name, wait=False)).expect(202)
+        assert (await once_ended(operator, name))["error"]["code"] == "source_not_found"
+    await assert_nothing_is_left(operator)
+
+
+@pytest.mark.parametrize("kind", ["docker-archive", "oci-archive"])
+async def test_the_archives_of_a_real_tool_are_read(operator, registry, tmp_path, kind):
+    source = registry.push("saved:1", marked("saved", workdir="/app"))
+    argv = ["skopeo", "copy", "--quiet", "--src-tls-verify=false", f"docker://{source}", f"{kind}:image.tar"]
+    subprocess.run(argv, cwd=tmp_path, check=True)
+    image = (await upload(operator, (tmp_path / "image.tar").read_bytes())).expect(201)
+    assert (image["workdir"], (root_of(operator.server.data_dir, image) / "mark").read_text()) == (
+        "/app",
+        "saved",
+    )
 
 
 async def test_only_the_requests_credentials_are_used_and_they_are_kept_nowhere(

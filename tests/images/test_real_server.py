@@ -1,15 +1,17 @@
 """A pulled image in real sandboxes, on a server that is killed."""
 
 import asyncio
+import secrets
 
 import psutil
 import pytest
 
+from interpreter.sandbox.images.library import ImageLibrary
 from tests.images.helpers import large_image, names, pull
-from tests.support import foreign_images
+from tests.support import docker, foreign_images
 from tests.support.client import SMALL, eventually
-from tests.support.container_images import ContainerImage
-from tests.support.server import ASSETS
+from tests.support.container_images import USABLE, ContainerImage, archive
+from tests.support.server import ASSETS, COMMAND, environment
 
 pytestmark = pytest.mark.any_runsc
 
@@ -60,3 +62,19 @@ async def test_a_server_that_is_killed_in_a_pull_leaves_nothing(own_server, regi
     assert not {"waited", "polled"} & {*await names(api)}
     assert (await api.request("GET", "/v1/images/waited")).status == 404
     assert (await api.request("GET", "/v1/images/polled")).json["error"]["code"] == "import_interrupted"
+
+
+@pytest.mark.docker
+@pytest.mark.thorough
+def test_the_command_imports_a_docker_image_and_its_saved_archive_alike(tmp_path):
+    (tmp_path / "root.tar").write_bytes(archive(USABLE))
+    name = f"cellblock-test-{secrets.token_hex(4)}"
+    docker.run(
+        "docker", "import", "--change=WORKDIR /app", "--change=ENV MODE=test", tmp_path / "root.tar", name
+    )
+    docker.run("docker", "save", f"--output={tmp_path}/saved.tar", name)
+    for source in (name, tmp_path / "saved.tar"):
+        docker.run(*COMMAND, "image", "import", source, env=environment(assets_dir=tmp_path))
+    docker.run("docker", "rmi", name)
+    images = map(ImageLibrary(tmp_path / "images").find, (name, "saved"))
+    assert [(image.workdir, image.env["MODE"]) for image in images] == [("/app", "test")] * 2
