@@ -12,6 +12,7 @@ from benchmarks import (
     growth,
     humaneval,
     idle,
+    images,
     latency,
     many_files,
     oversight,
@@ -33,6 +34,7 @@ WITHOUT_PEERS = {
     "cluster": cluster,
     "volumes": volumes,
     "databases": databases,
+    "images": images,
 }
 PARTS = ("starts", "docker", "latency", "throughput", "humaneval", "idle", "transfer", *WITHOUT_PEERS)
 

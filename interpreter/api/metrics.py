@@ -38,7 +38,7 @@ async def get_metrics(services: Services, manager: SessionManager, principal: Pr
         for job in s.jobs.unfinished()
     )
     ready: Counter[tuple[str, ...]] = Counter()
-    for pool in manager.pool_status():
+    for pool in manager.pool_status(principal):
         ready[pool.image,] += pool.ready
     gauges = [
         _gauge("sessions", "Open sessions.", ["project", "state"], states),

@@ -131,9 +131,7 @@ class NodeCoordinator(Coordinator):
     # Starting and waking
 
     def require_image_arrived(self, name: str) -> None:
-        if name in self.images.named:
-            message = f"This node is still fetching the image {name!r}. Try again."
-            raise ClusterUnavailable("image_not_ready", message, retry_after_s=2)
+        self.images.require_arrived(name)
 
     def place(self, *, must_stay: bool) -> None:
         self.locator.place(must_stay=must_stay)

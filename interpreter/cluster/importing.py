@@ -23,6 +23,7 @@ from interpreter.cluster.tables import SNAPSHOT_KIND, blobs_of_snapshot
 from interpreter.common.tasks import in_thread
 from interpreter.errors import SetupError
 from interpreter.policy.projects import PROJECT_KIND
+from interpreter.project_images.documents import IMAGE_KIND as PROJECT_IMAGE_KIND
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.provision import image_library
 from interpreter.sessions.batches.record import BATCH_KIND
@@ -134,6 +135,9 @@ class _Import:
             if key[0] == VOLUME_KIND and text:
                 self._progress(f"Copying the volume {json.loads(text)['name']}")
                 new[key] = await in_thread(copy_volume, text, self._volumes_dir, self._settings)
+            elif key[0] == PROJECT_IMAGE_KIND and text:
+                self._progress(f"Uploading the image {key[1]}")
+                await self._images.push_of_project(text)
         await self._write({**new, (_IMPORT_KIND, chain): _BEGUN})
         for name in self._library.names():
             await self._images.push(name, self._progress, only_if_new=True)

@@ -164,8 +164,8 @@ class SessionManager:
         stored = await self._tables.open_ids({*session_ids} - here.keys())
         return stored | {key for key, session in here.items() if session.record.state != "closed"}
 
-    def pool_status(self) -> list[models.Stock]:
-        return self._provisioner.pool_status()
+    def pool_status(self, principal: Principal) -> list[models.Stock]:
+        return self._provisioner.pool_status(principal)
 
     def failing_parts(self) -> list[str]:
         """Name all that keeps the server from being ready for work."""

@@ -56,9 +56,11 @@ def blob_names(copy: Path) -> list[str] | None:
 
 
 def digests(copy: Path) -> set[str]:
-    """Return every digest in the documents of open sessions and snapshots, which includes their assets'."""
+    """Return every digest of the open sessions, snapshots and projects' images, and so of their assets."""
     query = f"SELECT document {_OPEN_SESSIONS} UNION ALL SELECT document FROM snapshots"
     with _reading(copy) as connection:
+        if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'registry'").fetchone():
+            query += " UNION ALL SELECT document FROM registry WHERE kind = 'project_image'"
         return {
             digest
             for (document,) in connection.execute(query)

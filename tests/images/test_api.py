@@ -10,6 +10,7 @@ from interpreter import AsyncClient
 from interpreter.common import limits
 from interpreter.errors import Invalid
 from interpreter.sandbox import assets
+from tests.backup.test_archive import backup_of, restored
 from tests.images.helpers import names, noise, pull, root_of, stored, upload
 from tests.support.client import eventually
 from tests.support.container_images import USABLE, ContainerImage, archive, docker_save
@@ -149,7 +150,7 @@ async def test_an_upload_shows_its_progress_and_leaves_nothing_if_its_client_goe
     assert stored(operator.server.data_dir) == []
 
 
-async def test_files_are_collected_once_no_name_has_them(operator, clock):
+async def test_files_are_collected_once_no_name_has_them(operator):
     folder = operator.server.data_dir
 
     def collect():
@@ -165,7 +166,6 @@ async def test_files_are_collected_once_no_name_has_them(operator, clock):
         (await operator.request("DELETE", "/v1/images/a")).expect(204)
         assert collect() == 1 + 2
     (await operator.request("DELETE", tenant.path)).expect(204)
-    await clock.advance(2)
     assert collect() == 0
     assert [record["image"] for record in await tenant.audit("image_deleted")] == ["b"]
 
@@ -216,3 +216,20 @@ async def test_the_sdk_uploads_a_path_or_a_file_and_pulls_with_progress(
         assert [image.name for image in await client.admin.images()] == ["b", "c", "default"]
         with pytest.raises(Invalid, match="not a whole tar"):
             await client.admin.upload_image("d", io.BytesIO(b"junk"))
+
+
+async def test_the_pool_of_a_projects_image_is_shown_to_it_alone(own_memory_server):
+    operator = await own_memory_server(use_templates=True)
+    async with new_tenant(operator) as owner, new_tenant(operator) as other:
+        admin, stranger = await owner.client("admin"), await other.client("admin")
+        (await upload(admin, USABLE, "private-task")).expect(201)
+        await admin.create(image="private-task")
+        pools = [(await api.request("GET", "/v1/pool")).body for api in (admin, stranger)]
+        assert [b"private-task" in pool for pool in pools] == [True, False]
+
+
+async def test_a_backup_has_a_projects_images(operator, tmp_path):
+    image = (await upload(operator, of_size(1))).expect(201)
+    await operator.server.stop()
+    restored(backup_of(operator.server.data_dir), tmp_path / "new")
+    assert (root_of(tmp_path / "new", image) / "data").read_bytes() == noise(1024)

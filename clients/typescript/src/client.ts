@@ -5,6 +5,7 @@ import { type Cell, runCell, startCell } from "./cell.js";
 import { Connection, type Fetch, type Method, type SocketClass } from "./connection.js";
 import { Conflict, Invalid, SetupError } from "./errors.js";
 import type { WithFunctions } from "./functions.js";
+import { Images } from "./images.js";
 import type { Execution } from "./results.js";
 import { Session } from "./session.js";
 import type { Abortable, BatchInfo, Options, Schemas, SessionInfo, Snapshot, VolumeInfo } from "./types.js";
@@ -37,6 +38,7 @@ export type SessionOptions = Options<"SessionRequest"> & InProject;
 
 /** A client of one Cellblock server. It holds nothing that needs closing. */
 export class Client {
+  readonly images: Images;
   readonly #connection: Connection;
 
   /** Set the server's URL and token, without connecting yet. */
@@ -50,6 +52,7 @@ export class Client {
       send ?? ((to, init) => fetch(to, init)),
       WebSocket,
     );
+    this.images = new Images(this.#connection);
   }
 
   /** Create a session, or return the one that has this name. */

@@ -22,6 +22,7 @@ export {
 } from "./errors.js";
 export type { Files, FileTree } from "./files.js";
 export type { FunctionDefinition, Functions, Handler } from "./functions.js";
+export type { Images, PullOptions, UploadOptions } from "./images.js";
 export type { Process } from "./jobs.js";
 export { type McpClient, mcpFunctions } from "./mcp.js";
 export type { components, operations, paths } from "./openapi.js";

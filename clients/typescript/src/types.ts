@@ -14,6 +14,7 @@ export type Output = Schemas["OutputEvent"]["output"];
 export type Status = Schemas["Execution"]["status"];
 export type BatchInfo = Schemas["Batch"];
 export type FileEntry = Schemas["FileEntry"];
+export type ImageInfo = Schemas["Image"];
 export type Link = Schemas["Link"];
 export type PortLink = Schemas["PortLink"];
 export type SessionInfo = Schemas["Session"];

@@ -93,6 +93,6 @@ async def delete_snapshot(manager: SessionManager, principal: Principal, snapsho
 
 
 @routes.add("GET", "/v1/pool", "read", {200: Page[models.Stock]})
-async def get_pool(manager: SessionManager) -> JsonReply:
+async def get_pool(manager: SessionManager, principal: Principal) -> JsonReply:
     """List the templates in use, and how many sandboxes wait in the pool of each."""
-    return JsonReply(Page(items=manager.pool_status()))
+    return JsonReply(Page(items=manager.pool_status(principal)))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from interpreter.api.base_handlers import Services
 from interpreter.api.routing import AgePaging, JsonReply, Routes
 from interpreter.errors import NotFound
 from interpreter.models import Identifier, Page, paging
@@ -86,9 +87,11 @@ async def set_policy(
 
 
 @routes.add("DELETE", _PROJECT, "operate", {204: None})
-async def delete_project(manager: SessionManager, principal: Principal, project: str) -> None:
-    """Delete a project that has no sessions or snapshots, with its tokens and secrets."""
-    await manager.delete_project(principal, manager.access_control.projects.find(principal, project).id)
+async def delete_project(services: Services, principal: Principal, project: str) -> None:
+    """Delete a project that has no sessions or snapshots, with its tokens, secrets and images."""
+    project_id = services.access_control.projects.find(principal, project).id
+    await services.sessions.delete_project(principal, project_id)
+    await services.images.delete_orphans(principal)
 
 
 @routes.add("POST", "/v1/tokens", "administer", {201: NewToken})

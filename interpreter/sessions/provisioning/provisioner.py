@@ -10,6 +10,7 @@ from interpreter import models
 from interpreter.common.limits import MAX_ON_DEMAND_TEMPLATES, ON_DEMAND_TEMPLATE_IDLE_S
 from interpreter.common.tasks import Background
 from interpreter.errors import SetupError, Unavailable
+from interpreter.policy.roles import Principal
 from interpreter.sandbox.contract import Backend, Image, Mount
 from interpreter.sandbox.supervisor import EmptyReply, Rebinding, Refused
 from interpreter.sessions.provisioning.admission import Admission
@@ -214,7 +215,8 @@ class Provisioner:
             if self._settings.use_templates
         ]
 
-    def pool_status(self) -> list[models.Stock]:
+    def pool_status(self, principal: Principal) -> list[models.Stock]:
+        """Describe the pools, but for those of other projects' images."""
         return [
             models.Stock(
                 image=pool.template.image.name,
@@ -224,4 +226,5 @@ class Provisioner:
                 ready=sum(member.ready is not None and not member.is_broken for member in pool.members),
             )
             for pool in self._pools.values()
+            if (owner := pool.template.image.project_id) is None or principal.can_access(owner)
         ]

@@ -19,7 +19,7 @@ function open(context, session) {
 export async function createSession(context) {
   const { api, projects } = context;
   const project = projects.chosen();
-  const { items: images } = await api.get("v1/images");
+  const images = (await api.get("v1/images")).items.filter(({ digest }) => digest);
   const options = images.map(({ name, is_default }) => h("option", { selected: is_default }, name));
   const limit = ([name, label]) =>
     field(label, h("input", { name, type: "number", step: "any", placeholder: "Default" }));

@@ -1,0 +1,86 @@
+"""A project's images in a cluster. Each node has an assets folder of its own."""
+
+import asyncio
+import threading
+
+import pytest
+
+from interpreter.cluster import assets
+from interpreter.sandbox.images.library import ImageLibrary
+from tests.fakes.server import MemoryServer
+from tests.images.helpers import large_image, names, noise, once_ended, pull, root_of, stored, tree, upload
+from tests.support.client import connect, eventually
+from tests.support.container_images import USABLE, ContainerImage, archive, docker_save
+from tests.support.registry import Registry, SlowRoute
+from tests.support.tenants import new_tenant
+
+
+async def test_an_image_is_shipped_to_every_node_and_deleted_from_all(cluster, a, b, monkeypatch):
+    may_arrive, unpack = threading.Event(), assets.unpack
+    monkeypatch.setattr(assets, "unpack", lambda *arguments: may_arrive.wait() and unpack(*arguments))
+    base = USABLE | {"shared": noise(1000)}
+    try:
+        first = (await upload(a.api, docker_save(ContainerImage([base, {"own": b"1"}])))).expect(201)
+        assert (await b.api.request("GET", "/v1/images/task")).json == first
+        creating = asyncio.create_task(b.api.create(image="task"))
+        async with new_tenant(b.api) as other:
+            assert await names(await other.client()) == ["default"]
+        assert not creating.done()
+    finally:
+        may_arrive.set()
+    box = await creating
+    roots = [root_of(node.data_dir, first) for node in (a, b)]
+    assert tree(roots[0]) == tree(roots[1])
+    assert len({(root / "etc/hostname").stat().st_mtime_ns for root in roots}) == 1
+
+    second = (await upload(a.api, docker_save(ContainerImage([base, {"own": b"2"}])), "second")).expect(201)
+    shared = root_of(b.data_dir, second) / "shared"
+    await eventually(lambda: shared.exists() and shared.samefile(roots[1] / "shared"))
+    assert shared.with_name("own").read_text() == "2"
+
+    for name in ("task", "second"):
+        (await b.api.request("DELETE", f"/v1/images/{name}")).expect(204)
+    assert await names(a.api) == await names(b.api) == ["default"]
+    assert second["digest"].removeprefix("sha256:") not in str(
+        cluster.sql("SELECT blob FROM blob_references")
+    )
+    await box.post("/hibernate")
+    assert await box.text("1 + 1") == "2"
+
+
+async def test_any_node_follows_a_pull_and_says_if_its_node_has_died(cluster):
+    with Registry() as registry, SlowRoute(registry) as route:
+        a, b = [await cluster.add(name, image_registries=[route.host]) for name in "ab"]
+        registry.push("large:1", large_image())
+        source = f"{route.host}/large:1"
+        (await pull(a.api, source, wait=False)).expect(202)
+        await eventually(route.is_holding.is_set)
+        assert (await pull(b.api, source, wait=False)).expect(202)["progress"]["step"] == "downloading"
+        assert await names(b.api) == ["default", "task"]
+        assert stored(b.data_dir) == []
+        await a.lose_lease()
+        assert (await once_ended(b.api))["error"]["code"] == "import_interrupted"
+        route.release()
+        assert (await pull(b.api, source)).expect(201)["state"] == "ready"
+
+
+@pytest.mark.thorough
+async def test_a_servers_project_images_are_imported_with_it(cluster, clock, tmp_path):
+    single = MemoryServer(tmp_path / "single", clock, keys_dir=cluster.keys_dir)
+    async with single, connect(single) as api:
+        image = (await upload(api, USABLE | {"kept": b"1"})).expect(201)
+    imported = cluster.command("cluster", "import", single.data_dir, f"--keys-dir={cluster.keys_dir}")
+    assert imported.returncode == 0, imported.stderr
+    node = await cluster.add("a")
+    await node.api.create(image="task")
+    assert (root_of(node.data_dir, image) / "kept").read_text() == "1"
+
+
+@pytest.mark.thorough
+async def test_the_command_deletes_a_servers_image_from_all_nodes(cluster, a, tmp_path):
+    (path := tmp_path / "mine.tar").write_bytes(archive(USABLE))
+    library = ImageLibrary(a.data_dir / "images")
+    for arguments, expected in ((["import", path], ["mine"]), (["delete", "mine"], [])):
+        done = cluster.command("image", *arguments, assets_dir=tmp_path / "assets")
+        assert done.returncode == 0, done.stderr
+        await eventually(lambda expected=expected: library.names() == expected)
