@@ -9,9 +9,12 @@ from interpreter.cluster import assets
 from interpreter.sandbox.images.library import ImageLibrary
 from tests.fakes.server import MemoryServer
 from tests.images.helpers import large_image, names, noise, once_ended, pull, root_of, stored, tree, upload
-from tests.support.client import connect, eventually
-from tests.support.container_images import USABLE, ContainerImage, archive, docker_save
+from tests.support import foreign_images
+from tests.support.client import SMALL, connect, eventually
+from tests.support.cluster import Cluster
+from tests.support.container_images import USABLE, ContainerImage, archive, archive_of_folder, docker_save
 from tests.support.registry import Registry, SlowRoute
+from tests.support.server import ASSETS
 from tests.support.tenants import new_tenant
 
 
@@ -84,3 +87,26 @@ async def test_the_command_deletes_a_servers_image_from_all_nodes(cluster, a, tm
         done = cluster.command("image", *arguments, assets_dir=tmp_path / "assets")
         assert done.returncode == 0, done.stderr
         await eventually(lambda expected=expected: library.names() == expected)
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(600)
+async def test_a_real_session_moves_with_its_memory_on_an_image_that_has_lost_its_name(stores, tmp_path):
+    (path := tmp_path / "tiny.tar").write_bytes(root := archive_of_folder(foreign_images.busybox()))
+    own = {"default_image": "tiny", "pool_size": 0, "runsc_path": next((ASSETS / "runsc").glob("debian-*"))}
+    with Cluster(stores, tmp_path, **own) as real:
+        imported = real.command("image", "import", path, assets_dir=tmp_path / "a-assets")
+        assert imported.returncode == 0, imported.stderr
+        nodes = [real.add(name, assets_dir=tmp_path / f"{name}-assets") for name in "ab"]
+        async with connect(nodes[0]) as a, connect(nodes[1]) as b:
+            (await upload(a, docker_save(ContainerImage([root, {"app/kept": b"7"}], workdir="/app")))).expect(
+                201
+            )
+            box = await b.create(image="task", limits=SMALL)
+            await box.text("exec 9<kept; read first </app/kept; true", language="bash")
+            (await a.request("DELETE", "/v1/images/task")).expect(204)
+            left = (await box.get())["node"]
+            (await a.request("POST", f"/v1/nodes/{left}/drain")).expect(200)
+            assert await box.text("echo $first $(cat <&9)", language="bash") == "7 7"
+            assert (await box.get())["node"] != left
+    assert real.errors() == []
