@@ -32,6 +32,7 @@ _ERRORS: dict[Cause, type[RequestError]] = {
     "source_not_found": errors.NotFound,
     "pull_failed": errors.BadGateway,
     "pull_tool_missing": errors.Unsupported,
+    "own_python_unavailable": errors.Unavailable,
 }
 
 

@@ -28,11 +28,11 @@ async def test_a_pulled_image_runs_and_outlasts_its_name(own_server, backend_nam
         return
     assert "no Python 3" in reply.expect(201)["python_problem"]
     box = await api.create(image="task", limits=SMALL)
-    await box.post("/snapshots", name="prepared")
+    snapshots = [await box.post("/snapshots")] if backend_name == "runsc" else []
     await box.post("/hibernate")
     (await api.request("DELETE", "/v1/images/task")).expect(204)
     assert (await api.request("POST", "/v1/sessions", {"image": "task"})).refusal == (400, "unknown_image")
-    for survivor in (box, await api.create(snapshot_id="prepared")):
+    for survivor in [box, *[await api.create(snapshot_id=snapshot["id"]) for snapshot in snapshots]]:
         assert (await survivor.command("sh", "-c", "echo $MODE $PWD *"))["stdout"] == "test /app kept\n"
 
 

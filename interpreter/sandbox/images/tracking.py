@@ -20,6 +20,7 @@ Cause = Literal[
     "source_not_found",
     "pull_failed",
     "pull_tool_missing",
+    "own_python_unavailable",
 ]
 _REPORT_EVERY_S = 5
 
