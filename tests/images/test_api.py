@@ -8,12 +8,13 @@ import pytest
 
 from interpreter import AsyncClient
 from interpreter.common import limits
-from interpreter.errors import Invalid
+from interpreter.errors import Invalid, SetupError
 from interpreter.sandbox import assets
+from interpreter.sandbox.images import own_python
 from tests.backup.test_archive import backup_of, restored
 from tests.images.helpers import names, noise, pull, root_of, stored, upload
 from tests.support.client import eventually
-from tests.support.container_images import USABLE, ContainerImage, archive, docker_save
+from tests.support.container_images import ELF, USABLE, ContainerImage, archive, docker_save
 from tests.support.server import TOKEN
 from tests.support.tenants import new_tenant
 
@@ -128,6 +129,21 @@ async def test_a_bad_archive_keeps_the_image_that_has_the_name_and_its_client_he
     assert (refusal.refusal, "not a whole tar archive" in refusal.message) == ((400, "invalid_image"), True)
     assert (await operator.request("GET", "/v1/images/task")).json == image
     assert stored(operator.server.data_dir) == before
+
+
+async def test_a_root_filesystem_for_another_processor_is_named_as_such(operator):
+    reply = await upload(operator, USABLE | {"usr/bin/bash": ELF[:18] + bytes(46)})
+    assert reply.refusal == (400, "wrong_platform")
+
+
+async def test_a_fault_of_the_host_is_not_blamed_on_the_image_or_shown_to_a_project(operator, monkeypatch):
+    def fail(*_):
+        raise SetupError("uv said: index.example.com is down")
+
+    monkeypatch.setattr(own_python, "obtain", fail)
+    reply = await upload(operator, USABLE | {"usr/bin/bash": None})
+    assert (reply.refusal, "example.com" in reply.message) == ((503, "own_python_unavailable"), False)
+    assert stored(operator.server.data_dir) == []
 
 
 async def test_an_upload_shows_its_progress_and_leaves_nothing_if_its_client_goes(operator):

@@ -15,6 +15,7 @@ from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images import inspection, own_python, pins
 from interpreter.sandbox.images.inspection import Python
 from interpreter.sandbox.images.rootfs import failures_explained, prepare_rootfs, prepare_working_folder
+from interpreter.sandbox.images.tracking import ImportFailed
 from interpreter.sandbox.images.unpack import clear_path, resolve_in_root
 
 # These describe the image's own user and host, which a sandbox does not have.
@@ -55,7 +56,7 @@ def adapt(
         workdir = prepare_working_folder(root, _absolute(workdir))
         problem = _provide_kernel(root, found, progress)
         if needs_own_python:
-            _add_own_python(root, own_python.obtain(assets / "python", progress))
+            _add_own_python(root, _obtain_own_python(assets, progress))
     if problem:
         progress(f"NOTE: It has no Python kernel. {problem}")
     kept = {key: value for key, value in env.items() if key not in _NOT_INHERITED}
@@ -113,6 +114,19 @@ def _provide_kernel(root: Path, python: Python | None, progress: Progress) -> st
             if not inspection.has_library(root, python, name):
                 (target / "pyzmq.libs" / name).symlink_to(f"{guest_code.OWN_PYTHON_FOLDER}/lib/{name}")
     return None
+
+
+def _obtain_own_python(assets: Path, progress: Progress) -> Path:
+    try:
+        return own_python.obtain(assets / "python", progress)
+    except SetupError as error:
+        # It is the host's fault, and the tools' words may name the operator's index or mirror.
+        progress(f"NOTE: {error}")
+        raise ImportFailed(
+            "own_python_unavailable",
+            "The image needs Cellblock's own Python and bash, and the server could not obtain those. "
+            "Its log has the cause.",
+        ) from None
 
 
 def _add_own_python(root: Path, built: Path) -> None:

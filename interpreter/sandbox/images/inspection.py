@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from interpreter.common.limits import MIB
 from interpreter.errors import SetupError
 from interpreter.sandbox.contract import KernelSpec
+from interpreter.sandbox.images.tracking import ImportFailed
 from interpreter.sandbox.images.unpack import resolve_in_root
 
 _DEFAULT_SEARCH_PATH = ("/usr/local/bin", "/usr/bin", "/opt/conda/bin", "/opt/venv/bin", "/venv/bin")
@@ -195,7 +196,9 @@ def require_this_processor(root: Path) -> None:
     """Raise `SetupError` if the image's usual programs are for another processor."""
     machine = next(filter(None, (_processor_of(root, name) for name in _USUAL_PROGRAMS)), None)
     if machine not in (None, platform.machine()):
-        raise SetupError(f"The image is for {machine}, and this host is {platform.machine()}.")
+        raise ImportFailed(
+            "wrong_platform", f"The image is for {machine}, and this host is {platform.machine()}."
+        )
 
 
 def has_bash(root: Path) -> bool:
