@@ -1,4 +1,4 @@
-"""OpenAI's HumanEval (MIT licence), each program in a fresh sandbox or a fresh Gateway kernel."""
+"""OpenAI's HumanEval (MIT licence), through /v1/run, in batches, and in fresh Gateway kernels."""
 
 import argparse
 import time
@@ -11,7 +11,8 @@ from benchmarks.peers import cellblock, unsandboxed
 CLIENTS, TASKS_A_TURN = 4, 41
 BROKEN = "    return None\n"
 GATEWAY, SINGLE, BATCH = "Kernel Gateway", "Cellblock, `/v1/run`", "Cellblock, a batch"
-TARGETS = {SINGLE: 1, BATCH: 2.5}
+REUSING = "Cellblock, a batch with `reuse_sandboxes`"
+TARGETS = {SINGLE: 1, BATCH: 2.5, REUSING: 2.5}
 
 
 def programs(task):
@@ -23,9 +24,9 @@ def programs(task):
     ]
 
 
-def run_batch(ours, codes):
+def run_batch(ours, codes, **options):
     """From the submission to the last page of results."""
-    batch = ours.call("POST", "/v1/batches", {"runs": [{"code": code} for code in codes]})
+    batch = ours.call("POST", "/v1/batches", {"runs": [{"code": code} for code in codes], **options})
     statuses, after = [], 0
     while after is not None:
         page = ours.call("GET", f"/v1/batches/{batch['id']}?wait=true&limit=1000&after={after}")
@@ -52,6 +53,7 @@ def measure(gateway, task_count=None):
             GATEWAY: lambda codes: clients.map(on_gateway, codes),
             SINGLE: lambda codes: clients.map(run_one, codes),
             BATCH: lambda codes: run_batch(ours, codes),
+            REUSING: lambda codes: run_batch(ours, codes, reuse_sandboxes=True),
         }
         for start in range(0, len(tasks), TASKS_A_TURN):
             wanted, codes = zip(
@@ -73,7 +75,9 @@ def measure(gateway, task_count=None):
         scores = " | ".join(f"{counts[status, status]} of {len(tasks)}" for status in ("ok", "error"))
         ratio, target = seconds[GATEWAY] / seconds[name], TARGETS.get(name)
         verdict = f"{target:g}x" + ", **missed**" * (ratio < target) if target else ""
-        lines.append(f"| {name} | {scores} | {counts.total() / seconds[name]:.2f} | {ratio:.2f}x | {verdict} |")
+        lines.append(
+            f"| {name} | {scores} | {counts.total() / seconds[name]:.2f} | {ratio:.2f}x | {verdict} |"
+        )
     return "\n".join([*lines, ""])
 
 

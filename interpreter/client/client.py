@@ -82,12 +82,17 @@ class AsyncClient:
         """Start code in a fresh sandbox, as `run` does, but return once the sandbox has it."""
         return await start_cell(self._connection, "/v1/run", _run_body({"code": code, **options}))
 
-    async def batch(self, runs: Iterable[str | BatchRun], *, metadata: Metadata | None = None) -> AsyncBatch:
+    async def batch(
+        self,
+        runs: Iterable[str | BatchRun],
+        *,
+        metadata: Metadata | None = None,
+        reuse_sandboxes: bool = False,
+    ) -> AsyncBatch:
         """Submit many programs to run in fresh sandboxes. Each is code, or `code` with `run`'s options."""
         bodies = [{"code": run} if isinstance(run, str) else _run_body(run) for run in runs]
-        created = await self._connection.post_idempotent(
-            "/v1/batches", {"runs": bodies, "metadata": metadata or {}}
-        )
+        body = {"runs": bodies, "metadata": metadata or {}, "reuse_sandboxes": reuse_sandboxes}
+        created = await self._connection.post_idempotent("/v1/batches", body)
         return AsyncBatch(self._connection, parse(models.Batch, created))
 
     async def get_batch(self, batch_id: str) -> AsyncBatch:

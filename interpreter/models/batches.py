@@ -20,6 +20,11 @@ class BatchRequest(Request):
     runs: list[RunRequest] = Field(min_length=1, max_length=limits.MAX_BATCH_RUNS)
     """Each has the fields of /v1/run. None may be `ephemeral` or have `functions`, and `wait` is ignored."""
     metadata: Metadata = Field({})
+    reuse_sandboxes: bool = False
+    """Run each as a plain Python script, not a cell, in a sandbox that the last run has left clean.
+
+    That is much quicker for short programs, but one that means to can affect this batch's later results.
+    """
 
 
 class Batch(Result):
@@ -33,6 +38,7 @@ class Batch(Result):
     counts: dict[str, int]
     """How many runs have each status. A status that none has is left out."""
     metadata: dict[str, Any]
+    reuse_sandboxes: bool
     note: str | None = None
     """Why the server cancelled it, if it did."""
     created_at: datetime

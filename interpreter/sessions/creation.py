@@ -153,7 +153,7 @@ class SessionCreator:
         session, is_new = await self._starter.find_or_start(principal, record)
         try:
             if key is None or await self._attempts.claim(session, key):
-                return session, await _submit_run(principal, session, request, key)
+                return session, await submit_run(principal, session, request, key)
         finally:
             if is_new and not session.record.jobs_made:
                 session.closer.close("finished")
@@ -161,6 +161,11 @@ class SessionCreator:
                     await asyncio.shield(self._attempts.give_up(session, key))
         # Another attempt has come and gone while this one waited for its sandbox.
         return await self.run(principal, request, idempotency_key, batch_id)
+
+    async def create_for_runs(self, principal: Principal, request: RunRequest, batch_id: str) -> Session:
+        """Start a one-shot session for a batch's runs that are like this one. The caller submits them."""
+        record = self.record_for_run(principal, request, batch_id=batch_id)
+        return (await self._starter.find_or_start(principal, record))[0]
 
     def record_for_run(self, principal: Principal, request: RunRequest, **own: Any) -> SessionRecord:
         """Check a run's request, and make the record of its session. Nothing is started or stored."""
@@ -219,8 +224,13 @@ class SessionCreator:
         return _clone(snapshot.saved, spec, request.env, request.reseed, limits=limits, **own)
 
 
-async def _submit_run(
-    principal: Principal, session: Session, request: RunRequest, key: IdempotencyKey | None
+async def submit_run(
+    principal: Principal,
+    session: Session,
+    request: RunRequest,
+    key: IdempotencyKey | None,
+    *,
+    as_script: bool = False,
 ) -> Execution:
     """Queue a run's cell. A batch's waits for the project's rate limit, and so wastes no sandbox."""
     cell = ExecutionRequest(
@@ -233,7 +243,9 @@ async def _submit_run(
     run_files = RunFiles.of(request, session.files, session.record.image)
     while True:
         try:
-            return await session.submitter.execute(principal, cell, key, run_files=run_files)
+            return await session.submitter.execute(
+                principal, cell, key, run_files=run_files, as_script=as_script
+            )
         except TooMany as error:
             if error.code != "rate_limited" or not session.record.batch_id:
                 raise

@@ -24,6 +24,7 @@ from . import (
     extracted_data,
     functions,
     randomness,
+    script_cells,
     standard_input,
     streams,
     thread_pools,
@@ -116,6 +117,8 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
                 return self.fail_cell(standard_input.failure(error))
             # IPython's own refuses descriptor 0.
             shell.user_ns.pop("open", None)
+        if script_cells.is_asked_for(request):
+            return self._run_as_script(code, has_stdin=bool(stdin_path))
         try:
             try:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -137,6 +140,20 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
             self.post_handler_hook()
             name = "KeyboardInterrupt"
             return self.fail_cell({"ename": name, "evalue": "", "traceback": [name]})
+
+    def _run_as_script(self, code: str, *, has_stdin: bool) -> dict[str, Any]:
+        """Run a cell in a process of its own. An interrupt reaches that too, and here it stays deferred."""
+        self.apply_granted_env()
+        failure = script_cells.run(code)
+        if has_stdin:
+            standard_input.uninstall()
+        reply = {
+            "status": "ok",
+            "execution_count": self.execution_count,
+            "payload": [],
+            "user_expressions": {},
+        }
+        return self.fail_cell(failure) if failure else reply
 
     def raw_input(self, prompt: object = "") -> str:
         """Read a line from a run's stdin if it has any, and else ask the client."""

@@ -38,6 +38,12 @@ def install(path: str) -> None:
         setattr(sys, name, stream)
 
 
+def uninstall() -> None:
+    """Give this process an empty stdin again, so that a later cell finds nothing of this one's."""
+    with Path(os.devnull).open("rb") as devnull:
+        os.dup2(devnull.fileno(), 0)
+
+
 def failure(error: OSError) -> dict[str, Any]:
     """Return the error of a cell whose stdin is gone, as after the loss of a sandbox while it was held."""
     message = f"Nothing was run, as the run's stdin could not be opened: {error.strerror}."

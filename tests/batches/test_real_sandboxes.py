@@ -43,7 +43,7 @@ def test_the_guides_examples(server, monkeypatch):
     monkeypatch.setenv("CELLBLOCK_URL", server.url)
     monkeypatch.setenv("CELLBLOCK_TOKEN", TOKEN)
     examples = blocks("batches.md", "python")
-    assert len(examples) == 2
+    assert len(examples) == 3
     for example in examples:
         exec(example, {})
 

@@ -61,8 +61,9 @@ async def test_a_dead_nodes_runs_are_taken_over_and_none_runs_twice(cluster, a, 
     assert await Batch(a.api, batch_id).results() == results
 
 
-async def test_a_drained_nodes_run_goes_on_on_another(cluster, a):
-    batch = await submit(a.api, ["import time; print(0); time.sleep(1000)"])
+@pytest.mark.parametrize("reuses", [False, pytest.param(True, marks=pytest.mark.thorough)])
+async def test_a_drained_nodes_run_goes_on_on_another(cluster, a, reuses):
+    batch = await submit(a.api, ["import time; print(0); time.sleep(1000)"], reuse_sandboxes=reuses)
     await has_running(a.api, 1)
     [session] = (await a.api.request("GET", "/v1/sessions")).json["items"]
     b = await cluster.add("b")

@@ -83,3 +83,12 @@ async def test_javascript_runs_as_a_script_or_a_module(api, run):  # noqa: F811
         assert (answer["run_result"]["stdout"], answer["compile_result"]) == ("42\n", None), answer
     failed = run("throw new RangeError('no')", "nodejs")
     assert (failed.status, "RangeError" in failed.run_result.stderr) == ("Failed", True)
+
+
+@pytest.mark.parametrize("server", ["javascript"], indirect=True)
+async def test_a_run_in_another_kernel_takes_files_but_no_stdin(api):
+    request = {"code": "Deno.copyFileSync('a', 'b')", "language": "javascript", "files": {"a": "YQ=="}}
+    done = (await api.request("POST", "/v1/run", request | {"fetch_files": ["b"]})).expect(200)
+    assert done["fetched_files"] == {"b": "YQ=="}
+    refused = await api.request("POST", "/v1/run", request | {"stdin": ""})
+    assert (refused.status, "only the python and bash kernels" in refused.message) == (400, True)

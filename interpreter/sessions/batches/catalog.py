@@ -218,7 +218,9 @@ class BatchCatalog:
             if state == "running":
                 self._projects.get(batch.project_id)
             moved = current.model_copy(update={**changes, "state": state})
-            facts = moved.model_dump(include={"total", "counts", "note"}, exclude_defaults=True)
+            facts = moved.model_dump(
+                include={"total", "reuse_sandboxes", "counts", "note"}, exclude_defaults=True
+            )
             actor = principal.actor if principal else None
             entry = audit_chain.entry(
                 _AUDIT_TYPES[state], batch.project_id, actor=actor, batch_id=batch.id, **facts

@@ -12,6 +12,7 @@ from interpreter.errors import ClusterUnavailable, StorageFull
 from interpreter.policy.access_control import AccessControl
 from interpreter.sessions.batches.catalog import BatchCatalog
 from interpreter.sessions.batches.record import BatchRecord
+from interpreter.sessions.batches.reuse import SandboxReuse
 from interpreter.sessions.batches.runner import BatchRunner, Claim
 from interpreter.sessions.batches.slots import Slots, project_limit
 from interpreter.sessions.state.coordinator import Coordinator
@@ -29,6 +30,7 @@ class BatchDispatcher:
         catalog: BatchCatalog,
         runs: BatchRuns,
         runner: BatchRunner,
+        reuse: SandboxReuse,
         slots: Slots,
         access_control: AccessControl,
         coordinator: Coordinator,
@@ -36,7 +38,7 @@ class BatchDispatcher:
     ) -> None:
         self._catalog, self._runs, self._runner, self._slots = catalog, runs, runner, slots
         self._projects, self._registry = access_control.projects, access_control.store.registry
-        self._coordinator, self._background = coordinator, background
+        self._reuse, self._coordinator, self._background = reuse, coordinator, background
         self._tasks: dict[Claim, asyncio.Task[None]] = {}
         self._drained: set[str] = set()
         """The batches that had no queued run when this node last looked."""
@@ -51,6 +53,7 @@ class BatchDispatcher:
 
     def close(self) -> None:
         """Stop following the claimed runs. The next server, or another node, goes on with them."""
+        self._reuse.discard_unused()
         for task in self._tasks.values():
             task.cancel()
 
@@ -143,4 +146,5 @@ class BatchDispatcher:
             if (batch := self._catalog.active.get(batch_id)) and not await self._runs.has_unfinished(
                 batch.id
             ):
+                self._reuse.discard_unused(batch_id)
                 await self._catalog.end(batch)

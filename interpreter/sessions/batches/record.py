@@ -37,6 +37,7 @@ class BatchRecord(BaseModel):
     memory_mb: int
     """The most memory that any of its runs may use."""
     metadata: dict[str, Any]
+    reuse_sandboxes: bool = False
     created_at: datetime = Field(default_factory=now)
 
     state: State = "submitting"

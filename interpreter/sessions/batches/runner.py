@@ -19,9 +19,11 @@ from interpreter.policy.tokens import Tokens
 from interpreter.sessions import notes
 from interpreter.sessions.batches.catalog import BatchCatalog
 from interpreter.sessions.batches.record import BatchRecord
+from interpreter.sessions.batches.reuse import SandboxReuse
 from interpreter.sessions.batches.stored_runs import CANCELLED, StoredRuns
 from interpreter.sessions.creation import SessionCreator
 from interpreter.sessions.idempotency import IdempotencyKey
+from interpreter.sessions.jobs.executions import Execution as Cell
 from interpreter.sessions.run_attempts import RESULT_GONE, RunAttempts
 from interpreter.sessions.state.coordinator import Coordinator, Elsewhere, SessionMoving
 from interpreter.store.batch_runs import BatchRuns, HeldRun, RunToDo
@@ -59,9 +61,10 @@ class Claim:
     failed_starts: int = 0
     result_bytes: int = 0
 
-    @property
-    def key(self) -> str:
-        return f"batch/{self.batch.id}/{self.number}"
+    def key(self, request: RunRequest) -> IdempotencyKey:
+        key = IdempotencyKey.of(f"batch/{self.batch.id}/{self.number}", request)
+        assert key is not None
+        return key
 
 
 class BatchRunner:
@@ -74,12 +77,13 @@ class BatchRunner:
         stored: StoredRuns,
         creator: SessionCreator,
         attempts: RunAttempts,
+        reuse: SandboxReuse,
         tokens: Tokens,
         coordinator: Coordinator,
         retention_s: float,
     ) -> None:
         self._catalog, self._runs, self._stored = catalog, runs, stored
-        self._creator, self._attempts, self._tokens = creator, attempts, tokens
+        self._creator, self._attempts, self._reuse, self._tokens = creator, attempts, reuse, tokens
         self._coordinator, self._retention_s = coordinator, retention_s
 
     async def see_through(self, claim: Claim) -> None:
@@ -158,17 +162,22 @@ class BatchRunner:
 
     async def _run(self, claim: Claim, principal: Principal, request: RunRequest) -> Execution:
         """Start a run, or find the attempt that has, and wait for its end."""
-        _, execution = await self._creator.run(principal, request, claim.key, claim.batch.id)
+        key, batch = claim.key(request), claim.batch
+        if batch.reuse_sandboxes:
+            async with self._reuse.run(principal, request, key, batch.id) as cell:
+                return await self._wait(claim, cell)
+        _, cell = await self._creator.run(principal, request, key.value, batch.id)
+        return await self._wait(claim, cell)
+
+    async def _wait(self, claim: Claim, cell: Cell) -> Execution:
         if claim.has_note:
             await self._runs.set_note(claim.batch.id, claim.number, None)
-        return await execution.wait_for_result(until_end=True)
+        return await cell.wait_for_result(until_end=True)
 
     async def _find(self, claim: Claim, request: RunRequest) -> Execution | None:
         """Wait for the end of an earlier attempt, if there is one. A cancelled batch's is stopped."""
-        key = IdempotencyKey.of(claim.key, request)
-        assert key is not None
         reader = Principal(claim.batch.project_id, "viewer", claim.batch.token_id)
-        if (earlier := await self._attempts.find(reader, key)) is None:
+        if (earlier := await self._attempts.find(reader, claim.key(request))) is None:
             return None
         if claim.batch.state == "cancelling":
             earlier[1].stop("cancel")

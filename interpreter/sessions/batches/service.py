@@ -10,6 +10,7 @@ from interpreter.policy.roles import Principal
 from interpreter.sessions.batches.catalog import BatchCatalog
 from interpreter.sessions.batches.dispatcher import BatchDispatcher
 from interpreter.sessions.batches.record import BatchRecord
+from interpreter.sessions.batches.reuse import SandboxReuse
 from interpreter.sessions.batches.runner import BatchRunner
 from interpreter.sessions.batches.slots import Slots
 from interpreter.sessions.batches.stored_runs import StoredRuns
@@ -47,10 +48,13 @@ class Batches:
         stored = StoredRuns(sealer, settings.default_execution_timeout_s)
         self.catalog = catalog = BatchCatalog(settings, access_control.store, projects, runs, stored)
         self.submitter = BatchSubmitter(catalog, runs, stored, creator, projects, background)
-        runner = BatchRunner(catalog, runs, stored, creator, attempts, tokens, coordinator, self._retention_s)
+        reuse = SandboxReuse(creator, attempts)
+        runner = BatchRunner(
+            catalog, runs, stored, creator, attempts, reuse, tokens, coordinator, self._retention_s
+        )
         slots = Slots(settings.batch_concurrency or CORES + 1, max_sessions)
         self._dispatcher = BatchDispatcher(
-            catalog, runs, runner, slots, access_control, coordinator, background
+            catalog, runs, runner, reuse, slots, access_control, coordinator, background
         )
 
     def start(self) -> list[asyncio.Task[None]]:

@@ -16,6 +16,7 @@ from interpreter.sessions.batches.record import BatchRecord
 from interpreter.sessions.batches.stored_runs import StoredRuns
 from interpreter.sessions.creation import SessionCreator
 from interpreter.sessions.idempotency import IdempotencyKey
+from interpreter.sessions.state.record import DEFAULT_KERNELSPEC, SessionRecord
 from interpreter.store.batch_runs import BatchRuns, NewRun
 
 _RUNS_PER_TURN, _ROWS_PER_WRITE, _BYTES_PER_WRITE = 50, 500, 2 * MIB
@@ -37,6 +38,15 @@ def _require_fit_for_batch(run: RunRequest) -> None:
         raise Invalid("invalid_request", message)
     if run.functions:
         raise Invalid("invalid_request", "No caller waits on a batch to answer its functions. Use /v1/run.")
+
+
+def _require_fit_for_reuse(record: SessionRecord) -> None:
+    reasons = {
+        "is not Python": record.kernels[record.id] != DEFAULT_KERNELSPEC,
+        "has root, whose changes could not be undone": record.image.has_root,
+    }
+    if reason := next((reason for reason, holds in reasons.items() if holds), None):
+        raise Invalid("invalid_request", f"It {reason}. Put it in a batch without reuse_sandboxes.")
 
 
 class BatchSubmitter:
@@ -73,6 +83,7 @@ class BatchSubmitter:
                     total=len(request.runs),
                     memory_mb=memory_mb,
                     metadata=request.metadata,
+                    reuse_sandboxes=request.reuse_sandboxes,
                     size=size,
                 )
             )
@@ -102,7 +113,7 @@ class BatchSubmitter:
             try:
                 _require_fit_for_batch(run)
                 if kind not in memory_by_kind:
-                    memory_by_kind[kind] = self._check_sandbox(principal, run)
+                    memory_by_kind[kind] = self._check_sandbox(principal, run, request.reuse_sandboxes)
                     await asyncio.sleep(0)
             except RequestError as error:
                 message = f"runs.{number}: {error.message}"
@@ -110,9 +121,12 @@ class BatchSubmitter:
             size += len(run.model_dump_json(exclude_defaults=True))
         return max(memory_by_kind.values()), size
 
-    def _check_sandbox(self, principal: Principal, run: RunRequest) -> int:
+    def _check_sandbox(self, principal: Principal, run: RunRequest, is_reused: bool) -> int:
         """Refuse a run that /v1/run would, or that no wait would fit under the quotas. Return its memory."""
-        memory_mb = self._creator.record_for_run(principal, run).limits.memory_mb
+        record = self._creator.record_for_run(principal, run)
+        if is_reused:
+            _require_fit_for_reuse(record)
+        memory_mb = record.limits.memory_mb
         policy = self._projects.get(principal.project_id).policy
         for quota, needed in (("max_sessions", 1), ("max_awake_sessions", 1), ("total_memory_mb", memory_mb)):
             if (limit := getattr(policy, quota)) is not None and needed > limit:

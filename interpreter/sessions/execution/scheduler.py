@@ -1,6 +1,8 @@
 """Gives each job a task that sees it through: the wait for an approver, the run, and its stored end."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from opentelemetry import trace
@@ -33,6 +35,7 @@ class JobScheduler:
         self._context, self._jobs, self._runner = context, jobs, runner
         self._approvals, self._previews, self._closer = approvals, previews, closer
         self._tasks: set[asyncio.Task[None]] = set()
+        self._is_kept_open = False
 
     @property
     def has_work(self) -> bool:
@@ -60,6 +63,17 @@ class JobScheduler:
         if self._context.record.is_one_shot and not self._jobs:
             self._closer.close("finished")
 
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """Let a one-shot session take more jobs during the block. Another server or node would close it."""
+        self._is_kept_open = True
+        try:
+            yield
+        finally:
+            self._is_kept_open = False
+            if not (self._jobs.unfinished() or self._context.log.move):
+                self._closer.close("finished")
+
     def start(self, job: Job[Any]) -> None:
         """Start a job's task. Cells overtake one that is held, unless they come from the same notebook."""
         ahead = None
@@ -83,7 +97,7 @@ class JobScheduler:
         with ending_on_fault(job):
             await self._wait_while_deferred(job, ahead)
             await self._runner.run(job)
-        if self._context.record.is_one_shot:
+        if self._context.record.is_one_shot and not self._is_kept_open:
             self._closer.close("finished")
         await self._context.log.commit(retry_forever=True)
         self._jobs.remove(job)

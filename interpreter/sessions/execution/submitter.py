@@ -66,6 +66,7 @@ class JobSubmitter:
         script: str | None = None,
         extract_data: bool = False,
         run_files: RunFiles | None = None,
+        as_script: bool = False,
     ) -> Execution:
         """Queue a cell, and return it once it is stored.
 
@@ -73,6 +74,7 @@ class JobSubmitter:
         `script` is source that the cell holds in quotes, which would hide it from the guards.
         With `extract_data`, the Python kernel adds the data of its figures and DataFrames to their displays.
         `run_files` are uploaded unless the guards reject the cell, and only by a key's first attempt.
+        With `as_script`, the Python kernel runs the cell in a process of its own, and keeps nothing of it.
         """
         if request.dry_run or request.rollback_on_error:
             self._context.require_checkpoints("make a dry run" if request.dry_run else "roll a cell back")
@@ -94,6 +96,8 @@ class JobSubmitter:
                 metadata.launch_arguments.setdefault("metadata", {})["cellblock_stdin"] = run_files.stdin_path
             if run_files and run_files.to_fetch:
                 metadata.fetch = Fetch(paths=run_files.to_fetch)
+            if as_script:
+                metadata.launch_arguments.setdefault("metadata", {})["cellblock_script"] = True
             if extract_data:
                 metadata.launch_arguments.setdefault("metadata", {})["cellblock_extract_data"] = True
             fields |= request.model_dump(include={"code", "allow_input", "dry_run", "rollback_on_error"})
