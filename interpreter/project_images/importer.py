@@ -161,6 +161,11 @@ class Importer:
         await self.claim()
         return image
 
+    def _has_own_record(self, job: ImportJob) -> bool:
+        """Return whether a job still stands. While its node was cut off, others may have given it up."""
+        record = self.records.get(job.id)
+        return record is not None and record.node_id == self._sharing.node_id and not record.error
+
     def _forget(self, job: ImportJob) -> None:
         if self.jobs.get(job.id) is job:
             del self.jobs[job.id]
@@ -177,6 +182,8 @@ class Importer:
         entry = _audit("image_imported", job, digest=f"sha256:{image.digest}", **facts)
         async with self._store.changing():
             job.tracker.check()
+            if not self._has_own_record(job):
+                raise Unavailable(INTERRUPTED.code, INTERRUPTED.message)
             self._catalog.require_room(image)
             # A write that fails may have been stored all the same, so from here on the files stay.
             job.new_digest = None
@@ -215,7 +222,8 @@ class Importer:
         with suppress(RequestError):
             async with self._store.changing():
                 entry = _audit("image_import_failed", job, error=detail)
-                documents = {**dict.fromkeys(self._excess_failures(job.project_id)), job.id: failed}
+                own = {job.id: failed} if self._has_own_record(job) else {}
+                documents = dict.fromkeys(self._excess_failures(job.project_id)) | own
                 await self._store.commit({(IMPORT_KIND, key): each for key, each in documents.items()}, entry)
                 self._forget(job)
 

@@ -35,7 +35,7 @@ from interpreter.sandbox.images.references import allowed_registries
 from interpreter.settings import Settings
 from interpreter.store import audit_chain
 
-_TIDY_EVERY_S, _SHUTDOWN_WAIT_S = 60, 20
+_TIDY_EVERY_S, _LAST_REPLIES_S, _SHUTDOWN_WAIT_S = 60, 10, 10
 
 
 class ProjectImages:
@@ -71,11 +71,14 @@ class ProjectImages:
             yield
         finally:
             loop.cancel()
-            self.refuse_new_work()
+            self._importer.stop_all()
             await self._background.finish(_SHUTDOWN_WAIT_S)
 
-    def refuse_new_work(self) -> None:
+    async def stop_imports(self) -> None:
+        """Begin a shutdown: refuse new imports, and give the running ones a moment to tell their clients."""
         self._importer.stop_all()
+        if running := [job.task for job in self._importer.jobs.values()]:
+            await asyncio.wait(running, timeout=_LAST_REPLIES_S)
 
     async def _tidy(self) -> None:
         await self._importer.claim()

@@ -162,7 +162,7 @@ async def running_server(
                 await forwarder.drain()
             http.stop()
             manager.refuse_new_work()
-            core.images.refuse_new_work()
+            await core.images.stop_imports()
             if forwarder:
                 await forwarder.finish_forwarding()
             await asyncio.sleep(_SHUTDOWN_GRACE_S)

@@ -41,12 +41,16 @@ async def test_an_image_is_shipped_to_every_node_and_deleted_from_all(cluster, a
     await eventually(lambda: shared.exists() and shared.samefile(roots[1] / "shared"))
     assert shared.with_name("own").read_text() == "2"
 
+    def is_kept():
+        return second["digest"].removeprefix("sha256:") in str(
+            cluster.sql("SELECT blob FROM blob_references")
+        )
+
+    assert is_kept()
     for name in ("task", "second"):
         (await b.api.request("DELETE", f"/v1/images/{name}")).expect(204)
     assert await names(a.api) == await names(b.api) == ["default"]
-    assert second["digest"].removeprefix("sha256:") not in str(
-        cluster.sql("SELECT blob FROM blob_references")
-    )
+    assert not is_kept()
     await box.post("/hibernate")
     assert await box.text("1 + 1") == "2"
 
@@ -63,8 +67,15 @@ async def test_any_node_follows_a_pull_and_says_if_its_node_has_died(cluster):
         assert stored(b.data_dir) == []
         await a.lose_lease()
         assert (await once_ended(b.api))["error"]["code"] == "import_interrupted"
+        newer = (await upload(b.api, USABLE)).expect(201)
+
+        async def has_failed():
+            return b"image_import_failed" in (await a.api.request("GET", "/v1/audit")).body
+
+        await a.come_back()
         route.release()
-        assert (await pull(b.api, source)).expect(201)["state"] == "ready"
+        await eventually(has_failed)
+        assert (await a.api.request("GET", "/v1/images/task")).json == newer
 
 
 @pytest.mark.thorough
