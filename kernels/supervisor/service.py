@@ -22,6 +22,7 @@ from .labels import Labels
 from .mappable_files import MappableFiles
 from .memory_guard import MemoryGuard, Overrun
 from .processes import Launcher, Process, process_tree
+from .reuse import Baseline
 from .terminal_calls import TerminalCalls
 from .user_helpers import UserHelpers
 from .watch_calls import WatchCalls
@@ -120,6 +121,16 @@ class Service(FileCalls, TerminalCalls, WatchCalls):
 
     async def call_warm_up(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
         await cloning.warm_up(self._services, self._kernel(call), preload=call["preload"])
+        return {}
+
+    async def call_note_baseline(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        """Note how the sandbox is now, for `reset`."""
+        self._baseline = Baseline(self._kernel(call))
+        return {}
+
+    async def call_reset(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
+        """Put the sandbox back to its baseline, for a batch's next run, or refuse."""
+        self._baseline.restore(self._journal, call["position"], self._helpers.pids)
         return {}
 
     async def call_before_save(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:

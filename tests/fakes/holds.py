@@ -11,7 +11,7 @@ CALLS = {
     *("connect", "execute", "run_command", "stop", "answer", "feed", "signal", "forward", "variables"),
     *("start_kernel", "restart_kernel", "interrupt_kernel", "remove_kernel"),
     *("read_file", "write_file", "append_file", "move_file", "delete_file", "stat_file", "list_files"),
-    *("make_folder", "resize"),
+    *("make_folder", "resize", "note_baseline", "reset"),
 }
 # A kernel's process is starting; a job's code is about to run; its closing record is about to be written.
 INNER_POINTS = {"kernel_launch", "job_start", "job_end"}

@@ -1,6 +1,7 @@
 """A fake supervisor. It answers the host's calls over the real link, as docs/reference/link.md has them."""
 
 import asyncio
+import copy
 import errno
 import json
 import logging
@@ -134,6 +135,16 @@ class FakeSupervisor:
 
     async def call_is_quiet(self, *_):
         return {"is_quiet": not self._state.jobs, "journal_end": len(self._state.journal)}
+
+    async def call_note_baseline(self, *_):
+        self._baseline = copy.deepcopy(self._state.files)
+        return {}
+
+    async def call_reset(self, *_):
+        self._state.files = copy.deepcopy(self._baseline)
+        for kernel in self._state.kernels.values():
+            kernel.variables.clear()
+        return {}
 
     async def call_before_save(self, *_):
         return {}
