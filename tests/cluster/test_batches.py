@@ -1,6 +1,7 @@
 """Batches on a cluster of in-memory nodes."""
 
 import os
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -8,10 +9,11 @@ import pytest
 from interpreter.cluster.importing import Source, import_folder
 from interpreter.settings import Settings
 from tests.cluster.helpers import KEYED, drain
+from tests.cluster.test_real_nodes import real  # noqa: F401
 from tests.fakes.cluster import _RealTime
 from tests.fakes.server import MemoryServer
 from tests.support.batches import SLEEP, Batch, has_running, submit
-from tests.support.client import connect
+from tests.support.client import connect, eventually
 
 
 @pytest.fixture
@@ -61,6 +63,19 @@ async def test_a_dead_nodes_runs_are_taken_over_and_none_runs_twice(cluster, a, 
     assert await Batch(a.api, batch_id).results() == results
 
 
+async def test_a_run_that_a_node_began_while_it_was_cut_off_is_not_run_again(cluster, a):
+    uploading, ending = a.backend.hold("write_file"), a.backend.hold("job_end")
+    batch_id = (await submit(a.api, [{"code": "1", "files": {"a": ""}}])).id
+    await uploading.reached()
+    a.links.database.refuse()
+    uploading.release()
+    await ending.reached()
+    await a.lose_lease()
+    b = await cluster.add("b")
+    assert await Batch(b.api, batch_id).statuses() == ["killed"]
+    assert b.query("SELECT * FROM jobs") == []
+
+
 @pytest.mark.parametrize("reuses", [False, pytest.param(True, marks=pytest.mark.thorough)])
 async def test_a_drained_nodes_run_goes_on_on_another(cluster, a, reuses):
     batch = await submit(a.api, ["import time; print(0); time.sleep(1000)"], reuse_sandboxes=reuses)
@@ -92,3 +107,26 @@ async def test_a_single_servers_batch_goes_on_in_the_cluster_that_imports_it(clu
     node = await cluster.add("a")
     assert await Batch(node.api, done.id).printed() == ["0\n"]
     assert await Batch(node.api, unfinished.id).printed() == ["1\n", "1\n"]
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("reuses", [False, True])
+async def test_real_nodes_share_a_batch_and_one_is_killed(real, reuses):  # noqa: F811
+    real.skip_image_upload()
+    nodes = first, second = [real.add(name, batch_concurrency=2) for name in "ab"]
+
+    def accepted(node):
+        query = "SELECT document ->> 'code' FROM audit WHERE document ->> 'type' = 'execution_requested'"
+        return [code for (code,) in node.query(query)]
+
+    async with connect(second) as api:
+        runs = [f"import time; time.sleep(0.3); print({n})" for n in range(40)]
+        batch = await submit(api, runs, reuse_sandboxes=reuses)
+        await eventually(lambda: all(len(accepted(node)) >= 3 for node in nodes), within_s=200)
+        first.kill()
+        real.expire_lease("a")
+        results = await batch.results()
+    lost = [result for result in results if result["text"] != f"{result['index']}\n"]
+    assert len(lost) <= 2 and {(run["status"], run["cause"]) for run in lost} <= {("killed", "sandbox_lost")}
+    assert {*Counter(code for node in nodes for code in accepted(node)).values()} == {1}

@@ -6,7 +6,12 @@ import hashlib
 import pytest
 
 from interpreter.common import limits
+from tests.harnesses.test_run_code import as_verl
+from tests.images.helpers import upload
+from tests.support import foreign_images
+from tests.support.batches import submit
 from tests.support.client import SSE, Box, printed, server_sent
+from tests.support.container_images import ContainerImage, oci_layout
 
 
 def encoded(data):
@@ -83,6 +88,21 @@ async def test_the_most_that_may_be_fetched_fits_an_ephemeral_log(api):
     result = await session_of(api, started := await run(api, code, **fields)).wait(started)
     assert result["fetched_files"] == {"a": encoded(bytes(limits.MAX_FETCHED_BYTES))}
     assert "'b' (a run may fetch 8,388,608 bytes in all)" in result["notes"][0]
+
+
+@pytest.mark.thorough
+async def test_paths_follow_an_images_workdir_and_run_code_keeps_to_the_workspace(own_server):
+    api = await own_server(run_code_image="task")
+    image = ContainerImage([foreign_images.busybox(), {"app/kept": b"1"}], workdir="/app")
+    (await upload(api, oci_layout(image))).expect(201)
+    fields = {"image": "task", "root": True, "language": "bash", "files": {"a": encoded("2")}, "stdin": "3"}
+    batch = await submit(api, [{"code": "cat kept /app/a - >b", "fetch_files": ["b"], **fields}])
+    assert (await batch.results())[0]["fetched_files"] == {"b": encoded("123")}
+
+    script = as_verl("pwd; cat a", language="bash", files={"a": encoded("4")})
+    assert (await api.request("POST", "/run_code", script)).json["run_result"]["stdout"] == "/workspace\n4"
+    refused = (await api.request("POST", "/run_code", as_verl("1"))).json
+    assert (refused["status"], "it has no Python 3" in refused["message"]) == ("SandboxError", True)
 
 
 @pytest.mark.in_memory
