@@ -31,12 +31,10 @@ class RunAttempts:
             had_closed = earlier.record.state == "closed"
             if execution := await earlier.history.find_by_key(Execution, key):
                 return earlier, execution
-            # A node that died may have run a job that it had not yet told the cluster of.
-            may_have_run = earlier.record.taken_over_at is not None
-            if not (had_closed or may_have_run):
+            if not had_closed:
                 return None
             # Only a job that was never sent gives up its key.
-            if not may_have_run and await earlier.history.is_complete():
+            if await earlier.history.is_complete():
                 await self._keys.release(principal.project_id, key.name_for_run(), holder)
                 return None
         principal.require_unbound("make another sandbox")

@@ -63,6 +63,7 @@ async def test_a_dead_nodes_runs_are_taken_over_and_none_runs_twice(cluster, a, 
     assert await Batch(a.api, batch_id).results() == results
 
 
+@pytest.mark.thorough
 async def test_a_run_that_a_node_began_while_it_was_cut_off_is_not_run_again(cluster, a):
     uploading, ending = a.backend.hold("write_file"), a.backend.hold("job_end")
     batch_id = (await submit(a.api, [{"code": "1", "files": {"a": ""}}])).id
