@@ -47,8 +47,9 @@ def build_root(recipe: Recipe, root: Path, progress: host_tools.Progress) -> Non
     with pins.installing(recipe, packages):
         progress(f"Image {recipe.name}, step 2 of 4: installing Debian packages")
         host_tools.bootstrap_debian("install the Debian packages", "essential", recipe.apt, root, progress)
-    # mmdebstrap copies it from the host.
-    (root / "etc/apt/sources.list").unlink(missing_ok=True)
+    # mmdebstrap may name a keyring of the host's there. The image has Debian's own, for sessions with root.
+    sources = root / "etc/apt/sources.list"
+    sources.write_text(re.sub(r" \[signed-by=.*?\]", "", sources.read_text()))
     progress(f"Image {recipe.name}, step 3 of 4: byte-compiling and filling caches")
     script = populate(recipe, packages, root)
     host_tools.run(
