@@ -7,7 +7,9 @@ from interpreter.common.limits import MIB
 from interpreter.models import Limits
 
 HOSTNAME = "sandbox"
-ENVIRONMENT = ["LANG=C.UTF-8"]
+# Through a locale or OpenSSL's configuration, an image could have the supervisor load a library of its own.
+# In the C locale, Python uses UTF-8.
+ENVIRONMENT = ["LC_ALL=C", "OPENSSL_CONF=/dev/null"]
 # To start processes as the user, act with the user's rights, and end the user's processes.
 SUPERVISOR_CAPABILITIES = ["CAP_SETUID", "CAP_SETGID", "CAP_KILL"]
 RLIMITS = {"NOFILE": 4096, "CORE": 0}

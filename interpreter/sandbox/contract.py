@@ -32,7 +32,7 @@ class Runtime(BaseModel):
     workdir: str | None = None
     """Where kernels, commands and terminals start, if not in the workspace."""
     needs_own_python: bool = False
-    """Whether the supervisor and the Bash kernel run on Cellblock's Python, as they cannot on the image's."""
+    """Whether the supervisor and the Bash kernel run on Cellblock's Python, and not on the image's."""
     python_problem: str | None = None
     """Why it has no Python kernel, in words for the user."""
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ MOUNT_POINT = "/opt/cellblock"
 OWN_FOLDER = "/.cellblock"
 """Where an imported image has what Cellblock has added to it."""
 OWN_PYTHON_FOLDER, OWN_PYTHON_VERSION = f"{OWN_FOLDER}/python", "3.13"
+OWN_LOADER = "ld-linux-aarch64.so.1" if platform.machine() == "aarch64" else "ld-linux-x86-64.so.2"
 KERNEL_PACKAGES = f"{OWN_FOLDER}/kernel"
 WORKSPACE_FILES = f"{OWN_FOLDER}/workspace"
 _OWN_PYTHON = f"{OWN_PYTHON_FOLDER}/bin/python3"
@@ -41,9 +43,18 @@ json.dump({
 """
 
 
+def own_python_argv() -> list[str]:
+    """Return the command that starts Cellblock's own Python through its own loader, with its own libraries.
+
+    Its `sys.executable` is a script that does the same.
+    """
+    libraries, program = f"{OWN_PYTHON_FOLDER}/lib", f"{OWN_PYTHON_FOLDER}/bin/python{OWN_PYTHON_VERSION}"
+    return [f"{libraries}/{OWN_LOADER}", "--library-path", libraries, "--argv0", _OWN_PYTHON, program]
+
+
 def _python(image: Image) -> list[str]:
     # Isolated and without site packages, so that nothing in the image or the workspace shadows its imports.
-    return [_OWN_PYTHON if image.needs_own_python else image.python, "-I", "-S"]
+    return [*(own_python_argv() if image.needs_own_python else [image.python]), "-I", "-S"]
 
 
 def supervisor_argv(image: Image) -> list[str]:
@@ -64,7 +75,7 @@ def with_builtin_kernels(runtime: Runtime, own: Mapping[str, KernelSpec]) -> dic
     specs = {**own, **kernelspecs(runtime.python)}
     if runtime.needs_own_python:
         # Isolated, as the image's PYTHONPATH and PYTHONHOME are meant for another Python.
-        argv = [_OWN_PYTHON, "-I", *specs["bash"].argv[1:]]
+        argv = [*own_python_argv(), "-I", *specs["bash"].argv[1:]]
         specs["bash"] = specs["bash"].model_copy(update={"argv": argv})
     if runtime.python_problem:
         del specs["python3"]

@@ -126,6 +126,8 @@ class Binding(BaseModel):
     start_timeout_s: float
     syscall_allowlist: bool = True
     workdir: str | None = None
+    python: str | None = None
+    """The image's Python, if the supervisor's scripts can run on it. They may need its packages."""
     certificate: str = ""
     """The egress proxy's authority, as PEM."""
     position: int | None = 0

@@ -114,7 +114,11 @@ class Child:
 class Launcher:
     """The starter of the user's processes, which also reaps every child of PID 1."""
 
-    def __init__(self, environment: Mapping[str, str], max_processes: int, working_folder: str) -> None:
+    def __init__(
+        self, environment: Mapping[str, str], max_processes: int, working_folder: str, python: str
+    ) -> None:
+        self.python = python
+        """The Python for our own scripts."""
         self.environment, self._working_folder = dict(environment), working_folder
         self._max_processes = max_processes
         self._children: dict[int, Child] = {}

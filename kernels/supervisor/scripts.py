@@ -1,7 +1,6 @@
 """Runs one of our own scripts as the user, so that no file can hold up or mislead the supervisor."""
 
 import os
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -31,7 +30,7 @@ async def run(
 ) -> tuple[int | None, bytes]:
     """Run Python with `data` as its input. Return its exit code, or None past `max_bytes`, and its output."""
     # Isolated, or a file in the workspace could have code run that no guard has seen.
-    argv = [sys.executable, "-I", *arguments]
+    argv = [launcher.python, "-I", *arguments]
     (stdin, writing), (reading, stdout) = user_pipe(), user_pipe()
     child, output = None, bytearray()
     try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -82,7 +83,7 @@ class Service(FileCalls, TerminalCalls, WatchCalls):
             environment = user.environment(call["memory_mb"], self._budget.cpu_count, call["env"])
             self._services = Services(
                 journal=self._journal,
-                launcher=Launcher(environment, call["pids"], folder),
+                launcher=Launcher(environment, call["pids"], folder, call.get("python") or sys.executable),
                 index=self._labels.index,
                 digests=ContentDigests(self._labels.index),
                 memory=MemoryGuard(call["memory_mb"], call["cpus"], self._memory_baselines, self._on_overrun),

@@ -5,6 +5,7 @@ import logging
 import shutil
 from contextlib import AsyncExitStack
 
+from interpreter.sandbox.images import own_python
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.server.main import running_server
 from interpreter.settings import Settings
@@ -50,6 +51,8 @@ class MemoryServer(DataFolder):
         self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.settings = _OwnSettings(data_dir=self.data_dir, port=self.port, **self.overrides)
         self.backend.library = ImageLibrary(self.settings.assets / "images")
+        # Nothing runs in a project's image here, so an empty folder stands in for Cellblock's own Python.
+        (own_python.folder_of(self.settings.assets / "python") / "bin").mkdir(parents=True, exist_ok=True)
         running = AsyncExitStack()
         self.url = await running.enter_async_context(running_server(self.settings, self.backend, TOKEN))
         self._running, self.port = running, int(self.url.split("/")[2].rpartition(":")[2])

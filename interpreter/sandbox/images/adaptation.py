@@ -38,18 +38,19 @@ def adapt(
     workdir: str | None,
     python: str | None,
     progress: Progress,
-    assets: Path | None = None,
+    assets: Path,
+    is_trusted: bool,
 ) -> Contents:
     """Check an unpacked image, add what a sandbox needs to it, and describe it. Blocking.
 
     `env` and `workdir` are the image's own. `python` is its interpreter's path, or None to look for one.
+    Only an image that `is_trusted` may have the supervisor, which is root, run on its own Python.
     No file is changed in place, so the files may be hard links to a layer's.
     """
-    assets = assets or next(folder.parent for folder in root.parents if folder.name == "images")
     inspection.require_root_filesystem(root)
     inspection.require_this_processor(root)
     found = inspection.choose_python(root, python, env.get("PATH", ""))
-    needs_own_python = not (found and found.has_kernel and inspection.has_bash(root))
+    needs_own_python = not (is_trusted and found and found.has_kernel and inspection.has_bash(root))
     prepare_rootfs(root, progress)
     with failures_explained(root):
         _make_own_folder(root)
@@ -134,6 +135,8 @@ def _add_own_python(root: Path, built: Path) -> None:
     shutil.copytree(
         built, resolve_in_root(root, guest_code.OWN_PYTHON_FOLDER), symlinks=True, copy_function=os.link
     )
+    # Every loader would load what this names, into the supervisor too.
+    clear_path(root, "etc/ld.so.preload")
     missing = {
         "bin/bash": not inspection.has_bash(root),
         "bin/sh": not resolve_in_root(root, "bin/sh").is_file(),

@@ -243,7 +243,7 @@ class ImageLibrary:
             found = resolve(incoming)
             if reference and (present := self._unchanged(name, found.id, python)):
                 return present
-            layers, contents, size = _make_root(incoming, found, python)
+            layers, contents, size = _make_root(incoming, found, python, is_trusted=True)
             incoming.tracker.report("computing the digest")
             digest, _ = build.tree_digest(incoming.folder / "root", contents.runtime.model_dump_json())
             origin = {"description": description, "source": reference, "source_digest": found.registry_digest}
@@ -258,7 +258,7 @@ class ImageLibrary:
 
         That is new each time. So projects share no template, and no two builds in a cluster have one digest.
         """
-        layers, contents, size = _make_root(incoming, found, python)
+        layers, contents, size = _make_root(incoming, found, python, is_trusted=False)
         _write_import(incoming, found, layers, contents, size_bytes=size, description="A project's image")
         digest = secrets.token_hex(32)
         with host_tools.locked_scratch(self.folder, incoming.tracker.report):
@@ -315,16 +315,21 @@ class HasLibrary(Protocol):
 
 
 def _make_root(
-    incoming: Incoming, found: SourceImage, python: str | None
+    incoming: Incoming, found: SourceImage, python: str | None, *, is_trusted: bool
 ) -> tuple[Sequence[Layer], Contents, int]:
     """Make a root that is fit for sandboxes in an import's folder. Return its layers, contents and size."""
     root, tracker = incoming.folder / "root", incoming.tracker
     layers = found.read_layers()
     tracker.begin("preparing", "making the root filesystem")
     compose(layers, root, tracker, has_whiteouts=found.has_whiteouts)
-    assets = incoming.folder.parents[1]
     contents = adapt(
-        root, env=found.env, workdir=found.workdir, python=python, progress=tracker.report, assets=assets
+        root,
+        env=found.env,
+        workdir=found.workdir,
+        python=python,
+        progress=tracker.report,
+        assets=incoming.folder.parents[1],
+        is_trusted=is_trusted,
     )
     # Cellblock's own Python is not counted, as all images share one copy.
     tracker.count(_size_of(resolve_in_root(root, guest_code.KERNEL_PACKAGES)))

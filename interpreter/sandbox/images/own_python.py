@@ -6,6 +6,7 @@ They are Debian's, and use nothing of the image: the Python has its own C librar
 import hashlib
 import os
 import platform
+import shlex
 import shutil
 from pathlib import Path
 
@@ -23,24 +24,23 @@ _UNUSED_MODULES = shutil.ignore_patterns(
 )
 # The Bash kernel completes no Python.
 _UNUSED_PACKAGES = shutil.ignore_patterns("bin", "share", "tests", "jedi*", "parso*", "tzdata*")
-# With --argv0, this script is the Python's `sys.executable`.
-_LAUNCHER = """#!{place}/bin/bash -p
-exec {place}/lib/{loader} --library-path {place}/lib --argv0 "$0" {place}/bin/{python} "$@"
-"""
+
+
+def folder_of(folder: Path) -> Path:
+    """Return where in `folder` this release's build is kept."""
+    inputs = (_LAYOUT_VERSION, _DEBIAN_PACKAGES, pins.kernel_pins())
+    return folder / hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
 def obtain(folder: Path, progress: Progress) -> Path:
     """Return what an image is to have at `guest_code.OWN_PYTHON_FOLDER`, built once in `folder`. Blocking."""
-    requirements = pins.kernel_pins()
-    target = (
-        folder / hashlib.sha256(repr((_LAYOUT_VERSION, _DEBIAN_PACKAGES, requirements)).encode()).hexdigest()
-    )
+    target = folder_of(folder)
     if target.exists():
         return target
     with host_tools.locked_scratch(folder, progress) as scratch:
         if not target.exists():
             progress("Obtaining Python and bash from Debian 13, for images that lack them")
-            _build(requirements, scratch)
+            _build(scratch)
             host_tools.run("write Python to disk", ["sync", "--file-system", scratch])
             (scratch / "python").rename(target)
             # Images have hard links to the files, and so keep what they need of an earlier build.
@@ -50,23 +50,30 @@ def obtain(folder: Path, progress: Progress) -> Path:
     return target
 
 
-def _build(requirements: str, scratch: Path) -> None:
+def _build(scratch: Path) -> None:
     debian, packages, built = scratch / "debian", scratch / "packages", scratch / "python"
-    with pins.installing(Recipe("own-python", pins=requirements), packages):
+    with pins.installing(Recipe("own-python", pins=pins.kernel_pins()), packages):
         host_tools.bootstrap_debian("obtain Python", "extract", _DEBIAN_PACKAGES, debian, lambda _: None)
     libraries, place = built / "lib", guest_code.OWN_PYTHON_FOLDER
     shutil.copytree(debian / "usr/lib" / _PYTHON, libraries / _PYTHON, symlinks=True, ignore=_UNUSED_MODULES)
     shutil.copytree(packages, libraries / "python3/dist-packages", ignore=_UNUSED_PACKAGES)
     for library in debian.glob(f"usr/lib/{platform.machine()}-linux-gnu/*.so.*"):
         shutil.copy(library, libraries, follow_symlinks=False)
-    loader = next(libraries.glob("ld-linux*"))
     (built / "bin").mkdir()
     shutil.copy(debian / "usr/bin" / _PYTHON, built / "bin")
     shutil.copy(debian / "usr/bin/bash-static", built / "bin/bash")
-    (built / "bin/python3").write_text(_LAUNCHER.format(place=place, loader=loader.name, python=_PYTHON))
+    (built / "bin/python3").write_text(
+        f'#!{place}/bin/bash -p\nexec {shlex.join(guest_code.own_python_argv())} "$@"\n'
+    )
     (built / "bin/python3").chmod(0o755)
     # On the host too it runs through its own loader, whatever C library that has.
-    python: list[str | Path] = [loader, "--library-path", libraries, built / "bin" / _PYTHON, "-I"]
+    python: list[str | Path] = [
+        libraries / guest_code.OWN_LOADER,
+        "--library-path",
+        libraries,
+        built / "bin" / _PYTHON,
+        "-I",
+    ]
     options = ["-qq", "--invalidation-mode=unchecked-hash", "-s", str(built), "-p", place]
     host_tools.run(
         "byte-compile Python", [*python, "-m", "compileall", *options, libraries], env={"PATH": os.defpath}

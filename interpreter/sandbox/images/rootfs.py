@@ -69,8 +69,12 @@ def prepare_working_folder(root: Path, workdir: str | None) -> str | None:
 def _prepare_rootfs(root: Path, progress: Progress) -> None:
     for name, (roots, account) in _ACCOUNTS.items():
         lines = _lines(resolve_in_root(root, name)) or [roots]
-        others = [line for line in lines if not _clashes_with_user(line.split(":"))]
-        _write(root, name, "\n".join([*others, account, ""]))
+        others = [line for line in lines if not line.startswith("user:")]
+        # An account that has the same id comes later, so that only its name leads to it.
+        same_id = [line for line in others if line.split(":")[2:3] == ["1000"]]
+        _write(
+            root, name, "\n".join([*(line for line in others if line not in same_id), account, *same_id, ""])
+        )
     for name, text in _FILES.items():
         _write(root, name, text)
     # It describes the network of the host that built the image.
@@ -89,11 +93,6 @@ def _lines(path: Path) -> list[str]:
         return []
     with path.open(errors="replace") as file:
         return file.read(MIB).splitlines()
-
-
-def _clashes_with_user(fields: list[str]) -> bool:
-    """Return whether a line of passwd or group has the user's name or id."""
-    return fields[0] == "user" or fields[2:3] == ["1000"]
 
 
 def _write(root: Path, name: str, text: str) -> None:

@@ -78,7 +78,7 @@ def pod_spec(settings: Settings, program: Program, limits: Limits, *, is_on_gvis
     caps = HostCaps.from_limits(limits)
     # A name alone does not make a runtime gVisor, so the supervisor makes sure.
     checks = ["CELLBLOCK_REQUIRE_GVISOR=1"] if is_on_gvisor else []
-    variables = (entry.split("=") for entry in [*confinement.ENVIRONMENT, *checks])
+    variables = (entry.split("=") for entry in ["LANG=C.UTF-8", *checks])
     capabilities = [*confinement.SUPERVISOR_CAPABILITIES, *_SETUP_CAPABILITIES]
     request_mb = max(_MIN_REQUEST_MB, math.ceil(limits.memory_mb / settings.memory_overcommit))
     container = {

@@ -16,7 +16,7 @@ from interpreter.errors import SetupError
 from interpreter.models import Limits
 from interpreter.sandbox import guest_code
 from interpreter.sandbox.base_backend import BaseBackend
-from interpreter.sandbox.confinement import HostCaps
+from interpreter.sandbox.confinement import ENVIRONMENT, HostCaps
 from interpreter.sandbox.contract import (
     CannotRestore,
     Capabilities,
@@ -87,7 +87,7 @@ class RunscBackend(BaseBackend):
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={"PATH": os.defpath, "LANG": "C.UTF-8"},
+                env={"PATH": os.defpath} | dict(entry.split("=") for entry in ENVIRONMENT),
             ) as process,
         ):
             assert process.stdout and process.stderr

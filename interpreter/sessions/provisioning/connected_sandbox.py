@@ -52,14 +52,11 @@ class ConnectedSandbox:
         within_s: float,
         *,
         env: dict[str, str] | None = None,
-        workdir: str | None = None,
         position: int | None = None,
         resuming: bool,
     ) -> None:
         """Open the link and bind the supervisor. With a `position`, also open the journal there."""
-        binding = self._binding.model_copy(
-            update={"env": env or {}, "workdir": workdir, "position": position}
-        )
+        binding = self._binding.model_copy(update={"env": env or {}, "position": position})
         try:
             self.journal_end = await self.supervisor.bind(binding, resuming=resuming, within_s=within_s)
         except LinkLost as error:

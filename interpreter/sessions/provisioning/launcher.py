@@ -25,7 +25,9 @@ class Launcher:
         self._settings, self._backend, self._background = settings, backend, background
         self._proxy_certificate = proxy_certificate
 
-    def _wrap(self, sandbox: Sandbox, limits: Limits, session: str, template: str | None) -> ConnectedSandbox:
+    def _wrap(
+        self, sandbox: Sandbox, limits: Limits, session: str, template: str | None, **of_image: str | None
+    ) -> ConnectedSandbox:
         settings = self._settings
         binding = Binding.from_limits(
             limits,
@@ -35,6 +37,7 @@ class Launcher:
             start_timeout_s=settings.start_timeout_s,
             syscall_allowlist=settings.syscall_allowlist,
             certificate=self._proxy_certificate,
+            **of_image,
         )
         return ConnectedSandbox(sandbox, binding, template, settings, self._background)
 
@@ -50,12 +53,12 @@ class Launcher:
     ) -> AsyncIterator[ConnectedSandbox]:
         """Start a sandbox from its image. It has no kernel yet."""
         sandbox = await self._backend.start(secrets.token_hex(8), image, limits, mounts)
-        with self._wrap(sandbox, limits, session, None).destroyed_on_error() as connected:
+        python = None if image.python_problem else image.python
+        connected = self._wrap(sandbox, limits, session, None, workdir=image.workdir, python=python)
+        with connected.destroyed_on_error():
             if on_created:
                 on_created(sandbox)
-            await connected.connect(
-                self._settings.start_timeout_s, env=image.env | env, workdir=image.workdir, resuming=False
-            )
+            await connected.connect(self._settings.start_timeout_s, env=image.env | env, resuming=False)
             yield connected
 
     @asynccontextmanager
