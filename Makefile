@@ -25,6 +25,7 @@ test-all: .venv/.dev skopeo chromium unzip e2fsprogs firefox postgresql tinyprox
 
 # Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py. These mostly wait, so more run at once.
 SECOND_TESTS := $(patsubst %,tests/sandbox/test_%.py,conformance syscalls layers) tests/sessions/test_resizing.py
+SECOND_TESTS += tests/root/test_confinement.py tests/root/test_root.py
 ifeq ($(filter --thorough,$(ARGS)),)
 SECOND_TESTS += tests/faults/test_resources.py tests/volumes/test_saving.py $(patsubst %,tests/saving/test_%.py,forks hibernation starts)
 else

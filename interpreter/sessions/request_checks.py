@@ -60,6 +60,16 @@ def resolve_timeout(asked: float | None, limits: Limits, settings: Settings) -> 
     return asked
 
 
+def resolve_user(asked: str | None, image: Image) -> str | None:
+    """Return the account that a command is to run as, or None for the session's own."""
+    if image.has_root:
+        return asked
+    if asked not in (None, "user", "1000"):
+        message = f"This session runs everything as 'user', and has no {asked!r}. Make one with root: true."
+        raise Invalid("not_supported", message)
+    return None
+
+
 def find_kernelspec(image: Image, language: str) -> str:
     """Return the name of the image's kernelspec for a language, an alias of one, or a kernelspec's name."""
     wanted = _LANGUAGE_ALIASES.get(language.lower(), language.lower())

@@ -148,7 +148,7 @@ class BashKernel(app.SandboxKernel):
 
     def reinitialize(self, env: dict[str, str], *, reseed: bool) -> None:
         with self._shell_lock:
-            self._bash.run(_exports(env) + ("RANDOM=$SRANDOM" if reseed else ":"))
+            self._bash.run(_exports(env) + (f"RANDOM={int.from_bytes(os.urandom(3))}" if reseed else ":"))
 
     def variables(self) -> list[dict[str, str]] | None:
         if not self._shell_lock.acquire(blocking=False):

@@ -28,7 +28,7 @@ from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.jobs.metadata import Fetch, Functions, JobMetadata, JupyterRequest
 from interpreter.sessions.jupyter.requests import Cell
 from interpreter.sessions.messages import Json, Message
-from interpreter.sessions.request_checks import resolve_timeout
+from interpreter.sessions.request_checks import resolve_timeout, resolve_user
 from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.machine import State
 
@@ -180,6 +180,8 @@ class JobSubmitter:
 
         def build(fields: Json, metadata: JobMetadata) -> Command:
             metadata.launch_arguments = request.model_dump(include={"stdin", "keep_stdin_open", "cwd", "env"})
+            if user := resolve_user(request.user, self._context.record.image):
+                metadata.launch_arguments["user"] = user
             return Command(self._context, models.Command(**fields, argv=request.argv), metadata)
 
         submission = Submission.of_command(principal, request, script)

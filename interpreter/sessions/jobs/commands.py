@@ -42,7 +42,7 @@ class Command(Job[models.Command]):
 
     def supervisor_call(self) -> tuple[str, Json, list[bytes]]:
         request = CommandRequest(argv=self.model.argv, **self.metadata.launch_arguments)
-        arguments = request.model_dump(include={"argv", "cwd", "env", "keep_stdin_open"})
+        arguments = request.model_dump(include={"argv", "cwd", "user", "env", "keep_stdin_open"})
         arguments["granted_env"] = self.context.record.granted_env
         return "run_command", arguments, [(request.stdin or "").encode()]
 

@@ -251,6 +251,7 @@ class Job(ABC, Generic[Model]):
             has_egress_note=bool(self.egress_notes),
             volumes=VolumeHints(record.volumes, lambda: context.full_volumes(record.project_id)),
             tcp=self.tcp_advice,
+            has_root=record.image.has_root,
         )
         for hint in find(self.model, sandbox):
             self.note(hint)

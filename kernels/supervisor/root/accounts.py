@@ -58,5 +58,13 @@ def parse(wanted: str, passwd: str, group: str) -> Account:
     return account._replace(gid=gid, groups=[])
 
 
+def give_homes() -> None:
+    """Give each account its folder in /home. An imported image's files have lost their owners."""
+    for _, _, uid, gid, _, home, _ in _entries(_read("/etc/passwd"), 7, slice(2, 4)):
+        if os.path.dirname(home) == "/home" and not os.path.islink(home):
+            with suppress(OSError):
+                os.chown(home, int(uid), int(gid))
+
+
 def look_up(wanted: str) -> Account:
     return parse(wanted, _read("/etc/passwd"), _read("/etc/group"))

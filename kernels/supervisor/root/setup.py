@@ -11,13 +11,13 @@ from ...pod.confine import check, drop_capabilities, mount
 from ...root_capabilities import CAPABILITIES
 from .. import procfs, syscalls, user
 from ..base import WORKSPACE, libc
+from . import accounts
 
 _NO_SUID, _NO_DEVICES, _BIND, _RECURSIVE = 2, 4, 4096, 16384
 _DETACH, _NEW_PIDS = 2, 0x20000000
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
-# Any folder would do that every image has, and that no mount is under.
-_LAYER = "/var/probe"
-_KEPT_MOUNTS = ("/dev", "/sys", "/tmp", "/run", WORKSPACE, "/mnt/volumes", "/opt/cellblock")
+_LAYER = "/run/layer"
+_KEPT_MOUNTS = ("/dev", "/sys", "/tmp", WORKSPACE, "/mnt/volumes", "/opt/cellblock")
 # As mounts, these cannot be removed or replaced. The supervisor opens them for the processes that it starts.
 _PINNED = ("/dev/null", "/.cellblock")
 # The standard library imports these on first use.
@@ -36,19 +36,21 @@ def _load_all_code() -> None:
 
 def _enter_writable_root(size_mb: int) -> None:
     """Put a layer in memory over the image, and make that the root. All mounts but /proc come along."""
+    os.mkdir(_LAYER)
     mount("tmpfs", _LAYER, _NO_SUID | _NO_DEVICES, "tmpfs", f"size={size_mb}m,mode=755")
     upper, work, merged = folders = [f"{_LAYER}/{name}" for name in ("upper", "work", "merged")]
     for folder in folders:
         os.mkdir(folder)
     mount("overlay", merged, _NO_SUID | _NO_DEVICES, "overlay", f"lowerdir=/,upperdir={upper},workdir={work}")
-    for path in filter(os.path.exists, (*_KEPT_MOUNTS, *_PINNED)):
+    mount("/run", f"{merged}/run", _BIND)
+    # Real paths, as one of the image's links would lead out of the new root until that is the root.
+    for path in map(os.path.realpath, filter(os.path.exists, (*_KEPT_MOUNTS, *_PINNED))):
         mount(path, merged + path, _BIND | _RECURSIVE)
     procfs.keep_as_working_folder()
-    old_root = f"{merged}{_LAYER}"
-    check(
-        libc.syscall(_PIVOT_ROOT[os.uname().machine], merged.encode(), old_root.encode()), "change the root"
-    )
-    check(libc.umount2(_LAYER.encode(), _DETACH), "unmount the old root")
+    pivot_root = _PIVOT_ROOT[os.uname().machine]
+    check(libc.syscall(pivot_root, merged.encode(), f"{merged}/proc".encode()), "change the root")
+    check(libc.umount2(b"/proc", _DETACH), "unmount the old root")
+    os.rmdir(_LAYER)
     for folder in (WORKSPACE, "/run"):
         os.chown(folder, 0, 0)
 
@@ -97,4 +99,5 @@ def set_up(size_mb: int) -> int:
     except OSError as error:
         sys.exit(f"The sandbox cannot be made fit for root: {error}.")
     user.become_root()
+    accounts.give_homes()
     return init
