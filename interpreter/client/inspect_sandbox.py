@@ -2,12 +2,16 @@
 
 import errno
 import os
+import posixpath
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
+import yaml
 from inspect_ai.util import (
+    ComposeConfig,
     ExecResult,
     OutputLimitExceededError,
     SandboxEnvironment,
@@ -15,21 +19,26 @@ from inspect_ai.util import (
     SandboxTimeoutError,
     SandboxUnavailableError,
     SandboxUserUnsupportedError,
+    is_dockerfile,
     sandboxenv,
 )
 from pydantic import BaseModel
 
+from interpreter.client import files_as_user
 from interpreter.client.client import AsyncClient
+from interpreter.client.inspect_compose import read_compose, variables_for
 from interpreter.client.inspect_config import InspectConfig
-from interpreter.client.results import Command
+from interpreter.client.options import CommandOptions
 from interpreter.client.session import AsyncSession
+from interpreter.client.task_images import ensure_image
+from interpreter.client.whole_output import shell_exit_code, whole_output
 from interpreter.common.limits import MIB
 from interpreter.errors import Gone, NotFound, RequestError, TooLarge, Unavailable
 
 _RUN_KEY = "inspect_run"
 _RUN_ID = secrets.token_hex(8)
 _ADMISSION_WAIT_S = 600
-_USERS = (None, "user", "1000")
+_USERS, _ROOT = (None, "user", "1000"), (None, "root", "0")
 # Input may grow sixfold as JSON, and must still fit in a request.
 _INLINE_INPUT_CHARS = MIB // 2
 _STDIN_FROM_FILE = 'exec <"$0" && /bin/rm -f -- "$0" && exec "$@"'
@@ -57,9 +66,29 @@ def _translate_errors(path: str = "") -> Iterator[None]:
         raise
 
 
-def _require_supported_user(user: str | None) -> None:
-    if user not in _USERS:
-        raise SandboxUserUnsupportedError(f"Cellblock runs everything as 'user', and has no {user!r}.")
+async def _options(
+    client: AsyncClient, config: BaseModel | str | None, metadata: dict[str, str]
+) -> InspectConfig:
+    """Return a sample's options from any form of configuration, pulling a Compose file's image."""
+    if isinstance(config, InspectConfig):
+        return config
+    if is_dockerfile(config):
+        raise ValueError(
+            "Cellblock builds no Dockerfile. Push or upload its image, and name that in a Compose file."
+        )
+    if isinstance(config, ComposeConfig):
+        compose = config.model_dump()
+    elif isinstance(config, str) and config.lower().endswith((".yaml", ".yml")):
+        # Inspect's own parser refuses the top-level `version` and `name` that its Docker provider takes.
+        compose = yaml.safe_load(Path(config).read_bytes())
+    elif isinstance(config, str | None):
+        return InspectConfig(image=config)
+    else:
+        raise TypeError(
+            "The cellblock sandbox takes an image's name, a Compose file or an interpreter.InspectConfig."
+        )
+    options = read_compose(compose, variables_for(metadata))
+    return options.model_copy(update={"image": await ensure_image(client, options.image or "")})
 
 
 @sandboxenv(name="cellblock")
@@ -69,6 +98,38 @@ class CellblockSandbox(SandboxEnvironment):
     def __init__(self, client: AsyncClient, session: AsyncSession) -> None:
         super().__init__()
         self._client, self.session = client, session
+        self._folder, self._has_root = "/workspace", False
+        self._default_user: str | None = None
+
+    def _other_account(self, user: str | None) -> str | None:
+        """Return the account to act as, or None if that is the session's own."""
+        user = user or self._default_user
+        if self._has_root:
+            return None if user in _ROOT else user
+        if user not in _USERS:
+            raise SandboxUserUnsupportedError(
+                f"This sandbox has no {user!r}, only 'user'. Give it InspectConfig(root=True)."
+            )
+        return None
+
+    async def _prepare(self, options: InspectConfig) -> None:
+        """Make the working folder. With root, give the workspace to the account that is to work in it."""
+        info = await self.session.info()
+        self._folder = posixpath.join(info.workdir, options.cwd or "")
+        self._has_root, self._default_user = info.root, options.user
+        commands = [["mkdir", "-p", self._folder]] if options.cwd else []
+        if account := self._other_account(None):
+            commands.append(["chown", "-R", account, "/workspace"])
+        for argv in commands:
+            if (result := await self.session.command(argv)).exit_code != 0:
+                raise RuntimeError(
+                    f"The sandbox could not be prepared: {result.stderr or ' '.join(result.notes)}"
+                )
+
+    @classmethod
+    def config_files(cls) -> list[str]:
+        # Not docker-compose.yml, which beside a task is as likely to be its repository's own.
+        return ["compose.yaml", "compose.yml"]
 
     @classmethod
     def default_concurrency(cls) -> int:
@@ -82,17 +143,16 @@ class CellblockSandbox(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: BaseModel | str | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        if not isinstance(config, InspectConfig | str | None):
-            raise TypeError("The cellblock sandbox takes an image's name or an interpreter.InspectConfig.")
-        options = config if isinstance(config, InspectConfig) else InspectConfig(image=config)
-        client = AsyncClient(retry_s=_ADMISSION_WAIT_S)
-        try:
+        async with AsyncExitStack() as undo:
+            client = await undo.enter_async_context(AsyncClient(retry_s=_ADMISSION_WAIT_S))
+            options = await _options(client, config, metadata)
             labels = {_RUN_KEY: _RUN_ID, "inspect_task": task_name[:1000]}
-            session = await client.session(**options.model_dump(), metadata=labels)
-        except BaseException:
-            await client.close()
-            raise
-        return {"default": cls(client, session)}
+            session = await client.session(**options.model_dump(exclude={"user", "cwd"}), metadata=labels)
+            undo.push_async_callback(session.delete)
+            sandbox = cls(client, session)
+            await sandbox._prepare(options)
+            undo.pop_all()
+        return {"default": sandbox}
 
     @classmethod
     async def sample_cleanup(
@@ -142,18 +202,23 @@ class CellblockSandbox(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         """Run a command in the session. One that timed out is never run again, despite `timeout_retry`."""
-        _require_supported_user(user)
+        account, folder = self._other_account(user), posixpath.join(self._folder, cwd or "")
         argv, stdin = cmd, input if isinstance(input, str) and len(input) <= _INLINE_INPUT_CHARS else None
         with _translate_errors():
             if input and stdin is None:
                 await self.session.files.write(path := f"/tmp/.input-{secrets.token_hex(8)}", input)
+                if account:
+                    await self.session.command(["chown", account, path])
                 argv = ["/bin/sh", "-c", _STDIN_FROM_FILE, path, *cmd]
-            result = await self.session.command(
-                argv, stdin=stdin, cwd=cwd, env=env or {}, timeout_s=timeout or None
-            )
-            stdout, stderr = (
-                await self._full_output(result) if result.truncated else (result.stdout, result.stderr)
-            )
+            options = CommandOptions(stdin=stdin, cwd=folder, env=env or {}, timeout_s=timeout or None)
+            if account:
+                options["user"] = account
+            result = await self.session.command(argv, **options)
+            output = await whole_output(self.session, result, SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE)
+        if output is None:
+            limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
+            raise OutputLimitExceededError(limit, result.stdout + result.stderr)
+        stdout, stderr = output
         if result.status == "timeout":
             raise SandboxTimeoutError(
                 " ".join(result.notes), reason="command", truncated_output=stdout + stderr
@@ -168,36 +233,26 @@ class CellblockSandbox(SandboxEnvironment):
             raise PermissionError(errno.EACCES, "Permission denied", cmd[0])
         if result.cause or result.state_lost:
             stderr += "".join(f"[{note}]\n" for note in result.notes)
-        code = result.exit_code if result.exit_code >= 0 else 128 - result.exit_code
+        code = shell_exit_code(result.exit_code)
         return ExecResult(success=code == 0, returncode=code, stdout=stdout, stderr=stderr)
 
-    async def _full_output(self, result: Command) -> tuple[str, str]:
-        """Read a command's whole stdout and stderr from the log, as a result has only their two ends."""
-        streams = {"stdout": bytearray(), "stderr": bytearray()}
-        async for event in await self.session.process(result.id):
-            if event.type == "command_output":
-                streams[dict(event)["stream"]] += event.text.encode()
-            if (
-                event.type == "gap"
-                or max(map(len, streams.values())) > SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
-            ):
-                raise OutputLimitExceededError(
-                    SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, result.stdout + result.stderr
-                )
-        return streams["stdout"].decode(), streams["stderr"].decode()
-
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        _require_supported_user(user)
+        account, path = self._other_account(user), posixpath.join(self._folder, file)
         with _translate_errors(file):
-            await self.session.files.write(file, contents)
+            if account:
+                await files_as_user.write(self.session, account, path, contents)
+            else:
+                await self.session.files.write(path, contents)
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> Any:
-        _require_supported_user(user)
+        account, path = self._other_account(user), posixpath.join(self._folder, file)
+        max_bytes = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
             with _translate_errors(file):
-                data = await self.session.files.read(
-                    file, max_bytes=SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
-                )
+                if account:
+                    data = await files_as_user.read(self.session, account, path, max_bytes=max_bytes)
+                else:
+                    data = await self.session.files.read(path, max_bytes=max_bytes)
         except TooLarge:
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None) from None
         return data.decode() if text else data

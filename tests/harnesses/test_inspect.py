@@ -1,16 +1,11 @@
 import asyncio
+from contextlib import asynccontextmanager
 
 import pytest
 
 from interpreter import InspectConfig
 from tests.support.client import SMALL
 from tests.support.server import TOKEN
-
-NEED_ROOT = {
-    "test_exec_as_user": "it adds a user as root, and runs whoami as both",
-    "test_read_file_as_user": "it adds a user and changes a file's owner, as root",
-    "test_write_file_as_user": "it adds a user and changes a folder's owner, as root",
-}
 
 
 @pytest.fixture
@@ -23,17 +18,21 @@ def provider(api, monkeypatch):
     return registry_find_sandboxenv("cellblock")
 
 
+@asynccontextmanager
+async def sample(provider, config, **metadata):
+    environments = await provider.sample_init("checks", config, metadata)
+    yield environments["default"]
+    await provider.sample_cleanup("checks", config, environments, False)
+
+
 @pytest.fixture
 async def sandbox(provider):
-    environments = await provider.sample_init("checks", None, {})
-    yield environments["default"]
-    await provider.sample_cleanup("checks", None, environments, False)
+    async with sample(provider, None) as environment:
+        yield environment
 
 
-@pytest.mark.timeout(300)
-async def test_inspects_own_checks_pass_but_for_those_that_need_root(sandbox):
+async def failed_checks(sandbox):
     """One test, not fifty: collecting them would have every worker import Inspect."""
-    from inspect_ai.util import SandboxUserUnsupportedError
     from inspect_ai.util._sandbox import self_check
 
     async def outcome(name):
@@ -48,16 +47,53 @@ async def test_inspects_own_checks_pass_but_for_those_that_need_root(sandbox):
     }
     outcomes = {name: await outcome(name) for name in self_check.__all__ if name not in waiting}
     outcomes |= {name: await task for name, task in waiting.items()}
-    failures = {name: error for name, error in outcomes.items() if error}
-    assert {name: type(error) for name, error in failures.items()} == dict.fromkeys(
-        NEED_ROOT, SandboxUserUnsupportedError
-    ), failures
     assert len(outcomes) >= 50
+    return {name: error for name, error in outcomes.items() if error}
+
+
+@pytest.mark.timeout(400)
+async def test_all_of_inspects_own_checks_pass(provider):
+    """Three of them add a user as root, and three others need a default user that a file's mode binds."""
+    async with sample(provider, InspectConfig(root=True, user="user")) as sandbox:
+        assert await failed_checks(sandbox) == {}
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(400)
+async def test_without_root_only_the_checks_that_add_a_user_fail(sandbox):
+    failures = {name: type(error).__name__ for name, error in (await failed_checks(sandbox)).items()}
+    names = ("test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user")
+    assert failures == dict.fromkeys(names, "SandboxUserUnsupportedError")
+
+
+async def test_a_compose_file_with_one_service_is_read_and_any_other_is_refused(provider, api, tmp_path):
+    service = ["image: default", "working_dir: /task", "environment: [ID=$SAMPLE_METADATA_ID]", "init: true"]
+    lines = ["version: '3'", "services:", "  default:", *(f"    {line}" for line in service), ""]
+    (path := tmp_path / "compose.yaml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    async with sample(provider, str(path), id=7) as sandbox:
+        await sandbox.write_file("given", "text")
+        assert (
+            await sandbox.exec(["sh", "-c", "echo $ID $PWD $(id -un) *"])
+        ).stdout == "7 /task root given\n"
+
+    path.write_text("services: {default: {image: default}, database: {image: default}}")
+    for config, cause in (
+        (path, "has 2 services: default, database"),
+        ("Dockerfile", "builds no Dockerfile"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            await provider.sample_init("checks", str(config), {})
+    with pytest.raises(RuntimeError, match=r"could not be prepared.*nobody-at-all"):
+        await provider.sample_init("checks", InspectConfig(root=True, user="nobody-at-all"), {})
+    left = (await api.request("GET", "/v1/sessions")).json["items"]
+    assert [session for session in left if "inspect_task" in session["metadata"]] == []
 
 
 async def test_long_output_is_whole_up_to_inspects_limit_and_a_lost_session_is_no_failed_command(sandbox):
-    from inspect_ai.util import OutputLimitExceededError, SandboxUnavailableError
+    from inspect_ai.util import OutputLimitExceededError, SandboxUnavailableError, SandboxUserUnsupportedError
 
+    with pytest.raises(SandboxUserUnsupportedError, match="root=True"):
+        await sandbox.exec(["true"], user="root")
     assert (await sandbox.exec(["seq", "300000"])).stdout == "".join(f"{n + 1}\n" for n in range(300_000))
     with pytest.raises(OutputLimitExceededError):
         await sandbox.exec(["seq", "1500000"])
@@ -113,7 +149,8 @@ def test_an_eval_with_the_mock_model(provider, client, tmp_path):
 
 
 @pytest.mark.thorough
-def test_the_tools_that_inspect_installs_in_a_sandbox(provider, tmp_path):
+@pytest.mark.parametrize("config", [None, InspectConfig(root=True), InspectConfig(root=True, user="user")])
+def test_the_tools_that_inspect_installs_in_a_sandbox(provider, tmp_path, config):
     from inspect_ai import Task, eval
     from inspect_ai.dataset import Sample
     from inspect_ai.solver import solver
@@ -130,7 +167,7 @@ def test_the_tools_that_inspect_installs_in_a_sandbox(provider, tmp_path):
 
         return solve
 
-    task = Task([Sample("Edit.")], solver=edit_and_show(), sandbox="cellblock")
+    task = Task([Sample("Edit.")], solver=edit_and_show(), sandbox=("cellblock", config))
     [log] = eval(task, "mockllm/model", log_dir=str(tmp_path), display="none")
     assert log.status == "success", log.error
     assert "edited" in seen[0]
