@@ -77,6 +77,7 @@ def surroundings(api, monkeypatch, tmp_path):
         ("e2b.md", 1, ""),
         ("tenants.md", 1, "deleted\nok\n"),
         ("harnesses.md", 3, ""),
+        ("root.md", 1, "['agent']\n['agent', '42']\n"),
         ("terminals.md", 2, "3\n42\n"),
     ],
     ids=lambda value: value if str(value).endswith(".md") else "",
