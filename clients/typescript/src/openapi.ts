@@ -4,23 +4,6 @@
  */
 
 export interface paths {
-    "/v1/images": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** List the images that a session can have. */
-        get: operations["list_images"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
     "/v1/sessions": {
         parameters: {
             query?: never;
@@ -299,6 +282,43 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/images": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List the server's images and the project's own, by name, with those that are being imported. */
+        get: operations["list_images"];
+        put?: never;
+        /** Pull an image from a registry for the project, and answer when sessions can use it. */
+        post: operations["pull_image"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/images/{name}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Get an image, with the progress or the error of its import. */
+        get: operations["get_image"];
+        /** Upload a `docker save`, OCI or root-filesystem archive, and answer when sessions can use it. */
+        put: operations["upload_image"];
+        post?: never;
+        /** Delete a project's image, or stop its import. Sessions and snapshots that have it keep it. */
+        delete: operations["delete_image"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/run": {
         parameters: {
             query?: never;
@@ -499,6 +519,59 @@ export interface paths {
         put?: never;
         /** Stop a command: SIGTERM, then SIGKILL for all that it started. */
         post: operations["cancel_command"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/batches": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List a project's batches, oldest first. */
+        get: operations["list_batches"];
+        put?: never;
+        /** Run many programs, each in a fresh sandbox. The batch goes on without its client. */
+        post: operations["create_batch"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/batches/{batch_id}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Get a batch with a page of its results, as it stands or once it has ended. */
+        get: operations["get_batch"];
+        put?: never;
+        post?: never;
+        /** Delete a batch and its results. One that is running is cancelled first. */
+        delete: operations["delete_batch"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/batches/{batch_id}/cancel": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Stop a batch's runs, and keep its results so far. One that has ended is returned as it is. */
+        post: operations["cancel_batch"];
         delete?: never;
         options?: never;
         head?: never;
@@ -853,7 +926,7 @@ export interface paths {
         get: operations["get_project"];
         put?: never;
         post?: never;
-        /** Delete a project that has no sessions or snapshots, with its tokens and secrets. */
+        /** Delete a project that has no sessions or snapshots, with its tokens, secrets and images. */
         delete: operations["delete_project"];
         options?: never;
         head?: never;
@@ -1321,6 +1394,151 @@ export interface components {
         } & {
             [key: string]: unknown;
         };
+        /** @description A batch of runs, and how far it has got. */
+        Batch: {
+            id: string;
+            project_id: string;
+            /**
+             * @description `finished` once every run has ended, with whatever status.
+             * @enum {string}
+             */
+            state: "running" | "cancelling" | "finished" | "cancelled";
+            total: number;
+            /** @description How many runs have each status. A status that none has is left out. */
+            counts: {
+                [key: string]: number;
+            };
+            metadata: {
+                [key: string]: unknown;
+            };
+            reuse_sandboxes: boolean;
+            /** @description Why the server cancelled it, if it did. */
+            note: string | null;
+            /** Format: date-time */
+            created_at: string;
+            finished_at: string | null;
+        };
+        /** @description A batch, with a page of its results in the order of `runs`. */
+        BatchPage: {
+            id: string;
+            project_id: string;
+            /**
+             * @description `finished` once every run has ended, with whatever status.
+             * @enum {string}
+             */
+            state: "running" | "cancelling" | "finished" | "cancelled";
+            total: number;
+            /** @description How many runs have each status. A status that none has is left out. */
+            counts: {
+                [key: string]: number;
+            };
+            metadata: {
+                [key: string]: unknown;
+            };
+            reuse_sandboxes: boolean;
+            /** @description Why the server cancelled it, if it did. */
+            note: string | null;
+            /** Format: date-time */
+            created_at: string;
+            finished_at: string | null;
+            items: components["schemas"]["BatchResult"][];
+            /** @description The cursor to pass as `after` for the next page. None on the last page. */
+            next: string | null;
+        };
+        /** @description A request to run many programs, each in a fresh sandbox. */
+        BatchRequest: {
+            /** @description Each has the fields of /v1/run. None may be `ephemeral` or have `functions`, and `wait` is ignored. */
+            runs: components["schemas"]["RunRequest"][];
+            /** @default {} */
+            metadata?: {
+                [key: string]: string | number | boolean | null;
+            };
+            /**
+             * @description Run each as a plain Python script, not a cell, in a sandbox that the last run has left clean.
+             *
+             *     That is much quicker for short programs, but one that means to can affect this batch's later results.
+             * @default false
+             */
+            reuse_sandboxes?: boolean;
+        };
+        /** @description One run of a batch. Its ids are empty until it has ended, and stay so if it was never started. */
+        BatchResult: {
+            id: string;
+            session_id: string;
+            /**
+             * @default queued
+             * @enum {string}
+             */
+            status: "queued" | "awaiting_approval" | "running" | "waiting_for_input" | "waiting_for_function" | "ok" | "error" | "timeout" | "interrupted" | "killed" | "cancelled" | "rejected";
+            cause: ("timeout" | "out_of_memory" | "kernel_exited" | "sandbox_lost" | "output_limit" | "policy") | null;
+            /**
+             * @description Whether variables were lost: by this run, or since the last result.
+             * @default false
+             */
+            state_lost: boolean;
+            /**
+             * @description Whether output is missing from this result. The event log has the rest, up to its quota.
+             * @default false
+             */
+            truncated: boolean;
+            /** @description A sentence for each thing that stopped the job or was lost. */
+            notes: string[];
+            files: components["schemas"]["FileChange"][];
+            usage: components["schemas"]["Usage"];
+            /** @description The approval that the job waits for, or that it needed in order to start. */
+            approval: components["schemas"]["Approval"] | null;
+            timeout_s: number;
+            /** Format: date-time */
+            created_at: string;
+            started_at: string | null;
+            finished_at: string | null;
+            kernel_id: string;
+            language: string;
+            code: string;
+            /** @default false */
+            allow_input: boolean;
+            /** @default false */
+            dry_run: boolean;
+            /** @default false */
+            rollback_on_error: boolean;
+            /** @default false */
+            rolled_back: boolean;
+            /**
+             * @description Whether a Jupyter client ran the cell for its own purposes, unseen by its user.
+             * @default false
+             */
+            silent: boolean;
+            execution_count: number | null;
+            /** @description nbformat v4 outputs, with `clear_output` and display updates applied. */
+            outputs: {
+                [key: string]: unknown;
+            }[];
+            /**
+             * @description The outputs as text, to show to a language model.
+             * @default
+             */
+            text: string;
+            error: components["schemas"]["ExecutionError"] | null;
+            /** @description The prompt that the code is showing, while the status is `waiting_for_input`. */
+            input_request: components["schemas"]["Prompt"] | null;
+            /** @description The names of the functions that its caller declared. */
+            functions: string[];
+            /** @description The calls that wait for an answer, oldest first, while the status is `waiting_for_function`. */
+            function_calls: components["schemas"]["FunctionCall"][];
+            /** @description What threads, tasks and processes of earlier cells have output since the kernel's last result. */
+            background_outputs: {
+                [key: string]: unknown;
+            }[];
+            /** @description A run's `fetch_files`, as base64 by path. One that could not be read is left out, with a note. */
+            fetched_files: {
+                [key: string]: string;
+            };
+            /** @description Its place in `runs`, from 0. */
+            index: number;
+            metadata: {
+                [key: string]: unknown;
+            };
+        };
         /** @description A request to cancel the work that was sent with an idempotency key. */
         CancelRequest: {
             idempotency_key: string;
@@ -1429,6 +1647,8 @@ export interface components {
              */
             keep_stdin_open?: boolean;
             cwd?: string | null;
+            /** @description The account to run as, in a session with `root`: a name or a uid, and perhaps `:group`. */
+            user?: string | null;
             /** @default {} */
             env?: {
                 [key: string]: string;
@@ -1613,6 +1833,10 @@ export interface components {
             background_outputs: {
                 [key: string]: unknown;
             }[];
+            /** @description A run's `fetch_files`, as base64 by path. One that could not be read is left out, with a note. */
+            fetched_files: {
+                [key: string]: string;
+            };
         };
         /** @description The exception that a cell raised, as Jupyter reports it. */
         ExecutionError: {
@@ -1705,6 +1929,10 @@ export interface components {
             files: components["schemas"]["FileChange"][];
             usage: components["schemas"]["Usage"];
             rolled_back: boolean;
+            /** @description A run's `fetch_files`, as base64 by path. Given only if any was fetched. */
+            fetched_files?: {
+                [key: string]: string;
+            } | null;
         };
         /** @description A request to copy a session, with its variables, processes and files. */
         ForkRequest: {
@@ -1839,11 +2067,48 @@ export interface components {
             /** @description The token's permissions, out of `read`, `run`, `approve`, `administer` and `operate`. */
             permissions: string[];
         };
-        /** @description An image that sessions can run in. */
+        /** @description An image that sessions can run in, or one that is being imported. */
         Image: {
             name: string;
             languages: string[];
             is_default: boolean;
+            /**
+             * @description That of the name's latest import. Until one succeeds, an earlier image keeps the name.
+             * @default ready
+             * @enum {string}
+             */
+            state: "ready" | "importing" | "failed";
+            /** @description The project that it is private to. None for one of the server's, which all projects have. */
+            project_id: string | null;
+            /** @description Cellblock's own id of the image. None if the name has no image yet. */
+            digest: string | null;
+            /** @description Its unpacked size, as `total_image_mb` counts it. */
+            size_bytes: number | null;
+            /** @description The reference that it was pulled from. None for an archive or a recipe. */
+            source: string | null;
+            /** @description The digest that the registry had for `source`. A pull by this digest gives the same image. */
+            source_digest: string | null;
+            /** @description Where code starts, if not in the workspace. */
+            workdir: string | null;
+            /** @description Why it has no Python kernel. */
+            python_problem: string | null;
+            created_at: string | null;
+            /** @description Set while the state is `importing`. */
+            progress: components["schemas"]["ImportProgress"] | null;
+            /** @description Set if the state is `failed`. */
+            error: components["schemas"]["ErrorDetail"] | null;
+        };
+        /** @description How far a pull or an upload has come. */
+        ImportProgress: {
+            /** @enum {string} */
+            step: "waiting" | "resolving" | "downloading" | "receiving" | "unpacking" | "preparing" | "sharing";
+            /**
+             * @description The bytes that this step has dealt with.
+             * @default 0
+             */
+            done_bytes: number;
+            /** @description The bytes that this step has in all, if that is known. */
+            total_bytes: number | null;
         };
         /** @description A cell's prompt has been answered. */
         InputReplyEvent: {
@@ -2068,6 +2333,11 @@ export interface components {
             /** @description The cursor to pass as `after` for the next page. None on the last page. */
             next: string | null;
         };
+        Page_Batch_: {
+            items: components["schemas"]["Batch"][];
+            /** @description The cursor to pass as `after` for the next page. None on the last page. */
+            next: string | null;
+        };
         Page_Command_: {
             items: components["schemas"]["Command"][];
             /** @description The cursor to pass as `after` for the next page. None on the last page. */
@@ -2180,6 +2450,11 @@ export interface components {
             mask?: ("email" | "card" | "key")[];
             /** @description Whether sessions may have terminals. By default, only with no `deny`, `approve`, `judge` or `mask`. */
             allow_terminals?: boolean | null;
+            /**
+             * @description Whether the project's own tokens may ask for `root`, as the operator always may.
+             * @default false
+             */
+            allow_root?: boolean;
             /** @default 900 */
             approval_timeout_s?: number;
             /** @description The most open sessions, hibernated or not. */
@@ -2193,6 +2468,8 @@ export interface components {
             max_snapshots?: number | null;
             /** @description The most that its volumes' `size_mb` may add up to. With it, every new volume has a cap. */
             total_volume_mb?: number | null;
+            /** @description The most that its own images may take on the disk. */
+            total_image_mb?: number | null;
             /** @default 120000 */
             requests_per_minute?: number;
             /**
@@ -2279,6 +2556,7 @@ export interface components {
              *       "judge": null,
              *       "mask": [],
              *       "allow_terminals": null,
+             *       "allow_root": false,
              *       "approval_timeout_s": 900,
              *       "max_sessions": null,
              *       "total_memory_mb": null,
@@ -2286,6 +2564,7 @@ export interface components {
              *       "max_saved_mb": null,
              *       "max_snapshots": null,
              *       "total_volume_mb": null,
+             *       "total_image_mb": null,
              *       "requests_per_minute": 120000,
              *       "executions_per_minute": 60000,
              *       "egress_requests_per_minute": 6000,
@@ -2301,12 +2580,36 @@ export interface components {
             prompt: string;
             password: boolean;
         };
+        /** @description A request to pull an image from a registry. */
+        PullRequest: {
+            /** @description The name that sessions will ask for. An image of the project's that has it is replaced. */
+            name: string;
+            /** @description A reference with a tag or a digest, such as `registry.example.com/team/task:1.2`. */
+            source: string;
+            credentials?: components["schemas"]["RegistryCredentials"] | null;
+            /** @description The path of the image's Python. By default it is looked for. */
+            python?: string | null;
+            /**
+             * @description With false, the answer is a 202 at once. Get the image until its state is not `importing`.
+             * @default true
+             */
+            wait?: boolean;
+        };
         /** @description The answer to a readiness check, sent with 200 when the server is ready and with 503 when not. */
         Readiness: {
             /** @enum {string} */
             status: "ready" | "failing";
             /** @description The names of the parts that are failing. */
             failing: string[];
+        };
+        /** @description A login for a registry. It is used for one pull, and is not stored. */
+        RegistryCredentials: {
+            username: string;
+            /**
+             * Format: password
+             * @description A password or an access token.
+             */
+            password: string;
         };
         /** @description A request to run code in a fresh sandbox, which is then destroyed. */
         RunRequest: {
@@ -2344,6 +2647,13 @@ export interface components {
             egress?: boolean;
             /** @default [] */
             volumes?: components["schemas"]["MountRequest"][];
+            /**
+             * @description Run code as root, with a private layer of `limits.disk_mb` that makes the whole image writable.
+             *
+             *     Only the operator may ask for it, unless the project's policy has `allow_root`.
+             * @default false
+             */
+            root?: boolean;
             code: string;
             /** @description A language or the name of a kernelspec. The default is `python`. */
             language?: string | null;
@@ -2361,6 +2671,20 @@ export interface components {
             function_timeout_s?: number;
             /** @default true */
             wait?: boolean;
+            /**
+             * @description Files to write before the code starts, as base64 by path. A relative path is in the working folder.
+             * @default {}
+             */
+            files?: {
+                [key: string]: string;
+            };
+            /** @description The code's standard input, in the python and bash kernels. */
+            stdin?: string | null;
+            /**
+             * @description Files to read once the code has ended, for the result's `fetched_files`.
+             * @default []
+             */
+            fetch_files?: string[];
         };
         /** @description The host resources that a sandbox uses. */
         SandboxUsage: {
@@ -2444,7 +2768,14 @@ export interface components {
             ephemeral: boolean;
             /** @default true */
             egress: boolean;
+            /** @default false */
+            root: boolean;
             image: string;
+            /**
+             * @description Where its kernels, commands and terminals start: the image's `WORKDIR`, or else the workspace.
+             * @default /workspace
+             */
+            workdir: string;
             limits: components["schemas"]["Limits"];
             /** @default [] */
             volumes: components["schemas"]["VolumeMount"][];
@@ -2536,6 +2867,13 @@ export interface components {
             egress?: boolean;
             /** @default [] */
             volumes?: components["schemas"]["MountRequest"][];
+            /**
+             * @description Run code as root, with a private layer of `limits.disk_mb` that makes the whole image writable.
+             *
+             *     Only the operator may ask for it, unless the project's policy has `allow_root`.
+             * @default false
+             */
+            root?: boolean;
             /** @description A name for the session. If a session has this name already, that session is returned. */
             name?: string | null;
             /** @description A snapshot's id or name. The session starts with its variables, processes, files, image and limits. */
@@ -2935,35 +3273,6 @@ export interface components {
 }
 export type $defs = Record<string, never>;
 export interface operations {
-    list_images: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Page_Image_"];
-                };
-            };
-            /** @description An error. */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["ErrorBody"];
-                };
-            };
-        };
-    };
     list_sessions: {
         parameters: {
             query?: {
@@ -3705,6 +4014,185 @@ export interface operations {
             };
         };
     };
+    list_images: {
+        parameters: {
+            query?: {
+                project_id?: string | null;
+                after?: string;
+                limit?: number;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Image_"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    pull_image: {
+        parameters: {
+            query?: {
+                project_id?: string | null;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["PullRequest"];
+            };
+        };
+        responses: {
+            /** @description Created */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Image"];
+                };
+            };
+            /** @description Accepted */
+            202: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Image"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    get_image: {
+        parameters: {
+            query?: {
+                project_id?: string | null;
+            };
+            header?: never;
+            path: {
+                name: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Image"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    upload_image: {
+        parameters: {
+            query?: {
+                project_id?: string | null;
+                python?: string | null;
+            };
+            header?: never;
+            path: {
+                name: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/octet-stream": string;
+            };
+        };
+        responses: {
+            /** @description Created */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Image"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    delete_image: {
+        parameters: {
+            query?: {
+                project_id?: string | null;
+            };
+            header?: never;
+            path: {
+                name: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description No Content */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
     run: {
         parameters: {
             query?: never;
@@ -4235,6 +4723,169 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["Command"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    list_batches: {
+        parameters: {
+            query?: {
+                project_id?: string | null;
+                limit?: number;
+                after?: number | null;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Batch_"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    create_batch: {
+        parameters: {
+            query?: never;
+            header?: {
+                "Idempotency-Key"?: string;
+            };
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["BatchRequest"];
+            };
+        };
+        responses: {
+            /** @description Accepted */
+            202: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Batch"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    get_batch: {
+        parameters: {
+            query?: {
+                wait?: boolean;
+                after?: number;
+                limit?: number;
+            };
+            header?: never;
+            path: {
+                batch_id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["BatchPage"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    delete_batch: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                batch_id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description No Content */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    cancel_batch: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                batch_id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Batch"];
                 };
             };
             /** @description An error. */
