@@ -12,16 +12,18 @@ from .base import CallError, spawn, wait_for_event
 from .jobs import Job, Services
 from .output import OutputPipe, TextMerger, user_pipe
 from .processes import kill_process_tree, process_tree
-from .user import Account
+from .user import Account, is_root
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126  # as a shell reports them
 _STDIN_POLL_S = 0.25
 
 
 def _look_up(name: str | None) -> Account | None:
-    """Find the account that a command is to run as. The host names one only in a sandbox with root."""
+    """Find the account that a command is to run as, or raise `LookupError`."""
     if name is None:
         return None
+    if not is_root():
+        raise LookupError("this sandbox has no root, and so no other user")
     from .root.accounts import look_up
 
     return look_up(name)

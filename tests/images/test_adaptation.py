@@ -48,6 +48,12 @@ def test_a_projects_image_keeps_its_kernel_but_never_runs_the_supervisor(adapted
     assert (runtime.needs_own_python, runtime.python_problem) == (True, None)
 
 
+@pytest.mark.parametrize("name", ["etc", "opt"])
+def test_a_projects_image_may_not_redirect_what_the_supervisor_loads(adapted, name):
+    with pytest.raises(SetupError, match=f"/{name} is a symbolic link"):
+        adapted(USABLE | {name: (LINK, "/proc/self/root/elsewhere")}, is_trusted=False)
+
+
 @pytest.mark.parametrize(
     ("entries", "problem"),
     [

@@ -70,7 +70,7 @@ async def test_a_python_without_ipykernel_runs_cells_with_its_packages_in_the_fi
         "workspace/repo/removed.py": b"",
         "etc/passwd": b"root:x:0:0::/root:/bin/sh\nagent:x:1000:1000::/home/agent:/bin/sh\n",
         "home/agent/.profile": b"",
-        "opt": (LINK, "/srv/opt"),
+        "mnt": (LINK, "/srv/mnt"),
         # Each of these names a library of the image's, for every program to load.
         "etc/ld.so.preload": b"libbz2.so.1\n",
         "usr/lib/ssl/openssl.cnf": b"openssl_conf=a\n[a]\nproviders=b\n[b]\nlegacy=c\n[c]\nactivate=1\n",

@@ -49,6 +49,8 @@ def adapt(
     """
     inspection.require_root_filesystem(root)
     inspection.require_this_processor(root)
+    if not is_trusted:
+        _require_no_link_to_supervisors_files(root)
     found = inspection.choose_python(root, python, env.get("PATH", ""))
     needs_own_python = not (is_trusted and found and found.has_kernel and inspection.has_bash(root))
     prepare_rootfs(root, progress)
@@ -71,6 +73,15 @@ def adapt(
         python_problem=problem,
     )
     return Contents(runtime, found.packages if found else {}, inspection.kernelspecs(root, runtime.python))
+
+
+def _require_no_link_to_supervisors_files(root: Path) -> None:
+    """Refuse a link that could lead to one place now, and through /proc to another in a sandbox."""
+    for name in ("etc", "opt"):
+        if (root / name).is_symlink():
+            raise SetupError(
+                f"The image's /{name} is a symbolic link. In a project's image it must be a folder."
+            )
 
 
 def _absolute(workdir: str | None) -> str | None:

@@ -1,4 +1,4 @@
-"""Cellblock's own Python and bash, for images whose own cannot run the supervisor or the Bash kernel.
+"""Cellblock's own Python and bash, which run the supervisor and the Bash kernel in an imported image.
 
 They are Debian's, and use nothing of the image: the Python has its own C library, and bash is static.
 """
@@ -39,7 +39,7 @@ def obtain(folder: Path, progress: Progress) -> Path:
         return target
     with host_tools.locked_scratch(folder, progress) as scratch:
         if not target.exists():
-            progress("Obtaining Python and bash from Debian 13, for images that lack them")
+            progress("Obtaining Python and bash from Debian 13, for imported images")
             _build(scratch)
             host_tools.run("write Python to disk", ["sync", "--file-system", scratch])
             (scratch / "python").rename(target)

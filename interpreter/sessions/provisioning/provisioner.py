@@ -82,12 +82,16 @@ class Provisioner:
         return False
 
     def successor_if_gone(self, image: Image) -> Image | None:
-        """Return the image to use for one that was removed: the newest of its name, else the default."""
+        """Return the image to use for one that was removed: the newest of its name, else the default.
+
+        A session that was saved on another backend also loses its root, if this one has none to give.
+        """
+        has_root = image.has_root and self._backend.capabilities.gives_root
         if self._backend.has_image(image):
-            return None
+            return None if has_root == image.has_root else image.with_root(has_root)
         names = (image.qualified_name, self._settings.default_image)
         found = next(filter(None, map(self._backend.find_image, names)), None)
-        return found and found.with_root(image.has_root)
+        return found and found.with_root(has_root)
 
     async def obtain(self, record: SessionRecord, mounts: Sequence[Mount]) -> ConnectedSandbox:
         """Return an empty sandbox that is bound to a session, with its first kernel ready."""
