@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from interpreter.cli.shared import Token, Url, connect, print_message, strip_control_codes
+from interpreter.cli.shared import Root, Token, Url, connect, print_message, strip_control_codes
 from interpreter.cli.volumes import VolumesOption, parse_mounts
 from interpreter.common.limits import MAX_CODE_CHARS
 from interpreter.errors import NotFound, SetupError
@@ -46,6 +46,7 @@ def run(
         str | None, typer.Option("--language", "-l", show_default="by suffix, or python")
     ] = None,
     image: str | None = None,
+    root: Root = False,
     volume: VolumesOption = None,
     timeout: Annotated[float | None, typer.Option(help="In seconds.")] = None,
     url: Url = None,
@@ -60,6 +61,8 @@ def run(
 
     assert code is not None
     options: SandboxOptions = {"image": image}
+    if root:
+        options["root"] = True
     if volume:
         options["volumes"] = parse_mounts(volume)
     with connect(url, token) as client:

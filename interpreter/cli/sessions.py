@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from interpreter.cli.shared import Token, Url, connect, print_table
+from interpreter.cli.shared import Root, Token, Url, connect, print_table
 from interpreter.cli.volumes import VolumesOption, parse_mounts
 
 if TYPE_CHECKING:
@@ -55,13 +55,14 @@ def list_sessions(
 def create(
     name: Annotated[str | None, typer.Argument()] = None,
     image: str | None = None,
+    root: Root = False,
     volume: VolumesOption = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
     """Create a session and print its id."""
     with connect(url, token) as client:
-        print(client.session(name, image=image, volumes=parse_mounts(volume)).id)
+        print(client.session(name, image=image, root=root, volumes=parse_mounts(volume)).id)
 
 
 @app.command()

@@ -27,6 +27,7 @@ Backend = Annotated[str | None, typer.Option(help="runsc, docker or kubernetes."
 AllowUncapped = Annotated[
     bool, typer.Option("--allow-uncapped", help="Go on where the host cannot cap memory, CPU and processes.")
 ]
+Root = Annotated[bool, typer.Option("--root", help="Run code as root, and let it change the image's files.")]
 Url = Annotated[str | None, typer.Option(envvar="CELLBLOCK_URL", show_default="the local server")]
 Token = Annotated[str | None, typer.Option(envvar="CELLBLOCK_TOKEN", show_default="the local server's")]
 

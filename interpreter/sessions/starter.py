@@ -126,6 +126,7 @@ class SessionStarter:
             undo.pop_all()
         self._index.add(session)
         facts = {"image": record.image.name, "limits": record.limits, "ephemeral": record.is_ephemeral}
+        facts |= {"root": True} if record.image.has_root else {}
         facts |= {"volumes": record.volumes} if record.volumes else {}
         facts |= {"batch_id": record.batch_id} if record.batch_id else {}
         session.log.audit("session_created", actor=principal.actor, copy_of=record.copy_of, **facts)

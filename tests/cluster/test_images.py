@@ -113,11 +113,11 @@ async def test_a_real_session_moves_with_its_memory_on_an_image_that_has_lost_it
             (await upload(a, docker_save(ContainerImage([root, {"app/kept": b"7"}], workdir="/app")))).expect(
                 201
             )
-            box = await b.create(image="task", limits=SMALL)
-            await box.text("exec 9<kept; read first </app/kept; true", language="bash")
+            box = await b.create(image="task", limits=SMALL, root=True)
+            await box.text("exec 9<kept; read first </app/kept; echo 8 >/app/made", language="bash")
             (await a.request("DELETE", "/v1/images/task")).expect(204)
             left = (await box.get())["node"]
             (await a.request("POST", f"/v1/nodes/{left}/drain")).expect(200)
-            assert await box.text("echo $first $(cat <&9)", language="bash") == "7 7"
+            assert await box.text("echo $first $(cat - made <&9)", language="bash") == "7 78"
             assert (await box.get())["node"] != left
     assert real.errors() == []

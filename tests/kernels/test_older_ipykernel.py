@@ -33,7 +33,8 @@ threading.Thread(target=await_idle).start()
 
 def test_the_oldest_that_is_tested_is_the_one_that_is_promised():
     promised = re.search(
-        r"ipykernel ([\d.]+) or later", (Path(__file__).parents[2] / "docs/images.md").read_text()
+        r"ipykernel ([\d.]+) or later",
+        (Path(__file__).parents[2] / "docs/reference/imported-images.md").read_text(),
     )
     assert f"{promised[1]}.0.0".startswith(OLDEST)
 

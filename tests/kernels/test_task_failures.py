@@ -30,7 +30,7 @@ async def test_a_bug_in_a_task_is_reported_even_while_the_task_is_referenced(err
 async def test_a_kernel_that_cannot_be_launched_fails_its_start(monkeypatch):
     monkeypatch.setattr(kernel, "KernelProcess", Mock(side_effect=ValueError("embedded null byte")))
     with pytest.raises(CallError, match="null byte") as raised:
-        await kernel.Kernel(Mock(), "k", {}).ready()
+        await kernel.Kernel(Mock(), "k", {"language": "python"}).ready()
     assert raised.value.code == "kernel_start_failed"
 
 

@@ -164,6 +164,7 @@ async def test_only_the_operator_has_root_unless_the_policy_allows_it(api):
                 assert (await client.request("POST", path, body)).refusal == (403, "root_not_allowed")
         await tenant.set_policy(allow_root=True)
         box = await runner.create(root=True, name="task")
+        assert [record.get("root") for record in await tenant.audit("session_created")] == [True]
         snapshot = await box.post("/snapshots")
         assert (await runner.request("POST", *asks[1])).status == 200
         await runner.create(name="plain")
@@ -174,3 +175,18 @@ async def test_only_the_operator_has_root_unless_the_policy_allows_it(api):
         copies = [(f"{box.path}/fork", {}), ("/v1/sessions", {"snapshot_id": snapshot["id"]})]
         for path, body in copies:
             assert (await runner.request("POST", path, body)).refusal == (403, "root_not_allowed")
+
+
+@pytest.mark.in_memory
+async def test_a_session_loses_root_with_its_memory_on_a_backend_that_has_neither(api):
+    backend = api.server.backend
+    backend.capabilities = replace(backend.capabilities, gives_root=True)
+    box = await api.create(root=True)
+    await box.upload("file", b"kept")
+    await api.server.stop()
+    backend.capabilities = replace(backend.capabilities, gives_root=False, saves_memory=False)
+    await api.server.start()
+    assert (await box.run("1"))["state_lost"]
+    assert ((await box.get())["root"], await box.download("file")) == (False, b"kept")
+    refused = await box.request("POST", "/commands", {"argv": ["id"], "user": "root"})
+    assert refused.refusal == (400, "not_supported")

@@ -39,6 +39,8 @@ def fitting_permission(route):
     if route.path.startswith(("/v1/projects", "/v1/tokens")):
         is_operators = route.method != "GET" and not re.search("tokens|secrets", route.path)
         return "operate" if is_operators else "administer"
+    if route.path.startswith("/v1/images") and route.method != "GET":
+        return "administer"
     only_reads = route.method == "GET" or route.path.endswith(
         ("/links", "/Stat", "/ListDir", "/List", "/Connect", "/markdown")
     )

@@ -31,7 +31,7 @@ def _describe(scope: JupyterScope, name: str, kernelspec: Kernelspec) -> dict[st
 async def list_kernelspecs(scope: JupyterScope) -> JsonReply:
     kernelspecs = await scope.kernelspecs()
     described = {name: _describe(scope, name, kernelspec) for name, kernelspec in kernelspecs.items()}
-    return json_reply({"default": "python3", "kernelspecs": described})
+    return json_reply({"default": "python3" if "python3" in described else "bash", "kernelspecs": described})
 
 
 @routes.add("GET", "/api/kernelspecs/{name}", "read", {200: dict})
