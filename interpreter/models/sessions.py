@@ -224,6 +224,7 @@ class Snapshot(Result):
     session_id: str
     """The session that it was taken of, which may be gone."""
     image: str
+    root: bool = False
     limits: Limits
     volumes: list[VolumeMount] = Field([])
     """The volumes that its sessions mount. Their files are no part of the snapshot."""

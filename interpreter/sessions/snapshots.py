@@ -55,6 +55,7 @@ class Snapshot(Stored):
             **self.model_dump(include={"id", "name", "metadata", "created_at"}),
             session_id=self.clone_spec.session,
             image=self.clone_spec.image.name,
+            root=self.clone_spec.image.has_root,
             limits=self.clone_spec.limits,
             volumes=self.clone_spec.volumes,
             size=self.saved.stored_bytes,

@@ -30,6 +30,7 @@ def test_run_takes_code_a_file_or_stdin(cellblock, tmp_path):
     assert cellblock("run", "-s", "cli", tmp_path / "set.py").returncode == 0
     assert cellblock("run", "-s", "cli", "-", stdin="print(word)").stdout == "é\n"
     assert cellblock("run", "-s", "cli", tmp_path / "say.SH").stdout == "from bash\n"
+    assert "root False, not True" in cellblock("run", "-s", "cli", "--root", "1").stderr
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,6 @@ def test_run_takes_code_a_file_or_stdin(cellblock, tmp_path):
         (["1/0"], 1, "ZeroDivisionError: division by zero"),
         (["--timeout", "0.3", "import time; time.sleep(60)"], 124, "time limit"),
         (["import os; os._exit(3)"], 137, "exited with code 3"),
-        (["--root", "import os; raise SystemExit(f'uid {os.getuid()}')"], 1, "uid 0"),
         (["missing.py"], 2, "no file missing.py"),
         (["-l", "cobol", "1"], 2, "no language 'cobol'"),
         (["--token", "wrong", "1"], 2, "token is wrong"),

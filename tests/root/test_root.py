@@ -166,6 +166,7 @@ async def test_only_the_operator_has_root_unless_the_policy_allows_it(api):
         box = await runner.create(root=True, name="task")
         assert [record.get("root") for record in await tenant.audit("session_created")] == [True]
         snapshot = await box.post("/snapshots")
+        assert snapshot["root"]
         assert (await runner.request("POST", *asks[1])).status == 200
         await runner.create(name="plain")
         named = await runner.request("POST", "/v1/sessions", {"name": "plain", "root": True})

@@ -2922,6 +2922,8 @@ export interface components {
             /** @description The session that it was taken of, which may be gone. */
             session_id: string;
             image: string;
+            /** @default false */
+            root: boolean;
             limits: components["schemas"]["Limits"];
             /**
              * @description The volumes that its sessions mount. Their files are no part of the snapshot.
