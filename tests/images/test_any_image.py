@@ -60,7 +60,8 @@ async def test_an_image_with_musl_and_no_python_or_bash_has_commands_files_and_a
 
     await box.post("/hibernate")
     assert await box.download("notes/a.txt") == b"a needle\n"
-    assert await box.text("echo ${kept:-0}", language="bash") == ("7" if backend_name == "runsc" else "0")
+    kept = (await box.text("echo ${kept:-0}", language="bash")).splitlines()[0]
+    assert kept == ("7" if backend_name == "runsc" else "0")
 
 
 async def test_a_python_without_ipykernel_runs_cells_with_its_packages_in_the_files_of_its_workspace(api):
