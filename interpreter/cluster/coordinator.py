@@ -197,7 +197,7 @@ class NodeCoordinator(Coordinator):
         return not self.membership.is_draining
 
     def is_live(self, node_id: str) -> bool:
-        return any(node.id == node_id for node in self.membership.others())
+        return self.membership.is_other_live_node(node_id)
 
     def keep_new_sessions_here(self) -> None:
         # As for a request that another node has forwarded.

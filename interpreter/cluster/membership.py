@@ -186,6 +186,9 @@ class Membership:
     def others(self) -> list[NodeRow]:
         return [node for node in self.nodes.values() if node.is_live and node.id != self.id]
 
+    def is_other_live_node(self, node_id: str) -> bool:
+        return any(node.id == node_id for node in self.others())
+
     def gone(self, node_id: str) -> asyncio.Event:
         """Return an event that is set when a node is found dead, so that no one waits for its answer."""
         return self._gone.setdefault(node_id, asyncio.Event())

@@ -73,13 +73,10 @@ class ClusterImageSharing(ImageSharing):
         self.has_changed.set()
 
     async def is_other_live_node(self, node_id: str) -> bool:
-        def is_listed() -> bool:
-            return any(node.id == node_id for node in self._membership.others())
-
         # It may have only just joined.
-        if node_id != self.node_id and not is_listed():
+        if node_id != self.node_id and not self._membership.is_other_live_node(node_id):
             await self._membership.survey()
-        return is_listed()
+        return self._membership.is_other_live_node(node_id)
 
     async def forward_to(self, node_id: str) -> None:
         if await self.is_other_live_node(node_id):

@@ -3,7 +3,6 @@
 A project's names are not in the folder. The server that has the project tells its library of them.
 """
 
-import os
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +29,7 @@ from interpreter.sandbox.images.pulling import Pull
 from interpreter.sandbox.images.recipe import Recipe, builtin, builtin_names
 from interpreter.sandbox.images.rootfs import prepare_rootfs
 from interpreter.sandbox.images.software import find_software
-from interpreter.sandbox.images.tracking import Tracker
+from interpreter.sandbox.images.tracking import Tracker, size_of_files
 from interpreter.sandbox.images.unpack import resolve_in_root
 
 _NAME = re.compile(IMAGE_NAME)
@@ -332,12 +331,8 @@ def _make_root(
         is_trusted=is_trusted,
     )
     # Cellblock's own Python is not counted, as all images share one copy.
-    tracker.count(_size_of(resolve_in_root(root, guest_code.KERNEL_PACKAGES)))
+    tracker.count(size_of_files(resolve_in_root(root, guest_code.KERNEL_PACKAGES)))
     return layers, contents, tracker.size
-
-
-def _size_of(tree: Path) -> int:
-    return sum(Path(folder, name).lstat().st_size for folder, _, names in os.walk(tree) for name in names)
 
 
 def _write_import(

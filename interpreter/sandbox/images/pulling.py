@@ -1,8 +1,6 @@
 """Pulling an image. Its manifest and configuration are checked before any layer is downloaded."""
 
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +12,7 @@ from interpreter.sandbox.images.layer_store import Incoming
 from interpreter.sandbox.images.layers import Layer
 from interpreter.sandbox.images.oci import Descriptor, SourceImage
 from interpreter.sandbox.images.references import AllowedRegistry, Reference, require_allowed
-from interpreter.sandbox.images.tracking import ImportFailed
+from interpreter.sandbox.images.tracking import ImportFailed, size_of_files
 
 _LAYOUT = "layout"
 # For the manifest and the configuration, which are copied with the layers.
@@ -90,7 +88,7 @@ def _download(
             path_of(blob).touch()
 
     def measure() -> int:
-        if (size := _bytes_in(layout)) > total + _SLACK_BYTES:
+        if (size := size_of_files(layout)) > total + _SLACK_BYTES:
             raise ImportFailed("digest_mismatch", "The registry sent more than the image's manifest lists.")
         return min(size, total)
 
@@ -100,13 +98,3 @@ def _download(
         tool.copy(digest, _LAYOUT, measure)
     tracker.begin("unpacking", f"unpacking {counts}", total)
     return [incoming.layer(diff_id, partial(verified, blob)) for diff_id, blob in wanted]
-
-
-def _bytes_in(layout: Path) -> int:
-    size = 0
-    for folder, _, names in os.walk(layout):
-        for name in names:
-            # skopeo renames each blob once it is whole.
-            with suppress(FileNotFoundError):
-                size += Path(folder, name).stat().st_size
-    return size

@@ -1,7 +1,10 @@
 """Following one import: its progress, its limits, and why it failed."""
 
+import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 from interpreter.common import limits
@@ -31,6 +34,17 @@ class ImportFailed(SetupError):
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)
         self.cause = cause
+
+
+def size_of_files(tree: Path) -> int:
+    """Return the bytes of all files below a folder, which may be changing."""
+    size = 0
+    for folder, _, names in os.walk(tree):
+        for name in names:
+            # skopeo renames each blob once it is whole.
+            with suppress(FileNotFoundError):
+                size += Path(folder, name).lstat().st_size
+    return size
 
 
 class Tracker:
