@@ -31,7 +31,7 @@ def owner_id(image_id: str) -> str:
 
 
 class ClusterImageSharing(ImageSharing):
-    """A node's `ImageSharing`, which says what each of its methods is for."""
+    """Uploads the images that this node imports, and fetches those that other nodes have imported."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class ClusterImageSharing(ImageSharing):
             await self._blobs.fetch([Asset("images", digest).blob])
             if not self._library.root(digest).exists():
                 raise Conflict("image_missing", "The object store has lost the image. Import it again.")
-            await in_thread(self._library.share_with_relatives, digest)
+            await in_thread(self._library.share_files_with_similar, digest)
         except RequestError as error:
             logger.warning("an image could not be fetched", extra={"digest": digest, "why": error.message})
             self._failures[digest] = error

@@ -39,7 +39,7 @@ _TIDY_EVERY_S, _LAST_REPLIES_S, _SHUTDOWN_WAIT_S = 60, 10, 10
 
 
 class ProjectImages:
-    """The front doors' way to images. Each call is for the principal's own project."""
+    """Lists, imports and deletes images for the API. Each call is for the principal's own project."""
 
     def __init__(
         self,

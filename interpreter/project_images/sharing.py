@@ -1,4 +1,4 @@
-"""The part of a project's images that differs in a cluster. This is the single server's."""
+"""Stores projects' names for images on a single server. A cluster overrides this to share the images too."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""An image's working folder, where that is in one of the sandbox's own mounts and so starts out missing."""
+"""Creates an image's working folder, with its files, when one of the sandbox's empty mounts hides it."""
 
 import os
 import shutil

@@ -157,7 +157,7 @@ def _layers_by_image(library: Path) -> dict[str, set[str]]:
     return found
 
 
-def closest_relative(library: Path, digest: str) -> str | None:
+def most_similar_image(library: Path, digest: str) -> str | None:
     """Return the other image that has the most of an image's layers, if any has one."""
     layers = _layers_by_image(library)
     own = layers.pop(digest, set())

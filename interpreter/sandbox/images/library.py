@@ -279,11 +279,11 @@ class ImageLibrary:
             image.rename(self.folder / digest)
         sync_folder(self.folder)
 
-    def share_with_relatives(self, digest: str) -> None:
+    def share_files_with_similar(self, digest: str) -> None:
         """Have an image that came whole from another node share files with those that have its layers."""
         with host_tools.locked_scratch(self.folder, lambda _: None) as scratch:
-            if relative := layer_store.closest_relative(self.folder, digest):
-                layer_store.link_same_files(self.root(relative), self.root(digest), scratch)
+            if similar := layer_store.most_similar_image(self.folder, digest):
+                layer_store.link_same_files(self.root(similar), self.root(digest), scratch)
 
     def discard(self, digest: str) -> None:
         """Remove an image that `add_private` made, and that was never named, with its layers. Blocking."""
