@@ -204,14 +204,13 @@ class Node:
         *,
         is_shared: bool = False,
     ) -> None:
-        """Start a loop. An outage of a store is no failure of it, or every node would stop being ready.
+        """Start one of the node's loops.
 
         Work that `is_shared` is done less often in a large cluster, as any node's round does it for all.
         """
 
         async def round_of_work() -> None:
-            with suppress(ClusterUnavailable):
-                await step()
+            await step()
             if is_shared:
                 await asyncio.sleep(every_s * (self.membership.crowding - 1))
 

@@ -4,9 +4,10 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Executor
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from interpreter.errors import RequestError
+from interpreter.errors import ClusterUnavailable, RequestError
 
 logger = logging.getLogger(__name__)
 Outcome = TypeVar("Outcome")
@@ -70,13 +71,15 @@ class Background:
 
         It runs after `every_s`, or `delay_s` after `or_when` is set; the step itself clears that event. A
         step that raises is logged and retried with a growing pause, and is in `failing` until it succeeds.
+        An outage of a cluster's stores only ends the round: as a failure, it would make every node unready.
         """
 
         async def loop() -> None:
             retry_s, last_error = _FIRST_RETRY_S, None
             while True:
                 try:
-                    await step()
+                    with suppress(ClusterUnavailable):
+                        await step()
                 except Exception as error:
                     if repr(error) != last_error:
                         logger.exception("a background loop failed, and is restarted", extra={"loop": name})

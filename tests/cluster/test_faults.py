@@ -1,10 +1,12 @@
 """Nodes that die or are cut off, and stores that are away."""
 
 import asyncio
+from collections import Counter
 
 import pytest
 
 from interpreter import AsyncClient
+from interpreter.common.tasks import Background
 from interpreter.errors import Conflict
 from tests.cluster.helpers import KEYED, drain, is_unavailable, listed, saved, through
 from tests.support.client import ending, eventually
@@ -142,6 +144,31 @@ async def test_while_the_database_is_away_awake_sessions_go_on_and_the_rest_gets
         return (await b.api.request("GET", f"/api/kernels/{kernel['id']}")).status == 200
 
     await eventually(is_found)
+
+
+async def test_no_background_loop_takes_an_outage_of_the_stores_for_its_own_failure(cluster, monkeypatch):
+    rounds, repeat = Counter(), Background.repeat
+
+    def repeat_often(background, name, step, *, every_s, **options):
+        async def counted():
+            rounds[name] += 1
+            await step()
+
+        rounds[name] = 0
+        return repeat(background, name, counted, every_s=min(every_s, 0.05), **options)
+
+    monkeypatch.setattr(Background, "repeat", repeat_often)
+    node = await cluster.add("a")
+    await node.api.create()
+    node.links.database.refuse()
+    node.links.objects.refuse()
+    await node.notices_outage()
+    # These two wait within a round: for a batch, and for the lease to lapse.
+    wanted = {name: count + 2 for name, count in rounds.items() if name not in ("batches", "fence")}
+    assert {"volumes", "project_images", "batch_retention", "cluster_collection"} <= wanted.keys()
+    await eventually(lambda: all(rounds[name] >= count for name, count in wanted.items()))
+    assert {*(await node.api.request("GET", "/readyz")).json["failing"]} <= {"lease"}
+    assert cluster.log.lines == []
 
 
 async def test_while_the_object_store_is_away_nothing_is_lost(a, b):

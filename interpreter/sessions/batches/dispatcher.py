@@ -8,7 +8,7 @@ from functools import partial
 
 from interpreter.common.limits import MIB
 from interpreter.common.tasks import Background
-from interpreter.errors import ClusterUnavailable, StorageFull
+from interpreter.errors import StorageFull
 from interpreter.policy.access_control import AccessControl
 from interpreter.sessions.batches.catalog import BatchCatalog
 from interpreter.sessions.batches.record import BatchRecord
@@ -65,8 +65,8 @@ class BatchDispatcher:
             changed.clear()
         if self._coordinator.refusal:
             return
-        # These pass, and are no failure of the loop's.
-        with suppress(ClusterUnavailable, StorageFull):
+        # A full disk passes, and is no failure of the loop's.
+        with suppress(StorageFull):
             await self._stop_cancelled()
             if time.monotonic() >= self._next_survey_at:
                 await self._survey()

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from interpreter.common.tasks import Background
-from interpreter.errors import ClusterUnavailable, Conflict, NotFound
+from interpreter.errors import Conflict, NotFound
 from interpreter.policy.access_control import AccessControl
 from interpreter.policy.roles import Principal
 from interpreter.sessions.batches.catalog import BatchCatalog
@@ -62,12 +62,8 @@ class Batches:
         every_s = min(_SWEEP_EVERY_S, self._retention_s / 2)
         return [
             self._dispatcher.start(),
-            self._background.repeat("batch_retention", self._sweep, every_s=every_s),
+            self._background.repeat("batch_retention", self.catalog.sweep, every_s=every_s),
         ]
-
-    async def _sweep(self) -> None:
-        with suppress(ClusterUnavailable):
-            await self.catalog.sweep()
 
     def refuse_new_work(self) -> None:
         self._dispatcher.close()
