@@ -33,7 +33,7 @@ def find_source(settings: Settings, named: str) -> Source:
     if found is None:
         raise SetupError(f"{no_file}, and Docker has no such image. Build or pull it first.")
     config = found["Config"] or {}
-    env, workdir = oci.environment(config.get("Env") or ()), oci.working_folder(config.get("WorkingDir"))
+    env, workdir = oci.environment(config.get("Env") or ()), config.get("WorkingDir")
     return Source(named, partial(docker_images.exported, engine, found["Id"]), env, found["Id"], workdir)
 
 

@@ -92,8 +92,8 @@ def read_archive(source: BinaryIO, incoming: Incoming) -> SourceImage:
         paths = {name: files.verified(name) for name in dict.fromkeys(layer_names)}
         return [incoming.layer(diff_id, partial(paths.__getitem__, name)) for diff_id, name in wanted]
 
-    env, workdir = oci.environment(config.config.env), oci.working_folder(config.config.workdir)
-    return SourceImage(oci.digest_of(content), read_layers, env, workdir)
+    env = oci.environment(config.config.env)
+    return SourceImage(oci.digest_of(content), read_layers, env, config.config.workdir)
 
 
 def _holds_layers(archive: Layer) -> bool:

@@ -2,7 +2,6 @@
 
 import hashlib
 import platform
-import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -107,11 +106,6 @@ def environment(entries: Sequence[str]) -> dict[str, str]:
     """Turn a configuration's `Env` into a mapping."""
     pairs = (entry.partition("=") for entry in entries)
     return {key: value for key, equals, value in pairs if key and equals}
-
-
-def working_folder(path: str | None) -> str | None:
-    """Turn a configuration's `WorkingDir` into an absolute path, or None if it has none."""
-    return posixpath.normpath(f"/{path.lstrip('/')}") if path else None
 
 
 def wrong_platform(offered: Sequence[Platform]) -> ImportFailed:

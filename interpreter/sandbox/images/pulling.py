@@ -61,7 +61,7 @@ class Pull:
             config_blob.digest,
             partial(_download, tool, digest, wanted, incoming),
             oci.environment(config.config.env),
-            oci.working_folder(config.config.workdir),
+            config.config.workdir,
             registry_digest=top_digest,
         )
 
