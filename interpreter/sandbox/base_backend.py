@@ -33,6 +33,9 @@ class BaseBackend:
     def image_names(self) -> list[str]:
         return self._images.qualified_names()
 
+    def has_project_image(self, qualified_name: str) -> bool:
+        return self._images.has_project_name(qualified_name)
+
     def kernel_logos(self, image: Image, kernelspec: str) -> dict[str, bytes]:
         return self._images.kernel_logos(image, kernelspec)
 

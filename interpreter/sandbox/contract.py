@@ -216,6 +216,9 @@ class Backend(Protocol):
     def image_names(self) -> list[str]:
         """Return the qualified names of all images."""
 
+    def has_project_image(self, qualified_name: str) -> bool:
+        """Return whether a project has an image of this name, even if its files have yet to arrive."""
+
     def kernel_logos(self, image: Image, kernelspec: str) -> Mapping[str, bytes]:
         """Return a kernelspec's PNG files, by name."""
 

@@ -106,16 +106,17 @@ class ImageCatalog:
     def image(self, project_id: str, name: str | None) -> Image:
         """Find one of a project's images by name, or raise. None stands for the default."""
         name = name or self._settings.default_image
-        names = self._qualified_names(project_id)
         # A name with a slash could be another project's qualified one.
         if "/" not in name:
-            qualified = names.get(name, name)
+            own = f"{project_id}/{name}"
+            qualified = own if self._backend.has_project_image(own) else name
             if image := self._backend.find_image(qualified):
                 return image
             self._coordinator.require_image_arrived(qualified)
             if qualified != name:
                 raise Conflict("image_missing", f"The files of the image {name!r} are gone. Import it again.")
-        listed = sorted(names)[:_NAMED_IN_ERRORS] + ["and more"] * (len(names) > _NAMED_IN_ERRORS)
+        names = self.names(project_id)
+        listed = names[:_NAMED_IN_ERRORS] + ["and more"] * (len(names) > _NAMED_IN_ERRORS)
         raise Invalid(
             "unknown_image",
             f"There is no image {name!r}. This server has: {', '.join(listed)}. An admin can add one with "

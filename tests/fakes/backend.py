@@ -167,6 +167,9 @@ class FakeBackend:
     def image_names(self):
         return sorted([*self.images, *(self.library.qualified_names() if self.library else ())])
 
+    def has_project_image(self, qualified_name):
+        return bool(self.library) and self.library.has_project_name(qualified_name)
+
     def kernel_logos(self, image, kernelspec):
         return {}
 

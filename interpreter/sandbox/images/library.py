@@ -93,6 +93,9 @@ class ImageLibrary:
             name: image for name, image in self._project_images.items() if digests.get(name) == image.digest
         }
 
+    def has_project_name(self, qualified_name: str) -> bool:
+        return qualified_name in self._project_names
+
     def qualified_names(self) -> list[str]:
         """Return all names, even those of projects' images that have yet to arrive."""
         return [*self.names(), *sorted(self._project_names)]

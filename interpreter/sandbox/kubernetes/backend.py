@@ -47,6 +47,9 @@ class KubernetesBackend:
     def image_names(self) -> list[str]:
         return sorted(self._by_name)
 
+    def has_project_image(self, qualified_name: str) -> bool:
+        return False
+
     def kernel_logos(self, image: Image, kernelspec: str) -> Mapping[str, bytes]:
         return self._by_digest[image.digest].logos.get(kernelspec, {}) if self.has_image(image) else {}
 
