@@ -23,6 +23,7 @@ from tests.support.container_images import (
 from tests.support.registry import PASSWORD, USERNAME
 from tests.support.server import COMMAND, environment
 from tests.support.tenants import new_tenant
+from tests.support.token_registry import with_tokens
 
 LOGIN = {"username": USERNAME, "password": PASSWORD}
 ENCODED_LOGIN = base64.b64encode(f"{USERNAME}:{PASSWORD}".encode()).decode()
@@ -124,6 +125,26 @@ async def test_plain_http_is_not_tried_where_https_is_asked_for(own_memory_serve
     api = await own_memory_server(image_registries=[f"https://{registry.host}"])
     reply = await pull(api, registry.push("plain:1", marked("")))
     assert (reply.refusal, "cannot be reached" in reply.message) == ((502, "pull_failed"), True)
+
+
+async def test_https_is_verified_and_a_token_is_fetched_with_or_without_a_login(
+    own_memory_server, registry, tmp_path, monkeypatch
+):
+    for name in ("public/task:1", "private/task:1"):
+        registry.push(name, marked(name))
+    with with_tokens(registry, tmp_path) as (host, certificate):
+        api = await own_memory_server(image_registries=[f"https://{host}"])
+        public, private = f"{host}/public/task:1", f"{host}/private/task:1"
+        reply = await pull(api, public)
+        assert (reply.refusal, "certificate is not trusted" in reply.message) == ((502, "pull_failed"), True)
+
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        for credentials in (None, LOGIN | {"password": "wrong"}):
+            assert (await pull(api, private, credentials=credentials)).refusal == (403, "registry_denied")
+        await assert_nothing_is_left(api)
+        for source, credentials in ((public, None), (private, LOGIN)):
+            image = (await pull(api, source, credentials=credentials)).expect(201)
+            assert source.endswith((root_of(api.server.data_dir, image) / "mark").read_text())
 
 
 async def test_only_so_many_failures_are_kept(operator, registry, monkeypatch):

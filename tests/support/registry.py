@@ -15,9 +15,8 @@ import subprocess
 import tempfile
 import threading
 import time
-import urllib.error
 import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from interpreter.sandbox import host_tools
@@ -27,6 +26,7 @@ from tests.support.server import ASSETS
 from tests.support.stores import free_port
 
 USERNAME, PASSWORD = "puller", "registry-password-1"
+LOGIN_HEADER = "Basic " + base64.b64encode(f"{USERNAME}:{PASSWORD}".encode()).decode()
 _PASSWORD_HASH = "$2b$04$94an8abYiOzamvGF0M0esuhLmWsiZfiCvHSJ0nh10d.y94.DQ0fEa"
 _PACKAGE = "docker-registry"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -46,6 +46,30 @@ def registry_path():
     return folder / "usr/bin" / _PACKAGE
 
 
+@contextmanager
+def serving(folder, storage, auth=None, tls=None):
+    """Run a registry, with its own files in `folder` and its images in `storage`. Yield its port."""
+    port = free_port()
+    config = {
+        "version": "0.1",
+        "storage": {"filesystem": {"rootdirectory": str(storage)}},
+        "http": {"addr": f"127.0.0.1:{port}", **({"tls": tls} if tls else {})},
+        # So that a test can push what a careful registry would refuse.
+        "validation": {"manifests": {"urls": {"allow": ["^http://127"]}}},
+        **({"auth": auth} if auth else {}),
+    }
+    (folder / "config.yml").write_text(json.dumps(config))
+    argv = ["setpriv", "--pdeathsig", "KILL", registry_path(), "serve", folder / "config.yml"]
+    with (folder / "log").open("wb") as log, subprocess.Popen(argv, stdout=log, stderr=log) as process:
+        try:
+            while "listening on" not in (said := (folder / "log").read_text()):
+                assert process.poll() is None, said
+                time.sleep(0.02)
+            yield port
+        finally:
+            process.kill()
+
+
 class Registry:
     """As a context, it runs. With `needs_login`, it takes only `USERNAME` and `PASSWORD`."""
 
@@ -55,41 +79,19 @@ class Registry:
     def __enter__(self):
         with self._stack as stack:
             self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="registry-")))
-            self.port = free_port()
-            self.host = f"127.0.0.1:{self.port}"
             (self.folder / "htpasswd").write_text(f"{USERNAME}:{_PASSWORD_HASH}\n")
             login = {"htpasswd": {"realm": "tests", "path": str(self.folder / "htpasswd")}}
-            config = {
-                "version": "0.1",
-                "storage": {"filesystem": {"rootdirectory": str(self.folder)}},
-                "http": {"addr": self.host},
-                # So that a test can push what a careful registry would refuse.
-                "validation": {"manifests": {"urls": {"allow": ["^http://127"]}}},
-                **({"auth": login} if self._needs_login else {}),
-            }
-            (self.folder / "config.yml").write_text(json.dumps(config))
-            argv = ["setpriv", "--pdeathsig", "KILL", registry_path(), "serve", self.folder / "config.yml"]
-            with (self.folder / "log").open("wb") as log:
-                self._process = stack.enter_context(subprocess.Popen(argv, stdout=log, stderr=log))
-            stack.callback(self._process.kill)
-            self._wait_until_up()
+            auth = login if self._needs_login else None
+            self.port = stack.enter_context(serving(self.folder, self.folder, auth=auth))
+            self.host = f"127.0.0.1:{self.port}"
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_):
         self._stack.close()
 
-    def _wait_until_up(self):
-        while True:
-            try:
-                return self._request("GET", "/v2/")
-            except urllib.error.URLError:
-                assert self._process.poll() is None, (self.folder / "log").read_text()
-                time.sleep(0.02)
-
     def _request(self, method, path, content=None, media_type="application/octet-stream"):
-        login = base64.b64encode(f"{USERNAME}:{PASSWORD}".encode()).decode()
-        headers = {"Authorization": f"Basic {login}", "Content-Type": media_type}
+        headers = {"Authorization": LOGIN_HEADER, "Content-Type": media_type}
         url = path if "://" in path else f"http://{self.host}{path}"
         with _DIRECT.open(urllib.request.Request(url, content, headers, method=method)) as response:
             return response.headers

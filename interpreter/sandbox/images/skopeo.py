@@ -34,6 +34,9 @@ _CAUSES: list[tuple[str, Cause, str]] = [
     (r"manifest unknown|name unknown|reading manifest.*(not found|404)", "source_not_found",
      "The registry has no image {source}. Check its name, and its tag or digest."),
     (r"\bEOF\b|connection reset|broken pipe", "pull_failed", "The pull of {source} broke off."),
+    (r"x509: ", "pull_failed",
+     "The registry's certificate is not trusted, so {source} was not pulled. If the registry has an "
+     "authority of its own, the operator can add that to the host's."),
     (r"pinging|no such host|connection refused", "pull_failed",
      "The registry of {source} cannot be reached."),
     ("", "pull_failed", "{source} could not be pulled."),
