@@ -1,4 +1,4 @@
-"""Batches on gVisor, through the SDK and the command."""
+"""Batches on real sandboxes, through the SDK and the command."""
 
 import asyncio
 import json
@@ -17,6 +17,8 @@ from tests.test_examples import blocks
 LEAVE_TRACES = "import os; print(os.path.exists('/tmp/trace'), 'x' in dir()); x = open('/tmp/trace', 'w')"
 
 
+@pytest.mark.every_backend
+@pytest.mark.thorough(on="docker")
 def test_the_sdk_and_the_command(client, server):
     copy = "open('b', 'wb').write(open('a', 'rb').read() + input().encode())"
     with_files = {"code": copy, "files": {"a": b"\xff"}, "stdin": "é", "fetch_files": ["b"]}

@@ -58,6 +58,8 @@ async def one_at_a_time(own_server):
     return await own_server(batch_concurrency=1)
 
 
+@pytest.mark.every_backend
+@pytest.mark.thorough(on="docker")
 async def test_a_run_finds_nothing_of_the_one_before_it(one_at_a_time):
     code = "import helper; open('out', 'w').write(helper.WORD); 1 / 0"
     with_files = {

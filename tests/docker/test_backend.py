@@ -48,6 +48,8 @@ async def test_what_needs_a_copy_of_memory_is_refused_and_nothing_runs(shared):
         assert response.refusal == (409, "unsupported_by_backend")
         assert response.message.startswith("This backend cannot")
     assert await shared.text("'refused' in dir()") == "False"
+    with_root = await shared.api.request("POST", "/v1/sessions", {"root": True})
+    assert with_root.refusal == (409, "unsupported_by_backend")
 
 
 async def test_hibernation_keeps_files_only_and_says_so(server, api, box):

@@ -197,6 +197,8 @@ async def test_the_main_job_runs_in_a_pod_from_the_pool_and_hibernation_keeps_fi
 
     for path, body in (("/fork", {}), ("/snapshots", {}), ("/executions", {"code": "1", "dry_run": True})):
         assert (await box.request("POST", path, body)).refusal == (409, "unsupported_by_backend")
+    with_root = await api.request("POST", "/v1/sessions", {"root": True})
+    assert with_root.refusal == (409, "unsupported_by_backend")
     await box.upload("file", b"bytes")
     assert (await box.post("/hibernate"))["saves_memory"] is False
     await eventually(lambda: waiting not in pods.pods_of(api.server.data_dir), every_s=0.5)
