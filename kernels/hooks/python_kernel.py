@@ -7,7 +7,7 @@ import re
 import signal
 import site
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import machinery
 from traceback import walk_stack
@@ -155,12 +155,13 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
         }
         return self.fail_cell(failure) if failure else reply
 
-    def raw_input(self, prompt: object = "") -> str:
-        """Read a line from a run's stdin if it has any, and else ask the client."""
-        __tracebackhide__ = True
-        has_stdin = standard_input.path_for(self.get_parent("shell"))
-        line: str = _read_line(prompt) if has_stdin else super().raw_input(prompt)
-        return line
+    @property
+    def raw_input(self) -> Callable[..., str]:
+        """The cell's `input`: Python's own if a run has stdin, and else ipykernel's, which asks the client.
+
+        A method that called either would show in their tracebacks.
+        """
+        return _read_line if standard_input.path_for(self.get_parent("shell")) else super().raw_input
 
     @contextmanager
     def _cancel_on_sigint(self, future: asyncio.Future[Any]) -> Iterator[None]:
