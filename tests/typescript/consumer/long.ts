@@ -1,7 +1,7 @@
 /** Scenarios that take too long for CI. */
 
 import { openAsBlob } from "node:fs";
-import { mkdtemp, rm, truncate, writeFile } from "node:fs/promises";
+import { mkdtemp, readFile, rm, truncate, writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { type Client, check } from "cellblock";
 import { collect, equal, SMALL } from "./checks.js";
@@ -17,6 +17,11 @@ export async function aSilentCellOutlastsTheTimeoutsOfNode(client: Client) {
   );
 }
 
+/** `maxRSS` would not do: it starts at the peak of the process that spawned this one. */
+async function peakMemory(): Promise<number> {
+  return 1024 * Number(/VmHWM:\s+(\d+)/.exec(await readFile("/proc/self/status", "utf8"))?.[1]);
+}
+
 export async function aLargeFileStreamsThroughAVolume(client: Client) {
   const [folder, size] = [await mkdtemp(`${tmpdir()}/large-`), 600 * 2 ** 20];
   const volume = await client.volume("large", { size_mb: 800 });
@@ -29,7 +34,7 @@ export async function aLargeFileStreamsThroughAVolume(client: Client) {
       received += chunk.length;
     };
     await (await volume.files.download("large")).pipeTo(new WritableStream({ write }));
-    equal([received, process.resourceUsage().maxRSS * 1024 < size / 2], [size, true]);
+    equal([received, (await peakMemory()) < size / 2], [size, true]);
 
     await using session = await client.session({ limits: SMALL, volumes: [{ name: "large" }] });
     equal((await session.command("stat -c %s /mnt/volumes/large/large")).stdout, `${size}\n`);
