@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from interpreter.sandbox.contract import SandboxError
+from interpreter.sandbox.supervisor import Supervisor
 from tests.support.client import SMALL
 
 pytestmark = pytest.mark.in_memory
@@ -107,3 +108,22 @@ async def test_deleting_a_session_as_it_starts_comes_after_the_start(server, api
     hold.release()
     assert ((await creating).status, (await deleting).status) == (201, 204)
     await server.assert_tidy()
+
+
+async def test_a_templates_build_that_is_stopped_as_it_closes_its_link_leaves_no_sandbox(
+    own_memory_server, monkeypatch
+):
+    close, is_closing = Supervisor.close, asyncio.Event()
+
+    async def close_and_wait(supervisor):
+        await close(supervisor)
+        is_closing.set()
+        await asyncio.Future()
+
+    monkeypatch.setattr(Supervisor, "close", close_and_wait)
+    server = (await own_memory_server(use_templates=True)).server
+    await is_closing.wait()
+    monkeypatch.undo()
+    assert len(server.sandboxes()) == 1
+    await server.stop()
+    assert server.sandboxes() == []

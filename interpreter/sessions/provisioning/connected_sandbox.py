@@ -112,8 +112,11 @@ class ConnectedSandbox:
             return await self.sandbox.checkpoint()
 
     async def destroy(self) -> None:
-        await self.supervisor.close()
-        await self.sandbox.destroy()
+        """Close the link and remove the sandbox, which goes even if the caller is cancelled meanwhile."""
+        try:
+            await self.supervisor.close()
+        finally:
+            await self.sandbox.destroy()
 
     def destroy_in_background(self) -> None:
         self._background.spawn(self.destroy())
