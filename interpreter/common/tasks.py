@@ -34,8 +34,9 @@ async def in_thread(
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:
+        # Its error is of no more interest, even if a second cancellation ends this wait.
+        running.add_done_callback(lambda _: running.cancelled() or running.exception())
         await asyncio.wait([running])
-        running.exception()
         raise
 
 
