@@ -147,5 +147,7 @@ async def check_sandbox_starts(backend: Backend, settings: Settings) -> None:
     except (LinkLost, TimeoutError):
         raise SetupError(f"A trial sandbox did not start. {sandbox.stderr_tail()}\n{advice}") from None
     finally:
-        await supervisor.close()
-        await sandbox.destroy()
+        try:
+            await supervisor.close()
+        finally:
+            await sandbox.destroy()
