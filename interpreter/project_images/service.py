@@ -64,7 +64,8 @@ class ProjectImages:
         await self._importer.load()
         if self._library:
             await in_thread(layer_store.remove_abandoned, self._library.folder)
-        await self._tidy()
+        with suppress(ClusterUnavailable):
+            await self._tidy()
         every_s = min(_TIDY_EVERY_S, self._settings.collect_after_s / 2)
         loop = self._background.repeat("project_images", self._tidy, every_s=every_s)
         try:
@@ -82,9 +83,8 @@ class ProjectImages:
 
     async def _tidy(self) -> None:
         await self._importer.claim()
-        with suppress(ClusterUnavailable):
-            await self._importer.tidy()
-            await self.delete_orphans()
+        await self._importer.tidy()
+        await self.delete_orphans()
 
     # Reading
 
