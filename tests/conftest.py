@@ -238,6 +238,9 @@ async def api(server):
         for session in (await client.request("GET", "/v1/sessions")).json["items"]:
             if session["name"] not in ("shared", "interrupted"):
                 await client.request("DELETE", f"/v1/sessions/{session['id']}")
+        # Later tests check that the server keeps no blob.
+        for snapshot in (await client.request("GET", "/v1/snapshots")).json["items"]:
+            await client.request("DELETE", f"/v1/snapshots/{snapshot['id']}")
 
 
 @pytest.fixture

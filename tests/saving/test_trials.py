@@ -21,7 +21,6 @@ async def assert_untouched(box):
 
 @pytest.mark.quick
 async def test_a_dry_run_shows_outputs_and_changes_and_leaves_no_trace(server, api, box):
-    of_other_tests = {*server.leftovers()}
     await box.run(SET_UP, wait=False)
     async with channels(api, box.id) as notebook:
         result = await box.run(f"{MEDDLE}print('dry'); items", dry_run=True)
@@ -40,7 +39,7 @@ async def test_a_dry_run_shows_outputs_and_changes_and_leaves_no_trace(server, a
     assert "are gone" not in died["text"]
     await assert_untouched(box)
     assert len((await box.get("/notebook"))["cells"]) == 4
-    await eventually(lambda: {*server.leftovers()} <= of_other_tests)
+    await eventually(lambda: server.leftovers() == [])
 
 
 @pytest.mark.parametrize(
