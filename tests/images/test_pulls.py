@@ -1,7 +1,6 @@
 """Pulls with the real skopeo from a real registry."""
 
 import asyncio
-import base64
 import json
 import subprocess
 
@@ -20,13 +19,12 @@ from tests.support.container_images import (
     docker_save,
     index_of,
 )
-from tests.support.registry import PASSWORD, USERNAME
+from tests.support.registry import ENCODED_LOGIN, PASSWORD, USERNAME
 from tests.support.server import COMMAND, environment
 from tests.support.tenants import new_tenant
 from tests.support.token_registry import with_tokens
 
 LOGIN = {"username": USERNAME, "password": PASSWORD}
-ENCODED_LOGIN = base64.b64encode(f"{USERNAME}:{PASSWORD}".encode()).decode()
 
 
 def marked(mark, **fields):

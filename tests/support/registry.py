@@ -26,7 +26,8 @@ from tests.support.server import ASSETS
 from tests.support.stores import free_port
 
 USERNAME, PASSWORD = "puller", "registry-password-1"
-LOGIN_HEADER = "Basic " + base64.b64encode(f"{USERNAME}:{PASSWORD}".encode()).decode()
+ENCODED_LOGIN = base64.b64encode(f"{USERNAME}:{PASSWORD}".encode()).decode()
+LOGIN_HEADER = f"Basic {ENCODED_LOGIN}"
 _PASSWORD_HASH = "$2b$04$94an8abYiOzamvGF0M0esuhLmWsiZfiCvHSJ0nh10d.y94.DQ0fEa"
 _PACKAGE = "docker-registry"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
