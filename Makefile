@@ -90,7 +90,7 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet --constraint constraints.txt uv
 
 .venv/.server: pyproject.toml constraints.txt | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[aws,postgres,vega,xterm]'
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[aws,oidc,postgres,vega,xterm]'
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv

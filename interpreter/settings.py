@@ -23,6 +23,7 @@ from pydantic_settings import NoDecode
 
 from interpreter.common import limits
 from interpreter.common.config_sources import load_settings
+from interpreter.common.oidc_settings import IssuerSettings, check_issuers
 from interpreter.common.shared_settings import AbsolutePath, SharedSettings
 from interpreter.models import Limits, LimitsRequest
 from interpreter.models.volumes import VolumeName
@@ -183,6 +184,12 @@ Origins = Annotated[
 Hosts = Annotated[list[str], NoDecode, BeforeValidator(_split_hosts)]
 Profiles = Annotated[list[LimitsRequest], NoDecode, _list_of_tables('[{"memory_mb": 512}]')]
 SharedFolders = Annotated[list[SharedFolder], NoDecode, _list_of_tables('[{"name": "data", "path": "/srv"}]')]
+Issuers = Annotated[
+    list[IssuerSettings],
+    NoDecode,
+    _list_of_tables('{"issuer": "https://login.example.com", "client_id": "cellblock"}'),
+    AfterValidator(check_issuers),
+]
 KubernetesName = Annotated[str, AfterValidator(_check_kubernetes_name)]
 KubernetesNames = Annotated[list[KubernetesName], NoDecode, BeforeValidator(_split_list)]
 ImageReferences = Annotated[
@@ -210,6 +217,10 @@ class Settings(SharedSettings):
     cors_origins: Origins = Field(default_factory=list)
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
     otlp_endpoint: Annotated[str, AfterValidator(_check_url)] | None = Field(None, max_length=500)
+
+    oidc: Issuers = Field(default_factory=list, max_length=limits.MAX_ISSUERS)
+    audit_retention_s: float | None = Field(None, ge=1)
+    audit_archive_url: Annotated[str, AfterValidator(_check_store_url)] | None = Field(None, max_length=500)
 
     allow_package_index: bool = False
     egress_ca_path: AbsolutePath | None = None

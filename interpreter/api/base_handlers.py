@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
 from tornado.http1connection import HTTP1Connection
+from tornado.httputil import HTTPServerRequest
 from tornado.web import HTTPError, RequestHandler
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
@@ -22,7 +24,7 @@ from interpreter.models import ErrorBody, ErrorDetail
 from interpreter.observability import telemetry
 from interpreter.policy.access_control import AccessControl
 from interpreter.policy.rate_limiter import ClientRateLimiter
-from interpreter.policy.roles import Principal
+from interpreter.policy.roles import PROJECT_SEPARATOR, Principal
 from interpreter.policy.tokens import token_invalid_error
 from interpreter.project_images.service import ProjectImages
 from interpreter.sessions.manager import SessionManager
@@ -31,11 +33,15 @@ from interpreter.settings import Settings
 
 if TYPE_CHECKING:
     from interpreter.api.forwarding import Forwarder
+    from interpreter.sign_in.service import SignIn
 
 logger = logging.getLogger(__name__)
 _POLICY_VIOLATION, _INTERNAL_ERROR, SERVICE_RESTART = 1008, 1011, 1012
 _WRONG_CREDENTIALS = ("token_invalid", "link_invalid")
-_EXPOSED_HEADERS = "Content-Disposition, Location, Mcp-Session-Id, Retry-After, X-Next-Token"
+_EXPOSED_HEADERS = (
+    "Content-Disposition, Location, Mcp-Session-Id, Retry-After, WWW-Authenticate, X-Next-Token"
+)
+RESOURCE_METADATA_PATH = "/.well-known/oauth-protected-resource"
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Services:
     script_queue: RunQueue
     forwarder: "Forwarder | None" = None
     """The way to the other nodes, in a cluster."""
+    sign_in: "SignIn | None" = None
     mcp_calls: dict[tuple[str, str, str | int], asyncio.Task[dict[str, Any]]] = field(default_factory=dict)
     """The running MCP tool calls, by token id, MCP connection id and request id."""
     started_at: datetime = field(default_factory=now)
@@ -58,6 +65,27 @@ class Services:
             limits.FAILED_AUTHENTICATIONS_PER_MINUTE, limits.MAX_FAILING_CLIENTS
         )
     )
+    sign_ins: ClientRateLimiter = field(
+        default_factory=lambda: ClientRateLimiter(limits.SIGN_INS_PER_MINUTE, limits.MAX_FAILING_CLIENTS)
+    )
+
+    async def authenticate(self, token: str, project: str | None = None) -> Principal:
+        """Return the principal of a token or a JWT. A user works in `project`, unless it names another."""
+        tokens, (value, _, chosen) = self.access_control.tokens, token.partition(PROJECT_SEPARATOR)
+        if self.sign_in and value.count(".") == 2 and not tokens.is_operators(token):
+            return await self.sign_in.jwts.authenticate(value, chosen or project)
+        return tokens.authenticate(token, project)
+
+    def count_sign_in(self, client: str) -> None:
+        """Refuse a client that would have the server send the issuer too many codes."""
+        if wait_s := self.sign_ins.take(client):
+            message = "Too many sign-ins have come from this address."
+            raise TooMany("too_many_failures", message, retry_after_s=math.ceil(wait_s))
+
+
+def base_url(settings: Settings, request: HTTPServerRequest) -> str:
+    """Return the URL by which users reach the server."""
+    return settings.public_url or f"{request.protocol}://{request.host}{settings.base_path}"
 
 
 class InternalError(RequestError):
@@ -113,11 +141,12 @@ class BaseHandler(RequestHandler):
             message = f"Pages from {origin[:200]} may not call this server. Add it to cors_origins."
             raise Forbidden("origin_not_allowed", message)
 
-    def authenticate(self) -> Principal:
+    async def authenticate(self) -> Principal:
         """Check the origin, the token and the rate limit, and return the caller."""
         self.require_known_origin()
+        project = self.path_kwargs.get("project") or self.get_query_argument("project_id", None)
         with self._checking_credentials():
-            principal = self.services.access_control.tokens.authenticate(self.token().strip())
+            principal = await self.services.authenticate(self.token().strip(), project)
         return self._admit(principal)
 
     def verify_ticket(self, ticket: str, purpose: str, *claims: str) -> Principal:
@@ -184,8 +213,16 @@ class BaseHandler(RequestHandler):
         if error.retry_after_s is not None:
             self.set_header("Retry-After", error.retry_after_s)
         if error.status == 401:
-            self.set_header("WWW-Authenticate", "Bearer")
+            self.set_header("WWW-Authenticate", self._challenge())
         self.send_json(error.status, self.format_error(error))
+
+    def _challenge(self) -> str:
+        """Return a 401's challenge. With sign-in, it tells an MCP host where to find the issuer."""
+        if self.services.sign_in is None:
+            return "Bearer"
+        org = [name[:512] for name in self.request.query_arguments.get("org", ())[-1:]]
+        url = base_url(self.services.settings, self.request) + RESOURCE_METADATA_PATH
+        return f'Bearer resource_metadata="{url}{"?" * len(org)}{urlencode({"org": org}, doseq=True)}"'
 
     def format_error(self, error: RequestError) -> str | bytes:
         """Return the body of an error reply. Each protocol overrides this with its own format."""
@@ -230,7 +267,7 @@ class SocketHandler(BaseHandler, WebSocketHandler):
     _has_token_ended = False
 
     async def prepare(self) -> None:
-        self.principal = self.authenticate()
+        self.principal = await self.authenticate()
         if forwarder := self.services.forwarder:
             await forwarder.serve(self, self.find_subject, None)
         else:

@@ -55,5 +55,6 @@ async def get_metrics(services: Services, manager: SessionManager, principal: Pr
     ]
     if services.forwarder:
         gauges += services.forwarder.node.gauges()
-    text = telemetry.render_metrics(gauges, None if principal.is_operator else principal.project_id)
+    only_project = None if principal.is_operator else principal.project_id
+    text = telemetry.render_metrics(gauges, only_project, principal.reader)
     return BytesReply("text/plain; version=0.0.4; charset=utf-8", text)

@@ -11,7 +11,8 @@ from tornado.http1connection import HTTP1Connection
 from tornado.iostream import StreamClosedError
 from tornado.web import stream_request_body
 
-from interpreter.api.base_handlers import BaseHandler, as_request_error, error_body
+from interpreter.api.base_handlers import BaseHandler, as_request_error, base_url, error_body
+from interpreter.api.connections import client_of
 from interpreter.api.other_nodes import OtherNodes
 from interpreter.api.request_body import ClientStalled, RequestBody, parse_json, parse_query
 from interpreter.api.routing import (
@@ -24,6 +25,7 @@ from interpreter.api.routing import (
     GeneratedFileReply,
     JsonReply,
     Query,
+    RedirectReply,
     Reply,
     RequestHeaders,
     Route,
@@ -186,11 +188,13 @@ class RouteHandler(BaseHandler):
             "upload": self._body,
         }
         if route is None:
-            self.authenticate()
+            await self.authenticate()
             self.set_header("Allow", ", ".join(self._routes))
             raise as_request_error(None, 405)
         if route.permission != "public":
-            (principal := self.authenticate()).require(route.permission)
+            principal = await self.authenticate()
+            if not (route.is_for_users and principal.is_signed_in):
+                principal.require(route.permission)
             arguments["principal"] = principal
             # A token may revoke itself, and should hear that it has.
             if route.method != "DELETE":
@@ -219,6 +223,10 @@ class RouteHandler(BaseHandler):
         }
         if "others" in parameters:
             arguments["others"] = OtherNodes(self, arguments["principal"], self._body)
+        if "base_url" in parameters:
+            arguments["base_url"] = base_url(self.services.settings, self.request)
+        if "client" in parameters:
+            arguments["client"] = client_of(self.request.remote_ip or "")
         arguments["base_path"] = self.services.settings.base_path
         arguments["headers"] = RequestHeaders(self.request.headers)
         await self.add_endpoint_arguments(arguments)
@@ -272,6 +280,9 @@ class RouteHandler(BaseHandler):
             case GeneratedFileReply(name, content_type, chunks):
                 await self._send_file(name, content_type, chunks)
                 self.finish()
+            case RedirectReply(url):
+                self.set_header("Referrer-Policy", "no-referrer")
+                self.redirect(url, status=303)
             case BytesReply(content_type, content):
                 self.set_header("Content-Type", content_type)
                 self.finish(content)

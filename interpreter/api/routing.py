@@ -4,9 +4,10 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar, get_type_hints
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, Self, TypeVar, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import to_json
 from tornado.httputil import HTTPHeaders
 
@@ -34,6 +35,39 @@ class Paging(Query):
     """The query of a paged list."""
 
     limit: int = Field(100, ge=1, le=limits.MAX_PAGE_ITEMS)
+
+
+def _restore_plus(text: object) -> object:
+    """Put back the + of a time zone, which a URL turns into a space unless it is escaped."""
+    return (
+        re.sub(r"(?<=[T ]\d\d:\d\d)(\S*) (\d\d:?\d\d)$", r"\1+\2", text.strip())
+        if isinstance(text, str)
+        else text
+    )
+
+
+def _in_utc(time: datetime) -> datetime:
+    if not 1970 <= time.year < 9000:
+        raise ValueError("its year must be from 1970 to 8999")
+    return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+_Time = Annotated[datetime, BeforeValidator(_restore_plus), AfterValidator(_in_utc)]
+
+
+class PeriodQuery(Query):
+    """A query that may be limited to a period."""
+
+    since: _Time | None = None
+    """A time or a date in ISO 8601, which is UTC unless it says otherwise, or a Unix time."""
+    until: _Time | None = None
+    """The first time that is left out."""
+
+    @model_validator(mode="after")
+    def _require_order(self) -> Self:
+        if self.since and self.until and self.until < self.since:
+            raise ValueError("until is before since")
+        return self
 
 
 class WakeQuery(Query):
@@ -117,6 +151,13 @@ class BytesReply:
     content: bytes
 
 
+@dataclass(frozen=True)
+class RedirectReply:
+    """A reply that sends a browser on."""
+
+    url: str
+
+
 Reply = (
     JsonReply
     | EmptyReply
@@ -126,6 +167,7 @@ Reply = (
     | ArchiveReply
     | GeneratedFileReply
     | BytesReply
+    | RedirectReply
     | None
 )
 
@@ -170,7 +212,7 @@ class Route:
 
     The handler fills the endpoint's parameters by name: `session`, `body` (a model, or `bytes`), `upload`,
     `query`, `headers`, `manager`, `principal`, `services`, `access_control`, `links`, `verify_ticket`,
-    `base_path`, `others` and Jupyter's `scope`. Any other is a path parameter.
+    `base_path`, `base_url`, `client`, `others` and Jupyter's `scope`. Any other is a path parameter.
     """
 
     method: str
@@ -182,6 +224,8 @@ class Route:
     streams_events: bool = False
     needs: dict[str, Any] = field(default_factory=dict)
     """The types of the endpoint's parameters, by name."""
+    is_for_users: bool = False
+    """Whether a signed-in user needs no permission. The endpoint then keeps them to what is their own."""
 
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Awaitable[Reply]])
@@ -198,12 +242,13 @@ class Routes(list[Route]):
         responses: Mapping[int, Any],
         *,
         events: bool = False,
+        for_users: bool = False,
     ) -> Callable[[Endpoint], Endpoint]:
         """Return a decorator that registers an endpoint. `events` marks one that can stream events."""
 
         def register(endpoint: Endpoint) -> Endpoint:
             needs = {name: kind for name, kind in get_type_hints(endpoint).items() if name != "return"}
-            self.append(Route(method, path, permission, responses, endpoint, events, needs))
+            self.append(Route(method, path, permission, responses, endpoint, events, needs, for_users))
             return endpoint
 
         return register

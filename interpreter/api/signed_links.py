@@ -6,7 +6,7 @@ from urllib.parse import quote, urlsplit
 
 from tornado.httputil import HTTPServerRequest
 
-from interpreter.api.base_handlers import Services
+from interpreter.api.base_handlers import Services, base_url
 from interpreter.errors import Gone
 from interpreter.models import Link, PortLink
 from interpreter.policy.roles import Principal
@@ -18,13 +18,9 @@ FILE_PURPOSE, PORT_PURPOSE = "link", "port"
 TICKET_PARAMETER = "cellblock_ticket"
 
 
-def _base_url(settings: Settings, request: HTTPServerRequest) -> str:
-    return settings.public_url or f"{request.protocol}://{request.host}{settings.base_path}"
-
-
 def port_origin(settings: Settings, request: HTTPServerRequest, session_id: str, port: int) -> str:
     """Return the origin of a session's port, with the scheme and port by which users reach the server."""
-    base = urlsplit(_base_url(settings, request))
+    base = urlsplit(base_url(settings, request))
     port_suffix = f":{base.port}" if base.port not in (None, 443 if base.scheme == "https" else 80) else ""
     return f"{base.scheme}://{port}-{session_id}.{settings.ports_domain}{port_suffix}"
 
@@ -56,7 +52,7 @@ class LinkSigner:
         return Link(
             path=path,
             size=size,
-            url=_base_url(self._settings, self._request) + link_path,
+            url=base_url(self._settings, self._request) + link_path,
             expires_at=expires_at,
         )
 

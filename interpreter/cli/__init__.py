@@ -15,12 +15,15 @@ from interpreter.cli import (
     doctor,
     image,
     lab,
+    login,
     mcp,
     run,
     runsc,
     serve,
     sessions,
     tenants,
+    usage,
+    users,
     volumes,
 )
 from interpreter.cli.shared import EXIT_CLI_ERROR, print_message
@@ -31,6 +34,10 @@ app.command()(serve.serve)
 app.command()(run.run)
 app.command()(mcp.mcp)
 app.command(cls=lab.LabCommand)(lab.lab)
+app.command()(login.login)
+app.command()(login.logout)
+app.command()(login.whoami)
+app.command()(usage.usage)
 app.command()(doctor.doctor)
 app.command()(backup.backup)
 app.command()(backup.restore)
@@ -38,6 +45,7 @@ app.add_typer(sessions.app, name="sessions")
 app.add_typer(batches.app, name="batch")
 app.add_typer(volumes.app, name="volume")
 app.add_typer(tenants.projects, name="project")
+app.add_typer(users.app, name="user")
 app.add_typer(tenants.tokens, name="token")
 app.add_typer(audit.app, name="audit")
 app.add_typer(image.app, name="image")

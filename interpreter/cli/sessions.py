@@ -1,4 +1,4 @@
-"""`cellblock sessions`, which lists, creates, resizes and deletes sessions."""
+"""`cellblock sessions`, which lists, creates, resizes, shares and deletes sessions."""
 
 import json
 from typing import TYPE_CHECKING, Annotated, cast
@@ -7,11 +7,12 @@ import typer
 
 from interpreter.cli.shared import Root, Token, Url, connect, print_table
 from interpreter.cli.volumes import VolumesOption, parse_mounts
+from interpreter.errors import SetupError
 
 if TYPE_CHECKING:
     from interpreter.client.options import LimitOptions
 
-app = typer.Typer(help="List, create, resize and delete a server's sessions.")
+app = typer.Typer(help="List, create, resize, share and delete a server's sessions.")
 
 
 @app.callback(invoke_without_command=True)
@@ -20,7 +21,7 @@ def _list_by_default(context: typer.Context, url: Url = None, token: Token = Non
         list_sessions(url=url, token=token)
     # --url and --token apply to the subcommand even if they are given before it.
     given = {name: value for name, value in {"url": url, "token": token}.items() if value}
-    context.default_map = dict.fromkeys(("list", "create", "resize", "delete"), given)
+    context.default_map = dict.fromkeys(("list", "create", "resize", "share", "delete"), given)
 
 
 @app.command("list")
@@ -29,12 +30,19 @@ def list_sessions(
         bool, typer.Option("--closed", help="List closed sessions, and why they closed.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the API's JSON.")] = False,
+    metadata: Annotated[
+        list[str] | None,
+        typer.Option("--metadata", "-m", help="KEY=VALUE that it must have. May be repeated."),
+    ] = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
     """List sessions, oldest first."""
+    if not all("=" in pair[1:] for pair in metadata or ()):
+        raise SetupError("--metadata looks like team=data.")
+    wanted = dict(pair.split("=", 1) for pair in metadata or ())
     with connect(url, token) as client:
-        sessions = client.sessions(closed=closed)
+        sessions = client.sessions(closed=closed, metadata=wanted)
     if as_json:
         print(json.dumps([session.model_dump(mode="json") for session in sessions], indent=2))
         return
@@ -63,6 +71,19 @@ def create(
     """Create a session and print its id."""
     with connect(url, token) as client:
         print(client.session(name, image=image, root=root, volumes=parse_mounts(volume)).id)
+
+
+@app.command()
+def share(
+    session: Annotated[str, typer.Argument(help="An id or a name.")],
+    users: Annotated[list[str] | None, typer.Argument(help="Names or ids. With none, it is private.")] = None,
+    project: Annotated[bool, typer.Option("--project", help="Share it with the whole project.")] = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Share a private session with these users, and with no others. Print its id, by which they reach it."""
+    with connect(url, token) as client:
+        print(client.get_session(session).share(*users or (), project=project).id)
 
 
 @app.command()

@@ -28,6 +28,10 @@ AllowUncapped = Annotated[
     bool, typer.Option("--allow-uncapped", help="Go on where the host cannot cap memory, CPU and processes.")
 ]
 Root = Annotated[bool, typer.Option("--root", help="Run code as root, and let it change the image's files.")]
+Since = Annotated[
+    str | None, typer.Option(help="A date or a time, such as 2027-01-01. It is UTC unless it says.")
+]
+Until = Annotated[str | None, typer.Option(help="The first date or time to leave out.")]
 Url = Annotated[str | None, typer.Option(envvar="CELLBLOCK_URL", show_default="the local server")]
 Token = Annotated[str | None, typer.Option(envvar="CELLBLOCK_TOKEN", show_default="the local server's")]
 

@@ -4,13 +4,16 @@ import json
 import sys
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from interpreter.cli.shared import Token, Url, connect, print_message, print_table
 from interpreter.common.limits import MAX_SECRET_CHARS, MIB
 from interpreter.errors import SetupError
+
+if TYPE_CHECKING:
+    from interpreter.client.options import TokenOptions
 
 projects = typer.Typer(
     help="Create and list projects, and set their policies and secrets.", no_args_is_help=True
@@ -65,6 +68,18 @@ def show_or_set_policy(
             client.admin.set_policy(project, _read_policy(file)) if file else client.admin.project(project)
         )
     print(found.policy.model_dump_json(indent=2))
+
+
+@projects.command("alert-key")
+def show_alert_key(
+    project: ProjectArgument,
+    replace: Annotated[bool, typer.Option("--replace", help="Make a new one first.")] = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Print the key that signs a project's alerts."""
+    with connect(url, token) as client:
+        print(client.admin.alert_key(project, replace=replace))
 
 
 def _read_value() -> str:
@@ -146,14 +161,19 @@ def create_token(
     name: Annotated[str | None, typer.Option(help="Who or what it is for.")] = None,
     ttl: Annotated[float | None, typer.Option(help="In seconds.", show_default="no expiry")] = None,
     session: Annotated[str | None, typer.Option(help="Bind it to this session.")] = None,
+    personal: Annotated[
+        bool, typer.Option(help="Whether a signed-in user's token ends when they leave.")
+    ] = True,
     url: Url = None,
     token: Token = None,
 ) -> None:
     """Create a token and print it. It cannot be shown again."""
     with connect(url, token) as client:
-        created = client.admin.create_token(
-            role, project_id=project, name=name, ttl_s=ttl, session_id=session
-        )
+        options: TokenOptions = {"project_id": project, "name": name, "ttl_s": ttl, "session_id": session}
+        # An earlier release's server would refuse the field.
+        if not personal:
+            options["personal"] = False
+        created = client.admin.create_token(role, **options)
     print_message(f"Its id, for revoking it, is {created.id}")
     print(created.token)
 
@@ -165,15 +185,16 @@ def list_tokens(project: ProjectOption = None, url: Url = None, token: Token = N
         rows = (
             (
                 t.id,
-                t.name or "-",
+                t.name or ("(sign-in)" if t.is_sign_in else "-"),
                 t.role,
                 t.project_id,
                 t.session_id or "-",
                 t.expires_at.isoformat()[:19] if t.expires_at else "-",
+                t.user.name if t.user else "-",
             )
             for t in client.admin.tokens(project)
         )
-        print_table(("Id", "Name", "Role", "Project", "Session", "Expires (UTC)"), rows)
+        print_table(("Id", "Name", "Role", "Project", "Session", "Expires (UTC)", "User"), rows)
 
 
 @tokens.command("revoke")

@@ -1,18 +1,21 @@
-"""The SDK's calls for projects, tokens, secrets, images, approvals, the audit log, nodes and readiness."""
+"""The SDK's calls for projects, users, tokens, secrets, images, approvals, usage, the audit log and nodes."""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Unpack
 from urllib.parse import quote, urlencode
 
-from interpreter.client.options import AuditOptions, SecretOptions, TokenOptions
+from interpreter.client.options import AuditOptions, SecretOptions, TokenOptions, UsageOptions
 from interpreter.client.responses import error_from_response, parse
 from interpreter.errors import RequestError
 from interpreter.models import Approval, Image, ImportProgress, Node, Page, Readiness
-from interpreter.models.admin import AuditRecord, NewToken, Project, Secret, Token
+from interpreter.models.admin import AlertKey, AuditRecord, NewToken, PolicyCheck, Project, Secret, Token
+from interpreter.models.usage import UsageReport
+from interpreter.models.users import User
 
 if TYPE_CHECKING:
     import aiohttp
@@ -33,6 +36,17 @@ def _given(**values: str | None) -> dict[str, str]:
 
 def _with_query(path: str, **values: str | None) -> str:
     return f"{path}?{urlencode(_given(**values))}".removesuffix("?")
+
+
+def _as_query(options: Mapping[str, object]) -> dict[str, str]:
+    """Return the options that were given, as text. A time with no zone is this machine's, as in Python."""
+
+    def as_text(value: object) -> str:
+        if isinstance(value, datetime):
+            return value.astimezone().isoformat()
+        return ",".join(value) if isinstance(value, list | tuple) else str(value)
+
+    return {name: as_text(value) for name, value in options.items() if value is not None}
 
 
 async def _chunks(file: BinaryIO) -> AsyncIterator[bytes]:
@@ -80,9 +94,40 @@ class AsyncAdmin:
         path = _path("projects", project, "policy")
         return parse(Project, await self._connection.send("PUT", path, policy, is_repeatable=True))
 
+    async def check_policy(self, text: str) -> PolicyCheck:
+        """Return what is wrong with a policy in JSON or TOML, and change nothing."""
+        checked = await self._connection.send(
+            "POST", _path("policy-checks"), {"text": text}, is_repeatable=True
+        )
+        return parse(PolicyCheck, checked)
+
+    async def alert_key(self, project: str, *, replace: bool = False) -> str:
+        """Return the key that signs a project's alerts, after making a new one if asked to `replace` it."""
+        path = _path("projects", project, "alert-key")
+        return parse(
+            AlertKey, await self._connection.send("POST" if replace else "GET", path, is_repeatable=True)
+        ).key
+
     async def delete_project(self, project: str) -> None:
         """Delete a project with its tokens and secrets. Its audit records stay."""
         await self._connection.send("DELETE", _path("projects", project))
+
+    async def users(self, project: str | None = None) -> list[User]:
+        """List the users who have signed in: one project's, or all that the caller can see."""
+        return await self._connection.get_all_pages(Page[User], _path("users"), **_given(project_id=project))
+
+    async def user(self, id_or_name: str) -> User:
+        """Return a user, or raise `NotFound`."""
+        return await self._connection.get(User, _path("users", id_or_name))
+
+    async def remove_user(self, id_or_name: str) -> None:
+        """Shut a user out, whatever their issuer says, and revoke their own tokens."""
+        await self._connection.send("DELETE", _path("users", id_or_name), is_repeatable=True)
+
+    async def restore_user(self, id_or_name: str) -> User:
+        """Let a removed user sign in again."""
+        path = _path("users", id_or_name, "restore")
+        return parse(User, await self._connection.send("POST", path, is_repeatable=True))
 
     async def create_token(self, role: str, **options: Unpack[TokenOptions]) -> NewToken:
         """Create a token with a role. Only this result holds the token's value."""
@@ -231,5 +276,13 @@ class AsyncAdmin:
 
     async def audit(self, **wanted: Unpack[AuditOptions]) -> list[AuditRecord]:
         """List the audit records that match the given filters, oldest first."""
-        query = {name: str(value) for name, value in wanted.items()}
-        return await self._connection.get_all_pages(Page[AuditRecord], _path("audit"), **query)
+        return await self._connection.get_all_pages(Page[AuditRecord], _path("audit"), **_as_query(wanted))
+
+    async def usage(self, **wanted: Unpack[UsageOptions]) -> UsageReport:
+        """Return what each project, or each user, has used in a period."""
+        return await self._connection.get(UsageReport, _path("usage"), **_as_query(wanted))
+
+    async def usage_csv(self, **wanted: Unpack[UsageOptions]) -> bytes:
+        """Return the same as a CSV file, for a spreadsheet."""
+        path = _with_query(_path("usage", "export"), **_as_query(wanted))
+        return await self._connection.send("GET", path, is_repeatable=True)

@@ -1,6 +1,7 @@
 """The async client, which opens sessions and runs code that needs none."""
 
 import base64
+import json
 import ssl
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, Unpack
@@ -19,6 +20,7 @@ from interpreter.client.session import AsyncSession
 from interpreter.client.volumes import AsyncVolume, volume_path
 from interpreter.errors import Conflict
 from interpreter.models import Page
+from interpreter.models.admin import Identity
 
 RETRY_S = 60.0
 
@@ -36,8 +38,8 @@ class AsyncClient:
     ) -> None:
         """Set the server's URL and token, without connecting yet.
 
-        The defaults are CELLBLOCK_URL and CELLBLOCK_TOKEN, or else the local server's. A request to a server
-        that is down or full is retried for up to `retry_s`.
+        The defaults are CELLBLOCK_URL and CELLBLOCK_TOKEN, or else those of `cellblock login` or of the local
+        server. A request to a server that is down or full is retried for up to `retry_s`.
         """
         # aiohttp takes as long to import as all the rest.
         from interpreter.client.connection import Connection
@@ -69,10 +71,27 @@ class AsyncClient:
         )
         return AsyncSession(self._connection, found, is_ours=False)
 
-    async def sessions(self, *, closed: bool = False) -> list[models.Session]:
-        """List the open sessions, or with `closed=True` those that have ended."""
+    async def sessions(
+        self, *, closed: bool = False, metadata: Metadata | None = None
+    ) -> list[models.Session]:
+        """List the open sessions, or with `closed=True` those that have ended, that have this `metadata`."""
+        wanted = (metadata or {}).items()
+        query = {
+            f"metadata[{key}]": value if isinstance(value, str) else json.dumps(value)
+            for key, value in wanted
+        }
         state = "closed" if closed else "open"
-        return await self._connection.get_all_pages(Page[models.Session], "/v1/sessions", state=state)
+        return await self._connection.get_all_pages(
+            Page[models.Session], "/v1/sessions", state=state, **query
+        )
+
+    async def identity(self, *, project: str | None = None) -> Identity:
+        """Return whose the token is, and what it may do: in `project`, for a user who has several."""
+        return await self._connection.get(Identity, "/v1/identity", **_in_project(project))
+
+    async def sign_out(self) -> None:
+        """Revoke the token, which must be from a sign-in."""
+        await self._connection.send("DELETE", "/v1/sign-in")
 
     async def run(self, code: str, **options: Unpack[RunOptions]) -> Execution:
         """Run code in a fresh sandbox, which is then destroyed."""

@@ -3,12 +3,13 @@
 import os
 from urllib.parse import urlsplit
 
+from interpreter.client.logins import Logins
 from interpreter.errors import SetupError
 
 
-def locate(url: str | None, token: str | None) -> tuple[str, str]:
-    """Return the URL and the token: as given, else from the environment, else the local server's."""
-    url = (url or os.environ.get("CELLBLOCK_URL", "")).strip() or _local_url()
+def server_url(url: str | None) -> str:
+    """Check a server's URL, and return it in its usual form. The default is the local server's."""
+    url = (url or "").strip() or _local_url()
     url = url if "://" in url else f"http://{url}"
     try:
         parts = urlsplit(url)
@@ -17,13 +18,22 @@ def locate(url: str | None, token: str | None) -> tuple[str, str]:
         is_valid = False
     if not is_valid or parts.query or parts.fragment or parts.username:
         raise SetupError("The server's URL must look like http://127.0.0.1:8888, with any base path.")
+    return url.rstrip("/")
+
+
+def locate(url: str | None, token: str | None) -> tuple[str, str]:
+    """Return the URL and the token: as given, else from the environment, a login or the local server."""
     token = (token or os.environ.get("CELLBLOCK_TOKEN", "")).strip()
+    logins = Logins() if token else Logins.load()
+    url = server_url(url or os.environ.get("CELLBLOCK_URL", "").strip() or logins.latest_url)
+    token = token or logins.tokens.get(url)
     # The local server's token is never sent to another machine.
-    if not token and parts.hostname in ("127.0.0.1", "localhost", "::1"):
+    if not token and urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1"):
         token = _local_token()
     if not (token and token.isascii() and token.isprintable()):
-        raise SetupError("No token. Set CELLBLOCK_TOKEN to the one that `cellblock serve` printed.")
-    return url.rstrip("/"), token
+        message = "No token. Set CELLBLOCK_TOKEN to the one that `cellblock serve` printed"
+        raise SetupError(f"{message}, or run `cellblock login`.")
+    return url, token
 
 
 def _local_url() -> str:

@@ -1,6 +1,7 @@
 """The SDK's keyword arguments. Each means what the native API's field of that name does."""
 
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Required, TypedDict
 
 from interpreter.client.functions import Functions
@@ -64,6 +65,7 @@ class TokenOptions(TypedDict, total=False):
     ttl_s: float | None
     session_id: str | None
     name: str | None
+    personal: bool
 
 
 class SecretOptions(TypedDict, total=False):
@@ -80,13 +82,31 @@ class SecretOptions(TypedDict, total=False):
     sts_endpoint_url: str | None
 
 
-class AuditOptions(TypedDict, total=False):
-    """The filters of a listing of the audit log."""
+class _PeriodOptions(TypedDict, total=False):
+    since: date | str | None
+    """A `datetime`, a date in UTC, or either as ISO 8601."""
+    until: date | str | None
+    """The first time to leave out."""
 
-    project_id: str
-    session_id: str
-    execution_id: str
+
+class AuditOptions(_PeriodOptions, total=False):
+    """The filters of the audit log."""
+
+    project_id: str | None
+    session_id: str | None
+    execution_id: str | None
+    type: str | list[str] | None
     after: int
+
+
+class UsageOptions(_PeriodOptions, total=False):
+    """The options of a report on usage."""
+
+    group_by: str
+    """`project` or `user`."""
+    interval: str | None
+    """`hour` or `day`, for an item for each."""
+    project_id: str | None
 
 
 class CodeOptions(TypedDict, total=False):

@@ -151,6 +151,14 @@ class AsyncSession:
         """Return the session's present state, limits and metadata."""
         return await self._connection.get(models.Session, self._path)
 
+    async def share(self, *users: str, project: bool = False) -> models.Session:
+        """Share a private session with these users, or with its whole `project`, and with no one else."""
+        body = {"users": users, "project": project}
+        return parse(
+            models.Session,
+            await self._connection.send("PUT", f"{self._path}/sharing", body, is_repeatable=True),
+        )
+
     async def update(
         self,
         *,

@@ -3,7 +3,7 @@
 import asyncio
 import io
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 
 from interpreter.cluster.audit_sealing import SEGMENT_HEADER
@@ -13,6 +13,7 @@ from interpreter.common.tasks import in_thread
 from interpreter.errors import Unavailable
 from interpreter.store import audit_chain
 from interpreter.store.audit_chain import BrokenChain, Head
+from interpreter.store.audit_filter import EVERYTHING, AuditFilter
 from interpreter.store.cluster import audit_segments
 from interpreter.store.cluster.audit_segments import Segment
 from interpreter.store.encryption import Damaged, NewerFormat
@@ -41,11 +42,11 @@ async def _read(stores: ClusterStores, segment: Segment) -> list[str]:
 
 
 async def segments(
-    stores: ClusterStores, first_number: int = 1, subjects: Collection[str] = ()
+    stores: ClusterStores, first_number: int = 1, wanted: AuditFilter = EVERYTHING
 ) -> AsyncIterator[tuple[Segment, list[str]]]:
     """Yield segments in the order in which they were sealed, each with its records."""
     while page := await stores.database.read(
-        partial(audit_segments.page, first_number=first_number, subjects=subjects, limit=_SEGMENTS_PER_READ)
+        partial(audit_segments.page, first_number=first_number, wanted=wanted, limit=_SEGMENTS_PER_READ)
     ):
         for pair in zip(
             page, await asyncio.gather(*(_read(stores, segment) for segment in page)), strict=True
@@ -93,23 +94,17 @@ class SealedAudit:
         """`seal_first` has this node, or with True all nodes, seal what they have."""
         self._stores, self._seal_first = stores, seal_first
 
-    async def page(
-        self, equal: Mapping[str, str], after: int, limit: int, *, of_sessions_only: bool = False
-    ) -> tuple[list[AuditRow], bool]:
-        if not all(value.isprintable() for value in equal.values()):
+    async def page(self, wanted: AuditFilter, after: int, limit: int) -> tuple[list[AuditRow], bool]:
+        if not all(value.isprintable() for value in wanted.equal.values()):
             return [], False
         # A request that names a session is served by its node, and its earlier nodes sealed as it left.
-        await self._seal_first("session_id" not in equal)
+        await self._seal_first("session_id" not in wanted.equal)
         rows: list[AuditRow] = []
         size = 0
         try:
-            async for segment, records in segments(
-                self._stores, after // _POSITIONS_PER_SEGMENT, equal.values()
-            ):
+            async for segment, records in segments(self._stores, after // _POSITIONS_PER_SEGMENT, wanted):
                 for position, document in with_positions(segment, records):
-                    if position <= after or not equal.items() <= (record := json.loads(document)).items():
-                        continue
-                    if of_sessions_only and record["session_id"] is None:
+                    if position <= after or not wanted.matches(record := json.loads(document)):
                         continue
                     if len(rows) == limit or size >= PAGE_BYTES:
                         return rows, True

@@ -1,13 +1,15 @@
 """Seals a node's audit records into the object store, a segment at a time."""
 
 import asyncio
+import json
 from collections.abc import Sequence
 from contextlib import closing
 
 from interpreter.cluster.stores import ClusterStores
 from interpreter.common.tasks import in_thread
 from interpreter.store import audit_chain
-from interpreter.store.audit import AuditTable
+from interpreter.store.audit import AuditPages, AuditTable
+from interpreter.store.audit_filter import EVERYTHING, time_span
 from interpreter.store.cluster import audit_segments
 from interpreter.store.cluster.audit_segments import Segment
 from interpreter.store.database import Database
@@ -20,8 +22,12 @@ MAX_RECORDS = 10_000
 class AuditSealer:
     """Copies one database's audit chain to the cluster, under the name `chain`."""
 
-    def __init__(self, stores: ClusterStores, local: Database, chain: str) -> None:
+    def __init__(
+        self, stores: ClusterStores, local: Database, chain: str, records: AuditPages | None = None
+    ) -> None:
+        """`records` is the whole chain, if the database has only its end."""
         self._stores, self._local, self._table, self._chain = stores, local, AuditTable(local), chain
+        self._records = records or self._table
         self._sealed_through: int | None = None
         self._sealing = asyncio.Lock()
         self.is_wanted = asyncio.Event()
@@ -41,7 +47,7 @@ class AuditSealer:
                     self._sealed_through = await self._stores.database.read(
                         lambda c: audit_segments.sealed_through(c, self._chain)
                     )
-                rows, has_more = await self._table.page({}, self._sealed_through, MAX_RECORDS)
+                rows, has_more = await self._records.page(EVERYTHING, self._sealed_through, MAX_RECORDS)
                 if rows:
                     # If this fails, only PostgreSQL knows whether the segment counts.
                     self._sealed_through = None
@@ -58,18 +64,19 @@ class AuditSealer:
             if subject
         }
 
-        def write() -> None:
+        def write() -> tuple[float, float]:
             with closing(stores.scratch.create(segment.name)) as writer:
                 writer.write(SEGMENT_HEADER + "".join(f"{row.document}\n" for row in rows).encode())
                 writer.finish(is_durable=False)
+            return time_span([json.loads(row.document) for row in rows])
 
         # After a power cut, the chain must not go on from before what was sealed.
         await self._local.flush()
         try:
-            await in_thread(write)
+            span = await in_thread(write)
             await stores.objects.put(segment.key, stores.scratch.folder / segment.name)
         finally:
             stores.scratch.delete(segment.name)
         await stores.database.transact(
-            lambda connection: audit_segments.append(connection, segment, subjects)
+            lambda connection: audit_segments.append(connection, segment, subjects, span)
         )

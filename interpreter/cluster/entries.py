@@ -25,7 +25,7 @@ def aliases(record: SessionRecord) -> frozenset[Alias]:
 def outline(record: SessionRecord) -> object:
     """Return the parts of a record that other nodes must know of as soon as they change."""
     ends_at = record.e2b_timeout and record.e2b_timeout.ends_at
-    return aliases(record), record.close_reason, ends_at, record.limits, record.metadata
+    return aliases(record), record.close_reason, ends_at, record.limits, record.metadata, record.readers
 
 
 def fields(record: SessionRecord, last_seq: int, settings: Settings) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from interpreter.errors import SetupError
 from interpreter.store.audit import AuditTable
+from interpreter.store.audit_filter import EVERYTHING
 from interpreter.store.database import Database
 from interpreter.store.registry import LocalRegistry
 
@@ -36,7 +37,7 @@ async def node_id(database: Database, cluster_id: str) -> str:
     """Return the id of the node whose database this is, making an unused one a node's."""
     if (identity := await _stored(database)) is None:
         # Whatever was done on a server has left an audit record.
-        if (await AuditTable(database).page({}, 0, 1))[0]:
+        if (await AuditTable(database).page(EVERYTHING, 0, 1))[0]:
             raise SetupError(
                 "The data folder is a single server's. Give the node an empty --data-dir, and take this "
                 "one in with `cellblock cluster import`."

@@ -19,7 +19,7 @@ from interpreter.cluster.commands import stores_for_command
 from interpreter.cluster.images import ClusterImages
 from interpreter.cluster.shared_blobs import SharedBlobs
 from interpreter.cluster.stores import ClusterStores
-from interpreter.cluster.tables import SNAPSHOT_KIND, blobs_of_snapshot
+from interpreter.cluster.tables import SNAPSHOT_KIND, blobs_of_snapshot, usage_tables
 from interpreter.common.tasks import in_thread
 from interpreter.errors import SetupError
 from interpreter.policy.projects import PROJECT_KIND
@@ -27,10 +27,13 @@ from interpreter.project_images.documents import IMAGE_KIND as PROJECT_IMAGE_KIN
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.provision import image_library
 from interpreter.sessions.batches.record import BATCH_KIND
+from interpreter.sessions.snapshots import Snapshot
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.settings import Settings
-from interpreter.store import batch_runs, database_copy, keys, lock, schema
-from interpreter.store.audit import AuditTable
+from interpreter.store import batch_runs, database_copy, keys, lock, schema, usage
+from interpreter.store.audit_archive import Archive
+from interpreter.store.audit_filter import EVERYTHING
+from interpreter.store.audit_retention import RetainedAudit
 from interpreter.store.blobs import Blobs
 from interpreter.store.cluster import catalog, directory, registry
 from interpreter.store.cluster import schema as cluster_schema
@@ -93,7 +96,8 @@ def _names(documents: Mapping[DocumentKey, str | None]) -> Iterator[tuple[str, s
         if kind == PROJECT_KIND and document:
             yield f"the project {document['org']}/{document['name']}", key
         elif kind in (SNAPSHOT_KIND, VOLUME_KIND) and document.get("name"):
-            yield f"the {kind} {document['name']} of the project {document['project_id']}", key
+            owner = f"the user {document['owner']['id']} in " if document.get("owner") else ""
+            yield f"the {kind} {document['name']} of {owner}the project {document['project_id']}", key
 
 
 class _Import:
@@ -104,6 +108,7 @@ class _Import:
     ) -> None:
         self._settings, self._stores, self._local, self._progress = settings, stores, local, progress
         self._volumes_dir = source.volumes_dir
+        self._audit = RetainedAudit(local, Archive(settings.audit_archive_url, source.data_dir))
         self._database, self._store = stores.database, Store(local)
         saved = Blobs(source.data_dir / "saved", stores.keyring, 0)
         self._blobs = SharedBlobs(stores, saved, source.assets_dir, catalog.COMMAND_LINE)
@@ -111,7 +116,7 @@ class _Import:
         self._images, self._library = ClusterImages(of_source, stores, self._blobs), image_library(of_source)
 
     async def run(self) -> str:
-        first, _ = await AuditTable(self._local).page({}, 0, 1)
+        first, _ = await self._audit.page(EVERYTHING, 0, 1)
         chain = str(uuid.uuid5(uuid.NAMESPACE_URL, f"cellblock:import:{first[0].hash if first else ''}"))
         present = await self._database.read(lambda connection: registry.since(connection, None))
         theirs = {(change.kind, change.id): change.document for change in present.changes if change.document}
@@ -149,14 +154,15 @@ class _Import:
             if done % _PROGRESS_EVERY == 0:
                 self._progress(f"{done:,} of {len(session_ids):,} sessions")
         await self._add_run_keys()
-        await AuditSealer(self._stores, self._local, chain).seal()
+        await self._add_usage(chain)
+        await AuditSealer(self._stores, self._local, chain, self._audit).seal()
         # Last, as nodes go on with a batch at once, and must find its rows, sessions and keys.
         batches = {key: text for key, text in own.items() if key[0] == BATCH_KIND and key not in theirs}
         for _, batch_id in batches:
             await self._add_batch_runs(batch_id)
         await self._write({**batches, (_IMPORT_KIND, chain): _DONE})
         counts = f"{sessions:,} open sessions and {len(snapshots):,} snapshots"
-        return f"Imported {counts}, with the projects, tokens, secrets and audit log."
+        return f"Imported {counts}, with the projects, tokens, secrets, usage and audit log."
 
     async def _require_no_conflict(
         self,
@@ -226,7 +232,8 @@ class _Import:
 
     async def _add_snapshot(self, row: SnapshotRow) -> None:
         commit = partial(self._write, {(SNAPSHOT_KIND, row.id): row.document})
-        await self._blobs.store(row.id, row.project_id, blobs_of_snapshot(row), commit)
+        account = Snapshot.model_validate_json(row.document).account
+        await self._blobs.store(row.id, row.project_id, blobs_of_snapshot(row), commit, account)
 
     async def _add_session(self, session_id: str) -> bool:
         """Add a session that no node holds. Return whether it is open."""
@@ -260,7 +267,7 @@ class _Import:
 
         try:
             await self._blobs.store(
-                record.id, record.project_id, entries.blobs_of_bundle(record, bundle), commit
+                record.id, record.project_id, entries.blobs_of_bundle(record, bundle), commit, record.account
             )
         except directory.NameTaken:
             raise SetupError(
@@ -283,3 +290,10 @@ class _Import:
         while rows := await self._local.transact(partial(batch_runs.whole_rows, batch_id, start)):
             await self._database.transact(partial(batch_runs.insert_missing, rows))
             start = rows[-1]["number"] + 1
+
+    async def _add_usage(self, chain: str) -> None:
+        """Add the usage so far. A run that was cut short goes on after its last write."""
+        tables, writer = usage_tables(self._database), chain
+        done = int(await tables.progress(writer) or 0)
+        while found := await self._local.transact(partial(usage.entries_from, done)):
+            await tables.add(writer, str(done := found[-1].second + 1), found)

@@ -190,7 +190,7 @@ class Publisher:
 
         try:
             await self._blobs.store(
-                record.id, record.project_id, entries.blobs_of_bundle(record, bundle), commit
+                record.id, record.project_id, entries.blobs_of_bundle(record, bundle), commit, record.account
             )
         finally:
             for segment in history[-1:]:

@@ -49,9 +49,12 @@ class Quotas:
             self._projects.get(record.project_id).require_quota("total_memory_mb", lambda: usage.memory_mb)
 
     def check_awake(self, connection: Connection, record: SessionRecord) -> None:
-        if (quota := self._projects.get(record.project_id).policy.max_awake_sessions) is not None:
+        project = self._projects.get(record.project_id)
+        if (quota := project.policy.max_awake_sessions) is not None:
             directory.add_usage(connection, record.project_id)
-            if len(owners := directory.awake_owners(connection, record.project_id, record.id)) >= quota:
+            owners = directory.awake_owners(connection, record.project_id, record.id)
+            project.note_usage("max_awake_sessions", len(owners) + 1)
+            if len(owners) >= quota:
                 raise _TooManyAwake(quota, owners)
 
     async def with_room(self, project_id: str, attempt: Callable[[], Awaitable[None]]) -> None:

@@ -59,7 +59,9 @@ class SharedBlobs:
 
     # Up
 
-    async def store(self, owner_id: str, project_id: str, blobs: Mapping[str, int], commit: Commit) -> None:
+    async def store(
+        self, owner_id: str, project_id: str, blobs: Mapping[str, int], commit: Commit, account: str = ""
+    ) -> None:
         """Upload those of an owner's blobs that the store lacks, and `commit` them as its references."""
         for _ in range(_ATTEMPTS):
             # Assets are large, and many saves wait for the same one, so each is uploaded by itself.
@@ -76,6 +78,7 @@ class SharedBlobs:
                         owner_id,
                         project_id,
                         {n: size for n, size in blobs.items() if n not in gone},
+                        account,
                     )
 
                 with suppress(catalog.Collected):

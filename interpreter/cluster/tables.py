@@ -10,13 +10,15 @@ from interpreter.cluster.shared_blobs import SharedBlobs
 from interpreter.cluster.shared_registry import SharedRegistry
 from interpreter.sessions.snapshots import Snapshot
 from interpreter.store import audit_chain, blob_references
+from interpreter.store.alerts import AlertTable
 from interpreter.store.batch_runs import BatchRuns
 from interpreter.store.cluster import catalog
-from interpreter.store.cluster.database import ClusterDatabase
+from interpreter.store.cluster.database import ClusterDatabase, Lock, take_lock
 from interpreter.store.cluster.lists import DirectoryLists
 from interpreter.store.rows import SessionRow, SnapshotRow
 from interpreter.store.run_keys import RunKeys
 from interpreter.store.shared_tables import SnapshotListener
+from interpreter.store.usage import UsageTables
 
 SNAPSHOT_KIND = "snapshot"
 
@@ -26,18 +28,31 @@ def blobs_of_snapshot(row: SnapshotRow) -> dict[str, int]:
     return entries.blobs_of_save(snapshot.clone_spec.image, snapshot.saved)
 
 
+def usage_tables(database: ClusterDatabase) -> UsageTables:
+    return UsageTables(database.transact, partial(take_lock, lock=Lock.USAGE))
+
+
 class ClusterTables:
     """Lists come from the directory. Snapshots are in the registry, so every node has them all in memory."""
 
     def __init__(self, database: ClusterDatabase, registry: SharedRegistry, blobs: SharedBlobs) -> None:
         self._database, self._registry, self._blobs = database, registry, blobs
         self.open_sessions, self.run_keys = DirectoryLists(database), RunKeys(database.read)
-        self.batch_runs = BatchRuns(database.transact)
+        self.batch_runs, self.usage = BatchRuns(database.transact), usage_tables(database)
+        self.alerts = AlertTable(database.transact, partial(take_lock, lock=Lock.ALERTS))
 
     async def closed_sessions(
-        self, project_id: str, after: float | None, limit: int, *, newest_first: bool
+        self,
+        project_id: str,
+        after: float | None,
+        limit: int,
+        *,
+        newest_first: bool,
+        reader: str | None = None,
     ) -> list[SessionRow]:
-        return await self.open_sessions.closed(project_id, after, limit, newest_first=newest_first)
+        return await self.open_sessions.closed(
+            project_id, after, limit, newest_first=newest_first, reader=reader
+        )
 
     async def open_ids(self, session_ids: Collection[str]) -> set[str]:
         return await self.open_sessions.open_ids(session_ids)
@@ -58,13 +73,14 @@ class ClusterTables:
         blobs: Mapping[str, int],
         audit_record: audit_chain.Record,
         check: Callable[[], None],
+        account: str = "",
     ) -> None:
         async def commit(refer: Callable[[Connection], None]) -> None:
             async with self._registry.locked():
                 check()
                 await self._registry.change({(SNAPSHOT_KIND, row.id): row.document}, [audit_record], refer)
 
-        await self._blobs.store(row.id, row.project_id, blobs_of_snapshot(row), commit)
+        await self._blobs.store(row.id, row.project_id, blobs_of_snapshot(row), commit, account)
 
     async def delete_snapshot(
         self, snapshot_id: str, project_id: str, audit_record: audit_chain.Record

@@ -66,10 +66,10 @@ MAX_CONTENTS_BYTES = 32 * MIB
 MAX_CONTENTS_ENTRIES = 10_000
 
 MAX_MARKDOWN_CHARS = 50_000
+"""The longest output that the console formats as Markdown."""
 MAX_UNSTORED_AUDIT_RECORDS = 10_000
 MAX_COMPLETIONS = 1000
 COMPLETION_TIMEOUT_S = 30
-"""The longest output that the console formats as Markdown."""
 
 MAX_LINK_TTL_S = 30 * 24 * 3600
 MAX_TOOL_IMAGES = 8
@@ -129,6 +129,19 @@ MAX_UNFINISHED_BATCHES = 100
 MAX_PROJECTS = 10_000
 MAX_TOKENS = 10_000
 """The tokens that one project may have."""
+MAX_USER_TOKENS = 100
+"""The tokens of their own that one user may have. They may have as many sign-ins besides."""
+MAX_USERS = 100_000
+MAX_SHARED_USERS = 100
+MAX_ISSUERS = 1000
+MAX_GRANTS = 10_000
+"""The grants of one issuer."""
+MAX_JWT_CHARS = 32 * KIB
+ISSUER_TIMEOUT_S = 10
+SIGN_IN_TIMEOUT_S = 600
+"""How long a user may take at the issuer's pages."""
+SIGN_INS_PER_MINUTE = 600
+"""The codes that one address may ask to have exchanged."""
 MAX_SECRETS = 64
 """The secrets that one project may have."""
 MIN_SECRET_CHARS = 4
@@ -148,6 +161,23 @@ MAX_MASKED_CHARS = 2_000_000
 """The text that is masked in one output, not counting images."""
 PREVIEW_TIMEOUT_S = 30
 PREVIEW_BYTES = 1 * MIB
+
+MAX_USAGE_INTERVALS = 800
+MAX_USAGE_ITEMS = 100_000
+
+ALERTS_PER_MINUTE = 60
+"""The new alerts of one type that one project may raise on one node."""
+MAX_WAITING_ALERTS = 1000
+ALERT_QUIET_S = 600
+QUOTA_ALERT_QUIET_S = 24 * 3600
+NEARLY_SPENT = 0.8
+WEBHOOK_TIMEOUT_S = 10
+ALERT_RETRIED_FOR_S = 24 * 3600
+PROCESS_BURST = 100
+PROCESS_BURST_S = 5
+
+TRACE_RECORDS_PER_MINUTE = 1000
+"""The records of each type that one session's trace may add to the audit log."""
 
 MAX_VOLUMES = 1000
 MAX_PROJECT_VOLUMES = 100

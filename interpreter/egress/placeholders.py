@@ -5,6 +5,7 @@ import binascii
 import hmac
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 from interpreter.common import limits
@@ -25,6 +26,15 @@ def placeholder(seed: str, name: str) -> str:
 
 def is_placeholder(text: str) -> bool:
     return bool(_PLACEHOLDER.fullmatch(text.encode()))
+
+
+def find_placeholders(target: bytes, headers: Headers) -> set[str]:
+    """Return the placeholders in a request's URL and headers, also inside Basic authentication's base64."""
+    texts = [target, *(value for _, value in headers)]
+    for basic in filter(None, map(_BASIC.fullmatch, texts[1:])):
+        with suppress(binascii.Error):
+            texts.append(base64.b64decode(basic[2]))
+    return {found.decode() for text in texts for found in _PLACEHOLDER.findall(text)}
 
 
 class SecretSubstitution:

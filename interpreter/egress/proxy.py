@@ -15,6 +15,7 @@ from interpreter.egress import http1, request_parsing, tls
 from interpreter.egress.aws.error_replies import error_reply
 from interpreter.egress.exchange import Exchange, OutboundRequest
 from interpreter.egress.http1 import HttpConnection, PrefixedStream, Stream
+from interpreter.egress.placeholders import find_placeholders
 from interpreter.egress.preparation import prepare
 from interpreter.egress.request_record import (
     EgressAuditor,
@@ -128,6 +129,9 @@ class ProxyConnection:
             self._context,
             request.headers.raw_items(),
         )
+        sent = find_placeholders(request.target, client_headers)
+        if sent and (misused := egress_service.misused_secrets(context, to, sent)):
+            auditor.note_misuse(misused)
         interpretations = request_parsing.interpretations(request, to)
         name_verdict = egress_service.check_name(context, interpretations)
         check_size_limits(context.project.policy, sent=http1.declared_length(client_headers) or 0)

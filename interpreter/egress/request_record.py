@@ -80,6 +80,9 @@ class EgressAuditor(Protocol):
     async def record_statements(self, statements: Sequence[Statement]) -> None:
         """Store the audit records of a connection's statements before they leave, or raise `EgressError`."""
 
+    def note_misuse(self, secrets: Sequence[str]) -> None:
+        """Hear that the request holds placeholders of secrets that are not for its host."""
+
     def add_note(self, text: str) -> None:
         """Add a note to the results of the session's running jobs."""
 

@@ -111,6 +111,20 @@ class EgressService:
             for secret in self.secrets.for_project(context.project.id)
         }
 
+    def misused_secrets(self, context: EgressContext, to: Destination, sent: set[str]) -> list[str]:
+        """Name the secrets whose placeholders are being sent to a host that is not theirs.
+
+        One that is no secret's in this session, such as another session's, is named `?`.
+        """
+        secrets, seeds = self.secrets.for_project(context.project.id), context.placeholder_seeds
+        stands_for = {placeholder(seed, secret.name): [secret] for secret in secrets for seed in seeds}
+        stands_for |= {
+            placeholder(seed, aws_environment.ANY_SECRET): [*self.aws_secrets(context)] for seed in seeds
+        }
+        meant = (stands_for.get(each, []) for each in sent)
+        wrong = (found for found in meant if not any(secret.may_be_sent_to(to) for secret in found))
+        return sorted({found[0].name if found else "?" for found in wrong})
+
     def check_name(self, context: EgressContext, interpretations: Sequence[Destination]) -> Verdict:
         """Check a request before any DNS lookup, and raise `EgressError` if it is denied."""
         if context.blocked_reason:

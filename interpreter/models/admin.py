@@ -8,8 +8,9 @@ from pydantic import ConfigDict, Field
 from interpreter.common import limits
 from interpreter.models.base import ANY_CASE, OPEN_ENUM, Identifier, Label, Request, Result, Seconds
 from interpreter.models.policy import Pattern, Policy
+from interpreter.models.users import Membership, Person
+from interpreter.models.users import Role as Role
 
-Role = Literal["admin", "approver", "runner", "viewer"]
 SecretKind = Literal["plain", "aws"]
 _AwsText = Annotated[str, Field(max_length=2048)]
 _MAX_AWS_SERVICES = 64
@@ -34,6 +35,34 @@ class Project(Result):
     created_at: datetime
 
 
+class PolicyText(Request):
+    """A policy as it is typed."""
+
+    text: str = Field(max_length=limits.MIB)
+    """JSON or TOML."""
+
+
+class PolicyProblem(Result):
+    """A mistake in a policy's text."""
+
+    message: str
+    line: int | None
+
+
+class PolicyCheck(Result):
+    """A policy's text as the server reads it, or else what is wrong with it."""
+
+    policy: Policy | None
+    problems: list[PolicyProblem]
+
+
+class AlertKey(Result):
+    """The key that signs a project's alerts."""
+
+    key: str
+    """In the form that the libraries of Standard Webhooks take."""
+
+
 class TokenRequest(Request):
     """A request to create a token."""
 
@@ -45,6 +74,8 @@ class TokenRequest(Request):
     """The id or name of a session. The token then reaches this session alone."""
     name: Label | None = None
     """A label that says who or what the token is for. The audit log shows it."""
+    personal: bool = True
+    """Whether a user's token is their own, and ends when they leave. An admin can make one that is not."""
 
 
 class Token(Result):
@@ -57,6 +88,10 @@ class Token(Result):
     session_id: str | None
     created_at: datetime
     expires_at: datetime | None
+    user: Person | None = None
+    """The user whose own token it is."""
+    is_sign_in: bool = False
+    """Whether it was made by signing in. It then has all the user's roles, in all their projects."""
 
 
 class NewToken(Token):
@@ -78,6 +113,10 @@ class Identity(Result):
     """The session that the token is bound to."""
     permissions: list[str]
     """The token's permissions, out of `read`, `run`, `approve`, `administer` and `operate`."""
+    user: Person | None = None
+    """The user that the token stands for."""
+    projects: list[Membership] = Field([])
+    """The projects that a signed-in user can choose between."""
 
 
 class SecretRequest(Request):

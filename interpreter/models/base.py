@@ -19,8 +19,12 @@ from interpreter.common import limits
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 
 
+def looks_like_id(text: str) -> bool:
+    return _UUID.fullmatch(text) is not None
+
+
 def _check_name(name: str) -> str:
-    if _UUID.fullmatch(name):
+    if looks_like_id(name):
         raise ValueError("a name cannot look like a UUID; add a prefix such as 'chat-'")
     return name
 

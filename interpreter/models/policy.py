@@ -15,7 +15,18 @@ Count = Annotated[int, Field(ge=0, le=10**9)]
 Rate = Annotated[int, Field(ge=1, le=10**9)]
 Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=256), NO_NUL]
 
+AlertType = Literal[
+    "egress_refused",
+    "placeholder_misused",
+    "process_burst",
+    "out_of_memory",
+    "execution_denied",
+    "approval_waiting",
+    "quota_nearly_spent",
+]
+
 MAX_TCP_RULES = 64
+MAX_ALERT_RULES = 16
 _PROTOCOL_SPELLING = BeforeValidator(lambda value: "postgres" if value == "postgresql" else value)
 
 
@@ -57,6 +68,13 @@ class Judge(Request):
     timeout_s: float = Field(10, gt=0, le=60)
 
 
+class AlertRule(Request):
+    """A webhook, and the alerts that it is sent."""
+
+    on: list[Annotated[AlertType, ANY_CASE]] = Field(min_length=1, max_length=32)
+    url: Pattern
+
+
 class Policy(Request):
     """A project's rules, quotas and rate limits."""
 
@@ -74,6 +92,9 @@ class Policy(Request):
     """Whether sessions may have terminals. By default, only with no `deny`, `approve`, `judge` or `mask`."""
     allow_root: bool = False
     """Whether the project's own tokens may ask for `root`, as the operator always may."""
+    trace: bool = False
+    """Whether gVisor's own record of processes, files and connections goes into the audit log."""
+    alerts: list[AlertRule] = Field([], max_length=MAX_ALERT_RULES)
     approval_timeout_s: float = Field(900, gt=0, le=7 * 24 * 3600)
     max_sessions: Count | None = None
     """The most open sessions, hibernated or not."""
@@ -97,6 +118,11 @@ class Policy(Request):
     egress_upload_mb: Rate = 256
     """The most that one outbound request, tunnel, TCP connection or statement to PostgreSQL may send."""
     egress_download_mb: Rate = 2048
+
+    @property
+    def needs_trace(self) -> bool:
+        """Whether its sandboxes are traced: for the audit log, or only to notice a burst of processes."""
+        return self.trace or any("process_burst" in rule.on for rule in self.alerts)
 
     @property
     def has_terminals(self) -> bool:

@@ -17,6 +17,7 @@ from interpreter.models.base import (
     Seconds,
     SessionName,
 )
+from interpreter.models.users import Person
 from interpreter.models.volumes import MountRequests, VolumeMount
 
 SessionState = Literal["starting", "running", "hibernated", "closed"]
@@ -100,6 +101,17 @@ class SessionUpdate(Request):
     """Replaces all of the session's metadata."""
     allow_loss: bool = False
     """Go ahead even if the new limits need a new sandbox, which keeps only the workspace's files."""
+
+
+class SharingRequest(Request):
+    """Who may use a private session, besides its owner and the project's admins. It replaces the old list."""
+
+    users: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
+        [], max_length=limits.MAX_SHARED_USERS
+    )
+    """The names or ids of users of its project."""
+    project: bool = False
+    """Share it with the whole project."""
 
 
 class ForkRequest(Request):
@@ -214,6 +226,10 @@ class Session(Result):
     """The sandbox's resource use. Given only if it was asked for, and the session has a sandbox."""
     node: str | None = None
     """The node of a cluster that holds the session. None on a single server, and while no node does."""
+    owner: Person | None = None
+    """The user that it is private to. None if it is the whole project's."""
+    shared_with: list[Person] = Field([])
+    shared_with_project: bool = False
 
 
 class Snapshot(Result):

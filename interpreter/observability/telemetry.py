@@ -9,6 +9,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from prometheus_client import (
     CollectorRegistry,
     Counter,
+    Gauge,
     Histogram,
     Metric,
     ProcessCollector,
@@ -43,6 +44,15 @@ EGRESS_BYTES = _counter("egress_bytes", "What they carried.", "project", "direct
 STATEMENTS = _counter("sql_statements", "Statements that were sent to PostgreSQL.", "project")
 APPROVALS = _counter("approvals", "Approvals that have been settled.", "project", "status")
 RATE_LIMITED = _counter("rate_limited", "Refusals by a project's rate limits.", "project", "limit")
+ALERTS = _counter("alerts", "Attempts to deliver alerts, and alerts that were dropped.", "project", "outcome")
+TRACE_EVENTS = _counter("trace_events", "What gVisor's traces have reported.", "project", "outcome")
+USED_CPU = _counter("usage_cpu_seconds", "Sandboxes' CPU time.", "project", "user")
+USED_MEMORY = _counter("usage_memory_mb_seconds", "Sandboxes' memory over time.", "project", "user")
+USED_EXECUTIONS = _counter("usage_executions", "Cells and commands that were started.", "project", "user")
+USED_EGRESS = _counter("usage_egress_bytes", "Bytes through the proxy.", "project", "user")
+SAVED_BYTES = Gauge(
+    "cellblock_usage_saved_bytes", "Saved sessions and snapshots.", ("project", "user"), registry=_REGISTRY
+)
 MOVES = _counter("session_moves", "Sessions that have left this node.", "reason")
 TAKEOVERS = _counter("session_takeovers", "Sessions that were taken from a dead node.", "state")
 FORWARDED = _counter("forwarded_requests", "Requests that were passed to another node.", "outcome")
@@ -63,20 +73,21 @@ def start_cluster_counters() -> None:
 class _ProjectCollector:
     """A Prometheus collector of one project's samples, or of all if `project_id` is None."""
 
-    def __init__(self, metrics: Iterable[Metric], project_id: str | None) -> None:
-        self._metrics, self._project_id = metrics, project_id
+    def __init__(self, metrics: Iterable[Metric], project_id: str | None, user_id: str | None) -> None:
+        self._metrics, self._project_id, self._user_id = metrics, project_id, user_id
 
     def collect(self) -> Iterator[Metric]:
         for metric in self._metrics:
             visible = (s for s in metric.samples if self._project_id in (None, s.labels.get("project")))
-            metric.samples = [sample for sample in visible if not sample.name.endswith("_created")]
+            own = (s for s in visible if self._user_id in (None, s.labels.get("user", self._user_id)))
+            metric.samples = [sample for sample in own if not sample.name.endswith("_created")]
             if metric.samples:
                 yield metric
 
 
-def render_metrics(gauges: Iterable[Metric], project_id: str | None) -> bytes:
-    """Render the metrics as Prometheus text: one project's series, or all if `project_id` is None."""
-    return generate_latest(_ProjectCollector([*gauges, *_REGISTRY.collect()], project_id))
+def render_metrics(gauges: Iterable[Metric], project_id: str | None, user_id: str | None = None) -> bytes:
+    """Render the metrics as Prometheus text: one project's or all, with one user's usage or everyone's."""
+    return generate_latest(_ProjectCollector([*gauges, *_REGISTRY.collect()], project_id, user_id))
 
 
 def request_span(

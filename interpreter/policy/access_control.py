@@ -1,24 +1,29 @@
-"""The server's access control: its projects, tokens, secrets and signed tickets."""
+"""The server's access control: its projects, users, tokens, secrets and signed tickets."""
 
 import time
 from collections.abc import Callable, Sequence
 
+from interpreter.common.oidc_settings import IssuerSettings
 from interpreter.errors import Conflict, Forbidden, Gone, RequestError, Unauthorized
+from interpreter.policy.alert_keys import AlertKeys
 from interpreter.policy.audited_store import AuditedStore
 from interpreter.policy.egress_rules import Rule
 from interpreter.policy.projects import Projects
 from interpreter.policy.roles import DEFAULT_PROJECT, Principal
+from interpreter.policy.roster import Roster
 from interpreter.policy.secrets import Secrets
 from interpreter.policy.signatures import Signer
 from interpreter.policy.tokens import Tokens
+from interpreter.policy.users import Users
 from interpreter.store import audit_chain
 from interpreter.store.audit import AuditPages
 from interpreter.store.keys import Keyring
 from interpreter.store.registry import Registry
+from interpreter.store.sealing import EnvSealer
 
 
 class AccessControl:
-    """A server's projects, tokens and secrets, and the signing and checking of its tickets."""
+    """A server's projects, users, tokens and secrets, and the signing and checking of its tickets."""
 
     def __init__(
         self,
@@ -27,17 +32,22 @@ class AccessControl:
         keyring: Keyring,
         operator_token: str,
         common_rules: Sequence[Rule],
+        issuers: Sequence[IssuerSettings],
+        sealer: EnvSealer,
     ) -> None:
         self.store = AuditedStore(registry)
         self.projects = Projects(self.store, common_rules)
-        self.tokens = Tokens(self.store, operator_token)
+        self.users = Users(self.store, self.projects, issuers)
+        self.tokens = Tokens(self.store, operator_token, self.users)
+        self.roster = Roster(self.store, self.users, self.tokens, sealer)
         self.secrets = Secrets(self.store, keyring)
-        self._signer = Signer(keyring.current.secret, operator_token)
+        self.alert_keys = AlertKeys(self.store, self.projects, sealer)
+        self.signer = Signer(keyring.current.secret, operator_token)
         self.audit = audit
 
     async def load(self) -> None:
-        """Load the projects, tokens and secrets from the database."""
-        for part in (self.projects, self.tokens, self.secrets):
+        """Load the projects, users, tokens and secrets from the database."""
+        for part in (self.projects, self.users, self.tokens, self.secrets, self.alert_keys):
             await part.load()
 
     def count_request(self, principal: Principal) -> Principal:
@@ -51,13 +61,13 @@ class AccessControl:
 
     def issue_ticket(self, principal: Principal, expiry: int, purpose: str, *claims: str) -> str:
         """Sign a ticket for one purpose. It lasts until `expiry`, or the end of the principal's token."""
-        fields = (str(expiry), principal.token_id)
-        return ".".join([*fields, self._signer.sign(purpose, *fields, *claims)])
+        fields = (str(expiry), principal.reference)
+        return ".".join([*fields, self.signer.sign(purpose, *fields, *claims)])
 
     def verify_ticket(self, ticket: str, purpose: str, *claims: str) -> Principal:
         """Verify a ticket, and return the principal that it was issued for."""
         *fields, signature = ticket.split(".")
-        if len(fields) != 2 or not self._signer.has_signed(signature, purpose, *fields, *claims):
+        if len(fields) != 2 or not self.signer.has_signed(signature, purpose, *fields, *claims):
             raise Forbidden(
                 "link_invalid", "This link was altered, or is not this server's. Ask for a new one."
             )
@@ -84,7 +94,14 @@ class AccessControl:
             secrets = [secret.stored.key for secret in self.secrets.for_project(project_id)]
             try:
                 await self.store.commit(
-                    dict.fromkeys([self.projects.key_of(project_id), *tokens, *secrets]),
+                    dict.fromkeys(
+                        [
+                            self.projects.key_of(project_id),
+                            *tokens,
+                            *secrets,
+                            *self.alert_keys.keys_of(project_id),
+                        ]
+                    ),
                     audit_chain.entry("project_deleted", project_id, actor=principal.actor),
                 )
             except RequestError:

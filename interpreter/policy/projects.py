@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from itertools import product
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -15,8 +16,9 @@ from interpreter.common import limits
 from interpreter.errors import Conflict, Invalid, NotFound, TooMany
 from interpreter.models import admin as admin_models
 from interpreter.models.admin import ProjectRequest
-from interpreter.models.policy import Policy
+from interpreter.models.policy import AlertRule, AlertType, Judge, Policy
 from interpreter.observability import telemetry
+from interpreter.policy.alerts import Alert, RaisedAlerts, check_webhook
 from interpreter.policy.audited_store import AuditedStore
 from interpreter.policy.egress_rules import EgressRules, Rule
 from interpreter.policy.guards import CodeRule, Guards, check_judge
@@ -65,6 +67,9 @@ def _compile(policy: Policy, common_rules: Sequence[Rule]) -> tuple[EgressRules,
     if policy.judge:
         with _reporting_invalid_rule("judge.url"):
             check_judge(policy.judge)
+    for number, alerts in enumerate(policy.alerts):
+        with _reporting_invalid_rule(f"alerts[{number}].url"):
+            check_webhook(alerts.url)
     return EgressRules([*egress, *common_rules]), Guards(code, policy.judge)
 
 
@@ -87,8 +92,9 @@ class Project:
         common_rules: Sequence[Rule],
         rate_limiters: defaultdict[str, RateLimiter],
         registry: Registry,
+        raised_alerts: RaisedAlerts,
     ) -> None:
-        self._registry = registry
+        self._registry, self._raised_alerts = registry, raised_alerts
         self.stored, self.id, self.policy, self.rate_limiters = (
             stored,
             stored.id,
@@ -102,12 +108,13 @@ class Project:
     def view(self, *, is_for_operator: bool) -> admin_models.Project:
         """Return the project as the API shows it.
 
-        A judge's URL may hold a credential, so all but the operator get its host only.
+        The URL of a judge or a webhook may hold a credential, so all but the operator get its host only.
         """
         view = admin_models.Project.model_validate(self.stored.model_dump())
-        if view.policy.judge and not is_for_operator:
-            parts = urlsplit(view.policy.judge.url)
-            view.policy.judge.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+        with_urls: list[Judge | AlertRule | None] = [view.policy.judge, *view.policy.alerts]
+        for rule in () if is_for_operator else filter(None, with_urls):
+            parts = urlsplit(rule.url)
+            rule.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         return view
 
     def enforce_rate_limit(self, limit: RateLimit) -> None:
@@ -120,9 +127,27 @@ class Project:
             )
             raise TooMany("rate_limited", message, retry_after_s=math.ceil(wait_s))
 
+    def webhooks(self, alert: AlertType) -> list[str]:
+        return list(dict.fromkeys(rule.url for rule in self.policy.alerts if alert in rule.on))
+
+    def alert(self, kind: AlertType, subject: str, /, **fields: object) -> None:
+        """Raise an alert, if the policy wants it. One with the same `subject` as a recent one is dropped."""
+        if self.webhooks(kind):
+            self._raised_alerts.add(Alert(self.id, kind, subject, datetime.now(UTC), fields))
+
+    def note_usage(self, quota: str, used: float) -> None:
+        """Raise an alert if this much would nearly spend a quota."""
+        if (limit := getattr(self.policy, quota)) and used >= limits.NEARLY_SPENT * limit:
+            self.alert(
+                "quota_nearly_spent", f"{quota} {limit}", quota=quota, used=math.ceil(used), limit=limit
+            )
+
     def require_quota(self, quota: str, usage: Callable[[], int]) -> None:
         """Raise `TooMany` if a quota would be exceeded. `usage` returns what would then be in use."""
-        if (limit := getattr(self.policy, quota)) is not None and usage() > limit:
+        if (limit := getattr(self.policy, quota)) is None:
+            return
+        self.note_usage(quota, used := usage())
+        if used > limit:
             message = (
                 f"That would take the project past its {quota} of {limit:,}. Delete what it no longer needs."
             )
@@ -136,11 +161,14 @@ class Projects:
         """Take the `common_rules` for egress that hold in every project, besides its own."""
         self._store, self._common_rules = store, common_rules
         self.by_id: dict[str, Project] = {}
+        self.raised_alerts = RaisedAlerts()
+        self.have_alerts = False
+        self._ids_by_label: dict[tuple[str | None, str], list[str]] | None = None
 
     def _build(self, stored: _StoredProject) -> Project:
         previous = self.by_id.get(stored.id)
         rate_limiters = previous.rate_limiters if previous else defaultdict(RateLimiter)
-        return Project(stored, self._common_rules, rate_limiters, self._store.registry)
+        return Project(stored, self._common_rules, rate_limiters, self._store.registry, self.raised_alerts)
 
     async def load(self) -> None:
         """Load the stored projects. The default project always exists."""
@@ -150,16 +178,43 @@ class Projects:
         await self._store.watch(PROJECT_KIND, _StoredProject, self._apply)
 
     def _apply(self, changed: list[_StoredProject], removed_ids: list[str]) -> None:
+        self._ids_by_label = None
         for project_id in removed_ids:
             self.by_id.pop(project_id, None)
         for stored in sorted(changed, key=lambda project: project.created_at):
             self.by_id[stored.id] = self._build(stored)
+            self.raised_alerts.forget_repeats(stored.id)
+        self.have_alerts = any(project.policy.alerts for project in self.by_id.values())
+
+    def check(self, policy: Policy) -> None:
+        """Raise `Invalid` if a policy's rules would be refused."""
+        _compile(policy, self._common_rules)
+        _compile_tcp(policy, assign_local_ports(policy.tcp, {}))
 
     def get(self, project_id: str) -> Project:
         """Return a project by its id, with no check of access, or raise `NotFound`."""
         if project := self.by_id.get(project_id):
             return project
         raise NotFound("project_not_found", "The project was deleted.")
+
+    def alert(self, project_id: str, kind: AlertType, subject: str, /, **fields: object) -> None:
+        if project := self.by_id.get(project_id):
+            project.alert(kind, subject, **fields)
+
+    def labelled(self, label: str, org: str | None = None) -> Project | None:
+        """Return the project that a setting names by its id, its name or `org/name`, within `org` if given.
+
+        A name that several organisations use stands for none of their projects.
+        """
+        if self._ids_by_label is None:
+            self._ids_by_label = defaultdict(list)
+            for stored in (project.stored for project in self.by_id.values()):
+                for key in product(
+                    (None, stored.org), {stored.id, stored.name, f"{stored.org}/{stored.name}"}
+                ):
+                    self._ids_by_label[key].append(stored.id)
+        ids = self._ids_by_label.get((org, label), ())
+        return self.by_id.get(ids[0]) if len(ids) == 1 else None
 
     def find(self, principal: Principal, id_or_name: str) -> Project:
         """Return a project that the principal can see, by its id or name."""

@@ -80,7 +80,9 @@ class ProjectImageCatalog:
     def require_room(self, image: StoredImage) -> None:
         self.require_free_name(image.project_id, image.id)
         others = (other for other in self.own(image.project_id) if other.id != image.id)
-        self._require_within_quota(image.project_id, _size([*others, image]))
+        size = _size([*others, image])
+        self._projects.get(image.project_id).note_usage("total_image_mb", size / limits.MIB)
+        self._require_within_quota(image.project_id, size)
 
     def _require_within_quota(self, project_id: str, size: int) -> None:
         limit = self._projects.get(project_id).policy.total_image_mb

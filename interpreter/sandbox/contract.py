@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from interpreter.kernels.link.pipe import BytePipe
 from interpreter.models import Limits, SandboxUsage
+from interpreter.sandbox.trace import Tracing
 
 
 class KernelSpec(BaseModel):
@@ -97,6 +98,10 @@ class Capabilities:
     """Whether a running sandbox's memory and CPUs can change. If not, `resize` raises `SandboxError`."""
     gives_root: bool = False
     """Whether an image may have `has_root`. Only a checkpoint keeps what root has changed."""
+    traces: bool = False
+    """Whether its sandboxes have `tracing`."""
+    measures_usage: bool = True
+    """Whether a sandbox's `usage` is measured. If not, it stays at zero."""
 
 
 @dataclass(frozen=True)
@@ -158,6 +163,10 @@ class Sandbox(Protocol):
     id: str
     pipe: BytePipe
     """The supervisor's stdin and stdout. It reports its end when the sandbox dies, for any reason."""
+
+    @property
+    def tracing(self) -> Tracing | None:
+        """gVisor's trace of it, where the backend can reach that."""
 
     def memory_bytes(self) -> int:
         """Return the host memory in use: processes, files and the runtime. It may be seconds old."""
@@ -241,11 +250,18 @@ class Backend(Protocol):
         """
 
     async def restore(
-        self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits, mounts: Sequence[Mount] = ()
+        self,
+        sandbox_id: str,
+        checkpoint: Checkpoint,
+        limits: Limits,
+        mounts: Sequence[Mount] = (),
+        *,
+        is_traced: bool = False,
     ) -> Sandbox:
         """Start a sandbox from a checkpoint. Its mounts, memory and CPUs may differ from the original's.
 
         The guarantees are those of `start`. Any number of sandboxes can be restored from one checkpoint.
+        With `is_traced`, its trace is on before any of its processes runs again.
         """
 
     def origin(self, image: Image, limits: Limits, *, has_mounts: bool = False) -> str:

@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from interpreter.alerts.dispatcher import AlertDispatcher
 from interpreter.cluster import identity
 from interpreter.egress import package_index
 from interpreter.egress.certificates import CertificateAuthority
@@ -21,6 +22,8 @@ from interpreter.sessions.state.coordinator import Coordinator
 from interpreter.sessions.state.log import Stores
 from interpreter.settings import Settings
 from interpreter.store.audit import AuditTable
+from interpreter.store.audit_archive import Archive
+from interpreter.store.audit_retention import RetainedAudit, start_archiving
 from interpreter.store.blobs import Blobs
 from interpreter.store.database import Database
 from interpreter.store.keys import Keyring
@@ -30,6 +33,7 @@ from interpreter.store.shared_tables import LocalTables
 
 if TYPE_CHECKING:
     from interpreter.cluster.node import Node
+    from interpreter.sign_in.service import SignIn
 
 
 class Core(NamedTuple):
@@ -38,6 +42,7 @@ class Core(NamedTuple):
     manager: SessionManager
     images: ProjectImages
     node: "Node | None"
+    sign_in: "SignIn | None"
 
 
 @asynccontextmanager
@@ -60,7 +65,7 @@ async def open_core(
     async with AsyncExitStack() as stack:
         database = stack.enter_context(closing(Database(folder / "cellblock.db", keyring)))
         in_memory = stack.enter_context(closing(Database(None, keyring)))
-        node, audit = None, AuditTable(database)
+        node, audit = None, RetainedAudit(database, Archive(settings.audit_archive_url, folder))
         if node_url:
             from interpreter.cluster.node import joined
 
@@ -69,13 +74,16 @@ async def open_core(
             )
         else:
             await identity.require_single_server(database)
-        stores = Stores(Store(database), Store(in_memory, audit))
+        stores = Stores(Store(database), Store(in_memory, AuditTable(database)))
+        assert database.sealer is not None
         access_control = AccessControl(
             node.registry if node else LocalRegistry(database),
             node.audit if node else audit,
             keyring,
             token,
             packages.rules,
+            settings.oidc,
+            database.sealer,
         )
         await access_control.load()
         egress_service = EgressService(
@@ -99,8 +107,20 @@ async def open_core(
         sharing = node.image_sharing if node else ImageSharing(access_control.store)
         images = ProjectImages(settings, backend, access_control, sharing, folder)
         await stack.enter_async_context(images.running())
+        alerts = AlertDispatcher(tables.alerts, access_control, manager.background)
+        stack.push_async_callback(alerts.store_raised)
         await manager.open()
         stack.push_async_callback(manager.close)
+        stack.callback(alerts.start().cancel)
+        # A node seals its records into the object store within seconds.
+        if settings.audit_retention_s and not node:
+            stack.callback(start_archiving(audit, settings.audit_retention_s, manager.background).cancel)
         if node:
             node.start_moves()
-        yield Core(manager, images, node)
+        sign_in = None
+        if settings.oidc:
+            from interpreter.sign_in.service import SignIn
+
+            sign_in = SignIn(settings.oidc, access_control, manager.background)
+            stack.callback(sign_in.start().cancel)
+        yield Core(manager, images, node, sign_in)

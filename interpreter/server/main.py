@@ -31,6 +31,7 @@ from interpreter.server.core import open_core
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.run_queue import RunQueue
 from interpreter.settings import Settings
+from interpreter.sign_in import require_oidc_extra
 from interpreter.store import lock
 from interpreter.volumes import shared_folders
 
@@ -52,6 +53,8 @@ def serve(settings: Settings, progress: Progress, on_ready: Callable[[str, str],
         tls = _tls_context(settings)
         shared_folders.check(settings)
         allowed_registries(settings.image_registries)
+        if settings.oidc:
+            require_oidc_extra()
         if settings.is_in_cluster:
             _prepare_node(settings, progress)
         backend = provision(settings, settings.data_dir / "sandboxes", progress)
@@ -69,6 +72,8 @@ def _prepare_node(settings: Settings, progress: Progress) -> None:
         raise SetupError(
             f"Other nodes cannot reach this one at {settings.host}. Set node_url, such as http://10.0.0.5:{settings.port}."
         )
+    if settings.audit_archive_url:
+        raise SetupError("A node seals its audit records into object_store_url. Unset audit_archive_url.")
     require_cluster_extra()
     from interpreter.cluster.commands import prepare_node
 
@@ -139,7 +144,9 @@ async def running_server(
 
             forwarder = Forwarder(node)
         script_queue = RunQueue(settings.run_code_concurrency or len(os.sched_getaffinity(0)) + 1)
-        services = Services(settings, manager.access_control, manager, core.images, script_queue, forwarder)
+        services = Services(
+            settings, manager.access_control, manager, core.images, script_queue, forwarder, core.sign_in
+        )
         http = GuardedServer(
             make_application(services),
             ssl_options=tls,

@@ -20,6 +20,7 @@ from interpreter.sessions.departure import Departure
 from interpreter.sessions.enforcement.approvals import Approvals
 from interpreter.sessions.enforcement.screening import Screener
 from interpreter.sessions.enforcement.session_egress import SessionEgress
+from interpreter.sessions.enforcement.tracer import Tracer
 from interpreter.sessions.execution.completion import Completer
 from interpreter.sessions.execution.dry_run import DryRunner
 from interpreter.sessions.execution.kernel_queues import KernelQueues
@@ -50,7 +51,9 @@ from interpreter.sessions.state.machine import StateMachine
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.sessions.terminals.access import TerminalAccess
 from interpreter.sessions.terminals.terminals import Terminals
+from interpreter.sessions.trace_polling import TracePoller
 from interpreter.sessions.updater import SessionUpdater
+from interpreter.sessions.usage.meter import UsageMeter
 from interpreter.sessions.usage_history import UsageHistory
 from interpreter.sessions.watchers import Watchers
 from interpreter.settings import Settings
@@ -74,6 +77,7 @@ class SessionAssembler:
     checkpoints: CheckpointStore
     index: SessionIndex[Session]
     coordinator: Coordinator
+    meter: UsageMeter
 
     def _context(self, record: SessionRecord, last_seq: int) -> SessionContext:
         quota_mb = self.settings.log_quota_mb
@@ -91,6 +95,8 @@ class SessionAssembler:
             self.background,
             self.packages,
             self.full_volumes,
+            self.projects.alert,
+            self.meter.count,
         )
 
     def build(self, record: SessionRecord, last_seq: int = 0) -> Session:
@@ -101,9 +107,12 @@ class SessionAssembler:
         approvals = Approvals(context)
 
         # The sandbox, and what comes out of it.
-        dispatcher = JournalDispatcher(context, jobs, self.projects)
+        tracer = Tracer(context, jobs, self.projects)
+        dispatcher = JournalDispatcher(context, jobs, self.projects, tracer)
         egress = SessionEgress(context, jobs, approvals, self.projects, self.egress_service)
-        controller = SandboxController(context, self.factory, self.checkpoints, jobs, dispatcher, egress)
+        controller = SandboxController(
+            context, self.factory, self.checkpoints, jobs, dispatcher, egress, tracer, self.meter
+        )
         access = SandboxAccess(context, controller)
         autosaver = Autosaver(context, controller, jobs, self.checkpoints)
         save_access = SaveAccess(context, controller, jobs, self.checkpoints, autosaver)
@@ -114,7 +123,7 @@ class SessionAssembler:
 
         # A job's path, from its end back to its request.
         queues = KernelQueues()
-        dry_runs = DryRunner(record, controller.lock, copier, self.factory, dispatcher, egress)
+        dry_runs = DryRunner(record, controller.lock, copier, self.factory, dispatcher, egress, self.meter)
         rollbacks = RollbackRunner(controller, copier, self.factory, self.checkpoints, dispatcher)
         runner = JobRunner(context.state, queues, controller, dry_runs, rollbacks)
         previews = Previews(context, runner)
@@ -141,6 +150,7 @@ class SessionAssembler:
             ),
             watchers=Watchers(context, access),
             usage_history=UsageHistory(context, controller, access),
+            trace=TracePoller(context, controller, access, tracer),
             controller=controller,
             access=access,
             scheduler=scheduler,

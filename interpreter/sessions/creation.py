@@ -17,7 +17,8 @@ from interpreter.models import (
     SessionRequest,
     VolumeMount,
 )
-from interpreter.policy.roles import Principal
+from interpreter.models.users import Person
+from interpreter.policy.roles import Principal, scoped
 from interpreter.sessions.execution.run_files import RunFiles
 from interpreter.sessions.idempotency import IdempotencyKey
 from interpreter.sessions.image_catalog import ImageCatalog
@@ -74,10 +75,12 @@ class SessionCreator:
         own = {"name": request.name, "idempotency_name": hidden_name, "e2b_timeout": e2b_timeout}
         with ExitStack() as held:
             if request.snapshot_id and not await self._starter.has_named(
-                principal.project_id, request.name, hidden_name
+                principal.project_id, *_stored_names(principal.owner_id, request.name, hidden_name)
             ):
                 snapshot = held.enter_context(self._snapshots.pinned(principal, request.snapshot_id))
-                record, source = self._record_from_snapshot(request, snapshot, **own)
+                record, source = self._record_from_snapshot(
+                    request, snapshot, **own, **_ownership(principal, snapshot.owner)
+                )
                 if record.image.has_root:
                     self._catalog.require_root_allowed(principal)
             else:
@@ -99,7 +102,10 @@ class SessionCreator:
         principal.require_unbound("make another sandbox")
         key, project_id = IdempotencyKey.of(idempotency_key, request), parent.record.project_id
         hidden_name = key.name_for_session(parent.id) if key else None
-        if earlier := await self._starter.find_started_here(project_id, hidden_name):
+        owner_id = principal.person.id if principal.person else parent.record.owner_id
+        if earlier := await self._starter.find_started_here(
+            project_id, hidden_name and scoped(owner_id, hidden_name)
+        ):
             return earlier
         parent.require_usable()
         parent.context.require_checkpoints("fork a session")
@@ -108,7 +114,7 @@ class SessionCreator:
         taken = Conflict(
             "session_conflict", f"There is a session {request.name!r}. Delete it, or choose another name."
         )
-        if await self._starter.has_named(project_id, request.name):
+        if await self._starter.has_named(project_id, *_stored_names(owner_id, request.name)):
             raise taken
         self._starter.require_quota(project_id, parent.record.limits)
         own = {
@@ -119,6 +125,7 @@ class SessionCreator:
             "is_ephemeral": request.ephemeral or parent.record.is_ephemeral,
             "e2b_timeout": e2b_timeout,
             "has_egress": parent.record.has_egress,
+            **_ownership(principal, parent.record.owner),
         }
         async with parent.copier.state_for_fork() as (state, spec):
             record, source = _clone(state, spec, request.env, request.reseed, limits=spec.limits, **own)
@@ -198,6 +205,7 @@ class SessionCreator:
             has_egress=request.egress,
             kernels={session_id: find_kernelspec(image, language) if language else image.first_kernelspec},
             **own,
+            **_ownership(principal, None),
         )
 
     def _record_from_snapshot(
@@ -250,6 +258,15 @@ async def submit_run(
             if error.code != "rate_limited" or not session.record.batch_id:
                 raise
             await asyncio.sleep(error.retry_after_s or 1)
+
+
+def _ownership(principal: Principal, original: Person | None) -> dict[str, Any]:
+    """Return whose a new session is. A copy that no user makes stays private to the original's owner."""
+    return {"owner": principal.person or original, "account": principal.account}
+
+
+def _stored_names(owner_id: str | None, *names: str | None) -> list[str]:
+    return [scoped(owner_id, name) for name in names if name]
 
 
 def _packages_env(volumes: list[VolumeMount]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing
 from datetime import UTC, datetime
 from functools import partial
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from interpreter import models
 from interpreter.errors import NotFound
 from interpreter.models import paging
+from interpreter.models.base import looks_like_id
 from interpreter.policy.roles import Principal
 from interpreter.sandbox.contract import Capabilities
 from interpreter.sessions.loader import SessionLoader
@@ -70,9 +71,11 @@ class Directory:
     async def lookup(self, principal: Principal, id_or_name: str) -> Session | None:
         """Return a session, open or closed, once it has started.
 
-        Names are those of the principal's project. By id, the operator reaches any.
+        Names are the principal's own: its user's, or else its project's. By id, the operator reaches any.
         """
         project_id = principal.project_id
+        if not looks_like_id(id_or_name):
+            id_or_name = principal.own_name(id_or_name)
         session = self._index.get(id_or_name.lower()) or self._index.named(project_id, id_or_name)
         if session is None:
             aliases = Alias("id", id_or_name.lower()), Alias("name", id_or_name)
@@ -86,7 +89,7 @@ class Directory:
                 or self._index.lookup(project_id, id_or_name)
                 or await self._read_closed(project_id, id_or_name)
             )
-        if session is None or not principal.can_access(session.record.project_id, session.id):
+        if session is None or not _admit(principal, session):
             return None
         if session.record.state != "closed":
             await session.has_started.wait()
@@ -113,17 +116,18 @@ class Directory:
     async def find_open(self, principal: Principal, session_id: str) -> Session | None:
         """Return an open session by its exact id, without waiting for it to start."""
         found = await self._find_all(Search(None, (Alias("id", session_id),), principal))
-        return next((s for s in found if principal.can_access(s.record.project_id, s.id)), None)
+        return next((session for session in found if _admit(principal, session)), None)
 
     async def find_in_project(self, principal: Principal, **aliases: str) -> list[Session]:
         """Return the open sessions of a principal's own project that have the first of these that any has.
 
         They are `id`, `name`, `kernel`, `notebook` and `path`.
         """
+        own = {kind: principal.own_name(aliases[kind]) for kind in ("name", "path") if kind in aliases}
         found = await self._find_all(
-            Search(principal.project_id, tuple(map(Alias._make, aliases.items())), principal)
+            Search(principal.project_id, tuple(map(Alias._make, (aliases | own).items())), principal)
         )
-        return [session for session in found if _is_own(principal, session)]
+        return [s for s in found if s.record.project_id == principal.project_id and _admit(principal, s)]
 
     async def with_approval(self, principal: Principal, approval_id: str) -> Session | None:
         """Return the session in a principal's reach that has this approval open."""
@@ -162,14 +166,14 @@ class Directory:
 
     def path_locked(self, principal: Principal, path: str) -> AbstractAsyncContextManager[None]:
         """Keep a cluster's other nodes from giving a notebook's path away during a short block."""
-        return self._coordinator.locked(principal.project_id, Alias("path", path))
+        return self._coordinator.locked(principal.project_id, Alias("path", principal.own_name(path)))
 
     async def pull(self, elsewhere: Elsewhere) -> None:
         """Have another node's session moved here, for a request that also needs one that is here."""
         await self._coordinator.pull(elsewhere)
 
     def loaded_in_reach(self, principal: Principal) -> list[Session]:
-        """List the loaded sessions that a principal may reach. No other has a job or an approval.
+        """List a principal's project's loaded sessions, private or not. No other has a job or an approval.
 
         For the operator, that is every project's.
         """
@@ -212,6 +216,7 @@ class Directory:
                     newest_first=newest_first,
                     only_e2b=only_e2b,
                     only_notebooks=only_notebooks,
+                    reader=principal.reader,
                 )
             start = -math.inf if after is None else sign * after
             end = sign * rows[-1].created_at if len(rows) == rows_per_read else math.inf
@@ -225,7 +230,7 @@ class Directory:
             live = await self._coordinator.statuses([row.id for row in others])
             found += [live.get(row.id) or SessionStatus.stored(row) for row in others]
             for status in sorted(found, key=SessionStatus.created_at, reverse=newest_first):
-                if status.record.state != "closed":
+                if status.record.state != "closed" and principal.is_among(status.record.readers):
                     yield (
                         status
                         if with_usage or not status.usage
@@ -246,7 +251,10 @@ class Directory:
         else:
             read = self._tables.open_sessions.summaries
             while page := await read(
-                principal.project_id, rows[-1].created_at if rows else 0, _SUMMARIES_PER_READ
+                principal.project_id,
+                rows[-1].created_at if rows else 0,
+                _SUMMARIES_PER_READ,
+                principal.reader,
             ):
                 rows += page
             loaded = list(self._index.of_project(principal.project_id))
@@ -257,7 +265,9 @@ class Directory:
         found += [
             ListedKernels.of(status)
             for status in (*statuses, *live.values())
-            if status.has_started and not status.record.is_one_shot
+            if status.has_started
+            and not status.record.is_one_shot
+            and principal.is_among(status.record.readers)
         ]
         return sorted(found, key=lambda kernels: kernels.created_at)
 
@@ -291,6 +301,27 @@ class Directory:
                     break
         return found
 
+    async def _first_closed(
+        self,
+        principal: Principal,
+        after: float | None,
+        count: int,
+        newest_first: bool,
+        metadata: Mapping[str, str],
+    ) -> list[SessionStatus]:
+        principal.require_unbound("list other sessions")
+        found: list[SessionStatus] = []
+        rows_per_read = _ROWS_PER_READ if metadata else count
+        while len(found) < count:
+            rows = await self._tables.closed_sessions(
+                principal.project_id, after, rows_per_read, newest_first=newest_first, reader=principal.reader
+            )
+            found += [s for s in map(SessionStatus.stored, rows) if s.record.has_metadata(metadata)]
+            if len(rows) < rows_per_read:
+                break
+            after = rows[-1].created_at
+        return found
+
     async def page(
         self,
         principal: Principal,
@@ -300,21 +331,28 @@ class Directory:
         closed: bool,
         newest_first: bool,
         with_usage: bool,
+        metadata: Mapping[str, str] = {},
     ) -> models.Page[models.Session]:
         """Return a page of the open, or else the closed, sessions of a principal's project."""
         if closed:
-            principal.require_unbound("list other sessions")
-            rows = await self._tables.closed_sessions(
-                principal.project_id, after, limit + 1, newest_first=newest_first
-            )
-            found = list(map(SessionStatus.stored, rows))
+            found = await self._first_closed(principal, after, limit + 1, newest_first, metadata)
         else:
+            matching = partial(SessionRecord.has_metadata, wanted=metadata) if metadata else None
             found = await self.first_open(
-                principal, after, limit + 1, newest_first=newest_first, with_usage=with_usage
+                principal,
+                after,
+                limit + 1,
+                newest_first=newest_first,
+                with_usage=with_usage,
+                matching=matching,
             )
         view = partial(view_status, capabilities=self._capabilities)
         return paging.paginate(found, SessionStatus.created_at, view, after, limit, newest_first=newest_first)
 
 
-def _is_own(principal: Principal, session: Session) -> bool:
-    return session.record.project_id == principal.project_id and principal.session_id in (None, session.id)
+def _admit(principal: Principal, session: Session) -> bool:
+    """Return whether a principal may use a session, and note if that could be taken back."""
+    record = session.record
+    if (is_open := record.is_open_to(principal)) and not principal.is_among(record.owner_id):
+        principal.borrowed_sessions.add(record.id)
+    return is_open

@@ -87,5 +87,6 @@ def _check_timers(session: Session) -> None:
         session.terminals.enforce_policy()
         session.autosaver.start_if_due()
         session.usage_history.sample_if_due()
+        session.trace.poll()
         if not session.ports.connections:
             session.idle.freeze_if_due()

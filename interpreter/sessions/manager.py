@@ -10,6 +10,7 @@ from interpreter import models
 from interpreter.common.tasks import Background
 from interpreter.egress.service import EgressService
 from interpreter.errors import RequestError
+from interpreter.models.policy import Policy
 from interpreter.policy.access_control import AccessControl
 from interpreter.policy.projects import project_in_use
 from interpreter.policy.roles import Principal
@@ -18,6 +19,7 @@ from interpreter.sessions.assembly import SessionAssembler
 from interpreter.sessions.batches.service import Batches
 from interpreter.sessions.creation import SessionCreator
 from interpreter.sessions.directory import Directory
+from interpreter.sessions.enforcement.tracer import cannot_trace
 from interpreter.sessions.garbage_collection import GarbageCollector, start_retention
 from interpreter.sessions.image_catalog import ImageCatalog
 from interpreter.sessions.loader import SessionLoader
@@ -30,6 +32,8 @@ from interpreter.sessions.starter import SessionStarter
 from interpreter.sessions.state.coordinator import Coordinator
 from interpreter.sessions.state.index import SessionIndex
 from interpreter.sessions.state.log import Stores
+from interpreter.sessions.usage.meter import UsageMeter
+from interpreter.sessions.usage.reports import UsageReports
 from interpreter.settings import Settings
 from interpreter.store.blobs import Blobs
 from interpreter.store.shared_tables import SharedTables
@@ -51,6 +55,13 @@ def _within_capabilities(settings: Settings, backend: Backend) -> Settings:
             "freeze_after_s": settings.freeze_after_s if capabilities.freezes else math.inf,
         }
     )
+
+
+def _unmeasured(settings: Settings, backend: Backend) -> list[str]:
+    """Say what reports on usage lack."""
+    if not backend.capabilities.measures_usage:
+        return [f"The {settings.backend} backend cannot measure CPU or memory, so both count as zero."]
+    return [] if backend.capabilities.host_caps else ["This host has no cgroups, so CPU counts as zero."]
 
 
 class SessionManager:
@@ -102,6 +113,11 @@ class SessionManager:
         checkpoints = sandboxes.checkpoints
         self.may_hold_garbage = checkpoints.may_hold_garbage
 
+        self._meter = UsageMeter(tables.usage, coordinator.node_id)
+        self.usage_reports = UsageReports(
+            tables.usage, self._meter, access_control, _unmeasured(settings, backend)
+        )
+
         # Where sessions come from.
         self.loaded = sessions = SessionIndex[Session]()
         assembler = SessionAssembler(
@@ -119,6 +135,7 @@ class SessionManager:
             checkpoints=checkpoints,
             index=sessions,
             coordinator=coordinator,
+            meter=self._meter,
         )
         self.loader = loader = SessionLoader(sessions, stores.on_disk, assembler)
         starter = SessionStarter(
@@ -167,6 +184,11 @@ class SessionManager:
     def pool_status(self, principal: Principal) -> list[models.Stock]:
         return self._provisioner.pool_status(principal)
 
+    def require_support_for(self, policy: Policy) -> None:
+        """Refuse a policy that this server's backend could not keep."""
+        if policy.needs_trace and not self._backend.capabilities.traces:
+            raise cannot_trace(self._settings.backend)
+
     def failing_parts(self) -> list[str]:
         """Name all that keeps the server from being ready for work."""
         return [*self.background.failing, *["shutdown"] * self.admission.is_shutting_down]
@@ -174,6 +196,7 @@ class SessionManager:
     async def open(self) -> None:
         """Adopt what an earlier server left running, remove whatever else it left, and start the loops."""
         await self.volumes.load()
+        await self._meter.load()
         await self.loader.load_active()
         await self.snapshots.load()
         await self.batches.catalog.load()
@@ -196,6 +219,7 @@ class SessionManager:
             *self.loader.start(self._settings.idle_timeout_s),
             *self._collector.start(self._settings, self.background),
             *self.batches.start(),
+            *self._meter.start(self.background),
             start_retention(self._settings, self._stores, self.background),
             self.background.repeat("volumes", self.volumes.tidy, every_s=_TIDY_VOLUMES_EVERY_S),
         ]
@@ -228,6 +252,7 @@ class SessionManager:
         except (OSError, ValueError, RequestError) as error:
             logger.warning("unused assets could not be collected", extra={"why": str(error)})
         await self.background.finish(_SHUTDOWN_WAIT_S)
+        await self._meter.store_if_possible()
         await self._clear_staging()
         await self.volumes.close()
 
@@ -255,6 +280,7 @@ class SessionManager:
             for session in self.directory.loaded_in_reach(principal)
             for job in session.jobs.unfinished()
             if job.metadata.idempotency_key == idempotency_key
+            and session.record.is_open_to(principal)
             # Another project may happen to use the operator's key.
             and (session.record.project_id == principal.project_id or job.metadata.actor == principal.actor)
         ]

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from interpreter.errors import Gone, RequestError
-from interpreter.policy.roles import Principal
+from interpreter.policy.roles import Principal, scoped
 from interpreter.sessions.directory import Directory
 from interpreter.sessions.idempotency import IdempotencyKey
 from interpreter.sessions.jobs.executions import Execution
@@ -11,6 +11,10 @@ from interpreter.sessions.session import Session
 from interpreter.store.run_keys import RunKeys
 
 RESULT_GONE = "result_gone"
+
+
+def _name(session: Session, key: IdempotencyKey) -> str:
+    return scoped(session.record.owner_id, key.name_for_run())
 
 
 class RunAttempts:
@@ -24,7 +28,8 @@ class RunAttempts:
 
         Raises `Gone` if it may have run, and its result is no longer kept.
         """
-        holder = await self._keys.holder(principal.project_id, key.name_for_run())
+        name = principal.own_name(key.name_for_run())
+        holder = await self._keys.holder(principal.project_id, name)
         if holder is None:
             return None
         if earlier := await self._directory.lookup(principal, holder):
@@ -35,7 +40,7 @@ class RunAttempts:
                 return None
             # Only a job that was never sent gives up its key.
             if await earlier.history.is_complete():
-                await self._keys.release(principal.project_id, key.name_for_run(), holder)
+                await self._keys.release(principal.project_id, name, holder)
                 return None
         principal.require_unbound("make another sandbox")
         message = (
@@ -47,9 +52,9 @@ class RunAttempts:
 
     async def claim(self, session: Session, key: IdempotencyKey) -> bool:
         """Give the key to a session. Return False if another attempt's session has it."""
-        return await self._keys.claim(session.record.project_id, key.name_for_run(), session.id)
+        return await self._keys.claim(session.record.project_id, _name(session, key), session.id)
 
     async def give_up(self, session: Session, key: IdempotencyKey) -> None:
         """Free the key of a session that closed with no job, if the database can be written."""
         with suppress(RequestError):
-            await self._keys.release(session.record.project_id, key.name_for_run(), session.id)
+            await self._keys.release(session.record.project_id, _name(session, key), session.id)

@@ -35,6 +35,7 @@ from interpreter.sessions.state.log import SessionLog
 from interpreter.sessions.state.machine import State
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.sessions.terminals.terminals import Terminals
+from interpreter.sessions.trace_polling import TracePoller
 from interpreter.sessions.updater import SessionUpdater
 from interpreter.sessions.usage_history import UsageHistory
 from interpreter.sessions.watchers import Watchers
@@ -69,6 +70,9 @@ def view_status(status: SessionStatus, capabilities: Capabilities) -> models.Ses
         last_seq=status.last_seq,
         usage=status.usage,
         node=status.node,
+        owner=record.owner,
+        shared_with=record.shared_with,
+        shared_with_project=record.is_shared_with_project,
     )
 
 
@@ -93,6 +97,7 @@ class Session:
     updater: SessionUpdater
     watchers: Watchers
     usage_history: UsageHistory
+    trace: TracePoller
 
     # What only the core uses.
     controller: SandboxController

@@ -16,8 +16,9 @@ from interpreter.common.clock import now
 from interpreter.common.tasks import Background
 from interpreter.errors import Conflict, NotFound, TooMany
 from interpreter.models import paging
+from interpreter.models.users import Person
 from interpreter.policy.projects import Projects
-from interpreter.policy.roles import Principal
+from interpreter.policy.roles import Principal, scoped
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
 from interpreter.sessions.session import Session
 from interpreter.sessions.state.record import blob_sizes
@@ -44,11 +45,21 @@ class Snapshot(Stored):
     clone_spec: CloneSpec = Field(alias="likeness")
     """Its `env` is empty. `Snapshots.clone_spec_of` fills that in from `sealed_env`."""
     sealed_env: str | None = None
+    owner: Person | None = None
+    """The user that it is private to."""
+    account: str = ""
+
+    @property
+    def owner_id(self) -> str | None:
+        return self.owner.id if self.owner else None
+
+    def is_open_to(self, principal: Principal) -> bool:
+        return principal.can_access(self.project_id) and principal.is_among(self.owner_id)
 
     def audit_record(self, kind: str, principal: Principal) -> audit_chain.Record:
-        return audit_chain.entry(
-            kind, self.project_id, self.clone_spec.session, snapshot_id=self.id, actor=principal.actor
-        )
+        facts = {"snapshot_id": self.id, "actor": principal.actor}
+        private = {"owner_id": self.owner.id} if self.owner else {}
+        return audit_chain.entry(kind, self.project_id, self.clone_spec.session, **facts, **private)
 
     def view(self) -> models.Snapshot:
         return models.Snapshot(
@@ -101,13 +112,16 @@ class Snapshots:
         since = time.monotonic() - _CACHED_FOR_S
         return [self._by_id[key] for key, used_at in self._used_at.items() if used_at > since]
 
-    def _lookup(self, project_id: str, id_or_name: str) -> Snapshot | None:
+    def _named(self, project_id: str, name: str) -> Snapshot | None:
+        """Find a snapshot by a name that is scoped to its owner."""
         own = (snapshot for snapshot in self._by_id.values() if snapshot.project_id == project_id)
-        return next((s for s in own if s.id == id_or_name.lower() or s.name == id_or_name), None)
+        return next((s for s in own if s.name and scoped(s.owner_id, s.name) == name), None)
 
     def find(self, principal: Principal, id_or_name: str) -> Snapshot:
-        snapshot = self._by_id.get(id_or_name.lower()) or self._lookup(principal.project_id, id_or_name)
-        if snapshot and principal.can_access(snapshot.project_id):
+        project_id = principal.project_id
+        # A user can also start from one of the project's, such as a prepared environment.
+        named = self._named(project_id, principal.own_name(id_or_name)) or self._named(project_id, id_or_name)
+        if (snapshot := self._by_id.get(id_or_name.lower()) or named) and snapshot.is_open_to(principal):
             return snapshot
         message = f"There is no snapshot {id_or_name[:128]!r}. List them with GET /v1/snapshots."
         raise NotFound("snapshot_not_found", message)
@@ -134,7 +148,7 @@ class Snapshots:
         name: str | None = None,
     ) -> models.Page[models.Snapshot]:
         """Return a page of one session's snapshots, or else of the principal's project's."""
-        reached = (s for s in self._by_id.values() if principal.can_access(s.project_id))
+        reached = (s for s in self._by_id.values() if s.is_open_to(principal))
         own = (s for s in reached if session_id or s.project_id == principal.project_id)
         made_at = attrgetter("created_at")
         wanted = (s for s in own if session_id in (None, s.clone_spec.session) and name in (None, s.name))
@@ -152,20 +166,20 @@ class Snapshots:
         principal.require_unbound("take a snapshot")
         session.require_usable()
         session.context.require_checkpoints("take a snapshot")
-        project_id, name = session.record.project_id, request.name
+        project_id, owner = session.record.project_id, principal.person or session.record.owner
+        name = request.name and scoped(owner.id if owner else None, request.name)
         self._require_room(project_id, name, self._unfinished)
         self._unfinished.append((project_id, name))
-        taking = self._background.spawn(self._take(principal, session, request))
+        taking = self._background.spawn(self._take(principal, session, request, owner))
         taking.add_done_callback(lambda _: self._unfinished.remove((project_id, name)))
         return await asyncio.shield(taking)
 
     def _require_room(
         self, project_id: str, name: str | None, unfinished: list[tuple[str, str | None]]
     ) -> None:
-        if name and (self._lookup(project_id, name) or (project_id, name) in unfinished):
-            raise Conflict(
-                "snapshot_exists", f"There is a snapshot {name!r}. Delete it, or choose another name."
-            )
+        if name and (self._named(project_id, name) or (project_id, name) in unfinished):
+            message = f"There is a snapshot {name.rpartition('/')[2]!r}. Delete it, or choose another name."
+            raise Conflict("snapshot_exists", message)
         owners = [*(s.project_id for s in self._by_id.values()), *(owner for owner, _ in unfinished)]
         if len(owners) >= self._maximum:
             raise TooMany(
@@ -174,8 +188,9 @@ class Snapshots:
         self._projects.get(project_id).require_quota("max_snapshots", lambda: owners.count(project_id) + 1)
 
     async def _take(
-        self, principal: Principal, session: Session, request: models.SnapshotRequest
+        self, principal: Principal, session: Session, request: models.SnapshotRequest, owner: Person | None
     ) -> Snapshot:
+        name = request.name and scoped(owner.id if owner else None, request.name)
         async with session.copier.state_for_snapshot() as (saved, clone_spec):
             snapshot_id = str(uuid.uuid4())
             snapshot = Snapshot(
@@ -187,12 +202,15 @@ class Snapshots:
                 saved=saved,
                 clone_spec=clone_spec.model_copy(update={"env": {}}),
                 sealed_env=self._sealer.seal(snapshot_id, clone_spec.env),
+                owner=owner,
+                account=principal.account,
             )
             await self._tables.add_snapshot(
                 SnapshotRow(snapshot.id, snapshot.project_id, snapshot.model_dump_json()),
                 blob_sizes(saved),
                 snapshot.audit_record("snapshot_taken", principal),
-                lambda: self._require_room(snapshot.project_id, snapshot.name, []),
+                lambda: self._require_room(snapshot.project_id, name, []),
+                snapshot.account,
             )
         return snapshot
 

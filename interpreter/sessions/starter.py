@@ -74,7 +74,7 @@ class SessionStarter:
         project_id, names = record.project_id, record.names
         if principal.session_id:
             own = await self._named(project_id, *names)
-            if own is None or own.id != principal.session_id:
+            if own is None or not own.record.is_open_to(principal):
                 principal.require_unbound("make or reach another sandbox")
         with self._index.watching(project_id, *names):
             while not (existing := await self.find_started(project_id, *names)):

@@ -1,23 +1,26 @@
-"""The audit table. Nothing changes a row of it, and only a cluster's node deletes any, once sealed."""
+"""The audit table. Nothing changes a row of it, and a row is deleted only once it is sealed elsewhere."""
 
-import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, Protocol
 
-from sqlalchemy import Connection, delete, func, insert, select
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select
 
-from interpreter.errors import SetupError
 from interpreter.store import audit_chain
+from interpreter.store.audit_filter import AuditFilter
 from interpreter.store.database import AUDIT_LABELS, Database, PreparedStatement, take_page
 from interpreter.store.rows import AuditRow
 from interpreter.store.schema import audit
 
-_INSERT = PreparedStatement(insert(audit))
+_ROWS = select(*(audit.c[name] for name in AuditRow._fields))
+_INSERT = PreparedStatement(insert(audit).values({name: bindparam(name) for name in AuditRow._fields}))
 _NEWEST = select(func.max(audit.c.seq)).correlate(None).scalar_subquery()
+_OLDEST = select(func.min(audit.c.seq)).correlate(None).scalar_subquery()
 _HEAD = PreparedStatement(select(audit.c.seq, audit.c.hash).where(audit.c.seq == _NEWEST))
-_ROWS_PER_READ = 200
+# No index serves every mix of filters, so a search goes in steps that let cells be stored in between.
+_ROWS_PER_SEARCH = 5000
+_ROWS_PER_DELETION = 500
 
 
 def append(connection: Connection, entries: Sequence[audit_chain.Record]) -> None:
@@ -35,9 +38,56 @@ def append(connection: Connection, entries: Sequence[audit_chain.Record]) -> Non
 class AuditPages(Protocol):
     """The audit log as the API reads it. A row's `seq` is its cursor."""
 
-    async def page(
-        self, equal: Mapping[str, str], after: int, limit: int, *, of_sessions_only: bool = False
-    ) -> tuple[list[AuditRow], bool]: ...
+    async def page(self, wanted: AuditFilter, after: int, limit: int) -> tuple[list[AuditRow], bool]:
+        """Return a page of the rows that a filter takes, and whether there are more."""
+
+
+def _as_stored(time: datetime) -> str:
+    return time.astimezone(UTC).replace(tzinfo=None).isoformat()
+
+
+def _in_period(wanted: AuditFilter, time: ColumnElement[Any]) -> list[ColumnElement[bool]]:
+    since = [time >= _as_stored(wanted.since)] if wanted.since else []
+    return since + ([time < _as_stored(wanted.until)] if wanted.until else [])
+
+
+def _conditions(wanted: AuditFilter) -> list[ColumnElement[bool]]:
+    columns = audit.c
+    is_narrow = bool({"session_id", "execution_id"} & wanted.equal.keys())
+    # Adding to a column keeps SQLite from choosing its index, which is in another order or is the wider one.
+    kind, time = columns.type + "" if is_narrow else columns.type, columns.time + ""
+    return [
+        *(columns[name] == value for name, value in wanted.equal.items()),
+        *_in_period(wanted, time),
+        *[kind.in_(wanted.types)] * bool(wanted.types),
+        *[columns.session_id.is_not(None)] * wanted.of_sessions_only,
+        *[columns.owner_id.is_(None) | (columns.owner_id == wanted.reader)] * (wanted.reader is not None),
+    ]
+
+
+def _read(
+    wanted: AuditFilter, after: int, through: int | None, limit: int, connection: Connection
+) -> list[AuditRow]:
+    """Return up to `limit` rows and one more, or as many as fill a page and one more."""
+    query = _ROWS.where(*_conditions(wanted), audit.c.seq > after).order_by(audit.c.seq).limit(limit + 1)
+    with connection.execute(query if through is None else query.where(audit.c.seq <= through)) as result:
+        rows = (AuditRow(*row) for row in result)
+        return [*take_page(rows, lambda row: len(row.document)), *filter(None, [next(rows, None)])]
+
+
+def _seqs(wanted: AuditFilter, connection: Connection) -> range:
+    """Return a run of numbers that has all the rows of a filter's period."""
+    ends = select(_OLDEST, _NEWEST)
+    if period := _in_period(wanted, audit.c.time):
+        ends = select(func.min(audit.c.seq + 0), func.max(audit.c.seq + 0)).where(*period)
+    first, last = connection.execute(ends).one()
+    return range(first, last + 1) if first is not None else range(0)
+
+
+def cut_page(rows: list[AuditRow], limit: int) -> tuple[list[AuditRow], bool]:
+    """Return the rows that make one page, and whether any are left over."""
+    page = take_page(rows[:limit], lambda row: len(row.document))
+    return page, len(page) < len(rows)
 
 
 class AuditTable:
@@ -49,42 +99,23 @@ class AuditTable:
     async def append(self, entries: Sequence[audit_chain.Record]) -> None:
         await self._transact(lambda connection: append(connection, entries))
 
-    async def page(
-        self, equal: Mapping[str, str], after: int, limit: int, *, of_sessions_only: bool = False
-    ) -> tuple[list[AuditRow], bool]:
-        """Return a page of the rows whose columns have the values in `equal`, and whether there are more."""
-        query = select(audit).filter_by(**equal).where(audit.c.seq > after)
-        if of_sessions_only:
-            query = query.where(audit.c.session_id.is_not(None))
-
-        def read(connection: Connection) -> tuple[list[AuditRow], bool]:
-            with connection.execute(query.order_by(audit.c.seq).limit(limit + 1)) as result:
-                rows = (AuditRow(*row) for row in result)
-                page = take_page(rows, lambda row: len(row.document))
-                return page[:limit], len(page) > limit or next(rows, None) is not None
-
-        return await self._transact(read)
+    async def page(self, wanted: AuditFilter, after: int, limit: int) -> tuple[list[AuditRow], bool]:
+        is_indexed = wanted == AuditFilter(wanted.equal, with_archive=wanted.with_archive)
+        if is_indexed or wanted.equal.keys() - {"project_id"}:
+            return cut_page(await self._transact(partial(_read, wanted, after, None, limit)), limit)
+        seqs = None
+        rows: list[AuditRow] = []
+        while not cut_page(rows, limit)[1] and (seqs is None or after < seqs.stop - 1):
+            rows += await self._transact(partial(_read, wanted, after, after + _ROWS_PER_SEARCH, limit))
+            after += _ROWS_PER_SEARCH
+            # Most pages are full by now, and need not know where the period's rows begin and end.
+            if seqs is None and not cut_page(rows, limit)[1]:
+                seqs = await self._transact(partial(_seqs, wanted))
+                after = max(after, seqs.start - 1)
+        return cut_page(rows, limit)
 
     async def drop_before(self, seq: int) -> None:
         """Delete the rows before one, which stays for the next record to follow."""
-        await self._transact(lambda connection: connection.execute(delete(audit).where(audit.c.seq < seq)))
-
-
-def read_file(path: Path) -> Iterator[AuditRow]:
-    """Yield every audit row from a database file, whether or not its server runs.
-
-    The reads are short, so that they do not hold up the server's WAL checkpoints.
-    """
-    if not path.is_file():
-        raise SetupError(f"There is no database at {path}. Give the server's --data-dir.")
-    query, after = (
-        f"SELECT {', '.join(AuditRow._fields)} FROM audit WHERE seq > ? ORDER BY seq LIMIT ?",
-        -(2**63),
-    )
-    try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
-            while rows := database.execute(query, (after, _ROWS_PER_READ)).fetchall():
-                yield from (AuditRow(*row) for row in rows)
-                after = rows[-1][0]
-    except sqlite3.Error as error:
-        raise SetupError(f"Cannot read the audit log in {path}: {error}.") from None
+        some = delete(audit).where(audit.c.seq < seq, audit.c.seq < _OLDEST + _ROWS_PER_DELETION)
+        while await self._transact(lambda connection: connection.execute(some).rowcount):
+            pass

@@ -1,24 +1,20 @@
 """Which blobs each session and snapshot needs, and how many bytes that comes to for each project."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, Table, bindparam, delete, func, insert, select, update
 
 from interpreter.store.database import Database
-from interpreter.store.schema import blob_references, saved_bytes
+from interpreter.store.schema import blob_references, saved_bytes, saved_bytes_by_account
 
 _columns = blob_references.c
 _OF_OWNER = select(_columns.blob, _columns.size).where(_columns.owner_id == bindparam("owner"))
-_SIZE_IN_PROJECT = select(func.max(_columns.size)).where(
+_SIZE_IN_PROJECT = select(func.min(_columns.account), func.max(_columns.size)).where(
     _columns.blob == bindparam("name"), _columns.project_id == bindparam("project")
 )
 _REMOVE = delete(blob_references).where(
     _columns.owner_id == bindparam("owner"), _columns.blob == bindparam("name")
-)
-_ADD_TO_TOTAL = (
-    update(saved_bytes)
-    .where(saved_bytes.c.project_id == bindparam("project"))
-    .values(size=saved_bytes.c.size + bindparam("growth"))
 )
 _NAMES_PER_READ = 2000
 _NAMES_AFTER = (
@@ -30,28 +26,38 @@ _NAMES_AFTER = (
 )
 
 
-def replace(connection: Connection, owner_id: str, project_id: str, blobs: Mapping[str, int]) -> set[str]:
-    """Set a session's or a snapshot's blobs in the caller's transaction, and adjust its project's total.
+def replace(
+    connection: Connection, owner_id: str, project_id: str, blobs: Mapping[str, int], account: str = ""
+) -> set[str]:
+    """Set a session's or a snapshot's blobs in the caller's transaction, and adjust its project's totals.
 
     Return the blobs that it no longer refers to.
     """
     old = dict(connection.execute(_OF_OWNER, {"owner": owner_id}).all())
-    growth = 0
+    growth: Counter[str] = Counter()
     for name in {name for name, _ in old.items() ^ blobs.items()}:
         # A blob that is the server's, such as a template, counts for nothing, and very many may refer to it.
-        is_counted = bool(old.get(name) or blobs.get(name))
-        growth -= is_counted and _counted_size(connection, project_id, name)
+        if is_counted := bool(old.get(name) or blobs.get(name)):
+            growth.subtract(_counted_size(connection, project_id, name))
         if name in old:
             connection.execute(_REMOVE, {"owner": owner_id, "name": name})
         if name in blobs:
             row = {"owner_id": owner_id, "blob": name, "project_id": project_id, "size": blobs[name]}
-            connection.execute(insert(blob_references), row)
-        growth += is_counted and _counted_size(connection, project_id, name)
-    if growth and not connection.execute(_ADD_TO_TOTAL, {"project": project_id, "growth": growth}).rowcount:
-        connection.execute(insert(saved_bytes), {"project_id": project_id, "size": growth})
-    if growth < 0:
-        connection.execute(delete(saved_bytes).filter_by(project_id=project_id, size=0))
+            connection.execute(insert(blob_references), row | {"account": account})
+        if is_counted:
+            growth.update(_counted_size(connection, project_id, name))
+    _add_to_total(connection, saved_bytes, growth.total(), project_id=project_id)
+    for whose in filter(None, growth):
+        _add_to_total(connection, saved_bytes_by_account, growth[whose], project_id=project_id, account=whose)
     return old.keys() - blobs.keys()
+
+
+def _add_to_total(connection: Connection, table: Table, growth: int, **key: str) -> None:
+    add = update(table).filter_by(**key).values(size=table.c.size + growth)
+    if growth and not connection.execute(add).rowcount:
+        connection.execute(insert(table), {**key, "size": growth})
+    if growth < 0:
+        connection.execute(delete(table).filter_by(**key, size=0))
 
 
 def totals(connection: Connection) -> dict[str, int]:
@@ -59,8 +65,19 @@ def totals(connection: Connection) -> dict[str, int]:
     return dict(connection.execute(select(saved_bytes.c.project_id, saved_bytes.c.size)).all())
 
 
-def _counted_size(connection: Connection, project_id: str, name: str) -> int:
-    return connection.scalar(_SIZE_IN_PROJECT, {"name": name, "project": project_id}) or 0
+def totals_by_account(connection: Connection) -> dict[tuple[str, str], int]:
+    """Return the same bytes by project and account."""
+    found = Counter({(project_id, ""): size for project_id, size in totals(connection).items()})
+    for project_id, account, size in connection.execute(select(saved_bytes_by_account)):
+        found[project_id, account] = size
+        found[project_id, ""] -= size
+    return +found
+
+
+def _counted_size(connection: Connection, project_id: str, name: str) -> dict[str, int]:
+    """Return a blob's size, by the one account that it counts for among those that share it."""
+    account, size = connection.execute(_SIZE_IN_PROJECT, {"name": name, "project": project_id}).one()
+    return {account: size} if size else {}
 
 
 class BlobReferences:

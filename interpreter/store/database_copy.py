@@ -14,7 +14,7 @@ from pathlib import Path
 from alembic.script import ScriptDirectory
 
 from interpreter.errors import SetupError
-from interpreter.store import audit, audit_chain
+from interpreter.store import audit_chain, audit_file
 from interpreter.store.database import MIGRATIONS
 
 _OPEN_SESSIONS = "FROM sessions WHERE closed_at IS NULL"
@@ -71,7 +71,10 @@ def digests(copy: Path) -> set[str]:
 def describe_audit_log(copy: Path) -> str:
     """Check the hash chain, and say how it is. A broken one is evidence, and no reason to lose the rest."""
     try:
-        return f"The audit log is intact, and its head is {audit_chain.verify(audit.read_file(copy))}"
+        start = audit_file.archived_head(copy)
+        part = f" after its {start.seq:,} archived records" if start.seq else ""
+        head = audit_chain.verify(audit_file.read(copy, None), start=start)
+        return f"The audit log is intact{part}, and its head is {head}"
     except audit_chain.BrokenChain as error:
         return f"NOTE: the audit log is NOT intact. {error}"
 

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, Select, bindparam, delete, func, insert, sele
 
 from interpreter.store.database import Database, PreparedStatement
 from interpreter.store.rows import Alias, HibernatedRow, ProjectUsage, SessionRow
-from interpreter.store.schema import aliases, hibernated, sessions
+from interpreter.store.schema import aliases, hibernated, is_for_reader, sessions
 
 _REMOVE = PreparedStatement(delete(hibernated).where(hibernated.c.id == bindparam("session")))
 _REMOVE_ALIASES = PreparedStatement(delete(aliases).where(aliases.c.session_id == bindparam("session")))
@@ -63,10 +63,11 @@ class HibernatedSessions:
         newest_first: bool,
         only_e2b: bool = False,
         only_notebooks: bool = False,
+        reader: str | None = None,
     ) -> list[SessionRow]:
         """Return a page of a project's sessions. `after` is the creation time of the previous page's last."""
         age = hibernated.c.created_at
-        query = _ROWS.where(hibernated.c.project_id == project_id)
+        query = _ROWS.where(hibernated.c.project_id == project_id, is_for_reader(sessions, reader))
         if only_notebooks:
             query = query.where(hibernated.c.has_notebook)
         if only_e2b:
@@ -75,10 +76,16 @@ class HibernatedSessions:
             query = query.where(age < after if newest_first else age > after)
         return await self._rows(query.order_by(age.desc() if newest_first else age).limit(limit))
 
-    async def summaries(self, project_id: str, after: float, limit: int) -> list[HibernatedRow]:
+    async def summaries(
+        self, project_id: str, after: float, limit: int, reader: str | None = None
+    ) -> list[HibernatedRow]:
         """Return a page of a project's rows, oldest first, without the sessions' documents."""
         age = hibernated.c.created_at
         query = select(hibernated).filter_by(project_id=project_id).where(age > after).order_by(age)
+        if reader is not None:
+            query = query.join(sessions, sessions.c.id == hibernated.c.id).where(
+                is_for_reader(sessions, reader)
+            )
         return await self._transact(
             lambda connection: list(map(HibernatedRow._make, connection.execute(query.limit(limit)).all()))
         )

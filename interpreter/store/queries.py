@@ -17,12 +17,14 @@ from sqlalchemy import (
 )
 
 from interpreter.store import audit, audit_chain, blob_references, hibernated, retention, schema
+from interpreter.store.alerts import AlertTable
 from interpreter.store.batch_runs import BatchRuns
 from interpreter.store.database import Database, PreparedStatement, take_page
 from interpreter.store.rows import EventRow, JobRow, SessionLookups, SessionRow, SnapshotRow
 from interpreter.store.run_keys import RunKeys
 from interpreter.store.schema import CLOSED_BUT_NOT_DELETED, events, jobs, sessions, snapshots
 from interpreter.store.transfers import Transfers
+from interpreter.store.usage import UsageTables
 
 Row = TypeVar("Row")
 
@@ -40,7 +42,7 @@ def _update_or_insert(table: Table, *changing: str) -> tuple[PreparedStatement, 
 
 # Built once: these run for every cell.
 _UPSERTS = {
-    "sessions": _update_or_insert(sessions, "closed_at", "close_reason", "last_seq", "document"),
+    "sessions": _update_or_insert(sessions, "closed_at", "close_reason", "last_seq", "document", "readers"),
     "jobs": _update_or_insert(
         jobs, "idempotency_key", "first_seq", "last_seq", "finished_at", "document", "bulk"
     ),
@@ -78,6 +80,7 @@ class Store:
         self.hibernated = hibernated.HibernatedSessions(database)
         self.run_keys = RunKeys(database.transact)
         self.batch_runs = BatchRuns(database.transact)
+        self.usage, self.alerts = UsageTables(database.transact), AlertTable(database.transact)
         self.transfers = Transfers(database)
         self.references = blob_references.BlobReferences(database)
         self.saved_bytes = self.references.saved_bytes
@@ -110,7 +113,9 @@ class Store:
                 _INSERT_EVENTS.run(connection, [event._asdict() for event in new_events])
             audit.append(connection, audit_records)
             if lookups:
-                blob_references.replace(connection, session.id, session.project_id, lookups.blobs)
+                blob_references.replace(
+                    connection, session.id, session.project_id, lookups.blobs, lookups.account
+                )
                 hibernated.replace(connection, session.id, lookups.hibernated, lookups.aliases)
 
         self.references.note_new(lookups.blobs if lookups else ())
@@ -142,7 +147,13 @@ class Store:
         return await self._transact(read)
 
     async def closed_sessions(
-        self, project_id: str, after: float | None, limit: int, *, newest_first: bool
+        self,
+        project_id: str,
+        after: float | None,
+        limit: int,
+        *,
+        newest_first: bool,
+        reader: str | None = None,
     ) -> list[SessionRow]:
         """Return a page of a project's closed sessions, without the deleted ones.
 
@@ -150,6 +161,7 @@ class Store:
         """
         age = sessions.c.created_at
         query = select(sessions).where(sessions.c.project_id == project_id, CLOSED_BUT_NOT_DELETED)
+        query = query.where(schema.is_for_reader(sessions, reader))
         if after is not None:
             query = query.where(age < after if newest_first else age > after)
         return await self._select(
@@ -160,11 +172,11 @@ class Store:
         return await self._select(SnapshotRow, select(snapshots))
 
     async def add_snapshot(
-        self, row: SnapshotRow, blobs: Mapping[str, int], audit_record: audit_chain.Record
+        self, row: SnapshotRow, blobs: Mapping[str, int], audit_record: audit_chain.Record, account: str = ""
     ) -> None:
         def add(connection: Connection) -> None:
             connection.execute(insert(snapshots).values(row._asdict()))
-            blob_references.replace(connection, row.id, row.project_id, blobs)
+            blob_references.replace(connection, row.id, row.project_id, blobs, account)
             audit.append(connection, [audit_record])
 
         self.references.note_new(blobs)

@@ -1,5 +1,6 @@
 """The rows of the tables in `schema`."""
 
+import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ class SessionRow(NamedTuple):
     close_reason: str | None
     last_seq: int
     document: str
+    readers: str = ""
+    """The ids of the users that a private session is for, with spaces between. Empty if it is for all."""
 
 
 class HibernatedRow(NamedTuple):
@@ -59,6 +62,25 @@ class SessionLookups(NamedTuple):
     """The blobs that it needs, with the bytes that each counts for."""
     hibernated: HibernatedRow | None = None
     aliases: frozenset[Alias] = frozenset()
+    account: str = ""
+    """Whom its blobs count for."""
+
+
+class UsageTotals(NamedTuple):
+    """Amounts that have been used. `saved_bytes` is what is stored, and so can fall."""
+
+    cpu_ms: int = 0
+    memory_mb_ms: int = 0
+    executions: int = 0
+    egress_bytes: int = 0
+    saved_bytes: int = 0
+
+    def plus(self, other: "UsageTotals") -> "UsageTotals":
+        return UsageTotals._make(map(operator.add, self, other))
+
+    def since(self, earlier: "UsageTotals") -> "UsageTotals":
+        """Return what was used after the earlier totals, with what is stored now."""
+        return UsageTotals._make(map(operator.sub, self, earlier._replace(saved_bytes=0)))
 
 
 class JobRow(NamedTuple):

@@ -4,6 +4,8 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
+    Computed,
     Double,
     Index,
     Integer,
@@ -13,7 +15,10 @@ from sqlalchemy import (
     Text,
     UniqueConstraint,
     text,
+    true,
 )
+
+from interpreter.store.rows import UsageTotals
 
 metadata = MetaData()
 
@@ -21,6 +26,12 @@ metadata = MetaData()
 WAS_DELETED = text("close_reason = 'deleted'")
 CLOSED_BUT_NOT_DELETED = text("close_reason != 'deleted'")
 HAS_HOLDER = text("holder IS NOT NULL")
+
+
+def is_for_reader(table: Table, reader: str | None) -> ColumnElement[bool]:
+    """Return the condition that a user may see a session. With no `reader`, every one counts."""
+    return true() if reader is None else (table.c.readers == "") | table.c.readers.contains(reader)
+
 
 sessions = Table(
     "sessions",
@@ -33,6 +44,7 @@ sessions = Table(
     Column("close_reason", String(32)),
     Column("last_seq", BigInteger, nullable=False),
     Column("document", Text, nullable=False),
+    Column("readers", Text, nullable=False, server_default=""),
     Index("sessions_by_name", "project_id", "name", "created_at"),
     Index("sessions_by_closing", "closed_at", "id"),
     Index("closed_sessions_by_age", "project_id", "created_at", sqlite_where=CLOSED_BUT_NOT_DELETED),
@@ -82,6 +94,7 @@ blob_references = Table(
     Column("blob", String(255), primary_key=True),
     Column("project_id", String(64), nullable=False),
     Column("size", BigInteger, nullable=False),
+    Column("account", Text, nullable=False, server_default=""),
     Index("blob_references_by_blob", "blob", "project_id", "size"),
 )
 
@@ -91,6 +104,65 @@ saved_bytes = Table(
     metadata,
     Column("project_id", String(64), primary_key=True),
     Column("size", BigInteger, nullable=False),
+)
+
+# The part of each such total that counts for a user. The rest is the project's own.
+saved_bytes_by_account = Table(
+    "saved_bytes_by_account",
+    metadata,
+    Column("project_id", String(64), primary_key=True),
+    Column("account", Text, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+)
+
+
+def _usage_totals() -> list[Column[int]]:
+    return [Column(name, BigInteger, nullable=False) for name in UsageTotals._fields]
+
+
+# What each user of a project has used in all, and the second in which that last changed.
+usage_totals = Table(
+    "usage_totals",
+    metadata,
+    Column("project_id", String(64), primary_key=True),
+    Column("account", Text, primary_key=True),
+    Column("second", BigInteger, nullable=False),
+    *_usage_totals(),
+)
+
+# Those totals as they were at the end of earlier seconds. A period's usage is the difference of two rows.
+usage_history = Table(
+    "usage_history",
+    metadata,
+    Column("project_id", String(64), primary_key=True),
+    Column("account", Text, primary_key=True),
+    Column("second", BigInteger, primary_key=True, autoincrement=False),
+    *_usage_totals(),
+    Index("usage_history_by_age", "second"),
+    sqlite_with_rowid=False,
+)
+
+# How far each node has counted usage, and how far the history has been thinned.
+usage_progress = Table(
+    "usage_progress",
+    metadata,
+    Column("id", String(36), primary_key=True),
+    Column("document", Text, nullable=False),
+)
+
+# The alerts that wait to be sent, and those that keep their repeats from being sent.
+alerts = Table(
+    "alerts",
+    metadata,
+    Column("key", String(64), primary_key=True),
+    Column("project_id", String(64), nullable=False),
+    Column("quiet_until", Double, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    # Null once it is delivered or given up.
+    Column("due_at", Double),
+    Column("document", Text, nullable=False),
+    Index("alerts_by_project", "project_id"),
+    Index("alerts_by_due", "due_at"),
 )
 
 # The Idempotency-Keys of one-shot runs, hashed. An ephemeral run leaves no job on the disk to hold its key.
@@ -173,6 +245,12 @@ registry = Table(
     Column("document", Text, nullable=False),
 )
 
+
+def _from_document(expression: str) -> Computed:
+    """Derive a column from an audit record, so that the two cannot disagree. A damaged record gives null."""
+    return Computed(f"CASE WHEN json_valid(document) THEN {expression} END", persisted=False)
+
+
 audit = Table(
     "audit",
     metadata,
@@ -182,7 +260,24 @@ audit = Table(
     Column("execution_id", String(36)),
     Column("hash", String(64), nullable=False),
     Column("document", Text, nullable=False),
+    Column("type", Text, _from_document("json_extract(document, '$.type')")),
+    # Without its Z, a time sorts as text whether or not it has a fraction.
+    Column("time", Text, _from_document("rtrim(json_extract(document, '$.time'), 'Z')")),
+    Column("owner_id", Text, _from_document("json_extract(document, '$.owner_id')")),
+    Index("audit_by_type", "type", "seq"),
+    Index("audit_by_time", "time"),
     Index("audit_by_project", "project_id", "seq"),
     Index("audit_by_session", "session_id", "seq"),
     Index("audit_by_execution", "execution_id", "seq"),
+)
+
+# The runs of audit records that retention has moved to the archive.
+archived_segments = Table(
+    "archived_segments",
+    metadata,
+    Column("first_seq", BigInteger, primary_key=True, autoincrement=False),
+    Column("last_seq", BigInteger, nullable=False),
+    Column("last_hash", String(64), nullable=False),
+    Column("earliest", Double, nullable=False),
+    Column("latest", Double, nullable=False),
 )

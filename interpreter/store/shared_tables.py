@@ -5,10 +5,12 @@ from itertools import chain
 from typing import Protocol
 
 from interpreter.store import audit_chain
+from interpreter.store.alerts import AlertTable
 from interpreter.store.batch_runs import BatchRuns
 from interpreter.store.queries import Store
 from interpreter.store.rows import HibernatedRow, SessionRow, SnapshotRow
 from interpreter.store.run_keys import RunKeys
+from interpreter.store.usage import UsageTables
 
 SnapshotListener = Callable[[str, str | None], None]
 """Takes a snapshot's id and its document, which is None once it is deleted."""
@@ -17,7 +19,8 @@ SnapshotListener = Callable[[str, str | None], None]
 class SessionLists(Protocol):
     """Pages of a project's sessions, in order of age. `after` is the creation time of the previous one.
 
-    Lists of open sessions may leave out those that are loaded on this node.
+    Lists of open sessions may leave out those that are loaded on this node. With a `reader`, they leave out
+    the private sessions that this user may not see.
     """
 
     async def page(
@@ -29,13 +32,16 @@ class SessionLists(Protocol):
         newest_first: bool,
         only_e2b: bool = False,
         only_notebooks: bool = False,
+        reader: str | None = None,
     ) -> list[SessionRow]: ...
 
-    async def summaries(self, project_id: str, after: float, limit: int) -> list[HibernatedRow]: ...
+    async def summaries(
+        self, project_id: str, after: float, limit: int, reader: str | None = None
+    ) -> list[HibernatedRow]: ...
 
 
 class SharedTables(Protocol):
-    """Lists of sessions, snapshots, the keys of one-shot runs, batches, and what each project has saved."""
+    """Lists of sessions, snapshots, runs' keys, batches, usage, alerts, and what each project has saved."""
 
     @property
     def open_sessions(self) -> SessionLists: ...
@@ -46,8 +52,20 @@ class SharedTables(Protocol):
     @property
     def batch_runs(self) -> BatchRuns: ...
 
+    @property
+    def usage(self) -> UsageTables: ...
+
+    @property
+    def alerts(self) -> AlertTable: ...
+
     async def closed_sessions(
-        self, project_id: str, after: float | None, limit: int, *, newest_first: bool
+        self,
+        project_id: str,
+        after: float | None,
+        limit: int,
+        *,
+        newest_first: bool,
+        reader: str | None = None,
     ) -> list[SessionRow]: ...
 
     async def open_ids(self, session_ids: Collection[str]) -> set[str]:
@@ -64,6 +82,7 @@ class SharedTables(Protocol):
         blobs: Mapping[str, int],
         audit_record: audit_chain.Record,
         check: Callable[[], None],
+        account: str = "",
     ) -> None:
         """Store a snapshot durably. `check` may refuse it, for what other nodes have added meanwhile."""
 
@@ -78,14 +97,21 @@ class LocalTables:
     def __init__(self, on_disk: Store, others: Sequence[Store]) -> None:
         self._store, self._all = on_disk, [on_disk, *others]
         self.open_sessions, self.run_keys = on_disk.hibernated, on_disk.run_keys
-        self.batch_runs = on_disk.batch_runs
+        self.batch_runs, self.usage, self.alerts = on_disk.batch_runs, on_disk.usage, on_disk.alerts
         self._listener: SnapshotListener
 
     async def closed_sessions(
-        self, project_id: str, after: float | None, limit: int, *, newest_first: bool
+        self,
+        project_id: str,
+        after: float | None,
+        limit: int,
+        *,
+        newest_first: bool,
+        reader: str | None = None,
     ) -> list[SessionRow]:
         pages = [
-            await s.closed_sessions(project_id, after, limit, newest_first=newest_first) for s in self._all
+            await s.closed_sessions(project_id, after, limit, newest_first=newest_first, reader=reader)
+            for s in self._all
         ]
         return sorted(chain(*pages), key=lambda row: row.created_at, reverse=newest_first)[:limit]
 
@@ -106,8 +132,9 @@ class LocalTables:
         blobs: Mapping[str, int],
         audit_record: audit_chain.Record,
         check: Callable[[], None],
+        account: str = "",
     ) -> None:
-        await self._store.add_snapshot(row, blobs, audit_record)
+        await self._store.add_snapshot(row, blobs, audit_record, account)
         self._listener(row.id, row.document)
         await self._store.flush()
 

@@ -55,10 +55,6 @@ def require_open_to_code(status: os.stat_result) -> None:
 
 
 def for_project(folders: list[SharedFolder], projects: Projects, project_id: str) -> list[SharedFolder]:
-    """Return a project's folders. A name that several organisations use stands for none of their projects."""
-    project = projects.get(project_id).stored
-    labels = {project.id, f"{project.org}/{project.name}"}
-    is_named = any(project.name in (folder.projects or ()) for folder in folders)
-    if is_named and sum(other.stored.name == project.name for other in projects.by_id.values()) == 1:
-        labels.add(project.name)
-    return [folder for folder in folders if folder.projects is None or labels.intersection(folder.projects)]
+    """Return a project's folders."""
+    project = projects.get(project_id)
+    return [f for f in folders if f.projects is None or project in map(projects.labelled, f.projects)]

@@ -19,13 +19,17 @@ async def stranger(server):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: f"{route.method} {route.path}")
-async def test_every_route_but_health_and_links_needs_the_token(stranger, route):
+async def test_every_route_but_health_links_and_sign_in_needs_the_token(stranger, route):
     path = re.sub(r"\{\w+\}", "shared", route.path)
     if path == "/healthz":
         assert (await stranger.request("GET", path)).json == {"status": "ok"}
         return
     if path == "/readyz":
         assert (await stranger.request("GET", path)).json == {"status": "ready", "failing": []}
+        return
+    if path.startswith("/v1/sign-in") and route.method != "DELETE":
+        reply = await stranger.request(route.method, path, {})
+        assert reply.status in (400, 404) or reply.json == {"has_default": False, "has_organisations": False}
         return
     if path.startswith("/v1/links/"):
         assert (await stranger.request("GET", path)).refusal == (403, "link_invalid")

@@ -194,7 +194,7 @@ class FakeBackend:
                 raise SandboxError("its image is gone")
             return self._create(sandbox_id, self.origin(image, limits, mounts is not None), State(), undo)
 
-    async def restore(self, sandbox_id, checkpoint, limits, mounts=()):
+    async def restore(self, sandbox_id, checkpoint, limits, mounts=(), *, is_traced=False):
         async with self.making("restore", sandbox_id) as undo:
             if checkpoint.id not in self.checkpoints:
                 raise SandboxError("its checkpoint was discarded")

@@ -69,6 +69,8 @@ class Memory:
 class SandboxHandle:
     """The server's side: the contract's `Sandbox`."""
 
+    tracing = None
+
     def __init__(self, backend, sandbox):
         self._backend, self._sandbox = backend, sandbox
         self.id, self.pipe = sandbox.id, sandbox.connect()

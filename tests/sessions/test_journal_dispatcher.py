@@ -17,6 +17,7 @@ from interpreter.models.policy import Policy
 from interpreter.sandbox import guest_code, journal
 from interpreter.sandbox.contract import Capabilities, Image
 from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
+from interpreter.sessions.enforcement.tracer import Tracer
 from interpreter.sessions.jobs.active import ActiveJobs
 from interpreter.sessions.jobs.executions import Execution
 from interpreter.sessions.jobs.history import JobHistory
@@ -98,7 +99,8 @@ async def play(store, script):
     jobs = ActiveJobs(Relays(background))
     jobs.add(job)
     mailbox = jobs.relays.of("s").clients.mailbox("client")
-    dispatcher = JournalDispatcher(context, jobs, {"p": SimpleNamespace(policy=Policy())})
+    projects = {"p": SimpleNamespace(policy=Policy())}
+    dispatcher = JournalDispatcher(context, jobs, projects, Tracer(context, jobs, projects))
     for step in script:
         if not isinstance(step, str):
             dispatcher.apply(step)

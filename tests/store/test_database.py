@@ -8,6 +8,7 @@ from alembic.migration import MigrationContext
 from interpreter.errors import SetupError, Unavailable
 from interpreter.store import audit_chain
 from interpreter.store.audit import AuditTable
+from interpreter.store.audit_filter import AuditFilter
 from interpreter.store.database import Database
 from interpreter.store.queries import Store
 from interpreter.store.rows import EventRow, SessionRow
@@ -34,7 +35,7 @@ async def test_a_write_is_all_or_nothing(database):
     with pytest.raises(Unavailable):
         await Store(database).write(session, [], [event, event], [audit_chain.entry("act", "p")])
     assert await Store(database).active_sessions() == []
-    assert await AuditTable(database).page({}, 0, 1) == ([], False)
+    assert await AuditTable(database).page(AuditFilter(), 0, 1) == ([], False)
 
 
 def test_a_newer_or_damaged_database_is_refused_untouched(tmp_path):

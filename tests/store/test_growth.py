@@ -16,7 +16,7 @@ from tests.support.tenants import new_tenant
 
 # Each reads a table that is small or is wanted whole, or one narrow index and no row of its table.
 ALLOWED_SCANS = re.compile(
-    r"SCAN (saved_bytes|snapshots|alembic_version|sqlite_\w+|CONSTANT ROW"
+    r"SCAN (saved_bytes(_by_account)?|usage_totals|snapshots|alembic_version|sqlite_\w+|CONSTANT ROW"
     r"|hibernated USING COVERING INDEX hibernated_by_(age|assets))$"
 )
 # Searches that would still go through all of a project's history.

@@ -34,6 +34,8 @@ def environment(**overrides):
     for name in ("runsc_path", "docker_runtime"):
         if value := os.environ.get(f"CELLBLOCK_{name.upper()}"):
             chosen.setdefault(name, value)
+    # The developer may be signed in to another server, which clients would then use.
+    inherited["XDG_CONFIG_HOME"] = str(ASSETS / "test-config")
     return inherited | {
         f"CELLBLOCK_{name.upper()}": str(value) for name, value in chosen.items() if value is not None
     }

@@ -34,8 +34,12 @@ def fitting_permission(route):
         return "public"
     if re.search(r"^/v1/approvals|/(approve|reject)$", route.path):
         return "approve"
-    if route.path.startswith("/v1/nodes"):
+    if route.path.startswith("/v1/sign-in"):
+        return "read" if route.method == "DELETE" else "public"
+    if route.path.startswith(("/v1/nodes", "/v1/policy-checks")) or route.path.endswith("/alert-key"):
         return "operate"
+    if route.path.startswith("/v1/users"):
+        return "administer" if route.method == "GET" else "operate"
     if route.path.startswith(("/v1/projects", "/v1/tokens")):
         is_operators = route.method != "GET" and not re.search("tokens|secrets", route.path)
         return "operate" if is_operators else "administer"

@@ -13,7 +13,7 @@ from interpreter.errors import NotFound
 
 VEGA = "vega.js"
 _VEGA_TIMEOUT_S = 60
-_ACE_MODES = [f"mode-{name}.js" for name in ("python", "sh", "r", "javascript")]
+_ACE_MODES = [f"mode-{name}.js" for name in ("python", "sh", "r", "javascript", "json", "toml")]
 _ACE_PARTS = ["ace.js", "ext-language_tools.js", "css/ace.css", *_ACE_MODES]
 _BOKEH_PARTS = [f"bokeh{part}.min.js" for part in ("", "-widgets", "-tables", "-mathjax")]
 # By the prefix of their names in the URL: the package, the folder in it, and the files.

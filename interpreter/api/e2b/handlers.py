@@ -139,7 +139,7 @@ class SandboxHandler(E2bErrorMixin, RouteHandler):
     default_query_model = LenientModel
     status_overrides: ClassVar = _SANDBOX_STATUSES
 
-    def authenticate(self) -> Principal:
+    async def authenticate(self) -> Principal:
         self.require_known_origin()
         headers = self.request.headers
         sandbox_id = headers.get("E2b-Sandbox-Id", "")

@@ -71,7 +71,9 @@ class JupyterScope:
                     yield session.status()
             return
         async for status in self.manager.directory.open_in_project(self.principal, only_notebooks=True):
-            if status.has_started and not status.record.is_one_shot:
+            # Two users' notebooks may have one path, and Jupyter would open either for the other.
+            is_own = status.record.owner_id == self.principal.owner_id
+            if is_own and status.has_started and not status.record.is_one_shot:
                 yield status
 
     async def pinned_session(self) -> Session:

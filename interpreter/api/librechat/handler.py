@@ -24,8 +24,8 @@ class LibreChatHandler(RouteHandler):
     def token(self) -> str:
         return self._own_token() or super().token()
 
-    def authenticate(self) -> users.ChatPrincipal:
-        principal, headers = super().authenticate(), self.request.headers
+    async def authenticate(self) -> users.ChatPrincipal:
+        principal, headers = await super().authenticate(), self.request.headers
         bearer = headers.get("Authorization", "").partition(" ")[2].strip()
         if bearer and bearer != self.token().strip():
             return users.from_jwt(principal, bearer)

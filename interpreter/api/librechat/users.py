@@ -34,6 +34,10 @@ class ChatPrincipal(Principal):
         return {**super().actor, **self.user_fields}
 
     @property
+    def account(self) -> str:
+        return f"chat:{'/'.join(filter(None, (self.tenant, self.user)))}" if self.user else super().account
+
+    @property
     def user_fields(self) -> dict[str, str]:
         """The user, as audit records and a session's metadata have it."""
         return {name: value for name, value in (("user", self.user), ("tenant", self.tenant)) if value}

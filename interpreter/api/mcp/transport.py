@@ -48,6 +48,8 @@ class McpQuery(Query):
     default_session: Identifier | None = None
     image: Identifier | None = None
     wait_s: float | None = Field(None, gt=0, le=limits.MAX_TOOL_WAIT_S)
+    org: Identifier | None = None
+    """The organisation whose issuer a host with no token is sent to."""
 
 
 @routes.add("POST", "/mcp", "run", {})

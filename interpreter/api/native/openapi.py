@@ -96,7 +96,8 @@ def _parameters(route: Route) -> Iterator[Json]:
         yield {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
     if query := route.needs.get("query"):
         for name, schema in query.model_json_schema()["properties"].items():
-            yield {"name": name, "in": "query", "schema": schema}
+            style = {"style": "deepObject", "explode": True} if schema.get("type") == "object" else {}
+            yield {"name": name, "in": "query", "schema": schema, **style}
     if route.streams_events:
         yield {"name": "Last-Event-ID", "in": "header", "schema": {"type": "integer", "minimum": 0}}
     if route.method == "POST" and "headers" in route.needs:

@@ -1,6 +1,9 @@
 """Routes for sessions and their kernels."""
 
+import re
 from typing import Literal
+
+from pydantic import Field, model_validator
 
 from interpreter import models
 from interpreter.api.routing import (
@@ -12,11 +15,14 @@ from interpreter.api.routing import (
     Routes,
     WakeQuery,
 )
+from interpreter.common.limits import MAX_METADATA_ENTRIES
 from interpreter.models import Identifier, KernelChoice, KernelRequest, Page, SessionRequest
+from interpreter.policy.access_control import AccessControl
 from interpreter.policy.roles import Principal
 from interpreter.sessions.manager import SessionManager
 from interpreter.sessions.notebook_export import as_notebook
 from interpreter.sessions.session import Session
+from interpreter.sessions.sharing import share
 
 routes = Routes()
 
@@ -45,6 +51,18 @@ class ListSessionsQuery(AgePaging, SessionQuery, ProjectQuery):
 
     order: Literal["oldest", "newest"] = "oldest"
     state: Literal["open", "closed"] = "open"
+    metadata: dict[str, str] = Field({}, max_length=MAX_METADATA_ENTRIES)
+    """Only the sessions whose metadata has all these values, each sent as `metadata[KEY]=VALUE`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_metadata(cls, given: dict[str, str]) -> dict[str, object]:
+        """Also take `metadata.KEY`, which needs no escaping in a shell or a URL."""
+        if "metadata" in given:
+            raise ValueError("a filter on metadata looks like metadata[KEY]=VALUE or metadata.KEY=VALUE")
+        keys = {name: re.fullmatch(r"metadata(?:\[(.+)\]|\.(.+))", name, re.DOTALL) for name in given}
+        metadata = {key[1] or key[2]: given[name] for name, key in keys.items() if key}
+        return {**{name: given[name] for name, key in keys.items() if not key}, "metadata": metadata}
 
 
 class KernelQuery(Query):
@@ -75,12 +93,16 @@ async def create_session(
 async def list_sessions(manager: SessionManager, principal: Principal, query: ListSessionsQuery) -> JsonReply:
     """List sessions."""
     principal = query.apply(manager, principal)
-    options = {
-        "closed": query.state == "closed",
-        "newest_first": query.order == "newest",
-        "with_usage": query.usage,
-    }
-    return JsonReply(await manager.directory.page(principal, query.after, query.limit, **options))
+    page = await manager.directory.page(
+        principal,
+        query.after,
+        query.limit,
+        closed=query.state == "closed",
+        newest_first=query.order == "newest",
+        with_usage=query.usage,
+        metadata=query.metadata,
+    )
+    return JsonReply(page)
 
 
 @routes.add("GET", "/v1/sessions/{session}", "read", {200: models.Session})
@@ -93,6 +115,15 @@ async def get_session(session: Session, query: SessionQuery) -> JsonReply:
 async def update_session(principal: Principal, session: Session, body: models.SessionUpdate) -> JsonReply:
     """Change a session's limits or metadata. A change that would cost its variables needs `allow_loss`."""
     await session.updater.update(principal, body)
+    return JsonReply(session.view())
+
+
+@routes.add("PUT", "/v1/sessions/{session}/sharing", "run", {200: models.Session})
+async def share_session(
+    access_control: AccessControl, principal: Principal, session: Session, body: models.SharingRequest
+) -> JsonReply:
+    """Set who may use a private session besides its owner. Each can do there what their role allows."""
+    await share(session.context, access_control, principal, body)
     return JsonReply(session.view())
 
 

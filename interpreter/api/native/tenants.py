@@ -1,10 +1,9 @@
 """Routes for projects, tokens and secrets."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from interpreter.api.base_handlers import Services
-from interpreter.api.routing import AgePaging, JsonReply, Routes
+from interpreter.api.routing import AgePaging, JsonReply, Query, Routes
 from interpreter.errors import NotFound
 from interpreter.models import Identifier, Page, paging
 from interpreter.models.admin import (
@@ -17,7 +16,6 @@ from interpreter.models.admin import (
     Token,
     TokenRequest,
 )
-from interpreter.models.policy import Policy
 from interpreter.policy.access_control import AccessControl
 from interpreter.policy.roles import PERMISSIONS, Principal
 from interpreter.sessions.manager import SessionManager
@@ -32,6 +30,13 @@ class TokensQuery(AgePaging):
     project_id: Identifier | None = None
 
 
+class IdentityQuery(Query):
+    """The query of a token's identity."""
+
+    project_id: Identifier | None = None
+    """For a signed-in user, one of their other projects."""
+
+
 def _page(oldest_first: Sequence[Project | Token], query: AgePaging) -> JsonReply:
     return JsonReply(
         paging.paginate(
@@ -41,20 +46,27 @@ def _page(oldest_first: Sequence[Project | Token], query: AgePaging) -> JsonRepl
 
 
 @routes.add("GET", "/v1/identity", "read", {200: Identity})
-async def get_identity(access_control: AccessControl, principal: Principal) -> JsonReply:
+async def get_identity(
+    access_control: AccessControl, principal: Principal, query: IdentityQuery
+) -> JsonReply:
     """Say whose this token is, and what it may do."""
+    if query.project_id:
+        principal = principal.in_project(access_control.projects.find(principal, query.project_id).id)
     permissions = list(filter(principal.may, PERMISSIONS))
     project = access_control.projects.get(principal.project_id).view(is_for_operator=False)
     facts = {"permissions": permissions, "project_name": None if principal.session_id else project.name}
-    return JsonReply(Identity.model_validate(asdict(principal) | facts))
+    users, person = access_control.users, principal.person
+    projects = users.memberships(users.by_id[person.id]) if person and principal.is_signed_in else []
+    return JsonReply(
+        Identity.model_validate(vars(principal) | facts | {"user": person, "projects": projects})
+    )
 
 
 @routes.add("POST", "/v1/projects", "operate", {201: Project})
-async def create_project(
-    access_control: AccessControl, principal: Principal, body: ProjectRequest
-) -> JsonReply:
+async def create_project(manager: SessionManager, principal: Principal, body: ProjectRequest) -> JsonReply:
     """Create a project, and its organisation if need be."""
-    project = await access_control.projects.create(principal, body)
+    manager.require_support_for(body.policy)
+    project = await manager.access_control.projects.create(principal, body)
     return JsonReply(project.view(is_for_operator=True), 201, f"/v1/projects/{project.id}")
 
 
@@ -75,17 +87,6 @@ async def get_project(access_control: AccessControl, principal: Principal, proje
     )
 
 
-@routes.add("PUT", _PROJECT + "/policy", "operate", {200: Project})
-async def set_policy(
-    access_control: AccessControl, principal: Principal, project: str, body: Policy
-) -> JsonReply:
-    """Replace a project's policy. It holds at once, for sessions that are running too."""
-    changed = await access_control.projects.set_policy(
-        principal, access_control.projects.find(principal, project).id, body
-    )
-    return JsonReply(changed.view(is_for_operator=True))
-
-
 @routes.add("DELETE", _PROJECT, "operate", {204: None})
 async def delete_project(services: Services, principal: Principal, project: str) -> None:
     """Delete a project that has no sessions or snapshots, with its tokens, secrets and images."""
@@ -94,28 +95,31 @@ async def delete_project(services: Services, principal: Principal, project: str)
     await services.images.delete_orphans(principal)
 
 
-@routes.add("POST", "/v1/tokens", "administer", {201: NewToken})
+@routes.add("POST", "/v1/tokens", "administer", {201: NewToken}, for_users=True)
 async def create_token(manager: SessionManager, principal: Principal, body: TokenRequest) -> JsonReply:
-    """Make a token. Only its hash is kept."""
+    """Make a token. Only its hash is kept. A signed-in user can make their own, with one of their roles."""
+    if principal.is_signed_in and body.project_id:
+        principal = manager.access_control.tokens.in_project(principal, body.project_id)
     project_id = manager.access_control.projects.find(principal, body.project_id or principal.project_id).id
-    session_id = None
+    session_id = owner_id = None
     if body.session_id:
         session = await manager.directory.find(principal.in_project(project_id), body.session_id)
         if session.record.project_id != project_id:
             raise NotFound("session_not_found", "That session is in another project. Give its project_id.")
         session.require_usable()
-        session_id = session.id
-    return JsonReply(await manager.access_control.tokens.create(principal, project_id, session_id, body), 201)
+        session_id, owner_id = session.id, session.record.owner_id
+    tokens = manager.access_control.tokens
+    return JsonReply(await tokens.create(principal, project_id, session_id, body, owner_id), 201)
 
 
-@routes.add("GET", "/v1/tokens", "administer", {200: Page[Token]})
+@routes.add("GET", "/v1/tokens", "administer", {200: Page[Token]}, for_users=True)
 async def list_tokens(access_control: AccessControl, principal: Principal, query: TokensQuery) -> JsonReply:
-    """List the tokens that are valid, oldest first."""
+    """List the tokens that are valid, oldest first. A signed-in user who is no admin gets their own."""
     project_id = query.project_id and access_control.projects.find(principal, query.project_id).id
     return _page(access_control.tokens.list_all(principal, project_id), query)
 
 
-@routes.add("DELETE", "/v1/tokens/{token_id}", "administer", {204: None})
+@routes.add("DELETE", "/v1/tokens/{token_id}", "administer", {204: None}, for_users=True)
 async def revoke_token(access_control: AccessControl, principal: Principal, token_id: str) -> None:
     """Revoke a token. Its sockets and streams close, and its links stop working."""
     await access_control.tokens.revoke(principal, token_id)

@@ -37,6 +37,10 @@ class UserPrincipal(Principal):
     def actor(self) -> dict[str, str | None]:
         return {**super().actor, "user": self.user, "chat": self.chat}
 
+    @property
+    def account(self) -> str:
+        return f"chat:{self.user}"
+
 
 def _in_name(identifier: str) -> str:
     """Shorten an id for use in a name. No two ids give the same text, and none has a colon."""

@@ -62,7 +62,7 @@ class ProxyHandler(OpenTerminalHandler, PortHandler):
     route_name = "/proxy/{port}"
 
     async def respond(self) -> None:
-        (principal := self.authenticate()).require("run")
+        (principal := await self.authenticate()).require("run")
         self.cancel_when_token_ends(principal)
         scope, port = self.path_kwargs["scope"], int(self.path_kwargs["port"])
         caller = Caller(self.services.sessions, acting_for(principal, self.request.headers, scope), scope)

@@ -131,7 +131,7 @@ class ShellSocket(DetailErrorMixin, TerminalSocket):
     principal: UserPrincipal
     _screen: bytearray | None = None
 
-    def authenticate(self) -> Principal:
+    async def authenticate(self) -> Principal:
         self.require_known_origin()
         terminal_id, _, ticket = self.path_kwargs["terminal_id"].partition(".")
         (principal := self.verify_ticket(ticket, _TICKET_PURPOSE, terminal_id)).require("run")
@@ -160,17 +160,17 @@ class ShellSocket(DetailErrorMixin, TerminalSocket):
         self._has_token_ended = True
         self.close(_WRONG_TOKEN, "The first message must give the token that opened this terminal.")
 
-    def _is_own_token(self, message: Message | None) -> bool:
+    async def _is_own_token(self, message: Message | None) -> bool:
         with suppress(RequestError):
             if message and message.type == "auth":
-                tokens = self.services.access_control.tokens
-                return tokens.authenticate(message.token.strip()).token_id == self.principal.token_id
+                sender = await self.services.authenticate(message.token.strip())
+                return sender.token_id == self.principal.token_id
         return False
 
-    def _begin(self, message: Message | None) -> None:
+    async def _begin(self, message: Message | None) -> None:
         self._deadline.cancel()
         screens = _screens.setdefault(self._session, {})
-        if not self._is_own_token(message):
+        if not await self._is_own_token(message):
             self._refuse()
         elif self._terminal_id in screens:
             self.close(_ALREADY_CONNECTED, "This terminal has a client already.")
@@ -184,7 +184,7 @@ class ShellSocket(DetailErrorMixin, TerminalSocket):
             with suppress(ValidationError):
                 parsed = Message.model_validate_json(message)
         if self._screen is None:
-            self._begin(parsed)
+            await self._begin(parsed)
         elif isinstance(message, bytes):
             for start in range(0, len(message), limits.MAX_TERMINAL_INPUT_BYTES):
                 await self.type_in(message[start : start + limits.MAX_TERMINAL_INPUT_BYTES])

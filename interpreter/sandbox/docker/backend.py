@@ -212,7 +212,13 @@ class DockerBackend(BaseBackend):
         return _reference(image)
 
     async def restore(
-        self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits, mounts: Sequence[Mount] = ()
+        self,
+        sandbox_id: str,
+        checkpoint: Checkpoint,
+        limits: Limits,
+        mounts: Sequence[Mount] = (),
+        *,
+        is_traced: bool = False,
     ) -> Sandbox:
         raise CannotRestore(_CANNOT_RESTORE)
 

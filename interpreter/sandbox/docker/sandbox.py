@@ -24,6 +24,8 @@ _EXIT_REASON_WAIT_S = 3
 class DockerSandbox:
     """A `Sandbox` that is a container. Its usage is measured in the background."""
 
+    tracing = None
+
     def __init__(
         self, sandbox_id: str, descriptor: int, engine: Engine, containers: Containers, reaper: Reaper
     ) -> None:

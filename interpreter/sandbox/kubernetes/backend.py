@@ -29,7 +29,12 @@ class KubernetesBackend:
     """A `Backend` that runs each sandbox as a pod. It keeps no assets: its images are container images."""
 
     capabilities = Capabilities(
-        host_caps=True, saves_memory=False, freezes=False, mounts_folders=False, resizes=False
+        host_caps=True,
+        saves_memory=False,
+        freezes=False,
+        mounts_folders=False,
+        resizes=False,
+        measures_usage=False,
     )
 
     def __init__(self, settings: Settings, launcher: PodLauncher, images: Collection[ContainerImage]) -> None:
@@ -104,7 +109,13 @@ class KubernetesBackend:
         return guest_code.digest(image.digest)
 
     async def restore(
-        self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits, mounts: Sequence[Mount] = ()
+        self,
+        sandbox_id: str,
+        checkpoint: Checkpoint,
+        limits: Limits,
+        mounts: Sequence[Mount] = (),
+        *,
+        is_traced: bool = False,
     ) -> Sandbox:
         raise CannotRestore(_CANNOT_RESTORE)
 

@@ -23,6 +23,8 @@ _MAX_CPU_MS = 2**53
 class PodSandbox:
     """A `Sandbox` that is a pod. Its usage is its own report, which counts for no more than its cap."""
 
+    tracing = None
+
     def __init__(self, pod: Document, code: bytes, pods: Pods, reaper: Reaper, lifetime_s: float) -> None:
         """Attach to a running pod. A new one is sent `code`."""
         self.id: str = pod["metadata"]["labels"][SANDBOX]

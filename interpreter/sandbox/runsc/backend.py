@@ -64,6 +64,7 @@ class RunscBackend(BaseBackend):
             mounts_folders=True,
             resizes=True,
             gives_root=True,
+            traces=True,
         )
         self._memory_caps = MemoryCaps(folder, lambda sandbox_id: self._staging.written_by(sandbox_id))
         self._staging: Staging = Staging(settings.staging_dir, folder, self._memory_caps.lower)
@@ -134,10 +135,16 @@ class RunscBackend(BaseBackend):
                 await in_thread(self.prepare, image, logger.info)
             except (SetupError, OSError) as error:
                 raise SandboxError(str(error)) from error
-        return await self._create(sandbox_id, origin, limits, mounts or (), ["run"])
+        return await self._create(sandbox_id, origin, limits, mounts or (), ["run"], is_traced=False)
 
     async def restore(
-        self, sandbox_id: str, checkpoint: Checkpoint, limits: Limits, mounts: Sequence[Mount] = ()
+        self,
+        sandbox_id: str,
+        checkpoint: Checkpoint,
+        limits: Limits,
+        mounts: Sequence[Mount] = (),
+        *,
+        is_traced: bool = False,
     ) -> Sandbox:
         origin = Origin.model_validate_json(checkpoint.origin)
         if origin.shown_memory_mb is not None:
@@ -152,10 +159,16 @@ class RunscBackend(BaseBackend):
             if not path.exists():
                 raise CannotRestore(f"the {what} that it was saved with is gone")
         subcommand = ["restore", f"--image-path={self._staging.folder / checkpoint.id}"]
-        return await self._create(sandbox_id, origin, limits, mounts, subcommand)
+        return await self._create(sandbox_id, origin, limits, mounts, subcommand, is_traced)
 
     async def _create(
-        self, sandbox_id: str, origin: Origin, limits: Limits, mounts: Sequence[Mount], subcommand: list[str]
+        self,
+        sandbox_id: str,
+        origin: Origin,
+        limits: Limits,
+        mounts: Sequence[Mount],
+        subcommand: list[str],
+        is_traced: bool,
     ) -> Sandbox:
         """Make a sandbox's folder, cgroup and FIFOs, and launch runsc. A failure undoes all of it."""
         folder = SandboxFolder(self._folder / sandbox_id)
@@ -165,7 +178,7 @@ class RunscBackend(BaseBackend):
         try:
             async with AsyncExitStack() as undo:
                 sandbox = await in_host_thread(
-                    self._launch, folder, metadata, mounts, limits, subcommand, undo
+                    self._launch, folder, metadata, mounts, limits, subcommand, is_traced, undo
                 )
                 undo.pop_all()
         except (OSError, CapsUnavailable) as error:
@@ -181,6 +194,7 @@ class RunscBackend(BaseBackend):
         mounts: Sequence[Mount],
         limits: Limits,
         subcommand: list[str],
+        is_traced: bool,
         undo: AsyncExitStack,
     ) -> RunscSandbox:
         """Do the steps of `_create`, adding to `undo` what takes each back. Blocking."""
@@ -203,7 +217,9 @@ class RunscBackend(BaseBackend):
             sandbox = RunscSandbox(folder, metadata, runsc, self._services)
             undo.push_async_callback(sandbox.destroy)
             sandbox.start_cpu_burst()
-            sandbox.launcher = launch.launch(folder, cgroup, [*command, *subcommand], stdio)
+            command += [sandbox.tracing.prepare_launch()] if is_traced else []
+            cwd = folder.path if is_traced else Path("/")
+            sandbox.launcher = launch.launch(folder, cgroup, [*command, *subcommand], stdio, cwd)
         return sandbox
 
     def stage(self, origin: str) -> Checkpoint:

@@ -50,6 +50,7 @@ class SandboxFolder:
         """A mount point, which is empty but in the sandbox's own mount namespace."""
         self.launcher_pid = path / "launcher.pid"
         self.sentry_pid = path / "sentry.pid"
+        self.collector_pid = path / "collector.pid"
 
     def read_metadata(self) -> SandboxMetadata | None:
         """Read sandbox.json. Return None if it is missing or unreadable."""
@@ -85,10 +86,13 @@ class SandboxFolder:
             if descriptor is not None:
                 os.close(descriptor)
 
+    def signal(self, pid_file: Path, number: int) -> None:
+        with self.open_pidfd(pid_file) as process, suppress(ProcessLookupError):
+            if process is not None:
+                pidfd.send_signal(process, number)
+
     def signal_sentry(self, number: int) -> None:
-        with self.open_pidfd(self.sentry_pid) as sentry, suppress(ProcessLookupError):
-            if sentry is not None:
-                pidfd.send_signal(sentry, number)
+        self.signal(self.sentry_pid, number)
 
     async def remove(self) -> None:
         """Kill the sandbox's processes, and remove its cgroup and its folder."""
@@ -111,6 +115,8 @@ class SandboxFolder:
         await in_host_thread(self._remove_files)
 
     def _remove_files(self) -> None:
+        # Where there is no cgroup, nothing else has ended it.
+        self.signal(self.collector_pid, signal.SIGKILL)
         # Where our path is too long for a socket, runsc puts it in one of these, and leaves it if killed.
         for elsewhere in ("/run", "/tmp"):
             with suppress(OSError):

@@ -63,19 +63,31 @@ def make_fifos(folder: SandboxFolder, closing: ExitStack) -> list[int]:
     return descriptors
 
 
+def in_cgroup(pid_file: Path, cgroup: Cgroup | None, command: list[str | Path]) -> list[str | Path]:
+    """Return a command line that writes its pid, joins a sandbox's cgroup, and then becomes `command`."""
+    return [
+        "/bin/sh",
+        "-ec",
+        _LAUNCH,
+        "sh",
+        pid_file,
+        *(cgroup.join_files() if cgroup else []),
+        "--",
+        *command,
+    ]
+
+
 def launch(
-    folder: SandboxFolder, cgroup: Cgroup | None, runsc: list[str | Path], stdio: list[int]
+    folder: SandboxFolder, cgroup: Cgroup | None, runsc: list[str | Path], stdio: list[int], cwd: Path
 ) -> subprocess.Popen[bytes]:
     """Start `runsc run` or `runsc restore` in the sandbox's cgroup."""
-    argv: list[str | Path] = ["/bin/sh", "-ec", _LAUNCH, "sh", folder.launcher_pid]
-    argv += [*(cgroup.join_files() if cgroup else []), "--"]
-    argv += [*runsc, f"--bundle={folder.path}", f"--pid-file={folder.sentry_pid}", folder.id]
+    command = [*runsc, f"--bundle={folder.path}", f"--pid-file={folder.sentry_pid}", folder.id]
     return subprocess.Popen(
-        argv,
+        in_cgroup(folder.launcher_pid, cgroup, command),
         stdin=stdio[0],
         stdout=stdio[1],
         stderr=stdio[2],
         env={"PATH": os.defpath},
-        cwd="/",
+        cwd=cwd,
         start_new_session=True,
     )

@@ -52,7 +52,7 @@ class Meter:
 
     def sample(self) -> None:
         """Take a sample. Blocking."""
-        started, memory_bytes, cpu_ms = time.thread_time(), 0, None
+        started, memory_bytes, cpu_ms = time.thread_time(), 0, self.usage.cpu_ms
         # The sandbox may not be there yet, or no longer.
         with suppress(OSError, ValueError):
             if self._cgroup:

@@ -24,6 +24,7 @@ from interpreter.sandbox.runsc.reaper import Reaper
 from interpreter.sandbox.runsc.spec import root_layer_mb
 from interpreter.sandbox.runsc.staging import Staging
 from interpreter.sandbox.runsc.threads import in_host_thread
+from interpreter.sandbox.runsc.trace.client import RunscTracing
 
 _STDERR_TAIL = 4096
 _BURST_S = 0.8
@@ -69,6 +70,7 @@ class RunscSandbox:
         self._priority_changes = asyncio.Lock()
         self.meter = Meter(folder, metadata.cgroup, partial(services.memory_caps.retry, self.id))
         self.launcher: subprocess.Popen[bytes] | None = None
+        self.tracing = RunscTracing(folder, metadata.cgroup, self._run_runsc)
         with ExitStack() as undo:
             descriptors = []
             for path, access in (
@@ -213,7 +215,7 @@ class RunscSandbox:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 env={"PATH": os.defpath},
-                cwd="/",
+                cwd=self._folder.path,
                 start_new_session=True,
                 pass_fds=[self._services.reaper.descriptor],
             )
@@ -251,7 +253,10 @@ class RunscSandbox:
             steps.callback(self._services.memory_caps.forget, self.id)
             steps.push_async_callback(self._reap_launcher)
             steps.push_async_callback(self._folder.remove)
+            steps.push_async_callback(self.tracing.stop)
             steps.push_async_callback(in_host_thread, self._kill_launcher_if_starting)
+            # So that even a short run's usage is counted.
+            steps.push_async_callback(self.meter.refresh)
             # At idle priority on a busy host, it would not get even the CPU time to die.
             steps.push_async_callback(self._set_priority, False)
             steps.callback(self._descriptors.close)
@@ -264,6 +269,7 @@ class RunscSandbox:
             self.pipe.close()
 
     def _stop_watching(self) -> None:
+        self.tracing.disconnect()
         for watcher in self._watchers:
             watcher.cancel()
 

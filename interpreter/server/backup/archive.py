@@ -18,6 +18,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from interpreter.common.limits import KIB, MIB
 from interpreter.errors import SetupError
+from interpreter.store.audit_archive import FILE_NAME
+from interpreter.store.audit_archive import FOLDER as AUDIT
 
 FORMAT = 1
 DATABASE, TOKEN, BLOBS, KEYS, ASSETS = "cellblock.db", "operator-token", "saved", "keys", "assets"
@@ -28,7 +30,7 @@ LINK = r"images/names/[a-z0-9][a-z0-9._-]*|runsc/current"
 
 _MANIFEST, _END = "cellblock-backup.json", "end"
 _MAX_HEADER_BYTES = 16 * MIB
-_FILE = re.compile(rf"{re.escape(DATABASE)}|{TOKEN}|{BLOBS}/[^/]+|{KEYS}/[^/]+\.(?i:key)")
+_FILE = re.compile(rf"{re.escape(DATABASE)}|{TOKEN}|{BLOBS}/[^/]+|{KEYS}/[^/]+\.(?i:key)|{AUDIT}/{FILE_NAME}")
 _IN_ASSET = re.compile(rf"{ASSETS}/(?P<asset>{ASSET})(?P<inside>/.+)?", re.DOTALL)
 
 

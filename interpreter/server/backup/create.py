@@ -15,7 +15,7 @@ from interpreter.errors import SetupError
 from interpreter.sandbox.host_tools import Progress
 from interpreter.server.backup import archive
 from interpreter.settings import Settings
-from interpreter.store import blobs, database_copy, keys
+from interpreter.store import audit_archive, audit_file, blobs, database_copy, keys
 
 
 class Contents(NamedTuple):
@@ -103,6 +103,7 @@ def _write(
             writer.add_file(archive.DATABASE, copy)
             _add_blobs(writer, saved, database_copy.blob_names(copy), progress)
             keeping.close()
+            _add_audit_archive(writer, settings, copy, progress)
             if (token := settings.data_dir / archive.TOKEN).exists():
                 writer.add_file(archive.TOKEN, token)
             for path in key_files if contents.keys else ():
@@ -130,6 +131,19 @@ def _add_blobs(
             writer.add_file(f"{archive.BLOBS}/{name}", folder / name)
         else:
             progress(f"NOTE: the database names the blob {name}, which the data folder itself lacks.")
+
+
+def _add_audit_archive(
+    writer: archive.ArchiveWriter, settings: Settings, copy: Path, progress: Progress
+) -> None:
+    names = [f"{audit_archive.FOLDER}/{segment.name}" for segment in audit_file.archived_segments(copy)]
+    present = [name for name in names if (settings.data_dir / name).exists()]
+    for name in present:
+        writer.add_file(name, settings.data_dir / name)
+    if elsewhere := len(names) - len(present):
+        progress(
+            f"NOTE: {elsewhere:,} segments of the audit log are outside the data folder, and are left out."
+        )
 
 
 def _paths_like(assets: Path, pattern: str) -> list[str]:

@@ -14,7 +14,7 @@ from interpreter.sandbox import assets, host_tools
 from interpreter.server.backup import archive
 from interpreter.server.backup.create import keys_folder
 from interpreter.settings import Settings
-from interpreter.store import database_copy, keys, lock
+from interpreter.store import audit_archive, database_copy, keys, lock
 
 _UNFINISHED = ".unfinished-restore"
 
@@ -42,7 +42,7 @@ def restore(settings: Settings, source: BinaryIO, progress: host_tools.Progress)
                 write_secret(path, key.secret.hex())
             _move_assets(settings, manifest, new_assets)
             # The database is last: with it, the folder is a server's.
-            for name in (archive.BLOBS, archive.TOKEN, archive.DATABASE):
+            for name in (archive.BLOBS, audit_archive.FOLDER, archive.TOKEN, archive.DATABASE):
                 if (new_data / name).exists():
                     (new_data / name).rename(data_dir / name)
                     sync_folder(data_dir)

@@ -93,7 +93,8 @@ class BatchCatalog:
         return batch
 
     def find(self, principal: Principal, batch_id: str) -> BatchRecord:
-        if not principal.can_access((batch := self.get(batch_id.lower())).project_id):
+        batch = self.get(batch_id.lower())
+        if not (principal.can_access(batch.project_id) and principal.is_among(batch.owner_id)):
             raise _not_found(batch_id)
         return batch
 
@@ -111,7 +112,11 @@ class BatchCatalog:
     async def page(self, principal: Principal, after: float | None, limit: int) -> models.Page[models.Batch]:
         """Return a page of the batches of a principal's project, oldest first."""
         principal.require_unbound("list batches")
-        visible = (batch for batch in self.of_project(principal.project_id) if batch.is_visible)
+        visible = (
+            b
+            for b in self.of_project(principal.project_id)
+            if b.is_visible and principal.is_among(b.owner_id)
+        )
         in_order = sorted(visible, key=lambda batch: batch.created_at)
         page = paging.paginate(in_order, lambda batch: batch.created_at, lambda batch: batch, after, limit)
         return models.Page(items=[await self.view(batch) for batch in page.items], next=page.next)

@@ -30,7 +30,9 @@ class BatchRecord(BaseModel):
     id: str
     project_id: str
     token_id: str
-    """The token that its runs are made with."""
+    """The `reference` of the principal that its runs are made as."""
+    owner_id: str | None = None
+    """The user that it is private to."""
     idempotency_name: str | None
     fingerprint: str
     total: int

@@ -176,7 +176,9 @@ class BatchRunner:
 
     async def _find(self, claim: Claim, request: RunRequest) -> Execution | None:
         """Wait for the end of an earlier attempt, if there is one. A cancelled batch's is stopped."""
-        reader = Principal(claim.batch.project_id, "viewer", claim.batch.token_id)
+        reader = Principal(
+            claim.batch.project_id, "admin", claim.batch.token_id, owner_id=claim.batch.owner_id
+        )
         if (earlier := await self._attempts.find(reader, claim.key(request))) is None:
             return None
         if claim.batch.state == "cancelling":

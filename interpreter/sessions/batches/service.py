@@ -83,7 +83,8 @@ class Batches:
 
     async def cancel_by_key(self, principal: Principal, key: str) -> None:
         """Cancel the batch that was submitted with an Idempotency-Key, or stop it from starting."""
-        batch = self.catalog.with_key(principal.project_id, IdempotencyKey(key, "").name_for_run())
+        name = principal.own_name(IdempotencyKey(key, "").name_for_run())
+        batch = self.catalog.with_key(principal.project_id, name)
         if batch and principal.can_access(batch.project_id):
             await self.catalog.abandon_submission(batch)
             with suppress(NotFound):

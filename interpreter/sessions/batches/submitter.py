@@ -69,7 +69,7 @@ class BatchSubmitter:
         principal.require("run")
         principal.require_unbound("make another sandbox")
         key = await self._key(request, sent_key)
-        name = key.name_for_run() if key else None
+        name = principal.own_name(key.name_for_run()) if key else None
         if (batch := self._catalog.with_key(principal.project_id, name)) is None:
             self._catalog.require_room(principal.project_id, 0)
             memory_mb, size = await self._check(principal, request)
@@ -77,7 +77,8 @@ class BatchSubmitter:
                 BatchRecord(
                     id=str(uuid.uuid4()),
                     project_id=principal.project_id,
-                    token_id=principal.token_id,
+                    token_id=principal.reference,
+                    owner_id=principal.owner_id,
                     idempotency_name=name,
                     fingerprint=key.fingerprint if key else "",
                     total=len(request.runs),

@@ -11,6 +11,7 @@ from interpreter.sandbox.supervisor import LinkLost
 from interpreter.sessions import notes
 from interpreter.sessions.control.terminal_endings import end_terminal
 from interpreter.sessions.enforcement.masking import Masker
+from interpreter.sessions.enforcement.tracer import Tracer
 from interpreter.sessions.jobs.active import ActiveJobs, DryRunJobs
 from interpreter.sessions.jobs.commands import Command
 from interpreter.sessions.jobs.executions import Execution
@@ -30,7 +31,8 @@ _ENTRIES_PER_TURN = 32
 class JournalDispatcher:
     """Hands each journal entry to its job, its kernel's relay or the log. Only `follow` awaits."""
 
-    def __init__(self, context: SessionContext, jobs: ActiveJobs, projects: Projects) -> None:
+    def __init__(self, context: SessionContext, jobs: ActiveJobs, projects: Projects, tracer: Tracer) -> None:
+        self.tracer = tracer
         self._context, self._record, self._log = context, context.record, context.log
         self._jobs, self._relays, self._projects = jobs, jobs.relays, projects
         self._stray_allowance = self._full_allowance = context.settings.max_output_mb * MIB
@@ -38,7 +40,9 @@ class JournalDispatcher:
 
     def for_dry_run(self, job: Job[Any]) -> "JournalDispatcher":
         """Return a dispatcher for a job's throwaway copy. Only what belongs to that job has any effect."""
-        return JournalDispatcher(self._context.scratch_copy(), DryRunJobs(job), self._projects)
+        return JournalDispatcher(
+            self._context.scratch_copy(), DryRunJobs(job), self._projects, self.tracer.for_dry_run(job)
+        )
 
     def note_position(self, sandbox: ConnectedSandbox) -> None:
         """Put in the record how far a sandbox's journal has been applied."""
@@ -55,7 +59,15 @@ class JournalDispatcher:
         try:
             while True:
                 for _ in range(_ENTRIES_PER_TURN):
-                    self.apply(await supervisor.next_entry())
+                    entry = await supervisor.next_entry()
+                    if (
+                        isinstance(entry, journal.JobEnded)
+                        and self.tracer.is_on(sandbox)
+                        and self._running(entry.job)
+                    ):
+                        # Whoever has a job's result thus finds its trace in the audit log.
+                        await self.tracer.read(sandbox, settle=True, ended_job=entry.job)
+                    self.apply(entry)
                     self.note_position(sandbox)
                     if reader.needs_acknowledgement:
                         # Reading no further until this is stored is what bounds the server's memory.
@@ -81,6 +93,13 @@ class JournalDispatcher:
         return job if job and self._jobs.is_running(job) else None
 
     def _dispatch(self, entry: journal.Entry) -> None:
+        if (
+            isinstance(entry, journal.JobEnded | journal.KernelExited | journal.ProcessKilled)
+            and entry.overrun
+        ):
+            job = self._running(entry.job) if isinstance(entry, journal.JobEnded) else None
+            memory_mb = self._record.limits.memory_mb
+            self._context.alert("out_of_memory", "", execution_id=job and job.id, memory_mb=memory_mb)
         match entry:
             case journal.KernelMessage() if entry.kernel in self._record.kernels:
                 self._on_message(entry)

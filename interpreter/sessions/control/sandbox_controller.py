@@ -12,6 +12,7 @@ from interpreter.sessions.control.journal_dispatcher import JournalDispatcher
 from interpreter.sessions.control.last_save import LastSave
 from interpreter.sessions.control.sandbox_lock import SandboxLock
 from interpreter.sessions.enforcement.session_egress import SessionEgress
+from interpreter.sessions.enforcement.tracer import Tracer
 from interpreter.sessions.jobs.active import ActiveJobs
 from interpreter.sessions.provisioning.admission import Reservation
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
@@ -27,6 +28,7 @@ from interpreter.sessions.state.context import SessionContext
 from interpreter.sessions.state.log import shutting_down
 from interpreter.sessions.state.machine import Event, State
 from interpreter.sessions.state.saved import SavedState
+from interpreter.sessions.usage.meter import UsageMeter
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +44,10 @@ class SandboxController:
         jobs: ActiveJobs,
         dispatcher: JournalDispatcher,
         egress: SessionEgress,
+        tracer: Tracer,
+        meter: UsageMeter,
     ) -> None:
+        self._tracer, self._meter, self._alert = tracer, meter, context.alert
         self._record, self._state, self._log = context.record, context.state, context.log
         self._settings, self._background = context.settings, context.background
         self._coordinator = context.coordinator
@@ -104,7 +109,14 @@ class SandboxController:
         """Acquire the sandbox in order to run code in it. Memory that was saved earlier is dropped first."""
         await self.acquire()
         await self.last_save.before_code_runs()
-        return await self.acquire()
+        while self._tracer.is_missing(connected := await self.acquire()):
+            try:
+                await self._tracer.start(connected)
+            except Unavailable:
+                # A sandbox that has died meanwhile is replaced, as it would be without a trace.
+                if self._current is connected:
+                    raise
+        return connected
 
     async def require_success(self, startup: asyncio.Task[None]) -> None:
         """Wait for a start or a wake, and raise if it failed. It goes on if the caller is cancelled."""
@@ -205,7 +217,7 @@ class SandboxController:
             await self._log.commit(retry_forever=True)
         finally:
             if old and old is not self._current:
-                old.destroy_in_background()
+                self._tracer.retire(old)
 
     async def recover(self) -> None:
         """Take over from an earlier server. Return once what its sandbox wrote meanwhile has been applied."""
@@ -254,6 +266,7 @@ class SandboxController:
 
         self._stop_readers()
         self._current = connected
+        self._meter.track(self._record, connected)
         self._dispatcher.note_position(connected)
         self._readers = list(
             map(self._background.spawn, (read_journal(), self._egress.serve(connected.supervisor)))
@@ -296,6 +309,8 @@ class SandboxController:
             has_volumes=bool(self._record.volumes)
         )
         await connected.supervisor.pause()
+        if self._tracer.is_on(connected):
+            await self._tracer.read(connected, settle=True)
         if self._current is not connected:
             raise LinkLost("it died")
         self._stop_readers()
@@ -362,6 +377,7 @@ class SandboxController:
         stderr_tail = sandbox.stderr_tail()
         if sandbox.reached_memory_cap():
             why = "it reached the host's memory cap, which very many small files can cause"
+            self._alert("out_of_memory", "", memory_mb=self._record.limits.memory_mb)
         self._destroy()
         self._report_loss(why, stderr_tail)
 
@@ -380,7 +396,7 @@ class SandboxController:
         if connected := self._current:
             self._current = None
             connected.has_caught_up.set()
-            connected.destroy_in_background()
+            self._tracer.retire(connected)
         if self._reservation:
             self._reservation.track(None)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from interpreter.common import limits
 from interpreter.common.clock import now
 from interpreter.common.tasks import first_of
-from interpreter.errors import Conflict, TooMany
+from interpreter.errors import Conflict, Forbidden, TooMany
 from interpreter.models import Approval, ApprovalStatus, DecisionRequest, Preview
 from interpreter.observability import telemetry
 from interpreter.policy.roles import Principal
@@ -55,7 +55,7 @@ class Approvals:
     """A session's open approvals."""
 
     def __init__(self, context: SessionContext) -> None:
-        self._record, self._log = context.record, context.log
+        self._record, self._log, self._alert = context.record, context.log, context.alert
         self._open: dict[str, PendingApproval] = {}
 
     def pending(self) -> list[PendingApproval]:
@@ -110,6 +110,14 @@ class Approvals:
         pending = self._open[approval.id] = PendingApproval(approval, job)
         self._record.pending_approvals.add(approval.id)
         self._record_change("approval_requested", pending)
+        facts = approval.model_dump(include={"execution_id", "kind", "expires_at"})
+        self._alert(
+            "approval_waiting",
+            approval.id,
+            approval_id=approval.id,
+            actor=job and job.metadata.actor,
+            **facts,
+        )
         return pending
 
     def reopen(self, job: Job[Any]) -> None:
@@ -169,9 +177,18 @@ class Approvals:
         if pending.approval.expires_at <= now():
             raise Conflict("not_awaiting_approval", "The approval has expired.")
         if decision == "approved":
+            self._require_another_person(principal, pending)
             if request.preview_id:
                 pending.require_current(request.preview_id)
             # Now, and not only when it starts: the next decision may come first.
             self._record.advance_revision()
         pending.approval.comment = request.comment
         self.settle(pending, decision, principal)
+
+    def _require_another_person(self, principal: Principal, pending: PendingApproval) -> None:
+        """Refuse the code's sender. For a request, which any code may have made, refuse the owner too."""
+        senders = [pending.job.metadata.actor or {}] if pending.job else []
+        if pending.approval.kind == "request":
+            senders.append({"user_id": self._record.owner_id})
+        if any(map(principal.is_behind, senders)):
+            raise Forbidden("own_approval", "No one can approve their own code. Ask another approver.")

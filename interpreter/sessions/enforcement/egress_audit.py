@@ -10,7 +10,7 @@ from opentelemetry import trace
 from interpreter.common import limits
 from interpreter.egress.request_record import EgressError, RequestRecord, Statement
 from interpreter.errors import RequestError
-from interpreter.models.policy import Mask, Policy
+from interpreter.models.policy import AlertType, Mask, Policy
 from interpreter.observability import telemetry
 from interpreter.policy import masks
 from interpreter.policy.addresses import Address
@@ -89,7 +89,7 @@ class _RequestAuditor:
         projects: Projects,
         request: RequestRecord,
     ) -> None:
-        self._record, self._log = context.record, context.log
+        self._context, self._record, self._log = context, context.record, context.log
         self._jobs, self._approvals = jobs, approvals
         self._projects, self._request = projects, request
         self._running = _newest_first(jobs)
@@ -135,6 +135,17 @@ class _RequestAuditor:
 
     def record_refusal(self, refusal: EgressError) -> None:
         self._audit("egress_refused", status=refusal.status, **self._reason_field(str(refusal)))
+        self._alert("egress_refused", **self._reason_field(str(refusal)))
+
+    def _alert(self, kind: AlertType, **fields: object) -> None:
+        """Raise an alert about the request. It names the host, and not the path, which may hold data."""
+        origin = self._request.destination and self._request.destination.origin
+        owner = {"execution_id": self._job.id, "actor": self._job.metadata.actor} if self._job else {}
+        self._context.alert(kind, str(origin), origin=origin, request_id=self._request.id, **owner, **fields)
+
+    def note_misuse(self, secrets: Sequence[str]) -> None:
+        self._request.facts["misused_secrets"] = secrets
+        self._alert("placeholder_misused", secrets=secrets)
 
     async def record_start(self, addresses: Sequence[Address]) -> None:
         """Store the request's audit record. The request must not leave unless this succeeds."""
@@ -174,6 +185,7 @@ class _RequestAuditor:
         sizes = {"bytes_sent": request.bytes_sent, "bytes_received": request.bytes_received}
         self._audit("egress_response", status=request.status, **sizes, **self._reason_field(problem))
         self.count("failed" if problem else "allowed")
+        self._context.count_usage(self._record, egress_bytes=sum(sizes.values()))
         for direction, size in (("sent", request.bytes_sent), ("received", request.bytes_received)):
             telemetry.EGRESS_BYTES.labels(self._record.project_id, direction).inc(size)
         assert request.destination is not None

@@ -57,7 +57,7 @@ class Screener:
     """Gets the project's verdict on a session's cells and commands, and carries it out."""
 
     def __init__(self, context: SessionContext, projects: Projects, approvals: Approvals) -> None:
-        self._record, self._log = context.record, context.log
+        self._record, self._log, self._alert = context.record, context.log, context.alert
         self._projects, self._approvals = projects, approvals
 
     async def screen(self, submission: Submission, kind: str, job_id: str) -> Verdict:
@@ -78,9 +78,15 @@ class Screener:
         The audit record is stored with the job, and so before the job is sent.
         """
         job.metadata.actor = submission.principal.actor
-        self._log.audit("execution_requested", **self._audit_fields(job, submission, verdict))
+        self._log.audit("execution_requested", **(facts := self._audit_fields(job, submission, verdict)))
         if verdict.action == "deny":
             job.end("rejected", "policy", notes.rejected(verdict.reason))
+            shown = {
+                name: facts[name]
+                for name in ("execution_id", "actor", "code_sha256", "reason")
+                if name in facts
+            }
+            self._alert("execution_denied", _digest(submission.code), **shown)
         elif verdict.action == "approve":
             job.metadata.screened_text = submission.text
             timeout_s = self._projects.get(self._record.project_id).policy.approval_timeout_s

@@ -13,6 +13,7 @@ from interpreter.sessions.jobs.job import Job
 from interpreter.sessions.provisioning.connected_sandbox import ConnectedSandbox
 from interpreter.sessions.provisioning.sandbox_factory import SandboxFactory
 from interpreter.sessions.state.record import SessionRecord
+from interpreter.sessions.usage.meter import UsageMeter
 
 
 class DryRunner:
@@ -26,9 +27,10 @@ class DryRunner:
         factory: SandboxFactory,
         dispatcher: JournalDispatcher,
         egress: SessionEgress,
+        meter: UsageMeter,
     ) -> None:
         self._record, self._lock, self._copier, self._factory = record, lock, copier, factory
-        self._dispatcher, self._egress = dispatcher, egress
+        self._dispatcher, self._egress, self._meter = dispatcher, egress, meter
 
     async def run(self, job: Job[Any], turn: AbstractAsyncContextManager[object] | None = None) -> None:
         """Run a job on a copy. `turn` is held while the checkpoint is taken, and no longer."""
@@ -45,15 +47,22 @@ class DryRunner:
             job.metadata.copied_revision = self._record.revision
             checkpoint = await self._copier.checkpoint()
         async with self._factory.throwaway_copy(job.context.record, checkpoint) as copy:
-            await self._run_on(copy, job)
+            self._meter.track(self._record, copy)
+            dispatcher = self._dispatcher.for_dry_run(job)
+            if dispatcher.tracer.is_missing(copy):
+                await dispatcher.tracer.start(copy)
+            await self._run_on(copy, job, dispatcher)
+            if dispatcher.tracer.is_on(copy):
+                copy.sandbox.freeze()
+                await dispatcher.tracer.read(copy, settle=True)
 
-    async def _run_on(self, copy: ConnectedSandbox, job: Job[Any]) -> None:
+    async def _run_on(self, copy: ConnectedSandbox, job: Job[Any], dispatcher: JournalDispatcher) -> None:
         def lose_copy(why: str) -> None:
             if not job.has_ended.is_set():
                 job.lose_sandbox(notes.sandbox_lost(why))
 
         async def read_journal() -> None:
-            lose_copy(await self._dispatcher.for_dry_run(job).follow(copy, job.context.log))
+            lose_copy(await dispatcher.follow(copy, job.context.log))
 
         with ExitStack() as readers:
             for reader in (read_journal(), self._egress.for_dry_run(job).serve(copy.supervisor)):

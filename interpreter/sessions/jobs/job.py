@@ -285,6 +285,7 @@ class Job(ABC, Generic[Model]):
     def start(self) -> None:
         self._move_to("running")
         self.model.started_at = now()
+        self.context.count_usage(self.context.record, executions=1)
         self._advance_revision()
         self.emit(f"{self.event_prefix}started", self.start_event_fields())
 

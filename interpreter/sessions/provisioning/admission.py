@@ -95,10 +95,11 @@ class Admission:
 
     def _quota_refusal(self, wanted: Reservation) -> RequestError | None:
         own = self.occupancy.by_project()[wanted.project_id]
-        quota = self._projects.get(wanted.project_id).policy.max_awake_sessions
-        if quota is None or wanted.is_copy or sum(not other.is_copy for other in own) < quota:
+        project = self._projects.get(wanted.project_id)
+        if (quota := project.policy.max_awake_sessions) is None or wanted.is_copy:
             return None
-        return awake_quota_error(quota, self._wait_s)
+        project.note_usage("max_awake_sessions", awake := sum(not other.is_copy for other in own) + 1)
+        return awake_quota_error(quota, self._wait_s) if awake > quota else None
 
     def _would_take_a_kept_place(self, wanted: Reservation) -> bool:
         """Whether a project with no place could then get none, even if all idle sessions hibernated."""

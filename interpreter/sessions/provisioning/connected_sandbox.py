@@ -40,6 +40,7 @@ class ConnectedSandbox:
         self._binding, self._settings, self._background = binding, settings, background
         self.supervisor = Supervisor(sandbox.pipe, timeout_s=settings.unresponsive_s)
         self.created_at = now()
+        self.destroyed_at: float | None = None
         self.paths_in_use: list[str] = []
         """What it had open in its volumes when it was last readied for a checkpoint."""
         self.journal_end = 0
@@ -116,7 +117,10 @@ class ConnectedSandbox:
         try:
             await self.supervisor.close()
         finally:
-            await self.sandbox.destroy()
+            try:
+                await self.sandbox.destroy()
+            finally:
+                self.destroyed_at = self.destroyed_at or now().timestamp()
 
     def destroy_in_background(self) -> None:
         self._background.spawn(self.destroy())

@@ -69,9 +69,12 @@ class Launcher:
         limits: Limits,
         on_created: OnCreated = None,
         mounts: Sequence[Mount] = (),
+        is_traced: bool = False,
     ) -> AsyncIterator[ConnectedSandbox]:
         """Start a sandbox from a checkpoint. It has the original's identity until it is rebound."""
-        sandbox = await self._backend.restore(secrets.token_hex(8), checkpoint, limits, mounts)
+        sandbox = await self._backend.restore(
+            secrets.token_hex(8), checkpoint, limits, mounts, is_traced=is_traced
+        )
         with self._wrap(
             sandbox, limits, identity.session, identity.template
         ).destroyed_on_error() as connected:

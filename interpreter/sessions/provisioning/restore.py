@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from interpreter.policy.projects import Projects
 from interpreter.sandbox.contract import CannotRestore, Checkpoint
 from interpreter.sandbox.supervisor import LinkLost, Rebinding, Refused
 from interpreter.sessions import notes
@@ -64,7 +65,9 @@ class Restorer:
         admission: Admission,
         checkpoints: CheckpointStore,
         coordinator: Coordinator,
+        projects: Projects,
     ) -> None:
+        self._projects = projects
         self._launcher, self._provisioner, self._coordinator = launcher, provisioner, coordinator
         self._admission, self._checkpoints = admission, checkpoints
         self._removed_files = RemovedFiles()
@@ -117,7 +120,10 @@ class Restorer:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._admission.start_slot(record.project_id))
             async with self._removed_files.standing_in(plan, identity.paths_in_use):
-                restoring = self._launcher.restore(checkpoint, identity, record.limits, mounts=plan.mounts)
+                is_traced = self._projects.get(record.project_id).policy.needs_trace
+                restoring = self._launcher.restore(
+                    checkpoint, identity, record.limits, mounts=plan.mounts, is_traced=is_traced
+                )
                 connected = await stack.enter_async_context(restoring)
             # A session that wakes goes on as itself, and may be in the middle of a cell.
             if isinstance(source.state, SharedCheckpoint) or identity.session != record.id:

@@ -40,5 +40,5 @@ class SandboxServices:
         self.provisioner = Provisioner(
             settings, backend, checkpoints, launcher, admission, background, mounter.catalog
         )
-        restorer = Restorer(launcher, self.provisioner, admission, checkpoints, coordinator)
+        restorer = Restorer(launcher, self.provisioner, admission, checkpoints, coordinator, projects)
         self.factory = SandboxFactory(admission, launcher, self.provisioner, restorer, mounter)

@@ -99,3 +99,5 @@ class StorageQuota:
                     other.stored_bytes += allowance.charged_bytes - replaced_bytes
         finally:
             self._under_way.remove(allowance)
+            if project := self._projects.by_id.get(project_id):
+                project.note_usage("max_saved_mb", (allowance.stored_bytes + allowance.charged_bytes) / MIB)

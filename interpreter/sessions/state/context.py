@@ -7,6 +7,7 @@ from typing import Self
 
 from interpreter.common.tasks import Background
 from interpreter.errors import Conflict, Gone
+from interpreter.models.policy import AlertType
 from interpreter.sandbox.contract import Capabilities, Image
 from interpreter.sessions.state.coordinator import Coordinator
 from interpreter.sessions.state.log import SessionLog
@@ -14,6 +15,10 @@ from interpreter.sessions.state.machine import State, StateMachine
 from interpreter.sessions.state.notices import PendingNotices
 from interpreter.sessions.state.record import SessionRecord
 from interpreter.settings import Settings
+
+
+def _do_nothing(*_: object, **__: object) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -30,10 +35,20 @@ class SessionContext:
     """The backend's list of an image's Python packages."""
     full_volumes: Callable[[str], Collection[str]] = lambda _: ()
     """The names of a project's volumes that are known to be full."""
+    raise_alert: Callable[..., None] = _do_nothing
+    """Takes a project's id, and then what `Project.alert` does."""
+    count_usage: Callable[..., None] = _do_nothing
+    """Takes what `UsageMeter.count` does."""
 
     @property
     def coordinator(self) -> Coordinator:
         return self.log.coordinator
+
+    def alert(self, kind: AlertType, subject: str, /, **fields: object) -> None:
+        """Raise an alert about the session. One with the `subject` of a recent one of its own is dropped."""
+        record = self.record
+        own = {"session_id": record.id, "owner": record.owner}
+        self.raise_alert(record.project_id, kind, f"{record.id} {subject}", **own, **fields)
 
     def require_usable(self) -> None:
         """Refuse new work if the session has closed or expired, or the server is shutting down."""
@@ -57,4 +72,12 @@ class SessionContext:
         record = self.record.model_copy(
             update=own | {"background_output": deepcopy(self.record.background_output)}
         )
-        return replace(self, record=record, state=StateMachine(record), log=self.log.scratch_copy(record))
+        log = self.log.scratch_copy(record)
+        return replace(
+            self,
+            record=record,
+            state=StateMachine(record),
+            log=log,
+            raise_alert=_do_nothing,
+            count_usage=_do_nothing,
+        )

@@ -193,9 +193,9 @@ class SessionLog:
 
     def audit(self, kind: str, /, **fields: object) -> None:
         """Add an audit record, to be stored soon."""
-        self._audit_records.append(
-            audit_chain.entry(kind, self._record.project_id, self._record.id, **fields)
-        )
+        record = self._record
+        fields |= {"owner_id": record.owner.id} if record.owner else {}
+        self._audit_records.append(audit_chain.entry(kind, record.project_id, record.id, **fields))
         self.save()
 
     def save_job(self, job_id: str, to_row: Callable[[], JobRow]) -> None:

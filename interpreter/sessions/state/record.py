@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import secrets
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self
 
@@ -12,6 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from interpreter.common.clock import now
 from interpreter.errors import Gone
 from interpreter.models import CloseReason, Limits, Loss, SessionState, VolumeMount
+from interpreter.models.users import Person
+from interpreter.policy.roles import Principal, scoped
 from interpreter.sandbox.contract import Image
 from interpreter.sessions.state.background_output import BackgroundOutput
 from interpreter.sessions.state.notices import COMMANDS_AUDIENCE, PendingNotices, notebook_audience
@@ -107,6 +110,10 @@ class SessionRecord(Stored):
     belongs_to_jupyter: bool = False
     """Whether it was made as a Jupyter kernel, and so ends when that is shut down."""
     created_at: datetime = Field(default_factory=now)
+    owner: Person | None = None
+    """The user that it is private to."""
+    account: str = ""
+    """Whom its usage counts for within its project."""
 
     # Changed by the methods below.
     image: Image
@@ -124,6 +131,10 @@ class SessionRecord(Stored):
     # Changed by `SessionUpdater`, and the limits through its `MemoryAccount`.
     limits: Limits
     metadata: dict[str, Any]
+
+    # Changed by `share`.
+    shared_with: list[Person] = Field(default_factory=list)
+    is_shared_with_project: bool = False
 
     # Changed by `StateMachine`.
     state: SessionState = "starting"
@@ -165,6 +176,10 @@ class SessionRecord(Stored):
     background_output: dict[str, BackgroundOutput] = Field(default_factory=dict)
     """What each kernel's next result has yet to show."""
 
+    # Changed by `Tracer`.
+    trace_cursor: str | None = None
+    """The last batch of its sandbox's trace that is in the audit log."""
+
     # Changed by `Kernels`.
     kernels: dict[str, str]
     """Kernelspec names by kernel id."""
@@ -198,14 +213,34 @@ class SessionRecord(Stored):
         return self.sealer.open(self.id, self.sealed_env)
 
     @property
+    def owner_id(self) -> str | None:
+        return self.owner.id if self.owner else None
+
+    @property
+    def readers(self) -> str:
+        """The ids of the users that it is private to, with spaces between. Empty if it is not private."""
+        if self.owner is None or self.is_shared_with_project:
+            return ""
+        return " ".join(user.id for user in (self.owner, *self.shared_with))
+
+    def is_open_to(self, principal: Principal) -> bool:
+        return principal.can_access(self.project_id, self.id) and principal.is_among(self.readers)
+
+    def has_metadata(self, wanted: Mapping[str, str]) -> bool:
+        """Return whether its metadata has these values. One that is not text counts as its JSON."""
+        own = {k: v if isinstance(v, str) else json.dumps(v) for k, v in self.metadata.items() if k in wanted}
+        return own == wanted
+
+    @property
     def names(self) -> list[str]:
         """The names that find it within its project, the hidden one included."""
-        return [name for name in (self.name, self.idempotency_name) if name]
+        return [scoped(self.owner_id, name) for name in (self.name, self.idempotency_name) if name]
 
     @property
     def lookup_name(self) -> str | None:
         """The name that still finds it once it has closed. A one-shot session's result outlives it."""
-        return self.idempotency_name if self.is_one_shot else self.name
+        name = self.idempotency_name if self.is_one_shot else self.name
+        return name and scoped(self.owner_id, name)
 
     @property
     def aliases(self) -> frozenset[Alias]:
@@ -216,7 +251,7 @@ class SessionRecord(Stored):
                 *(Alias("name", name) for name in self.names),
                 *(Alias("kernel", kernel_id) for kernel_id in self.kernels if kernel_id != self.id),
                 *(Alias("notebook", notebook_id) for notebook_id in notebooks),
-                *(Alias("path", notebook.path) for notebook in notebooks.values()),
+                *(Alias("path", scoped(self.owner_id, notebook.path)) for notebook in notebooks.values()),
             ]
         )
 
@@ -316,13 +351,14 @@ class SessionRecord(Stored):
             close_reason=self.close_reason,
             last_seq=last_seq,
             document=self.model_dump_json(),
+            readers=self.readers,
         )
 
     def lookups(self) -> SessionLookups:
         """Return the rows that are stored beside the record, for queries."""
         if self.state != "hibernated":
-            return SessionLookups(blob_sizes(self.saved))
-        return SessionLookups(blob_sizes(self.saved), self.summary(), self.aliases)
+            return SessionLookups(blob_sizes(self.saved), account=self.account)
+        return SessionLookups(blob_sizes(self.saved), self.summary(), self.aliases, self.account)
 
     def summary(self) -> HibernatedRow:
         """Return what lists and expiry need to know of an open session."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, insert, select
 
 from interpreter.store.audit_chain import START, Head
+from interpreter.store.audit_filter import AuditFilter
 from interpreter.store.cluster.database import Lock, take_lock
 from interpreter.store.cluster.schema import audit_segments
 
@@ -46,18 +47,25 @@ def sealed_through(connection: Connection, chain: str) -> int:
     return connection.scalar(last) or 0
 
 
-def append(connection: Connection, segment: Segment, subjects: Collection[str]) -> None:
+def append(
+    connection: Connection, segment: Segment, subjects: Collection[str], span: tuple[float, float]
+) -> None:
     take_lock(connection, Lock.AUDIT)
     newest = select(func.max(_columns.number)).correlate(None).scalar_subquery()
     head = Head(
         *connection.execute(select(_columns.number, _columns.hash).filter_by(number=newest)).first() or START
     )
-    connection.execute(insert(audit_segments), {**segment.following(head)._asdict(), "subjects": [*subjects]})
+    index = {"subjects": [*subjects], "earliest": span[0], "latest": span[1]}
+    connection.execute(insert(audit_segments), segment.following(head)._asdict() | index)
 
 
-def page(connection: Connection, first_number: int, subjects: Collection[str], limit: int) -> list[Segment]:
-    """Return segments in order, from one on, that have records of all these projects, sessions or jobs."""
+def page(connection: Connection, first_number: int, wanted: AuditFilter, limit: int) -> list[Segment]:
+    """Return segments in order, from one on, that may have records which a filter takes."""
     query = _ALL.where(_columns.number >= first_number).order_by(_columns.number).limit(limit)
-    if subjects:
-        query = query.where(_columns.subjects.contains([*subjects]))
+    if wanted.equal:
+        query = query.where(_columns.subjects.contains([*wanted.equal.values()]))
+    if wanted.since:
+        query = query.where(_columns.latest.is_(None) | (_columns.latest >= wanted.since.timestamp()))
+    if wanted.until:
+        query = query.where(_columns.earliest.is_(None) | (_columns.earliest < wanted.until.timestamp()))
     return list(map(Segment._make, connection.execute(query).all()))

@@ -71,13 +71,15 @@ def finish_uploads(connection: Connection, keys: Mapping[str, str], unreferenced
             connection.execute(own.values(writer=None))
 
 
-def set_references(connection: Connection, owner_id: str, project_id: str, blobs: Mapping[str, int]) -> None:
+def set_references(
+    connection: Connection, owner_id: str, project_id: str, blobs: Mapping[str, int], account: str = ""
+) -> None:
     """Set the blobs that a session, a snapshot or an image's name needs. Raise `Collected` if one is gone."""
     directory.add_usage(connection, project_id)
     present = select(_columns.name).where(_columns.name.in_(blobs)).with_for_update(read=True, key_share=True)
     if blobs and len(connection.scalars(present).all()) < len(blobs):
         raise Collected
-    if dropped := blob_references.replace(connection, owner_id, project_id, blobs):
+    if dropped := blob_references.replace(connection, owner_id, project_id, blobs, account):
         # In order, as sessions of other projects share some of them.
         locked = (
             select(_columns.key)

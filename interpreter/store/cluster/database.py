@@ -44,6 +44,8 @@ class Lock(IntEnum):
     REGISTRY = 0xCE11B10C01
     AUDIT = 0xCE11B10C02
     IMAGES = 0xCE11B10C03
+    USAGE = 0xCE11B10C04
+    ALERTS = 0xCE11B10C05
 
 
 def take_lock(connection: Connection, lock: int) -> None:

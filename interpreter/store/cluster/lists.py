@@ -11,7 +11,7 @@ from interpreter.store.cluster.directory import IS_OPEN
 from interpreter.store.cluster.nodes import NODE_COLUMNS, NodeRow
 from interpreter.store.cluster.schema import nodes, sessions
 from interpreter.store.rows import HibernatedRow, SessionRow
-from interpreter.store.schema import CLOSED_BUT_NOT_DELETED
+from interpreter.store.schema import CLOSED_BUT_NOT_DELETED, is_for_reader
 
 _columns = sessions.c
 _ROWS = select(*(_columns[name] for name in SessionRow._fields))
@@ -60,9 +60,11 @@ class DirectoryLists:
         newest_first: bool,
         only_e2b: bool = False,
         only_notebooks: bool = False,
+        reader: str | None = None,
     ) -> list[SessionRow]:
         conditions: list[ColumnElement[bool]] = [
             IS_OPEN,
+            is_for_reader(sessions, reader),
             *[_columns.is_e2b] * only_e2b,
             *[_columns.has_notebook] * only_notebooks,
         ]
@@ -70,18 +72,20 @@ class DirectoryLists:
             _in_order(_ROWS.where(*conditions), project_id, after, newest_first).limit(limit)
         )
 
-    async def summaries(self, project_id: str, after: float, limit: int) -> list[HibernatedRow]:
-        query = _in_order(_SUMMARIES.where(IS_OPEN), project_id, after, False).limit(limit)
+    async def summaries(
+        self, project_id: str, after: float, limit: int, reader: str | None = None
+    ) -> list[HibernatedRow]:
+        query = _SUMMARIES.where(IS_OPEN, is_for_reader(sessions, reader))
+        query = _in_order(query, project_id, after, False).limit(limit)
         return await self._read(
             lambda connection: list(map(HibernatedRow._make, connection.execute(query).all()))
         )
 
     async def closed(
-        self, project_id: str, after: float | None, limit: int, *, newest_first: bool
+        self, project_id: str, after: float | None, limit: int, *, newest_first: bool, reader: str | None
     ) -> list[SessionRow]:
-        return await self._rows(
-            _in_order(_ROWS.where(CLOSED_BUT_NOT_DELETED), project_id, after, newest_first).limit(limit)
-        )
+        query = _ROWS.where(CLOSED_BUT_NOT_DELETED, is_for_reader(sessions, reader))
+        return await self._rows(_in_order(query, project_id, after, newest_first).limit(limit))
 
     async def open_ids(self, session_ids: Collection[str]) -> set[str]:
         return await self._read(

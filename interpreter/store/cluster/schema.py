@@ -22,8 +22,13 @@ metadata = MetaData()
 # These are as a single server has them, and the same queries serve both.
 blob_references = schema.blob_references.to_metadata(metadata)
 saved_bytes = schema.saved_bytes.to_metadata(metadata)
+saved_bytes_by_account = schema.saved_bytes_by_account.to_metadata(metadata)
 run_keys = schema.run_keys.to_metadata(metadata)
 batch_runs = schema.batch_runs.to_metadata(metadata)
+usage_totals = schema.usage_totals.to_metadata(metadata)
+usage_history = schema.usage_history.to_metadata(metadata)
+usage_progress = schema.usage_progress.to_metadata(metadata)
+alerts = schema.alerts.to_metadata(metadata)
 
 cluster = Table(
     "cluster",
@@ -87,6 +92,7 @@ sessions = Table(
     Column("last_activity", Double, nullable=False),
     Column("image_name", Text, nullable=False),
     Column("kernels", Text, nullable=False),
+    Column("readers", Text, nullable=False, server_default=""),
     Index("open_by_age", "project_id", "created_at", postgresql_where=text("closed_at IS NULL")),
     Index("e2b_by_age", "project_id", "created_at", postgresql_where=text("closed_at IS NULL AND is_e2b")),
     Index(
@@ -172,6 +178,9 @@ audit_segments = Table(
     Column("hash", String(64), nullable=False),
     # The ids of the projects, sessions and executions that it has records of.
     Column("subjects", ARRAY(Text), nullable=False),
+    # The span of its records' times. An older segment has none.
+    Column("earliest", Double),
+    Column("latest", Double),
     Index("audit_segments_by_chain", "chain", "first_seq", unique=True),
     Index("audit_segments_by_subject", "subjects", postgresql_using="gin"),
 )

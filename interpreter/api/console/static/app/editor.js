@@ -40,26 +40,87 @@ function letTabLeave(editor) {
   editor.on("blur", () => (wasEscaped = false));
 }
 
-/** `onRecall(step)` is called for ↑ on the first line and ↓ on the last, and says whether it took the key. */
-export function codeEditor({ label, hint, onChange, onRun, onRecall, complete }, signal) {
+function newEditor(label, onChange, signal, options) {
   const editor = ace.edit(h("div.editor"), {
     theme: { cssClass: "ace-cellblock" },
-    placeholder: "Code to run in this session",
-    minLines: 2,
     wrap: true,
-    showGutter: false,
     showPrintMargin: false,
     highlightActiveLine: false,
     behavioursEnabled: false,
     enableMobileMenu: false,
     newLineMode: "unix",
     useWorker: false,
+    ...options,
+  });
+  // Ace keeps the cursor's row in `aria-label`.
+  editor.textInput.getElement().setAttribute("aria-labelledby", label.id);
+  // These need parts of Ace that are not served.
+  editor.commands.removeCommands([
+    "find",
+    "replace",
+    "gotoline",
+    "showSettingsMenu",
+    "openCommandPalette",
+    "goToNextError",
+    "goToPreviousError",
+  ]);
+  letTabLeave(editor);
+  editor.on("change", onChange);
+  signal.addEventListener("abort", () => editor.destroy());
+  return editor;
+}
+
+/** An editor for JSON or TOML, which marks the lines of `problems`. */
+export function textEditor({ label, isReadOnly, onChange }, signal) {
+  const options = {
+    minLines: 12,
+    maxLines: Infinity,
+    tabSize: 2,
+    showFoldWidgets: false,
+    readOnly: isReadOnly,
+  };
+  const editor = newEditor(label, onChange, signal, { ...options, highlightGutterLine: false });
+  const { session } = editor;
+  let marked = [];
+  editor.on("change", () =>
+    session.setMode(/^\s*\{/.test(editor.getValue()) ? "ace/mode/json" : "ace/mode/toml"),
+  );
+  return {
+    element: editor.container,
+    get text() {
+      return editor.getValue();
+    },
+    set text(text) {
+      editor.setValue(text, -1);
+    },
+    set problems(problems) {
+      for (const [row, marker] of marked) {
+        session.removeGutterDecoration(row, "has-problem");
+        session.removeMarker(marker);
+      }
+      const rows = problems.filter(({ line }) => line).map(({ line }) => line - 1);
+      for (const row of rows) session.addGutterDecoration(row, "has-problem");
+      marked = rows.map((row) => [
+        row,
+        session.addMarker(new ace.Range(row, 0, row, 1), "problem-line", "fullLine"),
+      ]);
+    },
+    goTo(line) {
+      editor.gotoLine(line);
+      editor.focus();
+    },
+  };
+}
+
+/** `onRecall(step)` is called for ↑ on the first line and ↓ on the last, and says whether it took the key. */
+export function codeEditor({ label, hint, onChange, onRun, onRecall, complete }, signal) {
+  const editor = newEditor(label, onChange, signal, {
+    placeholder: "Code to run in this session",
+    minLines: 2,
+    showGutter: false,
     enableBasicAutocompletion: [kernelCompleter(complete)],
   });
-  const input = editor.textInput.getElement();
-  // Ace keeps the cursor's row in `aria-label`.
-  input.setAttribute("aria-labelledby", label.id);
-  input.setAttribute("aria-describedby", hint.id);
+  editor.textInput.getElement().setAttribute("aria-describedby", hint.id);
 
   function completeOrIndent() {
     const { row, column } = editor.getCursorPosition();
@@ -74,24 +135,12 @@ export function codeEditor({ label, hint, onChange, onRun, onRecall, complete },
     if (!(isAtEdge && onRecall(step))) editor.execCommand(move);
   }
 
-  // These need parts of Ace that are not served.
-  editor.commands.removeCommands([
-    "find",
-    "replace",
-    "gotoline",
-    "showSettingsMenu",
-    "openCommandPalette",
-    "goToNextError",
-    "goToPreviousError",
-  ]);
   editor.commands.addCommands([
     { name: "run", bindKey: "Shift-Enter|Ctrl-Enter|Command-Enter", exec: () => void onRun() },
     { name: "completeOrIndent", bindKey: "Tab", exec: completeOrIndent },
     { name: "recallEarlier", bindKey: "Up", exec: () => recallOrMove(-1, "golineup") },
     { name: "recallLater", bindKey: "Down", exec: () => recallOrMove(1, "golinedown") },
   ]);
-  letTabLeave(editor);
-  editor.on("change", onChange);
 
   function fitHeight() {
     const lines = Math.floor((innerHeight - RESERVED_PX) / STEP_PX);
@@ -99,7 +148,6 @@ export function codeEditor({ label, hint, onChange, onRun, onRecall, complete },
   }
   addEventListener("resize", fitHeight, { signal });
   fitHeight();
-  signal.addEventListener("abort", () => editor.destroy());
 
   return {
     element: editor.container,

@@ -1,4 +1,4 @@
-// The dialogs that make and end sessions.
+// The dialogs that make, share and end sessions.
 
 import { ApiError, path } from "../shared/api.js";
 import { h } from "../shared/dom.js";
@@ -48,6 +48,29 @@ export async function forkSession(context, session) {
   const submit = ({ name }) =>
     context.api.post(path`v1/sessions/${session.id}/fork`, { name: name.trim() || null });
   open(context, await ask({ title: `Fork ${sessionTitle(session)}`, body, verb: "Fork", submit }));
+}
+
+export async function shareSession({ api }, session) {
+  const names = session.shared_with.map(({ name }) => name).join(", ");
+  const everyone = h("input", { type: "checkbox", name: "project", checked: session.shared_with_project });
+  const body = [
+    h(
+      "p",
+      {},
+      "They can see all of it, and do there what their roles allow. The project's admins always can.",
+    ),
+    field(
+      "Users",
+      h("input", { name: "users", value: names, placeholder: "Their names, with commas between" }),
+    ),
+    h("label.row", {}, everyone, "Everyone in the project"),
+  ];
+  const submit = ({ users, project }) =>
+    api.put(path`v1/sessions/${session.id}/sharing`, {
+      users: users.split(/[,;]/).flatMap((name) => name.trim() || []),
+      project: Boolean(project),
+    });
+  await ask({ title: `Share ${sessionTitle(session)}`, body, verb: "Share", submit });
 }
 
 export async function restartKernel({ api }, session) {

@@ -1,10 +1,10 @@
-// Signing in. The token lives in the tab's session storage, and never in the address bar.
+// The console's start. The token lives in the tab's session storage, and never in the address bar.
 
 import { Api } from "../shared/api.js";
 import { fill, h } from "../shared/dom.js";
 import { explain } from "../shared/errors.js";
-import { field } from "./dialogs.js";
-import { brand, shell } from "./shell.js";
+import { shell } from "./shell.js";
+import { finishSignIn, showSignIn } from "./sign-in.js";
 import { applyTheme } from "./theme.js";
 
 // Servers under different base paths share one storage.
@@ -24,44 +24,47 @@ function takeTokenFromAddress() {
 }
 
 /** With a reason, the token has ended and the user did not choose to leave, so drafts are kept. */
-function signOut(why = "") {
+function forgetToken(why = "") {
   if (why) sessionStorage.removeItem(KEY);
   else sessionStorage.clear();
   sessionStorage.setItem("cellblock-why", why);
   location.reload();
 }
 
-function askForToken(why) {
-  const token = h("input", { type: "password", required: true, autocomplete: "off" });
-  const onsubmit = (event) => {
-    event.preventDefault();
-    sessionStorage.setItem(KEY, token.value.trim());
-    start();
+function useToken(token) {
+  sessionStorage.setItem(KEY, token);
+  start();
+}
+
+function open(api, identity) {
+  // Only a user's sign-in reaches several projects.
+  const isSignedIn = Boolean(identity.user && (identity.projects.length || identity.role === "operator"));
+  const signOut = async (why) => {
+    if (isSignedIn && !why) await api.request("DELETE", "v1/sign-in").catch(() => {});
+    forgetToken(why);
   };
-  const form = h(
-    "form.card.sign-in",
-    { onsubmit },
-    brand("h1"),
-    field("Token", token),
-    why ? h("p.note.bad", { role: "alert" }, why) : null,
-    h("button.primary", {}, "Sign in"),
-    h("small", {}, "The operator's is in the file operator-token, in the server's data folder."),
-  );
-  fill(document.body, h("main.centred", {}, form));
-  token.focus();
+  const switchProject = (id) => {
+    sessionStorage.setItem(KEY, `${api.token.split("~")[0]}~${id}`);
+    if (!location.hash.startsWith("#/admin")) history.replaceState(null, "", location.pathname);
+    location.reload();
+  };
+  const may = (permission) => identity.permissions.includes(permission);
+  shell({ api, identity, may, isSignedIn, signOut, switchProject });
 }
 
 async function start() {
   const token = sessionStorage.getItem(KEY);
-  if (!token) return askForToken(sessionStorage.getItem("cellblock-why"));
+  if (!token) return showSignIn(sessionStorage.getItem("cellblock-why"), useToken);
   const api = new Api(token);
   let identity;
   try {
     identity = await api.get("v1/identity");
   } catch (error) {
-    if (error.status === 401) {
+    // The user has lost the project that they had chosen, and may have others.
+    if (error.code === "project_not_found" && token.includes("~")) return useToken(token.split("~")[0]);
+    if (error.status === 401 || ["no_grant", "user_removed"].includes(error.code)) {
       sessionStorage.removeItem(KEY);
-      return askForToken(explain(error));
+      return showSignIn(explain(error), useToken);
     }
     fill(
       document.body,
@@ -69,10 +72,13 @@ async function start() {
     );
     return setTimeout(start, RETRY_MS);
   }
-  shell({ api, identity, may: (permission) => identity.permissions.includes(permission), signOut });
+  open(api, identity);
 }
 
 addEventListener("hashchange", () => takeTokenFromAddress() && location.reload());
 takeTokenFromAddress();
 applyTheme();
-start();
+finishSignIn().then(
+  (token) => (token ? useToken(token) : start()),
+  (error) => (sessionStorage.getItem(KEY) ? start() : showSignIn(explain(error), useToken)),
+);

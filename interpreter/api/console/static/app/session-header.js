@@ -1,14 +1,21 @@
 // What a session is and uses, and what can be done with it.
 
 import { fill, h, onChange, saveBlob } from "../shared/dom.js";
-import { clock, duration, megabytes } from "../shared/words.js";
+import { clock, duration, megabytes, unmasked } from "../shared/words.js";
 import { action } from "./alerts.js";
-import { deleteSession, forkSession, restartKernel } from "./lifecycle.js";
+import { deleteSession, forkSession, restartKernel, shareSession } from "./lifecycle.js";
 import { sessionTitle } from "./sessions.js";
 import { meters, stateOf } from "./use.js";
 
-function facts({ image, limits, ephemeral, egress, saved_at, last_loss }) {
+function sharing({ owner, shared_with, shared_with_project }) {
+  const others = shared_with_project ? "the project" : shared_with.map(({ name }) => name).join(", ");
+  return owner && unmasked(others ? `${owner.name}'s, shared with ${others}` : `private to ${owner.name}`);
+}
+
+function facts(session) {
+  const { image, limits, ephemeral, egress, saved_at, last_loss } = session;
   return [
+    sharing(session),
     `${image} image`,
     `${limits.pids} processes`,
     `${megabytes(limits.disk_mb)} of files`,
@@ -22,7 +29,7 @@ function facts({ image, limits, ephemeral, egress, saved_at, last_loss }) {
 }
 
 function actions(context, view) {
-  const { api, may } = context;
+  const { api, may, identity } = context;
   const change = (label, work, style) =>
     action(
       label,
@@ -50,6 +57,11 @@ function actions(context, view) {
     [
       action("Fork", () => forkSession(context, view.session)),
       (s) => isOpen(s) && context.mayCreate && s.saves_memory,
+    ],
+    [
+      change("Share", () => shareSession(context, view.session)),
+      (s) =>
+        isOpen(s) && s.owner && context.mayCreate && (may("administer") || s.owner.id === identity.user?.id),
     ],
     [action("Export notebook", exportNotebook), () => true],
     [change("Delete", () => deleteSession(context, view.session), ".danger"), () => may("run")],

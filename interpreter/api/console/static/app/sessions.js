@@ -13,7 +13,7 @@ const SESSION_ID = /^[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}$/i;
 export const sessionLink = (id) => `#/sessions/${id}`;
 export const sessionTitle = (session) => unmasked(session.name ?? session.id.slice(0, 8));
 
-function row({ id }, isSelected) {
+function row({ id }, isSelected, userId) {
   const summary = h("span.summary");
   const use = meters({ withLimits: false });
   const link = h("a", { href: sessionLink(id), "data-session": id }, summary, use.element);
@@ -21,7 +21,9 @@ function row({ id }, isSelected) {
     fill(summary, h("strong", { title }, title), h(`span.badge.${tone}`, {}, state), h("small", {}, details));
   });
   const update = (session) => {
-    draw([sessionTitle(session), stateOf(session), `${session.image} · ${ago(session.last_activity)}`]);
+    const { owner, image, last_activity } = session;
+    const whose = owner && owner.id !== userId ? unmasked(owner.name) : image;
+    draw([sessionTitle(session), stateOf(session), `${whose} · ${ago(last_activity)}`]);
     use.update(session);
     link.ariaCurrent = isSelected(id) ? "page" : null;
   };
@@ -50,7 +52,7 @@ export function sessionList(context) {
     oninput: draw,
   });
   const rows = h("ul.sessions");
-  const drawRows = keyedList(rows, (session) => row(session, (id) => id === selected));
+  const drawRows = keyedList(rows, (session) => row(session, (id) => id === selected, identity.user?.id));
   const none = h("p.empty", { hidden: true }, "No sessions");
   const showOlder = () => {
     pages++;
@@ -104,7 +106,7 @@ export function sessionList(context) {
     "nav.side",
     { "aria-label": "Sessions" },
     h("div.heading", {}, h("h2", {}, "Sessions"), create),
-    projects.element,
+    projects.select(),
     h("form.filters", { onsubmit }, filter, state),
     h("div.scrolls", {}, rows, none, older),
   );

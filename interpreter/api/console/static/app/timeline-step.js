@@ -4,6 +4,7 @@ import { codeBlock } from "../shared/code.js";
 import { h } from "../shared/dom.js";
 import { badge, fileChanges, remark } from "../shared/marks.js";
 import { bytes, clock, count, megabytes, person, spoken, tone, unmasked, usage } from "../shared/words.js";
+import { isTraced, traceParts } from "./timeline-trace.js";
 
 const FOLDED_LINES = 12;
 const SHOWN_STATEMENTS = 50;
@@ -16,7 +17,18 @@ const line = (...parts) => h("p.line", {}, parts.filter(Boolean));
 const words = (...parts) => h("span", {}, unmasked(parts.filter(Boolean).join(" · ")));
 const ofType = (records, type) => records.find((record) => record.type === type);
 
-function request({ type, method, url, rule, status, reason, bytes_sent, bytes_received, secrets }) {
+function request({
+  type,
+  method,
+  url,
+  rule,
+  status,
+  reason,
+  bytes_sent,
+  bytes_received,
+  secrets,
+  misused_secrets,
+}) {
   const outcome = {
     egress_request: [rule ? "open" : "sent", "busy"],
     egress_response: rule && !reason ? ["closed", "good"] : null,
@@ -27,7 +39,9 @@ function request({ type, method, url, rule, status, reason, bytes_sent, bytes_re
     status && status < 400 && !reason ? "good" : "waiting",
   ];
   const sizes = type === "egress_response" && `${bytes(bytes_sent)} out, ${bytes(bytes_received)} in`;
-  const details = [sizes, secrets?.length && `with ${secrets.join(", ")}`, reason]
+  const misuse =
+    misused_secrets && `it held the placeholder of ${misused_secrets.join(", ")}, which is not for this host`;
+  const details = [sizes, secrets?.length && `with ${secrets.join(", ")}`, misuse, reason]
     .filter(Boolean)
     .join(" · ");
   return line(
@@ -140,6 +154,7 @@ function job(records, limits) {
       ...requests(records),
       ...statements(records),
       ...functionCalls(records),
+      ...traceParts(records),
       ...(end ? [use(end, limits), ...changes(end, asked.dry_run)] : []),
     ],
   };
@@ -147,11 +162,12 @@ function job(records, limits) {
 
 function other(records) {
   const [{ type, time, path, to, size, by_link, unconfirmed, reason, port }] = records;
-  const [{ entries, archive, incomplete, limits, code, exit_code }] = records;
+  const [{ entries, archive, incomplete, limits, code, exit_code, users, with_project }] = records;
   if (type.startsWith("egress_") || type === "sql_statement") {
     const parts = [...requests(records), ...statements(records)];
     return { title: "request from the background", time, parts };
   }
+  if (isTraced({ type })) return { title: "in the background", time, parts: traceParts(records) };
   if (type.startsWith("approval_")) return { title: "approval", time, parts: records.map(approval) };
   const facts = [
     path && to ? `${path} → ${to}` : path,
@@ -160,6 +176,7 @@ function other(records) {
     archive && "as a zip",
     incomplete && "it stopped midway",
     type === "session_updated" && `${limits.memory_mb} MB of memory, ${limits.disk_mb} MB of disk`,
+    users && `with ${with_project ? "the project" : users.map(({ name }) => name).join(", ") || "no one"}`,
     by_link && "through a link",
     unconfirmed && "it broke off, and may not have happened",
     reason && spoken(reason),

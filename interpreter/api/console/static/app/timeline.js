@@ -4,16 +4,23 @@ import { path } from "../shared/api.js";
 import { button, fill, h, reconcile, saveBlob } from "../shared/dom.js";
 import { action } from "./alerts.js";
 import { timelineStep } from "./timeline-step.js";
+import { isTraced, resourceCharts } from "./timeline-trace.js";
 
 const PAGE = 1000;
+const MINUTE = "YYYY-MM-DDTHH:MM".length;
 
-const stepKey = ({ execution_id, request_id, approval_id, seq }) =>
-  execution_id ?? request_id ?? approval_id ?? seq;
+/** What the trace has from outside any job makes one step for each minute. */
+function stepKey(record) {
+  const { execution_id, request_id, approval_id, time, seq } = record;
+  return execution_id ?? request_id ?? approval_id ?? (isTraced(record) ? time.slice(0, MINUTE) : seq);
+}
 
 export function timelinePanel({ api, identity, projects }, view) {
   const query = path`?session_id=${view.id}`;
   const list = h("ol.timeline");
   const heading = h("small.grow");
+  const charts = h("div.stack.resources");
+  const charted = [];
   const records = new Map();
   const steps = new Map();
   let cursor = 0;
@@ -22,9 +29,17 @@ export function timelinePanel({ api, identity, projects }, view) {
 
   function take(page) {
     first ??= page[0];
-    for (const [key, added] of Map.groupBy(page, stepKey)) {
+    const listed = page.filter(({ type }) => type !== "resources_sampled");
+    for (const [key, added] of Map.groupBy(listed, stepKey)) {
       records.set(key, [...(records.get(key) ?? []), ...added]);
+      const wasOpen = steps.get(key)?.element.querySelector(".trace")?.open;
       steps.set(key, timelineStep(records.get(key), view.session?.limits ?? first.limits));
+      if (wasOpen) steps.get(key).element.querySelector(".trace").open = true;
+    }
+    const forCharts = page.filter((record) => isTraced(record) || record.samples);
+    if (forCharts.length) {
+      charted.push(...forCharts);
+      fill(charts, resourceCharts(charted));
     }
     const inOrder = [...steps.values()].sort((a, b) => a.place - b.place);
     reconcile(
@@ -54,5 +69,5 @@ export function timelinePanel({ api, identity, projects }, view) {
   const save = async () =>
     saveBlob(await (await api.request("GET", `v1/audit/export${query}`)).blob(), "audit.jsonl");
   const tools = h("div.row", {}, heading, action("Export", save, ".link"));
-  return { element: h("div.stack", {}, tools, list, later), refresh };
+  return { element: h("div.stack", {}, tools, charts, list, later), refresh };
 }

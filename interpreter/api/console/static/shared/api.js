@@ -75,6 +75,12 @@ export class Api {
     return (await this.send(route, body, headers)).json();
   }
 
+  async put(route, body) {
+    return (
+      await this.request("PUT", route, JSON.stringify(body), { "Content-Type": "application/json" })
+    ).json();
+  }
+
   socket(route) {
     const token = encodeURIComponent(this.token).replaceAll("(", "%28").replaceAll(")", "%29");
     return new WebSocket(this.url(route).href.replace(/^http/, "ws"), [

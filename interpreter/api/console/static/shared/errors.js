@@ -9,7 +9,17 @@ export const LIMIT_LABELS = {
   disk_mb: "Files, MB",
   execution_timeout_s: "Seconds a cell",
 };
-const LABELS = { ...LIMIT_LABELS, name: "Name", code: "The code", comment: "Comment", value: "The answer" };
+const LABELS = {
+  ...LIMIT_LABELS,
+  name: "Name",
+  code: "The code",
+  comment: "Comment",
+  value: "The answer",
+  org: "Organisation",
+  hosts: "Hosts",
+  source: "Source",
+  size_mb: "Size, MB",
+};
 const FIELD = new RegExp(`(?<=^|; )(?:limits\\.)?(${Object.keys(LABELS).join("|")})(?=:| is )`, "g");
 const SETTING = /\b(?:max_\w+|\w+_per_minute) of\b/;
 const ADVICE_FOR_PROGRAMS = /\b(?:GET|POST|PUT|DELETE) \/|\?\w+=|`|\b[a-z]+_(?:id|mb|s)\b|last_loss|^List /;
@@ -24,10 +34,12 @@ const namedFile = (words) => (message) =>
 /** By an error's code: the words, or a function that makes them from the server's message. */
 const WORDS = {
   token_missing: "Sign in with a token.",
-  token_invalid: (message) =>
-    message.includes("session")
+  token_invalid: (message) => {
+    if (/^The (JWT|token's user)/.test(message)) return message.replace(/, in the console.*/, ".");
+    return message.includes("session")
       ? "The token ended with its session."
-      : "The token is wrong or was revoked, or has expired.",
+      : "The token is wrong or was revoked, or has expired.";
+  },
   too_many_failures: "Too many wrong tokens have come from this address. Wait a minute.",
   origin_not_allowed: `The server takes no requests from ${location.origin}. Its operator can allow them.`,
   route_not_found: "The server does not know this request. Reload the page.",
@@ -36,7 +48,7 @@ const WORDS = {
   session_expired: ENDED,
   session_conflict: "That name is taken. Choose another.",
   session_hibernated: "The session is hibernated, and looking does not wake it.",
-  project_not_found: "The project has been deleted.",
+  project_not_found: "The project has been deleted, or is no longer yours.",
   execution_not_found: "The server no longer has this cell.",
   command_not_found: "The server no longer has this command.",
   kernel_not_found: "That cell's kernel has been removed. Edit the cell to run it in another.",

@@ -40,7 +40,9 @@ export function unmasked(text) {
 }
 
 /** An actor of the audit log. A token that has no name is told from others by its id. */
-export function person({ name, role, token_id }) {
+export function person({ name, role, token_id, user_name }) {
+  const byToken = name && name !== user_name ? `, with the token ${name}` : "";
+  if (user_name) return unmasked(`${user_name} (${role}${byToken})`);
   if (name) return `${unmasked(name)} (${role})`;
   return role === "operator" ? "the operator" : `${role} ${token_id.slice(0, 8)}`;
 }
