@@ -14,8 +14,10 @@ from tests.fakes.clock import movable_clock
 from tests.fakes.server import MemoryServer
 from tests.support import docker, kubernetes, runsc
 from tests.support.client import SMALL, connect
+from tests.support.company import new_company
 from tests.support.origin import AUTHORITY, origin
 from tests.support.pods import sandbox_namespace, whole_image  # noqa: F401
+from tests.support.provider import Realm, provider
 from tests.support.server import COMMAND, TOKEN, Server, environment
 from tests.support.tenants import new_tenant
 from tests.support.tls import tls_settings
@@ -84,7 +86,9 @@ def needs_a_real_sandbox(item):
 
 def is_slow(item):
     """Whether `make test` leaves it out. A test that needs a real sandbox is in only if it is `quick`."""
-    needs_more = {"second_runsc", "stores"} & {*item.fixturenames} or item.get_closest_marker("kubernetes")
+    needs_more = {"provider_url", "second_runsc", "stores"} & {*item.fixturenames} or item.get_closest_marker(
+        "kubernetes"
+    )
     if needs_more or item.get_closest_marker("docker") or is_thorough(item):
         return True
     return needs_a_real_sandbox(item) and not item.get_closest_marker("quick")
@@ -306,6 +310,24 @@ async def own_real_server(server, backend_name, tmp_path):
 @pytest.fixture
 async def tenant(api):
     async with new_tenant(api) as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def provider_url():
+    with provider() as url:
+        yield url
+
+
+@pytest.fixture
+def realm(provider_url):
+    """An issuer of the test's own, at a real provider."""
+    return Realm(provider_url)
+
+
+@pytest.fixture
+async def company(own_server, realm):
+    async with new_company(own_server, realm) as made:
         yield made
 
 

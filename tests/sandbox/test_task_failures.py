@@ -86,7 +86,9 @@ async def test_a_failed_step_of_a_runsc_removal_skips_no_other_and_leaves_no_lau
         for path in (folder.stdin, folder.stdout, folder.stderr):
             os.mkfifo(path)
             held.callback(os.close, os.open(path, os.O_RDWR))
-        metadata = Mock(**{"cgroup.use_spare_cpu_only.side_effect": BUG, "cgroup.memory_in_use.side_effect": OSError})
+        metadata = Mock(
+            **{"cgroup.use_spare_cpu_only.side_effect": BUG, "cgroup.memory_in_use.side_effect": OSError}
+        )
         sandbox = RunscSandbox(folder, metadata, [], Mock())
         sandbox.launcher = held.enter_context(subprocess.Popen(["sleep", "60"]))
         held.callback(sandbox.launcher.kill)
