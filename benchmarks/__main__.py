@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import (
     cluster,
+    company,
     databases,
     doors,
     fairness,
@@ -28,6 +29,7 @@ WITHOUT_PEERS = {
     "doors": doors,
     "functions": functions,
     "oversight": oversight,
+    "company": company,
     "fairness": fairness,
     "many_files": many_files,
     "growth": growth,

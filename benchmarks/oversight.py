@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.peers import Cellblock, NativeSession
-from benchmarks.report import figures, timed_ms
+from benchmarks.report import comparison, timed_ms
 from tests.support.origin import AUTHORITY, origin
 from tests.support.server import Server
 
@@ -41,10 +41,10 @@ class Runner(Cellblock):
         return super().send(method, path, body, {"Authorization": f"token {self._token}"})
 
 
-def warm_cells(clients, stack):
+def warm_cells(clients, stack, sessions_each=SESSIONS):
     """Several sessions each, since one sandbox is a few percent faster than the next."""
-    sessions = [(name, client.start()) for name, client in clients.items() for _ in range(SESSIONS)]
-    times = defaultdict(list)
+    sessions = [(name, client.start()) for name, client in clients.items() for _ in range(sessions_each)]
+    times = {name: [] for name in clients}
     for _, session in sessions:
         stack.callback(session.close)
         for _ in range(WARM_UP):
@@ -53,12 +53,7 @@ def warm_cells(clients, stack):
         for name, session in random.sample(sessions, len(sessions)):
             session.run("1+1")
             times[name] += [timed_ms(partial(session.run, "1+1"), "2") for _ in range(IN_A_ROW)]
-    base = statistics.median(next(iter(times[name] for name in clients)))
-    rows = (
-        f"| {name} | {figures(times[name])} | {statistics.median(times[name]) / base:.2f}x |"
-        for name in clients
-    )
-    return "\n".join(["| Warm `1+1` | p50 / p95 in ms | Ratio of p50 |", "|---|---|---|", *rows])
+    return comparison("Warm `1+1`", times)
 
 
 def downloads(runner, stack):

@@ -28,6 +28,15 @@ def figures(sample):
     )
 
 
+def comparison(heading, times):
+    """The first row is what the others are compared with."""
+    base = statistics.median(next(iter(times.values())))
+    rows = (
+        f"| {name} | {figures(own)} | {statistics.median(own) / base:.2f}x |" for name, own in times.items()
+    )
+    return "\n".join([f"| {heading} | p50 / p95 in ms | Ratio of p50 |", "|---|---|---|", *rows])
+
+
 class Row(NamedTuple):
     measure: str
     samples: tuple

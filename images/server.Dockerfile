@@ -13,7 +13,7 @@ RUN cd /opt/source && python3 -m venv /opt/server \
     && /opt/server/bin/pip install --no-cache-dir --constraint constraints.txt uv \
     && /opt/server/bin/uv pip install --no-cache --python /opt/server/bin/python \
         --constraint constraints.txt --requirement pyproject.toml --extra aws --extra cluster \
-        --extra postgres --extra vega --extra xterm
+        --extra oidc --extra postgres --extra vega --extra xterm
 COPY interpreter /opt/source/interpreter
 COPY kernels /opt/source/kernels
 COPY images /opt/source/images

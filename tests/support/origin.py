@@ -62,6 +62,7 @@ class Handler(BaseHTTPRequestHandler):
     def serve(self):
         seen = Seen(self.command, self.path, dict(self.headers), self.read_body())
         self.server.seen.append(seen)
+        self.body = seen.body
         path, _, query = self.path.partition("?")
         echo = json.dumps({"headers": seen.headers, "size": len(seen.body)}).encode()
         if path in self.server.pages:

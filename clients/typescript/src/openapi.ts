@@ -41,6 +41,23 @@ export interface paths {
         patch: operations["update_session"];
         trace?: never;
     };
+    "/v1/sessions/{session}/sharing": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        /** Set who may use a private session besides its owner. Each can do there what their role allows. */
+        put: operations["share_session"];
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/sessions/{session}/kernels": {
         parameters: {
             query?: never;
@@ -933,23 +950,6 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/v1/projects/{project}/policy": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        get?: never;
-        /** Replace a project's policy. It holds at once, for sessions that are running too. */
-        put: operations["set_policy"];
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
     "/v1/tokens": {
         parameters: {
             query?: never;
@@ -957,10 +957,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** List the tokens that are valid, oldest first. */
+        /** List the tokens that are valid, oldest first. A signed-in user who is no admin gets their own. */
         get: operations["list_tokens"];
         put?: never;
-        /** Make a token. Only its hash is kept. */
+        /** Make a token. Only its hash is kept. A signed-in user can make their own, with one of their roles. */
         post: operations["create_token"];
         delete?: never;
         options?: never;
@@ -1014,6 +1014,146 @@ export interface paths {
         get: operations["list_secrets"];
         put?: never;
         post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/projects/{project}/policy": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        /** Replace a project's policy. It holds at once, for sessions that are running too. */
+        put: operations["set_policy"];
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/policy-checks": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Say what is wrong with a policy's text, and change nothing. */
+        post: operations["check_policy"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/projects/{project}/alert-key": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Get the key by which a webhook checks that an alert is this project's. */
+        get: operations["get_alert_key"];
+        put?: never;
+        /** Replace that key. Alerts that a webhook refuses meanwhile are sent again, signed with the new one. */
+        post: operations["replace_alert_key"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/users": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List the users who have signed in, oldest first. An admin gets its project's. */
+        get: operations["list_users"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/users/{user}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Get a user by id or name. */
+        get: operations["get_user"];
+        put?: never;
+        post?: never;
+        /** Shut a user out, whatever their issuer says, and revoke their own tokens. Their sessions stay. */
+        delete: operations["remove_user"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/users/{user}/restore": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Let a removed user sign in again. */
+        post: operations["restore_user"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/sign-in": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Say whether one can sign in to this server. */
+        get: operations["get_sign_in_options"];
+        put?: never;
+        /** Begin to sign in. Open the `url` in a browser, which comes back with a code. */
+        post: operations["begin_sign_in"];
+        /** Revoke the sign-in's token that this is sent with. The user stays signed in at the issuer. */
+        delete: operations["sign_out"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/sign-in/token": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Exchange a sign-in's code for a token. */
+        post: operations["finish_sign_in"];
         delete?: never;
         options?: never;
         head?: never;
@@ -1180,7 +1320,11 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** List audit records, oldest first. They outlive their sessions. */
+        /**
+         * List audit records, oldest first. They outlive their sessions.
+         *
+         *     Those that retention has archived are listed only with `since` or `until`.
+         */
         get: operations["list_audit_records"];
         put?: never;
         post?: never;
@@ -1197,8 +1341,42 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Export audit records as JSON Lines, all at once. */
+        /** Export audit records as JSON Lines, all at once, the archived ones too. */
         get: operations["export_audit_records"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/usage": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Get what each project or user has used in a period. Whoever is no admin gets only their own. */
+        get: operations["get_usage"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/usage/export": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Export the same as CSV, for a spreadsheet. */
+        get: operations["export_usage"];
         put?: never;
         post?: never;
         delete?: never;
@@ -1314,6 +1492,16 @@ export interface paths {
 export type webhooks = Record<string, never>;
 export interface components {
     schemas: {
+        /** @description The key that signs a project's alerts. */
+        AlertKey: {
+            /** @description In the form that the libraries of Standard Webhooks take. */
+            key: string;
+        };
+        /** @description A webhook, and the alerts that it is sent. */
+        AlertRule: {
+            on: ("egress_refused" | "placeholder_misused" | "process_burst" | "out_of_memory" | "execution_denied" | "approval_waiting" | "quota_nearly_spent")[];
+            url: string;
+        };
         /** @description A request for an approver's decision on an execution, a command or an outbound request. */
         Approval: {
             id: string;
@@ -2066,6 +2254,13 @@ export interface components {
             session_id: string | null;
             /** @description The token's permissions, out of `read`, `run`, `approve`, `administer` and `operate`. */
             permissions: string[];
+            /** @description The user that the token stands for. */
+            user: components["schemas"]["Person"] | null;
+            /**
+             * @description The projects that a signed-in user can choose between.
+             * @default []
+             */
+            projects: components["schemas"]["Membership"][];
         };
         /** @description An image that sessions can run in, or one that is being imported. */
         Image: {
@@ -2262,6 +2457,13 @@ export interface components {
             /** @description All of this in words, for a person or a model. */
             note: string;
         };
+        /** @description The roles that a user's groups give them in one project. */
+        Membership: {
+            project_id: string;
+            project_name: string;
+            org: string;
+            roles: ("admin" | "approver" | "runner" | "viewer")[];
+        };
         /** @description A volume for a new session to have at /mnt/volumes/NAME. */
         MountRequest: {
             name: string;
@@ -2286,6 +2488,13 @@ export interface components {
             /** Format: date-time */
             created_at: string;
             expires_at: string | null;
+            /** @description The user whose own token it is. */
+            user: components["schemas"]["Person"] | null;
+            /**
+             * @description Whether it was made by signing in. It then has all the user's roles, in all their projects.
+             * @default false
+             */
+            is_sign_in: boolean;
             /** @description The token's value, shown only this once. */
             token: string;
         };
@@ -2413,6 +2622,11 @@ export interface components {
             /** @description The cursor to pass as `after` for the next page. None on the last page. */
             next: string | null;
         };
+        Page_User_: {
+            items: components["schemas"]["User"][];
+            /** @description The cursor to pass as `after` for the next page. None on the last page. */
+            next: string | null;
+        };
         Page_Variable_: {
             items: components["schemas"]["Variable"][];
             /** @description The cursor to pass as `after` for the next page. None on the last page. */
@@ -2422,6 +2636,21 @@ export interface components {
             items: components["schemas"]["Volume"][];
             /** @description The cursor to pass as `after` for the next page. None on the last page. */
             next: string | null;
+        };
+        /** @description A sign-in that waits for the user. */
+        PendingSignIn: {
+            /** @description The issuer's page, to open in a browser. */
+            url: string;
+            /** @description Comes back with the code. Ignore a code that comes with another. */
+            state: string;
+            /** @description PKCE's secret. Keep it until the code comes. */
+            code_verifier: string;
+        };
+        /** @description A user who has signed in. */
+        Person: {
+            id: string;
+            /** @description Their e-mail address or user name, as the issuer gives it. */
+            name: string;
         };
         /** @description A project's rules, quotas and rate limits. */
         Policy: {
@@ -2455,6 +2684,13 @@ export interface components {
              * @default false
              */
             allow_root?: boolean;
+            /**
+             * @description Whether gVisor's own record of processes, files and connections goes into the audit log.
+             * @default false
+             */
+            trace?: boolean;
+            /** @default [] */
+            alerts?: components["schemas"]["AlertRule"][];
             /** @default 900 */
             approval_timeout_s?: number;
             /** @description The most open sessions, hibernated or not. */
@@ -2491,6 +2727,21 @@ export interface components {
             egress_upload_mb?: number;
             /** @default 2048 */
             egress_download_mb?: number;
+        };
+        /** @description A policy's text as the server reads it, or else what is wrong with it. */
+        PolicyCheck: {
+            policy: components["schemas"]["Policy"] | null;
+            problems: components["schemas"]["PolicyProblem"][];
+        };
+        /** @description A mistake in a policy's text. */
+        PolicyProblem: {
+            message: string;
+            line: number | null;
+        };
+        /** @description A policy as it is typed. */
+        PolicyText: {
+            /** @description JSON or TOML. */
+            text: string;
         };
         /** @description A signed link to one port in a sandbox. Whoever has the ticket can reach that port. */
         PortLink: {
@@ -2557,6 +2808,8 @@ export interface components {
              *       "mask": [],
              *       "allow_terminals": null,
              *       "allow_root": false,
+             *       "trace": false,
+             *       "alerts": [],
              *       "approval_timeout_s": 900,
              *       "max_sessions": null,
              *       "total_memory_mb": null,
@@ -2798,6 +3051,12 @@ export interface components {
             usage: components["schemas"]["SandboxUsage"] | null;
             /** @description The node of a cluster that holds the session. None on a single server, and while no node does. */
             node: string | null;
+            /** @description The user that it is private to. None if it is the whole project's. */
+            owner: components["schemas"]["Person"] | null;
+            /** @default [] */
+            shared_with: components["schemas"]["Person"][];
+            /** @default false */
+            shared_with_project: boolean;
         };
         /** @description Something has happened to the session, its sandbox or a kernel. */
         SessionEvent: {
@@ -2907,6 +3166,44 @@ export interface components {
              */
             allow_loss?: boolean;
         };
+        /** @description Who may use a private session, besides its owner and the project's admins. It replaces the old list. */
+        SharingRequest: {
+            /**
+             * @description The names or ids of users of its project.
+             * @default []
+             */
+            users?: string[];
+            /**
+             * @description Share it with the whole project.
+             * @default false
+             */
+            project?: boolean;
+        };
+        /** @description A request to finish signing in. */
+        SignInCode: {
+            state: string;
+            code: string;
+            code_verifier: string;
+        };
+        /** @description The ways in which one can sign in to a server. */
+        SignInOptions: {
+            /** @description Whether one can sign in without naming an organisation. */
+            has_default: boolean;
+            /** @description Whether any organisation has an issuer besides that one. */
+            has_organisations: boolean;
+        };
+        /** @description A request to begin signing in. */
+        SignInRequest: {
+            /** @description The organisation whose issuer to use, in place of the default one. */
+            org?: string | null;
+            /**
+             * @description Where the browser takes the code: to the console, to `port` on 127.0.0.1, or to a page to copy.
+             * @default console
+             * @enum {string}
+             */
+            return_to?: "console" | "loopback" | "page";
+            port?: number | null;
+        };
         /** @description A signal to send to a running command. */
         SignalRequest: {
             /**
@@ -2914,6 +3211,14 @@ export interface components {
              * @enum {string}
              */
             signal?: "SIGHUP" | "SIGINT" | "SIGQUIT" | "SIGKILL" | "SIGUSR1" | "SIGUSR2" | "SIGTERM" | "SIGCONT" | "SIGSTOP";
+        };
+        /** @description A finished sign-in. */
+        SignedIn: {
+            /** @description A token that stands for the user in all their projects. Add `~` and a project's id to choose one. */
+            token: string;
+            /** Format: date-time */
+            expires_at: string;
+            user: components["schemas"]["User"];
         };
         /** @description A saved copy of a session, which new sessions can start from. */
         Snapshot: {
@@ -3128,6 +3433,13 @@ export interface components {
             /** Format: date-time */
             created_at: string;
             expires_at: string | null;
+            /** @description The user whose own token it is. */
+            user: components["schemas"]["Person"] | null;
+            /**
+             * @description Whether it was made by signing in. It then has all the user's roles, in all their projects.
+             * @default false
+             */
+            is_sign_in: boolean;
         };
         /** @description A request to create a token. */
         TokenRequest: {
@@ -3140,6 +3452,11 @@ export interface components {
             session_id?: string | null;
             /** @description A label that says who or what the token is for. The audit log shows it. */
             name?: string | null;
+            /**
+             * @description Whether a user's token is their own, and ends when they leave. An admin can make one that is not.
+             * @default true
+             */
+            personal?: boolean;
         };
         /** @description The definition of a tool that a language model can call. */
         Tool: {
@@ -3218,6 +3535,59 @@ export interface components {
              */
             peak_memory_mb: number;
         };
+        /** @description What a project, or one user in it, used in a period or in one interval of it. */
+        UsageItem: {
+            project_id: string;
+            /** @description None once the project is deleted. */
+            project_name: string | null;
+            org: string | null;
+            /** @description With `group_by=user`: a user's id, `chat:` and a chat's user, or `token:` and a token's name. */
+            user_id: string | null;
+            /** @description That user's name. None for the sessions of the operator's token, and of tokens with no name. */
+            user: string | null;
+            /** @description With `interval`, when this item's begins. */
+            start: string | null;
+            cpu_seconds: number;
+            /** @description The memory that sandboxes took on the host, times how long they did. */
+            memory_mb_seconds: number;
+            /** @description The cells and commands that were started. */
+            executions: number;
+            /** @description What its saved sessions and snapshots took at the end. */
+            saved_bytes: number;
+            /** @description The bytes sent and received through the proxy. */
+            egress_bytes: number;
+        };
+        /** @description Usage in a period. It has one page. */
+        UsageReport: {
+            items: components["schemas"]["UsageItem"][];
+            /** @description The cursor to pass as `after` for the next page. None on the last page. */
+            next: string | null;
+            /**
+             * @description What this server cannot measure.
+             * @default []
+             */
+            notes: string[];
+        };
+        /** @description A user, with what the issuer last said of them. */
+        User: {
+            id: string;
+            /** @description Their e-mail address or user name, as the issuer gives it. */
+            name: string;
+            issuer: string;
+            subject: string;
+            /** @description Those of their groups that a grant names. */
+            groups: string[];
+            is_operator: boolean;
+            projects: components["schemas"]["Membership"][];
+            /** Format: date-time */
+            created_at: string;
+            /**
+             * Format: date-time
+             * @description When the issuer last vouched for them, to within an hour.
+             */
+            confirmed_at: string;
+            removed_at: string | null;
+        };
         /** @description The value of a cell's last line. */
         ValueOutput: {
             /** @description Its forms, by media type. A JSON type has any value. All others have a string, which may be base64. */
@@ -3284,6 +3654,9 @@ export interface operations {
                 after?: number | null;
                 order?: "oldest" | "newest";
                 state?: "open" | "closed";
+                metadata?: {
+                    [key: string]: string;
+                };
             };
             header?: never;
             path?: never;
@@ -3431,6 +3804,41 @@ export interface operations {
         requestBody?: {
             content: {
                 "application/json": components["schemas"]["SessionUpdate"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Session"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    share_session: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                session: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["SharingRequest"];
             };
         };
         responses: {
@@ -5799,7 +6207,9 @@ export interface operations {
     };
     get_identity: {
         parameters: {
-            query?: never;
+            query?: {
+                project_id?: string | null;
+            };
             header?: never;
             path?: never;
             cookie?: never;
@@ -5939,41 +6349,6 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content?: never;
-            };
-            /** @description An error. */
-            default: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["ErrorBody"];
-                };
-            };
-        };
-    };
-    set_policy: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                project: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: {
-            content: {
-                "application/json": components["schemas"]["Policy"];
-            };
-        };
-        responses: {
-            /** @description OK */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Project"];
-                };
             };
             /** @description An error. */
             default: {
@@ -6165,6 +6540,382 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["Page_Secret_"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    set_policy: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                project: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["Policy"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Project"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    check_policy: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["PolicyText"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["PolicyCheck"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    get_alert_key: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                project: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["AlertKey"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    replace_alert_key: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                project: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["AlertKey"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    list_users: {
+        parameters: {
+            query?: {
+                limit?: number;
+                after?: number | null;
+                project_id?: string | null;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_User_"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    get_user: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                user: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["User"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    remove_user: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                user: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description No Content */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    restore_user: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                user: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["User"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    get_sign_in_options: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["SignInOptions"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    begin_sign_in: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["SignInRequest"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["PendingSignIn"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    sign_out: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description No Content */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    finish_sign_in: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["SignInCode"];
+            };
+        };
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["SignedIn"];
                 };
             };
             /** @description An error. */
@@ -6526,9 +7277,12 @@ export interface operations {
         parameters: {
             query?: {
                 limit?: number;
+                since?: string | null;
+                until?: string | null;
                 project_id?: string | null;
                 session_id?: string | null;
                 execution_id?: string | null;
+                type?: string | null;
                 after?: number;
             };
             header?: never;
@@ -6560,9 +7314,12 @@ export interface operations {
     export_audit_records: {
         parameters: {
             query?: {
+                since?: string | null;
+                until?: string | null;
                 project_id?: string | null;
                 session_id?: string | null;
                 execution_id?: string | null;
+                type?: string | null;
                 after?: number;
             };
             header?: never;
@@ -6578,6 +7335,76 @@ export interface operations {
                 };
                 content: {
                     "application/jsonl": string;
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    get_usage: {
+        parameters: {
+            query?: {
+                since?: string | null;
+                until?: string | null;
+                group_by?: "project" | "user";
+                interval?: ("hour" | "day") | null;
+                project_id?: string | null;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["UsageReport"];
+                };
+            };
+            /** @description An error. */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["ErrorBody"];
+                };
+            };
+        };
+    };
+    export_usage: {
+        parameters: {
+            query?: {
+                since?: string | null;
+                until?: string | null;
+                group_by?: "project" | "user";
+                interval?: ("hour" | "day") | null;
+                project_id?: string | null;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description OK */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "text/csv": string;
                 };
             };
             /** @description An error. */

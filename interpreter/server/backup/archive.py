@@ -205,6 +205,8 @@ class _Extractor:
         if {"", ".", ".."} & {*name.split("/")} or member.issparse():
             raise unsafe
         if _FILE.fullmatch(name) and member.isreg():
+            if name.startswith(AUDIT):
+                (self._data / AUDIT).mkdir(mode=0o700, exist_ok=True)
             self._write(self._data / name, member)
             return
         if not (found := _IN_ASSET.fullmatch(name)):

@@ -92,14 +92,18 @@ class JournalDispatcher:
         job = self._jobs.get(job_id)
         return job if job and self._jobs.is_running(job) else None
 
-    def _dispatch(self, entry: journal.Entry) -> None:
+    def _alert_if_out_of_memory(self, entry: journal.Entry) -> None:
         if (
             isinstance(entry, journal.JobEnded | journal.KernelExited | journal.ProcessKilled)
             and entry.overrun
         ):
-            job = self._running(entry.job) if isinstance(entry, journal.JobEnded) else None
-            memory_mb = self._record.limits.memory_mb
-            self._context.alert("out_of_memory", "", execution_id=job and job.id, memory_mb=memory_mb)
+            named = entry.job if isinstance(entry, journal.JobEnded) else None
+            suspects = [job.id for job in self._jobs.running() if named in (None, job.id)]
+            job_id, memory_mb = suspects[0] if len(suspects) == 1 else None, self._record.limits.memory_mb
+            self._context.alert("out_of_memory", "", execution_id=job_id, memory_mb=memory_mb)
+
+    def _dispatch(self, entry: journal.Entry) -> None:
+        self._alert_if_out_of_memory(entry)
         match entry:
             case journal.KernelMessage() if entry.kernel in self._record.kernels:
                 self._on_message(entry)

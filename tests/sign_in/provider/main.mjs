@@ -10,7 +10,7 @@ const LOGIN_PAGE = `<!doctype html><html lang="en"><title>Provider</title><form 
 const realms = new Map();
 
 function build(name, origin, { keys, clients, audience, withRefresh }) {
-  const account = (sub) => realms.get(name).accounts[sub];
+  const account = (sub) => realms.get(name).accounts[sub] ?? undefined;
   const provider = new Provider(`${origin}/${name}`, {
     clients,
     jwks: { keys },
@@ -33,6 +33,10 @@ function build(name, origin, { keys, clients, audience, withRefresh }) {
         getResourceServerInfo: () => ({ audience, scope: "groups", accessTokenFormat: "jwt" }),
       },
     },
+  });
+  provider.use(async (context, next) => {
+    await next();
+    if (context.body?.id_token) context.body.id_token = realms.get(name).idToken ?? context.body.id_token;
   });
   provider.on("server_error", (_, error) => console.error(error));
   return provider;

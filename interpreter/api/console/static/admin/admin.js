@@ -47,7 +47,7 @@ function pageView(context, [title, , make], signal) {
     element: h(
       "div.page.admin",
       {},
-      h("div.stack", {}, heading, h("p.about", {}, page.about), why, page.body),
+      h("div.stack", {}, heading, h("p.purpose", {}, page.about), why, page.body),
     ),
   };
 }

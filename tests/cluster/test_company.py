@@ -1,0 +1,103 @@
+"""Sign-in, usage, alerts and the audit log's filters on a cluster, and its bucket as a server's archive."""
+
+import json
+import os
+from unittest import mock
+from urllib.parse import quote
+
+from interpreter.cluster.importing import Source, import_folder
+from interpreter.settings import Settings
+from interpreter.store import audit_chain
+from tests.cluster.helpers import drain, listed
+from tests.fakes.cluster import _RealTime
+from tests.fakes.server import MemoryServer
+from tests.support.client import SMALL, Box, connect, eventually
+from tests.support.company import company_on, identity
+from tests.support.provider import code_for
+from tests.support.tenants import new_tenant
+from tests.support.webhooks import Hook
+
+
+async def test_a_user_and_their_private_session_are_the_same_on_every_node(cluster, realm):
+    a, b = [await cluster.add(name, oidc=json.dumps(realm.setting())) for name in "ab"]
+    async with company_on(a.api, realm) as company:
+        ana, bo = await company.signed_in("ana", "analysts"), await company.user("bo", "analysts")
+        far_ana, far_bo = [await company.with_token(api.token, b) for api in (ana, bo)]
+        box = await ana.create(name="notes", limits=SMALL, metadata={"team": "a"})
+        await box.text("x = 42")
+        namesake = await far_bo.create(name="notes", limits=SMALL)
+        assert namesake.id != box.id == (await far_ana.create(name="notes")).id
+        assert (await Box(far_bo, box.session).request("GET")).status == 404
+        for api in (far_bo, bo):
+            assert [s["id"] for s in (await api.request("GET", "/v1/sessions")).json["items"]] == [
+                namesake.id
+            ]
+        assert [s["id"] for s in await listed(b, "/v1/sessions?project_id=data&metadata.team=a")] == [box.id]
+        assert box.id not in (await far_bo.request("GET", "/v1/audit")).body.decode()
+
+        (await box.request("PUT", "/sharing", {"users": ["bo@example.com"]})).expect(200)
+        await drain(a, "a")
+        assert await Box(bo, box.session).text("x") == "42"
+
+        async def counted():
+            return {item["user"]: item["executions"] for item in await listed(b, "/v1/usage?group_by=user")}
+
+        await listed(a, "/v1/usage")
+        assert (await counted())["ana@example.com"] == 2
+        [first, second] = await listed(b, "/v1/audit?type=execution_requested")
+        assert await listed(a, f"/v1/audit?type=execution_requested&since={quote(second['time'])}") == [
+            second
+        ]
+        assert await listed(a, f"/v1/audit?type=execution_requested&until={quote(second['time'])}") == [first]
+
+        (await b.api.request("DELETE", "/v1/users/ana@example.com")).expect(204)
+        assert (await identity(ana)).status == (await identity(far_ana)).status == 401
+
+
+async def test_a_sign_in_begun_on_one_node_is_finished_on_another(cluster, realm):
+    a, b = [await cluster.add(name, oidc=json.dumps(realm.setting())) for name in "ab"]
+    async with company_on(a.api, realm):
+        realm.set_groups(ana="analysts")
+        request = await code_for(a.api, "ana")
+        # A load balancer gives both nodes one name.
+        done = await b.api.request(
+            "POST", "/v1/sign-in/token", request, headers={"Host": f"127.0.0.1:{a.port}"}
+        )
+        assert done.expect(200)["user"]["name"] == "ana@example.com"
+
+
+async def test_an_alert_is_sent_once_by_whichever_node_is_left(cluster, a, b, plain):
+    hook = Hook(plain)
+    async with new_tenant(b.api, max_sessions=5, alerts=[hook.rule("quota_nearly_spent")]) as tenant:
+        far, hook.status = await tenant.client(), 500
+        async with connect(a, far.token) as near:
+            for api in (near, near, near, near, far):
+                await api.create(limits=SMALL)
+        await hook.has(1)
+        await a.stop()
+        hook.status = 200
+        await eventually(lambda: cluster.sql("SELECT count(*), count(due_at) FROM alerts") == [["1", "0"]])
+        assert len(hook.alerts) > 1 and len({alert["id"] for alert in hook.alerts}) == 1
+
+
+async def test_a_server_archives_to_a_bucket_and_is_imported_with_that_and_its_usage(cluster, tmp_path):
+    archive = {"audit_archive_url": f"s3://{cluster.name}/old"}
+    single = MemoryServer(
+        tmp_path / "single", _RealTime(), keys_dir=cluster.keys_dir, audit_retention_s=1, **archive
+    )
+    with mock.patch.dict(os.environ, cluster.store_environment()):
+        await single.start()
+        async with connect(single) as api:
+            (await api.request("POST", "/v1/run", {"code": "'archived'"})).expect(200)
+            await eventually(lambda: "archived" not in str(single.query("SELECT document FROM audit")))
+            lines = (await api.request("GET", "/v1/audit/export")).body.decode().splitlines()
+        await single.stop()
+        assert list((cluster.stores.folder / "s3" / cluster.name).glob("old/audit-v1-*"))
+        assert "archived" in str(lines) and audit_chain.verify_export(lines)
+        source = Source(single.data_dir, cluster.keys_dir, tmp_path / "assets", tmp_path / "volumes")
+        await import_folder(Settings(**cluster.settings(), **archive), source, print)
+    node = await cluster.add("a")
+    assert [record["code"] for record in await listed(node, "/v1/audit?type=execution_requested")] == [
+        "'archived'"
+    ]
+    assert [item["executions"] for item in await listed(node, "/v1/usage")] == [1]
