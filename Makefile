@@ -24,7 +24,7 @@ test-all: .venv/.dev skopeo chromium unzip e2fsprogs firefox postgresql tinyprox
 	$(PYTEST) $(ARGS)
 
 # Again, on the runsc that SECOND_RUNSC names: see tests/support/runsc.py. These mostly wait, so more run at once.
-SECOND_TESTS := $(patsubst %,tests/sandbox/test_%.py,conformance syscalls layers) tests/sessions/test_resizing.py
+SECOND_TESTS := $(patsubst %,tests/sandbox/test_%.py,conformance syscalls layers) tests/sessions/test_resizing.py tests/trace/test_trace.py
 ifeq ($(filter --thorough,$(ARGS)),)
 SECOND_TESTS += tests/root/test_confinement.py tests/root/test_root.py::test_a_task_is_prepared_once_and_forked_for_each_attempt
 SECOND_TESTS += tests/faults/test_resources.py tests/volumes/test_saving.py $(patsubst %,tests/saving/test_%.py,forks hibernation starts)

@@ -108,7 +108,8 @@ async def test_what_code_does_in_a_real_sandbox_raises_its_alert(tenant, hook, p
     await tenant.allow(plain.place, alerts=[rule])
     await tenant.set_secret("API_KEY", "the-real-value", "api.example.com")
     box = await (await tenant.client()).create(limits=SMALL | {"memory_mb": 256})
-    burst = f"for _ in range({limits.PROCESS_BURST * 4}): os.waitpid(os.posix_spawn('/bin/true', ['true'], {{}}), 0)"
+    start_one = "os.waitpid(os.posix_spawn('/bin/true', ['true'], {}), 0)"
+    burst = f"for _ in range({limits.PROCESS_BURST * 4}): {start_one}"
     jobs = {
         # The webhook is a server of the test's own that the policy does not let code reach.
         "egress_refused": await box.command("curl", "-s", hook.server.url, hook.server.url),

@@ -11,7 +11,7 @@ import pytest
 from tests.support.client import connect, eventually
 from tests.support.company import company_on, identity, new_company
 from tests.support.provider import Realm, browse, code_for, sign_in
-from tests.support.server import COMMAND, environment
+from tests.support.server import COMMAND, TOKEN, environment
 
 pytestmark = pytest.mark.in_memory
 
@@ -196,3 +196,31 @@ async def test_a_user_who_loses_a_group_or_their_account_at_the_provider_loses_t
         await company.signed_in("ana", "analysts sellers")
         await company.signed_in("bo", "analysts")
         assert [(await identity(api)).status for api in (in_data, script)] == [401, 200]
+
+
+async def test_the_commands_share_report_and_remove(company):
+    ana, bo = await company.user("ana", "analysts"), await company.user("bo", "analysts")
+    (await identity(bo)).expect(200)
+    box = await ana.create(name="notes", metadata={"team": "data", "n": 2})
+    await box.text("1")
+
+    async def cellblock(*arguments, token=TOKEN):
+        env = environment(operator_token=None, url=company.server.url, token=token)
+        command = await asyncio.create_subprocess_exec(
+            *COMMAND, *arguments, env=env, stdout=asyncio.subprocess.PIPE
+        )
+        output = (await command.communicate())[0].decode()
+        assert command.returncode == 0
+        return output
+
+    await cellblock("sessions", "share", "notes", "bo@example.com", token=ana.token)
+    assert box.id in await cellblock("sessions", "list", "-m", "team=data", "-m", "n=2", token=bo.token)
+    assert re.search(
+        r"data +ana@example.com", await cellblock("usage", "--by", "user", "--since", "2001-01-01")
+    )
+    assert '"ana@example.com",' in await cellblock("usage", "--by", "user", "--csv")
+    shared = json.loads(await cellblock("audit", "list", "--type", "session_shared", "--since", "2001-01-01"))
+    assert (shared["actor"]["user_name"], shared["users"][0]["name"]) == ("ana@example.com", "bo@example.com")
+    assert (await cellblock("project", "alert-key", "data")).startswith("whsec_")
+    await cellblock("user", "remove", "bo@example.com")
+    assert re.search(r"bo@example.com.*removed", await cellblock("user", "list"))

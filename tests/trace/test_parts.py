@@ -1,7 +1,6 @@
 """The collector's parts, with whatever a gVisor that has been taken over might send."""
 
 import json
-import os
 import struct
 
 from hypothesis import given
@@ -65,7 +64,7 @@ def test_a_path_is_followed_through_the_images_links_and_never_out_of_its_root(t
     (tmp_path / "image/usr/bin").mkdir(parents=True)
     (tmp_path / "hosts-file").touch()
     for name, target in (("bin", "usr/bin"), ("scratch", "/tmp"), ("up", "../.."), ("loop", "loop")):
-        os.symlink(target, tmp_path / "image" / name)
+        (tmp_path / "image" / name).symlink_to(target)
     locate = ImagePaths(str(tmp_path / "image"), ["/tmp", "/home/user", "/own"], "/own").locate
     assert locate("/bin/../bin/.") == Place("image", "/usr/bin")
     assert locate("/scratch/a") == locate("/usr/../tmp/a") == Place("outside", "/tmp/a")

@@ -67,8 +67,13 @@ export class Client {
     return new Session(this.#connection, await this.#connection.json("GET", path, { signal }), false);
   }
 
-  /** List the open sessions, or with `state: "closed"` those that have ended. */
-  sessions({ signal, ...query }: InProject & { state?: "open" | "closed" } = {}): Promise<SessionInfo[]> {
+  /** List the open sessions, or with `state: "closed"` those that have ended. `metadata` filters them. */
+  sessions(
+    options: InProject & { state?: "open" | "closed"; metadata?: Record<string, string> } = {},
+  ): Promise<SessionInfo[]> {
+    const { signal, metadata = {}, ...others } = options;
+    const filters = Object.entries(metadata).map(([key, value]) => [`metadata[${key}]`, value]);
+    const query = { ...others, ...Object.fromEntries(filters) };
     return this.#connection.allPages("/v1/sessions", { query, signal });
   }
 

@@ -176,6 +176,11 @@ export class Session implements AsyncDisposable {
     return this.#post("/hibernate", { isRepeatable: true, signal });
   }
 
+  /** Say who else may use a signed-in user's session. This replaces what was said before. */
+  share({ signal, ...json }: Options<"SharingRequest"> = {}): Promise<SessionInfo> {
+    return this.#connection.json("PUT", `${this.#path}/sharing`, { json, signal });
+  }
+
   /** Create a URL for an HTTP or WebSocket service that runs in the session. */
   port(port: number, { signal, ...options }: Options<"PortRequest", "port"> = {}): Promise<PortLink> {
     return this.#post("/ports", { json: { ...options, port }, isRepeatable: true, signal });

@@ -50,6 +50,9 @@ export async function cells(client: Client) {
   equal((await session.notebook()).nbformat, 4);
   equal((await session.update({ metadata: { n: 2 } })).metadata, { n: 2 });
   equal((await client.sessions()).filter(({ id }) => id === session.id).length, 1);
+  equal((await client.sessions({ metadata: { n: "3" } })).length, 0);
+  equal((await client.sessions({ metadata: { n: "2" } })).length, 1);
+  equal((await failure(session.share({ project: true }), Conflict)).code, "session_not_private");
   equal((await client.run("6 * 7", { limits: SMALL })).value, "42");
   equal((await collect(await client.start("print(1)", { limits: SMALL }))).map(textOf).join(""), "1\n");
 }
