@@ -135,6 +135,7 @@ async def collect(events, into):
             into.append(event)
 
 
+@pytest.mark.thorough
 async def test_the_main_job_and_then_a_rolling_upgrade_under_a_running_cell(release):
     settings = {"pool_size": 0, "use_templates": False}
     await release.roll_out(settings=settings, **HOST_ASSETS)
