@@ -287,7 +287,8 @@ class Tokens:
         """Return the tokens to delete as one is added. A user's oldest sign-in gives way to their newest."""
         in_project = [other for other in self._by_id.values() if other.project_id == token.project_id]
         ended = list(filter(self._has_ended, in_project))
-        if not token.is_sign_in and len(in_project) - len(ended) >= limits.MAX_TOKENS:
+        counted = sum(not (other.is_sign_in or self._has_ended(other)) for other in in_project)
+        if not token.is_sign_in and counted >= limits.MAX_TOKENS:
             message = f"A project may have {limits.MAX_TOKENS:,} tokens. Revoke some, or give them a ttl_s."
             raise TooMany("too_many_tokens", message)
         own = self._of_user(token.user.id) if token.user else []

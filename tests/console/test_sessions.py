@@ -153,7 +153,7 @@ async def test_the_page_offers_only_what_can_be_done_and_tells_the_truth_about_i
     page, dialog = console.page, console.page.get_by_role("dialog")
     box = await tenant.box(name="taken")
     await page.goto(f"{server.url}/#token={TOKEN}")
-    await page.get_by_label("Project").select_option(tenant.id)
+    await page.get_by_role("combobox", name="Project").select_option(tenant.id)
     await console.is_accessible()
     await console.press("New session")
     for name, memory_mb, refusal in (

@@ -56,6 +56,7 @@ class Gateway:
         self.project = SimpleNamespace(id="p", org="acme", policy=Policy(), enforce_rate_limit=lambda _: None)
         self.session_id = "a-session"
         self.placeholder_seeds, self.notes, self.records, self.names = ["seed"], [], [], {}
+        self.misused = []
         self.allow("127.0.0.1")
         self.ca_path = str(folder / "trusted.pem")
         (folder / "trusted.pem").write_text(_OWN_AUTHORITY.certificate + AUTHORITY.certificate)
@@ -111,7 +112,9 @@ class Gateway:
             self.records.append(record)
 
         try:
-            yield SimpleNamespace(record_start=record_start, add_note=self.notes.append)
+            yield SimpleNamespace(
+                record_start=record_start, add_note=self.notes.append, note_misuse=self.misused.extend
+            )
         except EgressError as refusal:
             self.notes.append(record.describe_refusal(refusal))
             raise

@@ -171,9 +171,11 @@ def test_with_several_secrets_the_host_or_the_code_chooses(gateway, s3, plain_s3
     gateway.set_secret(aws_secret(s3), "AWS")
     gateway.client("s3", s3).list_buckets()
     assert [record.secrets for record in gateway.records] == [["LAKE"], ["ARCHIVE"], ["OTHER"], ["AWS"]]
+    assert gateway.misused == []
     with pytest.raises(ClientError, match="InvalidAccessKeyId"):
         gateway.client("s3", plain_s3, "LAKE").list_buckets()
     assert "only to its own hosts" in gateway.notes[-1]
+    assert gateway.misused == ["LAKE"]
 
 
 def test_other_services_work_and_those_that_give_credentials_are_refused(gateway, moto):

@@ -67,7 +67,10 @@ def serve(sent, answered, rule=RULE, steps=None):
     project = SimpleNamespace(id="p", egress=egress, policy=Policy(), enforce_rate_limit=lambda _: None)
     auditor = nullcontext(
         SimpleNamespace(
-            record_start=step("record"), wait_for_approval=step("approval"), add_note=lambda _: None
+            record_start=step("record"),
+            wait_for_approval=step("approval"),
+            add_note=lambda _: None,
+            note_misuse=lambda _: None,
         )
     )
     context = SimpleNamespace(

@@ -5,8 +5,10 @@ import time
 import aiohttp
 import pytest
 
+from interpreter.common import limits
 from tests.support.client import SMALL, Box
 from tests.support.company import identity
+from tests.support.librechat import User
 
 pytestmark = pytest.mark.in_memory
 
@@ -220,3 +222,41 @@ async def test_usage_is_by_user_and_a_user_sees_only_their_own(company):
     own, all_users = [(await api.request("GET", "/metrics")).body.decode() for api in (ana, lead)]
     assert f'cellblock_usage_executions_total{{project="{company.data.id}",user="{ana_id}"}} 3.0' in own
     assert bo_id in all_users and bo_id not in own
+
+
+async def test_a_user_works_through_the_other_apis_and_their_links_end_with_them(company):
+    ana, bo = await company.user("ana", "analysts sellers"), await company.user("bo", "sellers")
+    ana = await company.with_token(f"{ana.token}~sales")
+    made = (await ana.request("POST", "/e2b/api/v2/sandboxes", {"templateID": "base"})).expect(201)
+    box, path = Box(ana, {"id": made["sandboxID"]}), f"/e2b/api/sandboxes/{made['sandboxID']}"
+    assert [(await api.request("GET", path)).status for api in (ana, bo)] == [200, 404]
+    assert (await bo.request("GET", "/e2b/api/v2/sandboxes")).expect(200) == []
+    assert (await bo.request("POST", f"{path}/connect", {"timeout": 60})).status == 404
+
+    # LibreChat sends a JWT of its own too, which is no issuer's.
+    for api, name in ((ana, "hers"), (bo, "his")):
+        await User(company.server, "same-id", (await company.own_token(api)).token).upload({name: b"1"})
+    assert len(await ids(ana, "/v1/sessions") ^ await ids(bo, "/v1/sessions")) == 3
+
+    await box.upload("a", b"1")
+    link = (await box.post("/links", path="a"))["url"].removeprefix(company.server.url)
+    access = {"E2b-Sandbox-Id": box.id, "X-Access-Token": made["envdAccessToken"]}
+    anyone = await company.with_token(None)
+
+    async def statuses():
+        return [
+            (await anyone.request("GET", url, headers=access)).status for url in (link, "/e2b/sandbox/health")
+        ]
+
+    assert await statuses() == [200, 204]
+    (await company.operator.request("DELETE", "/v1/users/ana@example.com")).expect(204)
+    assert await statuses() == [410, 401]
+
+
+async def test_sign_ins_leave_a_project_room_for_its_tokens(company, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TOKENS", 2)
+    monkeypatch.setattr(limits, "MAX_USER_TOKENS", 2)
+    sign_ins = [await company.signed_in("ana", "analysts") for _ in range(3)]
+    assert [(await identity(api)).status for api in sign_ins] == [401, 200, 200]
+    for status in (201, 201, 429):
+        (await sign_ins[-1].request("POST", "/v1/tokens", {"role": "runner"})).expect(status)
