@@ -41,6 +41,10 @@ class Tracing(Protocol):
     @property
     def is_on(self) -> bool: ...
 
+    @property
+    def has_broken_off(self) -> bool:
+        """Whether it is known to have ended by itself, which the next `read` will raise for."""
+
     async def start(self) -> None:
         """Trace all that happens from now on. The sandbox must not be frozen."""
 

@@ -1,6 +1,7 @@
 """Alerts, as a webhook on loopback receives them."""
 
 import json
+import time
 
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
@@ -72,7 +73,9 @@ async def test_an_alert_is_retried_under_one_id_through_a_crash_and_at_last_give
     hook.status, before = 307, len(hook.alerts)
     await (await tenant.box()).run("'held'")
     await hook.has(before + 1)
-    await eventually(lambda: len(server.query("SELECT 1 FROM alerts WHERE attempts > 1")) == 2)
+    # Between two attempts, or the leap would time one out.
+    between = "SELECT 1 FROM alerts WHERE attempts > 0 AND due_at < ?"
+    await eventually(lambda: server.query(between, time.time() + 1))
     clock.leap(limits.ALERT_RETRIED_FOR_S)
     [record] = await eventually(lambda: tenant.audit("alert_given_up"))
     assert record["reason"] == "it answered HTTP 307"
@@ -108,13 +111,12 @@ async def test_what_code_does_in_a_real_sandbox_raises_its_alert(tenant, hook, p
     await tenant.allow(plain.place, alerts=[rule])
     await tenant.set_secret("API_KEY", "the-real-value", "api.example.com")
     box = await (await tenant.client()).create(limits=SMALL | {"memory_mb": 256})
-    start_one = "os.waitpid(os.posix_spawn('/bin/true', ['true'], {}), 0)"
-    burst = f"for _ in range({limits.PROCESS_BURST * 4}): {start_one}"
+    burst = f"for n in $(seq {limits.PROCESS_BURST * 6}); do (:); done"
     jobs = {
         # The webhook is a server of the test's own that the policy does not let code reach.
         "egress_refused": await box.command("curl", "-s", hook.server.url, hook.server.url),
         "placeholder_misused": await box.command("sh", "-c", f'curl -s {plain.url} -H "Key: $API_KEY"'),
-        "process_burst": await box.run(f"import os\n{burst}"),
+        "process_burst": await box.command("sh", "-c", burst),
         "out_of_memory": await box.run("kept = [bytearray(b'x' * 2**24) for _ in range(64)]"),
     }
     alerts = {alert["type"]: alert for alert in await hook.has(4)}

@@ -5,10 +5,13 @@ import os
 from unittest import mock
 from urllib.parse import quote
 
+import pytest
+
 from interpreter.cluster.importing import Source, import_folder
 from interpreter.settings import Settings
 from interpreter.store import audit_chain
 from tests.cluster.helpers import drain, listed
+from tests.cluster.test_real_nodes import real  # noqa: F401
 from tests.fakes.cluster import _RealTime
 from tests.fakes.server import MemoryServer
 from tests.support.client import SMALL, Box, connect, eventually
@@ -16,6 +19,8 @@ from tests.support.company import company_on, identity
 from tests.support.provider import code_for
 from tests.support.tenants import new_tenant
 from tests.support.webhooks import Hook
+from tests.trace.test_trace import opened as files_opened
+from tests.trace.test_trace import writes_on_record
 
 
 async def test_a_user_and_their_private_session_are_the_same_on_every_node(cluster, realm):
@@ -101,3 +106,21 @@ async def test_a_server_archives_to_a_bucket_and_is_imported_with_that_and_its_u
         "'archived'"
     ]
     assert [item["executions"] for item in await listed(node, "/v1/usage")] == [1]
+
+
+@pytest.mark.thorough
+async def test_the_trace_goes_on_when_a_running_cell_moves_to_another_node(real):  # noqa: F811
+    real.skip_image_upload()
+    first = real.add("a")
+    async with connect(first) as api, new_tenant(api, trace=True) as tenant:
+        box = await tenant.box()
+        real.add("b")
+        assert await writes_on_record(box, "before")
+        cell = await box.begin(
+            "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)\nopen('moved', 'w')"
+        )
+        (await api.request("POST", "/v1/nodes/a/drain")).expect(200)
+        await box.upload("go", b"")
+        assert (await box.wait(cell))["status"] == "ok"
+        assert await files_opened(box, cell) == [("write", "/workspace/moved")]
+        assert [record["node"] for record in await tenant.audit("file_opened")] == ["a", "b"]

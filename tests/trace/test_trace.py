@@ -1,6 +1,8 @@
 """gVisor's trace of real sandboxes."""
 
 import json
+import os
+import select
 import signal
 
 import psutil
@@ -87,7 +89,8 @@ async def test_code_can_neither_forge_nor_silence_it(traced):
         "import ctypes, os, subprocess\n"
         "ctypes.CDLL(None).creat(b'by-libc', 0o600); open(b'\\xff', 'w').close()\n"
         "os.symlink('/tmp', 'link'); open('/usr/../tmp/by-dots', 'w').close()\n"
-        "subprocess.run(['true'], env={b'A': b'\\xff'}); subprocess.run(['true', *['x' * 100_000] * 5])"
+        "subprocess.run('/bin/true', env={b'A': b'\\xff'})\n"
+        "subprocess.run(['/bin/true', *['x' * 100_000] * 5])"
     )
     assert hidden["status"] == "ok"
     files = await records(box, hidden, "file_opened")
@@ -135,12 +138,17 @@ async def test_it_follows_the_policy_and_a_lost_collector_is_on_record_and_repla
     command = await box.command("echo", "ana@example.com")
     assert "ana@" not in json.dumps(await records(box, command))
 
-    collector_of(box).send_signal(signal.SIGKILL)
-    await eventually(lambda: tenant.audit("trace_interrupted"))
+    pidfd = os.pidfd_open(collector_of(box).pid)
+    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    select.select([pidfd], [], [])
+    os.close(pidfd)
     assert await writes_on_record(box, "again")
+    assert len(await tenant.audit("trace_interrupted")) == 1
 
     collector = collector_of(box)
     await tenant.set_policy()
+    # A frozen session's trace ends when it is next used.
+    await box.text("1")
     await eventually(lambda: not collector.is_running())
     assert not await writes_on_record(box, "off")
 

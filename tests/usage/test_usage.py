@@ -81,6 +81,7 @@ async def test_any_period_is_counted_and_outlasts_its_sessions_and_project(api, 
 @in_memory
 async def test_a_project_sees_only_its_own_and_a_crash_counts_nothing_twice(api, tenant, clock):
     await (await api.create()).text("1")
+    began = time.time()
     box = await (await tenant.client(name="etl")).create(limits=SMALL)
     await box.text("1")
     await clock.advance(20)
@@ -92,7 +93,7 @@ async def test_a_project_sees_only_its_own_and_a_crash_counts_nothing_twice(api,
     [item] = await usage(admin, "group_by=user")
     assert (item["project_id"], item["user"], item["executions"]) == (tenant.id, "etl", 2)
     memory_mb = api.server.sandbox_of(box.id).memory_mb
-    assert 50 <= item["memory_mb_seconds"] / memory_mb < 65
+    assert 50 <= item["memory_mb_seconds"] / memory_mb <= time.time() - began
     assert (await admin.request("GET", "/v1/usage?project_id=default")).status == 404
     assert sorted(await executions(api)) == [1, 2]
 

@@ -60,12 +60,16 @@ class Tracer:
         return bool((tracing := connected.sandbox.tracing) and tracing.is_on)
 
     def is_missing(self, connected: ConnectedSandbox) -> bool:
-        return self.policy.needs_trace and not self.is_on(connected)
+        tracing = connected.sandbox.tracing
+        return self.policy.needs_trace and not (tracing and tracing.is_on and not tracing.has_broken_off)
 
     async def start(self, connected: ConnectedSandbox) -> None:
         """Start the trace if it is missing, or raise: no code may run without it."""
         if (tracing := connected.sandbox.tracing) is None:
             raise cannot_trace(self._context.settings.backend)
+        if tracing.is_on:
+            # This puts the interruption on record.
+            await self.read(connected)
         async with self._turn:
             if not self.is_missing(connected):
                 return

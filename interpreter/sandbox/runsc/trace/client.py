@@ -48,6 +48,12 @@ class RunscTracing:
         with folder.open_pidfd(folder.collector_pid) as running:
             self.is_on = self._has_had_collector = running is not None
 
+    @property
+    def has_broken_off(self) -> bool:
+        if self._collector:
+            return self._collector.poll() is not None
+        return bool(self._streams and self._streams[0].at_eof())
+
     def _start_collector(self) -> Path:
         """Start the collector, and return the file that tells runsc of it. Blocking."""
         # It imports protobuf, which a server that traces nothing does not need.

@@ -16,7 +16,7 @@ _MAX_PATH_BYTES, _MAX_ARGV_BYTES, _MAX_ARGUMENTS = 1024, 2048, 100
 _CURRENT_FOLDER = -100
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _HARMLESS = frozenset(f"/dev/{name}" for name in ("null", "zero", "random", "urandom"))
-_FORK_TO_EXEC_S, _EXEC_S = 0.5, 2
+_FORK_TO_EXEC_S, _EXEC_S = 3, 3
 # Far above any session's limit on processes, so only a Sentry that lies can reach it.
 _MAX_TRACKED = 10_000
 
