@@ -6,14 +6,18 @@ from unittest import mock
 from urllib.parse import quote
 
 import pytest
+from playwright.async_api import expect
 
 from interpreter.cluster.importing import Source, import_folder
 from interpreter.settings import Settings
 from interpreter.store import audit_chain
 from tests.cluster.helpers import drain, listed
 from tests.cluster.test_real_nodes import real  # noqa: F401
+from tests.console.page import Console
+from tests.console.test_admin import open_admin, rows
 from tests.fakes.cluster import _RealTime
 from tests.fakes.server import MemoryServer
+from tests.support.browser import browser_page
 from tests.support.client import SMALL, Box, connect, eventually
 from tests.support.company import company_on, identity
 from tests.support.provider import code_for
@@ -106,6 +110,18 @@ async def test_a_server_archives_to_a_bucket_and_is_imported_with_that_and_its_u
         "'archived'"
     ]
     assert [item["executions"] for item in await listed(node, "/v1/usage")] == [1]
+
+
+async def test_a_node_is_drained_from_the_console_and_serves_again(a, b):
+    await b.api.create(limits=SMALL)
+    async with browser_page() as page:
+        with Console(page) as console:
+            await open_admin(console, a, "nodes")
+            await console.press("Drain b")
+            await console.confirm("Drain")
+            await expect(rows(console, "draining").get_by_role("cell").nth(2)).to_have_text("0")
+            await console.press("Serve again on b")
+            await expect(rows(console, "serving")).to_have_count(2)
 
 
 @pytest.mark.thorough

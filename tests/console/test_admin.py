@@ -1,11 +1,11 @@
 """The console's admin pages."""
 
-import json
-
 import pytest
 from playwright.async_api import expect
 
 from tests.support.client import SMALL, connect
+from tests.support.container_images import USABLE, ContainerImage, archive, docker_save
+from tests.support.registry import Registry
 from tests.support.server import TOKEN
 
 in_memory = pytest.mark.in_memory
@@ -147,7 +147,7 @@ async def test_the_operator_removes_and_restores_a_user(console, company):
 
 
 @pytest.mark.root
-async def test_volumes_and_images_are_made_and_deleted(console, tenant, tmp_path):
+async def test_a_volume_is_made_and_deleted(console, tenant):
     admin = await tenant.client("admin")
     await open_admin(console, admin.server, "volumes", admin.token)
     await fill_in(console, "New volume", "Create", **{"Name": "datasets", "Size, MB": "16"})
@@ -156,14 +156,29 @@ async def test_volumes_and_images_are_made_and_deleted(console, tenant, tmp_path
     await console.confirm("Delete")
     await expect(rows(console, "datasets")).to_have_count(0)
 
-    await go_to(console, "Images")
-    await expect(rows(console, "the server").first).to_contain_text("python")
-    (tmp_path / "image.tar").write_text(json.dumps("not an archive"))
+
+async def test_images_are_pulled_uploaded_and_deleted(console, own_memory_server, tmp_path):
+    page, image = console.page, ContainerImage([USABLE])
+    with Registry() as registry:
+        api = await own_memory_server(image_registries=[registry.host])
+        await open_admin(console, api.server, "images")
+        await fill_in(
+            console, "Pull an image", "Pull", Name="pulled", Source=registry.push("team/a:1", image)
+        )
+        await expect(rows(console, "pulled")).to_contain_text("ready")
+
     await console.press("Upload")
-    await console.page.get_by_label("Name").fill("own")
-    await console.page.get_by_label("An archive").set_input_files(tmp_path / "image.tar")
-    await console.confirm("Upload")
-    await expect(console.page.get_by_role("dialog").get_by_role("alert")).to_contain_text("archive")
+    await page.get_by_label("Name").fill("own")
+    for content in (b"not an archive", archive(docker_save(image))):
+        (tmp_path / "image.tar").write_bytes(content)
+        await page.get_by_label("An archive").set_input_files(tmp_path / "image.tar")
+        await console.confirm("Upload")
+        if content.startswith(b"not"):
+            await expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("archive")
+    await expect(rows(console, "an upload")).to_contain_text("ready")
+    await console.press("Delete pulled")
+    await console.confirm("Delete")
+    await expect(rows(console, "pulled")).to_have_count(0)
 
 
 async def test_the_timeline_shows_the_trace_beside_memory_and_cpu(console, tenant):
