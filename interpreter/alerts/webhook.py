@@ -1,6 +1,5 @@
 """Sends one alert to a webhook, signed as the Standard Webhooks specification has it."""
 
-import asyncio
 import base64
 import hmac
 import socket
@@ -14,7 +13,7 @@ from interpreter import __version__
 from interpreter.common import limits
 from interpreter.policy import addresses
 from interpreter.policy.alert_keys import KEY_PREFIX
-from interpreter.policy.judge_resolver import JudgeResolver
+from interpreter.policy.posting import ProjectResolver, post_json
 
 
 def signed_headers(key: str, alert_id: str, body: bytes) -> dict[str, str]:
@@ -34,7 +33,7 @@ def without_metadata(found: list[ResolveResult]) -> list[ResolveResult]:
     return found
 
 
-class _Resolver(JudgeResolver):
+class _Resolver(ProjectResolver):
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
     ) -> list[ResolveResult]:
@@ -43,20 +42,9 @@ class _Resolver(JudgeResolver):
 
 async def post(url: str, key: str, alert_id: str, body: bytes, lookups: Executor) -> str | None:
     """Send an alert. Return None if it arrived, and else why not, in words that do not quote the URL."""
-    headers = {"Content-Type": "application/json", "User-Agent": f"cellblock/{__version__}"}
+    headers = {"User-Agent": f"cellblock/{__version__}", **signed_headers(key, alert_id, body)}
     try:
-        async with (
-            asyncio.timeout(limits.WEBHOOK_TIMEOUT_S),
-            aiohttp.TCPConnector(resolver=_Resolver(lookups), force_close=True) as connector,
-            aiohttp.request(
-                "POST",
-                url,
-                data=body,
-                headers=headers | signed_headers(key, alert_id, body),
-                allow_redirects=False,
-                connector=connector,
-            ) as response,
-        ):
+        async with post_json(url, body, _Resolver(lookups), limits.WEBHOOK_TIMEOUT_S, headers) as response:
             return None if 200 <= response.status < 300 else f"it answered HTTP {response.status}"
     except TimeoutError:
         return f"it did not answer in {limits.WEBHOOK_TIMEOUT_S} s"

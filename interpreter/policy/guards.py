@@ -123,21 +123,11 @@ async def _ask_judge(judge: Judge, payload: Mapping[str, object], lookups: Execu
     # aiohttp takes a quarter of a second to import, and most servers have no judge.
     import aiohttp
 
-    from interpreter.policy.judge_resolver import JudgeResolver
+    from interpreter.policy.posting import ProjectResolver, post_json
 
     try:
-        async with (
-            asyncio.timeout(judge.timeout_s),
-            aiohttp.TCPConnector(resolver=JudgeResolver(lookups), force_close=True) as connector,
-            aiohttp.request(
-                "POST",
-                judge.url,
-                data=json.dumps(payload),
-                headers={"Content-Type": "application/json"},
-                allow_redirects=False,
-                connector=connector,
-            ) as response,
-        ):
+        body = json.dumps(payload).encode()
+        async with post_json(judge.url, body, ProjectResolver(lookups), judge.timeout_s) as response:
             if response.status != 200:
                 return _judge_failed(f"it answered HTTP {response.status}")
             answer = b""
