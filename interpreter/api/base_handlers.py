@@ -220,9 +220,10 @@ class BaseHandler(RequestHandler):
         """Return a 401's challenge. With sign-in, it tells an MCP host where to find the issuer."""
         if self.services.sign_in is None:
             return "Bearer"
-        org = [name[:512] for name in self.request.query_arguments.get("org", ())[-1:]]
         url = base_url(self.services.settings, self.request) + RESOURCE_METADATA_PATH
-        return f'Bearer resource_metadata="{url}{"?" * len(org)}{urlencode({"org": org}, doseq=True)}"'
+        if orgs := self.request.query_arguments.get("org"):
+            url += "?" + urlencode({"org": orgs[-1][:512]})
+        return f'Bearer resource_metadata="{url}"'
 
     def format_error(self, error: RequestError) -> str | bytes:
         """Return the body of an error reply. Each protocol overrides this with its own format."""

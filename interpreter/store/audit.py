@@ -56,13 +56,14 @@ def _conditions(wanted: AuditFilter) -> list[ColumnElement[bool]]:
     is_narrow = bool({"session_id", "execution_id"} & wanted.equal.keys())
     # Adding to a column keeps SQLite from choosing its index, which is in another order or is the wider one.
     kind, time = columns.type + "" if is_narrow else columns.type, columns.time + ""
-    return [
-        *(columns[name] == value for name, value in wanted.equal.items()),
-        *_in_period(wanted, time),
-        *[kind.in_(wanted.types)] * bool(wanted.types),
-        *[columns.session_id.is_not(None)] * wanted.of_sessions_only,
-        *[columns.owner_id.is_(None) | (columns.owner_id == wanted.reader)] * (wanted.reader is not None),
-    ]
+    conditions = [columns[name] == value for name, value in wanted.equal.items()] + _in_period(wanted, time)
+    if wanted.types:
+        conditions.append(kind.in_(wanted.types))
+    if wanted.of_sessions_only:
+        conditions.append(columns.session_id.is_not(None))
+    if wanted.reader is not None:
+        conditions.append(columns.owner_id.is_(None) | (columns.owner_id == wanted.reader))
+    return conditions
 
 
 def _read(
