@@ -27,6 +27,9 @@ class PacketKind(IntEnum):
     # The pieces of one Jupyter message share a tag.
     MESSAGE_PIECE = 3
     MESSAGE_END = 4
+    # These say where in the print buffer a run of text starts.
+    STDOUT_RUN = 5
+    STDERR_RUN = 6
 
 
 class Packet(NamedTuple):

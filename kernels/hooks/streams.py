@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import inband
 from ..link.records import pack_parts
+from .fast_prints import FastPrints
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -30,6 +31,7 @@ class InbandWriter:
         self._default_owner = b""
         self._is_forked = False
         self._pid = os.getpid()
+        self._fast_prints = FastPrints(self._send)
         os.register_at_fork(after_in_child=self._on_fork)
 
     def _on_fork(self) -> None:
@@ -43,7 +45,10 @@ class InbandWriter:
 
     def send_text(self, kind: inband.PacketKind, data: bytes) -> None:
         """Send stdout or stderr text, tagged with the request that it belongs to."""
-        self._send(kind, b"" if self._is_forked else self._thread_owner.get(self._default_owner), data)
+        if self._is_forked:
+            self._send(kind, b"", data)
+        else:
+            self._fast_prints.write(kind, self._thread_owner.get(self._default_owner), data)
 
     def send_multipart(self, parts: Sequence["ReadableBuffer"], is_reply: bool = False, **_: object) -> None:
         """Send a Jupyter message, for iopub or, with `is_reply`, for the shell channel."""

@@ -16,6 +16,7 @@ from . import messages
 from .base import WORKSPACE, CallError, spawn, wait_for_event
 from .connection_file import ConnectionFile, new_key
 from .jobs import Services
+from .kernel_stdout import KernelStdout
 from .messages import Message
 from .output import OutputPipe, TextMerger
 from .processes import kill_process_tree
@@ -44,11 +45,15 @@ def _new_marker() -> bytes:
     return b"\xff" + os.urandom(7)
 
 
-def _stdin(is_builtin: bool) -> tuple[int, socket.socket | None]:
-    """Return a kernel's stdin and, for a built-in kernel, our end of it: that is its shell socket."""
+def _stdin(is_builtin: bool, print_buffer: int) -> tuple[int, socket.socket | None]:
+    """Return a kernel's stdin and, for a built-in kernel, our end of it.
+
+    That is its shell socket, on which its print buffer's descriptor comes first.
+    """
     if not is_builtin:
         return os.open(os.devnull, os.O_RDONLY), None
     kernel_end, supervisor_end = socket.socketpair()
+    socket.send_fds(supervisor_end, [b"."], [print_buffer])
     return kernel_end.detach(), supervisor_end
 
 
@@ -95,19 +100,22 @@ class KernelProcess:
         self.start_up_output = ""
 
         marker = _new_marker()
-        self._splitter = inband.Splitter(marker)
-        self._stdout = OutputPipe(self._on_stdout, self._wait_for_room)
+        self._stdout = KernelStdout(marker, self._on_packet, self._wait_for_room)
         self._stderr = OutputPipe(
             lambda data: self._text.add("stderr", self.running_cell, data), self._wait_for_room
         )
         env = {k: Template(v).safe_substitute(services.launcher.environment) for k, v in spec["env"].items()}
-        stdin, self._shell_end = _stdin(self.is_builtin)
-        self.child = services.launcher.start(
-            [argument.replace("{connection_file}", self._connection.path) for argument in spec["argv"]],
-            {**env, inband.MARKER_VARIABLE: marker.hex()},
-            cwd,
-            (stdin, self._stdout.writing, self._stderr.writing),
-        )
+        stdin, self._shell_end = _stdin(self.is_builtin, self._stdout.buffer_descriptor)
+        try:
+            self.child = services.launcher.start(
+                [argument.replace("{connection_file}", self._connection.path) for argument in spec["argv"]],
+                {**env, inband.MARKER_VARIABLE: marker.hex()},
+                cwd,
+                (stdin, self._stdout.writing, self._stderr.writing),
+            )
+        except BaseException:
+            self._stdout.close_buffer()
+            raise
 
     async def _wait_for_room(self) -> None:
         await self._services.journal.wait_for_room(lambda: self.is_stopping or not self.is_ready)
@@ -166,7 +174,7 @@ class KernelProcess:
         self._connection.change_key(key)
         if marker:
             self.drain()
-            self._splitter = inband.Splitter(marker)
+            self._stdout.splitter = inband.Splitter(marker)
 
     def interrupt(self) -> None:
         if self._spec["interrupt_mode"] == "message":
@@ -193,7 +201,8 @@ class KernelProcess:
         """Kill the process tree, flush its output, and remove its sockets and connection file."""
         self.kill()
         self.drain()
-        self._text.add("stdout", self.running_cell, self._splitter.rest())
+        self._stdout.close_buffer()
+        self._text.add("stdout", self.running_cell, self._stdout.splitter.rest())
         self.end_cell_output()
         for connection in self._sockets.values():
             connection.close()
@@ -212,15 +221,15 @@ class KernelProcess:
                 self._stdout.drain()
                 self._receive(channel, messages.from_wire(frames, size))
 
-    def _on_stdout(self, data: bytes) -> None:
-        for kind, tag, payload in self._splitter.split(data):
-            if stream := _TEXT_KINDS.get(kind):
-                self._text.add(stream, tag.decode(errors="replace") or self.running_cell, payload)
-            elif kind == inband.PacketKind.MESSAGE_END:
-                channel = "shell" if tag.startswith(inband.REPLY_TAG) else "iopub"
-                self._receive(channel, self._assembler.finish(tag, payload))
-            else:
-                self._assembler.add(tag, payload)
+    def _on_packet(self, packet: inband.Packet) -> None:
+        kind, tag, payload = packet
+        if stream := _TEXT_KINDS.get(kind):
+            self._text.add(stream, tag.decode(errors="replace") or self.running_cell, payload)
+        elif kind == inband.PacketKind.MESSAGE_END:
+            channel = "shell" if tag.startswith(inband.REPLY_TAG) else "iopub"
+            self._receive(channel, self._assembler.finish(tag, payload))
+        else:
+            self._assembler.add(tag, payload)
 
     def _receive(self, channel: str, message: Message | None) -> None:
         """Route a kernel's message: to a pending `send_request`, into merged text, or to the journal."""

@@ -51,10 +51,10 @@ class OutputPipe:
             self.drain()
         os.close(self._reading)
 
-    def drain(self) -> None:
-        """Read what the pipe holds now, and no more: a writer may never stop."""
+    def drain(self) -> bool:
+        """Read what the pipe holds now, and no more: a writer may never stop. Return whether it held any."""
         if self._at_end:
-            return
+            return False
         self._last_read = 0
         with suppress(BlockingIOError):
             if data := os.read(self._reading, _PIPE_SIZE):
@@ -62,6 +62,7 @@ class OutputPipe:
                 self.on_data(data)
             else:
                 self._at_end = True
+        return self._last_read > 0
 
 
 class TextMerger:
