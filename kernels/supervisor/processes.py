@@ -7,8 +7,8 @@ import resource
 import signal
 import subprocess
 import termios
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 from ..files.names import unescape
@@ -111,6 +111,20 @@ class Child:
         self.exited.set()
 
 
+@contextmanager
+def _entering(folder: str) -> Iterator[bool]:
+    """Have children start in a folder, if the user may enter it. Yield whether that is so."""
+    is_entered = False
+    with suppress(OSError), user.as_user():
+        os.chdir(folder)
+        # To us /proc/self is the supervisor.
+        is_entered = os.stat(".").st_dev != os.stat("/proc").st_dev
+    try:
+        yield is_entered
+    finally:
+        os.chdir("/")
+
+
 class Launcher:
     """The starter of the user's processes, which also reaps every child of PID 1."""
 
@@ -122,6 +136,9 @@ class Launcher:
         self.environment, self._working_folder = dict(environment), working_folder
         self._max_processes = max_processes
         self._children: dict[int, Child] = {}
+        # Children inherit it. It counts each user's processes, so with root it would hold us back too.
+        if not user.is_root():
+            resource.setrlimit(resource.RLIMIT_NPROC, (max_processes, max_processes))
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def folder(self, cwd: str | None) -> str:
@@ -156,7 +173,9 @@ class Launcher:
                 # Or it could not open /dev/stdout.
                 for descriptor in stdio:
                     os.fchown(descriptor, account.uid, account.gid)
-            with forking.withholding_descriptors():
+            # Running Python in the child makes a start take nearly twice as long, so most do without.
+            entering = nullcontext(False) if is_terminal or user.is_root() else _entering(cwd)
+            with entering as is_confined, forking.withholding_descriptors():
                 popen = subprocess.Popen(
                     argv,
                     stdin=stdio[0],
@@ -167,7 +186,7 @@ class Launcher:
                     group=runs_as.gid,
                     extra_groups=runs_as.groups,
                     start_new_session=True,
-                    preexec_fn=confine,
+                    preexec_fn=None if is_confined else confine,
                 )
         finally:
             for descriptor in stdio:
