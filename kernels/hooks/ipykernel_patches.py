@@ -38,15 +38,18 @@ _id_generator = random.Random()
 os.register_at_fork(after_in_child=_id_generator.seed)
 
 
+_strict_json = json.JSONEncoder(default=json_default, ensure_ascii=False, allow_nan=False).encode
+_lenient_json = json.JSONEncoder(default=json_default, ensure_ascii=False).encode
+
+
 def pack_json(part: object) -> bytes:
     """Encode a part of a message, with null for NaN and infinity. Jupyter's own encoder warns of those."""
-    dumps = functools.partial(json.dumps, default=json_default, ensure_ascii=False)
     try:
-        text = dumps(part, allow_nan=False)
+        text = _strict_json(part)
     except ValueError:
-        text = dumps(json.loads(dumps(part), parse_constant=lambda _: None))
+        text = _lenient_json(json.loads(_lenient_json(part), parse_constant=lambda _: None))
     except TypeError:
-        text = dumps(json_clean(part))
+        text = _lenient_json(json_clean(part))
     try:
         return text.encode(errors="surrogateescape")
     except UnicodeEncodeError:

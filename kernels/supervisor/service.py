@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from ..link.channels import Channel, ChannelClosed
 from . import cloning, idle_check, paths_in_use, syscalls, tunnels, user, working_folder
-from .base import WORKSPACE, CallError, spawn
+from .base import WORKSPACE, CallError, spawn, wait_for_event
 from .budget import Budget
 from .cells import Cell
 from .commands import Command
@@ -34,6 +34,7 @@ SomeJob = TypeVar("SomeJob", bound=Job)
 
 _REMEMBERED_JOBS = 1024
 _VARIABLES_TIMEOUT_S = 5
+_SHORT_CELL_S = 0.01
 
 
 class Service(FileCalls, TerminalCalls, WatchCalls):
@@ -217,12 +218,17 @@ class Service(FileCalls, TerminalCalls, WatchCalls):
         return {}
 
     async def call_execute(self, _: Channel, call: Arguments, request: list[bytes]) -> Arguments:
-        return self._start_job(Cell(self._services, self._kernel(call), call, request))
+        """Start a cell. The reply waits a moment, so that a short cell wakes the host only once."""
+        self._start_job(cell := Cell(self._services, self._kernel(call), call, request))
+        if not call.get("has_functions"):
+            await wait_for_event(cell.reported, _SHORT_CELL_S)
+        return {}
 
     async def call_run_command(self, _: Channel, call: Arguments, parts: list[bytes]) -> Arguments:
-        return self._start_job(Command(self._services, call, parts[0]))
+        self._start_job(Command(self._services, call, parts[0]))
+        return {}
 
-    def _start_job(self, job: Job) -> Arguments:
+    def _start_job(self, job: Job) -> None:
         """Start a job, unless its id is known.
 
         A server that died cannot know whether its call arrived, so the next one repeats it.
@@ -230,7 +236,6 @@ class Service(FileCalls, TerminalCalls, WatchCalls):
         if job.id not in self._jobs and job.id not in self._ended_jobs:
             self._jobs[job.id] = job
             spawn(self._run(job))
-        return {}
 
     async def _run(self, job: Job) -> None:
         await job.run()
