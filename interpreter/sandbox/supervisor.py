@@ -20,6 +20,7 @@ from interpreter.sandbox.tunnel import Tunnel
 
 Answer = TypeVar("Answer", bound=BaseModel)
 _JOB_CALLS = ("execute", "run_command", "open_terminal")
+_BULK_CALLS = ("read_file", "write_file", "read_folder", "pack", "unpack")
 
 
 class LinkLost(Exception):
@@ -299,7 +300,10 @@ class Supervisor:
         self._calls += 1
         self._has_no_calls.clear()
         try:
-            with self._translate_errors(), self._link.open(name.encode()) as channel:
+            with (
+                self._translate_errors(),
+                self._link.open(name.encode(), is_bulk=name in _BULK_CALLS) as channel,
+            ):
                 channel.send_record(arguments, parts)
                 yield channel
         finally:

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
-from .frames import MAX_PAYLOAD, Frame, FrameKind, ProtocolError
-from .multiplexer import WINDOW, Multiplexer
+from .byte_queue import ByteQueue
+from .frames import MAX_BULK_PAYLOAD, MAX_PAYLOAD, Frame, FrameKind, ProtocolError
+from .multiplexer import OPENING, WINDOW, Multiplexer
 from .records import RecordDecoder, encode_record
 
 
@@ -20,7 +21,7 @@ class Channel:
         self._channels = channels
         self._multiplexer = channels.multiplexer
         self.number = number
-        self._receive_buffer = bytearray()
+        self._receive_buffer = ByteQueue()
         self._ended = False
         self._changed = asyncio.Event()
         self.records = RecordDecoder()
@@ -73,11 +74,11 @@ class Channel:
         return record
 
     async def _receive(self) -> bytes:
-        while not self._receive_buffer and not self._ended:
+        while not self._receive_buffer.size and not self._ended:
             if self.is_closed:
                 raise ChannelClosed
             await self._wait_for_change()
-        data, self._receive_buffer = bytes(self._receive_buffer), bytearray()
+        data = self._receive_buffer.take(min(self._receive_buffer.size, MAX_BULK_PAYLOAD))
         self._multiplexer.consume(self.number, len(data))
         self._channels.on_output()
         return data
@@ -89,7 +90,7 @@ class Channel:
     def deliver(self, frame: Frame) -> None:
         """Take a DATA or END frame from the peer."""
         if frame.kind is FrameKind.DATA:
-            self._receive_buffer += frame.payload
+            self._receive_buffer.put(frame.payload)
         self._ended |= frame.kind is FrameKind.END
         self._changed.set()
 
@@ -119,10 +120,10 @@ class Channels:
         self._open: dict[int, Channel] = {}
         self._is_epoch_over = False
 
-    def open(self, purpose: bytes) -> Channel:
+    def open(self, purpose: bytes, *, is_bulk: bool = False) -> Channel:
         if self._is_epoch_over:
             raise ChannelClosed
-        return self._add(self.multiplexer.open(purpose))
+        return self._add(self.multiplexer.open(purpose, is_bulk=is_bulk))
 
     def _add(self, number: int) -> Channel:
         channel = self._open[number] = Channel(self, number)
@@ -147,7 +148,7 @@ class Channels:
             return
         if frame.kind in (FrameKind.CREDIT, FrameKind.QUIESCE):
             self.on_output()
-        elif frame.kind is FrameKind.OPEN:
+        elif frame.kind in OPENING:
             self._on_open(self._add(frame.channel), frame.payload)
         elif (channel := self._open.get(frame.channel)) and frame.kind is FrameKind.RESET:
             self._open.pop(frame.channel).mark_closed()
@@ -156,9 +157,11 @@ class Channels:
 
     def output(self) -> bytes:
         """Return the next bytes to send: about a frame's worth, so no control frame waits behind much."""
-        encoded = bytearray()
-        while len(encoded) < MAX_PAYLOAD and (frame := self.multiplexer.next_frame()):
-            encoded += frame.encode()
+        encoded: list[bytes] = []
+        size = 0
+        while size < MAX_PAYLOAD and (frame := self.multiplexer.next_frame()):
+            encoded.append(frame.encode())
+            size += len(encoded[-1])
             if frame.kind is FrameKind.DATA and (channel := self._open.get(frame.channel)):
                 channel.wake()
-        return bytes(encoded)
+        return b"".join(encoded)

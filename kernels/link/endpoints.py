@@ -79,6 +79,7 @@ class HostEndpoint(_Endpoint):
         self._epoch = int.from_bytes(os.urandom(8))
         self._stale_filter = handshake.StaleBytes(self._epoch)
         self._handshake_over = asyncio.Event()
+        self._has_bulk = False
         self._send_handshake(handshake.hello(self._epoch, resuming=resuming))
 
     async def connect(self) -> None:
@@ -87,10 +88,11 @@ class HostEndpoint(_Endpoint):
         if self.closed.is_set():
             raise self.failure or ChannelClosed()
 
-    def open(self, purpose: bytes) -> Channel:
+    def open(self, purpose: bytes, *, is_bulk: bool = False) -> Channel:
+        """Open a channel. One for bulk data is an ordinary one if the sandbox's version has no other."""
         if self._channels is None:
             raise ChannelClosed
-        return self._channels.open(purpose)
+        return self._channels.open(purpose, is_bulk=is_bulk and self._has_bulk)
 
     async def quiesce(self) -> None:
         """End the epoch with both pipes empty, as saving a sandbox needs. A new `HostEndpoint` resumes."""
@@ -115,7 +117,7 @@ class HostEndpoint(_Endpoint):
 
     def _handle(self, frame: Frame) -> None:
         if self._channels is None:
-            handshake.check_version(frame)
+            self._has_bulk = handshake.check_version(frame) >= handshake.BULK_SINCE
             self._channels = Channels(
                 Multiplexer(self._epoch, is_host=True), self._has_output.set, _reject_channel
             )

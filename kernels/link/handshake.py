@@ -7,7 +7,9 @@ frames inside a payload by anything that user code could know, so a file cannot 
 
 from .frames import MAX_FRAME, Frame, FrameKind, ProtocolError, frame_prefix
 
-VERSIONS = (1,)
+VERSIONS = (1, 2)
+BULK_SINCE = 2
+"""The first version with bulk channels."""
 MAX_STALE_BYTES = 4 << 20
 
 
@@ -26,11 +28,12 @@ def welcome(hello_frame: Frame) -> Frame:
     return Frame(FrameKind.WELCOME, hello_frame.epoch, payload=bytes([version]))
 
 
-def check_version(welcome_frame: Frame) -> None:
-    """Raise `ProtocolError` unless a WELCOME names a version that the host speaks."""
+def check_version(welcome_frame: Frame) -> int:
+    """Return the version that a WELCOME names. Raise `ProtocolError` unless the host speaks it."""
     if len(welcome_frame.payload) != 1 or welcome_frame.payload[0] not in VERSIONS:
         theirs = list(welcome_frame.payload[:8])
         raise ProtocolError(f"the sandbox speaks link version {theirs}, and this server {list(VERSIONS)}")
+    return welcome_frame.payload[0]
 
 
 class StaleBytes:

@@ -2,27 +2,25 @@
 
 import struct
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field
 
-from .frames import MAX_PAYLOAD, Frame, FrameKind, ProtocolError
+from .byte_queue import ByteQueue
+from .frames import MAX_BULK_PAYLOAD, MAX_PAYLOAD, Frame, FrameKind, ProtocolError
 
-WINDOW = 256 * 1024
+WINDOW, BULK_WINDOW = 256 * 1024, 2 << 20
 MAX_CHANNELS = 1024
+OPENING = (FrameKind.OPEN, FrameKind.OPEN_BULK)
 _CREDIT = struct.Struct(">I")
 
 
-@dataclass
 class _ChannelState:
     """One channel's send buffer, credit and half-close flags."""
 
-    send_buffer: bytearray = field(default_factory=bytearray)
-    send_credit: int = WINDOW
-    receive_credit: int = WINDOW
-    consumed: int = 0
-    ending: bool = False
-    sent_end: bool = False
-    received_end: bool = False
-    closing: bool = False
+    def __init__(self, *, is_bulk: bool) -> None:
+        self.window, self.max_payload = (BULK_WINDOW, MAX_BULK_PAYLOAD) if is_bulk else (WINDOW, MAX_PAYLOAD)
+        self.send_buffer = ByteQueue()
+        self.send_credit = self.receive_credit = self.window
+        self.consumed = 0
+        self.ending = self.sent_end = self.received_end = self.closing = False
 
 
 class Multiplexer:
@@ -39,18 +37,19 @@ class Multiplexer:
         self._has_quiesced = False
         self.peer_has_quiesced = False
 
-    def open(self, purpose: bytes) -> int:
-        """Open a channel and return its number."""
+    def open(self, purpose: bytes, *, is_bulk: bool = False) -> int:
+        """Open a channel and return its number. A bulk channel has more credit, and larger frames."""
         number, self._next_own = self._next_own, self._next_own + 2
-        self._channels[number] = _ChannelState()
-        self._control.append(Frame(FrameKind.OPEN, self.epoch, number, purpose))
+        self._channels[number] = _ChannelState(is_bulk=is_bulk)
+        kind = FrameKind.OPEN_BULK if is_bulk else FrameKind.OPEN
+        self._control.append(Frame(kind, self.epoch, number, purpose))
         # A new channel goes first, so that a short call overtakes bulk transfers.
         self._send_order[number] = None
         self._send_order.move_to_end(number, last=False)
         return number
 
     def send(self, number: int, data: bytes) -> None:
-        self._channels[number].send_buffer += data
+        self._channels[number].send_buffer.put(data)
         self._send_order.setdefault(number)
 
     def end(self, number: int) -> None:
@@ -76,14 +75,14 @@ class Multiplexer:
         if (channel := self._channels.get(number)) is None:
             return
         channel.consumed += count
-        if channel.consumed >= WINDOW // 4 and not channel.received_end:
+        if channel.consumed >= channel.window // 4 and not channel.received_end:
             self._control.append(Frame(FrameKind.CREDIT, self.epoch, number, _CREDIT.pack(channel.consumed)))
             channel.receive_credit += channel.consumed
             channel.consumed = 0
 
     def backlog(self, number: int) -> int:
         """Return how many bytes a channel has queued and not yet sent."""
-        return len(self._channels[number].send_buffer)
+        return self._channels[number].send_buffer.size
 
     def quiesce(self) -> None:
         """Make the next frame this end's last of the epoch. The peer answers with its own last."""
@@ -108,13 +107,12 @@ class Multiplexer:
         return None
 
     def _next_frame_of(self, number: int, channel: _ChannelState) -> Frame | None:
-        if size := min(len(channel.send_buffer), channel.send_credit, MAX_PAYLOAD):
-            payload = bytes(channel.send_buffer[:size])
-            del channel.send_buffer[:size]
+        if size := min(channel.send_buffer.size, channel.send_credit, channel.max_payload):
+            payload = channel.send_buffer.take(size)
             channel.send_credit -= size
             self._send_order[number] = None
             return Frame(FrameKind.DATA, self.epoch, number, payload)
-        if channel.send_buffer or not channel.ending or channel.sent_end:
+        if channel.send_buffer.size or not channel.ending or channel.sent_end:
             return None
         channel.sent_end = True
         if channel.closing:
@@ -131,8 +129,8 @@ class Multiplexer:
             raise ProtocolError(f"a {frame.kind.name} frame outside its epoch")
         if frame.kind is FrameKind.QUIESCE:
             self.peer_has_quiesced = self._quiescing = True
-        elif frame.kind is FrameKind.OPEN:
-            self._accept(frame.channel)
+        elif frame.kind in OPENING:
+            self._accept(frame.channel, is_bulk=frame.kind is FrameKind.OPEN_BULK)
         elif channel := self._channels.get(frame.channel):
             self._apply(frame, channel)
         else:
@@ -142,13 +140,13 @@ class Multiplexer:
             return False
         return True
 
-    def _accept(self, number: int) -> None:
+    def _accept(self, number: int, *, is_bulk: bool) -> None:
         if number != self._next_peer:
             raise ProtocolError(f"channel {number} was opened where {self._next_peer} was due")
         if len(self._channels) >= MAX_CHANNELS:
             raise ProtocolError(f"more than {MAX_CHANNELS} open channels")
         self._next_peer += 2
-        self._channels[number] = _ChannelState()
+        self._channels[number] = _ChannelState(is_bulk=is_bulk)
 
     def _apply(self, frame: Frame, channel: _ChannelState) -> None:
         if frame.kind is FrameKind.RESET:
@@ -157,7 +155,7 @@ class Multiplexer:
             if len(frame.payload) != _CREDIT.size:
                 raise ProtocolError("a malformed CREDIT frame")
             channel.send_credit += _CREDIT.unpack(frame.payload)[0]
-            if channel.send_credit > WINDOW:
+            if channel.send_credit > channel.window:
                 raise ProtocolError("credit for more than was sent")
             self._send_order.setdefault(frame.channel)
         elif channel.received_end:

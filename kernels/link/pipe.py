@@ -1,14 +1,15 @@
 """The interface of the byte pipe under a link, and its implementation on two file descriptors."""
 
 import asyncio
+import errno
 import fcntl
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Protocol
 
-_READ_SIZE = 256 * 1024
-_DEFAULT_PIPE_SIZE, _LARGE_PIPE_SIZE = 64 * 1024, 512 * 1024
+_READ_SIZE = 1 << 20
+_DEFAULT_PIPE_SIZE, _LARGE_PIPE_SIZE = 64 * 1024, 1 << 20
+_LARGE_FOR_S = 2
 
 
 class BytePipe(Protocol):
@@ -53,7 +54,8 @@ class DescriptorPipe:
 
     def __init__(self, reading: int, writing: int) -> None:
         self._reading, self._writing = reading, writing
-        self._closed = self._is_enlarged = False
+        self._closed = False
+        self._shrinking: asyncio.TimerHandle | None = None
         os.set_blocking(reading, False)
         os.set_blocking(writing, False)
 
@@ -73,21 +75,44 @@ class DescriptorPipe:
             data = b""
         if not data:
             asyncio.get_running_loop().remove_reader(self._reading)
+        self._note_traffic(len(data))
         on_data(data)
 
     async def write(self, data: bytes) -> None:
         if self._closed:
             raise BrokenPipeError
-        # A full frame overflows a default pipe. Linux rations large ones, so only bulk traffic gets one.
-        if len(data) > _DEFAULT_PIPE_SIZE and not self._is_enlarged:
-            self._is_enlarged = True
-            with suppress(OSError):
-                fcntl.fcntl(self._writing, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_SIZE)
+        self._note_traffic(len(data))
         await write_all(self._writing, data)
+
+    def _note_traffic(self, size: int) -> None:
+        """Enlarge the pipes for a while if this much would fill one. Linux rations large pipes."""
+        if size >= _DEFAULT_PIPE_SIZE // 2 and self._shrinking is None:
+            self._resize(_LARGE_PIPE_SIZE)
+            self._shrink_later()
+
+    def _shrink_later(self) -> None:
+        self._shrinking = asyncio.get_running_loop().call_later(_LARGE_FOR_S, self._shrink)
+
+    def _shrink(self) -> None:
+        self._shrinking = None
+        if errno.EBUSY in self._resize(_DEFAULT_PIPE_SIZE):
+            self._shrink_later()
+
+    def _resize(self, size: int) -> list[int | None]:
+        """Resize both pipes, and return the errors. Only the host can, and only if they are pipes."""
+        errors = []
+        for descriptor in (self._reading, self._writing):
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, size)
+            except OSError as error:
+                errors.append(error.errno)
+        return errors
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            if self._shrinking:
+                self._shrinking.cancel()
             asyncio.get_running_loop().remove_reader(self._reading)
             os.close(self._reading)
             os.close(self._writing)

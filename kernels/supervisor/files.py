@@ -17,10 +17,9 @@ from ..files.entries import (
     write_all,
 )
 from ..link.channels import Channel
+from ..link.frames import MAX_BULK_PAYLOAD
 from .base import WORKSPACE, CallError
 from .user import as_user
-
-_CHUNK = 256 * 1024
 
 
 @contextmanager
@@ -65,7 +64,7 @@ async def send_file(channel: Channel, path: str) -> None:
             require_regular(status)
         channel.send_record({"result": _entry(path, status)})
         left = status.st_size
-        while left and (data := os.read(descriptor, min(left, _CHUNK))):
+        while left and (data := os.read(descriptor, min(left, MAX_BULK_PAYLOAD))):
             left -= len(data)
             await channel.write(data)
     finally:
@@ -95,7 +94,7 @@ async def receive_file(channel: Channel, path: str, size: int | None) -> dict[st
             require_room(descriptor, size)
         channel.send_record({"result": {}})
         while data := await channel.read():
-            with user_access():
+            with errors_as_refusals():
                 write_all(descriptor, data)
         with user_access():
             # The umask has taken bits from the old file's mode.

@@ -19,6 +19,7 @@ from .service import Service
 _PR_SET_DUMPABLE = 4
 _SYSLOG_READ_ALL = 3
 _MIN_POLL_INTERVAL_S = 0.002
+_LARGEST_BUFFER = 4 << 20
 
 
 class _ThrottledSelector(selectors.EpollSelector):
@@ -66,6 +67,14 @@ async def _supervise(wrap_stdio: Callable[[BytePipe], BytePipe]) -> None:
     await SandboxEndpoint(pipe, Service().on_open).closed.wait()
 
 
+def _keep_buffers_on_the_heap() -> None:
+    """Have glibc reuse the memory of each read's buffer. Mapping it anew is slow under gVisor.
+
+    glibc maps no block that is smaller than the largest mapped one that has been freed.
+    """
+    bytes(_LARGEST_BUFFER)
+
+
 def _is_on_gvisor() -> bool:
     log = ctypes.create_string_buffer(4096)
     libc.klogctl(_SYSLOG_READ_ALL, log, len(log))
@@ -78,6 +87,7 @@ def main(wrap_stdio: Callable[[BytePipe], BytePipe] = lambda stdio: stdio) -> No
         sys.exit("The container's runtime is not gVisor.")
     libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     os.umask(0o022)
+    _keep_buffers_on_the_heap()
     if layer_mb := os.environ.get("CELLBLOCK_ROOT_LAYER_MB"):
         from .root.setup import set_up
 
