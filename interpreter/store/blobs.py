@@ -19,6 +19,9 @@ from interpreter.store.keys import Keyring
 
 _UNFINISHED = ".unfinished-"
 _COMPRESSION_LEVEL = 1
+# What makes a blob large is mostly arrays. On floats this level is seven times as fast, and stores 6% more.
+_LEVEL_WHEN_LARGE, _LARGE_BYTES = -1, 128 * MIB
+_WRITE_BACK_BYTES = 32 * MIB
 
 
 class BlobWriter:
@@ -27,7 +30,7 @@ class BlobWriter:
     def __init__(self, blobs: "Blobs", name: str, on_growth: Callable[[int], None] | None) -> None:
         self._blobs, self._name, self._on_growth = blobs, name, on_growth
         self._scratch = blobs.folder / f"{_UNFINISHED}{name}"
-        self._size = 0
+        self._size = self._plain_size = self._written_back = 0
         self._is_finished = False
         self._file = os.fdopen(os.open(self._scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
         self._compressor = zstandard.ZstdCompressor(_COMPRESSION_LEVEL).compressobj()
@@ -39,6 +42,10 @@ class BlobWriter:
         self._blobs.charge(len(encrypted))
         self._size += len(encrypted)
         self._file.write(encrypted)
+        if (waiting := self._size - self._written_back) >= _WRITE_BACK_BYTES:
+            # This starts the disk's work, which would otherwise all be left for the `fsync`.
+            os.posix_fadvise(self._file.fileno(), self._written_back, waiting, os.POSIX_FADV_DONTNEED)
+            self._written_back = self._size
 
     def _encrypt(self, compressed: bytes) -> Encryptor:
         self._encryptor = self._encryptor or Encryptor(
@@ -49,6 +56,10 @@ class BlobWriter:
 
     def write(self, data: bytes) -> None:
         self._encrypt(self._compressor.compress(data))
+        self._plain_size += len(data)
+        if self._plain_size - len(data) < _LARGE_BYTES <= self._plain_size:
+            self._encrypt(self._compressor.flush())
+            self._compressor = zstandard.ZstdCompressor(_LEVEL_WHEN_LARGE).compressobj()
 
     def finish(self, *, is_durable: bool = True) -> int:
         """Make the blob visible, and return its size on the disk. One for an upload need not be durable."""

@@ -15,6 +15,7 @@ from interpreter.store.encryption import Damaged
 from interpreter.store.file_pages import PAGE, FileIndex, digest
 
 _BATCH = 256 * PAGE
+_SAMPLE_EVERY = 16 * PAGE
 _STEP = struct.Struct(">qI")  # the offset in the base or one of the values below, and a length
 _NEW, _END = -1, -2
 _FIRST_FILE_PAGE = -3  # page n of the saved files is this less n
@@ -69,6 +70,12 @@ def _steps_outside_base(data: bytes, files: FileIndex) -> Iterator[bytes]:
         at += length
 
 
+def _seems_new(batch: bytes, index: Index, files: FileIndex) -> bool:
+    """Return whether no page in a sample of a batch can be in the base or the files."""
+    sample = (batch[at : at + PAGE] for at in range(0, len(batch), _SAMPLE_EVERY))
+    return not any(zlib.crc32(page) in index or (files and digest(page) in files) for page in sample)
+
+
 def encode(
     source: BinaryIO,
     base: Base,
@@ -77,8 +84,14 @@ def encode(
     files: FileIndex | None = None,
 ) -> None:
     """Write `source` as a delta against `base` and `files`. With empty indexes, all of it is new."""
-    expected = 0
+    expected, was_new = 0, False
     while batch := source.read(_BATCH):
+        # Within a large array, looking at every page would take longer than storing it.
+        if was_new and _seems_new(batch, index, files or {}):
+            write(_STEP.pack(_NEW, len(batch)))
+            write(batch)
+            expected += len(batch)
+            continue
         pieces: list[bytes] = []
         at = 0
         for offset, length in _runs(batch, base, index, expected) if index else [[_NEW, len(batch)]]:
@@ -88,7 +101,8 @@ def encode(
                 pieces.append(_STEP.pack(offset, length))
             at += length
             expected = (expected if offset == _NEW else offset) + length
-        write(b"".join(pieces))
+        write(encoded := b"".join(pieces))
+        was_new = len(encoded) == _STEP.size + _BATCH
     write(_STEP.pack(_END, 0))
 
 
