@@ -143,14 +143,17 @@ class RunscSandbox:
     def start_cpu_burst(self) -> None:
         """Let the sandbox use every core for a moment, at the same average. Blocking.
 
-        gVisor loads a checkpoint on all cores at once, and would spend a third of that time throttled.
+        gVisor saves and loads a checkpoint on all cores at once, and would be throttled for much of that.
         """
         if self._cgroup:
             self._cgroup.set_cpu_period(self._metadata.caps, is_long=True)
 
     async def _end_cpu_burst_later(self) -> None:
+        await asyncio.sleep(_BURST_S)
+        await self._end_cpu_burst()
+
+    async def _end_cpu_burst(self) -> None:
         if self._cgroup:
-            await asyncio.sleep(_BURST_S)
             with suppress(OSError):
                 await in_host_thread(partial(self._cgroup.set_cpu_period, self._metadata.caps, is_long=False))
 
@@ -196,10 +199,12 @@ class RunscSandbox:
                 undo.push_async_callback(checkpoint.discard)
                 try:
                     await in_host_thread(memory_caps.begin_checkpoint, self.id)
+                    await in_host_thread(self.start_cpu_burst)
                     options = ["--leave-running", "--compression=none", f"--image-path={checkpoint.path}"]
                     await self._run_runsc("checkpoint", *options, self.id)
                 finally:
                     await in_host_thread(memory_caps.end_checkpoint, self.id)
+                    await self._end_cpu_burst()
                 undo.pop_all()
         except OSError as error:
             raise SandboxError(f"its memory could not be staged: {error.strerror}") from error
