@@ -1,6 +1,5 @@
 """The warm-up of a kernel that has no user yet: importing and exercising the image's libraries."""
 
-import ctypes
 import gc
 import importlib
 import json
@@ -9,6 +8,7 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from .. import heap
 from . import activity, randomness
 
 _PRELOAD_FILE = Path("/usr/share/cellblock/preload.json")
@@ -37,7 +37,8 @@ def run() -> None:
     _warm_up_tracebacks(shell)
     shell.user_ns.pop("__warningregistry__", None)
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    heap.give_back()
+    heap.reuse_blocks(heap.LARGEST_REUSED)
     randomness.record_library_generators()
     activity.record_kernel_threads()
     # A collection would write to every object, and each saved session would then differ in all their pages.

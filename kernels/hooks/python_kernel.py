@@ -18,6 +18,7 @@ from . import ipykernel_patches  # isort: skip
 from ipykernel.ipkernel import IPythonKernel
 from traitlets import Type
 
+from .. import heap
 from . import (
     activity,
     app,
@@ -185,7 +186,10 @@ class PythonKernel(app.SandboxKernel, IPythonKernel):
             signal.signal(signal.SIGINT, previous)
 
     def activity(self) -> dict[str, object]:
-        return {"has_work": activity.has_work(self._loop)}
+        if not (has_work := activity.has_work(self._loop)):
+            # It is about to be frozen.
+            heap.give_back()
+        return {"has_work": has_work}
 
     def reinitialize(self, env: dict[str, str], *, reseed: bool) -> None:
         os.environ.update(env)

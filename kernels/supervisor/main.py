@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from .. import heap
 from ..link.endpoints import SandboxEndpoint
 from ..link.pipe import BytePipe, DescriptorPipe
 from . import forking, user
@@ -67,14 +68,6 @@ async def _supervise(wrap_stdio: Callable[[BytePipe], BytePipe]) -> None:
     await SandboxEndpoint(pipe, Service().on_open).closed.wait()
 
 
-def _keep_buffers_on_the_heap() -> None:
-    """Have glibc reuse the memory of each read's buffer. Mapping it anew is slow under gVisor.
-
-    glibc maps no block that is smaller than the largest mapped one that has been freed.
-    """
-    bytes(_LARGEST_BUFFER)
-
-
 def _is_on_gvisor() -> bool:
     log = ctypes.create_string_buffer(4096)
     libc.klogctl(_SYSLOG_READ_ALL, log, len(log))
@@ -87,7 +80,7 @@ def main(wrap_stdio: Callable[[BytePipe], BytePipe] = lambda stdio: stdio) -> No
         sys.exit("The container's runtime is not gVisor.")
     libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     os.umask(0o022)
-    _keep_buffers_on_the_heap()
+    heap.reuse_blocks(_LARGEST_BUFFER)
     if layer_mb := os.environ.get("CELLBLOCK_ROOT_LAYER_MB"):
         from .root.setup import set_up
 
