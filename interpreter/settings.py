@@ -281,6 +281,8 @@ class Settings(SharedSettings):
 
     use_templates: bool = True
     pool_size: int = Field(2, ge=0, le=1000)
+    max_pool_size: int | None = Field(None, ge=0, le=1000)
+    keep_spare_runsc: bool = True
     limits_profiles: Profiles = Field(default_factory=list, max_length=limits.MAX_PROFILES)
 
     max_sessions: PositiveInt | None = None

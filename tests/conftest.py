@@ -171,7 +171,10 @@ def shared_server(folder, **settings):
 def runsc_server(tmp_path_factory, once):
     """The first start on a machine obtains runsc and builds the image."""
     running = shared_server(
-        tmp_path_factory.mktemp("server"), pool_size=1, limits_profiles=json.dumps([SMALL])
+        tmp_path_factory.mktemp("server"),
+        pool_size=1,
+        keep_spare_runsc=True,
+        limits_profiles=json.dumps([SMALL]),
     )
     with ExitStack() as stack:
         first = Path(once("templates", lambda: stack.enter_context(running).wait_for_stock().data_dir))

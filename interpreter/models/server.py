@@ -38,6 +38,8 @@ class Stock(Result):
     has_template: bool
     ready: int
     """The number of sandboxes waiting in the pool."""
+    target: int = 0
+    """The number that the pool is being filled or emptied to, which follows demand."""
 
 
 class Node(Result):

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from interpreter.models import Limits
 from interpreter.sandbox import assets, guest_code
 from interpreter.sandbox.contract import Image, Software
 from interpreter.sandbox.host_tools import Progress
@@ -44,6 +45,12 @@ class BaseBackend:
 
     def software(self, image: Image) -> Software:
         return self._images.software(image.digest)
+
+    async def keep_spare(self, image: Image, limits: Limits) -> None:
+        """Do nothing: only the runsc backend restores sandboxes."""
+
+    async def drop_spare(self) -> None:
+        pass
 
     def pause_all_at(self, deadline: float) -> None:
         """Do nothing: only the runsc backend can pause its sandboxes."""

@@ -261,8 +261,18 @@ class Backend(Protocol):
         """Start a sandbox from a checkpoint. Its mounts, memory and CPUs may differ from the original's.
 
         The guarantees are those of `start`. Any number of sandboxes can be restored from one checkpoint.
-        With `is_traced`, its trace is on before any of its processes runs again.
+        With `is_traced`, its trace is on before any of its processes runs again. A sandbox that is made from
+        the spare keeps the spare's id.
         """
+
+    async def keep_spare(self, image: Image, limits: Limits) -> None:
+        """Do ahead of time what can be done for one restore with this image and these limits, unless it is.
+
+        This spare ends with the process, and `sandbox_ids` leaves it out. Calls must not overlap.
+        """
+
+    async def drop_spare(self) -> None:
+        """Remove the spare, if there is one."""
 
     def origin(self, image: Image, limits: Limits, *, has_mounts: bool = False) -> str:
         """Return the origin of a sandbox started now. It changes with all that a restore depends on."""

@@ -14,6 +14,7 @@ from interpreter.sandbox.contract import Backend
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.kubernetes.backend import KubernetesBackend
 from interpreter.sandbox.provision import check_sandbox_starts, provision
+from interpreter.sandbox.runsc import huge_pages
 from interpreter.sandbox.runsc.backend import RunscBackend
 from interpreter.server.main import running_core
 from interpreter.sessions.session import Session
@@ -137,6 +138,8 @@ def examine(settings: Settings, progress: Progress) -> list[Finding]:
         backend = provision(settings, folder / "sandboxes", progress)
         if isinstance(backend, RunscBackend):
             progress(f"Checking runsc {backend.runsc.version}")
+            if advice := huge_pages.advice(backend.runsc):
+                progress(f"NOTE: {advice}")
 
         async def collect() -> list[Finding]:
             return [finding async for finding in _findings(settings, backend)]
@@ -151,7 +154,7 @@ async def _findings(settings: Settings, backend: Backend) -> AsyncIterator[Findi
     await check_sandbox_starts(backend, settings)
     unbounded = {f"max_{name}": None for name in LimitsRequest.model_fields}
     probe_settings = settings.model_copy(
-        update={**unbounded, "use_templates": False, "pool_size": 0, "keys_dir": None}
+        update={**unbounded, "use_templates": False, "pool_size": 0, "max_pool_size": 0, "keys_dir": None}
     )
     async with running_core(probe_settings, backend, settings.data_dir / "doctor", canary) as manager:
         session, _ = await manager.creator.create(OPERATOR, SessionRequest(limits=_LIMITS))

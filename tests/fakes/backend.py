@@ -232,6 +232,12 @@ class FakeBackend:
     async def collect(self, origins, images):
         await self.removing("collect", None, lambda: None)
 
+    async def keep_spare(self, image, limits):
+        pass
+
+    async def drop_spare(self):
+        pass
+
     def pause_all_at(self, deadline):
         self.deadline = deadline
 

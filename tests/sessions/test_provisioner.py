@@ -2,6 +2,7 @@ from collections import deque
 from types import SimpleNamespace
 
 from interpreter.sessions.provisioning.pool import Pool
+from interpreter.sessions.provisioning.pool_size import PoolSize
 from interpreter.sessions.provisioning.provisioner import Provisioner
 from interpreter.settings import Settings
 
@@ -10,7 +11,7 @@ class PoolWhoseStartsTimeOut(Pool):
     """As under an engine that hangs: while a session waits for one member, the next is added."""
 
     def __init__(self):
-        super().__init__(None, 2, Settings(), None)
+        super().__init__(None, PoolSize(2, 2), Settings(), None)
         self.members, self.taken = deque([self, self]), 0
 
     async def take(self):

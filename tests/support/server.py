@@ -26,11 +26,13 @@ TOKEN = "test-token-0123456789"
 COMMAND = [sys.executable, "-m", "interpreter"]
 # runsc and the images are shared with `make serve`, and kept between runs.
 ASSETS = settings.load().assets
+# Tests count sandboxes. With None, a setting has its real default.
+_ONLY_WHAT_IS_ASKED_FOR = {"max_pool_size": 0, "keep_spare_runsc": False}
 
 
 def environment(**overrides):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("CELLBLOCK_")}
-    chosen = {"assets_dir": ASSETS, "operator_token": TOKEN, **overrides}
+    chosen = {"assets_dir": ASSETS, "operator_token": TOKEN, **_ONLY_WHAT_IS_ASKED_FOR, **overrides}
     for name in ("runsc_path", "docker_runtime"):
         if value := os.environ.get(f"CELLBLOCK_{name.upper()}"):
             chosen.setdefault(name, value)

@@ -84,6 +84,12 @@ class KubernetesBackend:
             raise
         return sandbox
 
+    async def keep_spare(self, image: Image, limits: Limits) -> None:
+        """Do nothing: a pod is never restored."""
+
+    async def drop_spare(self) -> None:
+        pass
+
     def pause_all_at(self, deadline: float) -> None:
         """Do nothing: Kubernetes cannot pause a pod. One that hears nothing for a lease ends itself."""
 

@@ -4,11 +4,12 @@ import errno
 import json
 import logging
 import os
+import secrets
 import signal
 import subprocess
 import tempfile
 from collections.abc import Collection, Sequence
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 
 from interpreter.common.tasks import in_thread
@@ -30,7 +31,7 @@ from interpreter.sandbox.contract import (
 from interpreter.sandbox.host_tools import Progress
 from interpreter.sandbox.images.library import ImageLibrary
 from interpreter.sandbox.origin import Origin, this_cpu
-from interpreter.sandbox.runsc import launch, volumes
+from interpreter.sandbox.runsc import launch, spare, volumes
 from interpreter.sandbox.runsc.binary import Runsc
 from interpreter.sandbox.runsc.cgroups import CapsUnavailable, Cgroup
 from interpreter.sandbox.runsc.folder import SandboxFolder, SandboxMetadata
@@ -71,6 +72,7 @@ class RunscBackend(BaseBackend):
         reaper = Reaper(self._staging.folder, folder.resolve())
         self._services = CheckpointServices(self._staging, self._memory_caps, reaper)
         self._watchdog: Watchdog | None = None
+        self._spare: spare.Spare | None = None
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._host_memory_bytes = min(installed, (cgroup and cgroup.memory_ceiling()) or installed)
 
@@ -135,7 +137,10 @@ class RunscBackend(BaseBackend):
                 await in_thread(self.prepare, image, logger.info)
             except (SetupError, OSError) as error:
                 raise SandboxError(str(error)) from error
-        return await self._create(sandbox_id, origin, limits, mounts or (), ["run"], is_traced=False)
+        metadata = self._metadata(sandbox_id, origin, limits, mounts or ())
+        sandbox = await self._create(sandbox_id, metadata, limits, mounts or (), ["run"])
+        sandbox.watch()
+        return sandbox
 
     async def restore(
         self,
@@ -158,33 +163,75 @@ class RunscBackend(BaseBackend):
         ):
             if not path.exists():
                 raise CannotRestore(f"the {what} that it was saved with is gone")
-        subcommand = ["restore", f"--image-path={self._staging.folder / checkpoint.id}"]
-        return await self._create(sandbox_id, origin, limits, mounts, subcommand, is_traced)
+        metadata = self._metadata(sandbox_id, origin, limits, mounts)
+        path = self._staging.folder / checkpoint.id
+        if is_traced or mounts or (sandbox := await self._restore_in_spare(metadata, path)) is None:
+            subcommand = ["restore", f"--image-path={path}"]
+            sandbox = await self._create(
+                sandbox_id, metadata, limits, mounts, subcommand, is_traced=is_traced
+            )
+        sandbox.watch()
+        return sandbox
+
+    async def keep_spare(self, image: Image, limits: Limits) -> None:
+        folder = SandboxFolder(self._folder / secrets.token_hex(8))
+        metadata = self._metadata(folder.id, self._origin(image, limits, has_mounts=False), limits, ())
+        if self._spare and self._spare.fits(metadata):
+            return
+        await self.drop_spare()
+        subcommand = ["restore", f"--image-path={folder.checkpoint_link}"]
+        sandbox = await self._create(folder.id, metadata, limits, (), subcommand, is_spare=True)
+        sandbox.set_kill_on_server_exit(True)
+        self._spare = spare.Spare(sandbox, folder, metadata)
+
+    async def drop_spare(self) -> None:
+        if dropped := self._spare:
+            self._spare = None
+            await dropped.sandbox.destroy()
+
+    async def _restore_in_spare(self, wanted: SandboxMetadata, checkpoint: Path) -> RunscSandbox | None:
+        """Return the spare, restoring a checkpoint, or None if there is none that can."""
+        if (taken := self._spare) is None or not taken.fits(wanted):
+            return None
+        self._spare = None
+        with suppress(OSError):
+            async with AsyncExitStack() as undo:
+                undo.push_async_callback(taken.sandbox.destroy)
+                await in_host_thread(taken.release, checkpoint)
+                undo.pop_all()
+            taken.sandbox.set_kill_on_server_exit(False)
+            return taken.sandbox
+        return None
+
+    def _metadata(
+        self, sandbox_id: str, origin: Origin, limits: Limits, mounts: Sequence[Mount]
+    ) -> SandboxMetadata:
+        cgroup = self._cgroup.child(f"cellblock-{sandbox_id}") if self._cgroup else None
+        caps = HostCaps.from_limits(limits, volumes.scratch_mb(mounts, limits) + root_layer_mb(origin.spec))
+        return SandboxMetadata(cgroup=cgroup, caps=caps, origin=origin)
 
     async def _create(
         self,
         sandbox_id: str,
-        origin: Origin,
+        metadata: SandboxMetadata,
         limits: Limits,
         mounts: Sequence[Mount],
         subcommand: list[str],
-        is_traced: bool,
-    ) -> Sandbox:
+        *,
+        is_traced: bool = False,
+        is_spare: bool = False,
+    ) -> RunscSandbox:
         """Make a sandbox's folder, cgroup and FIFOs, and launch runsc. A failure undoes all of it."""
         folder = SandboxFolder(self._folder / sandbox_id)
-        cgroup = self._cgroup.child(f"cellblock-{sandbox_id}") if self._cgroup else None
-        caps = HostCaps.from_limits(limits, volumes.scratch_mb(mounts, limits) + root_layer_mb(origin.spec))
-        metadata = SandboxMetadata(cgroup=cgroup, caps=caps, origin=origin)
         try:
             async with AsyncExitStack() as undo:
                 sandbox = await in_host_thread(
-                    self._launch, folder, metadata, mounts, limits, subcommand, is_traced, undo
+                    self._launch, folder, metadata, mounts, limits, subcommand, is_traced, is_spare, undo
                 )
                 undo.pop_all()
         except (OSError, CapsUnavailable) as error:
             is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
             raise (HostDiskFull if is_disk_full else SandboxError)(str(error)) from error
-        sandbox.watch()
         return sandbox
 
     def _launch(
@@ -195,6 +242,7 @@ class RunscBackend(BaseBackend):
         limits: Limits,
         subcommand: list[str],
         is_traced: bool,
+        is_spare: bool,
         undo: AsyncExitStack,
     ) -> RunscSandbox:
         """Do the steps of `_create`, adding to `undo` what takes each back. Blocking."""
@@ -208,6 +256,8 @@ class RunscBackend(BaseBackend):
         if volumes.is_in_spec(spec):
             spec = volumes.with_path(spec, folder)
             wrapper += volumes.mounting(folder, mounts, limits)
+        if is_spare:
+            spec = spare.with_hook(spec, folder)
         (folder.path / "config.json").write_text(json.dumps(spec))
         if cgroup:
             cgroup.create(metadata.caps)
@@ -254,7 +304,8 @@ class RunscBackend(BaseBackend):
         await in_thread(signal_all, self._folder, signal.SIGCONT)
 
     def sandbox_ids(self) -> list[str]:
-        return [path.name for path in self._folder.iterdir()]
+        spare_folder = self._spare.folder.path if self._spare else None
+        return [path.name for path in self._folder.iterdir() if path != spare_folder]
 
     async def adopt(self, sandbox_id: str) -> Sandbox:
         with ExitStack() as undo:

@@ -48,6 +48,8 @@ class SandboxFolder:
         self.runsc_state = path / "state"
         self.volumes = path / "volumes"
         """A mount point, which is empty but in the sandbox's own mount namespace."""
+        self.checkpoint_link = path / "checkpoint"
+        """Where a spare runsc finds its checkpoint."""
         self.launcher_pid = path / "launcher.pid"
         self.sentry_pid = path / "sentry.pid"
         self.collector_pid = path / "collector.pid"

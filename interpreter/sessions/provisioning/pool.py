@@ -8,6 +8,7 @@ from collections import deque
 from interpreter.common.tasks import Background
 from interpreter.sandbox.contract import Sandbox
 from interpreter.sessions.provisioning.connected_sandbox import ConnectedSandbox, describe_fault
+from interpreter.sessions.provisioning.pool_size import PoolSize
 from interpreter.sessions.provisioning.templates import NO_SESSION, TEMPLATE_FAULTS, Template
 from interpreter.settings import Settings
 
@@ -91,8 +92,10 @@ class PoolMember:
 class Pool:
     """The waiting sandboxes of one image and one limits profile."""
 
-    def __init__(self, template: Template, size: int, settings: Settings, background: Background) -> None:
-        self.template, self._size = template, size
+    def __init__(
+        self, template: Template, size: PoolSize, settings: Settings, background: Background
+    ) -> None:
+        self.template, self.size = template, size
         self._settings, self._background = settings, background
         self.members: deque[PoolMember] = deque()
         self._retry_at = 0.0
@@ -114,10 +117,11 @@ class Pool:
         now = time.monotonic()
         self._asked_at = {key: at for key, at in self._asked_at.items() if now - at < _ACTIVE_FOR_S}
         self._asked_at[project_id] = now
+        self.size.note_request()
 
     def has_member_for(self, project_id: str) -> bool:
         """Whether a project may take a member. The last is left to others if it took the one before."""
-        if len(self.members) != 1 or self._size == 1:
+        if len(self.members) != 1 or self.size.minimum <= 1:
             return bool(self.members)
         return project_id != self._last_taker or self._asked_at.keys() <= {project_id}
 
@@ -141,15 +145,17 @@ class Pool:
     def wants_member(self) -> bool:
         has_source = self.template.is_ready or not self._settings.use_templates
         is_wanted = self.uses > 1 or not self.is_on_demand
-        return (
-            has_source and is_wanted and len(self.members) < self._size and time.monotonic() >= self._retry_at
-        )
+        is_short = len(self.members) < self.size.target
+        return has_source and is_wanted and is_short and time.monotonic() >= self._retry_at
 
     def add(self) -> PoolMember:
         self.members.append(PoolMember(self.template, self._background))
         return self.members[-1]
 
-    def close(self) -> None:
-        while self.members:
+    def shrink_to(self, size: int) -> None:
+        while len(self.members) > size:
             self.members.pop().discard()
+
+    def close(self) -> None:
+        self.shrink_to(0)
         self.template.close()

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from interpreter import models
-from interpreter.common.limits import MAX_ON_DEMAND_TEMPLATES, ON_DEMAND_TEMPLATE_IDLE_S
+from interpreter.common.limits import MAX_ON_DEMAND_TEMPLATES, MIB, ON_DEMAND_TEMPLATE_IDLE_S
 from interpreter.common.tasks import Background
 from interpreter.errors import SetupError, Unavailable
 from interpreter.policy.roles import Principal
-from interpreter.sandbox.contract import Backend, Image, Mount
+from interpreter.sandbox.contract import Backend, Image, Mount, SandboxError
 from interpreter.sandbox.supervisor import EmptyReply, Rebinding, Refused
 from interpreter.sessions.provisioning.admission import Admission
 from interpreter.sessions.provisioning.checkpoint_store import CheckpointStore
@@ -19,6 +19,7 @@ from interpreter.sessions.provisioning.connected_sandbox import SANDBOX_FAULTS, 
 from interpreter.sessions.provisioning.launcher import Launcher
 from interpreter.sessions.provisioning.occupancy import SMALL_SESSION
 from interpreter.sessions.provisioning.pool import Pool
+from interpreter.sessions.provisioning.pool_size import PoolSize
 from interpreter.sessions.provisioning.profiles import Profiles
 from interpreter.sessions.provisioning.templates import (
     NO_SESSION,
@@ -39,6 +40,7 @@ _READ_AT_START = re.compile(
 _CHECK_EVERY_S = 1
 # The server's own part of a start would otherwise land on the first cell of the session that caused it.
 _REFILL_DELAY_S = 0.1
+_FREE_SHARE_TO_GROW = 0.25
 
 
 class Provisioner:
@@ -65,9 +67,13 @@ class Provisioner:
     def _pool(self, image: Image, profile: Profile) -> Pool | None:
         """Return the pool for an image and a profile, made on first use. It may have only its template."""
         key = (image.qualified_name, image.digest, image.has_root, profile.key)
-        size = self._settings.pool_size if profile.is_preloaded and not profile.has_volumes else 0
-        is_of_use = self._settings.use_templates or (profile.is_preloaded and not profile.has_volumes)
-        if key not in self._pools and is_of_use and self._is_current(image):
+        has_members = profile.is_preloaded and not profile.has_volumes
+        if (
+            key not in self._pools
+            and (has_members or self._settings.use_templates)
+            and self._is_current(image)
+        ):
+            size = PoolSize.from_settings(self._settings) if has_members else PoolSize(0, 0)
             template = Template(
                 image, profile, self._settings, self._backend, self._checkpoints, self._launcher
             )
@@ -165,9 +171,10 @@ class Provisioner:
     def close(self) -> None:
         while self._pools:
             self._pools.popitem()[1].close()
+        self._background.spawn(self._backend.drop_spare())
 
     async def _refill(self) -> None:
-        """Add or drop one pool member. Pools use only memory that sessions do not need."""
+        """Add one pool member, or drop those that are too many. Pools use only memory that sessions do not need."""
         self._changed.clear()
         if self._volumes.has_any and not self._expects_volumes:
             self._expects_volumes = True
@@ -176,18 +183,38 @@ class Provisioner:
         pools = list(self._pools.values())
         for pool in pools:
             pool.drop_broken()
+            pool.shrink_to(pool.size.target)
             if self._settings.use_templates:
                 pool.template.build_if_missing(self._background, self._building, self._changed)
-        held = self._checkpoints.staged_bytes() + sum(
-            m.memory_bytes() for pool in pools for m in pool.members
-        )
-        spare = self._admission.spare_bytes() - held
-        pools.sort(key=lambda pool: len(pool.members))
-        wanting = [pool for pool in pools if pool.wants_member]
-        if spare < 0 and pools and pools[-1].members:
-            pools[-1].members.pop().discard()
-        elif wanting and spare >= 2 * SMALL_SESSION and not any(pool.is_refilling for pool in pools):
-            wanting[0].add().preparation.add_done_callback(lambda _: self._changed.set())
+        while self._spare_bytes() < 0 and any(pool.members for pool in pools):
+            max(pools, key=lambda pool: len(pool.members)).members.pop().discard()
+        if any(pool.is_refilling for pool in pools):
+            return
+        if wanting := [pool for pool in pools if pool.wants_member and self._has_room_in(pool)]:
+            emptiest = min(wanting, key=lambda pool: len(pool.members))
+            emptiest.add().preparation.add_done_callback(lambda _: self._changed.set())
+        elif self._settings.keep_spare_runsc:
+            await self._keep_spare_runsc()
+
+    def _spare_bytes(self) -> int:
+        """Return the memory that neither sessions, templates nor pools take."""
+        in_pools = sum(member.memory_bytes() for pool in self._pools.values() for member in pool.members)
+        return self._admission.spare_bytes() - self._checkpoints.staged_bytes() - in_pools
+
+    def _has_room_in(self, pool: Pool) -> bool:
+        """Return whether the host has memory for one more member. Past its minimum, a pool needs plenty."""
+        is_extra = len(pool.members) >= pool.size.minimum
+        reserve = self._admission.total_memory_mb * MIB * _FREE_SHARE_TO_GROW if is_extra else 0
+        return self._spare_bytes() >= 2 * SMALL_SESSION + reserve
+
+    async def _keep_spare_runsc(self) -> None:
+        """Have a runsc waiting for the next restore of the default image with the default limits."""
+        default = self._settings.default_image, False, self._profiles.pooled()[0]
+        for template in [pool.template for pool in self._pools.values() if pool.template.is_ready]:
+            if (template.image.qualified_name, template.image.has_root, template.profile) == default:
+                # A session's own start will meet the same fault, and report it.
+                with suppress(SandboxError):
+                    await self._backend.keep_spare(template.image, template.profile.limits)
 
     def _drop_unused(self) -> None:
         """Close the pools that are kept on demand, but for a few that were used lately."""
@@ -228,6 +255,7 @@ class Provisioner:
                 for_volumes=pool.template.profile.has_volumes,
                 has_template=pool.template.is_ready,
                 ready=sum(member.ready is not None and not member.is_broken for member in pool.members),
+                target=pool.size.target,
             )
             for pool in self._pools.values()
             if (owner := pool.template.image.project_id) is None or principal.can_access(owner)
