@@ -15,7 +15,8 @@ from interpreter.store.encryption import Damaged
 from interpreter.store.file_pages import PAGE, FileIndex, digest
 
 _BATCH = 256 * PAGE
-_SAMPLE_EVERY = 16 * PAGE
+# After so many new bytes in a row, as in a large array, only a sample of each batch is looked up.
+_SAMPLE_AFTER, _SAMPLE_EVERY = 1024 * PAGE, 16 * PAGE
 _STEP = struct.Struct(">qI")  # the offset in the base or one of the values below, and a length
 _NEW, _END = -1, -2
 _FIRST_FILE_PAGE = -3  # page n of the saved files is this less n
@@ -84,10 +85,9 @@ def encode(
     files: FileIndex | None = None,
 ) -> None:
     """Write `source` as a delta against `base` and `files`. With empty indexes, all of it is new."""
-    expected, was_new = 0, False
+    expected = new_in_a_row = 0
     while batch := source.read(_BATCH):
-        # Within a large array, looking at every page would take longer than storing it.
-        if was_new and _seems_new(batch, index, files or {}):
+        if new_in_a_row >= _SAMPLE_AFTER and _seems_new(batch, index, files or {}):
             write(_STEP.pack(_NEW, len(batch)))
             write(batch)
             expected += len(batch)
@@ -102,7 +102,8 @@ def encode(
             at += length
             expected = (expected if offset == _NEW else offset) + length
         write(encoded := b"".join(pieces))
-        was_new = len(encoded) == _STEP.size + _BATCH
+        is_all_new = encoded.startswith(_STEP.pack(_NEW, len(batch)))
+        new_in_a_row = new_in_a_row + len(batch) if is_all_new else 0
     write(_STEP.pack(_END, 0))
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from yarl import URL
 
 from interpreter.kernels.files.names import escape, unescape
+from tests.support.client import eventually
 
 SIZES = """
 import ctypes, multiprocessing.pool, os, subprocess, joblib, psutil, pyarrow
@@ -205,3 +206,22 @@ async def test_a_name_that_is_not_utf8_works_at_every_door(api, box):
     assert (await fork.file("DELETE", path)).status == 204
     left = "sorted(os.listdir(name)), open(name + b'/\\xff').read(), os.path.exists(b'\\xfd')"
     assert await value(fork, left) == ([b"z", b"\xff"], "new", True)
+
+
+async def test_a_command_starts_in_any_folder_of_the_users_and_in_none_of_the_supervisors(box):
+    await box.text("import os; os.mkdir('own', 0o700); os.mkdir('shut', 0); os.symlink('/proc/self', 'self')")
+    assert (await box.command("pwd", cwd="own"))["stdout"] == "/workspace/own\n"
+    assert (await box.command("pwd", cwd="shut"))["exit_code"] == 126
+    seen = (await box.command("sh", "-c", "echo /proc/$$; pwd -P", cwd="self"))["stdout"].split()
+    assert seen[0] == seen[1] != "/proc/1"
+
+
+async def test_an_idle_kernel_gives_back_the_memory_of_freed_arrays(box):
+    used = "import psutil; psutil.Process().memory_info().rss >> 20"
+    before = int(await box.text(used))
+    await box.text("import numpy; arrays = [numpy.ones(1 << 20) for _ in range(30)]; del arrays[:-1]")
+
+    async def is_given_back():
+        return int(await box.text(used)) < before + 50
+
+    await eventually(is_given_back, every_s=3)

@@ -66,6 +66,76 @@ async def test_output_below_python_keeps_its_cell_and_its_order(shared):
     assert await shared.text(code) == "a\nb\nc\nd\n'e'\nf"
 
 
+FLOOD = "import ctypes, os, sys, threading\nfor n in range(20_000): print(n)\n"
+FLOODED = "".join(f"{n}\n" for n in range(20_000))
+
+
+async def all_printed(box, code):
+    cursor = (await box.events())[-1]["seq"]
+    result = await box.run(code)
+    return result, await box.events(cursor)
+
+
+async def test_a_flood_of_prints_keeps_its_order_with_all_other_output(shared):
+    mixed = """
+write = ctypes.CDLL(None).write
+for n in range(1500):
+    print('a', n); print('b'); write(1, b'c', 1); print('d'); sys.stdout.buffer.write(b'\\xff')
+    print('e', file=sys.stderr, end='')
+os.system('echo child'); print('x' * 300_000)"""
+    _, events = await all_printed(shared, FLOOD + mixed)
+    in_order = "".join(event["output"]["text"] for event in events if event["type"] == "output")
+    expected = "".join(f"a {n}\nb\ncd\n\ufffde" for n in range(1500))
+    assert in_order == f"{FLOODED}{expected}child\n{'x' * 300_000}\n"
+    assert printed(events, "stderr") == "e" * 1500
+
+
+async def test_threads_and_forked_children_that_flood_at_once_lose_no_line(shared):
+    code = """
+def flood(name):
+    for n in range(5000): sys.stdout.write(f'{name} {n}\\n')
+if not (child := os.fork()):
+    flood('child'); os._exit(0)
+threads = [threading.Thread(target=flood, args=[name]) for name in 'ab']
+[thread.start() for thread in threads]; flood('main')
+[thread.join() for thread in threads]; os.waitpid(child, 0);"""
+    _, events = await all_printed(shared, FLOOD + code)
+    lines = printed(events).removeprefix(FLOODED).splitlines()
+    for name in ("child", "a", "b", "main"):
+        assert [line for line in lines if line.startswith(name)] == [f"{name} {n}" for n in range(5000)]
+
+
+@pytest.mark.quick
+async def test_a_flood_is_whole_after_a_fork_a_wake_and_a_crash(box):
+    await box.text(FLOOD)
+    copy = await box.fork()
+    await box.post("/hibernate")
+    for each in (copy, box):
+        result, events = await all_printed(each, FLOOD + "os.kill(os.getpid(), 9)")
+        assert (result["cause"], printed(events) == FLOODED) == ("kernel_exited", True)
+
+
+async def test_a_floods_end_arrives_while_its_cell_goes_on(box):
+    job = await box.begin(FLOOD + "threading.Event().wait()")
+
+    async def has_arrived():
+        return printed(await box.events()).endswith(FLOODED)
+
+    await eventually(has_arrived)
+    await box.post("/interrupt")
+    assert (await box.wait(job))["status"] == "interrupted"
+
+
+async def test_code_that_spoils_its_print_buffer_harms_only_its_own_output(box):
+    spoil = """
+[number] = (n for n in os.listdir('/proc/self/fd') if 'prints' in os.path.realpath(f'/proc/self/fd/{n}'))
+os.pwrite(int(number), os.urandom(5000), 0); os.ftruncate(int(number), 3); print('lost')"""
+    await box.upload("kept", b"")
+    await box.run(FLOOD + spoil)
+    (await box.request("POST", "/restart")).expect(200)
+    assert await box.text("import os; os.listdir()") == "['kept']"
+
+
 async def test_c_code_that_writes_while_holding_the_gil(shared):
     code = "import ctypes\nfor fd in 1, 2: ctypes.PyDLL(None).write(fd, 'é'.encode() * 150_000, 300_000)"
     outputs = (await shared.run(code))["outputs"]

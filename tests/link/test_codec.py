@@ -1,3 +1,4 @@
+import zlib
 from contextlib import suppress
 
 import pytest
@@ -5,7 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from interpreter.kernels.link import handshake
-from interpreter.kernels.link.frames import MAX_FRAME, MAX_PAYLOAD, Decoder, Frame, FrameKind, ProtocolError
+from interpreter.kernels.link.byte_queue import ByteQueue
+from interpreter.kernels.link.frames import (
+    MAX_BULK_PAYLOAD,
+    MAX_FRAME,
+    MAX_PAYLOAD,
+    Decoder,
+    Frame,
+    FrameKind,
+    ProtocolError,
+)
 from interpreter.kernels.link.records import MAX_RECORD, RecordDecoder, encode_record
 from tests.support.strategies import cuts, split
 
@@ -45,12 +55,38 @@ def test_a_flipped_bit_is_never_a_frame(frame, data):
     assert decode([damaged, bytes(MAX_FRAME)], leniently=True) == []
 
 
-def test_an_oversized_frame_is_refused_by_its_header():
-    with pytest.raises(ProtocolError, match=f"length {MAX_PAYLOAD + 1}"):
-        decode([Frame(FrameKind.DATA, 1, 1, bytes(MAX_PAYLOAD + 1)).encode()[:17]])
+@pytest.mark.parametrize(
+    ("kind", "most"), [(FrameKind.DATA, MAX_BULK_PAYLOAD), (FrameKind.OPEN, MAX_PAYLOAD)]
+)
+def test_an_oversized_frame_is_refused_by_its_header(kind, most):
+    largest = Frame(kind, 1, 1, bytes(most))
+    assert decode([largest.encode()]) == [largest]
+    with pytest.raises(ProtocolError, match=f"length {most + 1}"):
+        decode([Frame(kind, 1, 1, bytes(most + 1)).encode()[:17]])
 
 
-@given(epochs, st.sampled_from([0, 100, MAX_PAYLOAD - 100]), st.data())
+def test_a_frame_of_version_1_is_encoded_as_the_first_release_did():
+    body = b"\4" + (7).to_bytes(8) + (3).to_bytes(4) + MAX_PAYLOAD.to_bytes(4) + b"x" * MAX_PAYLOAD
+    assert Frame(FrameKind.DATA, 7, 3, b"x" * MAX_PAYLOAD).encode() == body + zlib.crc32(body).to_bytes(4)
+
+
+@given(
+    st.lists(st.tuples(st.binary(max_size=9), st.sampled_from([1, 600]), st.integers(0, 6000), st.booleans()))
+)
+def test_a_queue_gives_back_the_bytes_that_it_was_given(steps):
+    queue, model = ByteQueue(), b""
+    for data, repeats, wanted, skips_zeros in steps:
+        queue.put(data * repeats)
+        model += data * repeats
+        if skips_zeros:
+            queue.skip_zeros()
+            model = model.lstrip(b"\0")
+        assert queue.take(min(wanted, queue.size)) == model[:wanted]
+        model = model[wanted:]
+        assert queue.size == len(model)
+
+
+@given(epochs, st.sampled_from([0, 100, MAX_PAYLOAD - 100, MAX_BULK_PAYLOAD - 100]), st.data())
 def test_hello_is_found_after_any_partial_frame_and_not_inside_one(epoch, padding, data):
     forged = Frame(FrameKind.HELLO, epoch ^ 1, payload=b"\1").encode()
     upload = Frame(FrameKind.DATA, 5, 1, forged + b"x" * padding + forged).encode()
@@ -75,8 +111,9 @@ def test_stale_bytes_are_bounded():
 
 
 def test_the_ends_agree_on_a_version_or_name_both():
-    assert handshake.welcome(Frame(FrameKind.HELLO, 1, payload=b"\1\2")).payload == b"\1"
-    with pytest.raises(ProtocolError, match=r"version \[9\], and this server \[1\]"):
+    for offered, agreed in ((b"\1", b"\1"), (b"\1\2\3", b"\2")):
+        assert handshake.welcome(Frame(FrameKind.HELLO, 1, payload=offered)).payload == agreed
+    with pytest.raises(ProtocolError, match=r"version \[9\], and this server \[1, 2\]"):
         handshake.check_version(Frame(FrameKind.WELCOME, 1, payload=b"\x09"))
 
 

@@ -1,14 +1,17 @@
 """Both ends, joined by real pipes."""
 
 import asyncio
+import fcntl
 import os
 
 import pytest
 
+from interpreter.kernels.link import handshake
 from interpreter.kernels.link.channels import ChannelClosed
 from interpreter.kernels.link.endpoints import HostEndpoint, SandboxEndpoint
-from interpreter.kernels.link.frames import Frame, FrameKind
+from interpreter.kernels.link.frames import MAX_BULK_PAYLOAD, MAX_PAYLOAD, Frame, FrameKind
 from interpreter.kernels.link.pipe import DescriptorPipe
+from tests.support.client import eventually
 
 
 @pytest.fixture
@@ -40,8 +43,8 @@ async def connected(pipe, *, resuming):
     return host
 
 
-async def echoed(host, data):
-    with host.open(b"echo") as channel:
+async def echoed(host, data, is_bulk=False):
+    with host.open(b"echo", is_bulk=is_bulk) as channel:
         channel.send(data)
         channel.end()
         received = b""
@@ -98,3 +101,26 @@ async def test_an_unexpected_failure_of_the_writer_closes_the_link_and_is_report
     with pytest.raises(ChannelClosed):
         await asyncio.wait_for(echoed(host, b"x"), 5)
     assert [str(error) for error in reported] == ["a bug"]
+
+
+@pytest.mark.parametrize(("versions", "largest"), [((1,), MAX_PAYLOAD), ((1, 2), MAX_BULK_PAYLOAD)])
+async def test_bulk_frames_are_sent_only_where_both_ends_know_them(pipe, monkeypatch, versions, largest):
+    sent, encode = [], Frame.encode
+    monkeypatch.setattr(handshake, "VERSIONS", versions)
+    monkeypatch.setattr(Frame, "encode", lambda frame: sent.append(frame) or encode(frame))
+    host, payload = await connected(pipe, resuming=False), os.urandom(5 * 10**6)
+    assert await echoed(host, payload, is_bulk=True) == payload
+    assert max(len(frame.payload) for frame in sent) == largest
+    assert any(frame.kind is FrameKind.OPEN_BULK for frame in sent) == (2 in versions)
+    await host.aclose()
+
+
+async def test_a_pipe_is_large_only_during_bulk_traffic(monkeypatch):
+    monkeypatch.setattr("interpreter.kernels.link.pipe._LARGE_FOR_S", 0.01)
+    reading, writing = os.pipe()
+    pipe, usual = DescriptorPipe(reading, writing), fcntl.fcntl(reading, fcntl.F_GETPIPE_SZ)
+    await pipe.write(bytes(200_000))
+    await asyncio.sleep(0.05)
+    assert len(os.read(reading, 10**6)) == 200_000
+    await eventually(lambda: fcntl.fcntl(reading, fcntl.F_GETPIPE_SZ) == usual)
+    pipe.close()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, rule
 
 from interpreter.kernels.link.frames import MAX_PAYLOAD, Frame, FrameKind, ProtocolError
-from interpreter.kernels.link.multiplexer import MAX_CHANNELS, WINDOW, Multiplexer
+from interpreter.kernels.link.multiplexer import BULK_WINDOW, MAX_CHANNELS, WINDOW, Multiplexer
 
 
 class TwoEnds(RuleBasedStateMachine):
@@ -20,12 +20,14 @@ class TwoEnds(RuleBasedStateMachine):
         self.host, self.sandbox = Multiplexer(1, is_host=True), Multiplexer(1, is_host=False)
         self.in_flight = {self.host: deque(), self.sandbox: deque()}
         self.sent, self.received = defaultdict(bytes), defaultdict(bytes)
-        self.unread = defaultdict(int)
+        self.unread, self.windows = defaultdict(int), {}
         self.abandoned, self.ended, self.seen_ending = set(), set(), set()
 
-    @rule(target=channels)
-    def open(self):
-        return self.host.open(b"")
+    @rule(target=channels, is_bulk=st.booleans())
+    def open(self, is_bulk):
+        channel = self.host.open(b"", is_bulk=is_bulk)
+        self.windows[channel] = BULK_WINDOW if is_bulk else WINDOW
+        return channel
 
     @rule(
         channel=channels,
@@ -66,7 +68,7 @@ class TwoEnds(RuleBasedStateMachine):
     @invariant()
     def bytes_keep_their_order_and_buffers_their_bound(self):
         assert all(self.sent[channel].startswith(data) for channel, data in self.received.items())
-        assert all(count <= WINDOW for count in self.unread.values())
+        assert all(count <= self.windows[channel] for channel, count in self.unread.items())
 
     def teardown(self):
         for _ in range(sum(map(len, self.sent.values())) // MAX_PAYLOAD + 3):
@@ -92,10 +94,11 @@ def test_a_new_call_overtakes_queued_bulk_data():
     assert [host.next_frame().channel for _ in range(3)] == [urgent, urgent, bulk]
 
 
-def test_a_stalled_channel_holds_up_no_other():
+@pytest.mark.parametrize(("is_bulk", "window"), [(False, WINDOW), (True, BULK_WINDOW)])
+def test_a_stalled_channel_holds_up_no_other(is_bulk, window):
     host = Multiplexer(1, is_host=True)
-    host.send(host.open(b""), bytes(2 * WINDOW))
-    assert sum(len(frame.payload) for frame in iter(host.next_frame, None)) == WINDOW
+    host.send(host.open(b"", is_bulk=is_bulk), bytes(2 * window))
+    assert sum(len(frame.payload) for frame in iter(host.next_frame, None)) == window
     host.send(host.open(b""), b"through")
     assert list(iter(host.next_frame, None))[-1].payload == b"through"
 

@@ -93,6 +93,33 @@ async def test_the_pool_waits_frozen_replaces_its_dead_and_reuses_nothing(own_se
     assert Footprint().note([waiting]).processes()
 
 
+async def test_a_spare_runsc_serves_one_restore_is_replaced_and_ends_with_its_server(own_server):
+    api = await own_server(keep_spare_runsc=True)
+    server = api.server
+
+    async def spare():
+        return await asyncio.to_thread(server.wait_for_spare)
+
+    first, box = await spare(), await api.create()
+    assert server.sandbox_of(box.id).id == first.id
+    await box.text("kept = 7")
+    await box.post("/hibernate")
+    second, other = await spare(), await api.create(limits={"memory_mb": 600})
+    assert await other.text("import psutil; psutil.virtual_memory().total >> 20") == "600"
+    assert (await box.text("kept"), server.sandbox_of(box.id).id) == ("7", second.id)
+
+    doomed = await spare()
+    os.kill(int(doomed.launcher_pid.read_text()), signal.SIGKILL)
+    await eventually(lambda: not doomed.path.exists())
+    last = await spare()
+    unused = Footprint().note([last])
+    assert unused.processes()
+    server.kill()
+    await eventually(lambda: not unused.processes())
+    await asyncio.to_thread(server.start)
+    assert (await box.text("kept"), last.path.exists(), server.errors()) == ("7", False, [])
+
+
 @pytest.mark.thorough
 async def test_a_damaged_template_costs_a_cold_start_and_is_built_again(own_server):
     api = await own_server(before_start=damage_templates)

@@ -89,6 +89,15 @@ def test_a_difference_restores_the_file_and_holds_only_new_pages(base, content, 
     assert len(b"".join(pieces)) < new * PAGE + 200
 
 
+def test_known_pages_are_found_again_after_a_long_stretch_of_new_ones():
+    base, new = pages(range(100), b""), random.Random(100).randbytes(2000 * PAGE)
+    pieces, restored, content = [], io.BytesIO(), new + base + new[::-1] + base
+    delta.encode(io.BytesIO(content), base, delta.index_of(base), pieces.append)
+    delta.decode(io.BytesIO(b"".join(pieces)), base, restored)
+    assert restored.getvalue() == content
+    assert len(b"".join(pieces)) < 2 * len(new) + PAGE
+
+
 @pytest.fixture
 def blobs(tmp_path):
     (tmp_path / "9.key").write_text(KEY.secret.hex())
@@ -99,6 +108,18 @@ def store(blobs, name, content):
     with closing(blobs.create(name)) as writer:
         writer.write(content)
         writer.finish()
+
+
+def test_a_large_blob_changes_its_compression_midway_and_reads_back_whole(blobs, monkeypatch):
+    monkeypatch.setattr("interpreter.store.blobs._LARGE_BYTES", 100_000)
+    monkeypatch.setattr("interpreter.store.blobs._WRITE_BACK_BYTES", 1)
+    pieces = [random.Random(number).randbytes(70_000) for number in range(9)]
+    with closing(blobs.create("large")) as writer:
+        for piece in pieces:
+            writer.write(piece)
+        writer.finish()
+    with blobs.open("large") as source:
+        assert b"".join(iter(lambda: source.read(CHUNK), b"")) == b"".join(pieces)
 
 
 def test_format_1_stays_readable(blobs):

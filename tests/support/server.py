@@ -132,6 +132,18 @@ class Server(DataFolder):
             time.sleep(0.05)
         return self
 
+    def wait_for_spare(self, within_s=60):
+        """The folder of the runsc that waits for a checkpoint, once it has come as far as its hook."""
+        deadline = time.monotonic() + within_s
+        while True:
+            for folder in self.sandboxes():
+                with suppress(OSError, ValueError, psutil.Error):
+                    children = psutil.Process(int(folder.launcher_pid.read_text())).children()
+                    if any(str(folder.stdin) in child.cmdline() for child in children):
+                        return folder
+            assert time.monotonic() < deadline, self.log
+            time.sleep(0.05)
+
     def copy_templates_from(self, other):
         """They take seconds to build."""
         self.data_dir.mkdir(mode=0o700, exist_ok=True)

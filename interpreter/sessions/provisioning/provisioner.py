@@ -174,7 +174,7 @@ class Provisioner:
         self._background.spawn(self._backend.drop_spare())
 
     async def _refill(self) -> None:
-        """Add one pool member, or drop those that are too many. Pools use only memory that sessions do not need."""
+        """Drop the members that are too many, and add one. Pools use only memory that no session needs."""
         self._changed.clear()
         if self._volumes.has_any and not self._expects_volumes:
             self._expects_volumes = True
