@@ -16,12 +16,12 @@ from sqlalchemy import create_engine
 from benchmarks.oversight import Runner, warm_cells
 from benchmarks.peers import Cellblock, cellblock
 from benchmarks.report import comparison, timed_ms
+from benchmarks.work import NOTEBOOK, notebook_cells
 from interpreter.store import usage
 from interpreter.store.rows import UsageTotals
 from tests.support.provider import Realm, provider
 from tests.support.server import Server
 
-NOTEBOOK = Path(__file__).parents[1] / "notebooks/analysis.ipynb"
 NOTEBOOK_RUNS, REPORTS = 15, 60
 EXECUTIONS, USERS, PROJECTS, DAY_S = 1_000_000, 500, 10, 24 * 3600
 
@@ -59,9 +59,7 @@ def run_notebook(client, cells):
 
 
 def traces():
-    cells = [
-        "".join(c["source"]) for c in json.loads(NOTEBOOK.read_text())["cells"] if c["cell_type"] == "code"
-    ]
+    cells = notebook_cells()
     with cellblock(pool_size=1, freeze_after_s=3600) as operator, ExitStack() as stack:
         clients = {
             "Untraced": Runner(operator, "plain", {}),

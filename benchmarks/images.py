@@ -8,14 +8,14 @@ from collections import defaultdict
 
 from benchmarks.peers import cellblock
 from benchmarks.report import figures, percentiles
-from benchmarks.starts import ROUNDS, SUM, first_result_ms
+from benchmarks.starts import SUM, first_result_ms
 from interpreter.common.limits import MIB
 from interpreter.sandbox.images.library import ImageLibrary
 from tests.support.container_images import ContainerImage
 from tests.support.registry import Registry
 from tests.support.server import ASSETS
 
-TARGET = 1.5
+ROUNDS, TARGET = 20, 1.5
 
 
 def measure():

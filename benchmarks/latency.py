@@ -6,14 +6,14 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from benchmarks.peers import SocketKernel, cellblock
-from benchmarks.report import Row, timed_ms
+from benchmarks.report import GATEWAY, IPYKERNEL, OURS, Row, cpu_ms, timed_ms
 
-ROUNDS, WARM_UP = 10, 50
+WARM_UP = 50
 PACINGS = {"back to back": (0, 100), "50 ms apart": (0.05, 20), "500 ms apart": (0.5, 4)}
 
 
-def measure(gateway, bare):
-    times = defaultdict(list)
+def measure(gateway, bare, rounds=10):
+    times, server_cpu = defaultdict(list), defaultdict(list)
     with cellblock(pool_size=0) as ours, ExitStack() as stack:
         starts = {
             "http": ours.start,
@@ -26,21 +26,23 @@ def measure(gateway, bare):
             for _ in range(WARM_UP):
                 kernel.run("1+1")
         for pacing, (pause_s, cells) in PACINGS.items():
-            for name, kernel in list(kernels.items()) * ROUNDS:
+            for name, kernel in list(kernels.items()) * rounds:
+                server = gateway.pid if name == "gateway" else ours.server.process.pid
+                before = cpu_ms(server)
                 for _ in range(cells):
                     time.sleep(pause_s)
                     times[name, pacing].append(timed_ms(partial(kernel.run, "1+1"), "2"))
-    doors = (
-        ("Warm `1+1`", "http", "Bare ipykernel", 1.7),
-        ("Jupyter socket", "socket", "Kernel Gateway", 0.35),
-    )
-    return [
-        Row(
-            f"{title}, {pacing}",
-            tuple(times[name, pacing] for name in (door, "gateway", "bare")),
-            against,
-            target,
+                server_cpu[name, pacing].append((cpu_ms(server) - before) / cells)
+
+    def row(title, door, pacing, against, target=None):
+        names = {OURS: door, GATEWAY: "gateway", IPYKERNEL: "bare"}
+        return Row(
+            f"{title}, {pacing}", {k: times[name, pacing] for k, name in names.items()}, against, target
         )
-        for title, door, against, target in doors
-        for pacing in PACINGS
+
+    cpu = {OURS: server_cpu["http", "back to back"], GATEWAY: server_cpu["gateway", "back to back"]}
+    return [
+        *(row("Warm `1+1`", "http", pacing, IPYKERNEL, 1.2) for pacing in PACINGS),
+        *(row("Over Jupyter's socket", "socket", pacing, GATEWAY) for pacing in PACINGS),
+        Row("The server's CPU time for a cell", cpu, GATEWAY),
     ]

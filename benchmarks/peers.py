@@ -54,6 +54,9 @@ class NativeSession:
     def run(self, code):
         return shown(self._http.call("POST", f"{self.path}/executions", {"code": code})["outputs"])
 
+    def command(self, *argv):
+        return self._http.call("POST", f"{self.path}/commands", {"argv": argv})["exit_code"]
+
     def hibernate(self):
         self._http.call("POST", f"{self.path}/hibernate", {})
 
@@ -152,6 +155,8 @@ def write_kernelspecs(folder):
 
 @contextmanager
 def cellblock(**settings):
+    """Its pool does not grow unless asked to, since filling it would slow the peers in their turns."""
+    settings = {"keep_spare_runsc": None, **settings}
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder), **settings) as server:
         yield Cellblock(server.wait_for_stock())
 

@@ -6,10 +6,13 @@ import time
 from typing import NamedTuple
 from xml.sax.saxutils import escape
 
-PEERS = ("Cellblock", "Kernel Gateway", "Bare ipykernel")
+import psutil
+
+OURS, GATEWAY, IPYKERNEL, RUNSC = "Cellblock", "Kernel Gateway", "Bare ipykernel", "Bare runsc"
+COLOURS = {OURS: "#1f6feb", GATEWAY: "#d1750b", IPYKERNEL: "#767676"}
 
 
-def timed_ms(work, expected):
+def timed_ms(work, expected=None):
     started = time.perf_counter()
     result = work()
     elapsed = time.perf_counter() - started
@@ -17,8 +20,13 @@ def timed_ms(work, expected):
     return elapsed * 1000
 
 
+def cpu_ms(pid):
+    """The CPU time of a process's own threads."""
+    return sum(psutil.Process(pid).cpu_times()[:2]) * 1000
+
+
 def percentiles(sample):
-    cuts = statistics.quantiles(sample, n=20, method="inclusive")
+    cuts = statistics.quantiles(sample if len(sample) > 1 else [*sample] * 2, n=20, method="inclusive")
     return cuts[9], cuts[18]
 
 
@@ -39,30 +47,33 @@ def comparison(heading, times):
 
 class Row(NamedTuple):
     measure: str
-    samples: tuple
-    """Milliseconds, for each of PEERS."""
+    samples: dict
+    """Milliseconds, by who took them."""
     against: str
-    target: float | None
+    target: float | None = None
 
-    @property
-    def ratio(self):
-        return percentiles(self.samples[0])[0] / percentiles(self.samples[PEERS.index(self.against)])[0]
+    def ratio(self, name=OURS):
+        return statistics.median(self.samples[name]) / statistics.median(self.samples[self.against])
+
+    def cell(self, name):
+        has_ratio = name == RUNSC and name in self.samples
+        return figures(self.samples.get(name)) + (f" ({self.ratio(name):.2f}x)" if has_ratio else "")
 
 
 def table(rows):
-    lines = [f"| p50 / p95 in ms | {' | '.join(PEERS)} | Ratio of p50 | Target |", "|---" * 6 + "|"]
+    names = list(dict.fromkeys(name for row in rows for name in row.samples))
+    lines = [f"| p50 / p95 in ms | {' | '.join(names)} | Ratio | Target |", "|---" * (len(names) + 3) + "|"]
     for row in rows:
-        ratio = f"{row.ratio:.2f}x {row.against.split()[-1]}"
-        verdict = (
-            f"{row.target:g}x" + ("" if row.ratio <= row.target else ", **missed**") if row.target else ""
-        )
-        lines.append(f"| {row.measure} | {' | '.join(map(figures, row.samples))} | {ratio} | {verdict} |")
+        is_missed = row.target and round(row.ratio(), 2) > row.target
+        verdict = f"{row.target:g}x{', **missed**' * is_missed}" if row.target else ""
+        ratio = f"{row.ratio():.2f}x {row.against.split()[-1]}"
+        lines.append(f"| {row.measure} | {' | '.join(map(row.cell, names))} | {ratio} | {verdict} |")
     return "\n".join(lines)
 
 
 def chart(rows):
     """A dot for each median, with a line to its p95, on a logarithmic scale."""
-    colours, left, step = ("#1f6feb", "#d1750b", "#767676"), 290, 44
+    rows, left, step = [row for row in rows if row.against in COLOURS], 330, 44
     bottom = 50 + step * len(rows)
 
     def x(ms):
@@ -72,15 +83,15 @@ def chart(rows):
     for ms, label in ((1, "1 ms"), (10, "10 ms"), (100, "100 ms"), (1000, "1 s"), (10_000, "10 s")):
         parts.append(f'<path d="M{x(ms)} 44V{bottom}" stroke="#ddd"/>')
         parts.append(f'<text x="{x(ms)}" y="{bottom + 18}" text-anchor="middle">{label}</text>')
-    for place, (name, colour) in enumerate(zip(PEERS, colours, strict=True)):
+    for place, (name, colour) in enumerate(COLOURS.items()):
         parts.append(f'<text x="{left + 150 * place}" y="26" fill="{colour}">● {name}</text>')
     for number, row in enumerate(rows):
         y, title = 70 + step * number, escape(row.measure.replace("`", ""))
         parts.append(f'<text x="{left - 14}" y="{y + 4}" text-anchor="end">{title}</text>')
-        for offset, sample, colour in zip((-9, 0, 9), row.samples, colours, strict=True):
-            if sample:
+        for offset, (name, colour) in zip((-9, 0, 9), COLOURS.items(), strict=True):
+            if sample := row.samples.get(name):
                 p50, p95 = map(x, percentiles(sample))
                 parts.append(f'<path d="M{p50} {y + offset}H{p95}" stroke="{colour}" stroke-width="2"/>')
                 parts.append(f'<circle cx="{p50}" cy="{y + offset}" r="4" fill="{colour}"/>')
-    size = f'viewBox="0 0 820 {bottom + 30}" font-family="sans-serif" font-size="13"'
+    size = f'viewBox="0 0 860 {bottom + 30}" font-family="sans-serif" font-size="13"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])

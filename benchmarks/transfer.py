@@ -6,15 +6,29 @@ import os
 import statistics
 import tempfile
 import time
-from pathlib import Path
+from contextlib import closing
 
 from tornado import httpserver, netutil, web
 
+from benchmarks.bare_runsc import bare_runsc
+from benchmarks.peers import cellblock
 from tests.support.client import connect
-from tests.support.server import Server
 
-MEGABYTES, ROUNDS = 200, 5
+MEGABYTES, SETTLE_S, TARGET = 200, 0.3, 0.4
 BLOCK = os.urandom(10**6)
+BARE_UPLOAD = f"""
+import os
+view, left = memoryview(bytearray(1 << 20)), {MEGABYTES * len(BLOCK)}
+os.write(1, b"done\\n")
+with open("big", "wb", 0) as file:
+    while left:
+        left -= file.write(view[: os.readv(0, [view[:left]])])
+"""
+BARE_DOWNLOAD = """
+with open("big", "rb", 0) as file, open(1, "wb", closefd=False) as pipe:
+    while size := file.readinto(view):
+        pipe.write(view[:size])
+"""
 
 
 @web.stream_request_body
@@ -47,43 +61,69 @@ def serve_plainly(sockets):
     asyncio.run(serve())
 
 
-async def megabytes_a_second(http, url):
+async def rate(transfer):
+    await asyncio.sleep(SETTLE_S)
+    started = time.perf_counter()
+    await transfer()
+    return MEGABYTES / (time.perf_counter() - started)
+
+
+async def over_http(http, url):
     async def chunks():
         for _ in range(MEGABYTES):
             yield BLOCK
 
-    started = time.perf_counter()
-    async with http.put(url, data=chunks(), raise_for_status=True):
-        uploaded = time.perf_counter()
-    async with http.get(url, raise_for_status=True) as response:
-        size = sum([len(chunk) async for chunk in response.content.iter_any()])
-    assert size == MEGABYTES * len(BLOCK)
-    return MEGABYTES / (uploaded - started), MEGABYTES / (time.perf_counter() - uploaded)
+    async def upload():
+        (await http.put(url, data=chunks(), raise_for_status=True)).release()
+
+    async def download():
+        async with http.get(url, raise_for_status=True) as response:
+            assert sum([len(chunk) async for chunk in response.content.iter_any()]) == MEGABYTES * len(BLOCK)
+
+    return await rate(upload), await rate(download)
 
 
-async def measure(server, plain_url):
+async def over_pipes(sandbox):
+    async def upload():
+        sandbox.run(BARE_UPLOAD)
+        sandbox.process.stdin.writelines([BLOCK] * MEGABYTES)
+        sandbox.process.stdin.flush()
+        sandbox.wait()
+
+    async def download():
+        sandbox.send(BARE_DOWNLOAD)
+        for _ in range(MEGABYTES):
+            sandbox.process.stdout.read(len(BLOCK))
+        sandbox.wait()
+
+    return await rate(upload), await rate(download)
+
+
+async def compare(server, plain_url, bare, rounds):
     async with connect(server) as api:
         url = api.url(f"{(await api.create()).path}/files/big")
         server.reset_peak()
         before = server.resident_mb()
-        rounds = [
-            [await megabytes_a_second(api.http, target) for target in (url, plain_url)] for _ in range(ROUNDS)
+        rates = [
+            (await over_http(api.http, url), await over_http(api.http, plain_url), await over_pipes(bare))
+            for _ in range(rounds)
         ]
-    print("| Direction | Cellblock | Plain Tornado, no sandbox | Ratio |\n|---|---|---|---|")
-    for index, direction in enumerate(("upload", "download")):
-        ours, plain = (statistics.median(speeds[peer][index] for speeds in rounds) for peer in (0, 1))
-        print(f"| {direction} | {ours:.0f} MB/s | {plain:.0f} MB/s | {ours / plain:.2f}x |")
-    print(f"\nThe server's memory: {before:.0f} MB before, {server.peak_mb():.0f} MB at its peak.")
+    lines = ["| MB/s | Cellblock | Plain Tornado | Bare runsc's pipe | Ratio | Target |", "|---" * 6 + "|"]
+    for index, direction in enumerate(("Upload", "Download")):
+        ours, plain, pipe = (statistics.median(turn[peer][index] for turn in rates) for peer in range(3))
+        verdict = f"{TARGET}x{', **missed**' * (round(ours / plain, 2) < TARGET)}"
+        figures = f"{ours:,.0f} | {plain:,.0f} | {pipe:,.0f} ({pipe / plain:.2f}x) | {ours / plain:.2f}x"
+        lines.append(f"| {direction} | {figures} | {verdict} |")
+    memory = f"The server's memory: {before:.0f} MB before, {server.peak_mb():.0f} MB at its peak."
+    return "\n".join([*lines, "", memory])
 
 
-def main():
+def measure(rounds=9):
     sockets = netutil.bind_sockets(0, "127.0.0.1")
     plain = multiprocessing.get_context("fork").Process(target=serve_plainly, args=[sockets], daemon=True)
     plain.start()
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
-        asyncio.run(measure(server, f"http://127.0.0.1:{sockets[0].getsockname()[1]}/"))
+    with cellblock(pool_size=0) as ours, bare_runsc() as runsc, closing(runsc.start()) as bare:
+        url = f"http://127.0.0.1:{sockets[0].getsockname()[1]}/"
+        report = asyncio.run(compare(ours.server, url, bare, rounds))
     plain.terminate()
-
-
-if __name__ == "__main__":
-    main()
+    return report
