@@ -81,7 +81,7 @@ __all__ = [
     "mcp_functions",
 ]
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # A name is taken from the first of these that defines or imports it.
 _EXPORTING_MODULES = (

@@ -1,20 +1,22 @@
-"""Tuning of glibc's allocator. Under gVisor, mapping memory anew costs far more than reusing it."""
+"""Tuning of glibc's allocator. Under gVisor, mapping memory anew costs far more than reusing it.
+
+With another C library, these do nothing.
+"""
 
 import ctypes
 
-LARGEST_REUSED = 31 << 20
-"""glibc maps a larger block on its own, whatever has gone before."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_libc = ctypes.CDLL(None)
 
 
-def reuse_blocks(size: int) -> None:
-    """Have blocks of up to this size come from the heap, which then keeps up to twice as much free.
-
-    glibc does that by itself once it has freed such a block. So `MALLOC_` variables still take precedence.
-    """
-    bytes(size)
+def reuse_blocks(largest_mb: int, keep_free_mb: int) -> None:
+    """Have blocks of up to `largest_mb` come from the heap, and let that keep some freed memory for them."""
+    if mallopt := getattr(_libc, "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, largest_mb << 20)
+        mallopt(_M_TRIM_THRESHOLD, keep_free_mb << 20)
 
 
 def give_back() -> None:
     """Return the heap's free pages to the system."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := getattr(_libc, "malloc_trim", None):
         trim(0)

@@ -38,7 +38,8 @@ def run() -> None:
     shell.user_ns.pop("__warningregistry__", None)
     gc.collect()
     heap.give_back()
-    heap.reuse_blocks(heap.LARGEST_REUSED)
+    # For the temporary arrays of numpy and pandas. glibc reuses no block above 32 MB by itself either.
+    heap.reuse_blocks(largest_mb=32, keep_free_mb=128)
     randomness.record_library_generators()
     activity.record_kernel_threads()
     # A collection would write to every object, and each saved session would then differ in all their pages.

@@ -20,7 +20,6 @@ from .service import Service
 _PR_SET_DUMPABLE = 4
 _SYSLOG_READ_ALL = 3
 _MIN_POLL_INTERVAL_S = 0.002
-_LARGEST_BUFFER = 4 << 20
 
 
 class _ThrottledSelector(selectors.EpollSelector):
@@ -80,7 +79,8 @@ def main(wrap_stdio: Callable[[BytePipe], BytePipe] = lambda stdio: stdio) -> No
         sys.exit("The container's runtime is not gVisor.")
     libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     os.umask(0o022)
-    heap.reuse_blocks(_LARGEST_BUFFER)
+    # Or the buffer of each read would be mapped and unmapped.
+    heap.reuse_blocks(largest_mb=4, keep_free_mb=8)
     if layer_mb := os.environ.get("CELLBLOCK_ROOT_LAYER_MB"):
         from .root.setup import set_up
 

@@ -214,6 +214,7 @@ async def test_a_releases_data_folder_is_imported_whole(release, real, plain):
     node = real.add("a", **long_ago)
     async with connect(node) as api, connect(node, expected["token"]) as runner:
         for path, then in expected["answers"].items():
+            then = then | {"node": "a"} if "node" in then else then
             assert as_far_as((await api.request("GET", path)).expect(200), then) == then, path
         woken, copy = await runner.create(name="kept"), await runner.create(snapshot_id="kept")
         for box in (woken, copy):

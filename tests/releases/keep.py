@@ -16,9 +16,9 @@ import typer
 
 import interpreter
 from interpreter import cli
-from interpreter.api import e2b, mcp, sandbox_fusion
+from interpreter.api import e2b, librechat, mcp, open_terminal, sandbox_fusion
 from interpreter.api.app import JUPYTER_ROUTES, ROUTES
-from interpreter.api.native import openapi
+from interpreter.api.native import openapi, sign_in
 from interpreter.settings import Settings
 from tests.support.client import SMALL, connect
 from tests.support.server import Server
@@ -72,6 +72,9 @@ def offered():
         sandbox_fusion.routes,
         e2b.CONTROL_ROUTES,
         e2b.SANDBOX_ROUTES,
+        librechat.ROUTES,
+        open_terminal.ROUTES,
+        sign_in.browser_routes,
     )
     schemas = openapi.document(ROUTES)["components"]["schemas"]
     return {
@@ -112,6 +115,8 @@ async def use(api):
         await box.post("/snapshots", name="kept")
         await box.post("/hibernate")
         once = (await runner.request("POST", "/v1/run", {"code": "6 * 7"})).expect(200)
+        batch = (await runner.request("POST", "/v1/batches", {"runs": [{"code": "7 * 8"}]})).expect(202)
+        (await runner.request("GET", f"/v1/batches/{batch['id']}?wait=true")).expect(200)
     paths = [
         box.path + rest for rest in ("", "/executions", "/commands", "/events", "/snapshots", "/notebook")
     ]
@@ -120,6 +125,7 @@ async def use(api):
         f"{project.path}/secrets",
         "/v1/tokens",
         "/v1/audit",
+        f"/v1/batches/{batch['id']}",
         f"/v1/sessions/{once['session_id']}/executions",
     ]
     answers = {path: (await api.request("GET", path)).expect(200) for path in paths}

@@ -3288,6 +3288,11 @@ export interface components {
             has_template: boolean;
             /** @description The number of sandboxes waiting in the pool. */
             ready: number;
+            /**
+             * @description The number that the pool is being filled or emptied to, which follows demand.
+             * @default 0
+             */
+            target: number;
         };
         /** @description Text that code printed. */
         StreamOutput: {
