@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import tempfile
-import tomllib
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,8 +21,8 @@ while line := sys.stdin.buffer.readline():
     exec(json.loads(line), names)
     os.write(1, b"done\\n")
 """
-_RECIPE = tomllib.loads((Path(__file__).parents[1] / "images/default/recipe.toml").read_text())
-PRELOAD = f"import {', '.join(_RECIPE['preload'])}"
+# As a template of the default image has.
+PRELOAD = "import numpy.random, pandas, matplotlib.pyplot, scipy.stats"
 
 
 def runsc():

@@ -20,6 +20,8 @@ _HEADER_SIZE = 2 * _POSITION.size
 def create() -> int:
     """Return the descriptor of a new, empty buffer."""
     descriptor = os.memfd_create("prints")
+    # Or any process could open it through the supervisor's /proc.
+    os.fchmod(descriptor, 0)
     os.ftruncate(descriptor, _HEADER_SIZE + SIZE)
     return descriptor
 

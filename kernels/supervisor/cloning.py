@@ -13,7 +13,7 @@ from .kernel import Kernel
 
 _SYN_SENT_OR_RECEIVED = ("02", "03")
 _HANDSHAKE_WAIT_S = 1.5
-_PRELOAD = "__import__('_cellblock.hooks.preload', fromlist=['run']).run()"
+_PRELOAD = "__import__('_cellblock.hooks.preload', fromlist=['run']).run({})"
 # After a restore, each page costs a fault on its first use. This takes a short cell's faults early.
 _TOUCH_PAGES = "get_ipython().display_formatter.format(1 + 1) and None"
 
@@ -38,9 +38,9 @@ async def require_restorable() -> None:
         await asyncio.sleep(0.1)
 
 
-async def warm_up(services: Services, kernel: Kernel, *, preload: bool) -> None:
+async def warm_up(services: Services, kernel: Kernel, *, preload: bool, memory_mb: int) -> None:
     """Run a warm-up cell that leaves no variable, history or execution count."""
-    python = _PRELOAD if preload else _TOUCH_PAGES
+    python = _PRELOAD.format(memory_mb) if preload else _TOUCH_PAGES
     content = {
         "code": python if kernel.language == "python" else ":",
         "silent": preload,

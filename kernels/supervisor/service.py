@@ -122,7 +122,9 @@ class Service(FileCalls, TerminalCalls, WatchCalls):
         return {"journal_end": self._journal.end}
 
     async def call_warm_up(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:
-        await cloning.warm_up(self._services, self._kernel(call), preload=call["preload"])
+        await cloning.warm_up(
+            self._services, self._kernel(call), preload=call["preload"], memory_mb=self._budget.memory_mb
+        )
         return {}
 
     async def call_note_baseline(self, _: Channel, call: Arguments, __: list[bytes]) -> Arguments:

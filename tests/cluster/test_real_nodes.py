@@ -173,6 +173,7 @@ async def test_a_paused_node_has_its_sandboxes_stopped_before_another_takes_over
         assert ((await near.get_session(session.id)).id, len(plain.seen)) == (session.id, 1)
 
 
+@pytest.mark.thorough
 async def test_nodes_that_serve_tls_forward_and_move_sessions_over_it(real, tls):
     a, b = (real.add(name, **tls) for name in "ab")
     async with connect(a) as near, connect(b) as far:

@@ -64,13 +64,13 @@ async def test_memory_that_is_freed_and_taken_again_is_not_counted_twice(box):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("frozen_s", [33, pytest.param(250, marks=pytest.mark.thorough)])
-async def test_a_long_freeze_costs_nothing_and_the_guard_goes_on(own_server, frozen_s):
+@pytest.mark.thorough
+async def test_a_long_freeze_costs_nothing_and_the_guard_goes_on(own_server):
     """gVisor suspects a thread that has not moved for 30 s, and its watchdog one after 180 s."""
     box = await (await own_server()).create(limits=SMALL)
     await box.text("import time; k = 7")
     await box.becomes(frozen=True)
-    await asyncio.sleep(frozen_s)
+    await asyncio.sleep(250)
     assert await box.text("k") == "7"
     before = time.time()
     assert before - 1 < float(await box.text("time.time()")) < time.time() + 1

@@ -36,6 +36,7 @@ async def test_a_warm_kernel_looks_like_a_new_one(api):
     assert results[0]["execution_count"] == 1
     assert await cold.text(IS_WARM) == "False"
     assert await warm.text("{'numpy', 'pandas', 'matplotlib.pyplot'} <= sys.modules.keys()") == "True"
+    assert await warm.text("'scipy.stats' in sys.modules") == "True"
     assert await warm.text("import matplotlib.pyplot as plt; plt.get_fignums(), plt.figure().number;") == (
         "<Figure size 640x480 with 0 Axes>"
     )
@@ -47,7 +48,7 @@ async def test_copies_of_a_template_share_no_random_state_key_or_environment(ser
     boxes = await asyncio.gather(*(api.create(env={"OWN": f"own {n}"}, limits=SMALL) for n in range(3)))
     found = [json.loads(await box.text(FINGERPRINT)) for box in boxes]
     for n, (box, own) in enumerate(zip(boxes, found, strict=True)):
-        assert await box.text(IS_WARM) == "True"
+        assert await box.text(f"{IS_WARM}, 'scipy.stats' in sys.modules") == "(True, False)"
         assert own["env"] == [f"own {n}"] * 2
         assert own["jupyter key"] == own["connection file"]
         assert (await box.command("printenv", "OWN"))["stdout"] == f"own {n}\n"

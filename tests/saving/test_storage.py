@@ -133,9 +133,9 @@ async def has_only_files(box, why):
 async def test_a_failed_save_leaves_the_session_running(own_server, tmp_path):
     staging = tmp_path / "staging"
     staging.mkdir()
-    mount = f'mount -t tmpfs -o size=350m none {staging} && exec "$@"'
+    mount = f'mount -t tmpfs -o size=430m none {staging} && exec "$@"'
     api = await own_server(
-        wrapper=["unshare", "-m", "sh", "-c", mount, "sh"], staging_dir=staging, max_saved_mb=80
+        wrapper=["unshare", "-m", "sh", "-c", mount, "sh"], staging_dir=staging, max_saved_mb=90
     )
     server, box = api.server, await api.create()
     await box.text("import os; k, block = 7, os.urandom(60 << 20)")

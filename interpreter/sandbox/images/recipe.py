@@ -38,7 +38,7 @@ class Recipe:
     preload: tuple[str, ...] = ()
     """Modules that a template's kernel has imported."""
     warm_up: str = ""
-    """Code that a template's kernel then runs. `render(value)` formats a value as a cell's result."""
+    """Code that a template's kernel then runs, with `render(value)` and `has_plenty_of_memory` defined."""
 
     @property
     def pip_names(self) -> set[str]:

@@ -9,7 +9,7 @@ from interpreter.sessions.request_checks import resolve_limits
 from interpreter.settings import Settings
 
 # Below this, the preloaded libraries would take most of a session's memory.
-_ROOM_TO_PRELOAD_MB = 320
+_ROOM_TO_PRELOAD_MB = 256
 
 
 class Profiles:

@@ -186,7 +186,7 @@ class Provisioner:
             pool.shrink_to(pool.size.target)
             if self._settings.use_templates:
                 pool.template.build_if_missing(self._background, self._building, self._changed)
-        while self._spare_bytes() < 0 and any(pool.members for pool in pools):
+        while self._free_bytes() < 0 and any(pool.members for pool in pools):
             max(pools, key=lambda pool: len(pool.members)).members.pop().discard()
         if any(pool.is_refilling for pool in pools):
             return
@@ -196,7 +196,7 @@ class Provisioner:
         elif self._settings.keep_spare_runsc:
             await self._keep_spare_runsc()
 
-    def _spare_bytes(self) -> int:
+    def _free_bytes(self) -> int:
         """Return the memory that neither sessions, templates nor pools take."""
         in_pools = sum(member.memory_bytes() for pool in self._pools.values() for member in pool.members)
         return self._admission.spare_bytes() - self._checkpoints.staged_bytes() - in_pools
@@ -205,7 +205,7 @@ class Provisioner:
         """Return whether the host has memory for one more member. Past its minimum, a pool needs plenty."""
         is_extra = len(pool.members) >= pool.size.minimum
         reserve = self._admission.total_memory_mb * MIB * _FREE_SHARE_TO_GROW if is_extra else 0
-        return self._spare_bytes() >= 2 * SMALL_SESSION + reserve
+        return self._free_bytes() >= 2 * SMALL_SESSION + reserve
 
     async def _keep_spare_runsc(self) -> None:
         """Have a runsc waiting for the next restore of the default image with the default limits."""
