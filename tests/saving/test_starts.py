@@ -8,6 +8,7 @@ import signal
 import psutil
 import pytest
 
+from tests.sandbox.test_current_gvisor import AS_PLAIN_USER
 from tests.support.client import SMALL, ending, eventually
 from tests.support.server import Footprint
 
@@ -94,8 +95,13 @@ async def test_the_pool_waits_frozen_replaces_its_dead_and_reuses_nothing(own_se
     assert Footprint().note([waiting]).processes()
 
 
-async def test_a_spare_runsc_serves_one_restore_is_replaced_and_ends_with_its_server(own_server):
-    api = await own_server(keep_spare_runsc=True)
+@pytest.mark.parametrize(
+    "host",
+    [{}, pytest.param({"wrapper": AS_PLAIN_USER, "allow_uncapped": True}, marks=pytest.mark.thorough)],
+    ids=["as it is", "as a plain user with no cgroups"],
+)
+async def test_a_spare_runsc_serves_one_restore_is_replaced_and_ends_with_its_server(own_server, host):
+    api = await own_server(keep_spare_runsc=True, **host)
     server = api.server
 
     async def spare():
