@@ -13,6 +13,7 @@ from benchmarks.peers import cellblock
 from benchmarks.report import figures, percentiles, timed_ms
 from benchmarks.starts import SUM, first_result_ms
 from interpreter.sessions.state.saved import SavedState
+from interpreter.settings import Settings
 
 LIVE, FEW, MANY = 100, 30, 300
 WATCH_S, ROUNDS = 30, 30
@@ -50,7 +51,8 @@ def live(ours, gateway):
     sessions = small_sessions(ours, LIVE)
     each_mb = (available - psutil.virtual_memory().available) / LIVE / 2**20
     kernels = small_sessions(gateway, PEER_KERNELS)
-    time.sleep(5)
+    # Each session has written a file, and is thawed once more to have that saved.
+    time.sleep(Settings().autosave_after_s + 10)
     groups = [family(ours.server.process.pid), family(gateway.pid)]
     before = list(map(cpu_s, groups))
     time.sleep(WATCH_S)
@@ -88,7 +90,9 @@ def measure(gateway):
             for session in sessions
         ]
         time.sleep(2)
-        sandboxes = len(many.server.wait_for_stock(ready=2).sandboxes()) - 2
+        many.server.wait_for_stock(ready=2).wait_for_spare()
+        # Less the pool's two, and the spare runsc.
+        sandboxes = len(many.server.sandboxes()) - 3
         lines = [
             said,
             f"A small hibernated session: {statistics.median(sizes):.1f} MB on disk, at most "

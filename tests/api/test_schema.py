@@ -27,9 +27,8 @@ BRIEFLY, AT_LENGTH = ["--phases=fuzzing", "--max-examples=3"], ["--max-examples=
 
 
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize(
-    "effort", [BRIEFLY, pytest.param(AT_LENGTH, marks=pytest.mark.thorough)], ids=["briefly", "at length"]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("effort", [BRIEFLY, AT_LENGTH], ids=["briefly", "at length"])
 async def test_no_request_gets_a_5xx_or_an_answer_outside_the_document(own_server, tmp_path, effort):
     # Whatever it makes up runs in small sandboxes, a few at a time, and for seconds.
     caps = {f"max_{name}": value for name, value in SMALL.items()} | {"max_volume_mb": 16}

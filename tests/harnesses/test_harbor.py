@@ -64,6 +64,7 @@ async def run_harbor(server, folder):
     return {result["task_name"]: result | {"folder": path} for path, result in trials.items()}
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(600)
 async def test_the_right_solution_passes_and_a_wrong_one_fails(own_server, tmp_path):
     with Registry() as registry:

@@ -51,6 +51,7 @@ async def failed_checks(sandbox):
     return {name: error for name, error in outcomes.items() if error}
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(400)
 async def test_all_of_inspects_own_checks_pass(provider):
     """Three of them add a user as root, and three others need a default user that a file's mode binds."""

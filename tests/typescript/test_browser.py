@@ -41,6 +41,7 @@ async def site(project):
         yield f"http://127.0.0.1:{server.port}"
 
 
+@pytest.mark.thorough
 @pytest.mark.root
 async def test_a_page_of_a_listed_origin_can_make_every_call(project, own_server):
     async with site(project) as listed, site(project) as other, browser_page() as page:
