@@ -1,9 +1,11 @@
 """A queue of bytes that copies each at most once."""
 
+import re
 from collections import deque
 
 # Smaller pieces are joined as they come, or a peer could make each byte cost a whole object.
 _SMALL = 4096
+_ZEROS = re.compile(b"\0+")
 
 
 class ByteQueue:
@@ -37,7 +39,6 @@ class ByteQueue:
         return b"".join(parts)
 
     def skip_zeros(self) -> None:
-        """Remove the zero bytes at the front."""
-        while self._pieces and not self._pieces[0][self._start]:
-            rest = self._pieces[0][self._start :]
-            self.take(len(rest) - len(rest.lstrip(b"\0")))
+        """Remove the zero bytes at the front, without copying what follows them."""
+        while self._pieces and (zeros := _ZEROS.match(self._pieces[0], self._start)):
+            self.take(zeros.end() - self._start)
