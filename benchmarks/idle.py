@@ -4,13 +4,11 @@ import statistics
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from benchmarks.peers import cellblock
-from benchmarks.report import figures, percentiles, timed_ms
+from benchmarks.report import cpu_s, figures, percentiles, timed_ms
 from benchmarks.starts import SUM, first_result_ms
 from interpreter.sessions.state.saved import SavedState
 from interpreter.settings import Settings
@@ -19,16 +17,6 @@ LIVE, FEW, MANY = 100, 30, 300
 WATCH_S, ROUNDS = 30, 30
 SMALL = "import pandas as pd\ntable = pd.DataFrame({'n': range(1000)}); table.to_csv('table.csv'); len(table)"
 PEER_KERNELS = 10
-
-
-def cpu_s(processes):
-    """By the scheduler's own account, which is finer than the ticks in /proc/*/stat."""
-    total_ns = 0
-    for process in processes:
-        for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
-            with suppress(OSError):
-                total_ns += int(path.read_text().split()[0])
-    return total_ns / 1e9
 
 
 def small_sessions(peer, count, then=lambda session: None):

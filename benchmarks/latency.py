@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from benchmarks.peers import SocketKernel, cellblock
-from benchmarks.report import GATEWAY, IPYKERNEL, OURS, Row, cpu_ms, timed_ms
+from benchmarks.report import GATEWAY, IPYKERNEL, OURS, Row, cpu_s, timed_ms
 
 WARM_UP = 50
 PACINGS = {"back to back": (0, 100), "50 ms apart": (0.05, 20), "500 ms apart": (0.5, 4)}
@@ -27,12 +27,12 @@ def measure(gateway, bare, rounds=10):
                 kernel.run("1+1")
         for pacing, (pause_s, cells) in PACINGS.items():
             for name, kernel in list(kernels.items()) * rounds:
-                server = gateway.pid if name == "gateway" else ours.server.process.pid
-                before = cpu_ms(server)
+                server = gateway if name == "gateway" else ours.server.process
+                before = cpu_s([server])
                 for _ in range(cells):
                     time.sleep(pause_s)
                     times[name, pacing].append(timed_ms(partial(kernel.run, "1+1"), "2"))
-                server_cpu[name, pacing].append((cpu_ms(server) - before) / cells)
+                server_cpu[name, pacing].append((cpu_s([server]) - before) * 1000 / cells)
 
     def row(title, door, pacing, against, target=None):
         names = {OURS: door, GATEWAY: "gateway", IPYKERNEL: "bare"}
@@ -43,6 +43,6 @@ def measure(gateway, bare, rounds=10):
     cpu = {OURS: server_cpu["http", "back to back"], GATEWAY: server_cpu["gateway", "back to back"]}
     return [
         *(row("Warm `1+1`", "http", pacing, IPYKERNEL, 1.2) for pacing in PACINGS),
-        *(row("Over Jupyter's socket", "socket", pacing, GATEWAY) for pacing in PACINGS),
+        *(row("Over Jupyter's socket", "socket", pacing, GATEWAY, 0.35) for pacing in PACINGS),
         Row("The server's CPU time for a cell", cpu, GATEWAY),
     ]

@@ -3,10 +3,10 @@
 import math
 import statistics
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 from xml.sax.saxutils import escape
-
-import psutil
 
 OURS, GATEWAY, IPYKERNEL, RUNSC = "Cellblock", "Kernel Gateway", "Bare ipykernel", "Bare runsc"
 COLOURS = {OURS: "#1f6feb", GATEWAY: "#d1750b", IPYKERNEL: "#767676"}
@@ -20,9 +20,14 @@ def timed_ms(work, expected=None):
     return elapsed * 1000
 
 
-def cpu_ms(pid):
-    """The CPU time of a process's own threads."""
-    return sum(psutil.Process(pid).cpu_times()[:2]) * 1000
+def cpu_s(processes):
+    """By the scheduler's own account, which is finer than the ticks in /proc/*/stat."""
+    total_ns = 0
+    for process in processes:
+        for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
+            with suppress(OSError):
+                total_ns += int(path.read_text().split()[0])
+    return total_ns / 1e9
 
 
 def percentiles(sample):
