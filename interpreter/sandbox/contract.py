@@ -266,7 +266,7 @@ class Backend(Protocol):
         """
 
     async def keep_spare(self, image: Image, limits: Limits) -> None:
-        """Do ahead of time what can be done for one restore with this image and these limits, unless it is.
+        """Start a spare runtime for the next restore with this image and these limits, if none is waiting.
 
         This spare ends with the process, and `sandbox_ids` leaves it out. Calls must not overlap.
         """

@@ -32,7 +32,7 @@ def _receive_buffer() -> print_buffer.Writer:
 
 
 class FastPrints:
-    """The way out for a kernel's own text. A forked child must not use it."""
+    """Writes a kernel's stdout and stderr, using the print buffer in a flood. A forked child must not."""
 
     def __init__(self, send_packet: Callable[[PacketKind, bytes, bytes], None]) -> None:
         self._send_packet, self._buffer = send_packet, _receive_buffer()

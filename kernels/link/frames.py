@@ -70,7 +70,7 @@ class Decoder:
     def __init__(self) -> None:
         self._queue = ByteQueue()
         self._header = b""
-        """That of the frame whose rest is awaited."""
+        """The header of a frame whose payload has not all arrived."""
 
     def feed(self, data: bytes) -> None:
         self._queue.put(data)
